@@ -1,0 +1,175 @@
+"""The one cache: named arrays, built once from a description and memory-mapped afterwards.
+
+An entry is a folder `<kind>-<hash of the description>` that holds `entry.json` (the description,
+and each array's type, size and checksum) and one raw file an array. It appears by a rename, so
+it is whole or absent. Anything in the cache can be deleted at any time.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import time
+import uuid
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxlm_data.mapping import map_file
+
+VERSION = 1
+_SMALL, _QUICK = 1 << 20, 0.2  # bytes and seconds under which an optional entry is not stored
+_TRUSTED = 1 << 28  # a larger file is checksummed only if it was modified after it was written
+
+Arrays = dict[str, NDArray[Any]]
+Pieces = Iterable[tuple[str, NDArray[Any]]]
+Folder = str | os.PathLike[str] | None
+
+
+def digest(value: Any) -> str:
+    """Returns a short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def default_folder() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("JAXLM_DATA_CACHE") or Path(base, "jaxlm_data"))
+
+
+def absolute(folder: Folder) -> str | None:
+    """Fixes a user's `cache=`, so that other processes and a change of directory agree on it."""
+    return None if folder is None else os.path.abspath(os.path.expanduser(folder))
+
+
+def cached(
+    description: dict[str, Any] | None,
+    build: Callable[[], Pieces],
+    folder: Folder = None,
+    *,
+    optional: bool = False,
+    current: Callable[[Arrays], bool] = lambda arrays: True,
+) -> Arrays:
+    """Returns the read-only, rank-1 arrays that `build` gives, from the cache if they are there.
+
+    Args:
+        description: All that decides the result, with a "kind". None keeps it out of the cache.
+        build: Yields (name, piece). Pieces of one name are joined on disk, not in memory.
+        folder: The cache; by default the user's.
+        optional: Stores the result only if it is large or slow to build.
+        current: Says whether a stored result still holds, for inputs that only building reveals.
+    """
+    if description is None:
+        return _joined(build())
+    description = json.loads(json.dumps({**description, "cache_version": VERSION}))
+    root = default_folder() if folder is None else Path(folder)
+    entry = root / f"{description['kind']}-{digest(description)}"
+
+    def load() -> Arrays | None:
+        arrays = _load(entry, description)
+        return arrays if arrays is not None and current(arrays) else None
+
+    if (arrays := load()) is not None:
+        return arrays
+    pieces, head = None, []
+    if optional:
+        began, size, pieces = time.monotonic(), 0, iter(build())
+        for name, piece in pieces:
+            head.append((name, piece))
+            size += piece.nbytes
+            if size > _SMALL or time.monotonic() - began > _QUICK:
+                break
+        else:
+            return _joined(head)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with lock(entry.with_suffix(".lock")) as alone:
+            if (arrays := load()) is None:
+                for abandoned in root.glob(f"{entry.name}.*.tmp") if alone else ():
+                    shutil.rmtree(abandoned, ignore_errors=True)
+                _store(entry, description, itertools.chain(head, pieces or build()))
+                arrays = load()
+    except OSError as error:
+        warnings.warn(
+            f"Cannot write to the cache {root} ({error.strerror}), so results stay in memory and "
+            "are rebuilt at each start. Pass cache= or set JAXLM_DATA_CACHE to a writable folder.",
+            stacklevel=2,
+        )
+    return _joined(build()) if arrays is None else arrays
+
+
+@contextlib.contextmanager
+def lock(path: Path) -> Iterator[bool]:
+    """Waits for a lock between processes. Yields False where the file system has no locks."""
+    with open(path, "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            held = True
+        except OSError:
+            held = False
+        yield held
+
+
+def _joined(pieces: Pieces) -> Arrays:
+    parts: dict[str, list[NDArray[Any]]] = {}
+    for name, piece in pieces:
+        parts.setdefault(name, []).append(piece.ravel())
+    arrays = {name: np.concatenate(p) if len(p) > 1 else p[0] for name, p in parts.items()}
+    for array in arrays.values():
+        array.flags.writeable = False
+    return arrays
+
+
+def _store(entry: Path, description: dict[str, Any], pieces: Pieces) -> None:
+    temporary = entry.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    temporary.mkdir()
+    try:
+        arrays: dict[str, dict[str, Any]] = {}
+        for name, piece in pieces:
+            facts = arrays.setdefault(name, {"dtype": piece.dtype.str, "bytes": 0, "crc32": 0})
+            data = np.ascontiguousarray(piece, facts["dtype"]).ravel().data
+            with open(temporary / f"{name}.bin", "ab") as file:
+                file.write(data)
+            facts["bytes"] += data.nbytes
+            facts["crc32"] = zlib.crc32(data, facts["crc32"])
+        for name, facts in arrays.items():
+            with open(temporary / f"{name}.bin", "ab") as file:
+                if facts["bytes"] > _TRUSTED:
+                    os.fsync(file.fileno())
+                facts["modified"] = os.fstat(file.fileno()).st_mtime_ns
+        record = {"description": description, "arrays": arrays, "digest": digest(arrays)}
+        (temporary / "entry.json").write_text(json.dumps(record, indent=1))
+        shutil.rmtree(entry, ignore_errors=True)
+        with contextlib.suppress(OSError):  # without locks, another process may have won
+            temporary.rename(entry)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _load(entry: Path, description: dict[str, Any]) -> Arrays | None:
+    """Returns an entry's arrays, or None if it is absent or damaged in any way."""
+    try:
+        record = json.loads((entry / "entry.json").read_bytes())
+        if record["description"] != description or record["digest"] != digest(record["arrays"]):
+            return None
+        arrays = {}
+        for name, facts in record["arrays"].items():
+            with open(entry / f"{name}.bin", "rb") as file:
+                stat = os.fstat(file.fileno())
+                if stat.st_size != facts["bytes"]:
+                    return None
+                data = map_file(file.fileno(), stat.st_size)
+            trusted = stat.st_size > _TRUSTED and stat.st_mtime_ns == facts["modified"]
+            if not trusted and zlib.crc32(data.data) != facts["crc32"]:
+                return None
+            arrays[name] = data.view(facts["dtype"])
+        return arrays
+    except (OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,112 @@
+"""How hot loops are compiled, and the few machine operations that numba lacks."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+F = TypeVar("F", bound=Callable[..., Any])
+
+_sources: dict[str, set[str]] = {}  # module -> the files whose code its loops contain
+
+
+def _compile(fn: F, **options: Any) -> F:
+    try:
+        loop = numba.njit(fn, cache=True, error_model="numpy", **options)
+    except RuntimeError:  # nowhere to keep compiled code
+        return numba.njit(fn, error_model="numpy", **options)
+    # numba notices edits to a loop's own file only, so after a `git pull` it would run stale
+    # copies of the loops that it calls. Make its cache depend on those files too.
+    files = _sources.setdefault(fn.__module__, {__file__, fn.__code__.co_filename})
+    for value in fn.__globals__.values():
+        owner = getattr(value, "__module__", None) or getattr(value, "__name__", None)
+        if isinstance(owner, str) and owner in _sources:
+            files |= _sources[owner]
+    index = getattr(getattr(loop, "_cache", None), "_cache_file", None)
+    if index is not None and all(map(os.path.exists, files)):
+        index._source_stamp = sorted((file, os.stat(file).st_mtime_ns) for file in files)
+    return loop
+
+
+def jit(fn: F) -> F:
+    """Compiles a loop that releases the GIL while it runs."""
+    return _compile(fn, nogil=True)
+
+
+def jit_brief(fn: F) -> F:
+    """Compiles a loop of a few microseconds, which keeps the GIL.
+
+    Taking the GIL back from a busy training loop costs up to 5 ms, and a mixture makes a few such
+    calls for each source of each batch.
+    """
+    return _compile(fn)
+
+
+def jit_inline(fn: F) -> F:
+    """Compiles a helper of other loops into its callers."""
+    return _compile(fn, forceinline=True)
+
+
+@intrinsic
+def pointer(context: Any, address: Any, dtype: Any) -> Any:
+    """Returns the memory at `address` as an unchecked array of `dtype`."""
+    result = types.CPointer(dtype.dtype)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), build
+
+
+@intrinsic
+def high_product(context: Any, a: Any, b: Any) -> Any:
+    """Returns the upper 64 bits of the 128-bit product of two unsigned integers."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(builder.zext(args[0], wide), builder.zext(args[1], wide))
+        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+
+    return types.uint64(types.uint64, types.uint64), build
+
+
+@intrinsic
+def lowest_bit(context: Any, word: Any) -> Any:
+    """Returns the number of the lowest set bit of a word that is not zero."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), build
+
+
+@intrinsic
+def keep_alive(context: Any, array: Any) -> Any:
+    """Counts as a use. numba frees an array after its last use, and an address is not one."""
+    return types.void(array), lambda context, *_: context.get_dummy_value()
+
+
+@jit_inline
+def address_of(array: NDArray[Any]) -> int:
+    """Returns where an array's data lies. Call `keep_alive` after the address's last use."""
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@jit_inline
+def count_up_to(table: Any, rows: int, width: int, value: int) -> int:
+    """Counts the rows of a flat, sorted table whose first field is at most `value`."""
+    low, high = 0, rows
+    while low < high:
+        middle = (low + high) >> 1
+        if table[middle * width] <= value:
+            low = middle + 1
+        else:
+            high = middle
+    return low

@@ -1,0 +1,24 @@
+"""What goes to a terminal: progress bars, and other people's text made harmless."""
+
+import re
+from typing import Any
+
+# C0 and C1 controls, line separators, marks that reorder text, and lone surrogates.
+_ACTIVE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def inert(text: str) -> str:
+    """Returns `text` with control characters spelled out, so that printing it only prints."""
+    return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def progress(label: str, total: int, unit: str) -> Any:
+    """Returns a bar that shows only on a terminal, and only if the work takes a while."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):
+        monitor_interval = 0  # tqdm's monitor thread would outlive the bar
+
+    return Bar(desc=label, total=total, unit=unit, unit_scale=total > 9999, disable=None, delay=0.3)
