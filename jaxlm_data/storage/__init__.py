@@ -1,0 +1,1 @@
+"""Files to tokens. Formats say where their bytes lie, and one read path fetches them."""

@@ -1,0 +1,73 @@
+"""Where documents begin and end, as *bounds*: document i is [bounds[i], bounds[i + 1])."""
+
+import concurrent.futures
+import os
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxlm_data.compiled import Ints, jit
+from jaxlm_data.order.ranges import Ranges
+from jaxlm_data.storage.gather import read
+from jaxlm_data.storage.streams import Column, Stream
+from jaxlm_data.terminal import progress
+
+NO_ID = 1 << 40
+_STRETCH = 1 << 20
+
+
+@jit
+def marked(tokens: NDArray[np.int32], eos: int, bos: int) -> Ints:
+    """Returns the places inside `tokens` that follow an EOS or precede a BOS."""
+    count = 0
+    for i in range(len(tokens) - 1):
+        count += (tokens[i] == eos) | (tokens[i + 1] == bos)
+    places, found = np.empty(count + 1, np.int64), 0
+    for i in range(len(tokens) - 1):
+        if tokens[i] == eos or tokens[i + 1] == bos:
+            places[found] = i + 1
+            found += 1
+    return places[:count]
+
+
+def scan(column: Column, eos: int, bos: int) -> Iterator[Ints]:
+    """Reads a whole column on several threads, and yields the document ends inside it."""
+    stream, threads = Stream(column), min(16, os.cpu_count() or 1)
+
+    def ends_from(start: int) -> Ints:
+        return start + marked(read(stream, start, min(_STRETCH + 1, column.size - start)), eos, bos)
+
+    starts = range(0, column.size, _STRETCH)
+    with (
+        progress("Finding documents", column.size, "token") as bar,
+        concurrent.futures.ThreadPoolExecutor(threads) as pool,
+    ):
+        for first in range(0, len(starts), 16 * threads):
+            for ends in pool.map(ends_from, starts[first : first + 16 * threads]):
+                bar.update(min(_STRETCH, column.size - bar.n))
+                yield ends
+
+
+def closed(ends: Iterable[Ints], size: int) -> Iterator[tuple[str, Ints]]:
+    """Turns ends into bounds for the cache. Tokens after the last end are a document."""
+    last = 0
+    yield "bounds", np.zeros(1, np.int64)
+    for piece in ends:
+        last = int(piece[-1]) if len(piece) else last
+        yield "bounds", piece
+    if last < size:
+        yield "bounds", np.array([size], np.int64)
+
+
+def ends_within(bounds: Ints, ranges: Ranges) -> Iterator[Ints]:
+    """Yields the document ends of joined ranges. An empty document goes with the one before."""
+    at = 0
+    for start, stop in ranges:
+        first = int(np.searchsorted(bounds, start, "right")) if start else 1
+        last = int(np.searchsorted(bounds, stop, "right"))
+        for i in range(first, last, _STRETCH):
+            yield bounds[i : min(i + _STRETCH, last)] + (at - start)
+        at += stop - start
+        if bounds[last - 1] != stop:
+            yield np.array([at], np.int64)
