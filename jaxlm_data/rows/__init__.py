@@ -1,0 +1,1 @@
+"""`Rows`, and each kind of it."""
