@@ -1,0 +1,1 @@
+"""Batches, host shards, the loader and its state."""

@@ -1,0 +1,150 @@
+"""From a JAX sharding to the rows that this process reads, and from those to global arrays."""
+
+import hashlib
+import json
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxlm_data.compiled import Ints
+from jaxlm_data.errors import DataError
+from jaxlm_data.feed import state as states
+from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.order.steps import at_step
+
+
+class Placement:
+    """Reads a process's share of each batch, and puts it on that process's devices."""
+
+    def __init__(self, schedule: Schedule, sharding: Sharding) -> None:
+        if not isinstance(sharding, NamedSharding | jax.sharding.SingleDeviceSharding):
+            raise TypeError(
+                "sharding must be a NamedSharding or a SingleDeviceSharding, such as "
+                f"NamedSharding(mesh, P('data')), but is {sharding!r}."
+            )
+        if schedule._hosts > 1:
+            raise ValueError("A sharding picks each host's rows itself. Leave out .shard().")
+        self.schedule, self.sharding = schedule, sharding
+        self._check_divides()
+        self._rows: dict[tuple[int, ...], tuple[list[Ints], Ints]] = {}
+
+    def _check_divides(self) -> None:
+        if not isinstance(self.sharding, NamedSharding):
+            return
+        schedule, mesh, spec = self.schedule, self.sharding.mesh, self.sharding.spec
+        names = [
+            axis if isinstance(axis, tuple) else () if axis is None else (axis,) for axis in spec
+        ]
+        ways = [math.prod(mesh.shape[name] for name in axis) for axis in names] + [1, 1]
+        cause, micro = f"{spec} on the mesh {dict(mesh.shape)}", schedule._micro
+        if micro and micro % ways[0]:
+            raise ValueError(
+                f"The first axis counts {micro} microbatches, which {cause} cannot divide. To "
+                "shard the rows of each, use P(None, 'data')."
+            )
+        rows, *inner = ways[bool(micro) :]
+        schedule._check_sizes(rows * (micro or 1), cause)
+        for step in schedule._changes() if math.prod(inner) > 1 else ():
+            for name, shape in schedule.rows.shapes.items():
+                for size, parts in zip(shape, inner, strict=False):
+                    if (length := size // at_step(schedule._pieces, step)) % parts:
+                        raise ValueError(
+                            f"The length {length} of {name!r} does not divide into {parts} equal "
+                            f"parts, as {cause} needs. Use a multiple of {parts}."
+                        )
+
+    def _for_rank(self, rank: int) -> Sharding:
+        """The sharding of a column with fewer axes, such as one with a value a row."""
+        if isinstance(self.sharding, NamedSharding) and len(self.sharding.spec) > rank:
+            spec = PartitionSpec(*self.sharding.spec[:rank])
+            return NamedSharding(self.sharding.mesh, spec, memory_kind=self.sharding.memory_kind)
+        return self.sharding
+
+    def _local_rows(self, leading: tuple[int, ...]) -> tuple[list[Ints], Ints]:
+        """The places on each leading axis that this process holds, and those rows' numbers."""
+        if leading not in self._rows:
+            held = self._for_rank(len(leading)).addressable_devices_indices_map(leading).values()
+            axes = [
+                np.unique(np.concatenate([np.arange(size)[index[axis]] for index in held if index]))
+                for axis, size in enumerate(leading)
+            ]
+            self._rows[leading] = (
+                axes,
+                np.arange(math.prod(leading)).reshape(leading)[np.ix_(*axes)],
+            )
+        return self._rows[leading]
+
+    def read(self, step: int) -> dict[str, jax.Array]:
+        leading = self.schedule._shape(step)
+        axes, numbers = self._local_rows(leading)
+
+        def to_devices(values: Any) -> jax.Array:
+            def part(index: Any) -> Any:
+                local = []
+                for held, size, wanted in zip(axes, leading, index, strict=False):
+                    start, stop, _ = wanted.indices(size)
+                    first = int(held.searchsorted(start))
+                    local.append(slice(first, first + stop - start))
+                return values[(*local, *index[len(leading) :])]
+
+            shape = (*leading, *values.shape[len(leading) :])
+            return jax.make_array_from_callback(shape, self._for_rank(len(shape)), part)
+
+        batch = self.schedule._read(step, numbers)
+        return {name: to_devices(values) for name, values in batch.items()}
+
+    def check_hosts_agree(self, start: Any) -> None:
+        """Compares what all processes are about to read. They all raise, or none does."""
+        devices = sorted(self.sharding.device_set, key=lambda d: (d.process_index, d.id))
+        if len({device.process_index for device in devices}) == 1:
+            return
+        schedule = self.schedule
+        mine: dict[str, Any] = {"steps": len(schedule), "microbatches": schedule._micro}
+        try:
+            mine |= {"start": start, **schedule._describe(schedule._last)}
+        except DataError as error:
+            mine["error"] = str(error)
+        text = json.dumps(mine, sort_keys=True).encode()
+        summary = len(text).to_bytes(8) + hashlib.sha256(text).digest()
+        summaries = _exchange(devices, summary, len(summary))
+        odd = [host for host, theirs in summaries.items() if theirs != summaries[min(summaries)]]
+        if not odd and "error" not in mine:
+            return
+        pair = [min(summaries), *odd[:1]]
+        longest = max(int.from_bytes(theirs[:8]) for theirs in summaries.values())
+        texts = _exchange(devices, text, longest, senders=pair)
+        raise DataError(_disagreement({host: json.loads(texts[host]) for host in pair}))
+
+
+def _exchange(devices: Any, data: bytes, size: int, senders: Any = None) -> dict[int, bytes]:
+    """Returns the bytes of each process, or of `senders`, to all of them."""
+    mesh = Mesh(np.array(devices), ("all",))
+    firsts = {device.process_index: i for i, device in reversed(list(enumerate(devices)))}
+    hosts = sorted(senders or firsts)
+    mine = np.frombuffer(data.ljust(size), np.uint8)[None]
+    sharded = NamedSharding(mesh, PartitionSpec("all"))
+    with jax.set_mesh(mesh):
+        every = jax.make_array_from_callback((len(devices), size), sharded, lambda index: mine)
+        rows = np.array([firsts[host] for host in hosts])
+        gather = jax.jit(lambda x: x[rows], out_shardings=NamedSharding(mesh, PartitionSpec()))
+        gathered = np.asarray(gather(every).addressable_data(0))
+    return {host: row.tobytes() for host, row in zip(hosts, gathered, strict=True)}
+
+
+def _disagreement(views: dict[int, dict[str, Any]]) -> str:
+    for host, view in views.items():
+        if "error" in view:
+            return f"Host {host} cannot read its data: {view['error']}"
+    (a, first), (b, second) = views.items()
+    found = states.difference(first, second) if first["rows"] and second["rows"] else None
+    for key in ("steps", "microbatches", "start"):
+        if found is None and first[key] != second[key]:
+            found = states.Difference("", "Loader", key, first[key], second[key])
+    cause = found.phrase(f"on host {a}", f"on host {b}") if found else "their pipelines differ"
+    return (
+        f"The hosts would not read the same batches: {cause}. Check that every host has all the "
+        "files, fully copied, and the same settings."
+    )
