@@ -156,6 +156,10 @@ class Rows(Lean):
         for parent, _ in self._parents(0).values():
             yield from parent._lineage()
 
+    def _holders(self) -> list[Any]:
+        """Returns what holds the files that this kind itself reads: corpora, or `Samples`."""
+        return []
+
     def _scattered(self) -> None:
         """Is told that the rows will be read in no order, and may warn of the cost."""
         for parent, _ in self._parents(0).values():

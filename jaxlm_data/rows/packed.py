@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxlm_data import cache
-from jaxlm_data.compiled import Ints, count_up_to, jit, jit_brief, jit_inline
+from jaxlm_data.compiled import Ints, count_up_to, int64, jit, jit_brief, jit_inline
 from jaxlm_data.errors import INT32_MAX, integer, one_of, share
 from jaxlm_data.lazy import once
 from jaxlm_data.order import hashing
@@ -141,7 +141,7 @@ class Packed(Spans):
         tally = np.zeros((5, 2), np.int64)
         rules = _LONG[self._long], self._least, self._short, self._seed
         _cut(bounds, width, self._shift, *rules, whole, rest, tally)
-        lossless = [0, 0]
+        lossless: list[Any] = [0, 0]
         if "loss_mask" in self._corpus.columns:
             starts, sizes = _pieces(bounds, whole, rest, width)
             scored = self._has_loss(starts, sizes)
@@ -152,7 +152,7 @@ class Packed(Spans):
         rows, real = whole[-1] + len(bins) - 1, whole[-1] * width + rest.sum(dtype=np.int64)
         totals = [len(bounds) - 1, rows, real, rows * width - real, tally[_FOLDED, 0]]
         yield "stats", np.array([*totals, *tally[:_FOLDED].ravel(), *lossless], np.int64)
-        yield from {"whole": whole, "rest": rest, "items": items, "bins": bins}.items()
+        yield from (("whole", whole), ("rest", rest), ("items", items), ("bins", bins))
 
     def _has_loss(self, starts: Ints, sizes: Int32s) -> NDArray[np.bool_]:
         scored, step = np.zeros(len(starts), bool), max(1, (1 << 23) // self._width)
@@ -163,7 +163,7 @@ class Packed(Spans):
         return scored
 
     @once
-    def _tables(self) -> tuple[Any, ...]:
+    def _tables(self) -> Any:
         plan, last = self._packing, ATTENTION_SPAN if self._spans else POSITIONS
         starts = plan.get("starts", self._corpus._bounds)
         arrays = starts, plan["whole"], plan["rest"], plan["items"], plan["bins"]
@@ -261,7 +261,7 @@ def _packed_ops(
             else:
                 d = items[bins[b] + segment]
                 folded = (whole[d + 1] - whole[d]) * width if whole[-1] else 0
-                start, count = starts[d] + folded, np.int64(rest[d])
+                start, count = starts[d] + folded, int64(rest[d])
             n = put_text(ops, n, streams, at, count, start)
             n = put_loss(ops, n, streams, at, count, start)
             n = put(ops, n, SEGMENT_IDS, at, count, t.FILL, segment + 1)

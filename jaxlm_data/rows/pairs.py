@@ -138,6 +138,9 @@ class Pairs(Rows):
         first, second = (places_in(corpus, stream, start, stop) for corpus in self._corpora)
         return first or second
 
+    def _holders(self) -> list[Any]:
+        return list(self._corpora)
+
     def _scattered(self) -> None:
         warn_of_chunks(self._corpora[0]._store.columns["tokens"], self._options["input_length"])
 

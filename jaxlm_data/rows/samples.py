@@ -26,7 +26,7 @@ from jaxlm_data.storage.shard import Probe
 from jaxlm_data.storage.store import Store
 from jaxlm_data.storage.streams import Stream
 
-Columns = Sequence[str | None] | Mapping[str, int | str | Sequence[Any]]
+Columns = Sequence[str | None] | Mapping[str, Any]
 _SAMPLED = 32  # rows that a fingerprint reads; part of the state format
 
 
@@ -200,6 +200,9 @@ class Samples(Rows):
             return []
         path, at, _ = self._streams[array].places(start, stop)[0]
         return [(path, at // self._width(array), at // self._width(array) + 1)]
+
+    def _holders(self) -> list[Any]:
+        return [self]
 
     def _scattered(self) -> None:
         array = next(iter(self._layout.values()))[0]

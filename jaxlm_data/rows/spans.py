@@ -69,6 +69,9 @@ class Spans(Rows):
     def _places(self, stream: int, start: int, stop: int) -> list[tuple[str, int, int]]:
         return places_in(self._corpus, stream, start, stop)
 
+    def _holders(self) -> list[Any]:
+        return [self._corpus]
+
     def _scattered(self) -> None:
         warn_of_chunks(self._corpus._store.columns["tokens"], self._width)
 

@@ -49,7 +49,7 @@ class _Framed(Spans):
         return self._columns(*("segment_ids", "positions") * self._segments)
 
     @once
-    def _frame(self) -> tuple[Ints, Ints]:
+    def _frame(self) -> Any:
         sizes = [self._width, self._positions, self._stride, self._overlap, self._pad]
         ids = [*self._prefix, *self._suffix]
         frame = np.array([*sizes, len(self._prefix), len(self._suffix), *self._streams, *ids])

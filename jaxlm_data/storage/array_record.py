@@ -20,7 +20,7 @@ from jaxlm_data.compiled import Ints
 from jaxlm_data.errors import DataError, NotACorpus
 from jaxlm_data.storage import example, hdf5, native, riegeli
 from jaxlm_data.storage import tables as t
-from jaxlm_data.storage.files import File, atomic, readable
+from jaxlm_data.storage.files import File, abandon, atomic, readable
 from jaxlm_data.storage.shard import Array, Probe, Shard
 from jaxlm_data.terminal import progress
 
@@ -53,11 +53,11 @@ def opened(path: str, options: str = "") -> Iterator[Any]:
         ) from error
 
 
-def records(path: str) -> Iterator[bytes]:
+def records(path: str, first: int = 0, stop: int | None = None) -> Iterator[bytes]:
     with opened(path) as reader:
-        count = reader.num_records()
-        for start in range(0, count, 1024):
-            yield from reader.read(start, min(start + 1024, count))
+        stop = reader.num_records() if stop is None else stop
+        for start in range(first, stop, 1024):
+            yield from reader.read(start, min(start + 1024, stop))
 
 
 def inspect(file: File, probe: Probe) -> Shard:
@@ -70,7 +70,7 @@ def inspect(file: File, probe: Probe) -> Shard:
             "jaxlm_data wrote. Read other files with Corpus."
         )
     feature = _choose_feature(file, probe.key)
-    facts = {"feature": feature, "cache_folder": probe.cache}
+    facts: dict[str, Any] = {"feature": feature, "cache_folder": probe.cache}
     scanned = _scanned(file, **facts)
     starts, chunks = scanned["starts"], scanned["chunks"]
     array = _array(file, feature, (int(starts[-1]),), starts, chunks)
@@ -258,8 +258,7 @@ class Writer:
         self.index.close()
         with contextlib.suppress(RuntimeError):
             self.writer.close()
-        abandoned = InterruptedError()  # so that an unfinished file is removed, not renamed
-        self.stack.__exit__(InterruptedError, abandoned, None)
+        abandon(self.stack)
 
     @contextlib.contextmanager
     def _as_os_error(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import operator
-import posixpath
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -91,6 +90,8 @@ class Corpus(Lean):
         part: tuple["Corpus", Ranges] | None = None,
     ) -> "Corpus":
         self._store, self._marks = store, marks
+        self._whole: Corpus | None
+        self._ranges: Ranges
         self._whole, self._ranges = part or (None, ((0, store.columns["tokens"].size),))
         self._length = sum(stop - start for start, stop in self._ranges)
         self._stored = all(shard.documents is not None for shard in store.shards)
@@ -124,6 +125,11 @@ class Corpus(Lean):
         if "loss_mask" in values and (values["loss_mask"] >> 1).any():
             raise ValueError("loss_mask must hold only 0 and 1.")
         return cls.__new__(cls)._view(MemoryStore(values, np.cumsum(lengths, dtype=np.int64)))
+
+    @classmethod
+    def _from_tokens(cls, tokens: NDArray[np.int32]) -> "Corpus":
+        """Makes a corpus without documents in memory."""
+        return cls.__new__(cls)._view(MemoryStore({"tokens": np.ascontiguousarray(tokens)}, None))
 
     def __len__(self) -> int:
         return self._length
@@ -169,9 +175,12 @@ class Corpus(Lean):
     @property
     def tokenizer(self) -> dict[str, Any] | None:
         """The manifest's record of the tokenizer, with the `folder` that it lies in."""
-        folder = posixpath.dirname(self._store.shards[0].path)
-        record = self._store.manifests.get(folder, {}).get("tokenizer")
-        return record and {**record, "folder": folder}
+        return next(iter(self._tokenizers), None)
+
+    @property
+    def _tokenizers(self) -> list[dict[str, Any]]:
+        listed = self._store.manifests.items()
+        return [{**m["tokenizer"], "folder": folder} for folder, m in listed if "tokenizer" in m]
 
     @property
     def has_documents(self) -> bool:

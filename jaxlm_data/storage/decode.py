@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm_data.compiled import Ints, address_of, jit, jit_inline, keep_alive, pointer
+from jaxlm_data.compiled import Ints, address_of, int64, jit, jit_inline, keep_alive, pointer
 from jaxlm_data.storage import example, native, riegeli
 from jaxlm_data.storage import tables as t
 
@@ -17,9 +17,9 @@ _INFLATER, _ZSTD, _SCRATCH, _RESERVED = 0, 1, 8, 8 + native.SCRATCH_WORDS
 def _convert(source: Any, out: Any, count: int) -> bool:
     spilled = 0
     for i in range(count):
-        value = np.int64(source[i])
+        value = int64(source[i])
         out[i] = value
-        spilled |= value ^ np.int64(np.int32(value))
+        spilled |= value ^ int64(np.int32(value))
     return spilled == 0
 
 
@@ -48,7 +48,7 @@ def _widen(source: int, kind: int, target: int, count: int) -> bool:
         for i in range(count):
             value = 0
             for j in range(width):
-                value = value << 8 | np.int64(data[i * width + j])
+                value = value << 8 | int64(data[i * width + j])
             value = value << unused >> unused
             out[i] = value
             fits &= value == out[i]

@@ -29,7 +29,8 @@ _KINDS = {
 class Found:
     files: list[File]
     manifests: dict[str, dict[str, Any]]  # by folder
-    unmarked: set[str]  # folders that were named whole and have no manifest
+    whole_folders: set[str]  # folders that were named whole, and have a manifest
+    unmarked: set[str]  # those that have none
 
 
 class Systems:
@@ -79,7 +80,7 @@ def _kind(path: str) -> str | None:
 
 def find(paths: Paths, sort: bool, systems: Systems, whole: bool = True) -> Found:
     """Expands files, folders, globs and Megatron prefixes. `whole` refuses incomplete sets."""
-    found, names = Found([], {}, set()), normalised(paths)
+    found, names = Found([], {}, set(), set()), normalised(paths)
     if not names:
         raise DataError("There are no files: the list of paths is empty.")
     for name in names:
@@ -131,6 +132,7 @@ def _folder(
 ) -> list[File]:
     if listed := _check_ours(system, folder) if whole else manifest.read(system, folder):
         found.manifests[folder] = listed
+        found.whole_folders.add(folder)
         chosen = [f"{folder}/{shard['files'][0]['name']}" for shard in listed["shards"]]
         if listed["files"] not in _KINDS:
             raise DataError(f"{folder} holds rows exported as text, which are not read back.")

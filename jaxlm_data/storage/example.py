@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlm_data.compiled import Ints, address_of, jit, jit_inline, pointer
+from jaxlm_data.compiled import Ints, address_of, int64, jit, jit_inline, pointer
 from jaxlm_data.storage import tables as t
 
 NOT_FOUND = -9  # beside the faults of `tables`, which come back negated
@@ -21,7 +21,7 @@ def varint(at: int, end: int) -> tuple[int, int]:
     """Returns the varint at an address, and the address after it: past `end` if it is cut off."""
     value = shift = 0
     while at < end and shift < 64:
-        byte = np.int64(pointer(at, np.uint8)[0])
+        byte = int64(pointer(at, np.uint8)[0])
         value |= (byte & 127) << shift
         at, shift = at + 1, shift + 7
         if byte < 128:
@@ -59,11 +59,11 @@ def _unpack(start: int, stop: int, out: Any, count: int) -> int:
     """Appends packed varints to `out`. It never branches on the data, which is unpredictable."""
     data, value, shift, spilled = pointer(start, np.uint8), 0, 0, 0
     for i in range(stop - start):
-        byte = np.int64(data[i])
+        byte = int64(data[i])
         more = -(byte >> 7)
         value |= (byte & 127) << (shift & 63)
         out[count] = value
-        spilled |= (value ^ np.int64(np.int32(value))) & ~more
+        spilled |= (value ^ int64(np.int32(value))) & ~more
         count += 1 + more
         value, shift = value & more, (shift + 7) & more
     return -t.DAMAGED if shift else -t.TOO_WIDE if spilled else count
@@ -179,9 +179,9 @@ def _encode(
         for feature in range(per_record - 1, -1, -1):
             number, end = record * per_record + feature, at
             for i in range(ends[number] - 1, (ends[number - 1] if number else 0) - 1, -1):
-                value = np.int64(values[i])
+                value = int64(values[i])
                 if 0 <= value < 1 << 21:  # without a branch on the length
-                    extra = np.int64(value >= 1 << 7) + np.int64(value >= 1 << 14)
+                    extra = int64(value >= 1 << 7) + int64(value >= 1 << 14)
                     spread = value & 127 | (value & 127 << 7) << 1 | (value & 127 << 14) << 2
                     word = (spread | 0x8080 >> 8 * (2 - extra)) << 8 * (3 - extra)
                     for j in range(4):

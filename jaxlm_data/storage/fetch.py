@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm_data.compiled import Ints, address_of, jit, jit_inline, keep_alive, pointer
+from jaxlm_data.compiled import Ints, address_of, int64, jit, jit_inline, keep_alive, pointer
 from jaxlm_data.storage import decode, locate, native
 from jaxlm_data.storage import tables as t
 
@@ -36,7 +36,7 @@ def _end_of_part(reads: Ints, r: int) -> int:
 @jit_inline
 def _open(file: Any) -> tuple[int, bool]:
     held = file[t.FILE_DESCRIPTOR]
-    return (held, True) if held >= 0 else (np.int64(native.open_file(file[t.FILE_PATH])), False)
+    return (held, True) if held >= 0 else (int64(native.open_file(file[t.FILE_PATH])), False)
 
 
 @jit
@@ -137,4 +137,4 @@ def run(ops: Ints, columns: Ints) -> tuple[Ints, Ints, tuple[int, int, int]]:
     """The whole path for local files, in one release of the GIL."""
     pieces = locate.in_file_order(locate.pieces_of(ops, columns))
     reads = locate.reads_of(pieces)
-    return pieces, reads, deliver(pieces, reads, np.int64(0))  # type: ignore[arg-type]
+    return pieces, reads, deliver(pieces, reads, int64(0))

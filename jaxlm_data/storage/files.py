@@ -102,6 +102,12 @@ def atomic(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def abandon(stack: contextlib.ExitStack) -> None:
+    """Unwinds as after an error, so that an unfinished `atomic` file is removed, not renamed."""
+    with contextlib.suppress(OSError):
+        stack.__exit__(InterruptedError, InterruptedError(), None)
+
+
 class File(t.Keeper):
     """A file with the size and version that it must keep while we read it."""
 

@@ -24,9 +24,9 @@ SUFFIX = ".h5"
 MARK = "jaxlm_data"  # the file attribute, a JSON object, that says what our files hold
 ENDS = "document_ends"
 _DEEPEST = 8  # virtual datasets within virtual datasets
-_CODECS = {(): t.RAW}
+_CODECS: dict[tuple[int, ...], int] = {(): t.RAW}
 if native.HAS_DEFLATE:
-    _CODECS |= {(1,): t.GZIP, (2, 1): t.SHUFFLED_GZIP}  # type: ignore[dict-item]
+    _CODECS |= {(1,): t.GZIP, (2, 1): t.SHUFFLED_GZIP}
 
 
 @contextlib.contextmanager
@@ -168,7 +168,7 @@ def _find_chunks(file: File, dataset: h5py.Dataset, array: Array, plain: bool) -
     if not filters:  # chunks that adjoin in the file are one block
         firsts = np.flatnonzero(np.r_[True, blocks[1:, 1] != blocks[:-1, 1] + blocks[:-1, 2]])
         blocks = np.c_[blocks[firsts, :2], np.add.reduceat(blocks[:, 2], firsts)]
-    array.codec, array.blocks = _CODECS[filters], blocks  # type: ignore[index]
+    array.codec, array.blocks = _CODECS[filters], blocks
 
 
 def _check_filters(file: File, filters: Sequence[int]) -> None:

@@ -4,7 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm_data.compiled import Ints, address_of, count_up_to, jit, jit_inline, keep_alive, pointer
+from jaxlm_data.compiled import (
+    Ints,
+    address_of,
+    count_up_to,
+    int64,
+    jit,
+    jit_inline,
+    keep_alive,
+    pointer,
+)
 from jaxlm_data.storage import native
 from jaxlm_data.storage import tables as t
 
@@ -83,7 +92,7 @@ def in_file_order(pieces: Ints) -> Ints:
     """Radix-sorts pieces by part and offset. Keys may collide: that only costs a merge."""
     n = len(pieces)
     keys, order, spare = np.empty(n, np.int64), np.empty(n, np.int64), np.empty(n, np.int64)
-    varying = 0
+    varying = int64(0)
     for i in range(n):
         part = pointer(pieces[i, t.PART], np.int64)
         number = (part[t.PART_OWNER] & 0x7FFF) << 16 | part[t.PART_INDEX] & 0xFFFF
@@ -98,7 +107,8 @@ def in_file_order(pieces: Ints) -> Ints:
                 places[(keys[i] >> shift & 255) + 1] += 1
             for digit in range(256):
                 places[digit + 1] += places[digit]
-            for i in order:
+            for j in range(n):
+                i = order[j]
                 spare[places[keys[i] >> shift & 255]] = i
                 places[keys[i] >> shift & 255] += 1
             order, spare = spare, order
@@ -113,7 +123,7 @@ def in_file_order(pieces: Ints) -> Ints:
 def reads_of(pieces: Ints) -> Ints:
     """Merges neighbouring pieces whose bytes touch."""
     reads, n = np.empty((len(pieces), t.READ_WIDTH), np.int64), 0
-    part = start = stop = gap = longest = 0
+    part = start = stop = gap = longest = int64(0)
     for i in range(len(pieces)):
         low, high = pieces[i, t.OFFSET], pieces[i, t.OFFSET] + pieces[i, t.SIZE]
         near = pieces[i, t.PART] == part and low <= stop + gap and high >= start - gap

@@ -26,7 +26,7 @@ def read(system: System, folder: str) -> dict[str, Any] | None:
     try:
         manifest = json.loads(data)
         check_version(path, manifest["version"], VERSION)
-        files(manifest)
+        files(manifest, assets=True)
     except DataError:
         raise
     except (ValueError, KeyError, TypeError, RecursionError) as error:
@@ -36,9 +36,10 @@ def read(system: System, folder: str) -> dict[str, Any] | None:
     return manifest
 
 
-def files(manifest: dict[str, Any]) -> dict[str, tuple[int, str]]:
-    """Returns the size and checksum of every file, by name."""
+def files(manifest: dict[str, Any], assets: bool = False) -> dict[str, tuple[int, str]]:
+    """Returns the size and checksum of every shard's files, and perhaps the others, by name."""
     listed = [file for shard in manifest["shards"] for file in shard["files"]]
+    listed += manifest["assets"] if assets else []
     return {file["name"]: (file["bytes"], file["sha256"]) for file in listed}
 
 

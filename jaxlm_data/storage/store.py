@@ -192,17 +192,17 @@ def _check_agreement(first: Shard, shard: Shard) -> None:
 class MemoryStore:
     """Columns held in this process."""
 
-    identity, cache = None, None
+    identity, cache, systems = None, None, discover.Systems()
 
-    def __init__(self, values: dict[str, NDArray[np.int32]], ends: Ints) -> None:
+    def __init__(self, values: dict[str, NDArray[np.int32]], ends: Ints | None) -> None:
         self.values, self.ends = values, ends
         self.columns = {name: Column.in_memory(column) for name, column in values.items()}
         arrays = {name: column.arrays[0] for name, column in self.columns.items()}
-        self.shards = [Shard("<memory>", "memory", arrays, len(ends))]
+        self.shards = [Shard("<memory>", "memory", arrays, None if ends is None else len(ends))]
         self.manifests: dict[str, dict[str, Any]] = {}
 
     def document_ends(self) -> Iterator[Ints]:
-        yield self.ends
+        yield from () if self.ends is None else (self.ends,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MemoryStore, (self.values, self.ends)

@@ -1,0 +1,1 @@
+"""Jobs that write folders: converting, exporting and tokenizing; and checking the result."""

@@ -1,0 +1,131 @@
+"""Hugging Face `tokenizers`, both 0.2x and 1.x."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxlm_data.errors import DataError, optional
+from jaxlm_data.lazy import Lean, once
+from jaxlm_data.text.inputs import whole_text
+from jaxlm_data.text.tokenizers import Base, Ids
+
+_USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"}
+
+
+class HuggingFace(Base, Lean):
+    """Never truncates, pads or adds tokens, and leaves a special token's name in a text as text."""
+
+    kind = "huggingface"
+    threads = 2
+
+    def __init__(self, definition: str, name: str, eos: str | None = None) -> None:
+        self.definition, self.name = definition, name
+        library = self._library()
+        try:
+            parts = json.loads(definition)
+            self.vocab_size = max(self._inner.get_vocab().values()) + 1
+        except Exception as error:  # the library raises plain Exception
+            raise DataError(
+                f"{name} is not a tokenizer.json for tokenizers {library.__version__}: {error}"
+            ) from error
+        if parts["model"].get("dropout"):
+            raise DataError(f"{name} has BPE dropout, so its ids are random. Set it to null.")
+        usual = _USUAL_EOS & {token["content"] for token in parts.get("added_tokens") or ()}
+        eos = eos or (usual.pop() if len(usual) == 1 else None)
+        self.eos_id = self.token_id(eos) if eos else None
+        self.word = " {}" if "ByteLevel" in json.dumps(parts.get("pre_tokenizer")) else "{}"
+
+    @classmethod
+    def load(cls, name: str) -> "HuggingFace":
+        cls._library()
+        eos = None
+        definition = whole_text(name if os.path.isfile(name) else _file(name, "tokenizer.json"))
+        with contextlib.suppress(ValueError, AttributeError):
+            home = os.path.dirname(os.path.abspath(name)) if os.path.isfile(name) else name
+            eos = json.loads(whole_text(_file(home, "tokenizer_config.json"))).get("eos_token")
+        shown = os.path.basename(name) if os.path.exists(name) else name
+        return cls(definition, shown, eos.get("content") if isinstance(eos, dict) else eos)
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> "HuggingFace":
+        return cls(files["tokenizer.json"].decode(), "tokenizer.json")
+
+    def files(self) -> dict[str, bytes]:
+        return {"tokenizer.json": self.definition.encode()}
+
+    @staticmethod
+    def _library() -> Any:
+        return optional("tokenizers", "tokenizers", "A Hugging Face tokenizer")
+
+    def _build(self, names_are_text: bool) -> Any:
+        inner = self._library().Tokenizer.from_str(self.definition)
+        if hasattr(inner, "compile"):
+            return inner.compile()
+        inner.no_truncation()
+        inner.no_padding()
+        inner.encode_special_tokens = names_are_text
+        return inner
+
+    @once
+    def _inner(self) -> Any:
+        return self._build(True)
+
+    @once
+    def _trusting(self) -> Any:
+        return self._build(False)
+
+    def _encode(self, texts: Sequence[str], names_are_text: bool) -> list[NDArray[Any]]:
+        if hasattr(self._inner, "no_padding"):  # 0.2x
+            inner = self._inner if names_are_text else self._trusting
+            batch = inner.encode_batch_fast(texts, add_special_tokens=False)
+            return [np.array(encoding.ids, np.int32) for encoding in batch]
+        batch = self._inner.encode_batch(
+            texts,
+            add_special_tokens=False,
+            encode_special_tokens=names_are_text,
+            padding=None,
+            truncation=None,
+        )
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in batch]
+
+    def encode_many(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        return self._encode(texts, True)
+
+    def encode(self, text: str) -> Ids:
+        return self._encode([text], True)[0].astype(np.int32)
+
+    def encode_template(self, text: str) -> NDArray[Any]:
+        return self._encode([text], False)[0]
+
+    def token_id(self, token: str) -> int | None:
+        known = self._inner.token_to_id(token)
+        return super().token_id(token) if known is None else known
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if len(ids) and not 0 <= min(ids) <= max(ids) < (self.vocab_size or 0):
+            return "".join(self.decode([i]) for i in ids) if len(ids) > 1 else f"<{ids[0]}>"
+        return self._inner.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return [(i >= 0 and self._inner.id_to_token(int(i))) or f"<{i}>" for i in ids]
+
+
+def _file(home: str, name: str) -> str:
+    """Returns the path of a file in a folder, or in a repository on the hub."""
+    if os.path.isdir(home):
+        return os.path.join(home, name)
+    if home.endswith(".json") or home.startswith(("/", ".")):
+        raise DataError(f"The tokenizer {home} does not exist. Check the path.")
+    hub = optional("huggingface_hub", "tokenizers", "A tokenizer from the hub")
+    try:
+        return hub.hf_hub_download(home, name)
+    except Exception as error:  # the hub's client has many kinds
+        raise DataError(
+            f"The tokenizer {home!r} is not 'bytes', 'characters', a file or module:name, and the "
+            f"hub gave no {name} for it ({type(error).__name__}). Check the name and your access."
+        ) from error

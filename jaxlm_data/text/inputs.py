@@ -1,0 +1,263 @@
+"""Input files as people save them: finding them, cutting them into pieces, and reading lines."""
+
+import codecs
+import contextlib
+import dataclasses
+import glob
+import gzip
+import io
+import os
+import re
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import zstandard
+
+from jaxlm_data.errors import DataError
+from jaxlm_data.storage.discover import Paths, normalised, path_order
+from jaxlm_data.storage.files import readable
+
+LONGEST = 1 << 26  # characters in a line or a document
+FORMATS = ("text", "jsonl", "parquet", "array_record", "conll")
+_SUFFIXES = {
+    "jsonl": r"jsonl?|ndjson",
+    "parquet": r"parquet",
+    "array_record": r"array_?record(-\d+-of-\d+)?",
+    "conll": r"conll|iob2?|bio|iobes",
+    "text": r"txt|text|tsv",
+}
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+# Undecodable bytes become a lone surrogate, so that the line that holds them can be named.
+codecs.register_error("jaxlm_data.mark", lambda error: ("\udcff", error.end))
+
+
+class BadRecord(ValueError):
+    """One record is unusable. Readers yield these, so that they can go on."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A file, or a run of whole records in it: bytes of text, else row groups or records."""
+
+    path: str
+    format: str
+    size: int
+    start: int = 0
+    stop: int | None = None
+
+    def place(self, number: int) -> str:
+        """Names a line that was counted from the start of this piece."""
+        if self.format in ("parquet", "array_record"):
+            return f"{self.path}, record {number}"
+        if self.start:
+            number += sum(
+                1 for _ in lines(dataclasses.replace(self, start=0, stop=self.start), "utf-8")
+            )
+        return f"{self.path}:{number}"
+
+
+def _format_by_name(path: str) -> str | None:
+    for name, suffix in _SUFFIXES.items():
+        if re.search(rf"\.({suffix})(\.gz|\.zstd?)?$", path, re.IGNORECASE):
+            return name
+    return None
+
+
+def find(paths: Paths, format: str | None) -> list[Piece]:
+    """Expands files, folders and globs, each in sorted order."""
+    files: list[str] = []
+    for name in normalised(paths):
+        matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
+        found = []
+        for match in sorted(matches, key=path_order):
+            if not os.path.isdir(match):
+                found.append(match)
+            elif "**" not in name:
+                found += _in_folder(match, format)
+        if not found:
+            raise DataError(f"{name} does not exist, or holds no files. Give local input files.")
+        files += found
+    pieces = []
+    for path in dict.fromkeys(files):
+        if not format and re.search(r"\.(csv|xlsx?|zip|tar|bz2|xz|h5|hdf5|npy|bin)(\.gz)?$", path):
+            raise DataError(
+                f"{path} is not text, JSON Lines, Parquet or ArrayRecord. Convert it, or pass "
+                "--format text to take its lines as they are."
+            )
+        if not os.path.isfile(path):
+            raise DataError(f"{path} is not a regular file. Save the text to one first.")
+        pieces.append(Piece(path, format or _format_by_name(path) or "text", os.path.getsize(path)))
+    return pieces
+
+
+def _in_folder(folder: str, format: str | None) -> list[str]:
+    """Where some files have a known suffix, the others (a README, say) are left out."""
+    every = glob.glob(f"{glob.escape(folder)}/**", recursive=True)
+    files = sorted((path for path in every if not os.path.isdir(path)), key=path_order)
+    known = [path for path in files if _format_by_name(path) in ([format] if format else FORMATS)]
+    if known and len(known) < len(files):
+        stray = min(set(files) - set(known))
+        warnings.warn(
+            f"{len(files) - len(known)} files such as {stray} have no known suffix, and are not "
+            "read. Name them, or use a glob, to read them.",
+            stacklevel=2,
+        )
+    return known or files
+
+
+def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> list[Piece]:
+    """Cuts plain UTF-8 into pieces of about `size` bytes, between records."""
+    with readable(piece.path), open(piece.path, "rb") as file:
+        head, starts = file.read(4096), [0]
+        if head.startswith((_GZIP, _ZSTD)) or _encoding_of(piece.path, head, encoding) != "utf-8":
+            return [piece]
+        while starts[-1] + size < piece.size:
+            file.seek(starts[-1] + size)
+            whole = False  # the first line read is only the end of one
+            while line := file.readline(1 << 20):
+                ended = line.endswith(b"\n")
+                if ended and (not at_blank_lines or (whole and not line.strip())):
+                    break
+                whole = ended
+            starts.append(file.tell())
+    stops = [*starts[1:], piece.size]
+    spans = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+    return [Piece(piece.path, piece.format, b - a, a, b) for a, b in spans] or [piece]
+
+
+def grouped(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
+    """Joins small neighbours into groups of up to `size` bytes."""
+    groups: list[list[Piece]] = []
+    used = 0
+    for piece in pieces:
+        if not groups or used + piece.size > size:
+            groups.append([])
+            used = 0
+        groups[-1].append(piece)
+        used += piece.size
+    return groups
+
+
+def _encoding_of(path: str, head: bytes, encoding: str) -> str:
+    """A byte-order mark settles the encoding."""
+    name = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    name = name or codecs.lookup(encoding).name.removesuffix("-sig")
+    if name in ("utf-16", "utf-32") and not head.startswith(tuple(_MARKS)) and head:
+        raise DataError(f"{path} has no byte-order mark. Give --encoding {name}-le or {name}-be.")
+    if not name.startswith(("utf-16", "utf-32")) and head.count(0) > max(1, len(head) // 8):
+        raise DataError(
+            f"{path} is full of NUL bytes: it is binary, or needs --encoding utf-16-le."
+        )
+    return name
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self.chunks, self.rest = filter(None, chunks), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self.rest or memoryview(next(self.chunks, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self.rest = rest[:size], rest[size:]
+        return size
+
+
+def _unzstd(file: Any) -> Iterator[bytes]:
+    """zstandard's own reader takes a truncated file for a complete one."""
+    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    frame, data = decompressor.decompressobj(), b""
+    while data := data or file.read(1 << 12):
+        if frame.eof:
+            frame = decompressor.decompressobj()
+        yield frame.decompress(data)
+        data = frame.unused_data
+    if not frame.eof:
+        raise EOFError("the compressed data ends early")
+
+
+@contextlib.contextmanager
+def _opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+    try:
+        with readable(piece.path), open(piece.path, "rb") as file:
+            head, stream = file.peek(4)[:4], file
+            if head.startswith(_GZIP):
+                stream = gzip.open(file)  # type: ignore[assignment]  # noqa: SIM115
+            elif head == _ZSTD:
+                stream = io.BufferedReader(_Chunks(_unzstd(file)), 1 << 16)
+            name = _encoding_of(piece.path, stream.peek(4096)[:4096], encoding)
+            if piece.stop is not None:
+                stop, starts = piece.stop, range(piece.start, piece.stop, 1 << 20)
+                chunks = (os.pread(file.fileno(), min(1 << 20, stop - at), at) for at in starts)
+                stream = io.BufferedReader(_Chunks(chunks), 1 << 16)
+            text = io.TextIOWrapper(stream, name, "jaxlm_data.mark", newline)
+            text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
+            yield text
+    except (EOFError, zlib.error, zstandard.ZstdError) as error:
+        raise DataError(
+            f"{piece.path} is truncated or damaged ({error}). Copy it again."
+        ) from error
+
+
+def too_long() -> BadRecord:
+    return BadRecord(f"a document may have at most {LONGEST} characters. Cut it up.")
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def _undecodable(encoding: str) -> BadRecord:
+    return BadRecord(f"the text is not valid {encoding}. Name the file's encoding with --encoding.")
+
+
+def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
+    """Yields numbered lines without their ends. Only LF, CRLF and CR end a line."""
+    with _opened(piece, encoding) as file:
+        number = 0
+        while line := file.readline(LONGEST + 1):
+            number += 1
+            if len(line) > LONGEST and not line.endswith("\n"):
+                yield number, too_long()
+                while line and not line.endswith("\n"):
+                    line = file.readline(1 << 20)
+            elif is_unicode(line):
+                yield number, line.removesuffix("\n").removeprefix("\ufeff")
+            else:
+                yield number, _undecodable(encoding)
+
+
+def whole(
+    piece: Piece, encoding: str, limit: int, newline: str | None = None
+) -> tuple[int, str | BadRecord]:
+    with _opened(piece, encoding, newline) as file:
+        text = file.read(limit + 1).removeprefix("\ufeff")
+    if len(text) > limit:
+        return 1, too_long()
+    if not is_unicode(text):
+        return text.count("\n", 0, text.find("\udcff")) + 1, _undecodable(encoding)
+    return 1, text
+
+
+def whole_text(path: Any, keep_newlines: bool = False) -> str:
+    """Reads a UTF-8 file of up to 2^30 characters, such as a vocabulary."""
+    piece = Piece(os.fspath(path), "text", 0)
+    number, text = whole(piece, "utf-8", 1 << 30, "" if keep_newlines else None)
+    if isinstance(text, BadRecord):
+        raise DataError(f"{path}:{number}: this must be UTF-8 of under 2^30 characters. Resave it.")
+    return text
