@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+int64: Any = np.int64  # the cast, for loops in which NumPy's integers and Python's are one type
 F = TypeVar("F", bound=Callable[..., Any])
 
 _sources: dict[str, set[str]] = {}  # module -> the files whose code its loops contain
@@ -96,7 +97,7 @@ def keep_alive(context: Any, array: Any) -> Any:
 @jit_inline
 def address_of(array: NDArray[Any]) -> int:
     """Returns where an array's data lies. Call `keep_alive` after the address's last use."""
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+    return int64(array.ctypes.data)
 
 
 @jit_inline

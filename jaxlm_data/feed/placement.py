@@ -98,7 +98,8 @@ class Placement:
 
     def check_hosts_agree(self, start: Any) -> None:
         """Compares what all processes are about to read. They all raise, or none does."""
-        devices = sorted(self.sharding.device_set, key=lambda d: (d.process_index, d.id))
+        devices: list[Any] = list(self.sharding.device_set)
+        devices.sort(key=lambda d: (d.process_index, d.id))
         if len({device.process_index for device in devices}) == 1:
             return
         schedule = self.schedule

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from jaxlm_data.order.ranges import union
 from jaxlm_data.order.steps import Steps, at_step, by_step
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows
 from jaxlm_data.rows.plan import Batch, Plan
+from jaxlm_data.rows.views import Subset
 from jaxlm_data.storage import tables as t
 from jaxlm_data.storage.corpus import position_in
 
@@ -120,6 +122,15 @@ class Schedule:
         part._hosts = self._hosts * hosts
         part._check_sizes(part._hosts * (self._micro or 1), f"sharding over {part._hosts} hosts")
         return part
+
+    def delivered(self) -> Rows:
+        """Returns the whole rows that the steps deliver, in order."""
+        if self._count == ENDLESS:
+            raise ValueError("An endless run has no last row. Give it steps.")
+        steps, end = self._steps, min(self._steps.place(self._count), self._available)
+        edges = [0, *(place for place in steps.gaps if 0 < place < end), end]
+        ranges = [(steps.row(a), steps.row(a) + b - a) for a, b in itertools.pairwise(edges)]
+        return Subset(self.rows, tuple(ranges))
 
     def state(self, step: int) -> dict[str, Any]:
         """Returns the JSON state that resumes at `step`."""

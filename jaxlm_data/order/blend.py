@@ -36,7 +36,8 @@ class Even:
         self.sources = len(weights)
         heap = [(weight, labels[i], i) for i, weight in enumerate(weights) if weight]
         heapq.heapify(heap)
-        children, shares = [], []
+        children: list[tuple[int, int]] = []
+        shares = []
         while len(heap) > 1:
             left, right = heapq.heappop(heap), heapq.heappop(heap)
             total = left[0] + right[0]

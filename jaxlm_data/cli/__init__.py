@@ -1,0 +1,37 @@
+"""The `jaxlm-data` command: parsing and printing, no logic."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlm_data.cli.parser import make_parser
+from jaxlm_data.terminal import inert
+
+
+def _say(level: str, message: Any, *where: Any) -> None:
+    print(f"jaxlm-data: {level}: {inert(str(message))}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(make_parser().parse_args(argv))
+    from jaxlm_data.cli import commands
+
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where: _say("warning", message)
+            status = getattr(commands, options.pop("command"))(**options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        _say("stopped", "run the same command again to go on.")
+        return 130
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        _say("error", error)
+        return 1

@@ -1,0 +1,171 @@
+"""The commands' arguments. One that is not given is left out, so Python's default applies."""
+
+import argparse
+from typing import Any, NoReturn
+
+from jaxlm_data import __version__
+from jaxlm_data.terminal import inert
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {inert(message)} (see --help)\n")
+
+
+def _escaped(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxlm-data", description="Prepare, convert and check token corpora.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for build in (_prepare, _convert, _info, _verify, _plan, _show):
+        summary, _, example = (build.__doc__ or "").partition("\n\n")
+        command = commands.add_parser(
+            build.__name__[1:],
+            help=summary,
+            description=summary,
+            epilog=f"example: jaxlm-data {example.strip()}",
+            argument_default=argparse.SUPPRESS,
+        )
+        build(command)
+    return parser
+
+
+def _prepare(command: Any) -> None:
+    """Tokenize text into a corpus.
+
+    prepare 'web/*.jsonl.gz' --out data/web --tokenizer openai-community/gpt2
+    """
+    add = command.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs; gzip and zstd too")
+    add("--out", required=True, metavar="DIR", help="the folder to write")
+    add(
+        "--tokenizer",
+        required=True,
+        metavar="T",
+        help="bytes; characters; a vocab.json; a tokenizer.json or hub name; BPE codes, with "
+        "--vocab; or module:name",
+    )
+    add("--vocab", metavar="FILE", help="the vocabulary for subword-nmt or fastBPE codes")
+    add("--extra-tokens", nargs="*", metavar="TOKEN", help="for those (default: [CLS] [MASK])")
+    add("--eos", type=_escaped, metavar="TOKEN", help="a token, an id or 'none' (default: T's own)")
+    add("--to", choices=["hdf5", "array_record"], help="the output's format (default: hdf5)")
+    add = command.add_argument_group("input").add_argument
+    add("--field", help="the task's fields in a record, joined by commas (default: text)")
+    formats = ["text", "jsonl", "parquet", "array_record", "conll"]
+    add("--format", choices=formats, help="the input's format (default: by suffix)")
+    add("--documents", choices=["line", "paragraph", "file"], help="in plain text (default: line)")
+    add("--encoding", help="of files without a byte-order mark (default: utf-8)")
+    add("--lowercase", action="store_true", help="lower the text first")
+    add("--skip-bad", action="store_true", help="count bad lines and go on")
+    add = command.add_argument_group("tasks").add_argument
+    add(
+        "--task",
+        choices=["text", "pairs", "completion", "chat", "tags"],
+        help="their fields are: text; input,target; prompt,completion; messages; words,spans",
+    )
+    add("--last-turn", nargs="?", const="<EOU>", metavar="SEP", help="pairs: keep the last turn")
+    add(
+        "--role",
+        nargs=3,
+        action="append",
+        type=_escaped,
+        metavar=("NAME", "START", "END"),
+        help=r"chat: the strings around a role's turns; \n is a newline",
+    )
+    add("--train-on", nargs="+", metavar="ROLE", help="chat: who is scored (default: assistant)")
+    add("--function", metavar="MODULE:NAME", help="makes tokens and loss_mask of a record")
+    add("--labels", nargs="+", metavar="KIND", help="tags: the kinds (default: those found)")
+    add("--annotations", metavar="DIR", help="tags: mead's folder of annotations")
+    _job_options(command)
+
+
+def _convert(command: Any) -> None:
+    """Write a corpus, ready-made rows or a config's rows in another format.
+
+    convert data/web data/web-records --eos-id 50256 --workers 8
+    """
+    add = command.add_argument
+    add("source", metavar="SRC", help="a file, folder, glob or URL; or a config (.yaml)")
+    add("destination", metavar="DST", help="the folder to write")
+    formats = ["array_record", "hdf5", "jsonl", "tsv"]
+    add("--to", choices=formats, help="jsonl and tsv are for rows (default: array_record)")
+    add("--inverted-mask", action="store_true", help="HDF5 rows: store 1 for ignore")
+    add("--tokenizer", metavar="T", help="jsonl and tsv: add the tokens' strings")
+    _allow_code(command)
+    _corpus_options(command)
+    _job_options(command)
+
+
+def _info(command: Any) -> None:
+    """Say what some files hold.
+
+    info data/web --json
+    """
+    command.add_argument("paths", nargs="+", metavar="PATH", help="files, folders, globs or URLs")
+    command.add_argument("--json", action="store_true", dest="as_json", help="print JSON")
+    _corpus_options(command)
+
+
+def _verify(command: Any) -> None:
+    """Read everything, list every bad file, and exit with 1 if there is one.
+
+    verify data/web --vocab-size 50257
+    """
+    command.add_argument("paths", nargs="+", metavar="PATH", help="files, folders, globs or URLs")
+    command.add_argument("--vocab-size", type=int, metavar="V", help="ids must be below this")
+    _corpus_options(command)
+
+
+def _plan(command: Any) -> None:
+    """Report what a run will read. Exits with 1 if --hosts or --resume finds a fault.
+
+    plan run.yaml --hosts 16 --resume state.json
+    """
+    add = command.add_argument
+    add("config", metavar="CONFIG", help="the run's YAML file")
+    add("--json", action="store_true", dest="as_json", help="print JSON")
+    add("--hosts", type=int, metavar="N", help="check that every batch divides among N hosts")
+    add("--resume", metavar="STATE.json", help="check that the run can continue from a state")
+    add("--plot", metavar="FILE", help="draw the blend over the steps (.png, .svg or .pdf)")
+    _allow_code(command)
+
+
+def _show(command: Any) -> None:
+    """Print the rows of a step, and where they come from.
+
+    show run.yaml --step 48211 --row 3
+    """
+    add = command.add_argument
+    add("config", metavar="CONFIG", help="the run's YAML file")
+    add("--step", type=int, required=True, metavar="N", help="counted from 0")
+    add("--row", type=int, metavar="R", help="one row of the batch (default: all)")
+    add("--eval", dest="evaluation", metavar="NAME", help="look at an evaluation set")
+    add("--ids", action="store_true", help="print ids, even where a tokenizer is known")
+    _allow_code(command)
+
+
+def _allow_code(command: Any) -> None:
+    command.add_argument("--allow-code", action="store_true", help="let a config import code")
+
+
+def _corpus_options(command: Any) -> None:
+    add = command.add_argument_group("reading a corpus").add_argument
+    add("--dtype", metavar="D", help="the type of tokens in files without a header, such as uint16")
+    add("--key", help="the HDF5 dataset or ArrayRecord feature")
+    add("--eos-id", type=int, metavar="N", help="ends a document, where the files store none")
+    add("--bos-id", type=int, metavar="N", help="begins one, likewise")
+    add("--cache", metavar="DIR", help="the cache (default: ~/.cache/jaxlm_data)")
+
+
+def _job_options(command: Any) -> None:
+    add = command.add_argument_group("writing").add_argument
+    add("--shard-size", type=float, metavar="MB", help="about how large a shard is (default: 256)")
+    add("--compress", action="store_true", help="zstd for ArrayRecord, gzip for HDF5")
+    add("--record-tokens", type=int, metavar="N", help="the longest record (default: 2048)")
+    add("--overwrite", action="store_true", help="replace another job's output")
+    add("--workers", type=int, metavar="N", help="local processes (default: 1)")
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    add("--shard", metavar="I/N", help="do part I, from 0, of a job array of N")

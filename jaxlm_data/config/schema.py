@@ -1,0 +1,183 @@
+"""The keys of a config file. A key that is left out takes the default of the Python argument."""
+
+import difflib
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from jaxlm_data.config.document import Document, by_step, whole_number
+
+_YES_NO = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def _flag(value: Any) -> Any:
+    return _YES_NO.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _word(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _schedule(value: Any) -> Any:
+    return by_step(value) if isinstance(value, dict) else {0: value}
+
+
+def _size(value: Any) -> Any:
+    if value not in (None, "epoch") and type(whole_number(value)) is not int:
+        raise ValueError("it must be a count or 'epoch'")
+    return whole_number(value)
+
+
+Int = Annotated[int, BeforeValidator(whole_number)]
+Count = Annotated[Int, Field(ge=0)]
+Positive = Annotated[Int, Field(ge=1)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Flag = Annotated[bool, BeforeValidator(_flag)]
+Word = Annotated[str, BeforeValidator(_word)]
+Paths = Annotated[list[Word], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
+Schedule = Annotated[dict[Count, Positive], BeforeValidator(_schedule)]
+Stages = Annotated[dict[Count, dict[str, Weight]], BeforeValidator(by_step)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, defer_build=True)
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Returns those of the keys that the file sets."""
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+class Split(Section):
+    weights: list[Weight]
+    part: Count
+
+
+class Masking(Section):
+    mask_id: Count
+    vocab_size: Positive
+    rate: float | None = None
+    special_ids: list[Int] | None = None
+    column: str | None = None
+    seed: Count | None = None
+
+
+class Mapped(Section):
+    function: str
+    seed: Count | None = None
+
+
+class Files(Section):
+    path: Paths | None = None
+    key: Word | None = None
+    dtype: str | None = None
+    eos_id: Int | None = None
+    bos_id: Int | None = None
+    sort: Flag | None = None
+    storage_options: dict[str, Any] | None = None
+
+
+class Blend(Section):
+    sources: dict[str, "Source"] | None = None
+    order: Literal["even", "random", "greedy", "concat"] | None = None
+    size: Annotated[Any, BeforeValidator(_size)] = None
+    max_epochs: float | None = None
+    stages_by_row: Stages | None = None
+    repeat: Positive | None = None
+
+
+class Source(Files, Blend):
+    weight: Weight | None = None
+    rows: Literal["windows", "random_windows", "packed", "samples", "pairs"] | None = None
+    subset: str | None = None
+    split: Split | None = None
+    tokenizer: str | None = None
+    length: Positive | None = None
+    seed: Count | None = None
+    overlap: Count | None = None
+    targets: Flag | None = None
+    remainder: Literal["pad", "drop"] | None = None
+    segments: Flag | None = None
+    prefix: list[Int] | None = None
+    suffix: list[Int] | None = None
+    pad_id: Int | None = None
+    long: Literal["fold", "drop", "truncate"] | None = None
+    min_length: Count | None = None
+    short_prob: float | None = None
+    max_segments: Positive | None = None
+    attention_span: Flag | None = None
+    columns: Any = None
+    inverted_mask: Flag | None = None
+    target: Files | None = None
+    input_length: Positive | None = None
+    target_length: Positive | None = None
+    keep: Literal["head", "tail"] | None = None
+    input_prefix: list[Int] | None = None
+    input_suffix: list[Int] | None = None
+    target_prefix: list[Int] | None = None
+    target_suffix: list[Int] | None = None
+    masked: Masking | None = None
+    map: Mapped | None = None
+    shuffle: Flag | None = None
+    block: Positive | None = None
+    window: Positive | None = None
+    sample: Flag | None = None
+
+
+class Evaluation(Source):
+    batch_size: Positive | None = None
+    steps: Count | None = None
+    microbatches: Positive | None = None
+    batch_remainder: Literal["pad", "drop"] | None = None
+
+
+class Run(Blend):
+    sources: dict[str, Source]
+    batch_size: Schedule
+    length: Positive | None = None
+    steps: Count | None = None
+    seed: Count = 0
+    stages: Stages | None = None
+    remainder: Literal["pad", "drop"] | None = None
+    skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
+    microbatches: Positive | None = None
+    piece_length: Schedule | None = None
+    cache: Word | None = None
+    tokenizer: str | None = None
+    evals: dict[str, Evaluation] | None = None
+
+
+def validated(document: Document) -> Run:
+    try:
+        return Run.model_validate(document.data)
+    except pydantic.ValidationError as error:
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise ValueError(_message(document, faults[0])) from None
+
+
+def _message(document: Document, fault: Any) -> str:
+    place = tuple(str(part) for part in fault["loc"] if part != "[key]")
+    where = document.where(place)
+    if fault["type"] == "extra_forbidden":
+        return f"{where}: unknown key. The nearest is {nearest(place[-1], _keys_at(place[:-1]))!r}."
+    if fault["type"] == "missing":
+        return f"{where}: this key is required. Add it."
+    rule = "it must be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
+    rule = rule.removeprefix("Value error, ").replace("Input should", "it must")
+    return f"{where}: {rule}, but is {fault['input']!r:.60}."
+
+
+def nearest(word: str, choices: Any) -> str:
+    return difflib.get_close_matches(word.lower(), list(choices), 1, 0)[0]
+
+
+def _keys_at(place: tuple[str, ...]) -> list[str]:
+    named = {"sources": Source, "evals": Evaluation}
+    inner = {"split": Split, "masked": Masking, "map": Mapped, "target": Files}
+    section: Any = Run
+    parts = iter(place)
+    for part in parts:
+        section = named.get(part) or inner[part]
+        if part in named:
+            next(parts)
+    return list(section.model_fields)

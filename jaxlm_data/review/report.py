@@ -1,0 +1,206 @@
+"""`plan`: what a run will read, and what looks wrong with it."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxlm_data.config import Config, load_config
+from jaxlm_data.config.build import Leaf, Pipeline
+from jaxlm_data.errors import ResumeError, integer
+from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.order.ranges import union, within
+from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.packed import Packed
+from jaxlm_data.rows.pairs import Pairs
+from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.views import Subset
+from jaxlm_data.rows.windows import RandomWindows, Windows
+from jaxlm_data.storage.corpus import Corpus
+
+_MANY_EPOCHS = 4
+_FAR = 10**12  # rows that stand in for an endless stage, to work out its shares
+
+
+def plan(
+    config: Config | str | os.PathLike[str],
+    *,
+    hosts: int | None = None,
+    resume: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Returns a JSON report on a run, without reading its rows.
+
+    Args:
+        config: A config, or its path.
+        hosts: Checks that every batch divides among this many.
+        resume: A loader's state. Checks that the run can continue from it.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    train, schedule = config._train, config._train.schedule
+    steps = None if len(schedule) == ENDLESS else len(schedule)
+    whole = _stage(train, 0, steps)
+    starts = [step for step in _stage_starts(schedule) if not step or steps is None or step < steps]
+    report = {
+        "steps": steps,
+        "rows": whole["rows"],
+        "sources": {n: _facts(leaf) | whole["sources"][n] for n, leaf in train.leaves.items()},
+        "stages": [_stage(train, a, b) for a, b in zip(starts, [*starts[1:], steps], strict=True)],
+        "evals": {name: _evaluation(pipeline) for name, pipeline in config._evals.items()},
+        "errors": [],
+    }
+    report["warnings"] = list(_warnings(config, report))
+    for name, pipeline in {"": train, **config._evals}.items() if hosts is not None else ():
+        try:
+            pipeline.schedule.shard(0, integer("hosts", hosts, 1))
+        except ValueError as error:
+            report["errors"].append(f"evals.{name}: {error}" if name else str(error))
+    if resume is not None:
+        try:
+            report["resume"] = {"ok": True, "step": schedule.check(resume)}
+        except ResumeError as error:
+            report["resume"] = {"ok": False, "reason": str(error)}
+            report["errors"].append(str(error))
+    return report
+
+
+def draws(rows: Rows, n: int, name: str = "") -> dict[str, int]:
+    """Counts the draws from each innermost source, by its path, in the first `n` rows."""
+    if not any(isinstance(part, Mixture) for part in rows._lineage()):
+        return {name: n}
+    counts: dict[str, int] = {}
+    for inner, (parent, count) in rows._parents(n).items():
+        path = name if inner is None else f"{name}/{inner}".lstrip("/")
+        counts |= draws(parent, n if inner is None else count, path)
+    return counts
+
+
+def _stage_starts(schedule: Schedule) -> list[int]:
+    mixture = next(rows for rows in schedule.rows._lineage() if isinstance(rows, Mixture))
+    return sorted({schedule._steps.step_of(schedule._steps.delivered(r)) for r in mixture._stages})
+
+
+def delivered(schedule: Schedule, start: int, stop: int) -> dict[str, int]:
+    """Counts each source's rows in some steps, less those that are skipped."""
+    steps = schedule._steps
+    first, last = (min(steps.place(step), schedule._available) for step in (start, stop))
+    counts = dict.fromkeys(draws(schedule.rows, 0), 0)
+    for a, b in itertools.pairwise([first, *(p for p in steps.gaps if first < p < last), last]):
+        before, after = (draws(schedule.rows, steps.row(a) + n) for n in (0, b - a))
+        counts = {name: count + after[name] - before[name] for name, count in counts.items()}
+    return counts
+
+
+def _stage(train: Pipeline, start: int, stop: int | None) -> dict[str, Any]:
+    far = start + _FAR // train.schedule._steps.size(start)
+    counts = delivered(train.schedule, start, far if stop is None else stop)
+    total, sources = sum(counts.values()), {}
+    for name, count in counts.items():
+        epochs = count / _rows_an_epoch(train.leaves[name])
+        known = {"drawn": count, "epochs": epochs} if stop is not None else {}
+        sources[name] = {"share": count / max(total, 1), "drawn": None, "epochs": None} | known
+    return {
+        "start": start,
+        "stop": stop,
+        "rows": None if stop is None else total,
+        "sources": sources,
+    }
+
+
+def _rows_an_epoch(leaf: Leaf) -> float:
+    rows = leaf.kept
+    return rows._positions / rows._stride if isinstance(rows, RandomWindows) else len(rows)
+
+
+def _facts(leaf: Leaf) -> dict[str, Any]:
+    return {
+        "kind": type(leaf.rows).__name__,
+        "rows": None if len(leaf.kept) == ENDLESS else len(leaf.kept),
+        "tokens": sum(stop - start for _, start, stop in _extent(leaf)),
+        "padding": _padding(leaf.rows),
+    }
+
+
+def _evaluation(pipeline: Pipeline) -> dict[str, Any]:
+    steps, rows = len(pipeline.schedule), len(pipeline.schedule.rows)
+    return {
+        "steps": None if steps == ENDLESS else steps,
+        "rows": None if rows == ENDLESS else rows,
+        "sources": {name: _facts(leaf) for name, leaf in pipeline.leaves.items()},
+    }
+
+
+def _padding(rows: Rows) -> float | None:
+    """The share of slots that is padding. Ready-made rows would have to be read to tell."""
+    if isinstance(rows, Packed):
+        return rows.stats.padding
+    if isinstance(rows, Windows):
+        early = min(len(rows), -(-rows._overlap // rows._stride))  # rows with too little context
+        lacking = early * rows._overlap - rows._stride * early * (early - 1) // 2
+        lacking += max(0, len(rows) * rows._stride - rows._positions)
+        return lacking / (len(rows) * rows._width)
+    if isinstance(rows, Pairs):  # the decoder's side, from up to 1,024 rows
+        some, (width,) = np.unique(np.arange(1024) * len(rows) // 1024), rows.shapes["tokens"]
+        return float(1 - rows._dry_plan(some, np.zeros_like(some)).filled(width).mean() / width)
+    return 0.0 if isinstance(rows, RandomWindows) else None
+
+
+def _extent(leaf: Leaf) -> Iterator[tuple[str, int, int]]:
+    """Yields the (file, start, stop) ranges of tokens that a source can read."""
+    ranges, rows = ((0, len(leaf.kept)),), leaf.kept
+    while isinstance(rows, Subset):
+        ranges, rows = within(rows._ranges, ranges), rows._parent  # type: ignore[assignment]
+    for holder in rows._holders():
+        if isinstance(holder, Samples):
+            array, _, shape = holder._layout.get("tokens") or next(iter(holder._layout.values()))
+            width, length = holder._width(array), int(np.prod(shape))
+            for a, b in ranges:
+                for path, start, stop in holder._streams[array].places(a * width, b * width):
+                    yield path, start // width * length, stop // width * length
+        else:
+            bounds = holder._bounds if isinstance(rows, Pairs) else None
+            spans = [(0, len(holder))] if bounds is None else bounds[np.array(ranges)].tolist()
+            for a, b in spans:
+                yield from holder._streams["tokens"].places(a, b)
+
+
+def _by_file(leaf: Leaf) -> dict[str, Any]:
+    files: dict[str, list[tuple[int, int]]] = {}
+    for path, start, stop in _extent(leaf):
+        files.setdefault(path if "://" in path else os.path.realpath(path), []).append(
+            (start, stop)
+        )
+    return {path: union(ranges) for path, ranges in files.items()}
+
+
+def _warnings(config: Config, report: dict[str, Any]) -> Iterator[str]:
+    for name, source in report["sources"].items():
+        if not any(stage["sources"][name]["share"] for stage in report["stages"]):
+            yield f"Source {name!r} is never drawn."
+        elif (source["epochs"] or 0) > _MANY_EPOCHS:
+            yield f"Source {name!r} is repeated {source['epochs']:.1f} times."
+    scored = {
+        f"{name}/{inner}".rstrip("/"): leaf
+        for name, pipeline in config._evals.items()
+        for inner, leaf in pipeline.leaves.items()
+    }
+    trained = {name: _by_file(leaf) for name, leaf in config._train.leaves.items() if scored}
+    for name, leaf in scored.items():
+        held_out = _by_file(leaf)
+        for source, files in trained.items():
+            shared = sum(
+                max(0, min(b, d) - max(a, c))
+                for path in files.keys() & held_out.keys()
+                for (a, b), (c, d) in itertools.product(files[path], held_out[path])
+            )
+            if shared:
+                yield f"Source {source!r} and evaluation set {name!r} share {shared:,} tokens."
+    makers: dict[str, str] = {}
+    for name, leaf in [*config._train.leaves.items(), *scored.items()]:
+        for holder in leaf.rows._holders():
+            for record in holder._tokenizers if isinstance(holder, Corpus) else ():
+                makers.setdefault(record["digest"], f"{name!r} by {record['name']}")
+    if len(makers) > 1:
+        yield f"The sources were made by different tokenizers: {', '.join(makers.values())}."
