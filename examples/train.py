@@ -1,0 +1,121 @@
+"""Trains a small transformer on a blend of corpora, data-parallel, and scores held-out text.
+
+With no data it makes its own. `launch.py` runs it as several processes.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+from pathlib import Path
+
+import demo_data
+import jax
+import launch
+import model
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from tqdm import tqdm
+
+import jaxlm_data as jd
+
+optimizer = optax.adamw(3e-3)
+
+
+def load_data(args: argparse.Namespace) -> tuple[jd.Batches, dict[str, jd.Batches], int | None]:
+    """Returns the training batches, the held-out sets by name, and the vocabulary's size."""
+    if args.data[0].suffix in (".yaml", ".yml"):
+        config = jd.load_config(args.data[0])
+        return config.train, config.evals, args.vocab_size or config.vocab_size
+    vocab_size = args.vocab_size or 1 + max(int(jd.Corpus(path)[:].max()) for path in args.data)
+    sources, held_out = [], {}
+    for path in args.data:
+        corpus = jd.Corpus(path, eos_id=vocab_size - 1)
+        kind = jd.Packed if args.packed else jd.Windows
+        sources.append(kind(corpus.subset("0-0.99"), args.length).shuffle(seed=0))
+        windows = jd.Windows(corpus.subset("0.99-1"), args.length, overlap=args.length // 4)
+        held_out[path.name] = jd.Batches(windows, args.batch_size)  # scores each token once
+    mix = jd.Mixture(sources, weights=[math.sqrt(len(rows)) for rows in sources])
+    return jd.Batches(mix, args.batch_size, steps=args.steps), held_out, vocab_size
+
+
+@jax.jit
+def train_step(state: dict, batch: dict) -> tuple[dict, jax.Array, jax.Array]:
+    def mean_loss(params: dict) -> jax.Array:
+        return model.token_losses(params, batch).sum() / batch["mask"].sum().clip(1)
+
+    loss, grads = jax.value_and_grad(mean_loss)(state["params"])
+    updates, moments = optimizer.update(grads, state["moments"], state["params"])
+    state = {"params": optax.apply_updates(state["params"], updates), "moments": moments}
+    checksum = batch["tokens"].ravel() @ jax.numpy.arange(batch["tokens"].size)
+    return state, loss, checksum
+
+
+@jax.jit
+def score(params: dict, batch: dict) -> jax.Array:
+    return jax.numpy.stack([model.token_losses(params, batch).sum(), batch["mask"].sum()])
+
+
+def main(args: argparse.Namespace) -> None:
+    train, held_out, vocab_size = load_data(args)
+    if vocab_size is None:
+        raise SystemExit("These corpora record no tokenizer. Give --vocab-size.")
+    mesh, leader = Mesh(np.array(jax.devices()), ("data",)), jax.process_index() == 0
+    by_rows = NamedSharding(mesh, P("data"))
+    params = model.init(jax.random.key(0), vocab_size)
+    state = {"params": params, "moments": optimizer.init(params)}
+    state = jax.jit(lambda same: same, out_shardings=NamedSharding(mesh, P()))(
+        jax.device_get(state)
+    )
+
+    batches, saver = iter(jd.Loader(train, by_rows)), None
+    if args.checkpoints:
+        options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)
+        saver = ocp.CheckpointManager(args.checkpoints.absolute(), options=options)
+        if saver.latest_step() is not None:
+            items = {"model": ocp.args.StandardRestore(state), "data": ocp.args.JsonRestore()}
+            saved = saver.restore(saver.latest_step(), args=ocp.args.Composite(**items))
+            state = saved.model
+            batches.set_state(saved.data)  # refuses if the past would differ
+
+    bar = tqdm(batches, total=len(train), initial=batches.step, disable=not leader, mininterval=1)
+    for batch in bar:
+        state, loss, checksum = train_step(state, batch)
+        bar.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
+        if args.log and leader:
+            with args.log.open("a") as log:
+                line = {"step": batches.step - 1, "loss": float(loss), "checksum": int(checksum)}
+                print(json.dumps(line), file=log)
+        if saver and batches.step % args.save_every == 0:
+            data = ocp.args.JsonSave(batches.get_state())
+            items = {"model": ocp.args.StandardSave(state), "data": data}
+            saver.save(batches.step, args=ocp.args.Composite(**items))
+
+    for name, valid in held_out.items():
+        sums = (np.float64(score(state["params"], b)) for b in jd.Loader(valid, by_rows))
+        loss, tokens = sum(sums)
+        if leader:
+            print(
+                f"{name}: perplexity {math.exp(loss / tokens):.2f} on {tokens:.0f} held-out tokens"
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="*", type=Path, help="corpora, or one config (.yaml)")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--length", type=int, default=64)
+    parser.add_argument("--packed", action="store_true", help="the last id ends a document")
+    parser.add_argument("--vocab-size", type=int, help="saves reading the corpora to find it")
+    parser.add_argument("--checkpoints", type=Path, help="a folder to save to and resume from")
+    parser.add_argument("--save-every", type=int, default=100)
+    parser.add_argument("--log", type=Path, help="appends each step's loss and batch checksum")
+    arguments = parser.parse_args()
+    launch.join()
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments.data = arguments.data or demo_data.write_corpora(Path(scratch))
+        main(arguments)
