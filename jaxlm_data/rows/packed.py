@@ -173,7 +173,7 @@ class Packed(Spans):
         # Bins come out from long documents to short ones, so they get one fixed permutation.
         same = np.zeros(len(indices), np.int64)
         rows = permute(indices, same, self.stats.rows, self._seed, hashing.PACK)
-        plan.add_ops(self, epochs, _packed_ops(*self._tables, rows, slots))
+        plan.add_ops(self, epochs, _packed_ops(rows, slots, *self._tables))
 
 
 @jit_inline
@@ -233,6 +233,8 @@ def _pieces(bounds: Ints, whole: Ints, rest: Int32s, width: int) -> tuple[Ints, 
 
 @jit_brief
 def _packed_ops(
+    rows: Ints,
+    slots: Ints,
     starts: Ints,
     whole: Ints,
     rest: Int32s,
@@ -242,8 +244,6 @@ def _packed_ops(
     width: int,
     pad: int,
     last_column: int,
-    rows: Ints,
-    slots: Ints,
 ) -> Ints:
     """The first whole[-1] rows are whole pieces, and the others are bins."""
     room = 0

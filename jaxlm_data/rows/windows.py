@@ -49,7 +49,7 @@ class _Framed(Spans):
         return self._columns(*("segment_ids", "positions") * self._segments)
 
     @once
-    def _frame(self) -> Any:
+    def _frame(self) -> tuple[Ints, Ints]:
         sizes = [self._width, self._positions, self._stride, self._overlap, self._pad]
         ids = [*self._prefix, *self._suffix]
         frame = np.array([*sizes, len(self._prefix), len(self._suffix), *self._streams, *ids])
@@ -105,7 +105,8 @@ class Windows(_Framed):
         return call_text("Windows", self._corpus, **self._options(), remainder=self._remainder)
 
     def _plan(self, plan: Plan, indices: Ints, epochs: Ints, slots: Ints) -> None:
-        plan.add_ops(self, epochs, _window_ops(*self._frame, indices, self._stride, slots))
+        frame, bounds = self._frame
+        plan.add_ops(self, epochs, _window_ops(frame, bounds, indices, self._stride, slots))
 
     def _settings(self, n: int) -> dict[str, Any]:
         # `remainder` only decides the number of rows, which is described where it matters.
@@ -147,7 +148,8 @@ class RandomWindows(_Framed):
     def _plan(self, plan: Plan, indices: Ints, epochs: Ints, slots: Ints) -> None:
         choices = self._positions - self._stride + 1
         starts = hashing.uniform(self._seed, hashing.WINDOW, epochs, indices, choices)
-        plan.add_ops(self, epochs, _window_ops(*self._frame, starts, 1, slots))
+        frame, bounds = self._frame
+        plan.add_ops(self, epochs, _window_ops(frame, bounds, starts, 1, slots))
 
     def _settings(self, n: int) -> dict[str, Any]:
         data = self._corpus._describe(self._segments)

@@ -1,0 +1,134 @@
+import json
+
+import numpy as np
+import pytest
+
+import jaxlm_data as jd
+from jaxlm_data.cli import main
+from tests.helpers import everything, h5, python
+
+RUN = """\
+length: 8
+batch_size: 4
+steps: 50
+skip: [[3, 5]]
+sources:
+  web: {path: web, weight: 3, subset: 0-0.9, shuffle: false}
+  tiny: {path: web, weight: 1, subset: 0-0.01}
+  idle: {path: letters, weight: 0}
+stages:
+  40: {web: 1}
+evals:
+  held: {path: web, subset: 0.8-1, overlap: 2}
+"""
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text("ab\x1b[2J\n⟦\n" + "012345678\n" * 198 + "abcdefgh\n")
+    (tmp_path / "run.yaml").write_text(RUN)
+
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return "".join(capsys.readouterr())
+
+    assert "2,000 tokens, 201 documents" in run("prepare text.txt --out web --tokenizer bytes")
+    run("prepare text.txt --out letters --tokenizer characters --eos none")
+    return run
+
+
+def test_convert_info_and_verify(cli, tmp_path):
+    cli("convert web records --compress")
+    facts = json.loads(cli("info records --json"))
+    assert [facts[k] for k in ("format", "files", "tokens", "documents", "tokenizer")] == [
+        "array_record",
+        1,
+        2000,
+        201,
+        "bytes",
+    ]
+    assert "uint16" in cli("info web") and "ok" in cli("verify records --vocab-size 257")
+    for name in ("a", "b"):
+        h5(tmp_path / f"bad/{name}.h5", [300])
+    (tmp_path / "bad/\x1b.h5").write_text("junk")
+    report = cli("verify bad --vocab-size 257", 1)
+    assert len(report.splitlines()) == 3 and "\x1b" not in report
+    cli("convert run.yaml frozen --to hdf5")
+    batches = [batch["tokens"] for batch in jd.load_config("run.yaml").train]
+    assert (everything(jd.Samples("frozen"))["tokens"] == np.concatenate(batches)).all()
+    assert json.loads(cli("info frozen --json"))["rows"] == 200
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "info absent",
+        "info web --dtype banana",
+        "convert web letters",
+        "convert web x --shard 2/2",
+        "plan absent.yaml",
+        "plan run.yaml --resume text.txt",
+        "show run.yaml --step 50",
+        "prepare text.txt --out x --tokenizer bytes --encoding none",
+    ],
+)
+def test_errors_are_one_line(cli, line):
+    (message,) = cli(line, 1).splitlines()
+    assert message.startswith("jaxlm-data: error: ")
+
+
+def test_plan_counts_what_is_delivered(cli, tmp_path):
+    report, train = (
+        json.loads(cli("plan run.yaml --json --plot blend.png")),
+        jd.load_config("run.yaml").train,
+    )
+    drawn = np.concatenate([batch["source"] for batch in train])
+    for part, picks in zip(
+        [report, *report["stages"]], [drawn, drawn[:160], drawn[160:]], strict=True
+    ):
+        assert [s["drawn"] for s in part["sources"].values()] == np.bincount(
+            picks, minlength=3
+        ).tolist()
+    tiny, held = report["sources"]["tiny"], report["evals"]["held"]["sources"][""]
+    assert (tiny["rows"], tiny["tokens"], tiny["padding"]) == (3, 20, 5 / 24)
+    assert (
+        held["padding"]
+        == (everything(jd.load_config("run.yaml").evals["held"].rows)["tokens"] == 0).mean()
+    )
+    assert report["warnings"] == [
+        "Source 'tiny' is repeated 13.3 times.",
+        "Source 'idle' is never drawn.",
+        "Source 'web' and evaluation set 'held' share 200 tokens.",
+        "The sources were made by different tokenizers: 'web' by bytes, 'idle' by characters.",
+    ]
+    assert (tmp_path / "blend.png").read_bytes().startswith(b"\x89PNG")
+    assert "3 or 6" in cli("plan run.yaml --hosts 3", 1)
+    (tmp_path / "state.json").write_text(json.dumps(train.state(40)))
+    assert "from step 40" in cli("plan run.yaml --resume state.json --hosts 2").splitlines()[-1]
+    (tmp_path / "run.yaml").write_text(RUN.replace("40:", "39:"))
+    assert "weights" in cli("plan run.yaml --resume state.json", 1)
+
+
+def test_show_marks_rows_and_disarms_the_text(cli, tmp_path):
+    assert cli("show run.yaml --step 0 --row 0").splitlines() == [
+        "step 0, row 0: source web, epoch 0",
+        f"  {tmp_path}/web/shard-00000-of-00001.h5 tokens [0, 9)",
+        "  | ab\\x1b[2J<EOS>",
+        "  | ⟦next document⟧",
+        "  | \\xe2",
+    ]
+    last = cli("show run.yaml --eval held --step 16 --row 2")
+    assert "| ⟦context⟧de⟦/context⟧fgh⟦padding: 3⟧" in last
+    assert " 97 98 27 " in cli("show run.yaml --step 0 --ids")
+
+
+def test_commands_do_not_import_jax(cli):
+    script = """if True:
+        import sys
+        from jaxlm_data.cli import main
+        assert "numpy" not in sys.modules
+        for line in ("info web", "verify web", "convert web x", "plan run.yaml", "show run.yaml --step 1"):
+            assert main(line.split()) == 0
+        print({"jax", "grain"} & sys.modules.keys())"""
+    assert python("-c", script).endswith("set()\n")

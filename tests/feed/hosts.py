@@ -1,0 +1,78 @@
+"""What each process runs in `test_hosts.py`."""
+
+import os
+
+import jax
+import launch
+import numpy as np
+import pytest
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxlm_data as jd
+
+launch.join()
+devices, hosts, me = np.array(jax.devices()), jax.process_count(), jax.process_index()
+corpus = jd.Corpus.from_documents([np.arange(2001)])
+mix = jd.Mixture([jd.Windows(corpus, 8).shuffle(0), jd.Windows(corpus, 8)], [2, 1])
+by_rows = NamedSharding(Mesh(devices, ("data",)), P("data"))
+square, across = (
+    Mesh(d, ("data", "model")) for d in (devices.reshape(-1, 2), devices.reshape(-1, 2).T)
+)
+cases = [
+    (by_rows, {}),
+    (by_rows, {"size": {0: 8, 1: 16}, "length": {0: 4, 2: 8}}),
+    (NamedSharding(Mesh(devices[::-1], ("data",)), P("data")), {}),
+    (NamedSharding(Mesh(np.r_[devices[::2], devices[1::2]], ("data",)), P("data")), {}),
+    (NamedSharding(square, P("data")), {}),
+    (NamedSharding(across, P("data")), {}),
+    (NamedSharding(across, P("data", "model")), {}),
+    (NamedSharding(across, P(("data", "model"))), {}),
+    (NamedSharding(square, P(None, "model")), {}),
+    (NamedSharding(square, P()), {}),
+    (NamedSharding(square, P(None, "data", "model")), {"microbatches": 2}),
+    (NamedSharding(square, P("model", "data")), {"microbatches": 2}),
+]
+for sharding, options in cases:
+    options, seen = {"size": 16, "steps": 3} | options, []
+    watched = mix.map(lambda rows, seen=seen: seen.append(len(rows["tokens"])) or rows)
+    loader = jd.Loader(jd.Batches(watched, **options), sharding, prefetch=0)
+    for step, batch in enumerate(loader):
+        for name, expected in jd.Batches(mix, **options)[step].items():
+            assert batch[name].shape == expected.shape
+            for shard in batch[name].addressable_shards:
+                np.testing.assert_array_equal(shard.data, expected[shard.index])
+        assert batch["tokens"].sharding == sharding
+    held = np.zeros(batch["source"].shape, bool)
+    for shard in batch["source"].addressable_shards:
+        held[shard.index] = True
+    assert seen[-1] == held.sum(), "a process reads only the rows that it holds"
+
+total = jax.jit(lambda batch: (batch["targets"] * batch["mask"]).sum())
+for tokens in (4, 301):  # fewer rows than hosts; a last batch that is not full
+    valid = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(tokens)]), 8, overlap=2), 8)
+    assert sum(int(total(b)) for b in jd.Loader(valid, by_rows)) == sum(range(tokens))
+
+with iter(jd.Loader(jd.Batches(mix, 8), by_rows)) as batches:
+    next(batches)
+    multihost_utils.assert_equal(np.frombuffer(repr(batches.get_state()).encode(), np.uint8))
+
+with pytest.raises(ValueError, match=f"multiple of {2 * hosts}, such as 8 or"):
+    jd.Loader(jd.Batches(mix, 9), by_rows)
+with pytest.raises(ValueError, match="length 7"):
+    jd.Loader(jd.Batches(jd.Windows(corpus, 7), 8), NamedSharding(square, P("data", "model")))
+
+odd = me == hosts - 1
+for cause, half_synced, seed, start in [
+    ("data of source 'web'", odd, 0, 0),
+    ("seed", 0, odd, 0),
+    ("start", 0, 0, odd),
+]:
+    web = jd.Windows(corpus.subset("0-0.5" if half_synced else "0-1"), 8).shuffle(int(seed))
+    if hosts > 1:
+        with pytest.raises(jd.DataError, match=f"{cause}.*host {hosts - 1}"):
+            jd.Loader(
+                jd.Batches(jd.Mixture({"web": web}, {"web": 1}), 8), by_rows, start=int(start)
+            )
+os.write(1, b"passed\n")

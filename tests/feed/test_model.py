@@ -1,0 +1,40 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxlm_data as jd
+from examples import model
+
+
+@pytest.mark.parametrize("run", [lambda fn: fn, jax.jit])
+def test_masks(run):
+    ids = np.array([[1, 1, 2, 0]])
+    both = [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
+    assert run(jd.bidirectional_mask)(ids).tolist() == [[both]]
+    assert run(jd.causal_mask)(ids).tolist() == [[np.tril(both).tolist()]]
+
+
+def test_maxtext_scores_only_where_the_mask_does():
+    corpus = jd.Corpus.from_documents([[5, 6, 7], [8, 9]], loss_mask=[[0, 0, 1], [1, 1]])
+    assert {name: v.tolist() for name, v in jd.to_maxtext(jd.Packed(corpus, 4)[0]).items()} == {
+        "inputs": [5, 6, 8, 0],
+        "targets": [6, 7, 9, 0],
+        "inputs_position": [0, 1, 0, 0],
+        "targets_position": [0, 1, 0, 0],
+        "inputs_segmentation": [1, 1, 2, 0],
+        "targets_segmentation": [0, 1, 2, 0],
+    }
+    with pytest.raises(ValueError, match="segments=True"):
+        jd.to_maxtext(jd.Windows(corpus, 4)[0])
+
+
+def test_a_packed_documents_loss_is_its_loss_alone():
+    docs = [np.random.default_rng(n).integers(0, 50, n) for n in (12, 9, 6)]
+    batch = jd.Packed(jd.Corpus.from_documents(docs), 32).take([0])
+    params, losses = model.init(jax.random.key(0), 50), jax.jit(model.token_losses)
+    leaky = losses(params, {k: v for k, v in batch.items() if k != "segment_ids"})
+    for number, doc in enumerate(docs, 1):
+        alone = losses(params, jd.Windows(jd.Corpus.from_documents([doc]), 32).take([0]))
+        here = batch["segment_ids"] == number
+        np.testing.assert_allclose(losses(params, batch)[here], alone[0, : len(doc) - 1], 1e-5)
+        assert number == 1 or not np.allclose(leaky[here], alone[0, : len(doc) - 1], 1e-3)

@@ -1,0 +1,132 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxlm_data as jd
+from tests.helpers import assert_same, counting, h5, numbered, shards
+
+
+def run(
+    seed=0, length=4, web=None, more=None, weights=None, stages=None, size=4, flip=False, **options
+):
+    sources = {
+        "web": jd.Windows(web or counting(400), length).shuffle(seed),
+        "code": jd.Windows(counting(90, 1000), length),
+        **(more or {}),
+    }
+    weights = dict.fromkeys(sources, 0) | (weights or {"web": 0.7, "code": 0.3})
+    sources = dict(reversed(sources.items())) if flip else sources
+    return jd.Batches(jd.Mixture(sources, weights, stages_by_row=stages), size, **options)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"steps": 10},
+        {"steps": 99},
+        {"weights": {"web": 7, "code": 3}},
+        {"stages": {40: {"new": 1}}, "more": {"new": jd.Windows(counting(9), 4)}},
+        {"stages": {7: {"web": 7, "code": 3}}},
+        {"size": {0: 4, 5: 4, 10: 8}},
+        {"skip": [range(10, 12)]},
+        {"microbatches": 2},
+    ],
+)
+def test_the_future_may_change(change):
+    state = json.loads(json.dumps(run(steps=20).state(10)))
+    assert iter(jd.Loader(run(**change), state=state)).step == 10
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"seed": 1}, "seed of source 'web'"),
+        ({"length": 2}, "length of source 'web'"),
+        ({"web": counting(400, 1)}, "data of source 'web'.*pin the old list"),
+        ({"weights": {"web": 1, "code": 1}}, "weights.*stages_by_row={40: "),
+        ({"stages": {39: {"web": 1}}}, "weights"),
+        ({"flip": True}, "index of source 'web'"),
+        ({"size": {0: 4, 9: 8}}, "size.*from here on"),
+        ({"skip": [range(9, 10)]}, r"skip.*range\(10"),
+        ({"steps": 9}, "only 9 steps"),
+    ],
+)
+def test_the_past_may_not(change, cause):
+    batches = iter(jd.Loader(run(**change)))
+    with pytest.raises(jd.ResumeError, match=cause):
+        batches.set_state(run().state(10))
+    assert batches.step == 0
+
+
+def pipelines():
+    web = jd.Windows(counting(30), 4)
+    dropped = jd.Windows(counting(30), 4, remainder="drop")
+    pair = [web.shuffle(0), dropped]
+    kinds = [
+        web,
+        dropped,
+        web.shuffle(0),
+        web.shuffle(0, block=2),
+        dropped.shuffle(0),
+        web.sample(0),
+    ]
+    kinds += [web.subset(spec) for spec in ("0-0.5", "0-0.8", "0-0.3,0.5-1")]
+    for order in ("even", "random", "greedy", "concat"):
+        kinds += [
+            jd.Mixture(pair, w, order=order, size=n) for w in ([1, 2], [1, 3]) for n in (7, 15)
+        ]
+        kinds += [jd.Mixture(pair, order=order), jd.Mixture(pair, [8, 7], order=order, size=15)]
+    kinds += [rows.repeat(2) for rows in kinds if len(rows) < 99]
+    kinds += [jd.Mixture(pair, [1, 2], stages_by_row={row: [1, 0]}) for row in (4, 9)]
+    shaping = [{}, {"skip": [range(2, 3)]}, {"length": {0: 4, 2: 2}}, {"remainder": "drop"}]
+    return [jd.Batches(rows, 3, **options) for rows in kinds for options in shaping]
+
+
+@given(st.integers(1, 9))
+def test_whatever_resumes_had_the_same_past(step):
+    pasts = {}
+    for batches in pipelines():
+        if step <= len(batches):
+            past = [batches[s][name].tolist() for s in range(step) for name in ("tokens", "mask")]
+            assert pasts.setdefault(json.dumps(batches.state(step)), past) == past
+
+
+def test_more_epochs_and_a_first_mixture_can_be_added():
+    rows = numbered(8).shuffle(0)
+    state = jd.Batches(rows.repeat(2), 2).state(6)
+    blend = jd.Mixture(
+        {"old": rows, "new": numbered(3)}, stages_by_row={0: {"old": 1}, 12: {"new": 1}}
+    )
+    assert jd.Batches(rows.repeat(), 2).check(state) == jd.Batches(blend, 2).check(state) == 6
+    with pytest.raises(jd.ResumeError):  # the padded batch would now be full
+        jd.Batches(rows.repeat(), 3).check(jd.Batches(rows, 3).state(3))
+
+
+def test_a_corpus_is_known_by_content_not_by_files(tmp_path):
+    jd.write(jd.Corpus(h5(tmp_path / "one/a.h5", np.arange(400)), eos_id=7), tmp_path / "records")
+    for path in (shards(tmp_path / "many", np.arange(400, dtype="u2"), 9), tmp_path / "records"):
+        resumed = iter(jd.Loader(run(web=jd.Corpus(path)), state=run().state(10**12)))
+        assert_same(next(resumed), run()[10**12])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"format": None},
+        {"version": 2},
+        {"version": "1"},
+        {"step": -1},
+        {"step": 4},
+        {"step": 1.5},
+        {"rows": {}},
+        {"rows": {"kind": "Mixture"}},
+        {"batches": []},
+    ],
+)
+def test_a_malformed_or_newer_state(change):
+    for state in (run().state(3) | change, "text", {}):
+        with pytest.raises(jd.ResumeError):
+            jd.Loader(run(), state=state)

@@ -1,0 +1,71 @@
+import json
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import jaxlm_data as jd
+from tests.helpers import ROOT, python, shards
+
+TRAIN, LAUNCH = ROOT / "examples/train.py", ROOT / "examples/launch.py"
+
+
+def logged(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def test_the_demo_learns_with_packed_rows(tmp_path):
+    output = python(TRAIN, "--packed", "--steps", 60, "--log", tmp_path / "log")
+    losses = [line["loss"] for line in logged(tmp_path / "log")]
+    assert len(losses) == 60 and np.mean(losses[-10:]) < losses[0] - 1.5
+    assert [float(p) < math.exp(4) for p in re.findall(r"perplexity (\S+)", output)] == [True] * 2
+
+
+def test_a_run_killed_on_two_hosts_goes_on_exactly_on_four(tmp_path):
+    shards(tmp_path / "data", np.random.default_rng(0).integers(0, 50, 9001))
+    (config := tmp_path / "run.yaml").write_text("""{
+        length: 8, batch_size: 8, steps: 40, stages: {25: {a: 1, b: 3}},
+        sources: {a: {path: data, weight: 2}, b: {path: data, weight: 1, rows: packed, eos_id: 0}},
+        evals: {held: {path: data, subset: 0-0.01, overlap: 2}}}""")
+    command = [
+        TRAIN,
+        config,
+        "--vocab-size",
+        "50",
+        "--checkpoints",
+        tmp_path / "saved",
+        "--save-every",
+        "8",
+        "--log",
+    ]
+    with subprocess.Popen(
+        [sys.executable, LAUNCH, "2", *command, tmp_path / "first"], start_new_session=True
+    ) as run:
+        while len(logged(tmp_path / "first")) < 11:
+            assert run.poll() is None
+            time.sleep(0.005)
+        os.killpg(run.pid, signal.SIGKILL)
+    assert "on 89 held-out tokens" in python(LAUNCH, 4, *command, tmp_path / "second")
+    first, second = logged(tmp_path / "first"), logged(tmp_path / "second")
+    resumed = second[0]["step"]
+    assert 0 < resumed <= len(first) < 40
+    unbroken = [batch["tokens"].ravel() @ np.arange(64) for batch in jd.load_config(config).train]
+    assert [line["checksum"] for line in first[:resumed] + second] == unbroken
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("masked_lm", r"1[456]% of a batch"),
+        ("chat", r"learns: '(\d+\\n<EOS>)+'"),
+        ("characters", r"^3\.\d+ bits"),
+    ],
+)
+def test_the_short_examples(name, expected):
+    assert re.search(expected, python(ROOT / f"examples/{name}.py"))
