@@ -1,6 +1,6 @@
 """What a format reports about a file, and what it is given to find that out.
 
-A format is a module listed in `FORMATS`, with:
+A format is a module in this folder, which `discover.format_of` names, with:
 
     inspect(file, probe) -> Shard            from metadata alone, where the format allows
     document_ends(shard, files) -> arrays    if its shards can have `documents`
@@ -23,7 +23,6 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.storage import tables as t
 from jaxlm_data.storage.files import File
 
-FORMATS = ("hdf5", "array_record", "megatron", "flat")
 VERSION = 1  # of the shards that we write
 
 

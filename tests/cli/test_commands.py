@@ -128,7 +128,8 @@ def test_commands_do_not_import_jax(cli):
         import sys
         from jaxlm_data.cli import main
         assert "numpy" not in sys.modules
-        for line in ("info web", "verify web", "convert web x", "plan run.yaml", "show run.yaml --step 1"):
+        lines = "info web,verify web,convert web x,plan run.yaml,show run.yaml --step 1"
+        for line in lines.split(","):
             assert main(line.split()) == 0
         print({"jax", "grain"} & sys.modules.keys())"""
     assert python("-c", script).endswith("set()\n")

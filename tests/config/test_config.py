@@ -64,9 +64,12 @@ def test_every_kind_of_rows(load, tmp_path):
   random: &random {path: [data/web.h5], rows: random_windows, length: 8, prefix: [1]}
   reseeded: {<<: *random, seed: 1}
   samples: {path: data/rows.h5, rows: samples, subset: 0.5-1, block: 2, repeat: 2}
-  pairs: {path: data/code.h5, eos_id: 0, rows: pairs, target: {path: data/code.h5, eos_id: 0}, input_length: 4, keep: tail}
-  masked: {path: data/code.h5, eos_id: 0, targets: no, split: {weights: [1, 1], part: 1}, masked: {mask_id: 1, vocab_size: 11}, map: {function: "builtins:dict"}, sample: true}
-  nested: {order: greedy, size: 9, sources: {a: {path: data/web.h5, weight: 1}, 2024: {path: data/web.h5, weight: 2}}}
+  pairs: {path: data/code.h5, eos_id: 0, rows: pairs,
+    target: {path: data/code.h5, eos_id: 0}, input_length: 4, keep: tail}
+  masked: {path: data/code.h5, eos_id: 0, targets: no, split: {weights: [1, 1], part: 1},
+    masked: {mask_id: 1, vocab_size: 11}, map: {function: "builtins:dict"}, sample: true}
+  nested: {order: greedy, size: 9,
+    sources: {a: {path: data/web.h5, weight: 1}, 2024: {path: data/web.h5, weight: 2}}}
 """,
         allow_code=True,
     ).evals
@@ -120,7 +123,7 @@ MERGES = "a0: &a0 {}\n" + "".join(
         ("length: 16", "length: true", r":1: length: .*integer"),
         ("eos_id: 0", "eos_id: 0, overlap: 1", r":8: sources.no.overlap: .*not apply to packed"),
         ("web: 1e-5", "wbe: 1", r"stages.*wbe: no such source.*'web'"),
-        (" weight: 0.7,", "", r":6: sources: .*'web'.*no weight"),
+        ("stages:", "  new: {path: data/web.h5}\nstages:", r":6: sources: .*'new'.*no weight"),
         ("code.h5", "gone.h5", r":8: sources.no: .*gone.h5 does not exist"),
         ("seed: 5", "seed: !!python/object/apply:os.getpid []", r":4: seed: tags"),
         ("overlap: 4", "map: {function: 'os:getpid'}", r"--allow-code"),

@@ -213,7 +213,9 @@ def test_characters_and_eos(prepared, tmp_path):
 
 
 def test_a_users_own_tokenizer(prepared, tmp_path, monkeypatch):
-    code = "class Sizes:\n eos_id = 0\n def encode(s, t): return [len(w) for w in t.split()]\n decode = str"
+    code = (
+        "class Sizes:\n eos_id, decode = 0, str\n def encode(s, t): return [*map(len, t.split())]"
+    )
     (tmp_path / "my_tokenizer.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     corpus = prepared("a.txt", "one three", "my_tokenizer:Sizes")

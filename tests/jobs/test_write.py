@@ -184,7 +184,10 @@ def test_a_killed_job_is_finished_and_keeps_its_shards(tmp_path, source):
 def test_a_full_disk(tmp_path, source, format):
     command = ["convert", str(tmp_path / "in"), str(tmp_path / "out"), "--to", format]
     jd.write(source, tmp_path / "warm", format)  # so that no compiled code has to be saved
-    script = "import resource as r, sys, jaxlm_data.cli as c; r.setrlimit(r.RLIMIT_FSIZE, (10**5,) * 2); sys.exit(c.main())"
+    script = """if True:
+        import resource, sys, jaxlm_data.cli
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))
+        sys.exit(jaxlm_data.cli.main())"""
     done = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True)
     assert done.returncode == 1 and "same command again" in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr and os.listdir(tmp_path / "out") == [".job"]

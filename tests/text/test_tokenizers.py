@@ -72,7 +72,8 @@ def test_hugging_face_adds_and_cuts_nothing(tmp_path, version):
     (tmp_path / "a.jsonl").write_text('{"messages": [{"role": "assistant", "content": "aaa</s>"}]}')
     script = """if True:
         import jaxlm_data as jd, tokenizers
-        jd.prepare("a.jsonl", "out", "tokenizer.json", task="chat", roles={"assistant": ("</s>", "")})
+        roles = {"assistant": ("</s>", "")}
+        jd.prepare("a.jsonl", "out", "tokenizer.json", task="chat", roles=roles)
         print(tokenizers.__version__[0], jd.Corpus("out")[:].tolist())"""
     environment = os.environ | ({"PYTHONPATH": str(old)} if version == "0" else {})
     assert (

@@ -1,0 +1,53 @@
+"""Measures jaxlm_data beside its peers, in one run, and prints a Markdown table.
+
+python tools/benchmark.py [CASE ...] [--chart docs/speed.png]
+
+Run it on an idle machine, with TMPDIR on a real disk with 8 GB free.
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))  # for the tests' peers and web server
+
+from benchmarks import planning, reading, scale, writing
+from benchmarks.common import CASES, RESULTS
+
+
+def chart(path):
+    from matplotlib.figure import Figure
+
+    rates = dict(sorted(RESULTS["chart"].items(), key=lambda item: item[1]))
+    figure = Figure((7.5, 2.3), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#1f6feb" if name.startswith("jaxlm") else "#9aa4af" for name in rates]
+    bars = axes.barh(list(rates), [rate / 1e6 for rate in rates.values()], color=colours)
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+    axes.set(xlabel="million tokens a second, in batches of 256 x 2048")
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)
+
+
+def main():
+    assert planning and reading and scale and writing  # importing them lists their cases
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of: {', '.join(CASES)}")
+    parser.add_argument("--chart", help="draws the warm case into this file")
+    args = parser.parse_args()
+    if unknown := set(args.cases) - CASES.keys():
+        parser.error(f"there is no case {unknown.pop()!r}")
+    print("| Case | jaxlm_data | Peer | Result | Target |\n|---|---|---|---|---|")
+    for name in args.cases or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["JAXLM_DATA_CACHE"] = f"{scratch}/cache"
+            CASES[name](Path(scratch))
+    if args.chart:
+        chart(args.chart)
+
+
+if __name__ == "__main__":
+    main()

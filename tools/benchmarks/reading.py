@@ -1,0 +1,167 @@
+"""Warm reads of each format."""
+
+import itertools
+
+import grain
+import h5py
+import numpy as np
+
+import jaxlm_data as jd
+from benchmarks.common import (
+    RESULTS,
+    case,
+    hdf5,
+    line,
+    medians,
+    ours,
+    rate,
+    ratio,
+    tokens,
+    with_documents,
+)
+from tests.helpers import megatron, parsed
+
+TOKENS, BATCH = 1 << 27, 256 * 2048
+
+
+def plain_copy(values):
+    """One thread, in order, from memory, into three fresh arrays."""
+    for start in itertools.cycle(range(0, len(values) - BATCH, BATCH)):
+        batch = [np.empty(BATCH, np.int32) for _ in range(3)]
+        batch[0][:] = values[start : start + BATCH]
+        batch[1][:] = values[start + 1 : start + BATCH + 1]
+        batch[2][:] = 1
+        yield batch
+
+
+def shuffled(path, length=2048, **options):
+    return jd.Windows(jd.Corpus(path, **options), length).shuffle(0)
+
+
+class RowByRow:
+    def __init__(self, count, read):
+        self.count, self.read = count, read
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        window = np.asarray(self.read(index), np.int32)
+        return {"tokens": window[:-1], "targets": window[1:], "mask": np.ones(2048, np.int32)}
+
+
+def with_grain(count, read):
+    """Returns a measurement of grain at its best thread setting."""
+    rows = grain.MapDataset.source(RowByRow(count, read)).shuffle(0).repeat().batch(256)
+
+    def measure(threads):
+        return rate(rows.to_iter_dataset(grain.ReadOptions(threads, 2 * threads)), BATCH)
+
+    best = max((0, 1, 2, 4), key=measure)
+    return lambda: measure(best)
+
+
+def over_files(arrays):
+    each = (len(arrays[0]) - 1) // 2048
+    return with_grain(
+        each * len(arrays), lambda i: arrays[i // each][i % each * 2048 : i % each * 2048 + 2049]
+    )
+
+
+@case
+def warm(scratch):
+    values = tokens(TOKENS, "i4")
+    files = sorted(hdf5(scratch / "i4", values).iterdir())
+    datasets = [h5py.File(path)["data"] for path in files]
+    maps = [np.memmap(d.file.filename, "i4", "r", d.id.get_offset(), d.shape) for d in datasets]
+    mine, single, short, copy, by_h5py, by_map = medians(
+        ours(shuffled(files)),
+        ours(shuffled(files), threads=1),
+        ours(shuffled(files, 128), 4096),
+        lambda: rate(plain_copy(values), BATCH),
+        over_files(datasets),
+        over_files(maps),
+    )
+    ratio("Warm, 256 x 2048, int32 files", mine, "plain copy", copy, 0.6)
+    ratio("The same", mine, "grain with h5py", by_h5py, 15)
+    ratio("The same", mine, "grain over np.memmap", by_map, 5)
+    ratio("The same, on one thread", single, "plain copy", copy, 0.35)
+    ratio("Warm, 4096 x 128", short, "plain copy", copy, 0.25)
+    names = ["jaxlm_data", "plain sequential copy", "grain with h5py", "grain over np.memmap"]
+    RESULTS["chart"] = dict(zip(names, [mine, copy, by_h5py, by_map], strict=True))
+
+
+@case
+def formats(scratch):
+    values = tokens(TOKENS)
+    hdf5(scratch / "hdf5", values)
+    for name in ("megatron", "flat"):
+        (scratch / name).mkdir()
+    for i, part in enumerate(np.split(values, 16)):
+        megatron(scratch / f"megatron/{i:02}", [[doc] for doc in part.reshape(-1, 4096)])
+        np.save(scratch / f"flat/{i:02}.npy", part)
+    measures = [ours(shuffled(scratch / name)) for name in ("hdf5", "megatron", "flat")]
+    mine, pairs, flat, copy = medians(*measures, lambda: rate(plain_copy(values), BATCH))
+    ratio("Warm, uint16 files", mine, "plain copy", copy, 0.6)
+    ratio("Megatron files", pairs, "our HDF5", mine)
+    ratio("Flat files", flat, "our HDF5", mine)
+    try:
+        from megatron.core.datasets.indexed_dataset import IndexedDataset
+    except ImportError:
+        return line("Megatron files", "", "megatron-core is not installed", "", "")
+    theirs = IndexedDataset(str(scratch / "megatron/00"))
+    (peer,) = medians(with_grain(len(theirs), lambda i: theirs.get(i, 0, 2049)))
+    ratio("Megatron files", pairs, "grain over IndexedDataset", peer)
+
+
+@case
+def mixtures(scratch):
+    files = sorted(hdf5(scratch / "data", tokens(TOKENS), 1000).iterdir())
+    few = sorted(hdf5(scratch / "few", tokens(TOKENS), 32).iterdir())
+    blends = [
+        jd.Mixture([shuffled(f) for f in some], list(range(50, 50 + len(some))))
+        for some in (few, files)
+    ]
+    one, some, many = medians(ours(shuffled(few)), *map(ours, blends))
+    ratio("A mixture of 32 sources", some, "one source", one, 0.5)
+    ratio("A mixture of 1,000 sources", many, "one source", one, 0.1)
+
+
+@case
+def gzip(scratch):
+    text = tokens(8192 * 2049, "i4").reshape(-1, 2049)
+    rows = np.stack([text[:, :-1], np.ones_like(text[:, 1:]), text[:, 1:]], 1)
+    folder = hdf5(scratch / "data", rows, 4, chunks=(1, 3, 2048), compression="gzip")
+    datasets = [h5py.File(path)["data"] for path in sorted(folder.iterdir())]
+
+    def by_h5py():
+        for order in itertools.cycle(np.random.default_rng(0).permutation(8192).reshape(-1, 256)):
+            yield np.stack([datasets[i // 2048][i % 2048] for i in order.tolist()])
+
+    mine, peer = medians(
+        ours(jd.Samples(folder).shuffle(0), threads=2), lambda: rate(by_h5py(), BATCH)
+    )
+    ratio("gzip [n,3,L], on two threads", mine, "h5py row by row", peer, 4)
+
+
+@case
+def array_record(scratch):
+    corpus = jd.Corpus(hdf5(scratch / "data", with_documents(1 << 25)), eos_id=50256)
+    for compress, target in [(False, 5), (True, 4)]:
+        jd.write(corpus, folder := scratch / str(compress), compress=compress, shard_size=16)
+        source = grain.sources.ArrayRecordDataSource(
+            sorted(map(str, folder.glob("*.array_record")))
+        )
+        starts = np.cumsum([0, *(len(parsed(source[i])) for i in range(len(source)))])
+
+        def window(index, source=source, starts=starts):
+            first, last = starts.searchsorted([index * 2048, index * 2048 + 2048], "right") - 1
+            records = [np.array(parsed(source[i]), np.int32) for i in range(first, last + 1)]
+            return np.concatenate(records)[index * 2048 - starts[first] :][:2049]
+
+        mine, peer = medians(
+            ours(shuffled(folder)), with_grain(len(corpus) // 2049, window), rounds=3
+        )
+        ratio(
+            f"ArrayRecord windows{', zstd' * compress}", mine, "grain with protobuf", peer, target
+        )

@@ -1,0 +1,69 @@
+"""Converting and tokenizing."""
+
+import importlib.util
+import itertools
+import json
+import os
+import sysconfig
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+import jaxlm_data as jd
+from benchmarks.common import case, hdf5, line, medians, ratio, seconds, with_documents
+from tests.helpers import array_record, example
+
+
+@case
+def convert(scratch):
+    count, cores = 1 << 25, os.sched_getaffinity(0)
+    folder = hdf5(scratch / "data", with_documents(count), 1)
+
+    def by_protobuf(options):
+        values = h5py.File(folder / "00000.h5")["data"][:]
+        docs = np.split(values, np.flatnonzero(values == 50256) + 1)
+        records = (example(text=d[i : i + 2048]) for d in docs for i in range(0, len(d), 2048))
+        array_record(scratch / "theirs", records, options)
+
+    def by_us(compress):
+        jd.write(
+            jd.Corpus(folder, eos_id=50256), scratch / "ours", compress=compress, overwrite=True
+        )
+
+    os.sched_setaffinity(0, {min(cores)})
+    for compress, options, target in [(False, "uncompressed", 5), (True, "zstd:1", 2.5)]:
+        mine, peer = medians(
+            lambda compress=compress: count / seconds(lambda: by_us(compress)),
+            lambda options=options: count / seconds(lambda: by_protobuf(f"group_size:1,{options}")),
+            rounds=3,
+        )
+        ratio(f"Converting on one core{', zstd' * compress}", mine, "a protobuf loop", peer, target)
+    os.sched_setaffinity(0, cores)
+
+
+@case
+def prepare(scratch):
+    """200 MB of Python's own source, as JSON Lines of about 3 KB. It downloads GPT-2's tokenizer."""
+    if not importlib.util.find_spec("tokenizers"):
+        return line("Tokenizing", "", "tokenizers is not installed", "", "")
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    source = "".join(path.read_text(errors="replace") for path in paths)
+    some = [source[i : i + 3000] for i in range(0, len(source), 3000)]
+    texts = list(itertools.islice(itertools.cycle(some), 200_000_000 // 3000))
+    (scratch / "text.jsonl").write_text(
+        "".join(json.dumps({"text": text}) + "\n" for text in texts)
+    )
+    os.sync()
+    tokenizer = jd.load_tokenizer("openai-community/gpt2")
+
+    def bare():
+        for i in range(0, len(texts), 1000):
+            tokenizer._inner.encode_batch(texts[i : i + 1000], add_special_tokens=False)
+
+    def by_us():
+        return jd.prepare(scratch / "text.jsonl", scratch / "out", tokenizer, overwrite=True)
+
+    count = by_us()["tokens"]
+    mine, peer = medians(lambda: count / seconds(by_us), lambda: count / seconds(bare), rounds=3)
+    ratio("Tokenizing 200 MB with GPT-2", mine, "bare encode_batch", peer, 0.7)
