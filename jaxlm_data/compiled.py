@@ -8,6 +8,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -19,6 +20,7 @@ _sources: dict[str, set[str]] = {}  # module -> the files whose code its loops c
 
 
 def _compile(fn: F, **options: Any) -> F:
+    options["no_cfunc_wrapper"] = True
     try:
         loop = numba.njit(fn, cache=True, error_model="numpy", **options)
     except RuntimeError:  # nowhere to keep compiled code
@@ -86,6 +88,20 @@ def lowest_bit(context: Any, word: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(1))
 
     return types.int64(types.int64), build
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Asks the CPU to start loading a cache line. It never faults, whatever the address."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word, line = ir.IntType(32), builder.inttoptr(args[0], cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [line.type, word, word, word])
+        call = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(call, [line, word(0), word(2), word(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), build
 
 
 @intrinsic

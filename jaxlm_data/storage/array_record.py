@@ -6,6 +6,7 @@ ends and any per-token columns. Other files are scanned once, and each record is
 
 import contextlib
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -145,9 +146,9 @@ def _values(path: str, number: int, record: bytes, feature: str) -> NDArray[np.i
     raise DataError(f"{path}: record {number} {fault}. Write the file again.")
 
 
-def _chunk_bounds(path: str, count: int) -> Ints:
+def _chunk_bounds(path: str, count: int, zstd: bool = native.HAS_ZSTD) -> Ints:
     with readable(path), open(path, "rb") as handle:
-        return riegeli.chunk_bounds(handle.fileno(), count, native.HAS_ZSTD)
+        return riegeli.chunk_bounds(handle.fileno(), os.path.getsize(path), count, zstd)
 
 
 def _scanned(file: File, feature: str, cache_folder: cache.Folder) -> cache.Arrays:
@@ -246,10 +247,7 @@ class Writer:
             self._write([FEATURE], self.rest, np.array([len(self.rest)]))
         with self._as_os_error():
             self.writer.close()
-        with open(self.temporary, "rb") as file:
-            self.index.append(
-                "chunk_bounds", riegeli.chunk_bounds(file.fileno(), self.records, True)
-            )
+        self.index.append("chunk_bounds", _chunk_bounds(self.temporary, self.records, True))
         size = Path(self.temporary).stat().st_size
         self.index.finish({**self.mark, "bytes": size, "compressed": self.settings["compress"]})
         self.stack.close()

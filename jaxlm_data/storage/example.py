@@ -145,6 +145,7 @@ def strings(record: bytes, key: str) -> list[bytes] | None:
 
 def encode(names: Sequence[str], values: NDArray[np.int32], ends: Ints) -> Iterator[bytes]:
     """Yields records. `values` holds one feature after another, and `ends` where each ends."""
+    values = np.ascontiguousarray(values, np.int32)
     keys = [name.encode() for name in names]
     key_bounds = np.cumsum([0, *map(len, keys)])
     room = (10 if len(values) and values.min() < 0 else 5) * len(values)
@@ -173,19 +174,19 @@ def _encode(
 ) -> Ints:
     """Fills `buffer` from its end, so that each size is known when it has to be written."""
     per_record, out, at = len(key_bounds) - 1, pointer(address_of(buffer), np.uint8), len(buffer)
+    given = pointer(address_of(values), np.int32)
     bounds = np.empty((len(ends) // per_record, 2), np.int64)
     for record in range(len(bounds) - 1, -1, -1):
         record_end = at
         for feature in range(per_record - 1, -1, -1):
             number, end = record * per_record + feature, at
             for i in range(ends[number] - 1, (ends[number - 1] if number else 0) - 1, -1):
-                value = int64(values[i])
+                value = int64(given[i])
                 if 0 <= value < 1 << 21:  # without a branch on the length
                     extra = int64(value >= 1 << 7) + int64(value >= 1 << 14)
                     spread = value & 127 | (value & 127 << 7) << 1 | (value & 127 << 14) << 2
                     word = (spread | 0x8080 >> 8 * (2 - extra)) << 8 * (3 - extra)
-                    for j in range(4):
-                        out[at - 4 + j] = word >> 8 * j
+                    pointer(address_of(buffer) + at - 4, np.uint32)[0] = word
                     at -= 1 + extra
                 else:
                     digits = 10 if value < 0 else 4 if value < 1 << 28 else 5

@@ -9,11 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm_data.compiled import Ints, address_of, int64, jit, jit_inline, keep_alive, pointer
+from jaxlm_data.compiled import (
+    Ints,
+    address_of,
+    int64,
+    jit,
+    jit_inline,
+    keep_alive,
+    pointer,
+    prefetch,
+)
 from jaxlm_data.storage import decode, locate, native
 from jaxlm_data.storage import tables as t
 
-_ROUND_BYTES, _ROUND_READS = 1 << 16, 64  # fetched before each decode, which finds them cached
+_ROUND_BYTES, _ROUND_READS = 1 << 17, 64  # fetched before each decode, which finds them cached
+_PREFETCHED = 256  # bytes at each end of a mapped read
 
 
 @jit_inline
@@ -65,6 +75,10 @@ def _fetch_round(
                 vectors[2 * i] = mapped + reads[r + i, t.OFFSET]
                 vectors[2 * i + 1] = reads[r + i, t.SIZE]
                 total += reads[r + i, t.SIZE]
+            for line in range(0, _PREFETCHED, 64):  # so that the cache misses overlap
+                for i in range(stop - r):
+                    prefetch(vectors[2 * i] + line)
+                    prefetch(vectors[2 * i] + vectors[2 * i + 1] - 1 - line)
             where = scratch + 8 * native.SCRATCH_WORDS
             if native.copy_mapped(where, stop - r, target, total, scratch):
                 break

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from jaxlm_data.compiled import Ints, address_of, jit, jit_inline, pointer
+from jaxlm_data.compiled import Ints, address_of, jit, jit_inline, keep_alive, pointer
 from jaxlm_data.storage import native
 from jaxlm_data.storage.example import varint
 
@@ -125,18 +125,24 @@ def record_in(chunk: int, size: int, scratch: int) -> tuple[int, int, int]:
 
 
 @jit
-def chunk_bounds(descriptor: int, records: int, zstd: bool) -> Ints:
+def chunk_bounds(descriptor: int, file_size: int, records: int, zstd: bool) -> Ints:
     """Returns where each record's chunk begins and the last ends; nothing for other layouts."""
-    bounds, buffer = np.empty(records + 1, np.int64), np.empty(32, np.int64)
-    bounds[0], raw = _FIRST_CHUNK, address_of(buffer) + 128
+    bounds, buffer = np.empty(records + 1, np.int64), np.empty(16 + _BLOCK // 8, np.int64)
+    bounds[0], window = _FIRST_CHUNK, address_of(buffer) + 128
+    start = stop = 0  # the bytes of the file that are in the window
     for i in range(records):
-        if not native.read_fully(descriptor, raw, 72, bounds[i]):
-            return bounds[:0]
-        unframe(raw, 72, bounds[i], address_of(buffer))
+        if bounds[i] + 72 > stop:
+            start, stop = bounds[i], min(bounds[i] + _BLOCK, file_size)
+            if stop - start < 72 or not native.read_fully(descriptor, window, stop - start, start):
+                return bounds[:0]
+        unframe(window + bounds[i] - start, 72, bounds[i], address_of(buffer))
         compression, size = buffer[5] & 255, _HEADER + buffer[1]
         if buffer[3] != _ONE_RECORD or not (compression == 0 or (zstd and compression == _ZSTD)):
+            return bounds[:0]
+        if not _HEADER < size < file_size:
             return bounds[:0]
         usable = _BLOCK - _BLOCK_HEADER
         crossed = (size + (bounds[i] + usable - 1) % _BLOCK) // usable
         bounds[i + 1] = bounds[i] + size + crossed * _BLOCK_HEADER
+    keep_alive(buffer)
     return bounds

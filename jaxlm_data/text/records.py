@@ -5,12 +5,21 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pydantic_core import from_json
+
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.storage import array_record, example
 from jaxlm_data.text import inputs, tagging
 from jaxlm_data.text.inputs import BadRecord, Piece
 
 Records = Iterator[tuple[int, Any]]
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return from_json(line)  # twice as fast
+    except ValueError:
+        return json.loads(line)  # more lenient, and its errors say more
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +99,7 @@ class Reader:
                 yield number, line
             elif line and not line.isspace():
                 try:
-                    record = json.loads(line)
+                    record = _parsed(line)
                     fault = None if isinstance(record, dict) else f"a {type(record).__name__}"
                 except (ValueError, RecursionError) as error:
                     fault = f"not valid JSON ({getattr(error, 'msg', 'too deep or too large')})"

@@ -73,3 +73,10 @@ def test_greedy_matches_megatrons_cpp(shared):
         source, _ = Greedy(case["weights"], 100_000, None, None).locate(np.arange(100_000))
         checksum = hashlib.sha256(source.astype("<i2").tobytes()).hexdigest()
         assert checksum == case["sha256_of_100000_as_int16"]
+
+
+def test_random_is_unrelated_to_even_and_to_other_seeds():
+    blends = [even([2, 1, 1]), *(Random(even([2, 1, 1]), seed, 2**62) for seed in (0, 1))]
+    picks = [blend.locate(np.arange(40_000))[0] for blend in blends]
+    for a, b in [(0, 1), (0, 2), (1, 2)]:
+        assert (picks[a] == picks[b]).mean() == pytest.approx(0.375, abs=0.01)

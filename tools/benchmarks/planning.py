@@ -98,7 +98,9 @@ def megatron_helpers():
         f"{path}/core/datasets" for path in (package.submodule_search_locations if package else ())
     ]
     spec = importlib.machinery.PathFinder.find_spec("helpers_cpp", folders)
-    return spec and importlib.util.module_from_spec(spec)
+    if spec:
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module
 
 
 @case

@@ -142,47 +142,36 @@ def long_run(scratch):
 
 @case
 def step(scratch):
-    """A step of about 10 ms. On a CPU it competes with the loader for cores, so a sleep is shown too."""
+    """A step of 10 ms. On a CPU it competes with the loader for cores, so a sleep is shown too."""
     rows = shuffled(hdf5(scratch / "data", tokens(1 << 25))).repeat()
-    sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
     weights = jax.numpy.eye(2048 if jax.default_backend() != "cpu" else 256)
 
     @jax.jit
     def compute(batch, loops):
-        return jax.lax.fori_loop(
-            0, loops, lambda _, x: x @ weights, weights + batch["tokens"].sum()
-        ).sum()
+        start = weights + batch["tokens"].sum()
+        return jax.lax.fori_loop(0, loops, lambda _, x: x @ weights, start).sum()
 
     for size in (32, 256):
-        loader = jd.Loader(jd.Batches(rows, size), sharding)
+        loader = jd.Loader(jd.Batches(rows, size), jax.NamedSharding(mesh, jax.P("data")))
         held = next(iter(loader))
         (probe,) = medians(lambda held=held: seconds(lambda: compute(held, 50).block_until_ready()))
-        steps = {
-            f"jitted on the {jax.default_backend().upper()}": lambda b, n=round(0.5 / probe): (
-                compute(b, n).block_until_ready()
-            ),
-            "that leaves the host idle": lambda b: time.sleep(0.01),
-        }
-        for name, run in steps.items():
+        loops, device = round(0.5 / probe), jax.default_backend().upper()
+        jitted = lambda batch, loops=loops: compute(batch, loops).block_until_ready()  # noqa: E731
+        compare_steps(f"A step jitted on the {device}, {size} x 2048", jitted, loader, held)
+        compare_steps(
+            f"A step that sleeps, {size} x 2048", lambda _: time.sleep(0.01), loader, held
+        )
 
-            def timed(batches, run=run):
-                run(next(batches))
-                return seconds(lambda: [run(next(batches)) for _ in range(50)]) / 50 * 1e3
 
-            with iter(loader) as fed:
-                next(fed)
-                fed.waited, first = 0.0, fed.step
-                mine, peer = medians(
-                    lambda fed=fed: timed(fed),
-                    lambda held=held: timed(itertools.repeat(held)),
-                    rounds=7,
-                )
-                waited = fed.waited / (fed.step - first) * 1e3
-            line(
-                f"A step {name}, {size} x 2048",
-                f"{mine:.2f} ms, {waited:.2f} waiting",
-                f"a held batch: {peer:.2f} ms",
-                f"{mine / peer - 1:+.1%}",
-                "+2%",
-                mine < 1.02 * peer,
-            )
+def compare_steps(name, run, loader, held):
+    def timed(batches):
+        return seconds(lambda: [run(next(batches)) for _ in range(30)]) / 30 * 1e3
+
+    with iter(loader) as fed:
+        next(fed)
+        fed.waited, first = 0.0, fed.step
+        mine, peer = medians(lambda: timed(fed), lambda: timed(itertools.repeat(held)), rounds=11)
+        result = f"{mine:.2f} ms, {fed.waited / (fed.step - first) * 1e3:.2f} in `next`"
+    slower = mine / peer - 1
+    line(name, result, f"a held batch: {peer:.2f} ms", f"{slower:+.1%}", "+2%", slower < 0.02)

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import h5py
@@ -24,12 +25,10 @@ def convert(scratch):
         values = h5py.File(folder / "00000.h5")["data"][:]
         docs = np.split(values, np.flatnonzero(values == 50256) + 1)
         records = (example(text=d[i : i + 2048]) for d in docs for i in range(0, len(d), 2048))
-        array_record(scratch / "theirs", records, options)
+        array_record(Path(tempfile.mkdtemp(dir=scratch), "theirs"), records, options)
 
     def by_us(compress):
-        jd.write(
-            jd.Corpus(folder, eos_id=50256), scratch / "ours", compress=compress, overwrite=True
-        )
+        jd.write(jd.Corpus(folder, eos_id=50256), tempfile.mkdtemp(dir=scratch), compress=compress)
 
     os.sched_setaffinity(0, {min(cores)})
     for compress, options, target in [(False, "uncompressed", 5), (True, "zstd:1", 2.5)]:
@@ -44,26 +43,33 @@ def convert(scratch):
 
 @case
 def prepare(scratch):
-    """200 MB of Python's own source, as JSON Lines of about 3 KB. It downloads GPT-2's tokenizer."""
+    """200 MB of Python's own source, in documents of 3 KB. It downloads GPT-2's tokenizer."""
     if not importlib.util.find_spec("tokenizers"):
         return line("Tokenizing", "", "tokenizers is not installed", "", "")
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    source = "".join(path.read_text(errors="replace") for path in paths)
+    source = " ".join("".join(path.read_text(errors="replace") for path in paths).split())
     some = [source[i : i + 3000] for i in range(0, len(source), 3000)]
     texts = list(itertools.islice(itertools.cycle(some), 200_000_000 // 3000))
-    (scratch / "text.jsonl").write_text(
-        "".join(json.dumps({"text": text}) + "\n" for text in texts)
-    )
+    (scratch / "in.txt").write_text("".join(f"{text}\n" for text in texts))
+    (scratch / "in.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
     os.sync()
-    tokenizer = jd.load_tokenizer("openai-community/gpt2")
+    tokenizer, counts = jd.load_tokenizer("openai-community/gpt2"), []
+    version = importlib.import_module("tokenizers").__version__
 
     def bare():
         for i in range(0, len(texts), 1000):
             tokenizer._inner.encode_batch(texts[i : i + 1000], add_special_tokens=False)
 
-    def by_us():
-        return jd.prepare(scratch / "text.jsonl", scratch / "out", tokenizer, overwrite=True)
+    def by_us(name):
+        counts.append(
+            jd.prepare(scratch / name, tempfile.mkdtemp(dir=scratch), tokenizer)["tokens"]
+        )
 
-    count = by_us()["tokens"]
-    mine, peer = medians(lambda: count / seconds(by_us), lambda: count / seconds(bare), rounds=3)
-    ratio("Tokenizing 200 MB with GPT-2", mine, "bare encode_batch", peer, 0.7)
+    runs = [lambda: by_us("in.txt"), lambda: by_us("in.jsonl"), bare]
+    if version.startswith("0."):  # each run takes a minute
+        *mine, peer = map(seconds, runs)
+    else:
+        *mine, peer = medians(*(lambda run=run: seconds(run) for run in runs), rounds=3)
+    for name, took in zip(["text", "JSON Lines"], mine, strict=True):
+        bare_name = f"bare encode_batch {version}"
+        ratio(f"Tokenizing 200 MB of {name}", counts[0] / took, bare_name, counts[0] / peer, 0.7)
