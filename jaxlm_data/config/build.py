@@ -172,7 +172,9 @@ class _Builder:
                             f"no such source. The nearest is {schema.nearest(unknown, given)!r}."
                         )
         sources = {
-            n: self.source(s, (*place, "sources", n), f"{name}/{n}".lstrip("/"), shuffled, segments)
+            n: self.source(
+                s, (*place, "sources", n), f"{name}/{n}" if name else n, shuffled, segments
+            )
             for n, s in given.items()
         }
         with self.at(*place or ("sources",)):

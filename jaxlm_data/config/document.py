@@ -14,7 +14,7 @@ from jaxlm_data.text.inputs import whole_text
 
 _LARGEST, _MOST_VALUES, _DEEPEST = 1 << 20, 200_000, 32  # bytes; values, with aliases; levels
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
-_WHOLE = re.compile(r"[-+]?\d[\d_]{0,30}")
+_WHOLE = re.compile(r"[-+]?\d(_?\d){0,30}")
 _FLOAT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?")
 
 Place = tuple[str, ...]
@@ -103,9 +103,16 @@ class _Loader(yaml.BaseLoader):
         return node
 
 
+class Whole(int):
+    """An integer that remembers its spelling, in case it is a name such as `00`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def _scalar(text: str) -> Any:
     if _WHOLE.fullmatch(text):
-        return int(text.replace("_", ""))
+        return Whole(text)
     if _FLOAT.fullmatch(text):
         return float(text.replace("_", ""))
     return _WORDS.get(text.lower(), text)
@@ -113,7 +120,8 @@ def _scalar(text: str) -> Any:
 
 def whole_number(value: Any) -> Any:
     """Lets `1e5` stand for an integer."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    is_whole = isinstance(value, Whole) or (isinstance(value, float) and value.is_integer())
+    return int(value) if is_whole else value
 
 
 def by_step(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, Field
 
-from jaxlm_data.config.document import Document, by_step, whole_number
+from jaxlm_data.config.document import Document, Whole, by_step, whole_number
 
 _YES_NO = {"yes": True, "on": True, "no": False, "off": False}
 
@@ -16,7 +16,7 @@ def _flag(value: Any) -> Any:
 
 
 def _word(value: Any) -> Any:
-    return str(value) if type(value) is int else value
+    return value.text if isinstance(value, Whole) else value
 
 
 def _schedule(value: Any) -> Any:

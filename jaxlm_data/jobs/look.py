@@ -111,7 +111,7 @@ def _read_all(path: str, limit: int, options: Mapping[str, Any]) -> None:
 
 def _ids(opened: Corpus | Samples) -> Iterator[Any]:
     if isinstance(opened, Corpus):
-        for _ in opened._store.document_ends() if opened._stored else ():
+        for _ in opened._store.document_ends(opened._store.shards[0]) if opened._stored else ():
             pass
         for start in range(0, len(opened), _STRETCH):
             columns = {n: opened.read(n, slice(start, start + _STRETCH)) for n in opened.columns}

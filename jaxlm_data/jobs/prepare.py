@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.errors import DataError, integer, one_of
-from jaxlm_data.jobs.run import Execution, Job, run
+from jaxlm_data.jobs.run import Execution, Job, code_mark, run
 from jaxlm_data.jobs.write import megabytes, narrowest, writer_settings
 from jaxlm_data.storage.discover import Paths, normalised
 from jaxlm_data.text import inputs as files
@@ -104,6 +104,11 @@ def prepare(
         found = [piece for piece in found if not piece.path.endswith(".vocab")]
     elif task == "tags" and format is None:  # tagged plain text can only be CoNLL
         found = [dataclasses.replace(p, format="conll") if p.format == "text" else p for p in found]
+    if field not in (None, "text") and (plain := [p for p in found if p.format == "text"]):
+        raise ValueError(
+            f"{plain[0].path} is read as plain text, which has no --field. If it is JSON Lines, "
+            "give --format jsonl."
+        )
     reader = Reader(encoding, documents, None if function else fields, mead)
     # Small inputs are cut finer, so that they too are spread over workers.
     size = min(megabytes(shard_size), max(1 << 20, sum(piece.size for piece in found) // 16))
@@ -133,11 +138,13 @@ def prepare(
     work.eos = _eos_id(tokenizer, eos)
 
     settings = writer_settings(compress, record_tokens)
-    settings["dtype"] = narrowest(0, max((tokenizer.vocab_size or 2**31) - 1, work.eos or 0))
-    record = tokenizer.record() | {"eos_id": work.eos, "lowercase": bool(lowercase)}
+    vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, (work.eos or 0) + 1)
+    settings["dtype"] = narrowest(0, (vocab_size or 2**31) - 1)
+    record = tokenizer.record() | {"vocab_size": vocab_size, "eos_id": work.eos}
+    record["lowercase"] = bool(lowercase)
     assets |= tokenizer.files()
     record["files"] = list(assets)  # so that a conversion carries the labels too
-    paths = [piece.path for piece in found]
+    paths = [piece.path for piece in found] + (mead.files(found) if mead else [])
     source = [
         [(path, os.stat(path).st_size, os.stat(path).st_mtime_ns) for path in paths],
         [
@@ -152,7 +159,7 @@ def prepare(
             list(train_on),
             size,
         ],
-        [getattr(function, "__name__", None), str(annotations), str(assets.get("labels.json"))],
+        [code_mark(function), tokenizer.behaviour(), str(assets.get("labels.json"))],
     ]
     for folder, work.task in outputs.items():
         notes = {"holds": "corpus", "tokenizer": record}

@@ -13,6 +13,7 @@ import os
 import re
 import threading
 import time
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,19 @@ class Job:
     assets: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # small files beside it
 
 
+def code_mark(fn: Any) -> Any:
+    """Returns what tells a function from an edited one, and is the same in every process."""
+    if isinstance(fn, functools.partial):
+        return [code_mark(part) for part in (fn.func, fn.args, sorted(fn.keywords.items()))]
+    if isinstance(fn, types.FunctionType):
+        return [code_mark(fn.__code__), code_mark(fn.__defaults__)]
+    if isinstance(fn, types.CodeType):
+        return [fn.co_code.hex(), fn.co_names, code_mark(fn.co_consts)]
+    if isinstance(fn, tuple | list):
+        return [code_mark(item) for item in fn]
+    return repr(fn) if isinstance(fn, str | bytes | int | float) else type(fn).__name__
+
+
 def _writer_of(format: str) -> tuple[Any, str]:
     if format in ("jsonl", "tsv"):
         from jaxlm_data.jobs.export import Writer
@@ -110,7 +124,8 @@ def run(job: Job, destination: Any, execution: Execution) -> dict[str, Any] | No
     folder = Path(destination).expanduser().absolute()
     _claim(folder, job, execution)
     names = [_name(job, number) for number in range(job.tasks)]
-    todo = [n for n in execution.mine(job.tasks) if _receipt(folder, names[n]) is None]
+    mine = execution.mine(job.tasks)
+    todo = [n for n in mine if execution.overwrite or _receipt(folder, names[n]) is None]
     if todo:
         (folder / manifest.NAME).unlink(missing_ok=True)
     work = job.fill, job.format, job.settings
@@ -156,14 +171,13 @@ def _name(job: Job, number: int) -> str:
 
 def _claim(folder: Path, job: Job, execution: Execution) -> None:
     """Makes the folder this job's, unless it holds anything else."""
-    if any(Path(path).parent.resolve() == folder.resolve() for path in job.inputs):
+    homes = {home for p in map(Path, job.inputs) for home in (p.parent, p.resolve().parent)}
+    if folder.resolve() in {home.resolve() for home in homes}:
         raise DataError(f"{folder} holds the input, which is never written beside. Use another.")
     if folder.is_file():
         raise DataError(f"{folder} is a file, but the output must be a folder. Use another name.")
-    record, settings = (
-        folder / manifest.JOB / "job.json",
-        job.settings.get("recorded", job.settings),
-    )
+    record = folder / manifest.JOB / "job.json"
+    settings = {name: value for name, value in job.settings.items() if name != "tokenizer"}
     identity = cache.digest([job.source, settings, job.notes])
     described = {
         "version": manifest.VERSION,
@@ -187,7 +201,7 @@ def _claim(folder: Path, job: Job, execution: Execution) -> None:
     with cache.lock(record.with_name("lock")):
         check()
         # Parts of a job array start at different times, and must not clear each other's work.
-        if earlier() != described or (execution.overwrite and execution.shard is None):
+        if earlier() != described:
             (folder / manifest.NAME).unlink(missing_ok=True)
             for path in [*record.parent.iterdir(), *folder.iterdir()]:
                 if _OURS.fullmatch(path.name):

@@ -12,8 +12,9 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.errors import integer, one_of
 from jaxlm_data.jobs import export
-from jaxlm_data.jobs.run import Execution, Job, run
+from jaxlm_data.jobs.run import Execution, Job, code_mark, run
 from jaxlm_data.rows.base import Rows, as_rows
+from jaxlm_data.rows.views import Map
 from jaxlm_data.storage.corpus import Corpus
 from jaxlm_data.terminal import progress
 from jaxlm_data.text import tokenizers
@@ -179,6 +180,7 @@ def _rows_job(rows: Rows, format: str, settings: dict[str, Any], size: int) -> J
     holders = [holder for part in rows._lineage() for holder in part._holders()]
     source = [
         rows._describe(count),
+        [code_mark(part._fn) for part in rows._lineage() if isinstance(part, Map)],
         [holder._store.identity or _in_memory(holder) for holder in holders],
         {name: hashlib.sha256(column.data).hexdigest() for name, column in some.items()},
         each,

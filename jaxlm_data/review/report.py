@@ -72,7 +72,7 @@ def draws(rows: Rows, n: int, name: str = "") -> dict[str, int]:
         return {name: n}
     counts: dict[str, int] = {}
     for inner, (parent, count) in rows._parents(n).items():
-        path = name if inner is None else f"{name}/{inner}".lstrip("/")
+        path = name if inner is None else f"{name}/{inner}" if name else inner
         counts |= draws(parent, n if inner is None else count, path)
     return counts
 

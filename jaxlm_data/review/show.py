@@ -91,13 +91,13 @@ def _segments(tokens: Any, mask: Any, schedule: Schedule, step: int, number: int
     (width,), holder = plan.shapes["tokens"], plan.leaf._holders()[0]
     starts, filled = np.zeros(max(width, len(tokens)) + 1, int), int(plan.filled(width)[0]) - low
     for column, at, count, what, start in plan.all_ops().tolist():
-        if column == TOKENS and what > t.DOWN and isinstance(holder, Corpus) and holder._stored:
+        if column == TOKENS and what > t.DOWN and isinstance(holder, Corpus) and not holder._marked:
             inside = holder._bounds.searchsorted([start + 1, start + count])
             starts[holder._bounds[slice(*inside)] - start + at] = 1
     starts = starts[low:][: len(tokens)]
     if not isinstance(holder, Corpus):
         filled = int(np.flatnonzero(mask).max(initial=-1)) + 1
-    elif not holder._stored:
+    elif holder._marked:
         starts[documents.marked(tokens, *holder._marks)] = 1
     return (1 + np.cumsum(starts)) * (np.arange(len(tokens)) < filled)
 

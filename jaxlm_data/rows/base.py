@@ -23,6 +23,8 @@ class Rows(Lean):
     place of `take`, so that a whole mixture is read in one gather.
     """
 
+    _seamless = False  # whether a later epoch is just what longer rows would have given
+
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__.")
 
@@ -133,7 +135,7 @@ class Rows(Lean):
     def _describe(self, n: int) -> dict[str, Any]:
         """Returns, as JSON, all that decides the first `n` draws, and nothing else."""
         described = self._settings(n)
-        if n > len(self):
+        if n > len(self) and not self._seamless:
             described["rows"] = len(self)
         for name, (parent, draws) in self._parents(n).items():
             if name is None:

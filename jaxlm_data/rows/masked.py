@@ -98,6 +98,11 @@ class Masked(Transform):
                 width = tokens.shape[1]
                 filled = self._parent._dry_plan(indices, epochs).filled(width)
                 scored = (width - (guide[:, ::-1] != 0).argmax(1)) * guide.any(1)
+                if (scored > filled)[filled >= 0].any():
+                    raise ValueError(
+                        "A map has moved these rows' padding, so Masked cannot tell where it is. "
+                        "Give the rows segment_ids (segments=True), and move those too."
+                    )
                 real = np.arange(width) < np.where(filled < 0, scored, filled)[:, None]
                 rows["segment_ids"] = real.astype(np.int32)
         keys = hashing.keys(self._seed, hashing.MASK, epochs, indices)

@@ -62,6 +62,9 @@ class Mixture(Rows):
             )
         self._size = self._size_of(size)
         self._blend = self._make_blend(self._size)
+        shares = self._stages[0]
+        periodic = order == "even" and all((s * self._size).denominator == 1 for s in shares)
+        self._seamless = len(self._stages) == 1 and (periodic or max(shares) == 1)
         if self._size != ENDLESS:
             self._check(self._size)
 
@@ -164,8 +167,12 @@ class Mixture(Rows):
     def _even(self, shares: list[Fraction]) -> blend.Even:
         return blend.Even(shares, self.names if self._by_name else range(len(self.names)))
 
+    def _is_exact(self, size: int) -> bool:
+        """Whether this is every row of every source once."""
+        return self._exhaustive and size == int(self._lengths.sum())
+
     def _make_blend(self, size: int) -> blend.Blend:
-        exact = self._exhaustive and size == self._lengths.sum()
+        exact = self._is_exact(size)
         if self._order == "greedy":
             return Greedy(
                 self._floats, size, self._lengths.tolist() if exact else None, self._cache
@@ -235,10 +242,11 @@ class Mixture(Rows):
         if self._order == "random":
             settings["seed"] = self._seed
             last_block = self._size - self._size % blend.RANDOM_BLOCK
-            if self._exhaustive and self._size == self._lengths.sum() and n > last_block:
+            if self._is_exact(self._size) and n > last_block:
                 settings["rows"] = self._size
         elif isinstance(self._blend, Greedy):  # rounding decides picks, and position breaks ties
             names = [self.names[i] for i in self._blend.live]
+            settings["spent sources drop out"] = self._is_exact(self._size)
             settings["float weights"] = caching.digest([names, self._blend.weights.tolist()])
         return settings | {"sources": sources}
 

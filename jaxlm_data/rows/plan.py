@@ -70,7 +70,8 @@ class Plan:
     def add_ops(self, rows: Any, epochs: Ints, ops: Ints) -> None:
         """Adds ops that fill every column of `rows` in some slots, each place once."""
         self.ops.append(ops)
-        self.shapes = rows.shapes
+        if len(rows.shapes) > len(self.shapes):  # they differ only in a stored `source`
+            self.shapes = rows.shapes
         if self.dry:
             self.note(rows, epochs)
 

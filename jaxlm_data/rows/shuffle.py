@@ -35,7 +35,8 @@ class Reordered(View):
         return f"{self._parent!r}.{self.kind}({self._seed})"
 
     def _parents(self, n: int) -> dict[str | None, tuple[Rows, int]]:
-        return {None: (self._parent, n + -n % max(self._count, 1))}  # any row of a begun epoch
+        reach = n + -n % max(self._count, 1)  # any row of a begun epoch
+        return {None: (self._parent, min(reach, ENDLESS))}
 
     def _settings(self, n: int) -> dict[str, Any]:
         return {"kind": self.kind, "seed": self._seed, "rows": self._count}

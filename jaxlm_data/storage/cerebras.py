@@ -29,6 +29,8 @@ def stacked(
     """Returns the datasets that hold `rows`, and each column's place in them."""
     values = dict(rows)
     if inverted:
+        if (values["mask"] >> 1).any():
+            raise ValueError("inverted_mask needs a mask of 0 and 1, but it has other values.")
         values["mask"] = 1 - values["mask"]
     if "attention_span" not in values and {"segment_ids", "positions"} <= values.keys():
         values["attention_span"] = _spans(values["segment_ids"])

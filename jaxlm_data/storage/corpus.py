@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import operator
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -82,6 +83,13 @@ class Corpus(Lean):
         folder = caching.absolute(cache)
         probe = Probe(key, None if dtype is None else np.dtype(dtype).str, cache=folder)
         self._view(Store(paths, probe, sort, storage_options), marks)
+        kinds = {shard.documents is None: shard.path for shard in self._store.shards}
+        if len(kinds) > 1 and not self.has_documents:
+            warnings.warn(
+                f"{kinds[False]} stores documents but {kinds[True]} does not, so the corpus has "
+                "none. Pass eos_id= or bos_id= to find the others.",
+                stacklevel=2,
+            )
 
     def _view(
         self,
@@ -94,7 +102,9 @@ class Corpus(Lean):
         self._ranges: Ranges
         self._whole, self._ranges = part or (None, ((0, store.columns["tokens"].size),))
         self._length = sum(stop - start for start, stop in self._ranges)
-        self._stored = all(shard.documents is not None for shard in store.shards)
+        stored = [shard.documents is not None for shard in store.shards]
+        self._stored = all(stored)
+        self._marked = not any(stored) or not self.has_documents  # tokens alone show each end
         return self
 
     @classmethod
@@ -253,9 +263,7 @@ class Corpus(Lean):
         def ends() -> Iterable[Ints]:
             if self._whole is not None:
                 return documents.ends_within(self._whole._bounds, self._ranges)
-            if scans:
-                return documents.scan(self._store.columns["tokens"], *self._marks)
-            return self._store.document_ends() if self._stored else ()
+            return documents.ends_of(self._store, self._marks) if self.has_documents else ()
 
         return caching.cached(
             self._cache_key("documents"),
@@ -280,7 +288,7 @@ class Corpus(Lean):
     def _document_digest(self) -> str:
         """Hashes the document ends inside the sampled spans, without ever scanning for them."""
         starts, length = self._sampled()
-        if self._stored:
+        if not self._marked:
             known, tokens = self._bounds, None
         else:
             known = np.cumsum([stop - start for start, stop in self._ranges])

@@ -119,8 +119,8 @@ def _expand(system: System, name: str, found: Found, whole: bool) -> list[File]:
         _check_ours(system, folder)
     if loose:
         chosen = _data_files(name, loose) or sorted(loose, key=path_order)
-        if whole and not re.search(r"\d[?*]+-of-|\][?*]*-of-", name):  # not a part on purpose
-            _check_sets(chosen)
+        if whole:
+            check_sets(chosen, name)
         files += [_existing(system, path, "Restore it.") for path in chosen]
     if not files:
         raise DataError(f"No files match {name}. Check the pattern.")
@@ -152,7 +152,7 @@ def _folder(
                 "Subfolders are not searched: name them, or use a glob."
             )
         if whole:
-            _check_sets(chosen)
+            check_sets(chosen, folder)
     return [_existing(system, p, "Restore it.") for p in chosen if whole or system.stamp(p)]
 
 
@@ -172,8 +172,14 @@ def _data_files(where: str, paths: Sequence[str]) -> list[str]:
     if "hdf5" in by_kind and "array_record" in by_kind:
         raise DataError(f"{where} holds both HDF5 and ArrayRecord files. Choose one with a glob.")
     chosen = next((by_kind[kind] for kind in _KINDS if kind in by_kind), set())
-    for suffix in (".ds", ".bin"):  # .npy beside these are index caches or statistics
-        chosen = {path for path in chosen if path.endswith(suffix)} or chosen
+    indexed = {f"{path[:-4]}.bin" for path in paths if path.endswith(".idx")} & chosen
+    if indexed or any(path.endswith(".ds") for path in chosen):  # then .npy are their caches
+        chosen = {path for path in chosen if not path.endswith(".npy")}
+    if (
+        "flat" in by_kind
+        and len(suffixes := {p.rpartition(".")[2] for p in chosen & by_kind["flat"]}) > 1
+    ):
+        raise DataError(f"{where} holds files of kinds {sorted(suffixes)}. Choose one with a glob.")
     return sorted(chosen, key=path_order)
 
 
@@ -200,8 +206,10 @@ def _check_ours(system: System, folder: str) -> dict[str, Any] | None:
     return listed
 
 
-def _check_sets(paths: Sequence[str]) -> None:
+def check_sets(paths: Sequence[str], pattern: str) -> None:
     """Refuses a `-00003-of-00008` set with a gap. Sets may count from 0 or from 1."""
+    if re.search(r"(\d[?*]+|\][?*]*)-of-", pattern):  # a glob that picks a part on purpose
+        return
     sets: dict[tuple[str, int, str, str], set[int]] = {}
     for path in paths:
         if parts := _OF_N.fullmatch(path):

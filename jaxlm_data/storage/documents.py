@@ -1,6 +1,7 @@
 """Where documents begin and end, as *bounds*: document i is [bounds[i], bounds[i + 1])."""
 
 import concurrent.futures
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from jaxlm_data.compiled import Ints, jit
 from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.storage.gather import read
+from jaxlm_data.storage.store import MemoryStore, Store
 from jaxlm_data.storage.streams import Column, Stream
 from jaxlm_data.terminal import progress
 
@@ -31,21 +33,35 @@ def marked(tokens: NDArray[np.int32], eos: int, bos: int) -> Ints:
     return places[:count]
 
 
-def scan(column: Column, eos: int, bos: int) -> Iterator[Ints]:
-    """Reads a whole column on several threads, and yields the document ends inside it."""
+def ends_of(store: Store | MemoryStore, marks: tuple[int, int]) -> Iterator[Ints]:
+    """Yields the ends that shards store, and scans each run of shards that store none."""
+    at = 0
+    for stored, run in itertools.groupby(store.shards, lambda shard: shard.documents is not None):
+        first = at
+        for shard in run:
+            if stored:
+                yield from (ends + at for ends in store.document_ends(shard))
+            at += shard.arrays["tokens"].size
+        if not stored and first < at:
+            yield from scan(store.columns["tokens"], first, at, *marks)
+            yield np.array([at], np.int64)
+
+
+def scan(column: Column, first: int, stop: int, eos: int, bos: int) -> Iterator[Ints]:
+    """Reads a range of a column on several threads, and yields the document ends inside it."""
     stream, threads = Stream(column), min(16, os.cpu_count() or 1)
 
     def ends_from(start: int) -> Ints:
-        return start + marked(read(stream, start, min(_STRETCH + 1, column.size - start)), eos, bos)
+        return start + marked(read(stream, start, min(_STRETCH + 1, stop - start)), eos, bos)
 
-    starts = range(0, column.size, _STRETCH)
+    starts = range(first, stop, _STRETCH)
     with (
-        progress("Finding documents", column.size, "token") as bar,
+        progress("Finding documents", stop - first, "token") as bar,
         concurrent.futures.ThreadPoolExecutor(threads) as pool,
     ):
-        for first in range(0, len(starts), 16 * threads):
-            for ends in pool.map(ends_from, starts[first : first + 16 * threads]):
-                bar.update(min(_STRETCH, column.size - bar.n))
+        for i in range(0, len(starts), 16 * threads):
+            for ends in pool.map(ends_from, starts[i : i + 16 * threads]):
+                bar.update(min(_STRETCH, bar.total - bar.n))
                 yield ends
 
 

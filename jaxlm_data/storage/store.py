@@ -135,20 +135,17 @@ class Store:
         }
         yield "layout", np.frombuffer(json.dumps(layout, default=_fields).encode(), np.uint8)
 
-    def document_ends(self) -> Iterator[Ints]:
-        """Yields the stored document ends, counted through all shards."""
-        at = 0
-        for shard in self.shards:
-            size, last = shard.arrays["tokens"].size, 0
-            for ends in module_of(shard.format).document_ends(shard, self.files):
-                if (np.diff(ends, prepend=last, append=size) < 0).any():
-                    raise DataError(
-                        f"{shard.path} has a damaged index: document ends must rise, and stay "
-                        f"within its {size} tokens. Restore the index."
-                    )
-                last = int(ends[-1]) if len(ends) else last
-                yield ends + at
-            at += size
+    def document_ends(self, shard: Shard) -> Iterator[Ints]:
+        """Yields the document ends that a shard stores."""
+        size, last = shard.arrays["tokens"].size, 0
+        for ends in module_of(shard.format).document_ends(shard, self.files):
+            if (np.diff(ends, prepend=last, append=size) < 0).any():
+                raise DataError(
+                    f"{shard.path} has a damaged index: document ends must rise, and stay within "
+                    f"its {size} tokens. Restore the index."
+                )
+            last = int(ends[-1]) if len(ends) else last
+            yield ends
 
     def __reduce__(self) -> tuple[Any, ...]:
         names = zlib.compress(json.dumps([file.path for file in self._given]).encode())
@@ -201,7 +198,7 @@ class MemoryStore:
         self.shards = [Shard("<memory>", "memory", arrays, None if ends is None else len(ends))]
         self.manifests: dict[str, dict[str, Any]] = {}
 
-    def document_ends(self) -> Iterator[Ints]:
+    def document_ends(self, shard: Shard) -> Iterator[Ints]:
         yield from () if self.ends is None else (self.ends,)
 
     def __reduce__(self) -> tuple[Any, ...]:

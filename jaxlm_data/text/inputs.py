@@ -16,7 +16,8 @@ from typing import Any
 import zstandard
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.storage.discover import Paths, normalised, path_order
+from jaxlm_data.storage import manifest
+from jaxlm_data.storage.discover import Paths, check_sets, normalised, path_order
 from jaxlm_data.storage.files import readable
 
 LONGEST = 1 << 26  # characters in a line or a document
@@ -86,6 +87,8 @@ def find(paths: Paths, format: str | None) -> list[Piece]:
                 found += _in_folder(match, format)
         if not found:
             raise DataError(f"{name} does not exist, or holds no files. Give local input files.")
+        if not os.path.isfile(name):
+            check_sets(found, name)
         files += found
     pieces = []
     for path in dict.fromkeys(files):
@@ -104,6 +107,9 @@ def _in_folder(folder: str, format: str | None) -> list[str]:
     """Where some files have a known suffix, the others (a README, say) are left out."""
     every = glob.glob(f"{glob.escape(folder)}/**", recursive=True)
     files = sorted((path for path in every if not os.path.isdir(path)), key=path_order)
+    homes = set(map(os.path.dirname, files)) - {folder}
+    outputs = {home for home in homes if os.path.isdir(f"{home}/{manifest.JOB}")}
+    files = [path for path in files if os.path.dirname(path) not in outputs]
     known = [path for path in files if _format_by_name(path) in ([format] if format else FORMATS)]
     if known and len(known) < len(files):
         stray = min(set(files) - set(known))

@@ -80,10 +80,18 @@ class Mead:
     def __init__(self, documents: str, annotations: str) -> None:
         self.annotations = annotations
         homes = [documents, annotations, os.path.dirname(documents), os.path.dirname(annotations)]
-        self.words, self.kinds = (_vocabulary(homes, n) for n in ("document.vocab", "label.vocab"))
+        self.vocabularies = [_find(homes, name) for name in ("document.vocab", "label.vocab")]
+        self.words, self.kinds = map(_vocabulary, self.vocabularies)
+
+    def _notes(self, piece: Piece) -> str:
+        return os.path.join(self.annotations, os.path.basename(piece.path))
+
+    def files(self, pieces: Sequence[Piece]) -> list[str]:
+        """Returns the other files that these documents depend on."""
+        return [*self.vocabularies, *filter(os.path.exists, map(self._notes, pieces))]
 
     def read(self, piece: Piece, encoding: str) -> Iterator[tuple[int, Any]]:
-        notes = Piece(os.path.join(self.annotations, os.path.basename(piece.path)), "text", 0)
+        notes = Piece(self._notes(piece), "text", 0)
         annotated = {key: rows for key, _, rows in _sections(notes, encoding)}
         for key, number, rows in _sections(piece, encoding):
             if key in annotated:
@@ -119,11 +127,14 @@ class Mead:
         return {"words": words, "spans": spans}
 
 
-def _vocabulary(homes: Sequence[str], name: str) -> list[str]:
+def _vocabulary(path: str) -> list[str]:
+    return [(line.split() or [""])[0] for line in inputs.whole_text(path).rstrip().split("\n")]
+
+
+def _find(homes: Sequence[str], name: str) -> str:
     for home in homes:
         if os.path.isfile(path := os.path.join(home, name)):
-            lines = inputs.whole_text(path).rstrip().split("\n")
-            return [(line.split() or [""])[0] for line in lines]
+            return path
     raise DataError(f"{name} is missing. Put it in {homes[0]} or {homes[1]}, or beside them.")
 
 

@@ -87,7 +87,7 @@ class PairSide(Task):
 
     def parse(self, record: Any) -> Any:
         if isinstance(record, str):
-            pair = record.split("\t")
+            pair = record.rstrip("\t").split("\t")
             if len(pair) != 2:
                 raise BadRecord(f"a pair needs exactly one tab, but this line has {len(pair) - 1}.")
         else:

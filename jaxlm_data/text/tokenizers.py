@@ -76,6 +76,10 @@ class Base:
         """Returns the files to keep beside a corpus, from which `recorded` makes this again."""
         return {}
 
+    def behaviour(self) -> Any:
+        """Returns a sign of what this does, where `files` cannot say."""
+        return None
+
     def record(self) -> dict[str, Any]:
         """Returns what a manifest says about this tokenizer."""
         files = {name: data.decode() for name, data in self.files().items()}
@@ -126,6 +130,12 @@ class Custom(Base):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode([int(i) for i in ids])
+
+    def behaviour(self) -> Any:
+        try:
+            return self.encode("The 12 quick brown foxes jump, over a lazy dog.").tolist()
+        except Unencodable:
+            return None
 
 
 def import_named(name: str) -> Any:

@@ -139,3 +139,9 @@ MERGES = "a0: &a0 {}\n" + "".join(
 def test_errors_give_their_place(load, old, new, message):
     with pytest.raises(ValueError, match=f"run.yaml.*{message}"):
         load(RUN.replace(old, new))
+
+
+def test_a_path_of_digits_keeps_its_spelling(load, tmp_path):
+    h5(tmp_path / "0/a.h5", [0, 0])
+    h5(tmp_path / "00/a.h5", [7, 7])
+    assert load("{length: 1, batch_size: 1, sources: {a: {path: 00}}}").train[0]["tokens"] == [[7]]

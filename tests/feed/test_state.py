@@ -130,3 +130,12 @@ def test_a_malformed_or_newer_state(change):
     for state in (run().state(3) | change, "text", {}):
         with pytest.raises(jd.ResumeError):
             jd.Loader(run(), state=state)
+
+
+def test_a_stage_can_follow_epochs_of_a_mixture_without_weights():
+    sources = [numbered(5), numbered(3, 9)]
+    before = jd.Batches(jd.Mixture(sources).repeat(), 2)
+    after = jd.Batches(jd.Mixture(sources, [5, 3], stages_by_row={40: [0, 1]}), 2)
+    assert after.check(before.state(20)) == 20
+    for step in range(20):
+        assert_same(before[step], after[step])

@@ -118,7 +118,7 @@ def test_one_file_is_spread_over_workers(prepared, documents):
 
 
 def test_pairs(prepared):
-    lines = "Hi <EOU> Well? <EOU> \tYes\nbad line\nOne\tTwo\n"
+    lines = "Hi <EOU> Well? <EOU> \tYes\nbad line\nOne\tTwo\t\n"
     inputs = prepared(
         "a.tsv", lines, task="pairs", last_turn="<EOU>", lowercase=True, skip_bad=True
     )
@@ -220,3 +220,27 @@ def test_a_users_own_tokenizer(prepared, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     corpus = prepared("a.txt", "one three", "my_tokenizer:Sizes")
     assert corpus[:].tolist() == [3, 5, 0] and corpus.tokenizer["name"] == "my_tokenizer:Sizes"
+
+
+def test_edited_code_is_another_job(tmp_path):
+    (text := tmp_path / "a.txt").write_text("a")
+    jd.prepare(text, tmp_path / "out", "bytes", function=lambda _: ([1], [1]))
+    with pytest.raises(jd.DataError, match="--overwrite"):
+        jd.prepare(text, tmp_path / "out", "bytes", function=lambda _: ([2], [1]))
+    for token in (3, 4):  # a closure does not show, so it takes --overwrite
+        options = {"function": lambda _: ([token], [1]), "shard": "0/1"}  # noqa: B023
+        jd.prepare(text, tmp_path / "out", "bytes", overwrite=True, **options)
+        assert jd.Corpus(tmp_path / "out")[0] == token
+
+
+def test_inputs_that_would_mislead(prepared, tmp_path):
+    with pytest.raises(ValueError, match="part-0 is read as plain text"):
+        prepared("part-0", [{"body": "a"}], field="body")
+    (raw := tmp_path / "raw").mkdir()
+    (raw / "a-1-of-2.txt").write_text("a")
+    with pytest.raises(jd.DataError, match="a-0-of-2.txt: missing"):
+        prepared("raw", None)
+    (raw / "a-0-of-2.txt").write_text("b")
+    for _ in range(2):  # the output is not taken for input
+        manifest = jd.prepare(raw, raw / "out", "characters", eos=9)
+        assert (manifest["documents"], manifest["tokenizer"]["vocab_size"]) == (2, 10)

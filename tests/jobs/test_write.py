@@ -232,6 +232,9 @@ def test_nothing_of_the_users_is_overwritten(tmp_path, source):
         jd.write(counting(9), out)
     jd.write(counting(9), out, "hdf5", overwrite=True)
     assert len(folder_bytes(out)) == 3 and (out / "notes.txt").read_text() == "mine"
+    (tmp_path / "link.h5").symlink_to(next(out.glob("*.h5")))
+    with pytest.raises(jd.DataError, match="holds the input"):
+        jd.write(jd.Corpus(tmp_path / "link.h5"), out, overwrite=True)
     with pytest.raises(jd.DataError, match="holds the input"):
         jd.write(source, tmp_path / "in", overwrite=True)
 

@@ -141,3 +141,11 @@ def test_refusals_name_the_source(change, cause):
 def test_stages_cannot_be_shuffled():
     with pytest.raises(ValueError, match="stages"):
         jd.Mixture([numbered(3)] * 2, [1, 0], stages_by_row={2: [0, 1]}, size=4).shuffle(0)
+
+
+def test_rows_that_store_a_source_mix_in_any_place(tmp_path):
+    jd.write(jd.Mixture([numbered(1, 5)]), tmp_path)
+    sources = [jd.Samples(tmp_path), numbered(1, 6)]
+    for order in (1, -1):
+        mix = jd.Mixture(sources[::order])
+        assert ids(mix) == [5, 6][::order] and everything(mix)["source"].tolist() == [0, 1]

@@ -87,3 +87,9 @@ def test_denoising_changes_the_encoders_tokens_alone():
     assert_same(noisy, clean)
     with pytest.raises(ValueError, match="20 and 1 documents"):
         jd.Pairs(corpus, counting(5), 4, 4)
+
+
+def test_padding_that_a_map_has_moved_is_not_guessed():
+    rows = jd.Windows(counting(2), 8, targets=False).map(lambda r: {k: r[k][:, ::-1] for k in r})
+    with pytest.raises(ValueError, match="segment_ids"):
+        jd.Masked(rows, mask_id=1, vocab_size=9, seed=0)[0]

@@ -108,3 +108,13 @@ def test_known_answers(shared):
         ).all()
     with pytest.raises(jd.DataError, match="raw text.*prepare"):
         jd.Corpus(next((shared / "array_record").iterdir()))
+
+
+def test_shards_with_and_without_stored_documents(tmp_path):
+    jd.write(jd.Corpus.from_documents([[1, 2], [3]]), tmp_path / "b", "hdf5")
+    paths = [h5(tmp_path / "a.h5", [4, 0, 5]), tmp_path / "b", h5(tmp_path / "c.h5", [6, 0])]
+    corpus, expected = jd.Corpus(paths, eos_id=0), [[4, 0], [5], [1, 2], [3], [6, 0]]
+    assert all_documents(corpus) == expected
+    assert corpus.fingerprint == jd.Corpus.from_documents(expected).fingerprint
+    with pytest.warns(UserWarning, match="c.h5 does not"):
+        assert jd.Corpus(paths).num_documents is None

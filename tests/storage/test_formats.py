@@ -151,3 +151,12 @@ def test_every_flipped_byte_of_a_record_is_noticed(tmp_path, compress):
         with pytest.raises(jd.DataError, match="damaged"):
             jd.Corpus(tmp_path)[:]
         flip(shard, at)
+
+
+def test_one_kind_of_flat_file_never_hides_another(tmp_path):
+    np.save(tmp_path / "a.npy", [1])
+    (tmp_path / "c.bin").write_bytes(bytes(8))
+    with pytest.raises(jd.DataError, match="glob"):
+        jd.Corpus(tmp_path, dtype="i8")
+    megatron(tmp_path / "c", SENTENCES)  # Megatron keeps .npy caches beside its files
+    assert len(jd.Corpus(tmp_path)) == 6
