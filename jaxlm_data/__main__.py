@@ -1,6 +1,6 @@
 import sys
 
-from jaxlm_data.cli import main
+from jaxlm_data.cli import console
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(console())

@@ -1,5 +1,6 @@
 """How hot loops are compiled, and the few machine operations that numba lacks."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -16,7 +18,9 @@ Ints = NDArray[np.int64]
 int64: Any = np.int64  # the cast, for loops in which NumPy's integers and Python's are one type
 F = TypeVar("F", bound=Callable[..., Any])
 
-_sources: dict[str, set[str]] = {}  # module -> the files whose code its loops contain
+# For each module, the files whose code or constants its loops contain.
+_TABLES = os.path.join(os.path.dirname(__file__), "storage", "tables.py")
+_sources: dict[str, set[str]] = {"jaxlm_data.storage.tables": {_TABLES}}
 
 
 def _compile(fn: F, **options: Any) -> F:
@@ -25,17 +29,32 @@ def _compile(fn: F, **options: Any) -> F:
         loop = numba.njit(fn, cache=True, error_model="numpy", **options)
     except RuntimeError:  # nowhere to keep compiled code
         return numba.njit(fn, error_model="numpy", **options)
-    # numba notices edits to a loop's own file only, so after a `git pull` it would run stale
-    # copies of the loops that it calls. Make its cache depend on those files too.
+    saved = getattr(loop, "_cache", None)
+    if hasattr(saved, "_cache_file") and hasattr(saved, "_load_overload"):
+        _adjust(saved, fn)
+    return loop
+
+
+def _adjust(saved: Any, fn: Callable[..., Any]) -> None:
+    """Makes two changes to numba's cache of one loop. Both use its private names."""
+    # It notices edits to a loop's own file only, so after a `git pull` it would run stale copies
+    # of the loops that this one calls. Make it depend on their files too.
     files = _sources.setdefault(fn.__module__, {__file__, fn.__code__.co_filename})
     for value in fn.__globals__.values():
         owner = getattr(value, "__module__", None) or getattr(value, "__name__", None)
         if isinstance(owner, str) and owner in _sources:
             files |= _sources[owner]
-    index = getattr(getattr(loop, "_cache", None), "_cache_file", None)
-    if index is not None and all(map(os.path.exists, files)):
-        index._source_stamp = sorted((file, os.stat(file).st_mtime_ns) for file in files)
-    return loop
+    if all(map(os.path.exists, files)):
+        saved._cache_file._source_stamp = sorted((f, os.stat(f).st_mtime_ns) for f in files)
+
+    # It imports its whole compiler and SciPy before it loads anything, which takes 0.6 s. Code
+    # that is compiled already needs only the runtime.
+    def load(signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        with contextlib.suppress(OSError):
+            return saved._load_overload(signature, context)
+
+    saved.load_overload = load
 
 
 def jit(fn: F) -> F:

@@ -1,5 +1,6 @@
 """The `jaxlm-data` command: parsing and printing, no logic."""
 
+import gc
 import os
 import sys
 import warnings
@@ -12,6 +13,14 @@ from jaxlm_data.terminal import inert
 
 def _say(level: str, message: Any, *where: Any) -> None:
     print(f"jaxlm-data: {level}: {inert(str(message))}", file=sys.stderr)
+
+
+def console() -> int:
+    """Runs `main` as a process. Collecting numba's many objects would take a third of the time."""
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,10 +11,9 @@ import numpy as np
 from jaxlm_data.compiled import Ints
 from jaxlm_data.errors import integer, one_of
 from jaxlm_data.feed import state as states
-from jaxlm_data.order.ranges import union
 from jaxlm_data.order.steps import Steps, at_step, by_step
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows
-from jaxlm_data.rows.plan import Batch, Plan
+from jaxlm_data.rows.plan import TARGETS, TOKENS, Batch, Plan
 from jaxlm_data.rows.views import Subset
 from jaxlm_data.storage import tables as t
 from jaxlm_data.storage.corpus import position_in
@@ -145,16 +144,16 @@ class Schedule:
     def trace(self, step: int, row: int) -> Trace:
         """Returns where a row comes from. `row` counts through all microbatches."""
         plan, (low, high), padding = self._plan_of(step, row)
-        text = [
-            plan.numbers[n] for n in ("tokens", "targets", "encoder_tokens") if n in plan.numbers
-        ]
         ops = [op for op in plan.all_ops().tolist() if op[t.OP_WHAT] > t.DOWN]
-        spans: list[tuple[str, int, int]] = []
+        text = (TOKENS, TARGETS, plan.number("encoder_tokens"))
+        runs: dict[tuple[int, int], int] = {}  # (stream, start) -> stop
         for column, at, count, stream, start in [op for op in ops if op[0] in text] or ops:
             first, stop = start + max(low - at, 0), start + min(high - at, count)
-            places = plan.leaf._places(stream, first, stop) if first < stop else []
-            for place in places:
-                _join(spans, place, extend=column == plan.numbers["targets"])
+            if first < stop:  # targets only add one to the run of their tokens
+                first -= column == TARGETS and (stream, first - 1) in runs
+                runs[stream, first] = max(stop, runs.get((stream, first), 0))
+        places = (plan.leaf._places(*run, stop) for run, stop in runs.items())
+        spans = list(dict.fromkeys(itertools.chain.from_iterable(places)))
         return Trace("/".join(plan.path) or None, plan.epoch, spans, padding)
 
     def _plan_of(self, step: int, row: int) -> tuple[Plan, tuple[int, int], bool]:
@@ -222,16 +221,6 @@ class Schedule:
             "consumed": consumed,
         }
         return {"batches": batches, "rows": self.rows._describe(consumed)}
-
-
-def _join(spans: list[tuple[str, int, int]], place: tuple[str, int, int], extend: bool) -> None:
-    """Adds a place. Targets repeat their tokens' span, and only extend it by one."""
-    for i in reversed(range(len(spans))):
-        merged = union([spans[i][1:], place[1:]])
-        if spans[i][0] == place[0] and len(merged) == 1 and (extend or spans[i] == place):
-            spans[i] = (place[0], *merged[0])
-            return
-    spans.append(place)
 
 
 def _cut(batch: Batch, pieces: int, row: Ints, piece: Ints) -> Batch:

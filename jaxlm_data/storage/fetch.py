@@ -23,7 +23,7 @@ from jaxlm_data.storage import decode, locate, native
 from jaxlm_data.storage import tables as t
 
 _ROUND_BYTES, _ROUND_READS = 1 << 17, 64  # fetched before each decode, which finds them cached
-_PREFETCHED = 256  # bytes at each end of a mapped read
+_PREFETCHED = 640  # bytes at the start of a mapped read
 
 
 @jit_inline
@@ -75,10 +75,9 @@ def _fetch_round(
                 vectors[2 * i] = mapped + reads[r + i, t.OFFSET]
                 vectors[2 * i + 1] = reads[r + i, t.SIZE]
                 total += reads[r + i, t.SIZE]
-            for line in range(0, _PREFETCHED, 64):  # so that the cache misses overlap
-                for i in range(stop - r):
-                    prefetch(vectors[2 * i] + line)
-                    prefetch(vectors[2 * i] + vectors[2 * i + 1] - 1 - line)
+                for line in range(0, min(vectors[2 * i + 1] + 63, _PREFETCHED), 64):
+                    prefetch(vectors[2 * i] + line)  # so that the cache misses overlap
+                prefetch(vectors[2 * i] + vectors[2 * i + 1] - 1)
             where = scratch + 8 * native.SCRATCH_WORDS
             if native.copy_mapped(where, stop - r, target, total, scratch):
                 break
