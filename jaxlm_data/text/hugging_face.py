@@ -62,29 +62,50 @@ class HuggingFace(Base, Lean):
     def _library() -> Any:
         return optional("tokenizers", "tokenizers", "A Hugging Face tokenizer")
 
-    def _build(self, names_are_text: bool) -> Any:
-        inner = self._library().Tokenizer.from_str(self.definition)
-        if hasattr(inner, "compile"):
+    def _build(self, definition: str) -> Any:
+        inner = self._library().Tokenizer.from_str(definition)
+        if hasattr(inner, "compile"):  # 1.x, whose options are given with each call
             return inner.compile()
         inner.no_truncation()
         inner.no_padding()
-        inner.encode_special_tokens = names_are_text
         return inner
 
     @once
     def _inner(self) -> Any:
-        return self._build(True)
+        return self._build(self.definition)
 
     @once
-    def _trusting(self) -> Any:
-        return self._build(False)
+    def _for_text(self) -> Any:
+        """The tokenizer with its special tokens renamed, so that no text spells one.
+
+        The library's own option for this is not enough: a Unigram or WordLevel model finds them
+        in its vocabulary all the same.
+        """
+        parts = json.loads(self.definition)
+        model, added = parts["model"], parts.get("added_tokens") or []
+        names = {token["content"] for token in added if token["special"]} - {model.get("unk_token")}
+        hidden = {name: f"\0\U0010ffff{i}\0" for i, name in enumerate(sorted(names))}
+        if isinstance(model["vocab"], list):
+            model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+        elif model.get("type") == "WordLevel":
+            model["vocab"] = {hidden.get(piece, piece): i for piece, i in model["vocab"].items()}
+        elif hasattr(self._inner, "no_padding"):
+            hidden = {}
+        else:
+            return self._inner
+        for token in added:
+            token["content"] = hidden.get(token["content"], token["content"])
+        inner = self._build(json.dumps(parts))
+        if hasattr(inner, "no_padding"):
+            inner.encode_special_tokens = True
+        return inner
 
     def _encode(self, texts: Sequence[str], names_are_text: bool) -> list[NDArray[Any]]:
-        if hasattr(self._inner, "no_padding"):  # 0.2x
-            inner = self._inner if names_are_text else self._trusting
+        inner = self._for_text if names_are_text else self._inner
+        if hasattr(inner, "no_padding"):  # 0.2x
             batch = inner.encode_batch_fast(texts, add_special_tokens=False)
             return [np.array(encoding.ids, np.int32) for encoding in batch]
-        batch = self._inner.encode_batch(
+        batch = inner.encode_batch(
             texts,
             add_special_tokens=False,
             encode_special_tokens=names_are_text,

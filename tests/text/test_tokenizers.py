@@ -51,7 +51,8 @@ def test_subwords_on_the_makers_files(shared, tmp_path):
 
 
 @pytest.mark.parametrize("version", ["0", "1"])
-def test_hugging_face_adds_and_cuts_nothing(tmp_path, version):
+@pytest.mark.parametrize("kind", ["BPE", "Unigram"])
+def test_hugging_face_adds_and_cuts_nothing(tmp_path, version, kind):
     old = Path(sys.prefix, "old-tokenizers")
     if version == "0" and not old.is_dir():
         pytest.skip("tokenizers 0.2x is installed by `make test`")
@@ -68,8 +69,13 @@ def test_hugging_face_adds_and_cuts_nothing(tmp_path, version):
         "added_tokens": [{"id": 0, "content": "</s>", "special": True, **flags}],
         "model": {"type": "BPE", "vocab": vocab, "merges": [["a", "a"]]},
     }
+    if kind == "Unigram":
+        scores = [[piece, -1.0] for piece in [*vocab, "<unk>"]]
+        definition["model"] = {"type": kind, "vocab": scores, "unk_id": 7}
     (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
-    (tmp_path / "a.jsonl").write_text('{"messages": [{"role": "assistant", "content": "aaa</s>"}]}')
+    (tmp_path / "a.jsonl").write_text(
+        '{"messages": [{"role": "assistant", "content": "aa/a</s>"}]}'
+    )
     script = """if True:
         import jaxlm_data as jd, tokenizers
         roles = {"assistant": ("</s>", "")}
@@ -78,7 +84,7 @@ def test_hugging_face_adds_and_cuts_nothing(tmp_path, version):
     environment = os.environ | ({"PYTHONPATH": str(old)} if version == "0" else {})
     assert (
         python("-c", script, cwd=tmp_path, env=environment)
-        == f"{version} [0, 6, 1, 2, 3, 4, 5, 0]\n"
+        == f"{version} [0, 6, 3, 1, 2, 3, 4, 5, 0]\n"
     )
 
 
