@@ -100,6 +100,8 @@ def _inspect_ours(file: File, index: File, probe: Probe) -> Shard:
         if probe.rows and "rows" not in mark:
             raise DataError(f"{file.path} holds a corpus, not rows. Read it with Corpus.")
         starts, chunks = np.r_[0, handle["record_ends"][:]], handle["chunk_bounds"][:]
+        if starts[-1] != mark["values"] or len(chunks) not in (0, len(starts)):
+            raise DataError(f"{index.path} is damaged: it disagrees with itself. Restore it.")
         if mark["compressed"] and not native.HAS_ZSTD:
             chunks = chunks[:0]
         shard = Shard(file.path, "array_record", {}, ours=True, facts={"index": index.path})
@@ -249,7 +251,8 @@ class Writer:
             self.writer.close()
         self.index.append("chunk_bounds", _chunk_bounds(self.temporary, self.records, True))
         size = Path(self.temporary).stat().st_size
-        self.index.finish({**self.mark, "bytes": size, "compressed": self.settings["compress"]})
+        facts = {"bytes": size, "values": self.written, "compressed": self.settings["compress"]}
+        self.index.finish(self.mark | facts)
         self.stack.close()
 
     def close(self) -> None:

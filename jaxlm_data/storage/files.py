@@ -7,6 +7,7 @@ import resource
 import stat
 import threading
 import uuid
+import warnings
 import weakref
 import zlib
 from collections.abc import Iterator, Sequence
@@ -150,6 +151,12 @@ class File(t.Keeper):
             raise self.changed(now)
         if now[1] != self.version and self.take_sample() != self.sample:
             raise self.changed(now)
+        if now[1] != self.version:
+            warnings.warn(
+                f"{self.path} was touched or written to after it was opened. Its size and a small "
+                "sample are unchanged, so it is read on. If it was edited, start again.",
+                stacklevel=2,
+            )
         self.version = now[1]
         if "record" in vars(self):
             self.record[t.FILE_MODIFIED] = self.version

@@ -1,5 +1,6 @@
 """Runs ops: the compiled path first, then what only Python can fetch, and the error messages."""
 
+import collections
 import ctypes
 import itertools
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from jaxlm_data.storage.streams import Column, Stream
 # one large block, once, raises the size that it keeps.
 np.empty(31 << 20, np.uint8)
 
+_RETRIES = 3  # a file may be touched again while it is being read
 _FAULTS = {
     t.UNREADABLE: "could not be read. Check its disk, its permissions and `ulimit -n`.",
     t.DAMAGED: "is damaged: stored data fails its checksum or does not decode. Restore the file.",
@@ -31,13 +33,13 @@ def gather(ops: Ints, columns: Sequence[NDArray[np.int32] | None]) -> None:
     """Carries out `ops` on the numbered, C-contiguous `columns`."""
     table = np.array([(0, 0) if c is None else (address_of(c), c.size) for c in columns], np.int64)
     pieces, reads, (fault, where, left) = fetch.run(ops, table)
-    refreshed = set()
+    tries: collections.Counter[int] = collections.Counter()
     while fault:
         array, file = _owner(reads[where, t.PART])
-        if file is None or where in refreshed:
+        if file is None or tries[where] > _RETRIES:
             raise DataError(f"{array.path} {_FAULTS[fault]}")
         file.refresh()  # raises if the file has changed; one that was only touched is read again
-        refreshed.add(where)
+        tries[where] += 1
         fault, where, more = fetch.deliver(pieces, reads, where)
         left += more
     if left:

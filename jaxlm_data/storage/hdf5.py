@@ -1,10 +1,13 @@
 """HDF5. h5py finds where the bytes lie, and reads them itself only in the unusual layouts."""
 
+import bisect
 import contextlib
+import functools
+import itertools
 import json
 import math
-import os
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,7 @@ from numpy.typing import NDArray
 
 from jaxlm_data.compiled import Ints
 from jaxlm_data.errors import DataError, NotACorpus, install_hint
-from jaxlm_data.storage import cerebras, native
+from jaxlm_data.storage import cerebras, native, virtual
 from jaxlm_data.storage import tables as t
 from jaxlm_data.storage.files import File, atomic, truncated
 from jaxlm_data.storage.shard import VERSION, Array, Probe, Shard, check_version, integer_dtype
@@ -23,7 +26,7 @@ from jaxlm_data.storage.shard import VERSION, Array, Probe, Shard, check_version
 SUFFIX = ".h5"
 MARK = "jaxlm_data"  # the file attribute, a JSON object, that says what our files hold
 ENDS = "document_ends"
-_DEEPEST = 8  # virtual datasets within virtual datasets
+_ONE_READER = threading.Lock()  # h5py runs one call at a time in any case
 _CODECS: dict[tuple[int, ...], int] = {(): t.RAW}
 if native.HAS_DEFLATE:
     _CODECS |= {(1,): t.GZIP, (2, 1): t.SHUFFLED_GZIP}
@@ -43,6 +46,8 @@ def opened(file: File) -> Iterator[h5py.File]:
 
             handle = h5py.File(Reader(file), "r")
         with handle:
+            if handle.mode != "r":  # our reads would miss what it has not flushed
+                raise DataError(f"{file.path} is open for writing in this process. Close it first.")
             yield handle
     except (OSError, KeyError, RuntimeError) as error:
         if "truncated file" in str(error):
@@ -115,7 +120,7 @@ def array_of(
 ) -> Array:
     """Checks a dataset, and says where its bytes are."""
     name, dataset = _dataset(file, handle, name)
-    dtype = dataset.dtype
+    dtype = dataset.dtype if dataset.size else np.dtype("u1")  # np.array([]) is of floats
     plain = dtype.kind in "iu" and dataset.id.get_type() == h5py.h5t.py_create(np.dtype(dtype.str))
     code = integer_dtype(file.path, np.dtype("u1") if probe.rows and dtype.kind == "b" else dtype)
     if not dataset.shape:
@@ -123,22 +128,24 @@ def array_of(
     array = Array(file.path, code, dataset.shape, t.LIBRARY, "hdf5", name).at(0)
     if not array.size:
         return array
-    settings, needs = dataset.id.get_create_plist(), []
+    settings, home = dataset.id.get_create_plist(), file
     if dataset.id.fileno != handle.id.fileno:  # an external link
-        needs, plain = [_source(file, dataset.file.filename, probe).path], False
+        home, plain = virtual.source_of(file, dataset.file.filename, probe), False
+        array.needs = [home.path]
     if settings.get_layout() == h5py.h5d.VIRTUAL:
-        needs += _check_virtual(file, dataset, probe, depth)
-    elif settings.get_external_count():
-        needs += [_source(file, path, probe).path for path, _, _ in dataset.external]
+        look = functools.partial(_virtual_source, file, probe, depth)
+        virtual.check(home, dataset, array, probe, look)
+    elif settings.get_external_count():  # HDF5 would look in the working directory
+        raise DataError(
+            f"{file.path} keeps {name!r} in raw files, such as {dataset.external[0][0]}. Open "
+            f"those with dtype={dtype.str!r}."
+        )
     elif settings.get_layout() == h5py.h5d.CHUNKED:
         _find_chunks(file, dataset, array, plain)
     elif not dataset.id.get_storage_size():
         raise _unwritten(file, name)
     elif plain and settings.get_layout() == h5py.h5d.CONTIGUOUS:
         array.at(dataset.id.get_offset()).codec = t.RAW
-    array.needs = sorted(set(needs))
-    if array.codec != t.LIBRARY and (array.blocks[:, 1] + array.blocks[:, 2]).max() > file.size:
-        raise truncated(file.path)
     return array
 
 
@@ -162,7 +169,9 @@ def _find_chunks(file: File, dataset: h5py.Dataset, array: Array, plain: bool) -
     table = table[np.argsort(table[:, 0])]
     if not plain or chunk[1:] != shape[1:] or filters not in _CODECS or table[:, 3].any():
         return
-    blocks = table[table[:, 0] < shape[0], :3] * [math.prod(shape[1:]), 1, 1]
+    if not np.array_equal(table[:, 0], np.arange(0, shape[0], chunk[0])):
+        return  # HDF5 misreports the places where only a later axis is unlimited
+    blocks = table[:, :3] * [math.prod(shape[1:]), 1, 1]
     if dataset.file.userblock_size and h5py.version.hdf5_version_tuple < (2,):
         return  # older versions of HDF5 differ on whether offsets count the user block
     if not filters:  # chunks that adjoin in the file are one block
@@ -187,64 +196,35 @@ def _load_plugins() -> None:
         import hdf5plugin  # noqa: F401
 
 
-def _source(file: File, name: str, probe: Probe) -> File:
-    """Finds a file that `file` takes its data from, in the places where HDF5 looks."""
-    if not file.system.local:
-        raise DataError(
-            f"{file.path} keeps its data in other files, so it must be on a local path."
-        )
-    folder = os.path.dirname(file.path)
-    relative = os.path.basename(name) if os.path.isabs(name) else name
-    for path in (os.path.join(folder, name), os.path.join(folder, relative), relative):
-        if source := probe.beside(file, os.path.abspath(path)):
-            return source
-    raise DataError(f"{file.path} takes its data from {name}, which is missing. Restore that file.")
-
-
-def _check_virtual(file: File, dataset: h5py.Dataset, probe: Probe, depth: int) -> list[str]:
-    """Returns the files behind a virtual dataset, which must leave nothing to read as zeros."""
-    if depth > _DEEPEST:
-        raise DataError(f"{file.path} nests virtual datasets over {_DEEPEST} deep. Flatten them.")
-    needs, covered = [], 0
-    for here, path, name, there in dataset.virtual_sources():
-        source = file if path == "." else _source(file, path, probe)
-        try:
-            with opened(source) as handle:
-                array = array_of(source, handle, name, probe, depth + 1)
-        except DataError as error:
-            if depth:
-                raise
-            raise DataError(
-                f"{file.path} is a virtual dataset with a bad source: {error}"
-            ) from error
-        count = here.get_select_npoints()
-        whole = there.get_select_type() == h5py.h5s.SEL_ALL
-        reach = () if whole or not count else there.get_select_bounds()[1]
-        if array.size < count or any(i >= n for i, n in zip(reach, array.shape, strict=False)):
-            raise DataError(f"{file.path} maps more of {source.path} than there is. Restore that.")
-        if not np.can_cast(array.dtype, dataset.dtype):
-            raise DataError(
-                f"{file.path} would clip the {np.dtype(array.dtype)} ids of {source.path} to "
-                f"{dataset.dtype}. Open the source files themselves."
-            )
-        needs += [source.path, *array.needs]
-        covered += count
-    if covered < dataset.size:
-        raise _unwritten(file, dataset.name)
-    return needs
+def _virtual_source(file: File, probe: Probe, depth: int, source: File, name: str) -> Array:
+    if depth >= virtual.DEEPEST:
+        raise DataError(f"{file.path} nests virtual datasets over {depth} deep. Flatten them.")
+    try:
+        with opened(source) as handle:
+            return array_of(source, handle, name, probe, depth + 1)
+    except DataError as error:
+        if depth:
+            raise
+        raise DataError(f"{file.path} is a virtual dataset with a bad source: {error}") from error
 
 
 def read(array: Array, spans: list[tuple[int, int]]) -> list[NDArray[Any]]:
     _load_plugins()
-    width, results = math.prod(array.shape[1:]), []
-    group = 16 if array.needs else len(spans)  # HDF5 keeps every source that it touches open
-    for first in range(0, len(spans), group):
-        with opened(array.files[array.path]) as handle:
+    width, cuts = math.prod(array.shape[1:]), array.hints.get("cuts", [])
+    runs = []  # (span, first row, last row), cut where a virtual dataset changes source
+    for i, (start, stop) in enumerate(spans):
+        first, last = start // width, -(-stop // width)
+        inner = cuts[bisect.bisect_right(cuts, first) : bisect.bisect_left(cuts, last)]
+        runs += [(i, a, b) for a, b in itertools.pairwise([first, *inner, last])]
+    # HDF5 keeps each source that it has touched open until no thread has the file open.
+    group = virtual.MOST_OPEN // array.hints["at_once"] if cuts else len(runs)
+    parts: list[list[NDArray[Any]]] = [[] for _ in spans]
+    for at in range(0, len(runs), group):
+        with _ONE_READER, opened(array.files[array.path]) as handle:
             dataset = handle[array.name]
-            for start, stop in spans[first : first + group]:
-                rows = dataset[start // width : -(-stop // width)]
-                results.append(rows.reshape(-1)[start % width :][: stop - start])
-    return results
+            for i, first, last in runs[at : at + group]:
+                parts[i].append(dataset[first:last].reshape(-1))
+    return [np.concatenate(p)[a % width :][: b - a] for p, (a, b) in zip(parts, spans, strict=True)]
 
 
 def document_ends(shard: Shard, files: Mapping[str, File]) -> Iterator[Ints]:

@@ -54,6 +54,10 @@ def inspect(file: File, probe: Probe) -> Shard:
             f"{file.path} has {file.size} bytes, but {index.path} describes {expected}. "
             "One is truncated, or they are not a pair. Copy both again."
         )
+    table = start + 12 * sequences
+    edges = (index.read(table + 8 * i, 8) for i in (0, bounds - 1))
+    if bounds and [int.from_bytes(edge, "little") for edge in edges] != [0, sequences]:
+        raise DataError(f"{index.path} is damaged: its documents must cover its sequences.")
     tokens = Array(file.path, _TYPES[code], (file.size // width,)).at(0)
     facts = {"index": index.path, "start": start, "sequences": sequences, "bounds": bounds}
     documents = bounds - 1 if bounds else sequences

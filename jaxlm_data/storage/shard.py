@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from jaxlm_data.compiled import Ints
 from jaxlm_data.errors import DataError
 from jaxlm_data.storage import tables as t
-from jaxlm_data.storage.files import File
+from jaxlm_data.storage.files import File, truncated
 
 VERSION = 1  # of the shards that we write
 
@@ -55,6 +55,20 @@ class Array:
         """Says that the array is one block, from `offset` on."""
         self.blocks = np.array([[0, offset, self.size * np.dtype(self.dtype).itemsize]], np.int64)
         return self
+
+    def check_blocks(self, file_size: int) -> None:
+        """Compiled code trusts the blocks, so they must cover the array and lie in the file."""
+        if self.codec == t.LIBRARY or not self.size:
+            return
+        first, offset, size = self.blocks.T
+        counts = np.diff(first, append=self.size)
+        fits = counts * np.dtype(self.dtype).itemsize <= size if self.codec == t.RAW else size > 0
+        if self.codec in (t.GZIP, t.SHUFFLED_GZIP):
+            fits &= counts <= self.unit
+        if first[0] or not (fits & (counts >= 0) & (offset >= 0)).all():
+            raise DataError(f"{self.path} or its index is damaged: they disagree. Restore both.")
+        if (size > file_size - offset).any():
+            raise truncated(self.path)
 
     def read(self, spans: list[tuple[int, int]]) -> list[NDArray[Any]]:
         """Reads through the format's library, which would give zeros for a file that has gone."""

@@ -25,7 +25,10 @@ Options = Mapping[str, Any] | None
 
 
 def inspect(file: File, probe: Probe) -> Shard:
-    return module_of(discover.format_of(file, probe)).inspect(file, probe)
+    shard = module_of(discover.format_of(file, probe)).inspect(file, probe)
+    for array in shard.arrays.values():
+        array.check_blocks((probe.seen.get(array.path) or file).size)
+    return shard
 
 
 class Store:

@@ -1,6 +1,7 @@
 import os
 import struct
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -49,6 +50,7 @@ def test_megatron_offsets_past_four_gigabytes(tmp_path):
         lambda d: os.truncate(d / "a.idx", 60),
         lambda d: os.truncate(d / "a.idx", 5),
         lambda d: flip(d / "a.idx", 54),
+        lambda d: flip(d / "a.idx", 70),
         lambda d: (d / "a.bin").unlink(),
         lambda d: (d / "a.idx").unlink(),
         lambda d: megatron(d / "a", SENTENCES, "f4", 7),
@@ -160,3 +162,13 @@ def test_one_kind_of_flat_file_never_hides_another(tmp_path):
         jd.Corpus(tmp_path, dtype="i8")
     megatron(tmp_path / "c", SENTENCES)  # Megatron keeps .npy caches beside its files
     assert len(jd.Corpus(tmp_path)) == 6
+
+
+@pytest.mark.parametrize("name", ["chunk_bounds", "record_ends"])
+@pytest.mark.parametrize(("at", "value"), [(3, 0), (3, 2**40), (-1, 45), (0, -9)])
+def test_a_damaged_index_of_ours(tmp_path, name, at, value):
+    jd.write(jd.Corpus.from_documents([range(10)] * 5), tmp_path)
+    with h5py.File(next(tmp_path.glob("*.index")), "r+") as index:
+        index[name][at] = value
+    with pytest.raises(jd.DataError, match="shard-00000.*(damaged|truncated)"):
+        jd.Corpus(tmp_path)

@@ -60,7 +60,7 @@ def test_every_integer_type_to_its_limits(tmp_path, dtype, options):
 def test_files_are_found_and_sorted_as_paths(tmp_path):
     for value, name in enumerate(["a/x_10.h5", "a/x_2.hdf5", "a-b/0.h5"]):
         h5(tmp_path / name, [value])
-    h5(tmp_path / "a/empty.h5", np.empty(0, "u2"))
+    h5(tmp_path / "a/empty.h5", np.array([]))
     for stray in (".hidden.h5", "._x_2.hdf5", "notes.txt", "x.h5.tmp", "stats.npy"):
         (tmp_path / "a" / stray).write_text("stray")
     folders = [tmp_path / "a-b", tmp_path / "a"]
@@ -71,11 +71,11 @@ def test_files_are_found_and_sorted_as_paths(tmp_path):
     assert jd.Corpus(h5(tmp_path / "only.h5", [7], "group/ids"))[:].tolist() == [7]
 
 
-def virtual(folder, size=20):
+def virtual(folder, size=20, count=2, step=10):
     layout = h5py.VirtualLayout((size,), "i8")
-    for i in range(2):
+    for i in range(count):
         h5(folder / f"parts/{i}.h5", np.arange(10) + 10 * i)
-        layout[10 * i : 10 * i + 10] = h5py.VirtualSource(f"parts/{i}.h5", "data", (10,))
+        layout[step * i : step * i + 10] = h5py.VirtualSource(f"parts/{i}.h5", "data", (10,))
     with h5py.File(folder / "all.h5", "w") as file:
         file.create_virtual_dataset("data", layout)
     return folder / "all.h5"
@@ -92,8 +92,18 @@ def test_virtual_datasets_never_read_as_zeros(tmp_path):
     h5(tmp_path / "parts/1.h5", [1, 2])
     with pytest.raises(jd.DataError, match="all.h5 maps more"):
         jd.Corpus(tmp_path)
-    with pytest.raises(jd.DataError, match="all.h5.*never written"):
-        jd.Corpus(virtual(tmp_path, 25))
+    for options in ({"size": 25}, {"step": 5}):
+        with pytest.raises(jd.DataError, match="all.h5.*never written"):
+            jd.Corpus(virtual(tmp_path, **options))
+    assert jd.Corpus(virtual(tmp_path, 15, step=5))[-1] == 19
+
+
+def test_a_link_to_a_virtual_dataset_finds_its_sources(tmp_path):
+    target = virtual(tmp_path / "real")
+    (tmp_path / "soft.h5").symlink_to(target)
+    with h5py.File(tmp_path / "hard.h5", "w") as file:
+        file["data"] = h5py.ExternalLink("real/all.h5", "data")
+    assert jd.Corpus(tmp_path)[:].tolist() == list(range(20)) * 2
 
 
 def test_an_external_link_reads_the_other_file(tmp_path):
@@ -126,6 +136,7 @@ def two_datasets(path):
         (lambda p: h5(p, np.ones((2, 3), int)), "rank 1"),
         (lambda p: h5(p, 3), "rank 0"),
         (lambda p: h5(p, [1.0]), "float64"),
+        (lambda p: h5(p, TOKENS, external=[(f"{p}.raw", 0, 10**6)]), "raw files"),
         (unfinished, "never written"),
         (lambda p: unfinished(p, chunks=(10,)), "never written"),
         (
@@ -171,17 +182,20 @@ def test_a_file_that_changes_mid_run(tmp_path, options):
         rows.take(range(200))
     path.unlink()
     path.write_bytes(original)
-    assert (rows.take(range(200))["tokens"] == expected).all()
+    with pytest.warns(UserWarning, match="a.h5 was touched"):
+        assert (rows.take(range(200))["tokens"] == expected).all()
 
 
 def test_more_shards_than_descriptors(tmp_path):
     shards(tmp_path, np.arange(30_000), 300)
+    virtual(tmp_path / "v", 3000, 300)
     script = """if True:
         import resource, sys, numpy as np, jaxlm_data as jd
-        resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         rows = jd.Windows(jd.Corpus(sys.argv[1]), 10, targets=False).shuffle(0)
-        print((np.sort(rows.take(range(3000))["tokens"].ravel()) == np.arange(30_000)).all())"""
-    assert python("-c", script, tmp_path) == "True\n"
+        print((np.sort(rows.take(range(3000))["tokens"].ravel()) == np.arange(30_000)).all())
+        print((jd.Corpus(sys.argv[1] + "/v")[:] == np.arange(3000)).all())"""
+    assert python("-c", script, tmp_path) == "True\nTrue\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs posix_fadvise")
@@ -203,3 +217,20 @@ def test_reopening_uses_the_cache_until_a_file_changes(tmp_path, monkeypatch):
     h5(data / "0002.h5", [5])
     assert jd.Corpus(data, cache=tmp_path / "cache")[-2:].tolist() == [TOKENS[3333], 5]
     assert len(os.listdir(data)) == 3
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_rows_whose_later_axis_is_unlimited(tmp_path, compression):
+    rows = TOKENS.reshape(-1, 10)
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        options = {"maxshape": (500, None), "chunks": (8, 10), "compression": compression}
+        file.create_dataset("data", data=rows, **options)
+    assert (jd.Samples(tmp_path).take(range(500))["tokens"] == rows).all()
+
+
+def test_a_file_that_is_still_being_written(tmp_path):
+    with (
+        h5py.File(h5(tmp_path / "a.h5", TOKENS), "r+"),
+        pytest.raises(jd.DataError, match="Close it"),
+    ):
+        jd.Corpus(tmp_path)
