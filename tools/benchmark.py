@@ -6,6 +6,7 @@ Run it on an idle machine, with TMPDIR on a real disk with 8 GB free.
 """
 
 import argparse
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent))  # for the tests' peers and web server
 
-from benchmarks import planning, reading, scale, writing
+from benchmarks import planning, reading, scale, writing  # noqa: F401  (they list their cases)
 from benchmarks.common import CASES, RESULTS
 
 
@@ -32,8 +33,15 @@ def chart(path):
     figure.savefig(path, dpi=130)
 
 
+def run(name, chart_path):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["JAXLM_DATA_CACHE"] = f"{scratch}/cache"
+        CASES[name](Path(scratch))
+    if chart_path and RESULTS:
+        chart(chart_path)
+
+
 def main():
-    assert planning and reading and scale and writing  # importing them lists their cases
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of: {', '.join(CASES)}")
     parser.add_argument("--chart", help="draws the warm case into this file")
@@ -41,12 +49,13 @@ def main():
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"there is no case {unknown.pop()!r}")
     print("| Case | jaxlm_data | Peer | Result | Target |\n|---|---|---|---|---|")
-    for name in args.cases or CASES:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.environ["JAXLM_DATA_CACHE"] = f"{scratch}/cache"
-            CASES[name](Path(scratch))
-    if args.chart:
-        chart(args.chart)
+    sys.stdout.flush()
+    for name in args.cases or CASES:  # each in a process of its own, so that none slows another
+        process = multiprocessing.get_context("spawn").Process(target=run, args=(name, args.chart))
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(f"The case {name} failed.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Warm reads of each format."""
 
 import itertools
+import time
 
 import grain
 import h5py
@@ -19,6 +20,7 @@ from benchmarks.common import (
     tokens,
     with_documents,
 )
+from jaxlm_data.storage import fetch, locate
 from tests.helpers import megatron, parsed
 
 TOKENS, BATCH = 1 << 27, 256 * 2048
@@ -165,3 +167,26 @@ def array_record(scratch):
         ratio(
             f"ArrayRecord windows{', zstd' * compress}", mine, "grain with protobuf", peer, target
         )
+
+
+@case
+def profile(scratch):
+    """Times each stage of one batch from uint16 files, on one thread."""
+    values = tokens(TOKENS)
+    folder, copy = hdf5(scratch / "data", values), BATCH / rate(plain_copy(values), BATCH) * 1e6
+    for size, length in [(256, 2048), (4096, 128)]:
+        rows, times = shuffled(folder, length).repeat(), []
+        for step in range(1000):
+            marks = [time.perf_counter()]
+            ops = rows._dry_plan(np.arange(size) + step * size, np.zeros(size, int)).all_ops()
+            marks.append(time.perf_counter())
+            batch = [np.empty(BATCH, np.int32) for _ in range(3)]
+            pieces = locate.pieces_of(ops, np.array([(a.ctypes.data, a.size) for a in batch]))
+            marks.append(time.perf_counter())
+            reads = locate.reads_of(pieces := locate.in_file_order(pieces))
+            marks.append(time.perf_counter())
+            fetch.deliver(pieces, reads, 0)
+            times.append(np.diff([*marks, time.perf_counter()]) * 1e6)
+        stages = "plan {:.0f}, mask and locate {:.0f}, sort {:.0f}, fetch and widen {:.0f} µs"
+        mine = stages.format(*np.median(times[500:], 0))
+        line(f"Profile, {size} x {length}", mine, f"plain copy: {copy:.0f} µs", "", "")
