@@ -1,5 +1,6 @@
 """Warm reads of each format."""
 
+import io
 import itertools
 import time
 
@@ -101,7 +102,10 @@ def formats(scratch):
         (scratch / name).mkdir()
     for i, part in enumerate(np.split(values, 16)):
         megatron(scratch / f"megatron/{i:02}", [[doc] for doc in part.reshape(-1, 4096)])
-        np.save(scratch / f"flat/{i:02}.npy", part)
+        np.save(
+            saved := io.BytesIO(), part
+        )  # in one write, as the others: it shapes the page cache
+        (scratch / f"flat/{i:02}.npy").write_bytes(saved.getvalue())
     measures = [ours(shuffled(scratch / name)) for name in ("hdf5", "megatron", "flat")]
     mine, pairs, flat, copy = medians(*measures, lambda: rate(plain_copy(values), BATCH))
     ratio("Warm, uint16 files", mine, "plain copy", copy, 0.6)
@@ -173,7 +177,7 @@ def array_record(scratch):
 def profile(scratch):
     """Times each stage of one batch from uint16 files, on one thread."""
     values = tokens(TOKENS)
-    folder, copy = hdf5(scratch / "data", values), BATCH / rate(plain_copy(values), BATCH) * 1e6
+    folder = hdf5(scratch / "data", values)
     for size, length in [(256, 2048), (4096, 128)]:
         rows, times = shuffled(folder, length).repeat(), []
         for step in range(1000):
@@ -187,6 +191,7 @@ def profile(scratch):
             marks.append(time.perf_counter())
             fetch.deliver(pieces, reads, 0)
             times.append(np.diff([*marks, time.perf_counter()]) * 1e6)
+        copy = BATCH / rate(plain_copy(values), BATCH) * 1e6
         stages = "plan {:.0f}, mask and locate {:.0f}, sort {:.0f}, fetch and widen {:.0f} µs"
         mine = stages.format(*np.median(times[500:], 0))
         line(f"Profile, {size} x {length}", mine, f"plain copy: {copy:.0f} µs", "", "")
