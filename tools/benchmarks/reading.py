@@ -102,9 +102,7 @@ def formats(scratch):
         (scratch / name).mkdir()
     for i, part in enumerate(np.split(values, 16)):
         megatron(scratch / f"megatron/{i:02}", [[doc] for doc in part.reshape(-1, 4096)])
-        np.save(
-            saved := io.BytesIO(), part
-        )  # in one write, as the others: it shapes the page cache
+        np.save(saved := io.BytesIO(), part)  # one write, as for the others
         (scratch / f"flat/{i:02}.npy").write_bytes(saved.getvalue())
     measures = [ours(shuffled(scratch / name)) for name in ("hdf5", "megatron", "flat")]
     mine, pairs, flat, copy = medians(*measures, lambda: rate(plain_copy(values), BATCH))
