@@ -35,8 +35,16 @@ class Batches(Schedule, grain.MapDataset):
         length: int | Mapping[int, int] | None = None,
     ) -> None:
         grain.MapDataset.__init__(self)
-        shaping: dict[str, Any] = {"microbatches": microbatches, "length": length}
-        Schedule.__init__(self, rows, size, steps=steps, remainder=remainder, skip=skip, **shaping)
+        Schedule.__init__(
+            self,
+            rows,
+            size,
+            steps=steps,
+            remainder=remainder,
+            skip=skip,
+            microbatches=microbatches,
+            length=length,
+        )
 
     def __getitem__(self, step: Any) -> Any:
         if isinstance(step, slice):

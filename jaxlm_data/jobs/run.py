@@ -41,9 +41,8 @@ class Execution:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        if (integer("workers", self.workers, 1) > 1) + bool(self.scheduler) + bool(
-            self.executor
-        ) > 1:
+        chosen = [integer("workers", self.workers, 1) > 1, self.scheduler, self.executor]
+        if sum(map(bool, chosen)) > 1:
             raise ValueError("Give only one of workers, scheduler and executor.")
         self.mine(0)
 

@@ -115,8 +115,9 @@ class File(t.Keeper):
     _held = _mapped = 0
     _budget = threading.RLock()
 
-    def __init__(self, system: System, path: str, stamp: Stamp, sample: int | None = None) -> None:
-        self.system, self.path, self.sample = system, path, sample
+    def __init__(self, system: System, path: str, stamp: Stamp) -> None:
+        self.system, self.path = system, path
+        self.sample: int | None = None  # `take_sample` as it was; the store sets it
         self.size, self.version = stamp
 
     def read(self, offset: int, size: int) -> bytes:
@@ -149,9 +150,9 @@ class File(t.Keeper):
         now = self.system.stamp(self.path)
         if now is None or now[0] != self.size:
             raise self.changed(now)
-        if now[1] != self.version and self.take_sample() != self.sample:
-            raise self.changed(now)
         if now[1] != self.version:
+            if self.take_sample() != self.sample:
+                raise self.changed(now)
             warnings.warn(
                 f"{self.path} was touched or written to after it was opened. Its size and a small "
                 "sample are unchanged, so it is read on. If it was edited, start again.",

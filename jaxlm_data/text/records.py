@@ -31,7 +31,8 @@ class Reader:
 
     def cut(self, piece: Piece, size: int) -> list[Piece]:
         """Cuts a file into pieces of about `size` bytes, where its format allows."""
-        if self.mead or piece.size <= size or (piece.format, self.documents) == ("text", "file"):
+        unit = self.documents if piece.format == "text" else None
+        if self.mead or piece.size <= size or unit == "file":
             return [piece]
         if piece.format == "parquet":
             count = self._parquet_file(piece).num_row_groups
@@ -39,10 +40,7 @@ class Reader:
             with array_record.opened(piece.path) as reader:
                 count = reader.num_records()
         else:
-            blank = piece.format == "conll" or (piece.format, self.documents) == (
-                "text",
-                "paragraph",
-            )
+            blank = piece.format == "conll" or unit == "paragraph"
             return inputs.cut_text(piece, size, self.encoding, blank)
         step = max(1, count * size // piece.size)
         spans = [(start, min(start + step, count)) for start in range(0, count, step)]
