@@ -1,39 +1,40 @@
 """YAML to plain data, safely, with the line of every key.
 
 Scalars are read as their writer meant them: `1e-5` and `100_000` are numbers, `010` is ten, and
-`no` is a word (a source may be Norwegian).
+`no` is a word (a source may be Norwegian). PyYAML's own rules are YAML 1.1's, which say otherwise,
+so it only parses. ruamel.yaml has 1.2's, but refuses `{path:[a, b]}`, and lets duplicate keys pass
+beside a `<<`.
 """
 
 import os
 import re
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from jaxlm_data.text.inputs import whole_text
 
-_LARGEST, _MOST_VALUES, _DEEPEST = 1 << 20, 200_000, 32  # bytes; values, with aliases; levels
+_MAX_BYTES, _MAX_DEPTH = 1 << 20, 32
+_MAX_VALUES = 200_000  # with aliases expanded
+_UNQUOTED = "unquoted"
+_TAGS = {_UNQUOTED, "tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"}
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
-_WHOLE = re.compile(r"[-+]?\d(_?\d){0,30}")
+_INT = re.compile(r"[-+]?\d(_?\d){0,30}")
 _FLOAT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?")
 
 Place = tuple[str, ...]
+Value: TypeAlias = "str | int | float | list[Value] | dict[str, Value] | None"
 
 
 class Document:
+    """A YAML file's `data`, and the line of each key in it."""
+
     def __init__(self, path: str) -> None:
         self.path, self._values = path, 0
         self.lines: dict[Place, int] = {}
-        if os.path.isfile(path) and os.path.getsize(path) > _LARGEST:
-            raise ValueError(f"{path} is over {_LARGEST} bytes. Use globs for long lists of files.")
-        try:
-            root = yaml.compose(whole_text(path), _Loader)
-        except yaml.YAMLError as error:
-            mark = getattr(error, "problem_mark", None)
-            problem = getattr(error, "problem", None) or " ".join(str(error).split())
-            line = f":{mark.line + 1}" if mark else ""
-            raise ValueError(f"{path}{line}: this is not valid YAML: {problem}.") from None
-        self.data = None if root is None else self._plain(root, ())
+        root = _compose(path)
+        self.data = None if root is None else self._value(root, ())
 
     def where(self, place: Place) -> str:
         """Returns "run.yaml:7: sources.web", by the nearest key that is in the file."""
@@ -41,94 +42,89 @@ class Document:
         line = next(filter(None, known), 1)
         return f"{self.path}:{line}: {'.'.join(place)}" if place else f"{self.path}"
 
-    def _plain(self, node: yaml.Node, place: Place) -> Any:
+    def _value(self, node: Node, place: Place) -> Value:
         self._values += 1
-        if self._values > _MOST_VALUES or len(place) > _DEEPEST:
+        if self._values > _MAX_VALUES or len(place) > _MAX_DEPTH:
             raise ValueError(
-                f"{self.path} has over {_MOST_VALUES} values or {_DEEPEST} levels once its aliases "
-                "are expanded. Remove the aliases that nest."
+                f"{self.path} has over {_MAX_VALUES} values or {_MAX_DEPTH} levels once its "
+                "aliases are expanded. Remove the aliases that nest."
             )
-        if node.tag not in (
-            _Loader.PLAIN,
-            *(f"tag:yaml.org,2002:{n}" for n in ("str", "seq", "map")),
-        ):
+        if node.tag not in _TAGS:
             raise ValueError(f"{self.where(place)}: tags such as {node.tag} are not allowed.")
-        if isinstance(node, yaml.ScalarNode):
-            return _scalar(node.value) if node.tag == _Loader.PLAIN else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [self._plain(item, (*place, str(i))) for i, item in enumerate(node.value)]
-        return self._mapping(node, place, 0)
+        if isinstance(node, ScalarNode):
+            return scalar(node.value) if node.tag == _UNQUOTED else node.value
+        if isinstance(node, SequenceNode):
+            return [self._value(item, (*place, str(i))) for i, item in enumerate(node.value)]
+        return self._mapping(node, place, merges=0)
 
-    def _mapping(self, node: yaml.Node, place: Place, merges: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
+    def _mapping(self, node: Node, place: Place, merges: int) -> dict[str, Value]:
         self._values += 1
-        if (
-            not isinstance(node, yaml.MappingNode)
-            or merges > _DEEPEST
-            or self._values > _MOST_VALUES
-        ):
+        if not isinstance(node, MappingNode) or merges > _MAX_DEPTH or self._values > _MAX_VALUES:
             raise ValueError(f"{self.where(place)}: << needs mappings, with few nested aliases.")
+        own: dict[str, Value] = {}
+        merged: dict[str, Value] = {}
         for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode):
+            if not isinstance(key, ScalarNode):
                 raise ValueError(f"{self.where(place)}: a key must be a word or a number.")
             if key.value == "<<":
-                for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                for other in value.value if isinstance(value, SequenceNode) else [value]:
                     merged = self._mapping(other, place, merges + 1) | merged
                 continue
-            self.lines[(*place, key.value)] = key.start_mark.line + 1
+            inner = (*place, key.value)
+            self.lines[inner] = key.start_mark.line + 1
             if key.value in own:
-                raise ValueError(f"{self.where((*place, key.value))}: duplicate key. Keep one.")
-            own[key.value] = self._plain(value, (*place, key.value))
+                raise ValueError(f"{self.where(inner)}: duplicate key. Keep one.")
+            own[key.value] = self._value(value, inner)
         return merged | own
 
 
 class _Loader(yaml.BaseLoader):
     """Builds only a tree of nodes, of bounded depth, and marks the unquoted scalars."""
 
-    PLAIN = "plain"
     _depth = 0
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0]:
-            return self.PLAIN
+    def resolve(self, kind: type[Node], value: str | None, implicit: tuple[bool, bool]) -> str:
+        if kind is ScalarNode and implicit[0]:
+            return _UNQUOTED
         return super().resolve(kind, value, implicit)
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
+    def compose_node(self, parent: Node | None, index: Any) -> Node:
         self._depth += 1
-        if self._depth > _DEEPEST:
-            raise yaml.YAMLError(f"it nests over {_DEEPEST} levels deep")
+        if self._depth > _MAX_DEPTH:
+            raise yaml.YAMLError(f"it nests over {_MAX_DEPTH} levels deep")
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
 
-class Whole(int):
+def _compose(path: str) -> Node | None:
+    if os.path.isfile(path) and os.path.getsize(path) > _MAX_BYTES:
+        raise ValueError(f"{path} is over {_MAX_BYTES} bytes. Use globs for long lists of files.")
+    try:
+        return yaml.compose(whole_text(path), _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f"{path}:{error.problem_mark.line + 1}" if error.problem_mark else path
+        problem = error.problem
+    except yaml.YAMLError as error:
+        where, problem = path, " ".join(str(error).split())
+    raise ValueError(f"{where}: this is not valid YAML: {problem}.")
+
+
+class SpelledInt(int):
     """An integer that remembers its spelling, in case it is a name such as `00`."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
 
 
-def _scalar(text: str) -> Any:
-    if _WHOLE.fullmatch(text):
-        return Whole(text)
+def scalar(text: str) -> str | int | float | None:
+    """Reads unquoted text."""
+    if _INT.fullmatch(text):
+        return SpelledInt(text)
     if _FLOAT.fullmatch(text):
         return float(text.replace("_", ""))
     return _WORDS.get(text.lower(), text)
-
-
-def whole_number(value: Any) -> Any:
-    """Lets `1e5` stand for an integer."""
-    is_whole = isinstance(value, Whole) or (isinstance(value, float) and value.is_integer())
-    return int(value) if is_whole else value
-
-
-def by_step(value: Any) -> Any:
-    """Reads a mapping's keys as steps, where `1000` and `1_000` are the same."""
-    if not isinstance(value, dict):
-        return value
-    steps = {whole_number(_scalar(key)): item for key, item in value.items()}
-    if len(steps) < len(value):
-        raise ValueError("duplicate key: one step is given twice")
-    return steps

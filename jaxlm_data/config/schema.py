@@ -1,35 +1,54 @@
 """The keys of a config file. A key that is left out takes the default of the Python argument."""
 
 import difflib
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import BeforeValidator, Field
+from pydantic_core import ErrorDetails
 
-from jaxlm_data.config.document import Document, Whole, by_step, whole_number
+from jaxlm_data.config.document import Document, Place, SpelledInt, scalar
 
 _YES_NO = {"yes": True, "on": True, "no": False, "off": False}
 
 
-def _flag(value: Any) -> Any:
+def _flag(value: object) -> object:
     return _YES_NO.get(value.lower(), value) if isinstance(value, str) else value
 
 
-def _word(value: Any) -> Any:
-    return value.text if isinstance(value, Whole) else value
+def _word(value: object) -> object:
+    return value.spelling if isinstance(value, SpelledInt) else value
 
 
-def _schedule(value: Any) -> Any:
-    return by_step(value) if isinstance(value, dict) else {0: value}
+def _whole_number(value: object) -> object:
+    """Lets `1e5` stand for an integer."""
+    if isinstance(value, SpelledInt) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    return value
 
 
-def _size(value: Any) -> Any:
-    if value not in (None, "epoch") and type(whole_number(value)) is not int:
+def _by_step(value: object) -> object:
+    """Reads a mapping's keys as steps, where `1000` and `1_000` are the same."""
+    if not isinstance(value, dict):
+        return value
+    steps = {_whole_number(scalar(key)): item for key, item in value.items()}
+    if len(steps) < len(value):
+        raise ValueError("duplicate key: one step is given twice")
+    return steps
+
+
+def _schedule(value: object) -> object:
+    return _by_step(value) if isinstance(value, dict) else {0: value}
+
+
+def _size(value: object) -> object:
+    if value not in (None, "epoch") and type(_whole_number(value)) is not int:
         raise ValueError("it must be a count or 'epoch'")
-    return whole_number(value)
+    return _whole_number(value)
 
 
-Int = Annotated[int, BeforeValidator(whole_number)]
+Int = Annotated[int, BeforeValidator(_whole_number)]
 Count = Annotated[Int, Field(ge=0)]
 Positive = Annotated[Int, Field(ge=1)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -37,7 +56,7 @@ Flag = Annotated[bool, BeforeValidator(_flag)]
 Word = Annotated[str, BeforeValidator(_word)]
 Paths = Annotated[list[Word], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 Schedule = Annotated[dict[Count, Positive], BeforeValidator(_schedule)]
-Stages = Annotated[dict[Count, dict[str, Weight]], BeforeValidator(by_step)]
+Stages = Annotated[dict[Count, dict[str, Weight]], BeforeValidator(_by_step)]
 
 
 class Section(pydantic.BaseModel):
@@ -45,7 +64,8 @@ class Section(pydantic.BaseModel):
 
     def given(self, *names: str) -> dict[str, Any]:
         """Returns those of the keys that the file sets."""
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        values = dict(self)
+        return {name: values[name] for name in names if values[name] is not None}
 
 
 class Split(Section):
@@ -155,7 +175,7 @@ def validated(document: Document) -> Run:
         raise ValueError(_message(document, faults[0])) from None
 
 
-def _message(document: Document, fault: Any) -> str:
+def _message(document: Document, fault: ErrorDetails) -> str:
     place = tuple(str(part) for part in fault["loc"] if part != "[key]")
     where = document.where(place)
     if fault["type"] == "extra_forbidden":
@@ -167,14 +187,19 @@ def _message(document: Document, fault: Any) -> str:
     return f"{where}: {rule}, but is {fault['input']!r:.60}."
 
 
-def nearest(word: str, choices: Any) -> str:
+def nearest(word: str, choices: Iterable[str]) -> str:
     return difflib.get_close_matches(word.lower(), list(choices), 1, 0)[0]
 
 
-def _keys_at(place: tuple[str, ...]) -> list[str]:
-    named = {"sources": Source, "evals": Evaluation}
-    inner = {"split": Split, "masked": Masking, "map": Mapped, "target": Files}
-    section: Any = Run
+def _keys_at(place: Place) -> list[str]:
+    named: dict[str, type[Section]] = {"sources": Source, "evals": Evaluation}
+    inner: dict[str, type[Section]] = {
+        "split": Split,
+        "masked": Masking,
+        "map": Mapped,
+        "target": Files,
+    }
+    section: type[Section] = Run
     parts = iter(place)
     for part in parts:
         section = named.get(part) or inner[part]

@@ -5,6 +5,7 @@ import pytest
 
 import jaxlm_data as jd
 from jaxlm_data.config import schema
+from jaxlm_data.config.document import Document
 from tests.helpers import assert_same, h5
 
 RUN = """\
@@ -133,12 +134,32 @@ MERGES = "a0: &a0 {}\n" + "".join(
         ("seed: 5", "seed: &loop [*loop]", "aliases"),
         ("seed: 5", "seed: " + "[" * 5000, "levels"),
         (RUN, "", "mapping"),
+        ("seed: 5", "seed: !!int 5", r":4: seed: tags"),
+        ("overlap: 4", "<<: {seed: 1}, overlap: 4, overlap: 2", r":12: .*overlap: duplicate"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_errors_give_their_place(load, old, new, message):
     with pytest.raises(ValueError, match=f"run.yaml.*{message}"):
         load(RUN.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("text", "data"),
+    [
+        ("[010, 1e5, .5e3, 1_000, tRUE, ~]", [10, 1e5, 500, 1000, True, None]),
+        ("[2024-01-01, 1:30, 0x10, no, '1']", ["2024-01-01", "1:30", "0x10", "no", "1"]),
+        ("{true: a, 00: b}", {"true": "a", "00": "b"}),
+        (
+            "{path:[a, b], split:{part: 0}, seed:}",
+            {"path": ["a", "b"], "split": {"part": 0}, "seed": None},
+        ),
+        ("{<<: {a: 1}, <<: {a: 2, b: 2, c: 2}, c: 3}", {"a": 1, "b": 2, "c": 3}),
+    ],
+)
+def test_yaml_as_people_write_it(tmp_path, text, data):
+    (tmp_path / "run.yaml").write_text(text)
+    assert Document(str(tmp_path / "run.yaml")).data == data
 
 
 def test_a_path_of_digits_keeps_its_spelling(load, tmp_path):
