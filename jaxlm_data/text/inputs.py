@@ -8,29 +8,36 @@ import gzip
 import io
 import os
 import re
+import sys
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import zstandard
+from typing import IO, TYPE_CHECKING
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.storage import manifest
 from jaxlm_data.storage.discover import Paths, check_sets, normalised, path_order
 from jaxlm_data.storage.files import readable
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
 LONGEST = 1 << 26  # characters in a line or a document
-FORMATS = ("text", "jsonl", "parquet", "array_record", "conll")
 _SUFFIXES = {
+    "text": r"txt|text|tsv",
     "jsonl": r"jsonl?|ndjson",
     "parquet": r"parquet",
     "array_record": r"array_?record(-\d+-of-\d+)?",
     "conll": r"conll|iob2?|bio|iobes",
-    "text": r"txt|text|tsv",
 }
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_MARKS = {
+FORMATS = tuple(_SUFFIXES)
+_WIDE = ("utf-16", "utf-32")
+_BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -38,12 +45,13 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 
-# Undecodable bytes become a lone surrogate, so that the line that holds them can be named.
-codecs.register_error("jaxlm_data.mark", lambda error: ("\udcff", error.end))
-
 
 class BadRecord(ValueError):
     """One record is unusable. Readers yield these, so that they can go on."""
+
+
+Record = str | dict[str, object]
+Records = Iterator[tuple[int, Record | BadRecord]]  # each with its line or record number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +69,8 @@ class Piece:
         if self.format in ("parquet", "array_record"):
             return f"{self.path}, record {number}"
         if self.start:
-            number += sum(
-                1 for _ in lines(dataclasses.replace(self, start=0, stop=self.start), "utf-8")
-            )
+            before = dataclasses.replace(self, start=0, stop=self.start)
+            number += sum(1 for _ in lines(before, "utf-8"))
         return f"{self.path}:{number}"
 
 
@@ -124,17 +131,18 @@ def _in_folder(folder: str, format: str | None) -> list[str]:
 def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> list[Piece]:
     """Cuts plain UTF-8 into pieces of about `size` bytes, between records."""
     with readable(piece.path), open(piece.path, "rb") as file:
-        head, starts = file.read(4096), [0]
-        if head.startswith((_GZIP, _ZSTD)) or _encoding_of(piece.path, head, encoding) != "utf-8":
+        compressed = _decompressed(file) is not file
+        if compressed or _encoding_of(piece.path, file.read(4096), encoding) != "utf-8":
             return [piece]
+        starts = [0]
         while starts[-1] + size < piece.size:
             file.seek(starts[-1] + size)
-            whole = False  # the first line read is only the end of one
+            at_start = False  # the first line read is only the end of one
             while line := file.readline(1 << 20):
                 ended = line.endswith(b"\n")
-                if ended and (not at_blank_lines or (whole and not line.strip())):
+                if ended and (not at_blank_lines or (at_start and not line.strip())):
                     break
-                whole = ended
+                at_start = ended
             starts.append(file.tell())
     stops = [*starts[1:], piece.size]
     spans = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
@@ -156,64 +164,62 @@ def grouped(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
 
 def _encoding_of(path: str, head: bytes, encoding: str) -> str:
     """A byte-order mark settles the encoding."""
-    name = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+    name = next((name for mark, name in _BOMS.items() if head.startswith(mark)), None)
     name = name or codecs.lookup(encoding).name.removesuffix("-sig")
-    if name in ("utf-16", "utf-32") and not head.startswith(tuple(_MARKS)) and head:
+    if name in _WIDE and not head.startswith(tuple(_BOMS)) and head:
         raise DataError(f"{path} has no byte-order mark. Give --encoding {name}-le or {name}-be.")
-    if not name.startswith(("utf-16", "utf-32")) and head.count(0) > max(1, len(head) // 8):
+    if not name.startswith(_WIDE) and head.count(0) > max(1, len(head) // 8):
         raise DataError(
             f"{path} is full of NUL bytes: it is binary, or needs --encoding utf-16-le."
         )
     return name
 
 
-class _Chunks(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self.chunks, self.rest = filter(None, chunks), memoryview(b"")
+def _decompressed(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile | zstd.ZstdFile:
+    """Goes by the content, since a download often keeps a suffix that is no longer true."""
+    if file.peek().startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file)
+    if file.peek().startswith(b"\x28\xb5\x2f\xfd"):
+        return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
+    return file
+
+
+class _ByteRange(io.RawIOBase):
+    """The bytes of a file from `start` to `stop`, as a stream of their own."""
+
+    def __init__(self, file: io.BufferedReader, start: int, stop: int) -> None:
+        file.seek(start)
+        self._file, self._left = file, stop - start
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        rest = self.rest or memoryview(next(self.chunks, b""))
-        size = min(len(buffer), len(rest))
-        buffer[:size], self.rest = rest[:size], rest[size:]
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        size = self._file.readinto(memoryview(buffer)[: self._left])
+        self._left -= size
         return size
 
 
-def _unzstd(file: Any) -> Iterator[bytes]:
-    """zstandard's own reader takes a truncated file for a complete one."""
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    frame, data = decompressor.decompressobj(), b""
-    while data := data or file.read(1 << 12):
-        if frame.eof:
-            frame = decompressor.decompressobj()
-        yield frame.decompress(data)
-        data = frame.unused_data
-    if not frame.eof:
-        raise EOFError("the compressed data ends early")
-
-
 @contextlib.contextmanager
-def _opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+def _opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+    """What cannot be decoded becomes a lone surrogate, so that its line can be named."""
     try:
         with readable(piece.path), open(piece.path, "rb") as file:
-            head, stream = file.peek(4)[:4], file
-            if head.startswith(_GZIP):
-                stream = gzip.open(file)  # type: ignore[assignment]  # noqa: SIM115
-            elif head == _ZSTD:
-                stream = io.BufferedReader(_Chunks(_unzstd(file)), 1 << 16)
-            name = _encoding_of(piece.path, stream.peek(4096)[:4096], encoding)
+            stream = _decompressed(file)
+            encoding = _encoding_of(piece.path, stream.peek(4096)[:4096], encoding)
             if piece.stop is not None:
-                stop, starts = piece.stop, range(piece.start, piece.stop, 1 << 20)
-                chunks = (os.pread(file.fileno(), min(1 << 20, stop - at), at) for at in starts)
-                stream = io.BufferedReader(_Chunks(chunks), 1 << 16)
-            text = io.TextIOWrapper(stream, name, "jaxlm_data.mark", newline)
-            text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]
-            yield text
-    except (EOFError, zlib.error, zstandard.ZstdError) as error:
+                stream = io.BufferedReader(_ByteRange(file, piece.start, piece.stop))
+            errors = "surrogatepass" if encoding.startswith(_WIDE) else "surrogateescape"
+            with io.TextIOWrapper(stream, encoding, errors, newline) as text:
+                yield text
+    except (EOFError, zlib.error, zstd.ZstdError) as error:
         raise DataError(
             f"{piece.path} is truncated or damaged ({error}). Copy it again."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise DataError(
+            f"{piece.path} is not valid {encoding} ({error.reason}). Copy it again, or name its "
+            "encoding with --encoding."
         ) from error
 
 
@@ -248,22 +254,24 @@ def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
                 yield number, _undecodable(encoding)
 
 
-def whole(
+def contents(
     piece: Piece, encoding: str, limit: int, newline: str | None = None
 ) -> tuple[int, str | BadRecord]:
+    """Returns line number 1 and all the text, or else the line of a fault and the fault."""
     with _opened(piece, encoding, newline) as file:
         text = file.read(limit + 1).removeprefix("\ufeff")
     if len(text) > limit:
         return 1, too_long()
     if not is_unicode(text):
-        return text.count("\n", 0, text.find("\udcff")) + 1, _undecodable(encoding)
+        before = re.split(r"[\ud800-\udfff]", text, maxsplit=1)[0]
+        return before.count("\n") + 1, _undecodable(encoding)
     return 1, text
 
 
-def whole_text(path: Any, keep_newlines: bool = False) -> str:
+def whole_text(path: str | os.PathLike[str], keep_newlines: bool = False) -> str:
     """Reads a UTF-8 file of up to 2^30 characters, such as a vocabulary."""
     piece = Piece(os.fspath(path), "text", 0)
-    number, text = whole(piece, "utf-8", 1 << 30, "" if keep_newlines else None)
+    number, text = contents(piece, "utf-8", 1 << 30, "" if keep_newlines else None)
     if isinstance(text, BadRecord):
         raise DataError(f"{path}:{number}: this must be UTF-8 of under 2^30 characters. Resave it.")
     return text

@@ -55,7 +55,7 @@ class Reader:
 
     def _text(self, piece: Piece) -> Records:
         if self.documents == "file":
-            yield inputs.whole(piece, self.encoding, inputs.LONGEST)
+            yield inputs.contents(piece, self.encoding, inputs.LONGEST)
         elif self.documents == "paragraph":
             for number, run in self._runs(piece):
                 yield number, run if isinstance(run, BadRecord) else "\n".join(run)

@@ -74,6 +74,7 @@ def test_other_inputs_and_options(prepared, tmp_path):
     ("line", "cause"),
     [
         (b'{"text": "a"', "not valid JSON"),
+        (b'{"text": "a"} {"text": "b"}', "not valid JSON"),
         (b"[1]", "a list"),
         (b"[" * 100_000, "JSON"),
         (b'{"body": "a"}', "no field 'text'"),
@@ -82,7 +83,7 @@ def test_other_inputs_and_options(prepared, tmp_path):
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'{"text": "' + b"a" * 300_000 + b'"}', "at most"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_line_is_named_or_counted(prepared, monkeypatch, line, cause):
     monkeypatch.setattr("jaxlm_data.text.inputs.LONGEST", 200_000)
@@ -104,6 +105,30 @@ def test_a_bad_line_is_named_or_counted(prepared, monkeypatch, line, cause):
 def test_nothing_is_truncated_or_garbled_silently(prepared, content):
     with pytest.raises(jd.DataError, match="a.txt is (truncated|full of NUL)"):
         prepared("a.txt", content, skip_bad=True)
+
+
+def test_compression_is_told_from_the_content(prepared):
+    assert texts(prepared("a.txt.gz", "BZh is text")) == ["BZh is text"]
+    long = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=long).compressobj()
+    assert texts(prepared("a.txt.gz", stream.compress(LINES.encode()) + stream.flush())) == TEXTS
+
+
+def test_undecodable_text_is_an_error(prepared):
+    with pytest.raises(jd.DataError, match="a.txt:2: .*--encoding"):
+        prepared("a.txt", b"a\ncaf\xe9\nb\n", documents="file")
+    with pytest.raises(jd.DataError, match="a.txt:2: .*--encoding"):
+        prepared("a.txt", "a\n\ud800\nb".encode("utf-16", "surrogatepass"))
+    assert texts(prepared("a.txt", None, skip_bad=True)) == ["a", "b"]
+    with pytest.raises(jd.DataError, match="a.txt is not valid utf-16"):
+        prepared("a.txt", LINES.encode("utf-16")[:-1])
+
+
+def test_fields_that_are_not_read_may_hold_anything(prepared):
+    line = (
+        ' {"text": "a", "title": "\\ud800", "score": NaN, "deep": ' + "[" * 300 + "]" * 300 + "}\t"
+    )
+    assert texts(prepared("a.jsonl", line)) == ["a"]
 
 
 @pytest.mark.parametrize("documents", ["line", "paragraph"])
