@@ -10,22 +10,27 @@ import numpy as np
 from jaxlm_data.errors import DataError
 from jaxlm_data.storage.corpus import Corpus
 from jaxlm_data.storage.files import atomic
+from jaxlm_data.text.base import BaseTokenizer, Ids, Unencodable
 from jaxlm_data.text.inputs import whole_text
-from jaxlm_data.text.tokenizers import Base, Ids, Unencodable
 
 
-class Characters(Base):
+class Characters(BaseTokenizer):
     """A tokenizer in which a character's id is its place in `vocab`."""
 
     kind = name = "characters"
 
     def __init__(self, vocab: Iterable[str]) -> None:
         self.vocab = list(vocab)
-        odd = [item for item in self.vocab if not isinstance(item, str) or len(item) != 1]
-        if odd or not self.vocab or len(set(self.vocab)) < len(self.vocab):
-            fault = f"has {odd[0]!r}" if odd else "repeats one" if self.vocab else "is empty"
-            raise ValueError(f"A vocabulary must list distinct single characters, but it {fault}.")
-        self.vocab_size, self.word = len(self.vocab), "{} " if " " in self.vocab else "{}"
+        rule = "A vocabulary must list distinct single characters"
+        if not self.vocab:
+            raise ValueError(f"{rule}, but it is empty.")
+        for item in self.vocab:
+            if not isinstance(item, str) or len(item) != 1:
+                raise ValueError(f"{rule}, but it has {item!r}.")
+        if len(set(self.vocab)) < len(self.vocab):
+            raise ValueError(f"{rule}, but it repeats one.")
+        self.vocab_size = len(self.vocab)
+        self.word_format = "{} " if " " in self.vocab else "{}"
         points = [ord(character) for character in self.vocab]
         self._ids = np.full(max(points) + 2, -1, np.int32)
         self._ids[points] = np.arange(len(points))

@@ -4,20 +4,23 @@ import contextlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.lazy import Lean, once
+from jaxlm_data.text.base import BaseTokenizer, Ids, RawIds
 from jaxlm_data.text.inputs import whole_text
-from jaxlm_data.text.tokenizers import Base, Ids
+
+if TYPE_CHECKING:
+    import tokenizers
 
 _USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"}
 
 
-class HuggingFace(Base, Lean):
+class HuggingFace(BaseTokenizer, Lean):
     """Never truncates, pads or adds tokens, and leaves a special token's name in a text as text."""
 
     kind = "huggingface"
@@ -25,7 +28,7 @@ class HuggingFace(Base, Lean):
 
     def __init__(self, definition: str, name: str, eos: str | None = None) -> None:
         self.definition, self.name = definition, name
-        library = self._library()
+        library = _library()
         try:
             parts = json.loads(definition)
             self.vocab_size = max(self._inner.get_vocab().values()) + 1
@@ -38,11 +41,11 @@ class HuggingFace(Base, Lean):
         usual = _USUAL_EOS & {token["content"] for token in parts.get("added_tokens") or ()}
         eos = eos or (usual.pop() if len(usual) == 1 else None)
         self.eos_id = self.token_id(eos) if eos else None
-        self.word = " {}" if "ByteLevel" in json.dumps(parts.get("pre_tokenizer")) else "{}"
+        self.word_format = " {}" if "ByteLevel" in json.dumps(parts.get("pre_tokenizer")) else "{}"
 
     @classmethod
     def load(cls, name: str) -> "HuggingFace":
-        cls._library()
+        _library()
         eos = None
         definition = whole_text(name if os.path.isfile(name) else _file(name, "tokenizer.json"))
         with contextlib.suppress(ValueError, AttributeError):
@@ -58,24 +61,12 @@ class HuggingFace(Base, Lean):
     def files(self) -> dict[str, bytes]:
         return {"tokenizer.json": self.definition.encode()}
 
-    @staticmethod
-    def _library() -> Any:
-        return optional("tokenizers", "tokenizers", "A Hugging Face tokenizer")
-
-    def _build(self, definition: str) -> Any:
-        inner = self._library().Tokenizer.from_str(definition)
-        if hasattr(inner, "compile"):  # 1.x, whose options are given with each call
-            return inner.compile()
-        inner.no_truncation()
-        inner.no_padding()
-        return inner
+    @once
+    def _inner(self) -> "tokenizers.Tokenizer":
+        return _build(self.definition)
 
     @once
-    def _inner(self) -> Any:
-        return self._build(self.definition)
-
-    @once
-    def _for_text(self) -> Any:
+    def _for_text(self) -> "tokenizers.Tokenizer":
         """The tokenizer with its special tokens renamed, so that no text spells one.
 
         The library's own option for this is not enough: a Unigram or WordLevel model finds them
@@ -89,20 +80,20 @@ class HuggingFace(Base, Lean):
             model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
         elif model.get("type") == "WordLevel":
             model["vocab"] = {hidden.get(piece, piece): i for piece, i in model["vocab"].items()}
-        elif hasattr(self._inner, "no_padding"):
+        elif _is_version_0(self._inner):
             hidden = {}
         else:
             return self._inner
         for token in added:
             token["content"] = hidden.get(token["content"], token["content"])
-        inner = self._build(json.dumps(parts))
-        if hasattr(inner, "no_padding"):
+        inner = _build(json.dumps(parts))
+        if _is_version_0(inner):
             inner.encode_special_tokens = True
         return inner
 
-    def _encode(self, texts: Sequence[str], names_are_text: bool) -> list[NDArray[Any]]:
+    def _encode(self, texts: Sequence[str], names_are_text: bool) -> list[RawIds]:
         inner = self._for_text if names_are_text else self._inner
-        if hasattr(inner, "no_padding"):  # 0.2x
+        if _is_version_0(inner):
             batch = inner.encode_batch_fast(texts, add_special_tokens=False)
             return [np.array(encoding.ids, np.int32) for encoding in batch]
         batch = inner.encode_batch(
@@ -112,16 +103,16 @@ class HuggingFace(Base, Lean):
             padding=None,
             truncation=None,
         )
-        return [np.from_dlpack(encoding.ids_dlpack) for encoding in batch]
+        return [cast(RawIds, np.from_dlpack(encoding.ids_dlpack)) for encoding in batch]
 
-    def encode_many(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        return self._encode(texts, True)
+    def encode_many(self, texts: Sequence[str]) -> list[RawIds]:
+        return self._encode(texts, names_are_text=True)
 
     def encode(self, text: str) -> Ids:
-        return self._encode([text], True)[0].astype(np.int32)
+        return self.encode_many([text])[0].astype(np.int32)
 
-    def encode_template(self, text: str) -> NDArray[Any]:
-        return self._encode([text], False)[0]
+    def encode_template(self, text: str) -> RawIds:
+        return self._encode([text], names_are_text=False)[0]
 
     def token_id(self, token: str) -> int | None:
         known = self._inner.token_to_id(token)
@@ -134,6 +125,23 @@ class HuggingFace(Base, Lean):
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [(i >= 0 and self._inner.id_to_token(int(i))) or f"<{i}>" for i in ids]
+
+
+def _library() -> ModuleType:
+    return optional("tokenizers", "tokenizers", "A Hugging Face tokenizer")
+
+
+def _build(definition: str) -> "tokenizers.Tokenizer":
+    inner = _library().Tokenizer.from_str(definition)
+    if hasattr(inner, "compile"):  # 1.x, whose options are given with each call
+        return inner.compile()
+    inner.no_truncation()
+    inner.no_padding()
+    return inner
+
+
+def _is_version_0(built: "tokenizers.Tokenizer") -> bool:
+    return hasattr(built, "no_padding")
 
 
 def _file(home: str, name: str) -> str:

@@ -4,19 +4,22 @@ import io
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.lazy import Lean, once
-from jaxlm_data.text.tokenizers import Base, Ids
+from jaxlm_data.text.base import BaseTokenizer, Ids
+
+if TYPE_CHECKING:
+    from subword_nmt.apply_bpe import BPE
 
 RESERVED = ("<PAD>", "<GO>", "<EOS>", "<UNK>")
 _UNKNOWN, _MOST_REMEMBERED = 3, 1 << 19
 
 
-class Subwords(Base, Lean):
+class Subwords(BaseTokenizer, Lean):
     """Ids are the reserved tokens, the extra tokens that the vocabulary lacks, then its lines."""
 
     kind = "subword"
@@ -33,17 +36,7 @@ class Subwords(Base, Lean):
         self._ids = {token: i for i, token in enumerate(self.tokens)}
         self._text_ids = {token: self._ids[token] for token in listed}
         self.vocab_size, self.eos_id = len(self.tokens), self._ids["<EOS>"]
-        lines = codes.split("\n")
-        header = lines[0] if lines[0].startswith("#version:") else None
-        merges = [(n, line.split()) for n, line in enumerate(lines, 1) if line.strip()][
-            bool(header) :
-        ]
-        for number, fields in merges or [(1, [])]:
-            if len(fields) not in (2, 3):
-                raise DataError(f"{name}:{number}: a merge is 'left right' or 'left right count'.")
-        if header is None:  # fastBPE has counts, and ends words as version 0.2 does
-            header = f"#version: 0.{len(merges[0][1]) - 1}"
-        self._codes = "\n".join([header, *(" ".join(fields[:2]) for _, fields in merges)])
+        self._codes = _as_subword_nmt(codes, name)
         self._bpe  # noqa: B018  (report a missing extra now)
 
     @classmethod
@@ -54,7 +47,7 @@ class Subwords(Base, Lean):
         return {"subwords.json": json.dumps(self.sources).encode()}
 
     @once
-    def _bpe(self) -> Any:
+    def _bpe(self) -> "BPE":
         library = optional("subword_nmt.apply_bpe", "subword", "A file of BPE codes")
         return library.BPE(io.StringIO(self._codes), vocab=set(self._text_ids))
 
@@ -77,3 +70,18 @@ class Subwords(Base, Lean):
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.pieces(ids)).replace("@@ ", "")
+
+
+def _as_subword_nmt(codes: str, name: str) -> str:
+    """Checks a file of merges, and gives it a version line and no counts."""
+    lines = codes.split("\n")
+    merges = [(number, line.split()) for number, line in enumerate(lines, 1) if line.strip()]
+    header = None
+    if lines[0].startswith("#version:"):
+        header, merges = lines[0], merges[1:]
+    for number, fields in merges or [(1, [])]:
+        if len(fields) not in (2, 3):
+            raise DataError(f"{name}:{number}: a merge is 'left right' or 'left right count'.")
+    if header is None:  # fastBPE has counts, and ends words as version 0.2 does
+        header = "#version: 0.2" if len(merges[0][1]) == 3 else "#version: 0.1"
+    return "\n".join([header, *(" ".join(fields[:2]) for _, fields in merges)])

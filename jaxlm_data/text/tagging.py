@@ -2,15 +2,15 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.text import inputs
-from jaxlm_data.text.inputs import BadRecord, Piece
+from jaxlm_data.text.inputs import BadRecord, Piece, Record, Records
 from jaxlm_data.text.subword import RESERVED
 
 Span = tuple[int, int, str]
+_Lines = list[tuple[int, str]]  # each with its number
 
 
 def label_ids(kinds: Iterable[str]) -> dict[str, int]:
@@ -19,7 +19,7 @@ def label_ids(kinds: Iterable[str]) -> dict[str, int]:
     return {name: i for i, name in enumerate(names)}
 
 
-def checked_spans(spans: Any, words: int) -> list[Span]:
+def checked_spans(spans: object, words: int) -> list[Span]:
     """Reads [start, end, label] lists or dicts, in words, with the end exclusive."""
     if not isinstance(spans, list):
         raise BadRecord(f"spans must be a list, but is {spans!r:.60}.")
@@ -48,10 +48,10 @@ def word_labels(spans: Sequence[Span], words: int, ids: Mapping[str, int]) -> li
     return labels
 
 
-def from_conll(first: int, lines: Sequence[str]) -> Iterator[tuple[int, Any]]:
+def from_conll(first: int, lines: Sequence[str]) -> Records:
     """Reads one sentence: a word first and a tag last on each line, in IOB1, IOB2 or IOBES."""
     words: list[str] = []
-    spans: list[list[Any]] = []
+    spans: list[Span] = []
     open_kind = None
     for number, line in enumerate(lines, first):
         fields = line.strip().split("\t") if "\t" in line.strip() else line.split()
@@ -59,19 +59,17 @@ def from_conll(first: int, lines: Sequence[str]) -> Iterator[tuple[int, Any]]:
             continue
         part, _, kind = fields[-1].strip().partition("-")
         if len(fields) < 2 or not ((part, kind) == ("O", "") or (part in tuple("BIESLU") and kind)):
-            yield (
-                number,
-                BadRecord(f"a line needs a word, and a tag such as B-PER or O: {line!r:.60}."),
-            )
+            rule = "a line needs a word, and a tag such as B-PER or O"
+            yield number, BadRecord(f"{rule}: {line!r:.60}.")
             return
         if part in "IEL" and kind == open_kind:
-            spans[-1][1] += 1
+            spans[-1] = (spans[-1][0], len(words) + 1, kind)
         elif part != "O":
-            spans.append([len(words), len(words) + 1, kind])
+            spans.append((len(words), len(words) + 1, kind))
         open_kind = kind if part in "BI" else None
         words.append(fields[0])
     if words:
-        yield first, {"words": words, "spans": spans}
+        yield first, {"words": words, "spans": [list(span) for span in spans]}
 
 
 class Mead:
@@ -90,7 +88,7 @@ class Mead:
         """Returns the other files that these documents depend on."""
         return [*self.vocabularies, *filter(os.path.exists, map(self._notes, pieces))]
 
-    def read(self, piece: Piece, encoding: str) -> Iterator[tuple[int, Any]]:
+    def read(self, piece: Piece, encoding: str) -> Records:
         notes = Piece(self._notes(piece), "text", 0)
         annotated = {key: rows for key, _, rows in _sections(notes, encoding)}
         for key, number, rows in _sections(piece, encoding):
@@ -102,7 +100,7 @@ class Mead:
         for key in annotated:
             yield 1, BadRecord(f"{notes.path} annotates document {key!r}, which is not here.")
 
-    def _document(self, piece: Piece, sentences: Any, notes: Piece, marks: Any) -> dict[str, Any]:
+    def _document(self, piece: Piece, sentences: _Lines, notes: Piece, marks: _Lines) -> Record:
         words: list[str] = []
         starts = []
         for number, line in sentences:
@@ -144,9 +142,9 @@ def _integers(piece: Piece, number: int, line: str) -> list[int]:
     return [int(field) for field in line.split()]
 
 
-def _sections(piece: Piece, encoding: str) -> list[tuple[str, int, list[tuple[int, str]]]]:
+def _sections(piece: Piece, encoding: str) -> list[tuple[str, int, _Lines]]:
     """Returns each document's key, first line and other lines. A line `ID … key` opens one."""
-    sections: list[tuple[str, int, list[tuple[int, str]]]] = []
+    sections: list[tuple[str, int, _Lines]] = []
     for number, line in inputs.lines(piece, encoding):
         if isinstance(line, BadRecord):
             raise DataError(f"{piece.place(number)}: {line}")

@@ -8,95 +8,39 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from jaxlm_data import cache
 from jaxlm_data.errors import DataError
 from jaxlm_data.storage.corpus import as_int32
 from jaxlm_data.storage.discover import Systems
 from jaxlm_data.storage.files import File
+from jaxlm_data.text.base import BaseTokenizer, Ids, Unencodable
+from jaxlm_data.text.characters import Characters
+from jaxlm_data.text.hugging_face import HuggingFace
+from jaxlm_data.text.inputs import whole_text
+from jaxlm_data.text.subword import Subwords
 
-Ids = NDArray[np.int32]
+Base = BaseTokenizer  # as `jobs.export` and `review.show` name it
 CODE_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
 class Tokenizer(Protocol):
     """What a tokenizer of your own needs. It may also have `vocab_size` and `eos_id`."""
 
-    def encode(self, text: str) -> Any:
+    def encode(self, text: str) -> ArrayLike:
         """Returns the ids of `text`, with nothing added."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
 
-class Unencodable(DataError):
-    """Raised for text number `index` of a batch, so that the caller can name its place."""
-
-    index = 0
+TokenizerLike = str | os.PathLike[str] | Tokenizer | BaseTokenizer
 
 
-class Base:
-    """The rest of what `prepare` and `show` use, in terms of `encode` and `decode`."""
-
-    kind = name = ""
-    vocab_size: int | None = None
-    eos_id: int | None = None
-    threads = 1  # batches that may be encoded at once
-    word = "{}"  # how a word is written when words are encoded one by one
-
-    def encode(self, text: str) -> Ids:
-        raise NotImplementedError
-
-    def decode(self, ids: Sequence[int]) -> str:
-        raise NotImplementedError
-
-    def encode_many(self, texts: Sequence[str]) -> list[NDArray[Any]]:
-        encoded: list[NDArray[Any]] = []
-        try:
-            for text in texts:
-                encoded.append(self.encode(text))
-        except Unencodable as error:
-            error.index = len(encoded)
-            raise
-        return encoded
-
-    def encode_template(self, text: str) -> NDArray[Any]:
-        """Encodes trusted text, in which a special token's name is that token."""
-        return self.encode(text)
-
-    def token_id(self, token: str) -> int | None:
-        ids = self.encode_template(token)
-        return int(ids[0]) if len(ids) == 1 else None
-
-    def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Returns each id's own string."""
-        return [self.decode([i]) for i in ids]
-
-    def files(self) -> dict[str, bytes]:
-        """Returns the files to keep beside a corpus, from which `recorded` makes this again."""
-        return {}
-
-    def behaviour(self) -> Any:
-        """Returns a sign of what this does, where `files` cannot say."""
-        return None
-
-    def record(self) -> dict[str, Any]:
-        """Returns what a manifest says about this tokenizer."""
-        files = {name: data.decode() for name, data in self.files().items()}
-        return {
-            "kind": self.kind,
-            "name": self.name,
-            "digest": cache.digest([self.kind, files or self.name]),
-            "vocab_size": self.vocab_size,
-            "files": list(files),
-        }
-
-
-class Bytes(Base):
+class Bytes(BaseTokenizer):
     """UTF-8 bytes as ids 0-255, and 256 as EOS."""
 
     kind = name = "bytes"
-    vocab_size, eos_id, word = 257, 256, "{} "
+    vocab_size, eos_id, word_format = 257, 256, "{} "
 
     def encode(self, text: str) -> Ids:
         return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
@@ -107,12 +51,12 @@ class Bytes(Base):
         return b"".join(parts).decode(errors="backslashreplace")
 
 
-class Custom(Base):
+class Custom(BaseTokenizer):
     """A user's own tokenizer."""
 
     kind = "custom"
 
-    def __init__(self, inner: Any, name: str) -> None:
+    def __init__(self, inner: Tokenizer, name: str) -> None:
         if not all(callable(getattr(inner, method, None)) for method in ("encode", "decode")):
             raise ValueError(f"The tokenizer {name} must have encode(text) and decode(ids).")
         self.inner, self.name = inner, name
@@ -131,7 +75,7 @@ class Custom(Base):
     def decode(self, ids: Sequence[int]) -> str:
         return self.inner.decode([int(i) for i in ids])
 
-    def behaviour(self) -> Any:
+    def sample_ids(self) -> list[int] | None:
         try:
             return self.encode("The 12 quick brown foxes jump, over a lazy dog.").tolist()
         except Unencodable:
@@ -155,8 +99,11 @@ def import_named(name: str) -> Any:
 
 
 def load_tokenizer(
-    name: Any, *, vocab: Any = None, extra_tokens: Sequence[str] = ("[CLS]", "[MASK]")
-) -> Base:
+    name: TokenizerLike,
+    *,
+    vocab: str | os.PathLike[str] | None = None,
+    extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
+) -> BaseTokenizer:
     """Returns a tokenizer with `encode` and `decode`.
 
     Args:
@@ -165,30 +112,26 @@ def load_tokenizer(
         vocab: The vocabulary file that goes with subword-nmt or fastBPE codes.
         extra_tokens: For those, the tokens to number after the four reserved ones.
     """
-    from jaxlm_data.text import characters, hugging_face, inputs, subword
-
-    if isinstance(name, Base):
+    if isinstance(name, BaseTokenizer):
         return name
     if not isinstance(name, str | os.PathLike):
         return Custom(name, type(name).__name__)
     name = os.fspath(name)
     if vocab is not None:
-        return subword.Subwords(
-            inputs.whole_text(name), inputs.whole_text(vocab), extra_tokens, name
-        )
+        return Subwords(whole_text(name), whole_text(vocab), extra_tokens, name)
     if name == "bytes":
         return Bytes()
     if os.path.isfile(name):
-        text = inputs.whole_text(name)
+        text = whole_text(name)
         if text.lstrip().startswith("["):
-            return characters.Characters.load(name)
+            return Characters.load(name)
         if not text.lstrip().startswith("{"):
             raise DataError(f"{name} is not JSON. If it holds BPE codes, give its --vocab too.")
     elif CODE_NAME.fullmatch(name):
         found = import_named(name)
-        is_maker = isinstance(found, type) or (callable(found) and not hasattr(found, "encode"))
-        return Custom(found() if is_maker else found, name)
-    return hugging_face.HuggingFace.load(name)
+        is_factory = isinstance(found, type) or (callable(found) and not hasattr(found, "encode"))
+        return Custom(found() if is_factory else found, name)
+    return HuggingFace.load(name)
 
 
 def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, bytes]:
@@ -202,12 +145,9 @@ def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, byt
     return files
 
 
-def recorded(record: Mapping[str, Any], systems: Systems) -> Base | None:
+def recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | None:
     """Makes a corpus's tokenizer again. Code that a data file names is never imported."""
-    from jaxlm_data.text import characters, hugging_face, subword
-
-    kinds: list[Any] = [characters.Characters, hugging_face.HuggingFace, subword.Subwords]
-    for kind in kinds:
+    for kind in (Characters, HuggingFace, Subwords):
         if kind.kind == record["kind"]:
             return kind.from_files(recorded_files(record, systems))
     return Bytes() if record["kind"] == Bytes.kind else None
