@@ -2,7 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test benchmark
+CORE = $(wildcard jaxlm_data/core/*.[ch])
+SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
+BUILD_CORE = $(BIN)/python setup.py -q build_ext --build-temp build/objects --build-lib
+
+.PHONY: demo test sanitize benchmark
 
 demo: $(VENV)/examples-installed
 	$(BIN)/python examples/train.py
@@ -11,7 +15,17 @@ test: $(VENV)/all-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CORE)
+	CFLAGS='-Wall -Wextra -Werror' $(BUILD_CORE) build/strict
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+# Runs the core's tests under AddressSanitizer and UndefinedBehaviorSanitizer. It needs GCC on Linux.
+sanitize: $(VENV)/all-installed
+	CFLAGS='$(SANITIZERS) -g' LDFLAGS='$(SANITIZERS)' $(BUILD_CORE) build/sanitized
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc JAXLM_DATA_FUZZ_ROUNDS=30000 \
+	$(BIN)/python -m pytest -q --capture=sys -o pythonpath='build/sanitized .' \
+	    tests/core tests/order tests/corpus tests/rows tests/test_extending.py
 
 benchmark: $(VENV)/all-installed
 	$(BIN)/python tools/benchmark.py
@@ -20,12 +34,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q 'pip>=25.1'
 
-$(VENV)/examples-installed: pyproject.toml | $(BIN)/python
+$(VENV)/examples-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[examples]'
 	touch $@
 
 # The tests also run the older tokenizers, from a folder of its own.
-$(VENV)/all-installed: pyproject.toml | $(BIN)/python
+$(VENV)/all-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[all]' --group dev
 	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(VENV)/old-tokenizers 'tokenizers<0.24'
 	touch $@

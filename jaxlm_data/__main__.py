@@ -1,6 +1,6 @@
 import sys
 
-from jaxlm_data.cli import console
+from jaxlm_data.cli import main
 
 if __name__ == "__main__":
-    sys.exit(console())
+    sys.exit(main())

@@ -21,20 +21,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxlm_data.mapping import map_file
+from jaxlm_data import core
+from jaxlm_data.arrays import Array
 
 VERSION = 1
 _SMALL, _QUICK = 1 << 20, 0.2  # bytes and seconds under which an optional entry is not stored
 _TRUSTED = 1 << 28  # a larger file is checksummed only if it was modified after it was written
 
-Arrays = dict[str, NDArray[Any]]
-Pieces = Iterable[tuple[str, NDArray[Any]]]
+Arrays = dict[str, Array]
+Pieces = Iterable[tuple[str, Array]]
 Folder = str | os.PathLike[str] | None
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """Returns a short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -118,7 +118,7 @@ def lock(path: Path) -> Iterator[bool]:
 
 
 def _joined(pieces: Pieces) -> Arrays:
-    parts: dict[str, list[NDArray[Any]]] = {}
+    parts: dict[str, list[Array]] = {}
     for name, piece in pieces:
         parts.setdefault(name, []).append(piece.ravel())
     arrays = {name: np.concatenate(p) if len(p) > 1 else p[0] for name, p in parts.items()}
@@ -165,11 +165,11 @@ def _load(entry: Path, description: dict[str, Any]) -> Arrays | None:
                 stat = os.fstat(file.fileno())
                 if stat.st_size != facts["bytes"]:
                     return None
-                data = map_file(file.fileno(), stat.st_size)
+                data = core.Mapping(file.fileno(), stat.st_size) if stat.st_size else b""
             trusted = stat.st_size > _TRUSTED and stat.st_mtime_ns == facts["modified"]
-            if not trusted and zlib.crc32(data.data) != facts["crc32"]:
+            if not trusted and zlib.crc32(data) != facts["crc32"]:
                 return None
-            arrays[name] = data.view(facts["dtype"])
+            arrays[name] = np.frombuffer(data, facts["dtype"])
         return arrays
     except (OSError, ValueError, KeyError, TypeError):
         return None

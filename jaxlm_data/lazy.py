@@ -6,12 +6,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class once(functools.cached_property[T]):
-    """A cached property for which racing threads all get the first result.
-
-    Compiled loops hold addresses into these values, so no thread may be left with one that is
-    about to be freed.
-    """
+class cached_property(functools.cached_property[T]):
+    """Without Python 3.11's lock, under which one slow file would hold up all other objects."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -19,12 +15,12 @@ class once(functools.cached_property[T]):
         return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
-class Lean:
-    """Pickles without its `once` attributes."""
+class PicklesWithoutCache:
+    """Leaves its cached properties out of a pickle."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             name: value
             for name, value in vars(self).items()
-            if not isinstance(getattr(type(self), name, None), once)
+            if not isinstance(getattr(type(self), name, None), cached_property)
         }

@@ -1,7 +1,10 @@
 """What goes to a terminal: progress bars, and other people's text made harmless."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 # C0 and C1 controls, line separators, marks that reorder text, and lone surrogates.
 _ACTIVE = re.compile(
@@ -14,7 +17,7 @@ def inert(text: str) -> str:
     return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def progress(label: str, total: int, unit: str) -> Any:
+def progress(label: str, total: int, unit: str) -> "tqdm[NoReturn]":
     """Returns a bar that shows only on a terminal, and only if the work takes a while."""
     from tqdm import tqdm
 

@@ -12,9 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent.parent))  # for the tests' peers and web server
+sys.path.append(str(Path(__file__).parent.parent))  # for the tests' peers and web server
 
-from benchmarks import planning, reading, scale, writing  # noqa: F401  (they list their cases)
+from benchmarks import planning, reading, scale, starting, writing  # noqa: F401  (they list their cases)
 from benchmarks.common import CASES, RESULTS
 
 

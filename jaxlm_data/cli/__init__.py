@@ -1,26 +1,16 @@
 """The `jaxlm-data` command: parsing and printing, no logic."""
 
-import gc
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from jaxlm_data.cli.parser import make_parser
 from jaxlm_data.terminal import inert
 
 
-def _say(level: str, message: Any, *where: Any) -> None:
+def _say(level: str, message: object) -> None:
     print(f"jaxlm-data: {level}: {inert(str(message))}", file=sys.stderr)
-
-
-def console() -> int:
-    """Runs `main` as a process. Collecting numba's many objects would take a third of the time."""
-    gc.set_threshold(100_000)
-    status = main()
-    gc.freeze()
-    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -33,7 +33,7 @@ def prepare(inputs: list[str], out: str, tokenizer: Any, **options: Any) -> int:
 
 
 def convert(source: str, destination: str, to: str = "array_record", **options: Any) -> int:
-    from jaxlm_data.jobs.look import open_any
+    from jaxlm_data.inspect.files import open_any
 
     reading, code = _taken(options, *_CORPUS_OPTIONS), _taken(options, "allow_code")
     if not source.endswith((".yaml", ".yml")):
@@ -75,7 +75,7 @@ def plan(config: str, as_json: bool = False, plot: str | None = None, **options:
     loaded = jd.load_config(config, **_taken(options, "allow_code"))
     report = jd.plan(loaded, **options)
     if plot:
-        from jaxlm_data.review.plot import plot as draw
+        from jaxlm_data.inspect.plot import plot as draw
 
         draw(loaded, report, plot)
     print(json.dumps(report, indent=1) if as_json else _report_text(report, options.get("hosts")))

@@ -1,7 +1,7 @@
 """The commands' arguments. One that is not given is left out, so Python's default applies."""
 
 import argparse
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jaxlm_data import __version__
 from jaxlm_data.terminal import inert
@@ -33,7 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _prepare(command: Any) -> None:
+def _prepare(command: argparse.ArgumentParser) -> None:
     """Tokenize text into a corpus.
 
     prepare 'web/*.jsonl.gz' --out data/web --tokenizer openai-community/gpt2
@@ -82,7 +82,7 @@ def _prepare(command: Any) -> None:
     _job_options(command)
 
 
-def _convert(command: Any) -> None:
+def _convert(command: argparse.ArgumentParser) -> None:
     """Write a corpus, ready-made rows or a config's rows in another format.
 
     convert data/web data/web-records --eos-id 50256 --workers 8
@@ -99,7 +99,7 @@ def _convert(command: Any) -> None:
     _job_options(command)
 
 
-def _info(command: Any) -> None:
+def _info(command: argparse.ArgumentParser) -> None:
     """Say what some files hold.
 
     info data/web --json
@@ -109,7 +109,7 @@ def _info(command: Any) -> None:
     _corpus_options(command)
 
 
-def _verify(command: Any) -> None:
+def _verify(command: argparse.ArgumentParser) -> None:
     """Read everything, list every bad file, and exit with 1 if there is one.
 
     verify data/web --vocab-size 50257
@@ -119,7 +119,7 @@ def _verify(command: Any) -> None:
     _corpus_options(command)
 
 
-def _plan(command: Any) -> None:
+def _plan(command: argparse.ArgumentParser) -> None:
     """Report what a run will read. Exits with 1 if --hosts or --resume finds a fault.
 
     plan run.yaml --hosts 16 --resume state.json
@@ -133,7 +133,7 @@ def _plan(command: Any) -> None:
     _allow_code(command)
 
 
-def _show(command: Any) -> None:
+def _show(command: argparse.ArgumentParser) -> None:
     """Print the rows of a step, and where they come from.
 
     show run.yaml --step 48211 --row 3
@@ -147,11 +147,11 @@ def _show(command: Any) -> None:
     _allow_code(command)
 
 
-def _allow_code(command: Any) -> None:
+def _allow_code(command: argparse.ArgumentParser) -> None:
     command.add_argument("--allow-code", action="store_true", help="let a config import code")
 
 
-def _corpus_options(command: Any) -> None:
+def _corpus_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading a corpus").add_argument
     add("--dtype", metavar="D", help="the type of tokens in files without a header, such as uint16")
     add("--key", help="the HDF5 dataset or ArrayRecord feature")
@@ -160,7 +160,7 @@ def _corpus_options(command: Any) -> None:
     add("--cache", metavar="DIR", help="the cache (default: ~/.cache/jaxlm_data)")
 
 
-def _job_options(command: Any) -> None:
+def _job_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("writing").add_argument
     add("--shard-size", type=float, metavar="MB", help="about how large a shard is (default: 256)")
     add("--compress", action="store_true", help="zstd for ArrayRecord, gzip for HDF5")

@@ -1,11 +1,12 @@
 """The keys of a config file. A key that is left out takes the default of the Python argument."""
 
 import difflib
+import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import ErrorDetails
 
 from jaxlm_data.config.document import Document, Place, SpelledInt, scalar
@@ -57,6 +58,7 @@ Word = Annotated[str, BeforeValidator(_word)]
 Paths = Annotated[list[Word], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 Schedule = Annotated[dict[Count, Positive], BeforeValidator(_schedule)]
 Stages = Annotated[dict[Count, dict[str, Weight]], BeforeValidator(_by_step)]
+Options = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
 
 
 class Section(pydantic.BaseModel):
@@ -87,6 +89,11 @@ class Mapped(Section):
     seed: Count | None = None
 
 
+class Wrapper(Section):
+    kind: str
+    options: Options | None = None
+
+
 class Files(Section):
     path: Paths | None = None
     key: Word | None = None
@@ -108,7 +115,8 @@ class Blend(Section):
 
 class Source(Files, Blend):
     weight: Weight | None = None
-    rows: Literal["windows", "random_windows", "packed", "samples", "pairs"] | None = None
+    rows: str | None = None
+    options: Options | None = None
     subset: str | None = None
     split: Split | None = None
     tokenizer: str | None = None
@@ -138,6 +146,7 @@ class Source(Files, Blend):
     target_suffix: list[Int] | None = None
     masked: Masking | None = None
     map: Mapped | None = None
+    wrap: list[Wrapper] | None = None
     shuffle: Flag | None = None
     block: Positive | None = None
     window: Positive | None = None
@@ -162,6 +171,7 @@ class Run(Blend):
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
     microbatches: Positive | None = None
     piece_length: Schedule | None = None
+    imports: list[str] | None = None
     cache: Word | None = None
     tokenizer: str | None = None
     evals: dict[str, Evaluation] | None = None
@@ -192,7 +202,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def _keys_at(place: Place) -> list[str]:
-    named: dict[str, type[Section]] = {"sources": Source, "evals": Evaluation}
+    named: dict[str, type[Section]] = {"sources": Source, "evals": Evaluation, "wrap": Wrapper}
     inner: dict[str, type[Section]] = {
         "split": Split,
         "masked": Masking,

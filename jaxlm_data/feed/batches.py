@@ -1,17 +1,22 @@
 """`Batches`: the global batch of every step, as a grain dataset."""
 
+import copy
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import grain
 
-from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.checks import position_in
+from jaxlm_data.feed.schedule import Schedule, Trace
 from jaxlm_data.rows.base import ENDLESS, Rows
-from jaxlm_data.storage.corpus import position_in
 
 
-class Batches(Schedule, grain.MapDataset):
+class Batches(grain.MapDataset):
     """Element s is the whole batch of step s. Every step number counts delivered steps.
+
+    >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+    >>> train[1]["tokens"].tolist()
+    [[8, 9, 10, 11], [12, 13, 14, 15]]
 
     Args:
         rows: What to batch, in order.
@@ -34,9 +39,8 @@ class Batches(Schedule, grain.MapDataset):
         microbatches: int | None = None,
         length: int | Mapping[int, int] | None = None,
     ) -> None:
-        grain.MapDataset.__init__(self)
-        Schedule.__init__(
-            self,
+        super().__init__()
+        self.schedule = Schedule(
             rows,
             size,
             steps=steps,
@@ -45,19 +49,49 @@ class Batches(Schedule, grain.MapDataset):
             microbatches=microbatches,
             length=length,
         )
+        self.rows = self.schedule.rows
 
-    def __getitem__(self, step: Any) -> Any:
+    def __len__(self) -> int:
+        return len(self.schedule)
+
+    def __getitem__(self, step: int | slice) -> Any:
         if isinstance(step, slice):
             return self.slice(step)
-        return self._read(position_in(step, self._last, "steps"))
+        return self.schedule.read(position_in(step, self.schedule.stop, "steps"))
+
+    def position(self, step: int) -> int:
+        """Returns the number, in `rows`, of a step's first row."""
+        return self.schedule.position(step)
+
+    def shard(self, host: int, hosts: int) -> Self:
+        """Returns one host's contiguous rows of each batch, or of each microbatch."""
+        part = copy.copy(self)
+        part.schedule = self.schedule.shard(host, hosts)
+        return part
+
+    def delivered(self) -> Rows:
+        """Returns the whole rows that the steps deliver, in order."""
+        return self.schedule.delivered()
+
+    def state(self, step: int) -> dict[str, Any]:
+        """Returns the JSON state that resumes at `step`."""
+        return self.schedule.state(step)
+
+    def check(self, state: Mapping[str, Any]) -> int:
+        """Returns a state's step, or raises `ResumeError` if its past is not this run's."""
+        return self.schedule.check(state)
+
+    def trace(self, step: int, row: int) -> Trace:
+        """Returns where a row comes from. `row` counts through all microbatches."""
+        return self.schedule.trace(step, row)
 
     def __repr__(self) -> str:
-        steps = None if len(self) == ENDLESS else len(self)
-        shard = f".shard({self._host}, {self._hosts})" * (self._hosts > 1)
+        schedule, steps = self.schedule, None if len(self) == ENDLESS else len(self)
+        shard = f".shard({schedule.host}, {schedule.hosts})" if schedule.hosts > 1 else ""
         return (
-            f"Batches({self.rows!r}, size={self._steps.sizes}, steps={steps}, "
-            f"gaps={self._steps.gaps}, microbatches={self._micro}, length={self._lengths or None})"
-            f"{shard}"
+            f"Batches({self.rows!r}, size={schedule.steps.sizes}, steps={steps}, "
+            f"gaps={schedule.steps.gaps}, microbatches={schedule.microbatches}, "
+            f"length={schedule.lengths or None}){shard}"
         )
 
     def __str__(self) -> str:

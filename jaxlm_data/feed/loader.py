@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import grain
-from jax.sharding import Sharding
+from jax.sharding import PartitionSpec, Sharding
 
-from jaxlm_data.errors import integer
+from jaxlm_data.checks import integer
 from jaxlm_data.feed.batches import Batches
 from jaxlm_data.feed.placement import Placement
 
@@ -21,10 +21,15 @@ class Loader(grain.IterDataset):
 
     On several hosts, all must make their loaders in the same order: they compare their data here.
 
+    >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+    >>> [batch["tokens"][:, 0].tolist() for batch in jd.Loader(train)]
+    [[0, 4], [8, 12]]
+
     Args:
         batches: What to read.
         sharding: How the batch lies on the devices. Each process reads only its devices' rows,
-            and gets global `jax.Array`s. Without, batches are NumPy arrays.
+            and gets global `jax.Array`s. A bare `PartitionSpec` takes the mesh of `jax.set_mesh`.
+            Without a sharding, batches are NumPy arrays.
         start: The first step, unchecked.
         state: A state to resume from, checked against `batches`.
         prefetch: How many batches to read ahead. With 0, they are read as they are asked for.
@@ -34,7 +39,7 @@ class Loader(grain.IterDataset):
     def __init__(
         self,
         batches: Batches,
-        sharding: Sharding | None = None,
+        sharding: Sharding | PartitionSpec | None = None,
         *,
         start: int = 0,
         state: Mapping[str, Any] | None = None,
@@ -49,12 +54,12 @@ class Loader(grain.IterDataset):
         self.batches, self._prefetch = batches, integer("prefetch", prefetch)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4
         self._threads = min(cores, 4) if threads is None else integer("threads", threads, 1)
-        self._read: Callable[[int], Any] = batches._read
+        self._read: Callable[[int], Any] = batches.schedule.read
         if sharding is not None:
-            placement = Placement(batches, sharding)
+            placement = Placement(batches.schedule, sharding)
             placement.check_hosts_agree(state.get("step") if isinstance(state, Mapping) else start)
             self._read = placement.read
-        self._start = integer("start", start, 0, batches._last)
+        self._start = integer("start", start, 0, batches.schedule.stop)
         if state is not None:
             self._start = batches.check(state)
 
@@ -83,7 +88,7 @@ class LoaderIterator(grain.DatasetIterator):
     def __next__(self) -> Any:
         if self._done:
             raise ValueError("This iterator is closed. Make a new one with iter(loader).")
-        if self.step >= self._loader.batches._last:
+        if self.step >= self._loader.batches.schedule.stop:
             self._stop_threads()
             raise StopIteration
         began = time.perf_counter()
@@ -103,7 +108,11 @@ class LoaderIterator(grain.DatasetIterator):
     def start_prefetch(self) -> None:
         """Starts reading ahead. The first `next` does so too."""
         loader = self._loader
-        stop = self.step if self._done else min(self.step + loader._prefetch, loader.batches._last)
+        stop = (
+            self.step
+            if self._done
+            else min(self.step + loader._prefetch, loader.batches.schedule.stop)
+        )
         for step in range(self.step + len(self._ahead), stop):
             if self._pool is None:
                 self._pool = concurrent.futures.ThreadPoolExecutor(loader._threads, "jaxlm_data")

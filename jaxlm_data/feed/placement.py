@@ -3,13 +3,14 @@
 import hashlib
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxlm_data.compiled import Ints
+from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.schedule import Schedule
@@ -19,13 +20,15 @@ from jaxlm_data.order.steps import at_step
 class Placement:
     """Reads a process's share of each batch, and puts it on that process's devices."""
 
-    def __init__(self, schedule: Schedule, sharding: Sharding) -> None:
+    def __init__(self, schedule: Schedule, sharding: Sharding | PartitionSpec) -> None:
+        if isinstance(sharding, PartitionSpec):
+            sharding = NamedSharding(_current_mesh(), sharding)
         if not isinstance(sharding, NamedSharding | jax.sharding.SingleDeviceSharding):
             raise TypeError(
-                "sharding must be a NamedSharding or a SingleDeviceSharding, such as "
+                "sharding must be a PartitionSpec, NamedSharding or SingleDeviceSharding, such as "
                 f"NamedSharding(mesh, P('data')), but is {sharding!r}."
             )
-        if schedule._hosts > 1:
+        if schedule.hosts > 1:
             raise ValueError("A sharding picks each host's rows itself. Leave out .shard().")
         self.schedule, self.sharding = schedule, sharding
         self._check_divides()
@@ -35,22 +38,20 @@ class Placement:
         if not isinstance(self.sharding, NamedSharding):
             return
         schedule, mesh, spec = self.schedule, self.sharding.mesh, self.sharding.spec
-        names = [
-            axis if isinstance(axis, tuple) else () if axis is None else (axis,) for axis in spec
-        ]
-        ways = [math.prod(mesh.shape[name] for name in axis) for axis in names] + [1, 1]
-        cause, micro = f"{spec} on the mesh {dict(mesh.shape)}", schedule._micro
+        ways = [math.prod(mesh.shape[name] for name in jax.tree.leaves(axis)) for axis in spec]
+        ways += [1, 1]
+        cause, micro = f"{spec} on the mesh {dict(mesh.shape)}", schedule.microbatches
         if micro and micro % ways[0]:
             raise ValueError(
                 f"The first axis counts {micro} microbatches, which {cause} cannot divide. To "
                 "shard the rows of each, use P(None, 'data')."
             )
-        rows, *inner = ways[bool(micro) :]
-        schedule._check_sizes(rows * (micro or 1), cause)
-        for step in schedule._changes() if math.prod(inner) > 1 else ():
+        rows, *inner = ways[1:] if micro else ways
+        schedule.check_sizes(rows * (micro or 1), cause)
+        for step in schedule.shape_changes() if math.prod(inner) > 1 else ():
             for name, shape in schedule.rows.shapes.items():
                 for size, parts in zip(shape, inner, strict=False):
-                    if (length := size // at_step(schedule._pieces, step)) % parts:
+                    if (length := size // at_step(schedule.pieces, step)) % parts:
                         raise ValueError(
                             f"The length {length} of {name!r} does not divide into {parts} equal "
                             f"parts, as {cause} needs. Use a multiple of {parts}."
@@ -78,11 +79,11 @@ class Placement:
         return self._rows[leading]
 
     def read(self, step: int) -> dict[str, jax.Array]:
-        leading = self.schedule._shape(step)
+        leading = self.schedule.leading_shape(step)
         axes, numbers = self._local_rows(leading)
 
-        def to_devices(values: Any) -> jax.Array:
-            def part(index: Any) -> Any:
+        def to_devices(values: Array) -> jax.Array:
+            def part(index: Any) -> Array:
                 local = []
                 for held, size, wanted in zip(axes, leading, index, strict=False):
                     start, stop, _ = wanted.indices(size)
@@ -93,19 +94,19 @@ class Placement:
             shape = (*leading, *values.shape[len(leading) :])
             return jax.make_array_from_callback(shape, self._for_rank(len(shape)), part)
 
-        batch = self.schedule._read(step, numbers)
+        batch = self.schedule.read(step, numbers)
         return {name: to_devices(values) for name, values in batch.items()}
 
-    def check_hosts_agree(self, start: Any) -> None:
+    def check_hosts_agree(self, start: object) -> None:
         """Compares what all processes are about to read. They all raise, or none does."""
         devices: list[Any] = list(self.sharding.device_set)
         devices.sort(key=lambda d: (d.process_index, d.id))
         if len({device.process_index for device in devices}) == 1:
             return
         schedule = self.schedule
-        mine: dict[str, Any] = {"steps": len(schedule), "microbatches": schedule._micro}
+        mine: dict[str, Any] = {"steps": len(schedule), "microbatches": schedule.microbatches}
         try:
-            mine |= {"start": start, **schedule._describe(schedule._last)}
+            mine |= {"start": start, **schedule.describe(schedule.stop)}
         except DataError as error:
             mine["error"] = str(error)
         text = json.dumps(mine, sort_keys=True).encode()
@@ -120,7 +121,19 @@ class Placement:
         raise DataError(_disagreement({host: json.loads(texts[host]) for host in pair}))
 
 
-def _exchange(devices: Any, data: bytes, size: int, senders: Any = None) -> dict[int, bytes]:
+def _current_mesh() -> Mesh:
+    mesh = jax.sharding.get_mesh()
+    if mesh.empty:
+        raise ValueError(
+            "A bare PartitionSpec needs a mesh. Make the Loader under jax.set_mesh(mesh), or pass "
+            "NamedSharding(mesh, spec)."
+        )
+    return mesh
+
+
+def _exchange(
+    devices: list[Any], data: bytes, size: int, senders: Sequence[int] = ()
+) -> dict[int, bytes]:
     """Returns the bytes of each process, or of `senders`, to all of them."""
     mesh = Mesh(np.array(devices), ("all",))
     firsts = {device.process_index: i for i, device in reversed(list(enumerate(devices)))}

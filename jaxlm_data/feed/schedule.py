@@ -4,19 +4,22 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxlm_data.compiled import Ints
-from jaxlm_data.errors import integer, one_of
+from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data.checks import integer, one_of, position_in
+from jaxlm_data.corpus.column import Place
 from jaxlm_data.feed import state as states
 from jaxlm_data.order.steps import Steps, at_step, by_step
-from jaxlm_data.rows.base import ENDLESS, Rows, as_rows
-from jaxlm_data.rows.plan import TARGETS, TOKENS, Batch, Plan
-from jaxlm_data.rows.views import Subset
-from jaxlm_data.storage import tables as t
-from jaxlm_data.storage.corpus import position_in
+from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.foreign import as_rows
+from jaxlm_data.rows.lineage import check_limits, describe
+from jaxlm_data.rows.origins import Origin, origins
+from jaxlm_data.rows.reading import read
+from jaxlm_data.rows.span_rows import SpanRows
+from jaxlm_data.rows.subset import Subset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +28,27 @@ class Trace:
 
     source: str | None  # "web/de" for nested mixtures; None without a mixture
     epoch: int
-    spans: list[tuple[str, int, int]]  # (file, start, stop) in tokens, or in ready-made rows
+    spans: list[Place]  # (file, start, stop) in tokens, or in ready-made rows
     padding: bool = False  # the row only fills the last batch, with mask 0
 
 
+class Served(NamedTuple):
+    """One row of a batch, which may be a piece of a longer one."""
+
+    origin: Origin
+    slots: range
+    is_filler: bool
+
+
 class Schedule:
+    """The arguments, and the methods of the same names, are those of `Batches`.
+
+    Attributes:
+        available: How many of the rows no skip leaves out.
+        stop: The step after the last. An endless run ends at row 2^63.
+        pieces: Into how many pieces a row is cut, from each step on.
+    """
+
     def __init__(
         self,
         rows: Rows,
@@ -42,66 +61,66 @@ class Schedule:
         length: int | Mapping[int, int] | None = None,
     ) -> None:
         self.rows = as_rows("rows", rows)
-        self._steps = Steps(size, skip)
-        self._remainder = one_of("remainder", remainder, "pad", "drop")
-        self._micro = None if microbatches is None else integer("microbatches", microbatches, 1)
-        self._lengths = {} if length is None else by_step("length", length)
-        self._pieces = self._pieces_by_step()
-        self._host, self._hosts = 0, 1
+        self.steps = Steps(size, skip)
+        one_of("remainder", remainder, "pad", "drop")
+        self.microbatches = (
+            None if microbatches is None else integer("microbatches", microbatches, 1)
+        )
+        self.lengths = {} if length is None else by_step("length", length)
+        self.pieces = self._pieces_by_step()
+        self.host, self.hosts = 0, 1
         endless = len(self.rows) == ENDLESS
-        self._available = self._steps.delivered(len(self.rows))
-        most = self._steps.step_of(self._available)
-        most += not endless and remainder == "pad" and self._steps.place(most) < self._available
+        self.available = self.steps.delivered(len(self.rows))
+        most = self.steps.step_of(self.available)
+        if not endless and remainder == "pad" and self.steps.place(most) < self.available:
+            most += 1
         if not most:
             raise ValueError(
-                f"There is no batch: {self._available} rows are left for a size of "
-                f"{self._steps.size(0)}. Use more data, a smaller size, or remainder='pad'."
+                f"There is no batch: {self.available} rows are left for a size of "
+                f"{self.steps.size(0)}. Use more data, a smaller size, or remainder='pad'."
             )
         if steps is not None and integer("steps", steps) > most:
             raise ValueError(
                 f"steps={steps} is more than the {most} that {len(self.rows)} rows fill. "
                 "Use rows.repeat(), or fewer steps."
             )
-        self._count = int(steps) if steps is not None else ENDLESS if endless else most
-        self._last = most if steps is None else self._count  # an endless run ends at row 2^63
-        if self._steps.place(self._last) > self._available and "mask" not in self.rows.shapes:
+        self.stop = most if steps is None else int(steps)
+        self._count = ENDLESS if endless and steps is None else self.stop
+        if self.steps.place(self.stop) > self.available and "mask" not in self.rows.shapes:
             raise ValueError("A padded last batch needs a mask column. Pass remainder='drop'.")
-        self._check_sizes(self._micro or 1, f"microbatches={self._micro}")
-        self.rows._check(ENDLESS if self._count == ENDLESS else self._consumed(self._count))
+        self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
+        check_limits(self.rows, ENDLESS if self._count == ENDLESS else self._consumed(self._count))
 
     def _pieces_by_step(self) -> dict[int, int]:
-        """Into how many pieces a row is cut."""
-        if not self._lengths:
+        if not self.lengths:
             return {0: 1}
-        widths = {shape for shape in self.rows.shapes.values() if shape}
-        if (
-            len(widths) != 1
-            or len(whole := widths.pop()) != 1
-            or "encoder_tokens" in self.rows.shapes
-        ):
+        shapes = self.rows.shapes
+        widths = {shape for shape in shapes.values() if shape}
+        if len(widths) != 1 or len(whole := widths.pop()) != 1 or "encoder_tokens" in shapes:
             raise ValueError(
-                f"length= cuts rows with one sequence in them, but these have {self.rows.shapes}."
+                f"length= cuts rows with one sequence in them, but these have {shapes}."
             )
-        for length in self._lengths.values():
+        for length in self.lengths.values():
             if whole[0] % length:
                 raise ValueError(
                     f"Each length must divide the rows' {whole[0]}, but one is {length}."
                 )
-        return {step: whole[0] // length for step, length in self._lengths.items()}
+        return {step: whole[0] // length for step, length in self.lengths.items()}
 
-    def _changes(self) -> list[int]:
+    def shape_changes(self) -> list[int]:
         """The steps of this run at which the batch's shape may change."""
-        return sorted(s for s in {*self._steps.sizes, *self._pieces} if s < self._count or not s)
+        return sorted(s for s in {*self.steps.sizes, *self.pieces} if s < self._count or not s)
 
-    def _check_sizes(self, parts: int, cause: str) -> None:
+    def check_sizes(self, parts: int, cause: str) -> None:
         """Refuses a batch, at any step, whose rows do not divide into `parts`."""
-        for step in self._changes():
-            size, pieces = self._steps.size(step), at_step(self._pieces, step)
+        for step in self.shape_changes():
+            size, pieces = self.steps.size(step), at_step(self.pieces, step)
             if size * pieces % parts:
                 unit = parts // int(np.gcd(parts, pieces))
                 near = [n for n in (size - size % unit, size - size % unit + unit) if n]
+                when = f" from step {step}" if step else ""
                 raise ValueError(
-                    f"The batch size {size}{f' from step {step}' * bool(step)} does not divide "
+                    f"The batch size {size}{when} does not divide "
                     f"into {parts} equal parts, as {cause} needs. Use a multiple of {unit}, such "
                     f"as {' or '.join(map(str, near))}."
                 )
@@ -110,94 +129,77 @@ class Schedule:
         return self._count
 
     def position(self, step: int) -> int:
-        """Returns the number, in `rows`, of a step's first row."""
-        return self._steps.row(self._steps.place(integer("step", step)))
+        return self.steps.row(self.steps.place(integer("step", step)))
 
     def shard(self, host: int, hosts: int) -> Self:
-        """Returns one host's contiguous rows of each batch, or of each microbatch."""
         hosts = integer("hosts", hosts, 1)
         part = copy.copy(self)
-        part._host = self._host * hosts + integer("host", host, 0, hosts - 1)
-        part._hosts = self._hosts * hosts
-        part._check_sizes(part._hosts * (self._micro or 1), f"sharding over {part._hosts} hosts")
+        part.host = self.host * hosts + integer("host", host, 0, hosts - 1)
+        part.hosts = self.hosts * hosts
+        part.check_sizes(part.hosts * (self.microbatches or 1), f"sharding over {part.hosts} hosts")
         return part
 
     def delivered(self) -> Rows:
-        """Returns the whole rows that the steps deliver, in order."""
         if self._count == ENDLESS:
             raise ValueError("An endless run has no last row. Give it steps.")
-        steps, end = self._steps, min(self._steps.place(self._count), self._available)
+        steps, end = self.steps, min(self.steps.place(self._count), self.available)
         edges = [0, *(place for place in steps.gaps if 0 < place < end), end]
         ranges = [(steps.row(a), steps.row(a) + b - a) for a, b in itertools.pairwise(edges)]
         return Subset(self.rows, tuple(ranges))
 
     def state(self, step: int) -> dict[str, Any]:
-        """Returns the JSON state that resumes at `step`."""
-        return states.stamped(integer("step", step, 0, self._last), self._describe(int(step)))
+        return states.stamped(integer("step", step, 0, self.stop), self.describe(int(step)))
 
-    def check(self, state: Any) -> int:
-        """Returns a state's step, or raises `ResumeError` if its past is not this run's."""
+    def check(self, state: Mapping[str, Any]) -> int:
         step = states.step_of(state)
-        states.compare(state, self._describe(min(step, self._last)), self._last, self.position)
+        states.compare(state, self.describe(min(step, self.stop)), self.stop, self.position)
         return step
 
     def trace(self, step: int, row: int) -> Trace:
-        """Returns where a row comes from. `row` counts through all microbatches."""
-        plan, (low, high), padding = self._plan_of(step, row)
-        ops = [op for op in plan.all_ops().tolist() if op[t.OP_WHAT] > t.DOWN]
-        text = (TOKENS, TARGETS, plan.number("encoder_tokens"))
-        runs: dict[tuple[int, int], int] = {}  # (stream, start) -> stop
-        for column, at, count, stream, start in [op for op in ops if op[0] in text] or ops:
-            first, stop = start + max(low - at, 0), start + min(high - at, count)
-            if first < stop:  # targets only add one to the run of their tokens
-                first -= column == TARGETS and (stream, first - 1) in runs
-                runs[stream, first] = max(stop, runs.get((stream, first), 0))
-        places = (plan.leaf._places(*run, stop) for run, stop in runs.items())
-        spans = list(dict.fromkeys(itertools.chain.from_iterable(places)))
-        return Trace("/".join(plan.path) or None, plan.epoch, spans, padding)
-
-    def _plan_of(self, step: int, row: int) -> tuple[Plan, tuple[int, int], bool]:
-        """Returns a row's dry plan, the slots of it that are served, and whether it is filler."""
-        step = position_in(step, self._last, "steps")
-        numbers = self._numbers(step).ravel()
-        whole, piece = divmod(
-            int(numbers[position_in(row, len(numbers), "rows")]), at_step(self._pieces, step)
+        origin, slots, is_filler = self.served(step, row)
+        kind, index, epoch = origin.rows, int(origin.indices[0]), int(origin.epochs[0])
+        spans = kind.places(index, epoch, slots) if isinstance(kind, SpanRows) else []
+        return Trace(
+            "/".join(origin.path) or None, max(epoch, int(origin.passes[0])), spans, is_filler
         )
-        place = self._steps.place(step) + whole
-        index = self._steps.row(min(place, self._available - 1))
-        plan = self.rows._dry_plan(np.array([index]), np.zeros(1, np.int64))
-        length = at_step(self._lengths, step) if self._lengths else ENDLESS
-        return plan, (piece * length, (piece + 1) * length), place >= self._available
 
-    def _shape(self, step: int) -> tuple[int, ...]:
+    def served(self, step: int, row: int) -> Served:
+        step = position_in(step, self.stop, "steps")
+        numbers = self.row_numbers(step).ravel()
+        number = int(numbers[position_in(row, len(numbers), "rows")])
+        whole, piece = divmod(number, at_step(self.pieces, step))
+        place = self.steps.place(step) + whole
+        index = self.steps.row(min(place, self.available - 1))
+        (origin,) = origins(self.rows, np.array([index]), np.array([0]))
+        length = at_step(self.lengths, step) if self.lengths else ENDLESS
+        return Served(origin, range(piece * length, (piece + 1) * length), place >= self.available)
+
+    def leading_shape(self, step: int) -> tuple[int, ...]:
         """The leading axes of a step's global batch."""
-        count = self._steps.size(step) * at_step(self._pieces, step)
-        return (self._micro, count // self._micro) if self._micro else (count,)
+        count = self.steps.size(step) * at_step(self.pieces, step)
+        return (self.microbatches, count // self.microbatches) if self.microbatches else (count,)
 
-    def _numbers(self, step: int) -> Ints:
+    def row_numbers(self, step: int) -> Ints:
         """This shard's rows of the global batch, in the shape of its leading axes."""
-        *micro, count = self._shape(step)
-        each = count // self._hosts
-        numbers = np.arange(self._host * each, (self._host + 1) * each)
+        *micro, count = self.leading_shape(step)
+        each = count // self.hosts
+        numbers = np.arange(self.host * each, (self.host + 1) * each)
         return numbers + count * np.arange(micro[0])[:, None] if micro else numbers
 
-    def _read(self, step: int, numbers: Ints | None = None) -> Batch:
+    def read(self, step: int, numbers: Ints | None = None) -> Batch:
         """Reads the given rows of a step's global batch; by default, this shard's."""
-        numbers = self._numbers(step) if numbers is None else numbers
-        pieces, first, size = (
-            at_step(self._pieces, step),
-            self._steps.place(step),
-            self._steps.size(step),
-        )
+        numbers = self.row_numbers(step) if numbers is None else numbers
+        pieces = at_step(self.pieces, step)
+        first, size = self.steps.place(step), self.steps.size(step)
         wholes = numbers.ravel()
         if pieces > 1:
             wholes, which = np.unique(wholes // pieces, return_inverse=True)
         places = first + wholes
-        short = first + size > self._available
-        indices = self._steps.rows(np.minimum(places, self._available - 1) if short else places)
-        batch = self.rows._read(indices, np.zeros(len(indices), np.int64), len(indices) / size)
+        short = first + size > self.available
+        indices = self.steps.rows(np.minimum(places, self.available - 1) if short else places)
+        batch = read(self.rows, indices, np.zeros(len(indices), np.int64), len(indices) / size)
         if short:
-            batch["mask"][places >= self._available] = 0
+            batch["mask"][places >= self.available] = 0
         if pieces > 1:
             batch = _cut(batch, pieces, which, numbers.ravel() % pieces)
         if numbers.ndim > 1:
@@ -206,31 +208,31 @@ class Schedule:
 
     def _consumed(self, step: int) -> int:
         """How many of `rows` lie before `step`, with those skipped on the way."""
-        places = min(self._steps.place(step), self._available)
-        return self._steps.row(places - 1) + 1 if places else 0
+        places = min(self.steps.place(step), self.available)
+        return self.steps.row(places - 1) + 1 if places else 0
 
-    def _describe(self, step: int) -> dict[str, Any]:
+    def describe(self, step: int) -> dict[str, Any]:
         """All that decides the batches before `step`. Microbatches and hosts only reshape them."""
         if not step:
             return {"batches": {}, "rows": {}}
-        end, consumed = min(self._steps.place(step), self._available), self._consumed(step)
+        end, consumed = min(self.steps.place(step), self.available), self._consumed(step)
         batches = {
-            "size": {str(s): size for s, size in self._steps.sizes.items() if s < step},
-            "pieces": {str(s): count for s, count in self._pieces.items() if s < step},
-            "skip": [[place, rows] for place, rows in self._steps.gaps.items() if place < end],
+            "size": {str(s): size for s, size in self.steps.sizes.items() if s < step},
+            "pieces": {str(s): count for s, count in self.pieces.items() if s < step},
+            "skip": [[place, rows] for place, rows in self.steps.gaps.items() if place < end],
             "consumed": consumed,
         }
-        return {"batches": batches, "rows": self.rows._describe(consumed)}
+        return {"batches": batches, "rows": describe(self.rows, consumed)}
 
 
 def _cut(batch: Batch, pieces: int, row: Ints, piece: Ints) -> Batch:
     """Returns the given piece of each given row, with its segments counted from its own start."""
-    out = {
-        name: values[row]
-        if values.ndim == 1
-        else values.reshape(len(values), pieces, -1)[row, piece]
-        for name, values in batch.items()
-    }
+    out = {}
+    for name, values in batch.items():
+        is_sequence = values.ndim > 1
+        out[name] = (
+            values.reshape(len(values), pieces, -1)[row, piece] if is_sequence else values[row]
+        )
     if "positions" in out:  # only the first segment can have begun earlier
         positions = out["positions"]
         np.minimum(positions, np.arange(positions.shape[1], dtype=np.int32), out=positions)

@@ -1,1 +1,1 @@
-"""Jobs that write folders: converting, exporting and tokenizing; and checking the result."""
+"""Jobs that write folders: converting, exporting and tokenizing."""

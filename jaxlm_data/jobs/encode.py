@@ -3,24 +3,20 @@
 import collections
 import concurrent.futures
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Generic, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Generic
 
 import numpy as np
 
-from jaxlm_data.compiled import Ints
 from jaxlm_data.errors import DataError
-from jaxlm_data.text.base import BaseTokenizer, Ids, Unencodable
+from jaxlm_data.formats.base import Writer
+from jaxlm_data.text.base import BaseTokenizer, Unencodable
 from jaxlm_data.text.inputs import Piece
 from jaxlm_data.text.records import Document, Reader
 from jaxlm_data.text.tasks import Encoded, Task
 
 _BATCH = 1 << 21  # characters that are encoded at a time
 _Batch = list[tuple[Piece, int, Document]]  # documents, each with its place
-
-
-class TokenWriter(Protocol):
-    def add_tokens(self, columns: Mapping[str, Ids], ends: Ints) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Encoder(Generic[Document]):
     tokenizer: BaseTokenizer
     eos: int | None
 
-    def fill(self, writer: TokenWriter, shard: int) -> dict[str, int]:
+    def fill(self, writer: Writer, shard: int) -> dict[str, int]:
         """Writes a shard, and returns its counts for the manifest."""
         counts = collections.Counter(tokens=0, documents=0, skipped_bad=0, skipped_empty=0)
         empty = dict.fromkeys(self.task.columns, np.empty(0, np.int32))

@@ -3,15 +3,15 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from jaxlm_data.rows.plan import Batch
-from jaxlm_data.storage.files import abandon, atomic
+from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data.io.atomic import abandon, atomic
 from jaxlm_data.terminal import inert
-from jaxlm_data.text.tokenizers import Base
+from jaxlm_data.text.base import BaseTokenizer
 
+FORMATS = ("jsonl", "tsv")
 _SPELLED = ("tokens", "targets", "encoder_tokens")
 
 
@@ -21,11 +21,11 @@ def _cell(text: str) -> str:
     return re.sub(r"""^[=+\-@"']|\s""", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _names(rows: Batch, tokenizer: Base | None) -> list[str]:
+def _names(rows: Batch, tokenizer: BaseTokenizer | None) -> list[str]:
     return [*rows, *(f"{name}_str" for name in _SPELLED if tokenizer and name in rows)]
 
 
-def lines(rows: Batch, format: str, tokenizer: Base | None) -> Iterator[bytes]:
+def lines(rows: Batch, format: str, tokenizer: BaseTokenizer | None) -> Iterator[bytes]:
     names = _names(rows, tokenizer)
     for i in range(len(next(iter(rows.values())))):
         flat = {name: values[i].ravel().tolist() for name, values in rows.items()}
@@ -39,12 +39,15 @@ def lines(rows: Batch, format: str, tokenizer: Base | None) -> Iterator[bytes]:
         yield f"{line}\n".encode()
 
 
-class Writer:
-    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        self.paths, self.format, self.tokenizer = [path], path.suffix[1:], settings.get("tokenizer")
+class TextWriter:
+    def __init__(self, path: Path, tokenizer: BaseTokenizer | None) -> None:
+        self.paths, self.format, self.tokenizer = [path], path.suffix[1:], tokenizer
         self.stack = contextlib.ExitStack()
         temporary = self.stack.enter_context(atomic(path))
         self.file = self.stack.enter_context(open(temporary, "wb"))  # noqa: SIM115
+
+    def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
+        raise ValueError(f"{self.format} is for rows. Make them with Windows or Packed.")
 
     def add_rows(self, rows: Batch) -> None:
         if self.format == "tsv" and not self.file.tell():

@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm_data.errors import integer, one_of
+from jaxlm_data.checks import integer, one_of
+from jaxlm_data.io.finding import Paths, normalised
 from jaxlm_data.jobs.encode import Encoder
+from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
 from jaxlm_data.jobs.run import Execution, Job, code_mark, run
-from jaxlm_data.jobs.write import megabytes, narrowest, writer_settings
-from jaxlm_data.storage.discover import Paths, normalised
 from jaxlm_data.text import tagging, tasks
 from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.characters import Characters
-from jaxlm_data.text.inputs import find, grouped
+from jaxlm_data.text.discover import find
+from jaxlm_data.text.inputs import grouped
 from jaxlm_data.text.options import Outputs, TaskOptions
 from jaxlm_data.text.records import Reader, ReadOptions
 from jaxlm_data.text.tokenizers import TokenizerLike, import_named, load_tokenizer
@@ -117,7 +118,7 @@ def prepare(
     ]
     for subfolder, output in outputs.items():
         encoder = Encoder(reader, groups, output, tokenizer, eos_id)
-        job = Job(to, settings, len(groups), encoder.fill, identity, paths, notes, assets)
+        job = Job(Output(to, settings), len(groups), encoder.fill, identity, paths, notes, assets)
         manifest = run(job, Path(out, subfolder), execution)
     return manifest
 

@@ -21,13 +21,18 @@ from typing import Any
 import cloudpickle
 
 from jaxlm_data import cache
-from jaxlm_data.errors import DataError, integer, optional
-from jaxlm_data.storage import manifest
-from jaxlm_data.storage.files import atomic
-from jaxlm_data.storage.shard import module_of
+from jaxlm_data.checks import integer
+from jaxlm_data.errors import DataError, optional
+from jaxlm_data.formats import manifest
+from jaxlm_data.formats.base import Writer
+from jaxlm_data.io.atomic import atomic, write_json
+from jaxlm_data.io.finding import PathLike
+from jaxlm_data.jobs.output import Output
 from jaxlm_data.terminal import progress
 
 _OURS = re.compile(r"\.?shard-\d+-of-\d+\..*")
+
+Fill = Callable[[Writer, int], dict[str, int]]  # writes a task's shard, and counts; must pickle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Execution:
     """Where a job's tasks run, and what it may replace."""
 
     workers: int = 1
-    shard: str | tuple[int, int] | None = None
+    part: str | tuple[int, int] | None = None  # of a job array
     scheduler: str | None = None
     executor: concurrent.futures.Executor | None = None
     overwrite: bool = False
@@ -47,7 +52,8 @@ class Execution:
         self.mine(0)
 
     def mine(self, tasks: int) -> range:
-        text = self.shard if isinstance(self.shard, str) else "{}/{}".format(*self.shard or (0, 1))
+        part = self.part or (0, 1)
+        text = part if isinstance(part, str) else f"{part[0]}/{part[1]}"
         found = re.fullmatch(r"(\d+)/(\d+)", text)
         if not found or int(found[1]) >= int(found[2]):
             raise ValueError(f"shard must be I/N with I from 0 to N - 1, but is {text!r}.")
@@ -85,17 +91,16 @@ def _die_with(parent: int) -> None:
 
 @dataclasses.dataclass
 class Job:
-    format: str
-    settings: dict[str, Any]  # for the writer
+    output: Output
     tasks: int
-    fill: Callable[[Any, int], dict[str, int]]  # (writer, task) -> counts; must pickle
-    source: Any  # identifies the input, so that two jobs' shards are never mixed
+    fill: Fill
+    identity: object  # of the input, so that two jobs' shards are never mixed
     inputs: Iterable[str] = ()
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the manifest
     assets: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # small files beside it
 
 
-def code_mark(fn: Any) -> Any:
+def code_mark(fn: object) -> object:
     """Returns what tells a function from an edited one, and is the same in every process."""
     if isinstance(fn, functools.partial):
         return [code_mark(part) for part in (fn.func, fn.args, sorted(fn.keywords.items()))]
@@ -108,15 +113,7 @@ def code_mark(fn: Any) -> Any:
     return repr(fn) if isinstance(fn, str | bytes | int | float) else type(fn).__name__
 
 
-def _writer_of(format: str) -> tuple[Any, str]:
-    if format in ("jsonl", "tsv"):
-        from jaxlm_data.jobs.export import Writer
-
-        return Writer, f".{format}"
-    return module_of(format).Writer, module_of(format).SUFFIX
-
-
-def run(job: Job, destination: Any, execution: Execution) -> dict[str, Any] | None:
+def run(job: Job, destination: PathLike, execution: Execution) -> dict[str, Any] | None:
     """Returns the manifest, or None while other parts of a job array are unfinished."""
     if "://" in os.fspath(destination):
         raise ValueError(f"Only local folders are written, not {destination}. Upload afterwards.")
@@ -127,7 +124,7 @@ def run(job: Job, destination: Any, execution: Execution) -> dict[str, Any] | No
     todo = [n for n in mine if execution.overwrite or _receipt(folder, names[n]) is None]
     if todo:
         (folder / manifest.NAME).unlink(missing_ok=True)
-    work = job.fill, job.format, job.settings
+    work = job.fill, job.output
     try:
         with progress("Writing", len(todo), "shard") as bar, execution.pool(len(todo)) as pool:
             if pool is None:
@@ -135,9 +132,14 @@ def run(job: Job, destination: Any, execution: Execution) -> dict[str, Any] | No
                     _write_shard(work, folder / names[number], number)
                     bar.update()
             else:
-                _on_pool(pool, cloudpickle.dumps(work), [(folder / names[n], n) for n in todo], bar)
+                _on_pool(
+                    pool,
+                    cloudpickle.dumps(work),
+                    [(folder / names[n], n) for n in todo],
+                    bar.update,
+                )
         receipts = [_receipt(folder, name) for name in names]
-        if None in receipts and execution.shard is None:
+        if None in receipts and execution.part is None:
             raise OSError("shards are missing here, so the workers do not share this folder")
         return None if None in receipts else _finish(folder, job, receipts)
     except OSError as error:
@@ -147,9 +149,14 @@ def run(job: Job, destination: Any, execution: Execution) -> dict[str, Any] | No
         ) from error
 
 
-def _on_pool(pool: Any, work: bytes, shards: list[tuple[Path, int]], bar: Any) -> None:
+def _on_pool(
+    pool: concurrent.futures.Executor,
+    work: bytes,
+    shards: list[tuple[Path, int]],
+    advance: Callable[[], object],
+) -> None:
     """Keeps a bounded number of tasks submitted, since each carries a copy of `work`."""
-    waiting: set[Any] = set()
+    waiting: set[concurrent.futures.Future[None]] = set()
     try:
         while shards or waiting:
             while shards and len(waiting) < 1024:
@@ -157,7 +164,7 @@ def _on_pool(pool: Any, work: bytes, shards: list[tuple[Path, int]], bar: Any) -
             done, waiting = concurrent.futures.wait(waiting, return_when="FIRST_COMPLETED")
             for future in done:
                 future.result()
-                bar.update()
+                advance()
     finally:
         for future in waiting:
             future.cancel()
@@ -165,7 +172,7 @@ def _on_pool(pool: Any, work: bytes, shards: list[tuple[Path, int]], bar: Any) -
 
 def _name(job: Job, number: int) -> str:
     digits = max(5, len(str(job.tasks)))
-    return f"shard-{number:0{digits}}-of-{job.tasks:0{digits}}{_writer_of(job.format)[1]}"
+    return f"shard-{number:0{digits}}-of-{job.tasks:0{digits}}{job.output.suffix}"
 
 
 def _claim(folder: Path, job: Job, execution: Execution) -> None:
@@ -176,11 +183,10 @@ def _claim(folder: Path, job: Job, execution: Execution) -> None:
     if folder.is_file():
         raise DataError(f"{folder} is a file, but the output must be a folder. Use another name.")
     record = folder / manifest.JOB / "job.json"
-    settings = {name: value for name, value in job.settings.items() if name != "tokenizer"}
-    identity = cache.digest([job.source, settings, job.notes])
+    identity = cache.digest([job.identity, job.output.identity(), job.notes])
     described = {
         "version": manifest.VERSION,
-        "files": job.format,
+        "files": job.output.name,
         "tasks": job.tasks,
         "job": identity,
     }
@@ -205,7 +211,7 @@ def _claim(folder: Path, job: Job, execution: Execution) -> None:
             for path in [*record.parent.iterdir(), *folder.iterdir()]:
                 if _OURS.fullmatch(path.name):
                     path.unlink()
-            manifest.write_json(record, described)
+            write_json(record, described)
 
 
 def _receipt(folder: Path, name: str) -> Any:
@@ -224,15 +230,15 @@ def _write_sent_shard(work: bytes, path: Path, number: int) -> None:
     _write_shard(_unpacked(work), path, number)
 
 
-def _write_shard(work: Any, path: Path, number: int) -> None:
-    fill, format, settings = work
+def _write_shard(work: tuple[Fill, Output], path: Path, number: int) -> None:
+    fill, output = work
     for abandoned in path.parent.glob(f".{path.stem}.*.tmp"):
         abandoned.unlink(missing_ok=True)
-    with contextlib.closing(_writer_of(format)[0](path, settings)) as writer:
+    with contextlib.closing(output.writer(path)) as writer:
         counts = fill(writer, number)
         writer.finish()
     receipt = {"files": [manifest.entry(written) for written in writer.paths], **counts}
-    manifest.write_json(path.parent / manifest.JOB / f"{path.name}.json", receipt)
+    write_json(path.parent / manifest.JOB / f"{path.name}.json", receipt)
 
 
 def _finish(folder: Path, job: Job, receipts: list[Any]) -> dict[str, Any]:
@@ -242,8 +248,8 @@ def _finish(folder: Path, job: Job, receipts: list[Any]) -> dict[str, Any]:
     for name, data in job.assets.items():
         with atomic(folder / name) as temporary:
             temporary.write_bytes(data)
-    head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.format}
+    head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}
     assets = [manifest.entry(folder / name) for name in job.assets]
     listed = {**head, **totals, **job.notes, "assets": assets, "shards": receipts}
-    manifest.write_json(folder / manifest.NAME, listed)
+    write_json(folder / manifest.NAME, listed)
     return listed

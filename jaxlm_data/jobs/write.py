@@ -4,18 +4,25 @@ import concurrent.futures
 import functools
 import hashlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.errors import integer, one_of
+from jaxlm_data.checks import one_of
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.formats.base import Writer
+from jaxlm_data.io.finding import PathLike
 from jaxlm_data.jobs import export
+from jaxlm_data.jobs.output import Output, megabytes, narrowest, writable_formats, writer_settings
 from jaxlm_data.jobs.run import Execution, Job, code_mark, run
-from jaxlm_data.rows.base import Rows, as_rows
-from jaxlm_data.rows.views import Map
-from jaxlm_data.storage.corpus import Corpus
+from jaxlm_data.rows.base import Rows, finite_length
+from jaxlm_data.rows.columns import columns_in
+from jaxlm_data.rows.foreign import as_rows
+from jaxlm_data.rows.lineage import describe, lineage
+from jaxlm_data.rows.map import Map
+from jaxlm_data.rows.reading import columns_of, read
+from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.terminal import progress
 from jaxlm_data.text import tokenizers
 
@@ -25,14 +32,14 @@ _BYTES_A_VARINT = 2.5  # for sizing ArrayRecord shards
 
 def write(
     source: Corpus | Rows,
-    folder: Any,
+    folder: PathLike,
     format: str = "array_record",
     *,
     shard_size: float = 256,
     compress: bool = False,
     record_tokens: int = 2048,
     inverted_mask: bool = False,
-    tokenizer: Any = None,
+    tokenizer: tokenizers.TokenizerLike | None = None,
     workers: int = 1,
     shard: str | tuple[int, int] | None = None,
     scheduler: str | None = None,
@@ -59,10 +66,10 @@ def write(
     Returns:
         The manifest, or None while other parts of a job array are unfinished.
     """
-    one_of("format", format, "array_record", "hdf5", "jsonl", "tsv")
+    one_of("format", format, *writable_formats())
     execution = Execution(workers, shard, scheduler, executor, overwrite)
     settings = writer_settings(compress, record_tokens) | {"inverted_mask": bool(inverted_mask)}
-    as_text, is_corpus = format in ("jsonl", "tsv"), isinstance(source, Corpus)
+    as_text, is_corpus = format in export.FORMATS, isinstance(source, Corpus)
     if as_text and (is_corpus or compress):
         raise ValueError(f"{format} is for rows, uncompressed. Make rows with Windows or Packed.")
     if tokenizer is not None and not as_text:
@@ -74,128 +81,115 @@ def write(
     if isinstance(source, Corpus):
         job = _corpus_job(source, format, settings, megabytes(shard_size))
     else:
-        if tokenizer is not None:
-            loaded = tokenizers.load_tokenizer(tokenizer)
-            settings |= {"tokenizer": loaded, "recorded": loaded.record()}
-        job = _rows_job(as_rows("source", source), format, settings, megabytes(shard_size))
+        spelling = None if tokenizer is None else tokenizers.load_tokenizer(tokenizer)
+        job = _rows_job(
+            as_rows("source", source), Output(format, settings, spelling), megabytes(shard_size)
+        )
     return run(job, folder, execution)
-
-
-def writer_settings(compress: bool, record_tokens: int) -> dict[str, Any]:
-    return {"compress": bool(compress), "record_tokens": integer("record_tokens", record_tokens, 1)}
-
-
-def megabytes(size: float) -> int:
-    if not 0 < size < math.inf:
-        raise ValueError(f"shard_size must be a positive number of megabytes, but is {size!r}.")
-    return max(1, int(size * 1e6))
-
-
-def narrowest(low: int, high: int) -> str:
-    names = ("|u1", "<u2", "<u4") if low >= 0 else ("|i1", "<i2", "<i4")
-    return next(name for name in names if np.iinfo(name).min <= low and high <= np.iinfo(name).max)
 
 
 def _dtype_for(corpus: Corpus) -> str:
     """Reads until it is clear which type holds every id. All shards must have the same."""
-    stored = np.result_type(*{a.dtype for a in corpus._store.columns["tokens"].arrays})
+    stored = np.result_type(*{part.array.dtype for part in corpus.streams["tokens"].column.parts})
 
-    def scan() -> Iterator[tuple[str, Any]]:
+    def scan() -> cache.Pieces:
         low = high = 0
         with progress("Finding the widest id", len(corpus), "token") as bar:
             for start in range(0, len(corpus), _STRETCH):
                 tokens = corpus[start : start + _STRETCH]
                 low, high = min(low, int(tokens.min())), max(high, int(tokens.max()))
                 bar.update(len(tokens))
-                if (
-                    stored.kind == "u"
-                    and np.dtype(narrowest(low, high)).itemsize >= stored.itemsize
-                ):
+                width = np.dtype(narrowest(low, high)).itemsize
+                if stored.kind == "u" and width >= stored.itemsize:
                     break
         yield "range", np.array([low, high])
 
-    found = cache.cached(corpus._cache_key("range"), scan, corpus._store.cache, optional=True)
+    found = cache.cached(corpus.cache_key("range"), scan, corpus.store.cache, optional=True)
     return narrowest(*found["range"].tolist())
 
 
 def _has_ends(corpus: Corpus) -> bool:
-    return corpus.has_documents or len(corpus._ranges) > 1  # a seam ends a document
+    return corpus.has_documents or len(corpus.ranges) > 1  # a seam ends a document
 
 
 def _corpus_job(corpus: Corpus, format: str, settings: dict[str, Any], size: int) -> Job:
-    settings["dtype"] = _dtype_for(corpus) if format == "hdf5" else None
-    width = np.dtype(settings["dtype"]).itemsize if format == "hdf5" else _BYTES_A_VARINT
-    each, bounds, cuts = max(1, int(size / width)), corpus._bounds, [0]
+    dtype = None if format == "array_record" else _dtype_for(corpus)
+    each = max(1, int(size / (np.dtype(dtype).itemsize if dtype else _BYTES_A_VARINT)))
+    record = 1 if dtype or each <= settings["record_tokens"] else settings["record_tokens"]
+    bounds, cuts = corpus.bounds, [0]
     while cuts[-1] + each < len(corpus):  # between documents, unless that leaves half a shard
         cut = cuts[-1] + each
         before = int(bounds[bounds.searchsorted(cut, "right") - 1])
-        unit = (
-            settings["record_tokens"]
-            if format != "hdf5" and each > settings["record_tokens"]
-            else 1
-        )
-        cuts.append(before if before > cut - (each + 1) // 2 else cut - (cut - before) % unit)
+        cuts.append(before if before > cut - (each + 1) // 2 else cut - (cut - before) % record)
     cuts.append(len(corpus))
-    source = [corpus.fingerprint, corpus._cache_key("corpus") or _in_memory(corpus), cuts]
+    identity = [corpus.fingerprint, corpus.cache_key("corpus") or _in_memory(corpus), cuts]
     fill = functools.partial(_fill_tokens, corpus, cuts)
-    job = Job(format, settings, len(cuts) - 1, fill, source, _files(corpus), {"holds": "corpus"})
-    if record := corpus.tokenizer:
-        job.assets = tokenizers.recorded_files(record, corpus._store.systems)
-        job.notes["tokenizer"] = {key: value for key, value in record.items() if key != "folder"}
+    output = Output(format, settings | {"dtype": dtype})
+    job = Job(output, len(cuts) - 1, fill, identity, corpus.store.files, {"holds": "corpus"})
+    if recorded := corpus.tokenizer:
+        job.assets = tokenizers.recorded_files(recorded, corpus.store.systems)
+        job.notes["tokenizer"] = {key: value for key, value in recorded.items() if key != "folder"}
     return job
 
 
 def _in_memory(corpus: Corpus) -> str:
-    total = hashlib.sha256(corpus._bounds.tobytes())
+    total = hashlib.sha256(corpus.bounds.tobytes())
     for name in corpus.columns:
         total.update(corpus.read(name, slice(None)).data)
     return total.hexdigest()
 
 
-def _files(holder: Any) -> list[str]:
-    return [] if holder._store.identity is None else list(holder._store.files)
-
-
-def _fill_tokens(corpus: Corpus, cuts: list[int], writer: Any, number: int) -> dict[str, int]:
+def _fill_tokens(corpus: Corpus, cuts: list[int], writer: Writer, number: int) -> dict[str, int]:
     counts = {"tokens": cuts[number + 1] - cuts[number]}
     for start in range(cuts[number], cuts[number + 1], _STRETCH):
         stop, ends = min(start + _STRETCH, cuts[number + 1]), None
         if _has_ends(corpus):
-            first, last = corpus._bounds.searchsorted([start, stop], "right")
-            ends = corpus._bounds[first if start else 1 : last] - start
+            first, last = corpus.bounds.searchsorted([start, stop], "right")
+            ends = corpus.bounds[first if start else 1 : last] - start
             counts["documents"] = counts.get("documents", 0) + len(ends)
         writer.add_tokens({n: corpus.read(n, slice(start, stop)) for n in corpus.columns}, ends)
     return counts
 
 
-def _rows_job(rows: Rows, format: str, settings: dict[str, Any], size: int) -> Job:
-    count, values = rows._finite("write"), sum(map(math.prod, rows.shapes.values()))
-    if settings["inverted_mask"] and "mask" not in rows.shapes:
+def _rows_job(rows: Rows, output: Output, size: int) -> Job:
+    count, values = finite_length(rows, "write"), sum(map(math.prod, rows.shapes.values()))
+    if output.settings["inverted_mask"] and "mask" not in rows.shapes:
         raise ValueError("inverted_mask needs a mask column, but these rows have none.")
     some = rows.take(np.unique(np.arange(33) * (count - 1) // 32))
-    width = values * (4 if format == "hdf5" else _BYTES_A_VARINT)
-    if format in ("jsonl", "tsv"):
-        width = max(map(len, export.lines(some, format, settings.get("tokenizer"))))
-    each = max(1, int(size // width))
-    holders = [holder for part in rows._lineage() for holder in part._holders()]
-    source = [
-        rows._describe(count),
-        [code_mark(part._fn) for part in rows._lineage() if isinstance(part, Map)],
-        [holder._store.identity or _in_memory(holder) for holder in holders],
-        {name: hashlib.sha256(column.data).hexdigest() for name, column in some.items()},
+    if output.name in export.FORMATS:
+        width: float = max(map(len, export.lines(some, output.name, output.tokenizer)))
+    elif floats := [name for name, column in columns_of(rows).items() if column.dtype != np.int32]:
+        raise ValueError(
+            f"Stored rows are integers, but the columns {floats} are floats. Leave them out with "
+            "map, or write jsonl."
+        )
+    else:
+        width = values * (_BYTES_A_VARINT if output.name == "array_record" else 4)
+    each, corpora = max(1, int(size // width)), corpora_of(rows)
+    identity = [
+        describe(rows, count),
+        [code_mark(part.fn) for part in lineage(rows) if isinstance(part, Map)],
+        [corpus.store.identity or _in_memory(corpus) for corpus in corpora],
+        {
+            name: hashlib.sha256(np.ascontiguousarray(v).data).hexdigest()
+            for name, v in some.items()
+        },
         each,
     ]
     fill = functools.partial(_fill_rows, rows, each, max(1, _STRETCH // values))
     notes = {"holds": "rows", "columns": {name: list(shape) for name, shape in rows.shapes.items()}}
-    inputs = [path for holder in holders for path in _files(holder)]
-    return Job(format, settings, -(-count // each), fill, source, inputs, notes)
+    inputs = [path for corpus in corpora for path in corpus.store.files]
+    return Job(output, -(-count // each), fill, identity, inputs, notes)
 
 
-def _fill_rows(rows: Rows, each: int, step: int, writer: Any, number: int) -> dict[str, int]:
-    first, last = number * each, min((number + 1) * each, len(rows))
+def _fill_rows(rows: Rows, each: int, step: int, writer: Writer, number: int) -> dict[str, int]:
+    first, last, columns = number * each, min((number + 1) * each, len(rows)), columns_of(rows)
     for start in range(first, last, step):
-        batch = rows.take(np.arange(start, min(start + step, last)))
-        if (shapes := {name: values.shape[1:] for name, values in batch.items()}) != rows.shapes:
-            raise ValueError(f"All rows must have columns {rows.shapes}, but some have {shapes}.")
-        writer.add_rows({name: batch[name] for name in rows.shapes})
+        indices = np.arange(start, min(start + step, last))
+        batch = read(rows, indices, np.zeros_like(indices))
+        if columns_in(batch) != columns:
+            raise ValueError(
+                f"All rows must have columns {columns}, but some have {columns_in(batch)}."
+            )
+        writer.add_rows({name: batch[name] for name in columns})
     return {"rows": last - first}

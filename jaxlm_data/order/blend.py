@@ -2,15 +2,17 @@
 
 import bisect
 import heapq
+import itertools
+import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxlm_data.compiled import Ints, high_product, jit_brief, jit_inline
-from jaxlm_data.order.hashing import BLEND, below, combine, key_of
+from jaxlm_data import core
+from jaxlm_data.arrays import Ints, count_up, run_starts
+from jaxlm_data.order import hashing
 
 RANDOM_BLOCK = 4096
 
@@ -32,69 +34,29 @@ class Even:
     denominator is below 10^23.
     """
 
-    def __init__(self, weights: Sequence[Fraction], labels: Sequence[Any]) -> None:
+    def __init__(self, weights: Sequence[Fraction], labels: Sequence[str] | Sequence[int]) -> None:
         self.sources = len(weights)
         heap = [(weight, labels[i], i) for i, weight in enumerate(weights) if weight]
         heapq.heapify(heap)
-        children: list[tuple[int, int]] = []
-        shares = []
+        nodes: list[tuple[int, ...]] = []  # the fields of `Node` in core/core.h
         while len(heap) > 1:
-            left, right = heapq.heappop(heap), heapq.heappop(heap)
-            total = left[0] + right[0]
-            heapq.heappush(heap, (total, min(left[1], right[1]), self.sources + len(children)))
-            children.append((left[2], right[2]))
-            shares.append(divmod(-(-left[0] * 2**128 // total), 2**64))
-        self.tree = (
-            np.array(children, np.int64).reshape(-1, 2),
-            np.array(shares, np.uint64).reshape(-1, 2),
-            heap[0][2],
-            self.sources,
-        )
+            light, light_label, left = heapq.heappop(heap)
+            heavy, heavy_label, right = heapq.heappop(heap)
+            label = min(light_label, heavy_label)
+            heapq.heappush(heap, (light + heavy, label, self.sources + len(nodes)))
+            share = math.ceil(light / (light + heavy) * 2**128)
+            nodes.append((left, right, *divmod(share, 2**64)))
+        self._nodes, self._root = np.array(nodes, np.uint64), heap[0][2]
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        return _locate_even(*self.tree, positions)
+        source, draw = np.empty_like(positions), np.empty_like(positions)
+        core.even_locate(self._nodes, self.sources, self._root, positions, source, draw)
+        return source, draw
 
     def counts(self, position: int) -> Ints:
-        return _count_even(*self.tree, position)
-
-
-@jit_inline
-def _sent_left(shares: NDArray[np.uint64], node: int, i: int) -> Any:
-    count, high = np.uint64(i), shares[node, 0]
-    fraction = count * high
-    carried = fraction + high_product(count, shares[node, 1])
-    whole = high_product(count, high) + np.uint64(carried < fraction)
-    return np.int64(whole + (carried >> np.uint64(63)))
-
-
-@jit_inline
-def _descend(children: Ints, shares: Any, node: int, sources: int, i: int) -> tuple[int, int]:
-    while node >= sources:
-        before = _sent_left(shares, node - sources, i)
-        right = 1 + before - _sent_left(shares, node - sources, i + 1)
-        node, i = children[node - sources, right], i - before if right else before
-    return node, i
-
-
-@jit_brief
-def _locate_even(
-    children: Ints, shares: Any, root: int, sources: int, positions: Ints
-) -> tuple[Ints, Ints]:
-    source, draw = np.empty_like(positions), np.empty_like(positions)
-    for i in range(len(positions)):
-        source[i], draw[i] = _descend(children, shares, root, sources, positions[i])
-    return source, draw
-
-
-@jit_brief
-def _count_even(children: Ints, shares: Any, root: int, sources: int, position: int) -> Ints:
-    counts = np.zeros(sources + len(children), np.int64)
-    counts[root] = position
-    for node in range(len(children) - 1, -1, -1):
-        left = _sent_left(shares, node, counts[sources + node])
-        counts[children[node, 0]] = left
-        counts[children[node, 1]] = counts[sources + node] - left
-    return counts[:sources]
+        counts = np.zeros(self.sources + len(self._nodes), np.int64)
+        core.even_counts(self._nodes, self.sources, self._root, position, counts)
+        return counts[: self.sources]
 
 
 class Random:
@@ -104,8 +66,25 @@ class Random:
         self.even, self.seed, self.end = even, seed, end
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        order = np.argsort(positions // RANDOM_BLOCK, kind="stable")
-        return _locate_random(*self.even.tree, self.seed, self.end, positions, order)
+        source, draw = np.empty_like(positions), np.empty_like(positions)
+        order = positions.argsort()
+        blocks, places = np.divmod(positions[order], RANDOM_BLOCK)
+        for first, stop in itertools.pairwise(run_starts(blocks).tolist()):
+            sources, draws = self._block(int(blocks[first]) * RANDOM_BLOCK)
+            here, inside = order[first:stop], places[first:stop]
+            source[here], draw[here] = sources[inside], draws[inside]
+        return source, draw
+
+    def _block(self, start: int) -> tuple[Ints, Ints]:
+        """Returns the source and the draw at each position of the block that begins at `start`."""
+        places = np.arange(min(RANDOM_BLOCK, self.end - start))
+        sources, _ = self.even.locate(start + places)
+        key = hashing.row_keys(self.seed, hashing.BLEND, np.array([0]), np.array([start]))
+        others = hashing.below(hashing.combine(key.repeat(len(places)), places), places + 1)
+        core.swap_places(sources, places, others)
+        draws, counts = np.empty_like(sources), np.bincount(sources, minlength=self.even.sources)
+        draws[by_source(sources, self.even.sources)] = count_up(self.even.counts(start), counts)
+        return sources, draws
 
     def counts(self, position: int) -> Ints:
         start = position - position % RANDOM_BLOCK
@@ -113,34 +92,9 @@ class Random:
         return self.even.counts(start) + np.bincount(drawn, minlength=self.even.sources)
 
 
-@jit_brief
-def _locate_random(
-    children: Ints,
-    shares: Any,
-    root: int,
-    sources: int,
-    seed: int,
-    end: int,
-    positions: Ints,
-    order: Ints,
-) -> tuple[Ints, Ints]:
-    source, draw = np.empty_like(positions), np.empty_like(positions)
-    slots, draws = np.empty(RANDOM_BLOCK, np.int64), np.empty(RANDOM_BLOCK, np.int64)
-    start = -RANDOM_BLOCK
-    for i in order:
-        if positions[i] - RANDOM_BLOCK >= start:
-            start = positions[i] - positions[i] % RANDOM_BLOCK
-            key, size = key_of(seed, BLEND, 0, start), min(RANDOM_BLOCK, end - start)
-            for j in range(size):  # Fisher-Yates, inside out
-                other = below(combine(key, j), j + 1)
-                slots[j] = slots[other]
-                slots[other] = _descend(children, shares, root, sources, start + j)[0]
-            counts = _count_even(children, shares, root, sources, start)
-            for j in range(size):
-                draws[j] = counts[slots[j]]
-                counts[slots[j]] += 1
-        source[i], draw[i] = slots[positions[i] - start], draws[positions[i] - start]
-    return source, draw
+def by_source(sources: Ints, count: int) -> Ints:
+    """Returns the stable order that sorts positions by source. A narrow type gets a radix sort."""
+    return sources.astype(np.min_scalar_type(count)).argsort(kind="stable")
 
 
 class Concat:

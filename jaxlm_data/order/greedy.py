@@ -7,18 +7,16 @@ a table, and a position is found by running the rule on from the snapshot before
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxlm_data import cache
-from jaxlm_data.compiled import Ints, jit, jit_inline
-from jaxlm_data.lazy import Lean, once
+from jaxlm_data import cache, core
+from jaxlm_data.arrays import Ints
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.terminal import progress
 
-Floats = NDArray[np.float64]
 _NEVER = 2**62
 
 
-class Greedy(Lean):
+class Greedy(PicklesWithoutCache):
     """Megatron's picks for `size` positions. A source that reaches its limit drops out."""
 
     def __init__(
@@ -36,7 +34,7 @@ class Greedy(Lean):
         self.every = max(2048, 8 * len(self.live))  # at most a byte a row
         self._snapshots  # noqa: B018  (build now, not in a reader thread)
 
-    @once
+    @cached_property
     def _snapshots(self) -> Ints:
         description = {
             "kind": "greedy",
@@ -53,75 +51,25 @@ class Greedy(Lean):
         yield "counts", counts
         with progress("Blending", total * self.every, "row") as bar:
             for first in range(0, total, 256):
-                out = np.empty((min(256, total - first), len(counts)), np.int64)
-                _snapshot(self.weights, self.limits, counts, first * self.every, self.every, out)
-                counts = out[-1]
-                bar.update(len(out) * self.every)
-                yield "counts", out
+                snapshots = np.empty((min(256, total - first), len(counts)), np.int64)
+                start = first * self.every
+                core.greedy_advance(self.weights, self.limits, self.every, counts, start, snapshots)
+                counts = snapshots[-1]
+                bar.update(len(snapshots) * self.every)
+                yield "counts", snapshots
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        order = np.argsort(positions)
-        source, draw = _replay(
-            self.weights, self.limits, self._snapshots, self.every, positions, order
+        rising, order = np.unique(positions, return_inverse=True)
+        source, draw = np.empty_like(rising), np.empty_like(rising)
+        core.greedy_locate(
+            self.weights, self.limits, self.every, self._snapshots, rising, source, draw
         )
-        return self.live[source], draw
+        return self.live[source[order]], draw[order]
 
     def counts(self, position: int) -> Ints:
-        number = position // self.every
-        start, out = number * self.every, np.empty((1, len(self.live)), np.int64)
-        before = self._snapshots[number].copy()
-        _snapshot(self.weights, self.limits, before, start, position - start, out)
+        number, rest = divmod(position, self.every)
+        before, after = self._snapshots[number], np.empty(len(self.live), np.int64)
+        core.greedy_advance(self.weights, self.limits, rest, before, position - rest, after)
         counts = np.zeros(self.sources, np.int64)
-        counts[self.live] = out[0]
+        counts[self.live] = after
         return counts
-
-
-@jit_inline
-def _restore(counts: Ints, limits: Ints, drawn: Floats) -> None:
-    for d in range(len(counts)):
-        drawn[d] = counts[d] if counts[d] < limits[d] else np.inf
-
-
-@jit_inline
-def _pick(weights: Floats, limits: Ints, drawn: Floats, position: int) -> tuple[int, int]:
-    """Takes one step. No fastmath: a fused multiply-add would give other picks."""
-    scale, best, most = float(max(position, 1)), 0, -np.inf
-    for d in range(len(weights)):
-        behind = weights[d] * scale - drawn[d]
-        if behind > most:
-            best, most = d, behind
-    draw = int(drawn[best])
-    drawn[best] = drawn[best] + 1 if draw + 1 < limits[best] else np.inf
-    return best, draw
-
-
-@jit
-def _snapshot(
-    weights: Floats, limits: Ints, counts: Ints, start: int, every: int, out: Ints
-) -> None:
-    drawn = np.empty(len(weights))
-    _restore(counts, limits, drawn)
-    for row in range(len(out)):
-        for position in range(start + row * every, start + (row + 1) * every):
-            _pick(weights, limits, drawn, position)
-        for d in range(len(weights)):
-            out[row, d] = limits[d] if drawn[d] == np.inf else int(drawn[d])
-
-
-@jit
-def _replay(
-    weights: Floats, limits: Ints, snapshots: Ints, every: int, positions: Ints, order: Ints
-) -> tuple[Ints, Ints]:
-    source, draw = np.empty_like(positions), np.empty_like(positions)
-    drawn = np.empty(len(weights))
-    at, picked = -1, (0, 0)
-    for i in order:
-        number = positions[i] // every
-        if at < number * every:
-            at = number * every
-            _restore(snapshots[number], limits, drawn)
-        while at <= positions[i]:
-            picked = _pick(weights, limits, drawn, at)
-            at += 1
-        source[i], draw[i] = picked
-    return source, draw

@@ -1,56 +1,82 @@
 """All randomness: an integer hash of (seed, purpose, epoch, index).
 
-Checkpoints depend on these values. Never change a constant, and never renumber a purpose.
+Checkpoints depend on these values. Never change the hash, and never renumber a purpose.
 """
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from jaxlm_data.compiled import Ints, high_product, jit_brief, jit_inline
+from jaxlm_data import core
+from jaxlm_data.arrays import Ints, Keys
+from jaxlm_data.checks import as_int64, integer
 
 SHUFFLE, SAMPLE, WINDOW, BLEND, MAP, BLOCKS, SHORTEN, PACK, MASK, FINGERPRINT = range(1, 11)
 
 
-@jit_inline
-def combine(key: Any, value: Any) -> Any:
-    """Returns output number `value` of the SplitMix64 stream that starts at `key`."""
-    x = np.uint64(key) + (np.uint64(value) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+def row_keys(seed: int, purpose: int, epochs: Ints, indices: Ints) -> Keys:
+    keys = np.empty(indices.shape, np.uint64)
+    core.row_keys(seed, purpose, epochs, indices, keys)
+    return keys
 
 
-@jit_inline
-def key_of(seed: int, purpose: int, epoch: int, index: int) -> Any:
-    return combine(combine(combine(combine(0, seed), purpose), epoch), index)
+def combine(keys: Keys, counters: Ints | int) -> Keys:
+    """Returns output number `counter` of the SplitMix64 stream that starts at each key."""
+    combined = np.empty_like(keys)
+    core.combine_keys(keys, np.asarray(counters), combined)
+    return combined
 
 
-@jit_inline
-def below(key: Any, bound: int) -> Any:
-    """Scales a key to 0 … bound - 1."""
-    return np.int64(high_product(key, np.uint64(bound)))
+def below(keys: Keys, bounds: Ints | int) -> Ints:
+    """Scales each key to 0 … bound - 1."""
+    numbers = np.empty(keys.shape, np.int64)
+    core.scale_keys(keys, np.asarray(bounds), numbers)
+    return numbers
 
 
-@jit_inline
-def chance(key: Any) -> Any:
-    """Scales a key to [0, 1)."""
-    return np.float64(key >> np.uint64(11)) / 2.0**53
+def chance(keys: Keys) -> NDArray[np.float64]:
+    """Scales each key to [0, 1)."""
+    return (keys >> np.uint64(11)) / 2.0**53
 
 
-@jit_brief
-def keys(seed: int, purpose: int, epochs: Ints, indices: Ints) -> NDArray[np.uint64]:
-    out = np.empty(len(indices), np.uint64)
-    for i in range(len(indices)):
-        out[i] = key_of(seed, purpose, epochs[i], indices[i])
-    return out
+def random_keys(seed: int, indices: ArrayLike, epochs: ArrayLike = 0) -> Keys:
+    """Returns a uint64 key for each row: the one that a `Transform` with this seed gets.
+
+    >>> keys = jd.random_keys(0, indices=[0, 1], epochs=3)
+    >>> jd.random_integers(keys, 100).shape
+    (2,)
+    """
+    rows, passes = _broadcast(as_int64("indices", indices), as_int64("epochs", epochs))
+    return row_keys(integer("seed", seed), MAP, passes, rows)
 
 
-@jit_brief
-def uniform(seed: int, purpose: int, epochs: Ints, indices: Ints, bound: int) -> Ints:
-    """Returns one number in 0 … bound - 1 for each (epoch, index)."""
-    out = np.empty(len(indices), np.int64)
-    for i in range(len(indices)):
-        out[i] = below(key_of(seed, purpose, epochs[i], indices[i]), bound)
-    return out
+def random_integers(keys: ArrayLike, bound: ArrayLike, draw: ArrayLike = 0) -> Ints:
+    """Returns draw number `draw` of each key, as an integer from 0 to `bound` - 1.
+
+    The arguments broadcast, and draws with different numbers are independent. The results are the
+    same in every release and on every machine.
+
+    >>> keys = jd.random_keys(0, [0, 1])
+    >>> jd.random_integers(keys[:, None], 6, draw=np.arange(4))
+    array([[5, 1, 2, 5],
+           [2, 0, 4, 3]])
+    """
+    starts, bounds, draws = _broadcast(
+        as_int64("keys", keys), as_int64("bound", bound), as_int64("draw", draw)
+    )
+    if (bounds < 1).any():
+        raise ValueError(f"bound must be at least 1, but one is {bounds.min()}.")
+    return below(combine(starts.view(np.uint64), draws), bounds)
+
+
+def random_floats(keys: ArrayLike, draw: ArrayLike = 0) -> NDArray[np.float64]:
+    """As `random_integers`, but uniform in [0, 1).
+
+    >>> jd.random_floats(jd.random_keys(0, [0, 1])).round(2)
+    array([0.87, 0.34])
+    """
+    starts, draws = _broadcast(as_int64("keys", keys), as_int64("draw", draw))
+    return chance(combine(starts.view(np.uint64), draws))
+
+
+def _broadcast(*arrays: Ints) -> list[Ints]:
+    return [array.copy() for array in np.broadcast_arrays(*arrays)]

@@ -1,25 +1,14 @@
-"""Parts of a sequence: weights, `subset` strings, `split` points, and lists of ranges."""
+"""Parts of a sequence: `subset` strings, `split` points, and lists of ranges."""
 
 import itertools
-import math
-import numbers
 import re
 from collections.abc import Iterable, Sequence
-from fractions import Fraction
-from typing import Any
+
+from jaxlm_data.order.weights import exact_weight
 
 Ranges = tuple[tuple[int, int], ...]
 
 _NUMBER = r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*"
-
-
-def exact_weight(name: str, weight: Any) -> Fraction:
-    """Reads a weight as the decimal that it prints as, so that 0.1 : 0.2 is exactly 1 : 2."""
-    if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
-        raise TypeError(f"The weight of {name} must be a number, but is {weight!r}.")
-    if not math.isfinite(weight) or weight < 0:
-        raise ValueError(f"The weight of {name} must be finite and not negative, but is {weight}.")
-    return Fraction(str(weight))
 
 
 def subset_ranges(spec: str, n: int, unit: str) -> Ranges:
@@ -42,7 +31,7 @@ def subset_ranges(spec: str, n: int, unit: str) -> Ranges:
     return ranges
 
 
-def split_points(weights: Sequence[Any], n: int) -> list[int]:
+def split_points(weights: Sequence[float], n: int) -> list[int]:
     """Returns where each part of a split ends."""
     exact = [exact_weight(f"part {i}", weight) for i, weight in enumerate(weights)]
     if not exact or not all(exact):

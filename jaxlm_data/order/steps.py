@@ -3,15 +3,14 @@
 import bisect
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
-from jaxlm_data.compiled import Ints
-from jaxlm_data.errors import integer
+from jaxlm_data.arrays import Ints
+from jaxlm_data.checks import integer
 
 
-def by_step(name: str, value: Any) -> dict[int, int]:
+def by_step(name: str, value: int | Mapping[int, int]) -> dict[int, int]:
     """Reads a count or {step: count} as a sorted dict in which each entry is a change."""
     given = value if isinstance(value, Mapping) else {0: value}
     entries = sorted(

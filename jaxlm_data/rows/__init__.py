@@ -1,1 +1,1 @@
-"""`Rows`, and each kind of it."""
+"""`Rows`, the three contracts that its kinds are written on, and the kinds, one a file."""

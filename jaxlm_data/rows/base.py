@@ -1,45 +1,60 @@
-"""`Rows`: the one interface that everything composes through."""
+"""`Rows`, the interface that everything composes through, and what all contracts add to it."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlm_data.compiled import Ints, jit_brief
-from jaxlm_data.lazy import Lean, once
+from jaxlm_data import core
+from jaxlm_data.arrays import Batch
+from jaxlm_data.checks import as_int64, position_in
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
-from jaxlm_data.rows.plan import Batch, Plan, Shapes
-from jaxlm_data.storage.corpus import as_int32, position_in
+from jaxlm_data.rows.columns import Columns, Shapes, checked, columns_in
 
 ENDLESS = sys.maxsize
 
+Settings = dict[str, Any]  # JSON
 
-class Rows(Lean):
-    """A sequence of rows, each a dict of int32 arrays and a pure function of (index, epoch).
 
-    To add a kind, subclass this with `__len__` and `take`. The built-in kinds define `_plan` in
-    place of `take`, so that a whole mixture is read in one gather.
+class Rows(PicklesWithoutCache):
+    """A sequence of rows, each a dict of arrays and a pure function of (index, epoch).
+
+    A subclass needs only `__len__` and `take`, and is then known to a saved state by its name and
+    length. A kind that reads a corpus or other rows should subclass `SpanRows`, `IndexRows` or
+    `Transform` instead, which are also traced and checked in full.
+
+    >>> class Counting(jd.Rows):
+    ...     def __len__(self):
+    ...         return 100
+    ...
+    ...     def take(self, indices, epochs=0):
+    ...         return {"tokens": np.add.outer(indices, np.arange(3))}
+    >>> Counting().subset("0.5-1")[2]
+    {'tokens': array([52, 53, 54], dtype=int32)}
     """
-
-    _seamless = False  # whether a later epoch is just what longer rows would have given
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__.")
 
     def take(self, indices: ArrayLike, epochs: ArrayLike = 0) -> Batch:
         """Reads many rows at once. `epochs` is one number, or one for each index."""
-        rows, passes = _whole_numbers("indices", indices), _whole_numbers("epochs", epochs)
+        from jaxlm_data.rows.reading import columns_of, read_by_contract
+
+        rows, passes = as_int64("indices", indices).copy(), as_int64("epochs", epochs)
         if rows.ndim != 1 or passes.shape not in ((), rows.shape):
             raise ValueError("take needs a flat list of indices, and one epoch or one for each.")
         if not len(rows):
-            return {name: np.empty((0, *shape), np.int32) for name, shape in self.shapes.items()}
-        if (bad := _first_outside(rows, len(self))) >= 0:
-            raise IndexError(f"Index {rows[bad]} is out of range for {len(self)} rows.")
+            columns = columns_of(self).items()
+            return {name: np.empty((0, *shape), dtype) for name, (shape, dtype) in columns}
+        if not core.all_below(rows, len(self)):
+            outside = rows[(rows < 0) | (rows >= len(self))][0]
+            raise IndexError(f"Index {outside} is out of range for {len(self)} rows.")
         if passes.min() < 0:
             raise ValueError(f"Epochs must not be negative, but one is {passes.min()}.")
-        return self._read(rows, np.full(len(rows), passes))
+        return read_by_contract(self, rows, np.full(len(rows), passes))
 
     def __getitem__(self, index: int) -> Batch:
         row = self.take([position_in(index, len(self), "rows")])
@@ -51,11 +66,17 @@ class Rows(Lean):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(rows={len(self)})"
 
-    @once
+    @cached_property
     def shapes(self) -> Shapes:
         """The shape of each column of one row."""
+        from jaxlm_data.rows.reading import columns_of
+
+        return {name: column.shape for name, column in columns_of(self).items()}
+
+    @cached_property
+    def _first_row_columns(self) -> Columns:
         first = self.take(np.zeros(1, np.int64), np.zeros(1, np.int64))
-        return {name: np.shape(values)[1:] for name, values in first.items()}
+        return columns_in(checked(self, first, 1))
 
     def shuffle(self, seed: int, *, block: int | None = None, window: int = 16) -> "Rows":
         """Permutes the rows, anew each epoch and without a table.
@@ -69,7 +90,7 @@ class Rows(Lean):
 
     def repeat(self, epochs: int | None = None) -> "Rows":
         """Goes through the rows `epochs` times, or without end."""
-        from jaxlm_data.rows.views import Repeat
+        from jaxlm_data.rows.repeat import Repeat
 
         return Repeat(self, epochs)
 
@@ -81,140 +102,81 @@ class Rows(Lean):
 
     def subset(self, spec: str) -> "Rows":
         """Keeps rows [int(n * a), int(n * b)) of each range in "a-b,c-d", as of epoch 0."""
-        from jaxlm_data.rows.views import Subset
+        from jaxlm_data.rows.subset import Subset
 
-        return Subset(self, subset_ranges(spec, self._finite("subset"), "rows"))
+        return Subset(self, subset_ranges(spec, finite_length(self, "subset"), "rows"))
 
     def split(self, *weights: float) -> tuple["Rows", ...]:
         """Cuts the rows, as of epoch 0, into parts that share nothing and lose nothing."""
-        from jaxlm_data.rows.views import Subset
+        from jaxlm_data.rows.subset import Subset
 
-        parts = parts_between(split_points(weights, self._finite("split")), f"{len(self)} rows")
-        return tuple(Subset(self, part) for part in parts)
+        points = split_points(weights, finite_length(self, "split"))
+        return tuple(Subset(self, part) for part in parts_between(points, f"{len(self)} rows"))
 
     def map(self, fn: Callable[..., Mapping[str, Any]], *, seed: int | None = None) -> "Rows":
         """Applies `fn` to a dict of many rows. It must treat each row on its own.
 
         With `seed`, `fn` also gets one uint64 key for each row, which is new in each epoch.
         """
-        from jaxlm_data.rows.views import Map
+        from jaxlm_data.rows.map import Map
 
         return Map(self, fn, seed)
 
-    # What follows is for the kinds themselves. `n` counts draws: rows 0, 1, … of epoch 0, running
-    # on into later epochs.
 
-    def _plan(self, plan: Plan, indices: Ints, epochs: Ints, slots: Ints) -> None:
-        """Adds rows to `plan`. The arguments are valid, contiguous and not empty."""
-        if type(self).take is Rows.take:
-            raise NotImplementedError(f"{type(self).__name__} must define take.")
-        if plan.dry:
-            plan.note(self, epochs)
-        else:
-            values = self.take(indices, epochs)
-            plan.add_values(self, slots, owned(repr(self), values, len(indices)))
+class Parent(NamedTuple):
+    name: str | None  # a source's, in a mixture
+    rows: Rows
+    draws: int
 
-    def _read(self, indices: Ints, epochs: Ints, share: float = 1.0) -> Batch:
-        plan = Plan(len(indices), share=share)
-        self._plan(plan, indices, epochs, np.arange(len(indices)))
-        return plan.run()
 
-    def _dry_plan(self, indices: Ints, epochs: Ints) -> Plan:
-        plan = Plan(len(indices), dry=True)
-        self._plan(plan, indices, epochs, np.arange(len(indices)))
-        return plan
+class Contract(Rows):
+    """Rows that say what they are made of: the three contracts, and `Mixture`.
 
-    def _places(self, stream: int, start: int, stop: int) -> list[tuple[str, int, int]]:
-        """Returns where a range of one of this kind's streams lies: (file, start, stop)."""
-        return []
+    These names are not on `Rows`, where they could collide with a subclass's own. *Draws* are rows
+    0, 1, … of epoch 0, running on into later epochs.
+    """
 
-    def _parents(self, n: int) -> dict[str | None, tuple["Rows", int]]:
-        """Returns the rows that the first `n` draws come from, each with its number of draws."""
-        return {}
+    def settings(self) -> Settings:
+        """Returns, as JSON, all that decides these rows. A resume refuses any change in it.
 
-    def _describe(self, n: int) -> dict[str, Any]:
-        """Returns, as JSON, all that decides the first `n` draws, and nothing else."""
-        described = self._settings(n)
-        if n > len(self) and not self._seamless:
-            described["rows"] = len(self)
-        for name, (parent, draws) in self._parents(n).items():
-            if name is None:
-                described["of"] = parent._describe(draws)
-            elif draws:
-                described["sources"][name]["of"] = parent._describe(draws)
-        return described
-
-    def _settings(self, n: int) -> dict[str, Any]:
+        Add your own arguments to `super().settings()`. Corpora and parents are covered already.
+        """
         return {"kind": type(self).__name__, "rows": len(self)}
 
-    def _check(self, n: int) -> None:
-        """Raises if `n` draws would break a limit."""
-        for parent, draws in self._parents(n).values():
-            parent._check(draws)
+    def settings_before(self, draws: int) -> Settings | None:
+        """Returns only what decides the first `draws` draws, so that a resume may change the rest.
 
-    def _lineage(self) -> Iterator["Rows"]:
-        """Yields these rows, and all that they are made from."""
-        yield self
-        for parent, _ in self._parents(0).values():
-            yield from parent._lineage()
+        None says that each draw is the same draw of the parent.
+        """
+        later_epochs = {"rows": len(self)} if draws > len(self) else {}
+        return self.settings() | later_epochs
 
-    def _holders(self) -> list[Any]:
-        """Returns what holds the files that this kind itself reads: corpora, or `Samples`."""
+    def parents(self, draws: int) -> list[Parent]:
+        """Returns the rows that the first `draws` draws come from, with their own draws."""
         return []
 
-    def _scattered(self) -> None:
-        """Is told that the rows will be read in no order, and may warn of the cost."""
-        for parent, _ in self._parents(0).values():
-            parent._scattered()
-
-    def _finite(self, purpose: str) -> int:
-        if len(self) == ENDLESS:
-            raise ValueError(
-                f"{purpose} needs rows that end, but these are endless. Do it before repeat(), "
-                "sample() or mixing, or give the mixture a size."
-            )
-        return len(self)
+    def check_draws(self, draws: int) -> None:
+        """Raises `ValueError` if so many draws would break a limit of this kind's own."""
 
 
-def owned(origin: str, values: Any, count: int) -> Batch:
-    """Checks rows that a user's code gave, and copies them, so that they share no memory."""
-    if not isinstance(values, Mapping) or not values:
-        raise TypeError(f"{origin} must give a dict of arrays, but gave {type(values).__name__}.")
-    batch = {}
-    for name, column in values.items():
-        batch[name] = np.array(as_int32(f"Column {name!r} of {origin}", column), order="C")
-        if batch[name].shape[:1] != (count,):
-            raise ValueError(
-                f"{origin} must give one row for each of the {count} that it is asked for, but "
-                f"{name!r} has shape {batch[name].shape}."
-            )
-    return batch
+def has_own_take(rows: Rows) -> bool:
+    return type(rows).take is not Rows.take
 
 
-def as_rows(name: str, value: Any) -> Rows:
-    """Wraps any object with `len` and indexing."""
-    if isinstance(value, Rows):
-        return value
-    from jaxlm_data.rows.views import Foreign
-
-    return Foreign(name, value)
+def first_row_columns(rows: Rows) -> Columns:
+    """Learns the columns by reading the first row, once."""
+    return rows._first_row_columns
 
 
-def call_text(kind: str, *arguments: Any, **settings: Any) -> str:
+def finite_length(rows: Rows, purpose: str) -> int:
+    if len(rows) == ENDLESS:
+        raise ValueError(
+            f"{purpose} needs rows that end, but these are endless. Do it before repeat(), "
+            "sample() or mixing, or give the mixture a size."
+        )
+    return len(rows)
+
+
+def call_text(kind: str, *arguments: object, **settings: object) -> str:
     parts = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in settings.items())]
     return f"{kind}({', '.join(parts)})"
-
-
-def _whole_numbers(name: str, values: ArrayLike) -> Ints:
-    array = np.asarray(values)
-    if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"{name} must be integers, but their type is {array.dtype}.")
-    return array.astype(np.int64)
-
-
-@jit_brief
-def _first_outside(indices: Ints, n: int) -> int:
-    for i in range(len(indices)):
-        if not 0 <= indices[i] < n:
-            return i
-    return -1

@@ -1,19 +1,17 @@
 """`Masked`: masked-LM corruption, as a pure function of seed, epoch and row."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxlm_data.compiled import Ints, count_up_to, jit
-from jaxlm_data.errors import INT32_MAX, integer, one_of, share, token_ids
-from jaxlm_data.lazy import once
+from jaxlm_data import core
+from jaxlm_data.arrays import Array, Batch, Ints, Keys, count_up
+from jaxlm_data.checks import INT32_MAX, integer, one_of, share, token_ids
 from jaxlm_data.order import hashing
-from jaxlm_data.order.packing import Int32s
-from jaxlm_data.rows.base import Rows, as_rows, call_text
-from jaxlm_data.rows.plan import Batch, Shapes
-from jaxlm_data.rows.views import Transform
+from jaxlm_data.rows.base import Rows, Settings, call_text
+from jaxlm_data.rows.columns import Columns
+from jaxlm_data.rows.foreign import as_rows
+from jaxlm_data.rows.transform import Transform
 
 
 class Masked(Transform):
@@ -21,6 +19,10 @@ class Masked(Transform):
 
     A token is eligible where the mask is 1, unless it is one of `special_ids`. A row with any
     gets at least one pick. `targets` are the original tokens, and `mask` marks the picks.
+
+    >>> windows = jd.Windows(jd.Corpus.from_documents([range(10, 18)]), 8, targets=False)
+    >>> jd.Masked(windows, mask_id=1, vocab_size=20, seed=0, rate=0.25)[0]["tokens"].tolist()
+    [1, 11, 12, 13, 2, 15, 16, 17]
 
     Args:
         rows: Rows without targets, such as `Windows(corpus, length, targets=False)`.
@@ -31,6 +33,8 @@ class Masked(Transform):
         special_ids: Ids that are never picked.
         column: "encoder_tokens" corrupts that column of `Pairs`, and changes no other.
     """
+
+    purpose = hashing.MASK
 
     def __init__(
         self,
@@ -43,18 +47,19 @@ class Masked(Transform):
         special_ids: Sequence[int] = (),
         column: str = "tokens",
     ) -> None:
-        super().__init__(as_rows("rows", rows))
+        super().__init__(as_rows("rows", rows), seed)
         self._vocab_size = integer("vocab_size", vocab_size, 1, INT32_MAX)
         self._mask_id = integer("mask_id", mask_id, 0, INT32_MAX)
-        self._seed, self._rate = integer("seed", seed), share("rate", rate)
+        self._rate = share("rate", rate)
         self._special = sorted(set(token_ids("special_ids", special_ids)))
         self._column = one_of("column", column, "tokens", "encoder_tokens")
         self._guide = column.replace("tokens", "mask")
+        self.needs_segment_ids = column == "tokens"  # since `mask` no longer shows the padding
         barred = {i for i in (*self._special, self._mask_id) if 0 <= i < self._vocab_size}
         self._barred = np.array(sorted(barred), np.int64)
         if len(barred) == self._vocab_size or not rate:
             raise ValueError("Masked needs a rate above 0, and an ordinary id below vocab_size.")
-        shapes = self._parent.shapes
+        shapes = self.parent.shapes
         if len(shapes.get(column, ())) != 1 or shapes.get(self._guide) != shapes[column]:
             raise ValueError(
                 f"Masked needs columns {column!r} and {self._guide!r} of one length, but the "
@@ -67,81 +72,52 @@ class Masked(Transform):
             )
 
     def __repr__(self) -> str:
-        return call_text("Masked", self._parent, **self._options())
+        return call_text("Masked", self.parent, **self._options())
 
-    @once
-    def shapes(self) -> Shapes:
-        added = ("targets", "segment_ids") if self._column == "tokens" else ()
-        return self._parent.shapes | dict.fromkeys(added, self._parent.shapes[self._column])
+    def _options(self) -> Settings:
+        return {
+            "mask_id": self._mask_id,
+            "vocab_size": self._vocab_size,
+            "seed": self.seed,
+            "rate": self._rate,
+            "special_ids": self._special,
+            "column": self._column,
+        }
 
-    def _options(self) -> dict[str, Any]:
-        names = ("mask_id", "vocab_size", "seed", "rate", "special_ids", "column")
-        values = (
-            self._mask_id,
-            self._vocab_size,
-            self._seed,
-            self._rate,
-            self._special,
-            self._column,
-        )
-        return dict(zip(names, values, strict=True))
-
-    def _settings(self, n: int) -> dict[str, Any]:
+    def settings(self) -> Settings:
         return {"kind": "Masked", **self._options()}
 
-    def _apply(self, rows: Batch, indices: Ints, epochs: Ints) -> Batch:
-        tokens, guide = rows[self._column], rows[self._guide]
-        picks = np.zeros_like(guide)
+    def columns_from(self, parent: Columns) -> Columns:
+        added = ("targets", "mask", "segment_ids") if self._column == "tokens" else ()
+        return parent | dict.fromkeys(added, parent[self._column])
+
+    def apply(self, rows: Batch, keys: Keys) -> Batch:
+        tokens, is_eligible = rows[self._column], rows[self._guide] == 1
+        if self._special:
+            is_eligible &= ~np.isin(tokens, self._special)
+        places, streams, picks = self._pick(is_eligible, keys)
         if self._column == "tokens":
-            rows["targets"], rows["mask"] = tokens.copy(), picks
-            if "segment_ids" not in rows:
-                width = tokens.shape[1]
-                filled = self._parent._dry_plan(indices, epochs).filled(width)
-                scored = (width - (guide[:, ::-1] != 0).argmax(1)) * guide.any(1)
-                if (scored > filled)[filled >= 0].any():
-                    raise ValueError(
-                        "A map has moved these rows' padding, so Masked cannot tell where it is. "
-                        "Give the rows segment_ids (segments=True), and move those too."
-                    )
-                real = np.arange(width) < np.where(filled < 0, scored, filled)[:, None]
-                rows["segment_ids"] = real.astype(np.int32)
-        keys = hashing.keys(self._seed, hashing.MASK, epochs, indices)
-        ids = np.array(self._special, np.int64), self._barred, self._mask_id, self._vocab_size
-        _corrupt(tokens, guide, picks, keys, self._rate, *ids)
+            rows["targets"], rows["mask"] = tokens.copy(), np.zeros_like(tokens)
+            rows["mask"].put(places, 1)
+        fates = hashing.below(hashing.combine(streams, 3 * picks + 2), 10)
+        tokens.put(places[fates < 8], self._mask_id)
+        swapped = fates == 8
+        draws = hashing.combine(streams[swapped], 3 * picks[swapped] + 3)
+        ids = hashing.below(draws, self._vocab_size - len(self._barred))
+        ordinary_before = self._barred - np.arange(len(self._barred))
+        tokens.put(places[swapped], ids + ordinary_before.searchsorted(ids, "right"))
         return rows
 
-
-@jit
-def _corrupt(
-    tokens: Int32s,
-    guide: Int32s,
-    picks: Int32s,
-    keys: NDArray[np.uint64],
-    rate: float,
-    special: Ints,
-    barred: Ints,
-    mask_id: int,
-    vocab_size: int,
-) -> None:
-    eligible = np.empty(tokens.shape[1], np.int64)
-    for row in range(len(tokens)):
-        key, n = keys[row], 0
-        for i in range(tokens.shape[1]):
-            if guide[row, i] == 1:
-                found = count_up_to(special, len(special), 1, tokens[row, i])
-                if not found or special[found - 1] != tokens[row, i]:
-                    eligible[n] = i
-                    n += 1
-        wanted = int(rate * n + hashing.chance(hashing.combine(key, 0)))
-        for pick in range(min(n, max(1, wanted))):  # the first steps of a Fisher-Yates shuffle
-            other = pick + hashing.below(hashing.combine(key, 3 * pick + 1), n - pick)
-            i, eligible[other] = eligible[other], eligible[pick]
-            picks[row, i] = 1
-            fate = hashing.below(hashing.combine(key, 3 * pick + 2), 10)
-            if fate < 8:
-                tokens[row, i] = mask_id
-            elif fate == 8:
-                token = hashing.below(hashing.combine(key, 3 * pick + 3), vocab_size - len(barred))
-                for taken in barred:
-                    token += taken <= token
-                tokens[row, i] = token
+    def _pick(self, is_eligible: Array, keys: Keys) -> tuple[Ints, Keys, Ints]:
+        """Returns each pick's place in the flattened rows, its row's key and its number there."""
+        eligible = np.flatnonzero(is_eligible)
+        bounds = eligible.searchsorted(np.arange(len(keys) + 1) * is_eligible.shape[1])
+        sizes = np.diff(bounds)
+        wanted = (self._rate * sizes + hashing.chance(hashing.combine(keys, 0))).astype(np.int64)
+        counts = np.minimum(sizes, np.maximum(1, wanted))
+        streams, picks = keys.repeat(counts), count_up(0, counts)
+        # The first steps of a Fisher-Yates shuffle of each row's eligible places.
+        here = bounds[:-1].repeat(counts) + picks
+        ahead = hashing.below(hashing.combine(streams, 3 * picks + 1), sizes.repeat(counts) - picks)
+        core.swap_places(eligible, here, here + ahead)
+        return eligible[here], streams, picks

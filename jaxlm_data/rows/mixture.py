@@ -1,28 +1,44 @@
 """`Mixture`: a weighted blend of sources."""
 
 import bisect
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm_data import cache as caching
-from jaxlm_data.compiled import Ints, jit_brief
-from jaxlm_data.errors import integer, one_of
-from jaxlm_data.lazy import once
+from jaxlm_data.arrays import Ints, run_starts
+from jaxlm_data.checks import integer, one_of
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
 from jaxlm_data.order.greedy import Greedy
-from jaxlm_data.order.ranges import exact_weight
-from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, call_text
-from jaxlm_data.rows.plan import Plan, Shapes, without_source
+from jaxlm_data.order.weights import Stages, Weights
+from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings, call_text
+from jaxlm_data.rows.columns import without_source
+from jaxlm_data.rows.foreign import as_rows
+from jaxlm_data.rows.lineage import check_limits
 
-Weights = Mapping[str, float] | Sequence[float]
+
+class Draws(NamedTuple):
+    """Rows of a mixture as rows of its sources, sorted by source."""
+
+    order: Ints  # where each stood among the rows that were asked for
+    sources: Ints
+    indices: Ints
+    epochs: Ints
+    runs: list[tuple[str, Rows, slice]]  # each source that has any, with its name and its part
 
 
-class Mixture(Rows):
+class Mixture(Contract):
     """Draws from each source in turn, by weight. Draw k is its row k, on into later epochs.
+
+    >>> a, b = (jd.Windows(jd.Corpus.from_documents([range(n)]), 4) for n in (9, 99))
+    >>> mix = jd.Mixture({"a": a, "b": b}, {"a": 1, "b": 3})
+    >>> mix.take(range(4))["source"].tolist(), mix.drawn(100)
+    ([1, 0, 1, 1], {'a': 25, 'b': 75})
 
     Args:
         sources: Rows, or anything with `len` and indexing, as a dict by name or a list.
@@ -38,7 +54,7 @@ class Mixture(Rows):
 
     def __init__(
         self,
-        sources: Mapping[str, Any] | Sequence[Any],
+        sources: Mapping[str, object] | Sequence[object],
         weights: Weights | None = None,
         *,
         stages_by_row: Mapping[int, Weights] | None = None,
@@ -53,93 +69,32 @@ class Mixture(Rows):
         if max_epochs is not None and not 0 < max_epochs < math.inf:
             raise ValueError(f"max_epochs must be a positive number, but is {max_epochs!r}.")
         self._max_epochs = max_epochs
-        self._take_sources(sources)
-        self._take_weights(weights, stages_by_row or {})
-        if self._staged and (order in ("greedy", "concat") or size == "epoch"):
+        self._by_name, self._sources = isinstance(sources, Mapping), _checked_sources(sources)
+        self.names: tuple[str, ...] = tuple(self._sources)
+        self._lengths = np.array([len(source) for source in self._sources.values()], np.int64)
+        self.is_weighted = weights is not None or bool(stages_by_row)
+        if not self.is_weighted:
+            if (self._lengths == ENDLESS).any():
+                name = self.names[self._lengths.argmax()]
+                raise ValueError(f"Source {name!r} is endless, so the mixture needs weights.")
+            weights = self._shaped(self._lengths.tolist())
+        stages = Stages(self.names, self._by_name, weights, stages_by_row or {})
+        self._stages, self._floats, self.is_staged = stages.shares, stages.floats, stages.count > 1
+        if self.is_staged and (order in ("greedy", "concat") or size == "epoch"):
             raise ValueError(
                 f"Stages need order 'even' or 'random' and a size that is a count or None, but "
                 f"order is {order!r} and size is {size!r}."
             )
         self._size = self._size_of(size)
         self._blend = self._make_blend(self._size)
-        shares = self._stages[0]
-        periodic = order == "even" and all((s * self._size).denominator == 1 for s in shares)
-        self._seamless = len(self._stages) == 1 and (periodic or max(shares) == 1)
         if self._size != ENDLESS:
-            self._check(self._size)
-
-    def _take_sources(self, sources: Any) -> None:
-        self._by_name = isinstance(sources, Mapping)
-        if not isinstance(sources, Mapping | Sequence) or isinstance(sources, str):
-            raise TypeError(f"sources must be a dict or a list, not {type(sources).__name__}.")
-        if not sources:
-            raise ValueError("A mixture needs at least one source, but sources is empty.")
-        named = (
-            sources if isinstance(sources, Mapping) else {str(i): s for i, s in enumerate(sources)}
-        )
-        if not all(isinstance(name, str) for name in named):
-            raise TypeError(f"Sources must be named by strings, but the names are {list(named)}.")
-        self.names: tuple[str, ...] = tuple(named)
-        self._sources = [as_rows(f"Source {name!r}", source) for name, source in named.items()]
-        self._lengths = np.array([len(source) for source in self._sources], np.int64)
-        for name, source in zip(self.names, self._sources, strict=True):
-            if not len(source):
-                raise ValueError(f"Source {name!r} is empty. Leave it out, or shorten its rows.")
-            if without_source(source.shapes) != without_source(self._sources[0].shapes):
-                raise ValueError(
-                    f"Sources must agree in columns and shapes, but {name!r} has {source.shapes} "
-                    f"and {self.names[0]!r} has {self._sources[0].shapes}. Use one length, and "
-                    "segments=True to mix Windows with Packed."
-                )
-
-    def _take_weights(self, weights: Weights | None, stages: Mapping[int, Weights]) -> None:
-        given = {integer("each row of stages_by_row", row): w for row, w in stages.items()}
-        if weights is not None and 0 in given:
-            raise ValueError("Row 0 has both weights and a stage in stages_by_row. Keep one.")
-        if weights is None and given and 0 not in given:
-            raise ValueError("Stages need weights for row 0: pass weights, or a stage at row 0.")
-        self._exhaustive = weights is None and not given
-        if self._exhaustive:
-            if (self._lengths == ENDLESS).any():
-                name = self.names[self._lengths.argmax()]
-                raise ValueError(f"Source {name!r} is endless, so the mixture needs weights.")
-            given[0] = self._shaped(self._lengths.tolist())
-        elif weights is not None:
-            given[0] = weights
-        self._staged = len(given) > 1
-        self._stages: dict[int, list[Fraction]] = {}
-        before = None
-        for row in sorted(given):
-            listed = self._listed(given[row], partial=row in stages)
-            exact = [exact_weight(repr(n), w) for n, w in zip(self.names, listed, strict=True)]
-            if not (total := sum(exact)):
-                raise ValueError(f"The weights from row {row} are all zero. Make one positive.")
-            if (shares := [weight / total for weight in exact]) != before:
-                self._stages[row] = before = shares
-            if not row:
-                self._floats = [float(weight) for weight in listed]
-
-    def _listed(self, weights: Any, partial: bool) -> list[Any]:
-        if isinstance(weights, Mapping) != self._by_name or not hasattr(weights, "__len__"):
-            raise ValueError(
-                f"sources and weights must both be dicts or both be lists, but the sources "
-                f"{list(self.names)} have weights {weights!r}."
-            )
-        if not self._by_name:
-            if len(weights) != len(self.names):
-                raise ValueError(f"There are {len(self.names)} sources but {len(weights)} weights.")
-            return list(weights)
-        if unknown := sorted(weights.keys() - set(self.names), key=str):
-            raise ValueError(f"The weights name {unknown}, but the sources are {list(self.names)}.")
-        if not partial and (missing := [name for name in self.names if name not in weights]):
-            raise ValueError(f"Sources {missing} have no weight. Give 0 to one that is not drawn.")
-        return [weights.get(name, 0) for name in self.names]
+            check_limits(self, self._size)
 
     def _shaped(self, values: list[int]) -> Any:
         return dict(zip(self.names, values, strict=True)) if self._by_name else values
 
     def _size_of(self, size: int | str | None) -> int:
-        if self._exhaustive and size is None:
+        if not self.is_weighted and size is None:
             return int(self._lengths.sum())
         if size is None:
             if self._order in ("greedy", "concat"):
@@ -154,7 +109,7 @@ class Mixture(Rows):
         for i in needed:
             if self._lengths[i] == ENDLESS:
                 raise ValueError(f"size='epoch' cannot show all of endless {self.names[i]!r}.")
-        if self._exhaustive:
+        if not self.is_weighted:
             return int(self._lengths.sum())
         enough = max((int(self._lengths[i]) + 64) // shares[i] for i in needed) + blend.RANDOM_BLOCK
         order = self._even(shares) if self._order == "concat" else self._make_blend(enough)
@@ -169,7 +124,7 @@ class Mixture(Rows):
 
     def _is_exact(self, size: int) -> bool:
         """Whether this is every row of every source once."""
-        return self._exhaustive and size == int(self._lengths.sum())
+        return not self.is_weighted and size == int(self._lengths.sum())
 
     def _make_blend(self, size: int) -> blend.Blend:
         exact = self._is_exact(size)
@@ -190,16 +145,16 @@ class Mixture(Rows):
         return self._size
 
     def __repr__(self) -> str:
-        sources = dict(zip(self.names, self._sources, strict=True))
         stages = {row: list(map(str, shares)) for row, shares in self._stages.items()}
         size = None if self._size == ENDLESS else self._size
         return call_text(
-            "Mixture", sources, stages=stages, order=self._order, size=size, seed=self._seed
+            "Mixture", self._sources, stages=stages, order=self._order, size=size, seed=self._seed
         )
 
-    @once
-    def shapes(self) -> Shapes:
-        return {**self._sources[0].shapes, "source": ()}
+    @property
+    def stage_starts(self) -> list[int]:
+        """The rows at which the weights change, and row 0."""
+        return list(self._stages)
 
     def drawn(self, row: int) -> Any:
         """Counts each source's draws before `row`: a dict or a list, as the sources were."""
@@ -210,80 +165,99 @@ class Mixture(Rows):
         counts = self._blend.counts(rest)
         return (counts + epochs * self._per_epoch if epochs else counts).tolist()
 
-    @once
+    @cached_property
     def _per_epoch(self) -> Ints:
         return self._blend.counts(self._size)
 
-    def _plan(self, plan: Plan, indices: Ints, epochs: Ints, slots: Ints) -> None:
-        source, draws = self._blend.locate(indices)
+    def draws_at(self, indices: Ints, epochs: Ints) -> Draws:
+        """Returns which row of which source each of the given rows is."""
+        sources, draws = self._blend.locate(indices)
         if self._size != ENDLESS:
-            draws = draws + epochs * self._per_epoch[source]
-        runs, rows, passes, places = _grouped(source, draws, slots, self._lengths)
-        if plan.dry:
-            plan.path.append(self.names[source[0]])
-        start, sources = 0, self._sources
-        for i, stop in runs.tolist():
-            sources[i]._plan(plan, rows[start:stop], passes[start:stop], places[start:stop])
-            start = stop
-        plan.sources = slots, source  # last, so the outermost mixture's stand
+            draws = draws + epochs * self._per_epoch[sources]
+        order = blend.by_source(sources, len(self.names))
+        sources = sources[order]
+        passes, rows = np.divmod(draws[order], self._lengths[sources])
+        edges = run_starts(sources)
+        names = [self.names[number] for number in sources[edges[:-1]].tolist()]
+        parts = itertools.starmap(slice, itertools.pairwise(edges.tolist()))
+        runs = [(name, self._sources[name], part) for name, part in zip(names, parts, strict=True)]
+        return Draws(order, sources, rows, passes, runs)
 
-    def _parents(self, n: int) -> dict[str | None, tuple[Rows, int]]:
-        return dict(zip(self.names, zip(self._sources, self._counts(n), strict=True), strict=True))
+    def parents(self, draws: int) -> list[Parent]:
+        return list(map(Parent, self.names, self._sources.values(), self._counts(draws)))
 
-    def _settings(self, n: int) -> dict[str, Any]:
+    def settings(self) -> Settings:
+        return self.settings_before(len(self))
+
+    def settings_before(self, draws: int) -> Settings:
         stages = {
             str(row): {name: str(s) for name, s in zip(self.names, shares, strict=True) if s}
             for row, shares in self._stages.items()
-            if row < n
+            if row < draws
         }
-        drawn = enumerate(zip(self.names, self._counts(n), strict=True))
+        drawn = enumerate(zip(self.names, self._counts(draws), strict=True))
         sources = {name: {"index": i, "drawn": count} for i, (name, count) in drawn if count}
-        settings: dict[str, Any] = {"kind": "Mixture", "order": self._order, "weights": stages}
+        settings: Settings = {"kind": "Mixture", "order": self._order, "weights": stages}
         if self._order == "random":
             settings["seed"] = self._seed
             last_block = self._size - self._size % blend.RANDOM_BLOCK
-            if self._is_exact(self._size) and n > last_block:
+            if self._is_exact(self._size) and draws > last_block:
                 settings["rows"] = self._size
         elif isinstance(self._blend, Greedy):  # rounding decides picks, and position breaks ties
             names = [self.names[i] for i in self._blend.live]
             settings["spent sources drop out"] = self._is_exact(self._size)
             settings["float weights"] = caching.digest([names, self._blend.weights.tolist()])
-        return settings | {"sources": sources}
+        settings["sources"] = sources
+        if draws > self._size and not self._repeats_seamlessly():
+            settings["rows"] = self._size
+        return settings
 
-    def _check(self, n: int) -> None:
-        super()._check(n)
-        for name, (source, draws) in self._parents(n).items() if self._max_epochs else ():
-            if draws > Fraction(str(self._max_epochs)) * len(source):
-                if n == ENDLESS:
-                    raise ValueError(
-                        f"An endless run would pass max_epochs={self._max_epochs} of source "
-                        f"{name!r}. Give Batches steps=."
-                    )
+    def _repeats_seamlessly(self) -> bool:
+        """Whether a later epoch is just what a longer mixture would have given."""
+        shares = self._stages[0]
+        whole_counts = all((share * self._size).denominator == 1 for share in shares)
+        return len(self._stages) == 1 and (
+            max(shares) == 1 or (self._order == "even" and whole_counts)
+        )
+
+    def check_draws(self, draws: int) -> None:
+        if self._max_epochs is None:
+            return
+        for name, source, count in self.parents(draws):
+            if count <= Fraction(str(self._max_epochs)) * len(source):
+                continue
+            if draws == ENDLESS:
                 raise ValueError(
-                    f"{n} rows draw {draws / len(source):.4g} epochs from source {name!r}, over "
-                    f"max_epochs={self._max_epochs}. Lower its weight, or shorten the run."
+                    f"An endless run would pass max_epochs={self._max_epochs} of source "
+                    f"{name!r}. Give Batches steps=."
                 )
+            raise ValueError(
+                f"{draws} rows draw {count / len(source):.4g} epochs from source {name!r}, over "
+                f"max_epochs={self._max_epochs}. Lower its weight, or shorten the run."
+            )
 
 
-@jit_brief
-def _grouped(
-    source: Ints, draws: Ints, slots: Ints, lengths: Ints
-) -> tuple[Ints, Ints, Ints, Ints]:
-    """Sorts draws by source. Returns (source, stop) for each run, and rows, epochs and slots."""
-    places, runs = np.zeros(len(lengths), np.int64), np.empty((len(source), 2), np.int64)
-    for i in source:
-        places[i] += 1
-    at = used = 0
-    for i in range(len(lengths)):
-        count, places[i] = places[i], at
-        if count:
-            at += count
-            runs[used, 0], runs[used, 1] = i, at
-            used += 1
-    rows, epochs, moved = np.empty_like(draws), np.empty_like(draws), np.empty_like(draws)
-    for j in range(len(source)):
-        at = places[source[j]]
-        places[source[j]] += 1
-        epochs[at], rows[at] = divmod(draws[j], lengths[source[j]])
-        moved[at] = slots[j]
-    return runs[:used], rows, epochs, moved
+def _checked_sources(sources: Mapping[str, object] | Sequence[object]) -> dict[str, Rows]:
+    from jaxlm_data.rows.reading import columns_of
+
+    if not isinstance(sources, Mapping | Sequence) or isinstance(sources, str):
+        raise TypeError(f"sources must be a dict or a list, not {type(sources).__name__}.")
+    if not sources:
+        raise ValueError("A mixture needs at least one source, but sources is empty.")
+    if not isinstance(sources, Mapping):
+        sources = {str(i): source for i, source in enumerate(sources)}
+    if not all(isinstance(name, str) for name in sources):
+        raise TypeError(f"Sources must be named by strings, but the names are {list(sources)}.")
+    named = {name: as_rows(f"Source {name!r}", source) for name, source in sources.items()}
+    first = next(iter(named))
+    for name, source in named.items():
+        if not len(source):
+            raise ValueError(f"Source {name!r} is empty. Leave it out, or shorten its rows.")
+        columns, expected = columns_of(source), columns_of(named[first])
+        if without_source(columns) != without_source(expected):
+            raise ValueError(
+                f"Sources must agree in their columns, but {name!r} has {columns} and {first!r} "
+                f"has {expected}. Use one length and type, and segments=True to mix Windows with "
+                "Packed."
+            )
+    return named

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxlm_data.corpus.corpus import Corpus, corpus_of_tokens
 from jaxlm_data.errors import DataError
-from jaxlm_data.storage.corpus import Corpus
-from jaxlm_data.storage.files import atomic
+from jaxlm_data.io.atomic import atomic
 from jaxlm_data.text.base import BaseTokenizer, Ids, Unencodable
 from jaxlm_data.text.inputs import whole_text
 
@@ -88,7 +88,7 @@ def load_graphcore(folder: str | os.PathLike[str]) -> tuple[dict[str, Corpus], C
     for path in sorted(Path(folder).glob("[!.]*.txt")):
         text = whole_text(path, keep_newlines="\r" in tokenizer.vocab)
         try:
-            parts[path.stem] = Corpus._from_tokens(tokenizer.encode(text))
+            parts[path.stem] = corpus_of_tokens(tokenizer.encode(text))
         except Unencodable as error:
             raise DataError(f"{path}: {error}") from error
     if not parts:

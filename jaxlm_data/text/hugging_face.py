@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from jaxlm_data.errors import DataError, optional
-from jaxlm_data.lazy import Lean, once
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.text.base import BaseTokenizer, Ids, RawIds
 from jaxlm_data.text.inputs import whole_text
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"}
 
 
-class HuggingFace(BaseTokenizer, Lean):
+class HuggingFace(BaseTokenizer, PicklesWithoutCache):
     """Never truncates, pads or adds tokens, and leaves a special token's name in a text as text."""
 
     kind = "huggingface"
@@ -61,11 +61,11 @@ class HuggingFace(BaseTokenizer, Lean):
     def files(self) -> dict[str, bytes]:
         return {"tokenizer.json": self.definition.encode()}
 
-    @once
+    @cached_property
     def _inner(self) -> "tokenizers.Tokenizer":
         return _build(self.definition)
 
-    @once
+    @cached_property
     def _for_text(self) -> "tokenizers.Tokenizer":
         """The tokenizer with its special tokens renamed, so that no text spells one.
 

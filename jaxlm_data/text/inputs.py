@@ -1,23 +1,19 @@
-"""Input files as people save them: finding them, cutting them into pieces, and reading lines."""
+"""Input files as people save them: cutting them into pieces, and reading lines."""
 
 import codecs
 import contextlib
 import dataclasses
-import glob
 import gzip
 import io
 import os
 import re
 import sys
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, TYPE_CHECKING
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.storage import manifest
-from jaxlm_data.storage.discover import Paths, check_sets, normalised, path_order
-from jaxlm_data.storage.files import readable
+from jaxlm_data.io.files import readable
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,14 +24,6 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 LONGEST = 1 << 26  # characters in a line or a document
-_SUFFIXES = {
-    "text": r"txt|text|tsv",
-    "jsonl": r"jsonl?|ndjson",
-    "parquet": r"parquet",
-    "array_record": r"array_?record(-\d+-of-\d+)?",
-    "conll": r"conll|iob2?|bio|iobes",
-}
-FORMATS = tuple(_SUFFIXES)
 _WIDE = ("utf-16", "utf-32")
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -72,60 +60,6 @@ class Piece:
             before = dataclasses.replace(self, start=0, stop=self.start)
             number += sum(1 for _ in lines(before, "utf-8"))
         return f"{self.path}:{number}"
-
-
-def _format_by_name(path: str) -> str | None:
-    for name, suffix in _SUFFIXES.items():
-        if re.search(rf"\.({suffix})(\.gz|\.zstd?)?$", path, re.IGNORECASE):
-            return name
-    return None
-
-
-def find(paths: Paths, format: str | None) -> list[Piece]:
-    """Expands files, folders and globs, each in sorted order."""
-    files: list[str] = []
-    for name in normalised(paths):
-        matches = [name] if os.path.exists(name) else glob.glob(name, recursive=True)
-        found = []
-        for match in sorted(matches, key=path_order):
-            if not os.path.isdir(match):
-                found.append(match)
-            elif "**" not in name:
-                found += _in_folder(match, format)
-        if not found:
-            raise DataError(f"{name} does not exist, or holds no files. Give local input files.")
-        if not os.path.isfile(name):
-            check_sets(found, name)
-        files += found
-    pieces = []
-    for path in dict.fromkeys(files):
-        if not format and re.search(r"\.(csv|xlsx?|zip|tar|bz2|xz|h5|hdf5|npy|bin)(\.gz)?$", path):
-            raise DataError(
-                f"{path} is not text, JSON Lines, Parquet or ArrayRecord. Convert it, or pass "
-                "--format text to take its lines as they are."
-            )
-        if not os.path.isfile(path):
-            raise DataError(f"{path} is not a regular file. Save the text to one first.")
-        pieces.append(Piece(path, format or _format_by_name(path) or "text", os.path.getsize(path)))
-    return pieces
-
-
-def _in_folder(folder: str, format: str | None) -> list[str]:
-    """Where some files have a known suffix, the others (a README, say) are left out."""
-    every = glob.glob(f"{glob.escape(folder)}/**", recursive=True)
-    files = sorted((path for path in every if not os.path.isdir(path)), key=path_order)
-    homes = set(map(os.path.dirname, files)) - {folder}
-    outputs = {home for home in homes if os.path.isdir(f"{home}/{manifest.JOB}")}
-    files = [path for path in files if os.path.dirname(path) not in outputs]
-    known = [path for path in files if _format_by_name(path) in ([format] if format else FORMATS)]
-    if known and len(known) < len(files):
-        stray = min(set(files) - set(known))
-        warnings.warn(
-            f"{len(files) - len(known)} files such as {stray} have no known suffix, and are not "
-            "read. Name them, or use a glob, to read them.",
-            stacklevel=2,
-        )
-    return known or files
 
 
 def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> list[Piece]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxlm_data.errors import one_of
+from jaxlm_data.checks import one_of
 from jaxlm_data.text import tagging, tasks
 from jaxlm_data.text.fields import Fields
 from jaxlm_data.text.records import Reader

@@ -7,9 +7,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from jaxlm_data.errors import DataError, one_of, optional
-from jaxlm_data.storage import array_record, example
+from jaxlm_data.checks import one_of
+from jaxlm_data.errors import DataError, optional
+from jaxlm_data.formats import array_record, example
 from jaxlm_data.text import inputs, tagging
+from jaxlm_data.text.discover import FORMATS
 from jaxlm_data.text.inputs import BadRecord, Piece, Record, Records
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class ReadOptions:
     fields: Sequence[str] | None  # those that are needed; None for all
 
     def __post_init__(self) -> None:
-        one_of("format", self.format, None, *inputs.FORMATS)
+        one_of("format", self.format, None, *FORMATS)
         one_of("documents", self.documents, "line", "paragraph", "file")
         try:
             codecs.lookup(self.encoding)
@@ -213,7 +215,7 @@ def _read_array_record(piece: Piece, options: ReadOptions) -> Records:
             features = example.features(data)
             record: dict[str, object] = dict.fromkeys(features)
             for name in options.fields or features:
-                if values := example.strings(data, name):
+                if name in features and (values := features[name].strings()):
                     texts = [value.decode(options.encoding) for value in values]
                     record[name] = texts[0] if len(texts) == 1 else texts
             yield number, record or data.decode(options.encoding)
@@ -238,7 +240,7 @@ class _Format(NamedTuple):
     cut: Callable[[Piece, int, ReadOptions], list[Piece]]
 
 
-# A format is an entry here, and its suffixes in `inputs`.
+# A format is an entry here, and its suffixes in `discover`.
 _FORMATS = {
     "text": _Format(_read_text, _cut_text),
     "jsonl": _Format(_read_jsonl, _cut_jsonl),

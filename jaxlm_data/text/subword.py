@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxlm_data.errors import DataError, optional
-from jaxlm_data.lazy import Lean, once
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.text.base import BaseTokenizer, Ids
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ RESERVED = ("<PAD>", "<GO>", "<EOS>", "<UNK>")
 _UNKNOWN, _MOST_REMEMBERED = 3, 1 << 19
 
 
-class Subwords(BaseTokenizer, Lean):
+class Subwords(BaseTokenizer, PicklesWithoutCache):
     """Ids are the reserved tokens, the extra tokens that the vocabulary lacks, then its lines."""
 
     kind = "subword"
@@ -46,7 +46,7 @@ class Subwords(BaseTokenizer, Lean):
     def files(self) -> dict[str, bytes]:
         return {"subwords.json": json.dumps(self.sources).encode()}
 
-    @once
+    @cached_property
     def _bpe(self) -> "BPE":
         library = optional("subword_nmt.apply_bpe", "subword", "A file of BPE codes")
         return library.BPE(io.StringIO(self._codes), vocab=set(self._text_ids))

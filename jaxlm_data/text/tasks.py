@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Generic, NamedTuple
 
 import numpy as np
 
-from jaxlm_data.compiled import Ints
-from jaxlm_data.storage.corpus import as_int32
+from jaxlm_data.arrays import Ints
+from jaxlm_data.checks import as_int32
 from jaxlm_data.text import tagging
 from jaxlm_data.text.base import BaseTokenizer, Ids, RawIds, Unencodable
 from jaxlm_data.text.fields import Fields, field

@@ -10,17 +10,16 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxlm_data.checks import as_int32
 from jaxlm_data.errors import DataError
-from jaxlm_data.storage.corpus import as_int32
-from jaxlm_data.storage.discover import Systems
-from jaxlm_data.storage.files import File
+from jaxlm_data.io.files import existing
+from jaxlm_data.io.finding import Systems
 from jaxlm_data.text.base import BaseTokenizer, Ids, Unencodable
 from jaxlm_data.text.characters import Characters
 from jaxlm_data.text.hugging_face import HuggingFace
 from jaxlm_data.text.inputs import whole_text
 from jaxlm_data.text.subword import Subwords
 
-Base = BaseTokenizer  # as `jobs.export` and `review.show` name it
 CODE_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
@@ -139,9 +138,8 @@ def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, byt
     files = {}
     for name in map(os.path.basename, record["files"]):
         path = f"{record['folder']}/{name}"
-        if (stamp := systems(path).stamp(path)) is None:
-            raise DataError(f"{path} is missing, but the manifest lists it. Restore it.")
-        files[name] = File(systems(path), path, stamp).head(stamp[0])
+        file = existing(systems(path), path, "The manifest lists it. Restore it.")
+        files[name] = file.head(file.size)
     return files
 
 

@@ -97,7 +97,7 @@ def test_a_bad_line_is_named_or_counted(prepared, monkeypatch, line, cause):
 @pytest.mark.parametrize(
     "content",
     [
-        gzip.compress(LINES.encode())[:-9],
+        gzip.compress(LINES.encode(), mtime=0)[:-9],
         zstandard.compress(LINES.encode())[:-3],
         "plain".encode("utf-16-le"),
     ],

@@ -183,7 +183,6 @@ def test_a_killed_job_is_finished_and_keeps_its_shards(tmp_path, source):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_full_disk(tmp_path, source, format):
     command = ["convert", str(tmp_path / "in"), str(tmp_path / "out"), "--to", format]
-    jd.write(source, tmp_path / "warm", format)  # so that no compiled code has to be saved
     script = """if True:
         import resource, sys, jaxlm_data.cli
         resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, 10**5))

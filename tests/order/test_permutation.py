@@ -14,8 +14,8 @@ def order(n, seed, epoch=0):
 
 
 def test_the_hash_is_splitmix64():
-    assert hashing.combine(0, 0) == 0xE220A8397B1DCDAF
-    assert hashing.combine(0, 1) == 0x6E789E6AA1B965F4
+    outputs = hashing.combine(np.zeros(2, np.uint64), np.arange(2))
+    assert outputs.tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
 
 
 @given(st.integers(1, 3000) | st.just(70_001), st.integers(0, 2**63 - 1), st.integers(0, 9))

@@ -71,3 +71,11 @@ def test_known_answers(shared):
         rows = everything(jd.Samples(shared / f"hdf5/cerebras_{name}"))
         assert rows["mask"].shape == (count, 512) and rows["mask"].sum() == total
     assert ((rows["segment_ids"] > 0) == rows["mask"]).all()
+
+
+def test_packed_columns_of_unequal_width_are_refused(tmp_path):
+    with h5py.File(h5(tmp_path / "a.h5", np.ones((2, 5, 64), int)), "a") as file:
+        file["short"] = np.ones((2, 3), int)
+    columns = {"tokens": 0, "mask": 1, "targets": 2, "attention_span": "short", "positions": 4}
+    with pytest.raises(jd.DataError, match="a.h5.*columns="):
+        jd.Samples(tmp_path, columns=columns)

@@ -63,7 +63,7 @@ def test_what_a_map_gives_is_checked_and_unshared():
     batch = numbered(3).map(lambda r: {"a": r["tokens"], "b": r["tokens"]}).take([0, 1])
     assert not np.shares_memory(batch["a"], batch["b"])
     for fn, cause in [
-        (lambda r: {"a": r["tokens"] / 2}, "integers"),
+        (lambda r: {"tokens": r["tokens"] / 2}, "integers"),
         (lambda r: {"a": r["tokens"][:1]}, "one row for each"),
         (lambda r: None, "dict"),
     ]:

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import time
 
 import grain
 import h5py
@@ -21,20 +20,24 @@ from benchmarks.common import (
     tokens,
     with_documents,
 )
-from jaxlm_data.storage import fetch, locate
 from tests.helpers import megatron, parsed
 
 TOKENS, BATCH = 1 << 27, 256 * 2048
 
 
 def plain_copy(values):
-    """One thread, in order, from memory, into three fresh arrays."""
+    """One thread, in order, from memory, into three arrays. Two sets take turns, as ours do."""
+    sets = itertools.cycle(np.zeros((2, 3, BATCH), np.int32))
     for start in itertools.cycle(range(0, len(values) - BATCH, BATCH)):
-        batch = [np.empty(BATCH, np.int32) for _ in range(3)]
-        batch[0][:] = values[start : start + BATCH]
-        batch[1][:] = values[start + 1 : start + BATCH + 1]
-        batch[2][:] = 1
+        tokens, targets, mask = batch = next(sets)
+        tokens[:] = values[start : start + BATCH]
+        targets[:] = values[start + 1 : start + BATCH + 1]
+        mask[:] = 1
         yield batch
+
+
+def one_thread(rows, size=256):
+    return ours(rows, size, prefetch=0)
 
 
 def shuffled(path, length=2048, **options):
@@ -49,13 +52,18 @@ class RowByRow:
         return self.count
 
     def __getitem__(self, index):
-        window = np.asarray(self.read(index), np.int32)
-        return {"tokens": window[:-1], "targets": window[1:], "mask": np.ones(2048, np.int32)}
+        return self.read(index)
+
+
+def split(windows):
+    columns = {"tokens": windows[:, :-1], "targets": windows[:, 1:]}
+    batch = {name: np.ascontiguousarray(values, np.int32) for name, values in columns.items()}
+    return batch | {"mask": np.ones_like(batch["tokens"])}
 
 
 def with_grain(count, read):
-    """Returns a measurement of grain at its best thread setting."""
-    rows = grain.MapDataset.source(RowByRow(count, read)).shuffle(0).repeat().batch(256)
+    """Returns a measurement of grain at its best thread setting. Rows are split after batching."""
+    rows = grain.MapDataset.source(RowByRow(count, read)).shuffle(0).repeat().batch(256).map(split)
 
     def measure(threads):
         return rate(rows.to_iter_dataset(grain.ReadOptions(threads, 2 * threads)), BATCH)
@@ -79,19 +87,51 @@ def warm(scratch):
     maps = [np.memmap(d.file.filename, "i4", "r", d.id.get_offset(), d.shape) for d in datasets]
     mine, single, short, copy, by_h5py, by_map = medians(
         ours(shuffled(files)),
-        ours(shuffled(files), threads=1),
-        ours(shuffled(files, 128), 4096),
+        one_thread(shuffled(files)),
+        one_thread(shuffled(files, 128), 4096),
         lambda: rate(plain_copy(values), BATCH),
         over_files(datasets),
-        over_files(maps),
+        over_files([np.asarray(each) for each in maps]),  # slicing np.memmap itself is slow
     )
-    ratio("Warm, 256 x 2048, int32 files", mine, "plain copy", copy, 0.6)
-    ratio("The same", mine, "grain with h5py", by_h5py, 15)
-    ratio("The same", mine, "grain over np.memmap", by_map, 5)
+    ratio("Warm, 256 x 2048, int32 files", mine, "grain with h5py", by_h5py, 15)
+    ratio("The same", mine, "grain over memory maps", by_map, 5)
     ratio("The same, on one thread", single, "plain copy", copy, 0.35)
-    ratio("Warm, 4096 x 128", short, "plain copy", copy, 0.25)
-    names = ["jaxlm_data", "plain sequential copy", "grain with h5py", "grain over np.memmap"]
-    RESULTS["chart"] = dict(zip(names, [mine, copy, by_h5py, by_map], strict=True))
+    ratio("4096 x 128, on one thread", short, "plain copy", copy, 0.25)
+    names = ["jaxlm_data", "grain with h5py", "grain over memory maps"]
+    RESULTS["chart"] = dict(zip(names, [mine, by_h5py, by_map], strict=True))
+
+
+@case
+def narrow(scratch):
+    """uint16 files, few and many, on one thread. Another corpus of many files is read first."""
+    values = tokens(TOKENS)
+    earlier = shuffled(hdf5(scratch / "earlier", values[: 1 << 22], 200))
+    earlier.take(range(len(earlier)))
+    few, many = (shuffled(hdf5(scratch / str(n), values, n)) for n in (16, 1000))
+    mine, spread, copy = medians(
+        one_thread(few), one_thread(many), lambda: rate(plain_copy(values), BATCH), rounds=9
+    )
+    ratio("Warm uint16 files, on one thread", mine, "plain copy", copy, 0.7)
+    ratio("The same from 1,000 files", spread, "plain copy", copy, 0.45)
+
+
+@case
+def own_kind(scratch):
+    if not hasattr(jd, "SpanRows"):
+        return line("A user's own SpanRows", "", "this release has none", "", "")
+
+    class Strided(jd.SpanRows):
+        def __len__(self):
+            return (len(self.corpus) - 1) // self.length
+
+        def spans(self, indices, epochs):
+            return jd.Spans(start=indices * self.length, stop=(indices + 1) * self.length + 1)
+
+    corpus = jd.Corpus(hdf5(scratch / "data", tokens(TOKENS)))
+    mine, peer = medians(
+        *(one_thread(kind(corpus, 2048).shuffle(0)) for kind in (Strided, jd.Windows))
+    )
+    ratio("A user's own SpanRows", mine, "Windows", peer, 0.8)
 
 
 @case
@@ -105,8 +145,7 @@ def formats(scratch):
         np.save(saved := io.BytesIO(), part)  # one write, as for the others
         (scratch / f"flat/{i:02}.npy").write_bytes(saved.getvalue())
     measures = [ours(shuffled(scratch / name)) for name in ("hdf5", "megatron", "flat")]
-    mine, pairs, flat, copy = medians(*measures, lambda: rate(plain_copy(values), BATCH))
-    ratio("Warm, uint16 files", mine, "plain copy", copy, 0.6)
+    mine, pairs, flat = medians(*measures)
     ratio("Megatron files", pairs, "our HDF5", mine)
     ratio("Flat files", flat, "our HDF5", mine)
     try:
@@ -169,27 +208,3 @@ def array_record(scratch):
         ratio(
             f"ArrayRecord windows{', zstd' * compress}", mine, "grain with protobuf", peer, target
         )
-
-
-@case
-def profile(scratch):
-    """Times each stage of one batch from uint16 files, on one thread."""
-    values = tokens(TOKENS)
-    folder = hdf5(scratch / "data", values)
-    for size, length in [(256, 2048), (4096, 128)]:
-        rows, times = shuffled(folder, length).repeat(), []
-        for step in range(1000):
-            marks = [time.perf_counter()]
-            ops = rows._dry_plan(np.arange(size) + step * size, np.zeros(size, int)).all_ops()
-            marks.append(time.perf_counter())
-            batch = [np.empty(BATCH, np.int32) for _ in range(3)]
-            pieces = locate.pieces_of(ops, np.array([(a.ctypes.data, a.size) for a in batch]))
-            marks.append(time.perf_counter())
-            reads = locate.reads_of(pieces := locate.in_file_order(pieces))
-            marks.append(time.perf_counter())
-            fetch.deliver(pieces, reads, 0)
-            times.append(np.diff([*marks, time.perf_counter()]) * 1e6)
-        copy = BATCH / rate(plain_copy(values), BATCH) * 1e6
-        stages = "plan {:.0f}, mask and locate {:.0f}, sort {:.0f}, fetch and widen {:.0f} µs"
-        mine = stages.format(*np.median(times[500:], 0))
-        line(f"Profile, {size} x {length}", mine, f"plain copy: {copy:.0f} µs", "", "")

@@ -54,11 +54,16 @@ def prepare(scratch):
     (scratch / "in.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
     os.sync()
     tokenizer, counts = jd.load_tokenizer("openai-community/gpt2"), []
-    version = importlib.import_module("tokenizers").__version__
+    module = importlib.import_module("tokenizers")
+    version, library = (
+        module.__version__,
+        module.Tokenizer.from_str(tokenizer.files()["tokenizer.json"].decode()),
+    )
+    library = library if version.startswith("0.") else library.compile()
 
     def bare():
         for i in range(0, len(texts), 1000):
-            tokenizer._inner.encode_batch(texts[i : i + 1000], add_special_tokens=False)
+            library.encode_batch(texts[i : i + 1000], add_special_tokens=False)
 
     def by_us(name):
         counts.append(

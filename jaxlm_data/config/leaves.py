@@ -1,0 +1,141 @@
+"""The sources of a config that read files: from their keys to their rows."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jaxlm_data.config import schema
+from jaxlm_data.config.run import Leaf
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.foreign import as_rows
+from jaxlm_data.rows.packed import Packed
+from jaxlm_data.rows.pairs import Pairs
+from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.span_rows import SpanRows
+from jaxlm_data.rows.windows import RandomWindows, Windows
+from jaxlm_data.text.tokenizers import CODE_NAME, import_named
+
+Kind = Callable[..., Rows]
+Whole = TypeVar("Whole", Corpus, Rows)
+
+_KINDS: dict[str, Kind] = {
+    "windows": Windows,
+    "random_windows": RandomWindows,
+    "packed": Packed,
+    "samples": Samples,
+    "pairs": Pairs,
+}
+_FILE_KEYS = ("key", "dtype", "eos_id", "bos_id", "sort", "storage_options")
+_ANY_LEAF = {"path", "rows", "subset", "split"}
+ANY_SOURCE = {"weight", "seed", "tokenizer", "masked", "map", "wrap"}
+ANY_SOURCE |= {"shuffle", "block", "window", "sample", "repeat"}
+ANY_SOURCE |= schema.Evaluation.model_fields.keys() - schema.Source.model_fields.keys()
+
+
+class Opener:
+    """Opens each corpus once, however many sources read it. Paths are relative to `folder`."""
+
+    def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
+        self._run, self._folder, self._allow_code = run, folder, allow_code
+        self.cache = run.cache and self._resolved(run.cache)
+        self._corpora: dict[str, Corpus] = {}
+
+    def imported(self, name: str) -> Any:
+        self._check_allowed(name)
+        return import_named(name)
+
+    def keys_of(self, source: schema.Source) -> set[str]:
+        """Returns the keys that go with a source's kind of rows."""
+        kind = self._kind(source)
+        keys = {*_ANY_LEAF, *_arguments(kind)}
+        if kind is not Samples:
+            keys |= {"length", *_FILE_KEYS}
+        if kind is Pairs:
+            keys.add("target")
+        return keys if kind in _KINDS.values() else keys | {"options"}
+
+    def leaf(self, source: schema.Source, seed: int, segments: bool) -> Leaf:
+        kind, length = self._kind(source), source.length or self._run.length
+        options = source.given(*_arguments(kind)) | (source.options or {})
+        rows: Rows
+        if kind is Samples:
+            rows = kind(self._paths(source), cache=self.cache, **options)
+        elif source.path is None and kind not in _KINDS.values():
+            rows = as_rows(f"{source.rows}", kind(**options))
+        elif length is None and not {"input_length", "target_length"} <= options.keys():
+            raise ValueError("length is missing. Give it here, or at the top of the file.")
+        elif kind is Pairs:
+            options = {"input_length": length, "target_length": length} | options
+            rows = kind(self._corpus(source), self._corpus(source.target), **options)
+        else:
+            defaults = {"length": length}
+            if "segments" in _arguments(kind):
+                defaults["segments"] = segments
+            if "seed" in _arguments(kind) and kind is not Packed:
+                defaults["seed"] = seed
+            made = kind(_part(self._corpus(source), source), **defaults | options)
+            rows = as_rows(f"{source.rows}", made)
+            return Leaf(rows, rows, self._tokenizer(source))
+        return Leaf(rows, _part(rows, source), self._tokenizer(source))
+
+    def _kind(self, source: schema.Source) -> Kind:
+        name = source.rows or "windows"
+        if name not in _KINDS and not CODE_NAME.fullmatch(name):
+            raise ValueError(f"it must be one of {list(_KINDS)} or module:name, but is {name!r}.")
+        return _KINDS.get(name) or self.imported(name)
+
+    def _check_allowed(self, name: str) -> None:
+        if not self._allow_code:
+            raise ValueError(
+                f"{name.removesuffix(':__name__')} is code, which a config may import only with "
+                "allow_code=True or --allow-code."
+            )
+
+    def _resolved(self, path: str) -> str:
+        return path if "://" in path else os.path.join(self._folder, os.path.expanduser(path))
+
+    def _paths(self, files: schema.Files | None) -> list[str]:
+        if files is None or files.path is None:
+            raise ValueError("A source needs a path, and pairs also need target: {path: …}.")
+        return [self._resolved(path) for path in files.path]
+
+    def _corpus(self, files: schema.Files | None) -> Corpus:
+        paths, options = self._paths(files), files.given(*_FILE_KEYS) if files else {}
+        key = repr((paths, options))
+        if key not in self._corpora:
+            self._corpora[key] = Corpus(paths, cache=self.cache, **options)
+        return self._corpora[key]
+
+    def _tokenizer(self, source: schema.Source) -> str | None:
+        name = source.tokenizer or self._run.tokenizer
+        if name and os.path.exists(self._resolved(name)):
+            return self._resolved(name)
+        if name and CODE_NAME.fullmatch(name):
+            self._check_allowed(name)
+        return name
+
+
+def _arguments(kind: Kind) -> list[str]:
+    """Returns the keys of a source that are arguments of its kind."""
+    parameters = inspect.signature(kind).parameters
+    names = set(parameters)
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    if passes_on and isinstance(kind, type) and issubclass(kind, SpanRows):
+        names |= set(_arguments(kind.__mro__[1]))
+    if kind is Pairs:
+        names.remove("targets")  # a corpus there, and a flag in a config
+    names -= (ANY_SOURCE | _ANY_LEAF | {"options"}) - {"seed"}  # these keys mean something else
+    return sorted(names & schema.Source.model_fields.keys())
+
+
+def _part(whole: Whole, source: schema.Source) -> Whole:
+    if source.subset is not None:
+        whole = whole.subset(source.subset)
+    if source.split is not None:
+        weights, part = source.split.weights, source.split.part
+        if part >= len(weights):
+            raise ValueError(f"split.part counts from 0, so it is below {len(weights)}.")
+        whole = whole.split(*weights)[part]
+    return whole

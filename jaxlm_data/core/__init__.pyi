@@ -1,0 +1,131 @@
+"""The core's functions. Arrays must be contiguous, and results go into the last arguments.
+
+A bad index or size raises `ValueError`. What is wrong with a file comes back as a status.
+"""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Ints: TypeAlias = NDArray[np.int64]
+_Int32s: TypeAlias = NDArray[np.int32]
+_Keys: TypeAlias = NDArray[np.uint64]
+_Floats: TypeAlias = NDArray[np.float64]
+_Bytes: TypeAlias = bytes | bytearray | memoryview | NDArray[np.integer]
+
+UNREADABLE: int
+DAMAGED: int
+TOO_WIDE: int
+NO_FEATURE: int
+BAD_SPAN: int
+
+# Index arithmetic: see permute.c, blend.c and pack.c.
+def row_keys(seed: int, purpose: int, epochs: _Ints, indices: _Ints, out: _Keys, /) -> None: ...
+def combine_keys(keys: _Keys, values: _Ints, out: _Keys, /) -> None: ...
+def scale_keys(keys: _Keys, bounds: _Ints, out: _Ints, /) -> None: ...
+def permute(
+    indices: _Ints, epochs: _Ints, n: int, seed: int, purpose: int, out: _Ints, /
+) -> None: ...
+def permute_blocks(
+    indices: _Ints,
+    epochs: _Ints,
+    n: int,
+    seed: int,
+    purpose: int,
+    block: int,
+    window: int,
+    out: _Ints,
+    /,
+) -> None: ...
+def swap_places(values: _Ints, first: _Ints, second: _Ints, /) -> None: ...
+def all_below(values: _Ints, bound: int, /) -> bool:
+    """Returns whether every value lies in 0 … bound - 1."""
+
+def even_locate(
+    nodes: _Keys, leaves: int, root: int, positions: _Ints, sources: _Ints, draws: _Ints, /
+) -> None: ...
+def even_counts(nodes: _Keys, leaves: int, root: int, position: int, counts: _Ints, /) -> None: ...
+def greedy_advance(
+    weights: _Floats, limits: _Ints, every: int, counts: _Ints, start: int, snapshots: _Ints, /
+) -> None: ...
+def greedy_locate(
+    weights: _Floats,
+    limits: _Ints,
+    every: int,
+    snapshots: _Ints,
+    positions: _Ints,
+    sources: _Ints,
+    draws: _Ints,
+    /,
+) -> None: ...
+def pack_bins(
+    sizes: _Int32s, capacity: int, most: int, scratch: _Int32s, items: _Int32s, starts: _Int32s, /
+) -> int:
+    """Returns the number of bins."""
+
+# Reading: see fetch.c, gather.c and place.c. The first two classes are capsules.
+class File: ...
+class Stream: ...
+
+class Mapping(bytes):
+    """A read-only buffer over a file, which holds no descriptor."""
+
+    def __new__(cls, descriptor: int, size: int, /) -> Mapping: ...
+
+def open_file(path: bytes, size: int, modified: int, most_held: int, /) -> File:
+    """Notes what a file must stay. It keeps a descriptor only while fewer than `most_held` do."""
+
+def renew_file(file: File, modified: int, /) -> None: ...
+def open_stream(
+    number: int,
+    ranges: _Ints,
+    blocks: _Ints,
+    parts: tuple[tuple[File | None, str, bool], ...],
+    memory: _Bytes,
+    /,
+) -> Stream: ...
+def gather(
+    outputs: list[_Int32s], requests: Sequence[tuple[object, ...]], /
+) -> tuple[int, int, bytes]:
+    """Places spans in rows. `Request` in corpus/gather.py has the fields of `Placing`.
+
+    Returns (0, 0, the pieces that are left for Python), (BAD_SPAN, the request's number, b""), or
+    (another status, errno, the piece that failed).
+    """
+
+def fetch(
+    files: tuple[File, ...], offsets: _Ints, sizes: _Ints, out: _Bytes, /
+) -> tuple[int, int, int]:
+    """Joins byte ranges in `out`. Returns a status, errno, and the range that failed."""
+
+def scatter(
+    outputs: list[_Int32s], blocks: Sequence[_Bytes], dtype: str, pieces: _Ints, which: _Ints, /
+) -> tuple[int, int]:
+    """Fills piece i from blocks[which[i]]. Returns a status, and the piece that failed."""
+
+# Records: see example.c and riegeli.c.
+def wire_fields(message: bytes, /) -> list[tuple[int, bytes]] | None:
+    """Returns the tag and value of each field of a protobuf message, or None if it is malformed."""
+
+def parse_examples(
+    records: Sequence[_Bytes], key: bytes, out: _Int32s, ends: _Ints, /
+) -> tuple[int, int]:
+    """Returns a status, and the record that failed."""
+
+def encode_examples(
+    keys: list[bytes], values: _Int32s, ends: _Ints, out: _Bytes, starts: _Ints, /
+) -> None: ...
+def unwrap_chunks(
+    chunks: Sequence[_Bytes],
+    offsets: _Ints,
+    out: _Bytes,
+    starts: _Ints,
+    stops: _Ints,
+    decoded: _Ints,
+    /,
+) -> bool:
+    """Returns whether every chunk is whole."""
+
+def chunk_bounds(window: bytes, offset: int, bounds: _Ints, /) -> int: ...

@@ -1,0 +1,243 @@
+/* Bindings of the read path. Files and streams are capsules that own all that they point to. */
+#include "bind.h"
+
+#include <sys/mman.h>
+
+static void free_file(PyObject *capsule) { file_free(PyCapsule_GetPointer(capsule, "File")); }
+
+BINDING(open_file) {
+  const char *path;
+  long long size, modified, most_held;
+  if (!PyArg_ParseTuple(args, "yLLL", &path, &size, &modified, &most_held)) return NULL;
+  if (size < 0) return result_of(BAD_ARGUMENT);
+  File *file = file_new(path, size, modified, most_held);
+  return file ? PyCapsule_New(file, "File", free_file) : PyErr_NoMemory();
+}
+
+BINDING(renew_file) {
+  PyObject *capsule;
+  int64_t modified;
+  File *file;
+  if (!parse(NULL, args, "On", &capsule, &modified)) return NULL;
+  if (!(file = PyCapsule_GetPointer(capsule, "File"))) return NULL;
+  RUN(true, file_renew(file, modified));
+  Py_RETURN_NONE;
+}
+
+/* Reads a NumPy type string, such as "<u2". */
+static bool parse_type(PyObject *text, Type *type) {
+  Py_ssize_t size;
+  const char *code = PyUnicode_AsUTF8AndSize(text, &size);
+  if (!code) return false;
+  if (size != 3 || !strspn(code + 1, "iu") || !strspn(code + 2, "1248"))
+    return PyErr_Format(PyExc_ValueError, "%R is not an integer type.", text);
+  *type = (Type){code[2] - '0', code[1] == 'i', code[0] == '>'};
+  return true;
+}
+
+typedef struct {
+  Stream stream;
+  Loans loans;
+  PyObject *arguments; /* keeps the files alive */
+} OwnedStream;
+
+static void free_stream(PyObject *capsule) {
+  OwnedStream *owned = PyCapsule_GetPointer(capsule, "Stream");
+  repay(&owned->loans);
+  Py_DECREF(owned->arguments);
+  free(owned->stream.parts);
+  free(owned);
+}
+
+static bool fill_stream(OwnedStream *owned) {
+  Stream *stream = &owned->stream;
+  Int64s ranges, blocks;
+  PyObject *parts, *file, *type;
+  if (!parse(&owned->loans, owned->arguments, "nLLOB", &stream->number, &ranges, &blocks, &parts,
+             &stream->memory))
+    return false;
+  stream->ranges = (const Range *)ranges.at;
+  stream->blocks = (const Block *)blocks.at;
+  stream->range_count = ranges.size * 8 / (int64_t)sizeof(Range) - 1;
+  stream->block_count = blocks.size * 8 / (int64_t)sizeof(Block) - 1;
+  if (stream->range_count < 1 || stream->block_count < 0) return result_of(BAD_ARGUMENT);
+  if ((stream->part_count = PyTuple_Size(parts)) < 0) return false;
+  if (!(stream->parts = calloc(stream->part_count + 1, sizeof(Part)))) return PyErr_NoMemory();
+  for (int64_t i = 0; i < stream->part_count; i++) {
+    Part *part = &stream->parts[i];
+    if (!parse(NULL, PyTuple_GetItem(parts, i), "OOn", &file, &type, &part->is_encoded))
+      return false;
+    if (file != Py_None && !(part->file = PyCapsule_GetPointer(file, "File"))) return false;
+    if (!parse_type(type, &part->type)) return false;
+    if (part->is_encoded && (part->file || stream->memory.size)) return result_of(BAD_ARGUMENT);
+  }
+  return true;
+}
+
+BINDING(open_stream) {
+  OwnedStream *owned = calloc(1, sizeof(OwnedStream));
+  PyObject *capsule = owned ? PyCapsule_New(owned, "Stream", free_stream) : NULL;
+  if (!capsule) return free(owned), PyErr_NoMemory();
+  owned->arguments = Py_NewRef(args);
+  if (!fill_stream(owned)) Py_CLEAR(capsule);
+  return capsule;
+}
+
+static bool parse_placing(Loans *loans, PyObject *request, Placing *p) {
+  PyObject *layout;
+  return parse(loans, request, "OLLLLLL", &layout, &p->outputs, &p->rows, &p->counts, &p->start,
+               &p->stop, &p->context) &&
+         parse(loans, layout, "SSSLIInnnn", &p->tokens, &p->targets, &p->loss, &p->bounds,
+               &p->prefix, &p->suffix, &p->length, &p->pad, &p->shift, &p->joined);
+}
+
+/* A piece as Python sees it. PIECE in corpus/gather.py names the same fields. */
+typedef struct {
+  int64_t stream, part, offset, size, total, skip, count, output, at;
+} PieceRow;
+
+static PyObject *table_of(const Piece *pieces, int64_t count) {
+  FREED PieceRow *rows = malloc((count + 1) * sizeof(PieceRow));
+  if (!rows) return PyErr_NoMemory();
+  for (int64_t i = 0; i < count; i++) {
+    const Piece *p = &pieces[i];
+    rows[i] = (PieceRow){p->stream->number, p->block.part, p->block.offset, p->block.size, p->total,
+                         p->skip,           p->count,      p->output,       p->at};
+  }
+  return PyBytes_FromStringAndSize((const char *)rows, count * sizeof(PieceRow));
+}
+
+BINDING(gather) {
+  LOANS;
+  PyObject *output_list, *requests;
+  Gather gather = {0};
+  if (!parse(&loans, args, "OO", &output_list, &requests)) return NULL;
+  FREED Int32s *outputs = parse_list(&loans, output_list, 'i', &gather.output_count);
+  int64_t count = outputs ? PyTuple_Size(requests) : -1, done = 0;
+  if (count < 0) return NULL;
+  FREED Placing *placings = calloc(count + 1, sizeof(Placing));
+  if (!placings) return PyErr_NoMemory();
+  for (int64_t i = 0; i < count; i++)
+    if (!parse_placing(&loans, PyTuple_GetItem(requests, i), &placings[i])) return NULL;
+
+  Status status = OK;
+  Fault fault = {0};
+  gather.outputs = outputs;
+  RUN(true, {
+    while (done < count && !(status = place(&gather, &placings[done]))) done++;
+    if (!status) status = gather_run(&gather, &fault);
+  });
+  FREED Piece *pieces = gather.pieces;
+  if (status == BAD_SPAN) return Py_BuildValue("iLy", status, (long long)done, "");
+  if (status == BAD_ARGUMENT || status == NO_MEMORY || done < count) return result_of(status);
+  PyObject *table =
+      status ? table_of(pieces + fault.first, 1) : table_of(pieces, gather.piece_count);
+  return Py_BuildValue("iiN", status, fault.error, table);
+}
+
+static Status copy_out(void *out, const Read *read, const uint8_t *bytes) {
+  memcpy((uint8_t *)out + read->stop - read->size, bytes, read->size);
+  return OK;
+}
+
+BINDING(fetch) {
+  LOANS;
+  PyObject *files;
+  Int64s offsets, sizes;
+  Bytes out;
+  if (!parse(&loans, args, "OLLb", &files, &offsets, &sizes, &out)) return NULL;
+  if (!PyTuple_Check(files) || PyTuple_Size(files) != sizes.size || offsets.size != sizes.size)
+    return result_of(BAD_ARGUMENT);
+  FREED Read *reads = malloc((sizes.size + 1) * sizeof(Read));
+  if (!reads) return PyErr_NoMemory();
+  for (int64_t i = 0, at = 0; i < sizes.size; i++) {
+    File *file = PyCapsule_GetPointer(PyTuple_GetItem(files, i), "File");
+    if (!file) return NULL;
+    if (sizes.at[i] < 0 || sizes.at[i] > out.size - at) return result_of(BAD_ARGUMENT);
+    at += sizes.at[i];
+    reads[i] = (Read){file, offsets.at[i], sizes.at[i], i, at};
+  }
+  Status status;
+  Fault fault = {0};
+  RUN(true, status = fetch(reads, sizes.size, copy_out, out.at, &fault));
+  if (status == BAD_ARGUMENT || status == NO_MEMORY) return result_of(status);
+  return Py_BuildValue("iiL", status, fault.error, (long long)fault.first);
+}
+
+static Status scatter_one(const PieceRow *piece, Bytes block, Type type, const Int32s *outputs,
+                          int64_t output_count) {
+  REQUIRE(0 <= piece->output && piece->output < output_count);
+  REQUIRE(piece->at >= 0 && piece->skip >= 0 && piece->count >= 0);
+  REQUIRE(piece->count <= outputs[piece->output].size - piece->at);
+  if (piece->count > block.size / type.width - piece->skip) return DAMAGED;
+  int32_t *target = outputs[piece->output].at + piece->at;
+  return widen(block.at + piece->skip * type.width, type, target, piece->count);
+}
+
+BINDING(scatter) {
+  LOANS;
+  PyObject *output_list, *block_list, *code;
+  Int64s table, which;
+  Type type;
+  int64_t output_count, block_count, i = 0;
+  if (!parse(&loans, args, "OOOLL", &output_list, &block_list, &code, &table, &which) ||
+      !parse_type(code, &type))
+    return NULL;
+  FREED Int32s *outputs = parse_list(&loans, output_list, 'i', &output_count);
+  FREED Bytes *blocks = outputs ? parse_list(&loans, block_list, 'B', &block_count) : NULL;
+  if (!blocks) return NULL;
+  const PieceRow *pieces = (const PieceRow *)table.at;
+  Status status = table.size * 8 == which.size * (int64_t)sizeof(PieceRow) ? OK : BAD_ARGUMENT;
+  RUN(
+      true, for (; i < which.size && !status; i++) {
+        int64_t block = which.at[i];
+        bool known = 0 <= block && block < block_count;
+        status = known ? scatter_one(&pieces[i], blocks[block], type, outputs, output_count)
+                       : BAD_ARGUMENT;
+      });
+  return status == BAD_ARGUMENT ? result_of(status) : Py_BuildValue("iL", status, (long long)i - 1);
+}
+
+PyMethodDef read_methods[] = {METHOD(open_file),
+                              METHOD(renew_file),
+                              METHOD(open_stream),
+                              METHOD(gather),
+                              METHOD(fetch),
+                              METHOD(scatter),
+                              {0}};
+
+/* A read-only memory map that holds no descriptor. Python's own keep one each. */
+typedef struct {
+  PyObject ob_base;
+  void *map;
+  Py_ssize_t size;
+} Mapping;
+
+static PyObject *mapping_new(PyTypeObject *type, PyObject *args,
+                             PyObject *keywords __attribute__((unused))) {
+  int descriptor;
+  Py_ssize_t size;
+  if (!PyArg_ParseTuple(args, "in", &descriptor, &size)) return NULL;
+  void *map = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);
+  if (map == MAP_FAILED) return PyErr_SetFromErrno(PyExc_OSError);
+  Mapping *mapping = (Mapping *)PyType_GenericAlloc(type, 0);
+  if (!mapping) return munmap(map, size), NULL;
+  mapping->map = map, mapping->size = size;
+  return &mapping->ob_base;
+}
+
+static void mapping_free(PyObject *self) {
+  PyTypeObject *type = Py_TYPE(self);
+  munmap(((Mapping *)self)->map, ((Mapping *)self)->size);
+  PyObject_Free(self);
+  Py_DECREF((PyObject *)type);
+}
+
+static int mapping_lend(PyObject *self, Py_buffer *view, int flags) {
+  return PyBuffer_FillInfo(view, self, ((Mapping *)self)->map, ((Mapping *)self)->size, 1, flags);
+}
+
+static PyType_Slot mapping_slots[] = {
+    {Py_tp_new, mapping_new}, {Py_tp_dealloc, mapping_free}, {Py_bf_getbuffer, mapping_lend}, {0}};
+PyType_Spec mapping_spec = {"_jaxlm_data_core.Mapping", sizeof(Mapping), 0, Py_TPFLAGS_DEFAULT,
+                            mapping_slots};

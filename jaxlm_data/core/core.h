@@ -1,0 +1,169 @@
+/* The loops that Python is too slow for. They take arrays and give arrays, and check every index
+ * and size that they are handed. Only the files named bind_*.c know of Python. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "jaxlm_data needs a little-endian CPU"
+#endif
+
+/* Compiles a loop for AVX2 too, so that one wheel runs on any x86-64 CPU and is fast on most. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED
+#endif
+
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define GREATER(a, b) ((a) > (b) ? (a) : (b))
+
+/* Marks a pointer from malloc, to be freed when it goes out of scope. */
+#define FREED __attribute__((cleanup(free_pointer)))
+static inline void free_pointer(void *pointer) { free(*(void **)pointer); }
+
+// clang-format off
+typedef struct { uint8_t *at; int64_t size; } Bytes;
+typedef struct { int32_t *at; int64_t size; } Int32s;
+typedef struct { int64_t *at; int64_t size; } Int64s;
+typedef struct { double *at; int64_t size; } Doubles;
+// clang-format on
+
+typedef enum {
+  OK,
+  BAD_ARGUMENT, /* an index or a size is out of range */
+  NO_MEMORY,
+  UNREADABLE, /* a system call failed, or the file is not as it was when opened */
+  DAMAGED,    /* stored bytes fail their checksum, or do not parse */
+  TOO_WIDE,   /* a value does not fit int32 */
+  NO_FEATURE, /* a record lacks the feature that was asked for */
+  BAD_SPAN,   /* a span leaves its stream, or overfills its row */
+} Status;
+
+#define REQUIRE(condition) \
+  if (!(condition)) return BAD_ARGUMENT
+#define TRY(call)                      \
+  do {                                 \
+    Status failure = (call);           \
+    if (failure != OK) return failure; \
+  } while (0)
+
+/* permute.c. These results are part of the stored order of rows. */
+Status row_keys(int64_t seed, int64_t purpose, Int64s epochs, Int64s indices, Int64s out);
+Status combine_keys(Int64s keys, Int64s values, Int64s out);
+Status scale_keys(Int64s keys, Int64s bounds, Int64s out);
+Status permute(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t purpose, Int64s out);
+Status permute_blocks(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t purpose,
+                      int64_t block, int64_t window, Int64s out);
+Status swap_places(Int64s values, Int64s first, Int64s second);
+
+/* blend.c. Leaves are numbered from 0, and nodes after them, each after its children. */
+typedef struct {
+  int64_t left, right;
+  uint64_t share_high, share_low; /* the left child's share of the rows, to 128 binary places */
+} Node;
+typedef struct {
+  const Node *nodes;
+  int64_t node_count, leaves, root;
+} Tree;
+typedef struct {
+  Doubles weights;
+  Int64s limits; /* a source that has been drawn this often drops out */
+  int64_t every; /* rows between two snapshots of the counts */
+} Greedy;
+Status even_locate(Tree tree, Int64s positions, Int64s sources, Int64s draws);
+Status even_counts(Tree tree, int64_t position, Int64s counts);
+Status greedy_advance(Greedy rule, Int64s counts, int64_t start, Int64s snapshots);
+Status greedy_locate(Greedy rule, Int64s snapshots, Int64s positions, Int64s sources, Int64s draws);
+
+/* pack.c */
+Status pack_bins(Int32s sizes, int64_t capacity, int64_t most, Int32s scratch, Int32s items,
+                 Int32s starts, int64_t *bin_count);
+
+/* fetch.c */
+typedef struct File File;
+typedef struct {
+  File *file;
+  int64_t offset, size;
+  int64_t first, stop; /* the caller's own notes */
+} Read;
+typedef struct {
+  int64_t first; /* of the read that failed */
+  int error;     /* errno, or 0 */
+} Fault;
+typedef Status (*Deliver)(void *context, const Read *read, const uint8_t *bytes);
+File *file_new(const char *path, int64_t size, int64_t modified, int64_t most_held);
+void file_renew(File *file, int64_t modified);
+void file_free(File *file);
+Status fetch(const Read *reads, int64_t count, Deliver deliver, void *context, Fault *fault);
+
+/* gather.c. A stream is some ranges of one column that is stored in parts, each in blocks. */
+typedef struct {
+  int width;
+  bool is_signed, big_endian;
+} Type;
+typedef struct {
+  File *file; /* NULL unless the values lie plainly in a local file */
+  Type type;
+  int64_t is_encoded; /* its blocks are decoded whole */
+} Part;
+typedef struct {
+  int64_t first, offset, size, part; /* a last block only marks the column's end */
+} Block;
+typedef struct {
+  int64_t start, column_start; /* a last range only marks the stream's end */
+} Range;
+typedef struct {
+  int64_t number;
+  const Range *ranges;
+  const Block *blocks;
+  Part *parts;
+  int64_t range_count, block_count, part_count;
+  Bytes memory; /* if not empty, the values lie here */
+} Stream;
+/* `count` of a block's `total` values, after the first `skip`, which go to `at` in an output. */
+typedef struct {
+  const Stream *stream;
+  Block block;
+  int64_t total, skip, count, output, at;
+} Piece;
+typedef struct {
+  const Int32s *outputs;
+  int64_t output_count;
+  Piece *pieces;
+  int64_t piece_count, room;
+} Gather;
+Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count);
+Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_t count,
+                  int64_t output, int64_t at);
+Status gather_run(Gather *gather, Fault *fault);
+
+/* place.c */
+enum { TOKENS, TARGETS, MASK, SEGMENT_IDS, POSITIONS, ATTENTION_SPAN, COLUMNS };
+typedef struct {
+  const Stream *tokens, *targets, *loss; /* without `loss`, every target is scored */
+  Int64s bounds;                         /* a new segment begins at each of these positions */
+  Int32s prefix, suffix;
+  int64_t length, pad;
+  int64_t shift;       /* 1 if a span's last token is only a target */
+  int64_t joined;      /* 1 if prefix, spans and suffix are one text that is shifted as a whole */
+  Int64s outputs;      /* for each of the COLUMNS, the output that it fills, or -1 */
+  Int64s rows, counts; /* without `counts`, each row has one span */
+  Int64s start, stop, context; /* without `context`, no slot is only context */
+} Placing;
+Status place(Gather *gather, const Placing *placing);
+
+/* example.c and riegeli.c */
+typedef struct {
+  const uint8_t *at, *end;
+} Wire;
+bool read_varint(Wire *wire, uint64_t *value);
+bool read_field(Wire *wire, uint64_t *tag, Wire *value);
+Status example_parse(Bytes record, Bytes key, Int32s out, int64_t *count);
+Status example_encode(const Bytes *keys, int64_t key_count, Int32s values, Int64s ends, Bytes out,
+                      Int64s starts);
+Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes scratch, Bytes *record, int64_t *decoded);
+int64_t riegeli_bounds(Bytes window, int64_t offset, Int64s bounds);

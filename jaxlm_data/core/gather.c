@@ -1,0 +1,143 @@
+/* Copies runs of streams into int32 outputs: cuts them into pieces, fetches, and widens. */
+#include "core.h"
+
+enum { LONGEST_PIECE = 1 << 15, LONGEST_READ = 1 << 18 }; /* values; bytes */
+
+/* Stored values need not be aligned. */
+#define WIDEN_AS(type)                                       \
+  for (int64_t i = 0; i < count; i++) {                      \
+    type value;                                              \
+    memcpy(&value, source + i * sizeof value, sizeof value); \
+    target[i] = (int32_t)value;                              \
+    spilled |= (int64_t)value ^ (int32_t)value;              \
+  }
+
+VECTORIZED Status widen(const uint8_t *restrict source, Type type, int32_t *restrict target,
+                        int64_t count) {
+  int64_t spilled = 0;
+  if (type.big_endian) {
+    int unused = type.is_signed ? 64 - 8 * type.width : 0;
+    for (int64_t i = 0; i < count; i++) {
+      uint64_t bits = 0;
+      for (int j = 0; j < type.width; j++) bits = bits << 8 | *source++;
+      int64_t value = (int64_t)(bits << unused) >> unused;
+      target[i] = (int32_t)value;
+      spilled |= value ^ target[i];
+    }
+  } else if (type.width == 1) {
+    if (type.is_signed) WIDEN_AS(int8_t) else WIDEN_AS(uint8_t)
+  } else if (type.width == 2) {
+    if (type.is_signed) WIDEN_AS(int16_t) else WIDEN_AS(uint16_t)
+  } else if (type.width == 4) {
+    WIDEN_AS(int32_t)
+  } else {
+    WIDEN_AS(int64_t)
+  }
+  int32_t signs = 0;
+  if (!type.is_signed && type.width >= 4)
+    for (int64_t i = 0; i < count; i++) signs |= target[i];
+  return spilled || signs < 0 ? TOO_WIDE : OK;
+}
+
+/* Finds the last of `count` rows whose `field` is at most `value`, or else the first row. */
+#define LAST_UP_TO(row, count, field, value)               \
+  for (int64_t left = (count); left > 1; left -= left / 2) \
+  row += row[left / 2].field <= (value) ? left / 2 : 0
+
+/* Describes as many of the piece's values, from `position` on, as lie together in one block. */
+static Status locate(Piece *piece, int64_t position) {
+  const Stream *stream = piece->stream;
+  const Range *range = stream->ranges;
+  LAST_UP_TO(range, stream->range_count, start, position);
+  REQUIRE(0 <= range->start && range->start <= position && position < range[1].start);
+  piece->count = LESSER(piece->count, range[1].start - position);
+  REQUIRE(!__builtin_add_overflow(position - range->start, range->column_start, &position));
+
+  const Block *block = stream->blocks;
+  LAST_UP_TO(block, stream->block_count, first, position);
+  piece->block = *block;
+  REQUIRE(stream->block_count > 0 && 0 <= block->first && block->first <= position);
+  REQUIRE(position < block[1].first && 0 <= block->part && block->part < stream->part_count);
+  REQUIRE(block->offset >= 0 && block->size >= 0 && block->size <= INT64_MAX - block->offset);
+  piece->total = block[1].first - block->first;
+  piece->skip = position - block->first;
+  piece->count = LESSER(piece->count, piece->total - piece->skip);
+
+  const Part *part = &stream->parts[block->part];
+  if (part->is_encoded) return OK;
+  /* Plain values can be read on their own, so the block shrinks to the piece. */
+  int64_t size;
+  REQUIRE(!__builtin_mul_overflow(piece->total, part->type.width, &size) && size <= block->size);
+  piece->total = piece->count = LESSER(piece->count, LONGEST_PIECE);
+  piece->block.offset += piece->skip * part->type.width;
+  piece->block.size = piece->count * part->type.width;
+  piece->skip = 0;
+  return OK;
+}
+
+static const Part *part_of(const Piece *piece) { return &piece->stream->parts[piece->block.part]; }
+
+static Status put_piece(const Gather *gather, const Piece *piece, const uint8_t *source) {
+  int32_t *target = gather->outputs[piece->output].at + piece->at;
+  return widen(source, part_of(piece)->type, target, piece->count);
+}
+
+/* Notes that `count` values from `position` on go to `at` in an output. */
+Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_t count,
+                  int64_t output, int64_t at) {
+  REQUIRE(stream && 0 <= output && output < gather->output_count);
+  REQUIRE(at >= 0 && count >= 0 && count <= gather->outputs[output].size - at);
+  while (count) {
+    Piece piece = {.stream = stream, .count = count, .output = output, .at = at};
+    TRY(locate(&piece, position));
+    position += piece.count, at += piece.count, count -= piece.count;
+    if (stream->memory.size) {
+      REQUIRE(piece.block.offset + piece.block.size <= stream->memory.size);
+      TRY(put_piece(gather, &piece, stream->memory.at + piece.block.offset));
+      continue;
+    }
+    if (gather->piece_count == gather->room) {
+      Piece *grown = realloc(gather->pieces, (2 * gather->room + 1024) * sizeof(Piece));
+      if (!grown) return NO_MEMORY;
+      gather->pieces = grown, gather->room = 2 * gather->room + 1024;
+    }
+    gather->pieces[gather->piece_count++] = piece;
+  }
+  return OK;
+}
+
+static Status deliver_pieces(void *context, const Read *read, const uint8_t *bytes) {
+  const Gather *gather = context;
+  for (const Piece *piece = &gather->pieces[read->first]; piece < &gather->pieces[read->stop];
+       piece++)
+    if (part_of(piece)->file)
+      TRY(put_piece(gather, piece, bytes + (piece->block.offset - read->offset)));
+  return OK;
+}
+
+/* Fills the pieces that lie plainly in local files, and keeps only the others. Pieces that follow
+ * each other and touch, as tokens and their targets do, share a read. A fault names a piece. */
+Status gather_run(Gather *gather, Fault *fault) {
+  FREED Read *reads = malloc((gather->piece_count + 1) * sizeof(Read));
+  if (!reads) return NO_MEMORY;
+  int64_t count = 0, left = 0;
+  for (int64_t i = 0; i < gather->piece_count; i++) {
+    const Piece *piece = &gather->pieces[i];
+    File *file = part_of(piece)->file;
+    if (!file) continue;
+    int64_t start = piece->block.offset, stop = start + piece->block.size;
+    Read *last = count ? &reads[count - 1] : NULL;
+    if (last && last->file == file && last->offset <= start && start <= last->offset + last->size &&
+        stop - last->offset <= LONGEST_READ) {
+      last->size = GREATER(last->size, stop - last->offset);
+      last->stop = i + 1;
+    } else {
+      reads[count++] = (Read){file, start, stop - start, i, i + 1};
+    }
+  }
+  TRY(fetch(reads, count, deliver_pieces, gather, fault));
+  for (int64_t i = 0; i < gather->piece_count; i++)
+    if (!part_of(&gather->pieces[i])->file) gather->pieces[left++] = gather->pieces[i];
+  gather->piece_count = left;
+  return OK;
+}

@@ -1,0 +1,150 @@
+/* Lays spans end to end in rows. Constants are written at once, and copies are left to a gather. */
+#include "core.h"
+
+typedef struct {
+  Gather *gather;
+  const Placing *placing;
+  int64_t first;                  /* where the row begins in each output */
+  int64_t used;                   /* the slots before its padding */
+  int64_t segment, segment_start; /* the last number given, and where the next segment begins */
+} Row;
+
+VECTORIZED static void write_run(int32_t *target, int64_t count, int32_t value, int32_t step) {
+  for (int64_t i = 0; i < count; i++, value += step) target[i] = value;
+}
+
+static int32_t *slots_of(const Row *row, int column) {
+  int64_t output = row->placing->outputs.at[column];
+  return output < 0 ? NULL : row->gather->outputs[output].at + row->first;
+}
+
+/* Keeps a run within the used slots, and returns how many values fell off its front. In a joined
+ * text, each target and its mask stand one slot before that token. */
+static int64_t clip(const Row *row, int column, int64_t *at, int64_t *count) {
+  int64_t start = *at - (column == TARGETS || column == MASK ? row->placing->joined : 0);
+  *at = GREATER(start, 0);
+  *count = LESSER(start + *count, row->used) - *at;
+  return *at - start;
+}
+
+static void fill(const Row *row, int column, int64_t at, int64_t count, int32_t value,
+                 int32_t step) {
+  int32_t *slots = slots_of(row, column);
+  clip(row, column, &at, &count);
+  if (slots && count > 0) write_run(slots + at, count, value, step);
+}
+
+static Status copy(const Row *row, int column, int64_t at, int64_t count, const Stream *stream,
+                   int64_t position) {
+  int64_t output = row->placing->outputs.at[column];
+  position += clip(row, column, &at, &count);
+  if (output < 0 || count <= 0) return OK;
+  return gather_add(row->gather, stream, position, count, output, row->first + at);
+}
+
+static void end_segment(Row *row, int64_t stop) {
+  int64_t start = row->segment_start, count = LESSER(stop, row->used) - start;
+  if (count <= 0) return;
+  fill(row, SEGMENT_IDS, start, count, (int32_t)++row->segment, 0);
+  fill(row, POSITIONS, start, count, 0, 1);
+  fill(row, ATTENTION_SPAN, start, count, (int32_t)(count - 1), -1);
+  row->segment_start = stop;
+}
+
+static void place_ids(const Row *row, Int32s ids, int64_t at, bool is_scored) {
+  const Placing *placing = row->placing;
+  for (int64_t i = 0; i < ids.size; i++) {
+    fill(row, TOKENS, at + i, 1, ids.at[i], 0);
+    fill(row, TARGETS, at + i, 1, placing->joined ? ids.at[i] : (int32_t)placing->pad, 0);
+    fill(row, MASK, at + i, 1, is_scored, 0);
+  }
+}
+
+/* Returns the first bound after `position`, or INT64_MAX. */
+static int64_t next_bound(Int64s bounds, int64_t position) {
+  int64_t low = 0, high = bounds.size;
+  while (low < high) {
+    int64_t middle = low + (high - low) / 2;
+    if (bounds.at[middle] <= position)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return low < bounds.size && bounds.at[low] > position ? bounds.at[low] : INT64_MAX;
+}
+
+/* Places `count` tokens from `start` on at slot `at`, with a segment for each document. */
+static Status place_span(Row *row, int64_t at, int64_t start, int64_t count, int64_t context) {
+  const Placing *placing = row->placing;
+  TRY(copy(row, TOKENS, at, count, placing->tokens, start));
+  TRY(copy(row, TARGETS, at, count, placing->targets, start + placing->shift));
+  for (int64_t from = 0, to; from < count; from = to) {
+    int64_t bound = next_bound(placing->bounds, start + from) - start;
+    to = LESSER(bound, count);
+    if (at + from > placing->prefix.size) end_segment(row, at + from);
+    /* A document's last slot is not scored if its target is the next document's first token. */
+    int64_t scored = LESSER(GREATER(from, context), to);
+    int64_t unscored = GREATER(scored, to == bound ? to - placing->shift : to);
+    fill(row, MASK, at + from, scored - from, 0, 0);
+    fill(row, MASK, at + unscored, to - unscored, 0, 0);
+    if (placing->loss)
+      TRY(copy(row, MASK, at + scored, unscored - scored, placing->loss,
+               start + scored + placing->shift));
+    else
+      fill(row, MASK, at + scored, unscored - scored, 1, 0);
+  }
+  return OK;
+}
+
+static Status place_row(Row *row, int64_t first_span, int64_t stop_span) {
+  const Placing *placing = row->placing;
+  int64_t size = placing->tokens->ranges[placing->tokens->range_count].start;
+  int64_t text = placing->prefix.size + placing->suffix.size, at = placing->prefix.size;
+  for (int64_t i = first_span; i < stop_span; i++) {
+    int64_t start = placing->start.at[i], stop = placing->stop.at[i];
+    if (start < 0 || stop < start || stop > size) return BAD_SPAN;
+    if (__builtin_add_overflow(text, GREATER(stop - start - placing->shift, 0), &text))
+      return BAD_SPAN;
+  }
+  row->used = GREATER(text - placing->joined, 0);
+  if (row->used > placing->length) return BAD_SPAN;
+
+  place_ids(row, placing->prefix, 0, false);
+  for (int64_t i = first_span; i < stop_span; i++) {
+    int64_t count = GREATER(placing->stop.at[i] - placing->start.at[i] - placing->shift, 0);
+    int64_t context = placing->context.size ? placing->context.at[i] : 0;
+    TRY(place_span(row, at, placing->start.at[i], count, context));
+    at += count;
+  }
+  place_ids(row, placing->suffix, at, placing->joined);
+  end_segment(row, row->used);
+  for (int column = 0; column < COLUMNS && row->used < placing->length; column++)
+    if (slots_of(row, column))
+      write_run(slots_of(row, column) + row->used, placing->length - row->used,
+                column <= TARGETS ? (int32_t)placing->pad : 0, 0);
+  return OK;
+}
+
+/* Sees that every slot of each row is written once, in each column that has an output. */
+Status place(Gather *gather, const Placing *placing) {
+  REQUIRE(placing->tokens && placing->outputs.size == COLUMNS && placing->length > 0);
+  REQUIRE((placing->shift | placing->joined) >> 1 == 0);
+  int64_t rows = INT64_MAX / placing->length, spans = placing->start.size, span = 0;
+  for (int column = 0; column < COLUMNS; column++) {
+    int64_t output = placing->outputs.at[column];
+    REQUIRE(output < gather->output_count);
+    if (output >= 0) rows = LESSER(rows, gather->outputs[output].size / placing->length);
+  }
+  if (placing->stop.size != spans || (placing->context.size && placing->context.size != spans) ||
+      (placing->counts.size && placing->counts.size != placing->rows.size))
+    return BAD_SPAN;
+  for (int64_t i = 0; i < placing->rows.size; i++) {
+    int64_t number = placing->rows.at[i], count = placing->counts.size ? placing->counts.at[i] : 1;
+    REQUIRE(0 <= number && number < rows);
+    if (count < 0 || count > spans - span) return BAD_SPAN;
+    Row row = {.gather = gather, .placing = placing, .first = number * placing->length};
+    TRY(place_row(&row, span, span + count));
+    span += count;
+  }
+  return span == spans ? OK : BAD_SPAN;
+}

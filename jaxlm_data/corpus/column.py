@@ -1,0 +1,125 @@
+"""Columns that span many files, and streams, which are the ranges of a column that are in use."""
+
+import bisect
+import dataclasses
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from jaxlm_data import core
+from jaxlm_data.arrays import Array, Int32s, Ints
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, StoredArray
+from jaxlm_data.io.files import File, truncated
+from jaxlm_data.lazy import cached_property
+from jaxlm_data.order.ranges import Ranges, within
+
+Place = tuple[str, int, int]  # a file, and a range of the values in it
+
+# A block is values that lie together in a file. These are the fields of `Block` in core/core.h.
+BLOCK = np.dtype([(name, np.int64) for name in ("first", "offset", "size", "part")])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """One shard's share of a column."""
+
+    array: StoredArray
+    format: Format
+    files: Files
+
+    @cached_property
+    def file(self) -> File:
+        return self.files[self.array.path]
+
+    @cached_property
+    def is_encoded(self) -> bool:
+        return self.array.encoding not in (PLAIN, LIBRARY)
+
+    def read(self, ranges: list[tuple[int, int]]) -> list[Array]:
+        """Reads through the format's library, which may give zeros for a file that has gone."""
+        try:
+            return self.format.read(self.array, ranges, self.files)
+        finally:
+            for path in (self.array.path, *self.array.needs):
+                self.files[path].refresh()
+
+
+class Column:
+    """One array of each shard, joined. The core knows it by its number."""
+
+    by_number: ClassVar[weakref.WeakValueDictionary[int, "Column"]] = weakref.WeakValueDictionary()
+    _numbers = itertools.count()
+
+    def __init__(self, parts: Sequence[Part], blocks: Ints, memory: Int32s | None = None) -> None:
+        self.parts, self.blocks, self.memory = parts, blocks, memory
+        self.starts = list(itertools.accumulate((part.array.size for part in parts), initial=0))
+        self.size = self.starts[-1]
+        self.number = next(self._numbers)
+        self.by_number[self.number] = self
+
+    @classmethod
+    def in_memory(cls, values: Int32s) -> "Column":
+        array = StoredArray("<memory>", values.dtype.str, values.shape)
+        blocks = np.concatenate([blocks_of(array, values.nbytes), last_block(len(values))])
+        return cls([Part(array, Format(), {})], blocks.view(np.int64), values)
+
+    def places(self, start: int, stop: int) -> Iterator[Place]:
+        while start < stop:
+            i = bisect.bisect_right(self.starts, start) - 1
+            end = min(stop, self.starts[i + 1])
+            yield self.parts[i].array.path, start - self.starts[i], end - self.starts[i]
+            start = end
+
+
+class Stream:
+    def __init__(self, column: Column, ranges: Ranges) -> None:
+        self.column, self.ranges = column, ranges
+
+    @cached_property
+    def handle(self) -> "core.Stream":
+        """This stream, for the core."""
+        column = self.column
+        starts = itertools.accumulate((stop - start for start, stop in self.ranges), initial=0)
+        column_starts = [*(start for start, _ in self.ranges), 0]
+        ranges = np.array(list(zip(starts, column_starts, strict=True)), np.int64)
+        parts = []
+        for part in column.parts:
+            is_plain_file = column.memory is None and part.array.encoding == PLAIN
+            handle = part.file.handle if is_plain_file and part.file.system.local else None
+            parts.append((handle, part.array.dtype, part.is_encoded))
+        memory = b"" if column.memory is None else column.memory
+        return core.open_stream(column.number, ranges, column.blocks, tuple(parts), memory)
+
+    def places(self, start: int, stop: int) -> list[Place]:
+        ranges = within(self.ranges, [(start, stop)])
+        return [place for low, high in ranges for place in self.column.places(low, high)]
+
+
+def blocks_of(array: StoredArray, file_size: int) -> Array:
+    """Returns an array's blocks, after checking that they cover it and lie in its file."""
+    width = np.dtype(array.dtype).itemsize
+    if array.blocks is None or array.encoding == LIBRARY:
+        if array.encoding == PLAIN and not 0 <= array.offset <= file_size - array.size * width:
+            raise truncated(array.path)
+        return np.array([(0, array.offset, array.size * width, 0)], BLOCK)
+    blocks = np.zeros(len(array.blocks), BLOCK)
+    if not array.size:
+        return blocks[:0]
+    blocks["first"], blocks["offset"], blocks["size"] = np.transpose(array.blocks)
+    counts = np.diff(blocks["first"], append=array.size)
+    least_size = counts * width if array.encoding == PLAIN else 1
+    sound = (counts >= 0) & (blocks["offset"] >= 0) & (blocks["size"] >= least_size)
+    if blocks["first"][0] or not sound.all():
+        raise DataError(f"{array.path} or its index is damaged: they disagree. Restore both.")
+    if (blocks["size"] > file_size - blocks["offset"]).any():
+        raise truncated(array.path)
+    return blocks
+
+
+def last_block(size: int) -> Array:
+    """Returns the block that only marks a column's end."""
+    return np.array([(size, 0, 0, 0)], BLOCK)

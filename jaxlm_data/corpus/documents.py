@@ -1,0 +1,94 @@
+"""Where documents begin and end, as *bounds*: document i is [bounds[i], bounds[i + 1])."""
+
+import concurrent.futures
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data.corpus.column import Column, Stream
+from jaxlm_data.corpus.gather import read
+from jaxlm_data.corpus.store import MemoryStore, Store
+from jaxlm_data.order.ranges import Ranges
+from jaxlm_data.terminal import progress
+
+_STRETCH = 1 << 20
+
+
+class Markers(NamedTuple):
+    """The ids that show where documents end, in files that do not store that."""
+
+    eos_id: int | None = None
+    bos_id: int | None = None
+
+    def ends_in(self, tokens: Int32s) -> Ints:
+        """Returns the places inside `tokens` that follow an EOS or precede a BOS."""
+        is_end = np.zeros(len(tokens), bool)
+        if self.eos_id is not None:
+            is_end[1:] = tokens[:-1] == self.eos_id
+        if self.bos_id is not None:
+            is_end[1:] |= tokens[1:] == self.bos_id
+        return is_end.nonzero()[0]
+
+
+NO_MARKERS = Markers()
+
+
+def ends_of(store: Store | MemoryStore, markers: Markers) -> Iterator[Ints]:
+    """Yields the ends that shards store, and scans each run of shards that store none."""
+    at = 0
+    for stored, run in itertools.groupby(store.shards, lambda shard: shard.documents is not None):
+        first = at
+        for shard in run:
+            if stored:
+                yield from (ends + at for ends in store.document_ends(shard))
+            at += shard.arrays["tokens"].size
+        if not stored and first < at:
+            yield from scan(store.columns["tokens"], first, at, markers)
+            yield np.array([at], np.int64)
+
+
+def scan(column: Column, first: int, stop: int, markers: Markers) -> Iterator[Ints]:
+    """Reads a range of a column on several threads, and yields the document ends inside it."""
+    stream, threads = Stream(column, ((0, column.size),)), min(16, os.cpu_count() or 1)
+
+    def ends_from(start: int) -> Ints:
+        tokens = read(stream, np.array([start]), np.array([min(start + _STRETCH + 1, stop)]))
+        return start + markers.ends_in(tokens)
+
+    starts = range(first, stop, _STRETCH)
+    with (
+        progress("Finding documents", stop - first, "token") as bar,
+        concurrent.futures.ThreadPoolExecutor(threads) as pool,
+    ):
+        for i in range(0, len(starts), 16 * threads):
+            for ends in pool.map(ends_from, starts[i : i + 16 * threads]):
+                bar.update(min(_STRETCH, stop - first - bar.n))
+                yield ends
+
+
+def closed(ends: Iterable[Ints], size: int) -> Iterator[tuple[str, Ints]]:
+    """Turns ends into bounds for the cache. Tokens after the last end are a document."""
+    last = 0
+    yield "bounds", np.zeros(1, np.int64)
+    for piece in ends:
+        last = int(piece[-1]) if len(piece) else last
+        yield "bounds", piece
+    if last < size:
+        yield "bounds", np.array([size], np.int64)
+
+
+def ends_within(bounds: Ints, ranges: Ranges) -> Iterator[Ints]:
+    """Yields the document ends of joined ranges. An empty document goes with the one before."""
+    at = 0
+    for start, stop in ranges:
+        first = int(np.searchsorted(bounds, start, "right")) if start else 1
+        last = int(np.searchsorted(bounds, stop, "right"))
+        for i in range(first, last, _STRETCH):
+            yield bounds[i : min(i + _STRETCH, last)] + (at - start)
+        at += stop - start
+        if bounds[last - 1] != stop:
+            yield np.array([at], np.int64)

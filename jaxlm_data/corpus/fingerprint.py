@@ -1,0 +1,48 @@
+"""Hashes of a sample of a corpus, by which a saved state knows it. They are part of its format."""
+
+import hashlib
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxlm_data.arrays import Ints
+from jaxlm_data.corpus.column import Stream
+from jaxlm_data.corpus.documents import Markers
+from jaxlm_data.corpus.gather import read
+from jaxlm_data.order import hashing
+
+_SAMPLES, _SAMPLE_LENGTH = 64, 1024
+
+
+def sample_starts(n: int, count: int, length: int) -> Ints:
+    """Returns `count` spans' starts, spread over n > count * length places and fixed by n."""
+    stride, numbers = n // count, np.arange(count)
+    keys = hashing.row_keys(0, hashing.FINGERPRINT, np.full(count, n), numbers)
+    starts = numbers * stride + hashing.below(keys, stride - length + 1)
+    starts[0], starts[-1] = 0, n - length
+    return starts
+
+
+def _sampled(size: int) -> tuple[Ints, Ints]:
+    if size <= _SAMPLES * _SAMPLE_LENGTH:
+        return np.array([0]), np.array([size])
+    starts = sample_starts(size, _SAMPLES, _SAMPLE_LENGTH)
+    return starts, starts + _SAMPLE_LENGTH
+
+
+def content_digest(streams: Mapping[str, Stream], size: int) -> str:
+    total = hashlib.sha256()
+    for name, stream in sorted(streams.items()):
+        total.update(name.encode() + read(stream, *_sampled(size)).tobytes())
+    return total.hexdigest()[:16]
+
+
+def document_digest(tokens: Stream, size: int, known_ends: Ints, markers: Markers) -> str:
+    """Hashes the document ends inside the sampled spans, without ever scanning for them."""
+    starts, stops = _sampled(size)
+    samples = np.split(read(tokens, starts, stops), len(starts))
+    total = hashlib.sha256()
+    for start, stop, sample in zip(starts, stops, samples, strict=True):
+        ends = known_ends[slice(*known_ends.searchsorted([start + 1, stop]))]
+        total.update(np.union1d(ends, start + markers.ends_in(sample)).tobytes())
+    return total.hexdigest()[:16]

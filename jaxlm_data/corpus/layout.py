@@ -1,0 +1,168 @@
+"""Spans of a corpus, and the one step that turns them into the columns of a batch."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxlm_data.arrays import NO_INTS, Batch, Ints
+from jaxlm_data.checks import as_int64, integer, token_id, token_ids
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.gather import CoreLayout, Request, gather
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+
+COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
+_SETTINGS = ("length", "names", "prefix", "suffix", "pad_id", "joined", "cut_at_documents")
+
+
+class Spans:
+    """Runs of a corpus's tokens, which are laid end to end in their rows.
+
+    >>> jd.Spans(start=[0, 9, 40], stop=[5, 12, 47], counts=[2, 1]).row_numbers()
+    array([0, 0, 1])
+
+    Args:
+        start: Where each span begins.
+        stop: Where it ends. With next-token targets, its last token is only a target.
+        counts: How many spans each row has; by default one.
+        context: How many of each span's first slots are not scored; by default none.
+    """
+
+    __slots__ = ("context", "counts", "start", "stop")
+
+    def __init__(
+        self,
+        start: ArrayLike,
+        stop: ArrayLike,
+        *,
+        counts: ArrayLike | None = None,
+        context: ArrayLike | None = None,
+    ) -> None:
+        self.start, self.stop = as_int64("start", start), as_int64("stop", stop)
+        self.counts = NO_INTS if counts is None else as_int64("counts", counts)
+        self.context = NO_INTS if context is None else as_int64("context", context)
+
+    def row_numbers(self) -> Ints:
+        """Returns the row that each span lies in."""
+        if not len(self.counts):
+            return np.arange(len(self.start))
+        return np.arange(len(self.counts)).repeat(self.counts)
+
+
+class Layout(PicklesWithoutCache):
+    """How the spans of one corpus become columns. Rows with two sides, like `Pairs`, have two.
+
+    >>> corpus = jd.Corpus.from_documents([[1, 2, 3]])
+    >>> jd.Layout(corpus, 8, {"tokens": "encoder_tokens", "mask": "encoder_mask"}).shift
+    0
+
+    Args:
+        corpus: The tokens.
+        length: Slots in a row, with prefix and suffix.
+        columns: The name in the batch of each column to give, by its usual name: "tokens",
+            "targets", "mask", "segment_ids", "positions" or "attention_span".
+        prefix: Ids before a row's spans, with `mask` 0.
+        suffix: Ids after them, likewise.
+        pad_id: What fills the unused slots.
+        joined: Takes prefix, spans and suffix as one text, whose next tokens are the targets. The
+            suffix is then scored.
+        cut_at_documents: Begins a segment at each document inside a span too, and does not score
+            a target that lies in the next one.
+        loss_mask: Whether to heed the corpus's loss mask, if it has one.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        length: int,
+        columns: Mapping[str, str],
+        *,
+        prefix: Sequence[int] = (),
+        suffix: Sequence[int] = (),
+        pad_id: int = 0,
+        joined: bool = False,
+        cut_at_documents: bool = False,
+        loss_mask: bool = True,
+    ) -> None:
+        self.corpus, self.length = checked_corpus("corpus", corpus), integer("length", length, 1)
+        if not columns.keys() <= set(COLUMNS):
+            raise ValueError(f"A layout's columns must be among {COLUMNS}, not {list(columns)}.")
+        self.names = tuple(columns.get(column) for column in COLUMNS)
+        self.prefix, self.suffix = token_ids("prefix", prefix), token_ids("suffix", suffix)
+        self.pad_id, self.joined = token_id("pad_id", pad_id), bool(joined)
+        self.cut_at_documents = bool(cut_at_documents)
+        self._has_loss_mask = loss_mask and "loss_mask" in corpus.columns
+        self._has_labels = "labels" in corpus.columns and not joined
+        # How many of a span's last tokens are only targets.
+        self.shift = 1 if "targets" in columns and not self._has_labels and not joined else 0
+
+    @cached_property
+    def _for_core(self) -> CoreLayout:
+        streams = self.corpus.streams
+        return CoreLayout(
+            tokens=streams["tokens"].handle,
+            targets=streams["labels" if self._has_labels else "tokens"].handle,
+            loss=streams["loss_mask"].handle if self._has_loss_mask else None,
+            bounds=self.corpus.bounds if self.cut_at_documents else NO_INTS,
+            prefix=np.array(self.prefix, np.int32),
+            suffix=np.array(self.suffix, np.int32),
+            length=self.length,
+            pad=self.pad_id,
+            shift=self.shift,
+            joined=self.joined,
+        )
+
+    @property
+    def room(self) -> int:
+        """How many slots a row has for its spans."""
+        slots = self.length - len(self.prefix) - len(self.suffix)
+        return slots + 1 if self.joined else slots
+
+    def settings(self) -> dict[str, object]:
+        """Returns the arguments, but for the corpus."""
+        return {name: getattr(self, name) for name in _SETTINGS}
+
+    def slots_of(self, spans: Spans) -> Ints:
+        """Returns how many slots each span fills."""
+        return np.maximum(spans.stop - spans.start - self.shift, 0)
+
+    def filled(self, spans: Spans, rows: int) -> Ints:
+        """Returns how many slots each row has before its padding."""
+        filled = np.full(rows, len(self.prefix) + len(self.suffix))
+        np.add.at(filled, spans.row_numbers(), self.slots_of(spans))
+        return np.maximum(filled - 1, 0) if self.joined else filled
+
+    def shown(self, spans: Spans, slots: range) -> list[tuple[int, int, int]]:
+        """Returns (slot, start, stop) for the tokens and targets in some slots of one row."""
+        stop_slot, at, shown = min(slots.stop, int(self.filled(spans, 1)[0])), len(self.prefix), []
+        for start, count in zip(spans.start.tolist(), self.slots_of(spans).tolist(), strict=True):
+            first = max(slots.start - at, 0)
+            stop = min(stop_slot + 1 - at if self.joined else stop_slot - at, count)
+            if first < stop and slots.start < stop_slot:
+                shown.append((at + first, start + first, start + stop + self.shift))
+            at += count
+        return shown
+
+
+def fill(batch: Batch, rows: Sequence[tuple[Layout, Ints, Spans]]) -> None:
+    """Fills the given rows of a batch from each layout's spans, all in one pass."""
+    numbers: dict[str | None, int] = {name: i for i, name in enumerate(batch)}
+    outputs: dict[tuple[str | None, ...], Ints] = {}
+    requests: list[Request] = []
+    for layout, places, spans in rows:
+        if layout.names not in outputs:
+            outputs[layout.names] = np.array([numbers.get(name, -1) for name in layout.names])
+        mine = outputs[layout.names]
+        requests.append(
+            (layout._for_core, mine, places, spans.counts, spans.start, spans.stop, spans.context)
+        )
+    gather(list(batch.values()), requests)
+
+
+def checked_corpus(name: str, corpus: object) -> Corpus:
+    if not isinstance(corpus, Corpus):
+        raise TypeError(
+            f"{name} must be a Corpus, not {type(corpus).__name__}. Use Corpus(path), or "
+            "Corpus.from_documents(arrays)."
+        )
+    return corpus

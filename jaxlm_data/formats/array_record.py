@@ -1,0 +1,291 @@
+"""ArrayRecord files of `tf.train.Example`.
+
+Beside each shard of ours lies an index, itself HDF5, with each record's place, the true document
+ends and any per-token columns. Other files are scanned once, and each record is a document.
+"""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+
+from jaxlm_data import cache
+from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up
+from jaxlm_data.errors import DataError, NotACorpus
+from jaxlm_data.formats import example, hdf5, hdf5_writer, riegeli
+from jaxlm_data.formats.base import (
+    LIBRARY,
+    Blocks,
+    Buffer,
+    Files,
+    Format,
+    OpenOptions,
+    Shard,
+    StoredArray,
+    WriteOptions,
+)
+from jaxlm_data.formats.registry import register_format
+from jaxlm_data.io.atomic import abandon, atomic
+from jaxlm_data.io.files import File
+from jaxlm_data.terminal import progress
+
+FEATURE = "text"  # MaxText's default name
+_RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+_AT_ONCE = 1024  # records
+
+
+@register_format
+class ArrayRecord(Format):
+    name, pattern = "array_record", r".*\.array_?record(-\d+-of-\d+)?"
+    magic, suffix, holds_rows = riegeli.MAGIC, ".array_record", True
+
+    def inspect(self, file: File, options: OpenOptions) -> Shard:
+        index = options.beside(file, _index_path(file.path))
+        if index is not None and index.head(4) == b"\x89HDF" and options.key in (None, FEATURE):
+            return _inspect_ours(file, index, options)
+        if options.rows:
+            raise DataError(
+                f"{file.path} has no index, but Samples reads only the ArrayRecord rows that "
+                "jaxlm_data wrote. Read other files with Corpus."
+            )
+        feature = _choose_feature(file, options.key)
+        scanned = _scanned(file, feature, options.cache)
+        starts, chunks = scanned["starts"], scanned["chunks"]
+        tokens = _array(file, feature, (starts[-1],), starts, chunks, options)
+        return Shard(file.path, {"tokens": tokens}, documents=len(starts) - 1)
+
+    def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
+        if shard.ours:
+            return [hdf5.stored_ends(files[shard.notes["index"]])]
+        return [_record_starts(shard.arrays["tokens"], files)[1:]]
+
+    def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
+        """An encoding here is "feature:" and its name. A block is a chunk of one record."""
+        feature, expected = encoding.removeprefix("feature:"), blocks.counts.cumsum()
+        values, ends = example.decode(riegeli.records_in(blocks), feature, int(expected[-1]))
+        if not np.array_equal(ends, expected):
+            raise ValueError("a record's length is not what its index says")
+        data = values.data
+        return [data[start:stop] for start, stop in itertools.pairwise([0, *ends.tolist()])]
+
+    def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
+        starts, bounds = _record_starts(array, files), np.array(ranges)
+        lows, highs = bounds[:, 0], bounds[:, 1]
+        firsts = starts.searchsorted(lows, "right") - 1
+        numbers = np.unique(count_up(firsts, starts.searchsorted(highs) - firsts))
+        with opened(array.path, _RANDOM_ACCESS) as reader:
+            values, ends = _values(array.path, numbers, reader.read(numbers.tolist()), array.name)
+        lengths = starts[numbers + 1] - starts[numbers]
+        if not np.array_equal(ends, lengths.cumsum()):
+            raise files[array.path].changed((files[array.path].size, None))
+        places = (ends - lengths)[numbers.searchsorted(firsts)] + lows - starts[firsts]
+        return [values[at : at + size] for at, size in zip(places, highs - lows, strict=True)]
+
+    def writer(self, path: Path, options: WriteOptions) -> "ArrayRecordShardWriter":
+        return ArrayRecordShardWriter(path, options)
+
+
+def _index_path(path: str) -> str:
+    return re.sub(r"(\.array_record)?$", ".index", path, count=1)
+
+
+@contextlib.contextmanager
+def opened(path: str, options: str = "") -> Iterator[ArrayRecordReader]:
+    if "://" in path:
+        raise DataError(
+            f"{path} has no index of ours, so it can only be read from a local path. Mount the "
+            "bucket, or convert the files with `jaxlm-data convert` and upload the result."
+        )
+    reader = ArrayRecordReader(path, options)
+    try:
+        if not reader.ok():
+            reader.close()  # raises the cause
+        yield reader
+        reader.close()
+    except RuntimeError as error:
+        raise DataError(
+            f"{path} is truncated, unclosed, damaged or not an ArrayRecord file ({error}). "
+            "Copy or write it again."
+        ) from error
+
+
+def records(path: str, first: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    with opened(path) as reader:
+        stop = reader.num_records() if stop is None else stop
+        for start in range(first, stop, _AT_ONCE):
+            yield from reader.read(start, min(start + _AT_ONCE, stop))
+
+
+def _array(
+    file: File,
+    feature: str,
+    shape: tuple[int, ...],
+    starts: Ints,
+    chunks: Ints,
+    options: OpenOptions,
+) -> StoredArray:
+    notes = {"cache": options.cache}
+    array = StoredArray(file.path, "<i4", shape, encoding=LIBRARY, name=feature, notes=notes)
+    if len(chunks):
+        array.encoding = f"feature:{feature}"
+        array.blocks = np.c_[starts[:-1], chunks[:-1], np.diff(chunks)]
+        array.unit = array.size // max(1, len(starts) - 1)
+    return array
+
+
+def _inspect_ours(file: File, index: File, options: OpenOptions) -> Shard:
+    with hdf5.opened(index) as handle:
+        mark = hdf5.mark_of(index, handle)
+        if mark.get("bytes") != file.size:
+            raise DataError(
+                f"{file.path} is truncated or replaced: it has {file.size} bytes, but its index "
+                f"{index.path} is for {mark.get('bytes')}. Copy or write both again."
+            )
+        if "rows" in mark and not options.rows:
+            raise NotACorpus(f"{file.path} holds rows, not a corpus. Read it with Samples.")
+        if options.rows and "rows" not in mark:
+            raise DataError(f"{file.path} holds a corpus, not rows. Read it with Corpus.")
+        starts, chunks = np.r_[0, handle["record_ends"][:]], handle["chunk_bounds"][:]
+        if starts[-1] != mark["values"] or len(chunks) not in (0, len(starts)):
+            raise DataError(f"{index.path} is damaged: it disagrees with itself. Restore it.")
+        shard = Shard(file.path, {}, notes={"index": index.path}, ours=True)
+        if options.rows:
+            shape = (len(starts) - 1, sum(math.prod(shape) for shape in mark["rows"].values()))
+            shard.arrays["data"] = _array(file, "", shape, starts, chunks, options)
+            shard.notes["rows"] = mark["rows"]
+            return shard
+        shard.arrays["tokens"] = _array(file, FEATURE, (starts[-1],), starts, chunks, options)
+        for name in mark["columns"]:
+            shard.arrays[name] = hdf5.array_of(index, handle, name, options)
+        shard.documents = len(handle[hdf5_writer.ENDS]) if mark["documents"] else None
+        return shard
+
+
+def _choose_feature(file: File, key: str | None) -> str:
+    with opened(file.path, _RANDOM_ACCESS) as reader:
+        if not reader.num_records():
+            return key or FEATURE
+        features = example.features(reader.read([0])[0])
+    kinds = {name: feature.kind for name, feature in features.items()}
+    numeric = [name for name, kind in kinds.items() if kind == "int64"]
+    name = key or (numeric[0] if FEATURE not in kinds and len(numeric) == 1 else FEATURE)
+    if name in numeric:
+        return name
+    if kinds.get(name) == "bytes" or not (numeric or "float" in kinds.values()):
+        other = f", or name a feature of ids with key= ({', '.join(numeric)})" if numeric else ""
+        raise DataError(
+            f"{file.path} holds raw text, not token ids. Tokenize it with `jaxlm-data prepare`"
+            f"{other}."
+        )
+    raise DataError(f"{file.path} has no int64 feature {name!r}. Name one of {kinds} with key=.")
+
+
+def _values(
+    path: str, numbers: Sequence[int] | Ints, some: list[bytes], feature: str
+) -> tuple[Int32s, Ints]:
+    try:
+        return example.decode(some, feature, sum(map(len, some)))
+    except example.BadExample as error:
+        number = numbers[error.number]
+        raise DataError(f"{path}: record {number} {error}. Write the file again.") from error
+
+
+def _scanned(file: File, feature: str, folder: cache.Folder) -> cache.Arrays:
+    """Returns where each record starts, in tokens and (if the core can read it) in bytes."""
+
+    def scan() -> cache.Pieces:
+        with opened(file.path) as reader:
+            starts = np.zeros(reader.num_records() + 1, np.int64)
+            numbers = range(len(starts) - 1)
+            with progress(f"Indexing {Path(file.path).name}", len(numbers), "record") as bar:
+                bar.leave = False
+                for first in numbers[::_AT_ONCE]:
+                    some = numbers[first : first + _AT_ONCE]
+                    _, ends = _values(file.path, some, reader.read(first, some.stop), feature)
+                    starts[first + 1 : some.stop + 1] = starts[first] + ends
+                    bar.update(len(some))
+        yield "starts", starts
+        yield "chunks", riegeli.chunk_bounds(file.path, len(numbers))
+
+    stamp = [file.path, file.size, file.version]
+    return cache.cached({"kind": "records", "file": stamp, "feature": feature}, scan, folder)
+
+
+def _record_starts(array: StoredArray, files: Files) -> Ints:
+    if "starts" not in array.notes:  # kept for this process, after the layout has been stored
+        scanned = _scanned(files[array.path], array.name, array.notes["cache"])
+        array.notes["starts"] = scanned["starts"]
+    return array.notes["starts"]
+
+
+class ArrayRecordShardWriter:
+    """Writes one shard and its index."""
+
+    def __init__(self, path: Path, options: WriteOptions) -> None:
+        self.paths, self.options = [path, Path(_index_path(str(path)))], options
+        self.index = hdf5_writer.Datasets(self.paths[1])
+        self.index.append("record_ends", np.empty(0, "<i8"))
+        self.mark: dict[str, Any] = {}
+        self.count = self.written = self.records = 0
+        self.rest = np.empty(0, np.int32)  # the start of a record that is not full yet
+        self.stack = contextlib.ExitStack()
+        self.temporary = str(self.stack.enter_context(atomic(path)))
+        compression = "zstd:1" if options.compress else "uncompressed"
+        self.writer = ArrayRecordWriter(self.temporary, f"group_size:1,{compression}")
+
+    def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
+        self.mark = hdf5_writer.add_index(self.index, columns, ends, self.count)
+        self.count += len(columns["tokens"])
+        tokens, most = np.concatenate([self.rest, columns["tokens"]]), self.options.record_tokens
+        stops = np.r_[0, NO_INTS if ends is None else ends + len(self.rest)]
+        stops = np.r_[stops, len(tokens) - (len(tokens) - stops[-1]) % most]
+        pieces = -(-np.diff(stops) // most)
+        cuts = stops[:-1].repeat(pieces) + count_up(1, pieces) * most
+        self._write([FEATURE], tokens, np.minimum(cuts, stops[1:].repeat(pieces)))
+        self.rest = tokens[stops[-1] :]
+
+    def add_rows(self, rows: Batch) -> None:
+        self.mark = {"rows": {name: values.shape[1:] for name, values in rows.items()}}
+        flat = [values.reshape(len(values), -1) for values in rows.values()]
+        widths = np.tile([values.shape[1] for values in flat], len(flat[0]))
+        self._write(list(rows), np.concatenate(flat, 1).ravel(), np.cumsum(widths))
+
+    def _write(self, names: list[str], values: Int32s, ends: Ints) -> None:
+        if not len(ends):
+            return
+        with self._as_os_error():
+            for record in example.encode(names, values, ends):
+                self.writer.write(record)
+        self.index.append("record_ends", self.written + ends[len(names) - 1 :: len(names)])
+        self.written += int(ends[-1])
+        self.records += len(ends) // len(names)
+
+    def finish(self) -> None:
+        if len(self.rest):
+            self._write([FEATURE], self.rest, np.array([len(self.rest)]))
+        with self._as_os_error():
+            self.writer.close()
+        self.index.append("chunk_bounds", riegeli.chunk_bounds(self.temporary, self.records))
+        size = Path(self.temporary).stat().st_size
+        facts = {"bytes": size, "values": self.written, "compressed": self.options.compress}
+        self.index.finish(self.mark | facts)
+        self.stack.close()
+
+    def close(self) -> None:
+        self.index.close()
+        with contextlib.suppress(RuntimeError):
+            self.writer.close()
+        abandon(self.stack)
+
+    @contextlib.contextmanager
+    def _as_os_error(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise OSError(str(error)) from error

@@ -1,0 +1,71 @@
+"""`tf.train.Example` records, read and written without protobuf. `core/example.c` has the loops."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm_data import arrays, core
+from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data.formats.base import Buffer
+
+_FIRST, _SECOND = 0x0A, 0x12  # the tags of the nested fields with those numbers
+_KINDS = {_FIRST: "bytes", _SECOND: "float"}
+
+
+class BadExample(ValueError):
+    """Says what is wrong with record `number` of those given."""
+
+    def __init__(self, fault: str, number: int) -> None:
+        super().__init__(fault)
+        self.number = number
+
+
+class Feature(NamedTuple):
+    kind: str  # "bytes", "float" or "int64"
+    wire: bytes  # its list of values
+
+    def strings(self) -> list[bytes]:
+        fields = core.wire_fields(self.wire) if self.kind == "bytes" else None
+        return [value for _, value in fields or ()]
+
+
+def features(record: bytes) -> dict[str, Feature]:
+    """Returns a record's features by name. What is not an Example has none."""
+    found = {}
+    maps = b"".join(value for tag, value in core.wire_fields(record) or () if tag == _FIRST)
+    for tag, entry in core.wire_fields(maps) or ():
+        fields = dict(core.wire_fields(entry) or ())
+        if tag != _FIRST or _FIRST not in fields:
+            return {}
+        kind, values = (core.wire_fields(fields.get(_SECOND, b"")) or [(0, b"")])[-1]
+        found[fields[_FIRST].decode(errors="replace")] = Feature(_KINDS.get(kind, "int64"), values)
+    return found
+
+
+def decode(records: Sequence[Buffer], key: str, most: int) -> tuple[Int32s, Ints]:
+    """Returns the records' values, joined, and where each record's end.
+
+    An empty `key` takes every feature. More than `most` values in all count as damage.
+    """
+    values, ends = arrays.empty((most,), np.int32), np.empty(len(records), np.int64)
+    status, number = core.parse_examples(records, key.encode(), values, ends)
+    if status:
+        faults = {
+            core.NO_FEATURE: f"has no int64 feature {key!r}",
+            core.TOO_WIDE: "holds an id that does not fit int32",
+        }
+        raise BadExample(faults.get(status, "is not a valid tf.train.Example"), number)
+    return values[: ends.max(initial=0)], ends
+
+
+def encode(names: Sequence[str], values: Int32s, ends: Ints) -> Iterator[bytes]:
+    """Yields records. `values` holds one feature after another, and `ends` where each ends."""
+    keys = [name.encode() for name in names]
+    out = arrays.empty((10 * len(values) + len(ends) * (80 + max(map(len, keys))),), np.uint8)
+    starts = np.empty(len(ends) // len(keys) + 1, np.int64)
+    core.encode_examples(keys, np.ascontiguousarray(values, np.int32), ends, out, starts)
+    data = out.data
+    for start, stop in itertools.pairwise(starts.tolist()):
+        yield data[start:stop].tobytes()

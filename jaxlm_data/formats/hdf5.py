@@ -1,0 +1,287 @@
+"""HDF5. h5py finds where the bytes lie, and reads them itself only in the unusual layouts."""
+
+import bisect
+import contextlib
+import functools
+import itertools
+import json
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+
+from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.errors import DataError, NotACorpus, install_hint
+from jaxlm_data.formats import hdf5_virtual
+from jaxlm_data.formats.base import (
+    LIBRARY,
+    PLAIN,
+    Blocks,
+    Buffer,
+    Files,
+    Format,
+    OpenOptions,
+    Shard,
+    StoredArray,
+    WriteOptions,
+    check_version,
+    integer_dtype,
+)
+from jaxlm_data.formats.hdf5_writer import ENDS, MARK, Hdf5Writer
+from jaxlm_data.formats.registry import register_format
+from jaxlm_data.io.files import File, truncated
+
+_ONE_READER = threading.Lock()  # h5py runs one call at a time in any case
+_DECODED = {(1,): "gzip", (2, 1): "shuffled gzip"}  # by HDF5's numbers for the filters
+
+
+@register_format
+class Hdf5(Format):
+    name, pattern, suffix, holds_rows = "hdf5", r"(?i).*\.(h5|hdf5)", ".h5", True
+
+    def inspect(self, file: File, options: OpenOptions) -> Shard:
+        with opened(file) as handle:
+            mark = mark_of(file, handle)
+            if options.rows:
+                return _inspect_rows(file, handle, mark, options)
+            return _inspect_corpus(file, handle, mark, options)
+
+    def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
+        return [stored_ends(files[shard.path])]
+
+    def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
+        """An encoding here is the filters, and the bytes in a whole chunk."""
+        filters, _, size = encoding.partition(":")
+        try:
+            chunks = [deflate.zlib_decompress(block, int(size)) for block in blocks.data]
+        except deflate.DeflateError as error:
+            raise ValueError(str(error)) from error
+        if set(map(len, chunks)) != {int(size)}:
+            raise ValueError("a chunk is too short")
+        if filters == "gzip":
+            return chunks
+        width = np.dtype(dtype).itemsize
+        planes = np.frombuffer(b"".join(chunks), np.uint8).reshape(len(chunks), width, -1)
+        return list(np.stack(planes.swapaxes(0, 1), axis=-1))  # type: ignore[call-overload]
+
+    def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
+        _load_plugins()
+        width, cuts = math.prod(array.shape[1:]), array.notes.get("cuts", [])
+        runs = []  # (range, first row, last row), cut where a virtual dataset changes source
+        for i, (start, stop) in enumerate(ranges):
+            first, last = start // width, -(-stop // width)
+            inner = cuts[bisect.bisect_right(cuts, first) : bisect.bisect_left(cuts, last)]
+            runs += [(i, a, b) for a, b in itertools.pairwise([first, *inner, last])]
+        # HDF5 keeps each source that it has touched open until no thread has the file open.
+        group = hdf5_virtual.MOST_OPEN // array.notes["at_once"] if cuts else len(runs)
+        parts: list[list[Array]] = [[] for _ in ranges]
+        for at in range(0, len(runs), group):
+            with _ONE_READER, opened(files[array.path]) as handle:
+                dataset = handle[array.name]
+                for i, first, last in runs[at : at + group]:
+                    parts[i].append(dataset[first:last].reshape(-1))
+        return [
+            np.concatenate(rows)[start % width :][: stop - start]
+            for rows, (start, stop) in zip(parts, ranges, strict=True)
+        ]
+
+    def writer(self, path: Path, options: WriteOptions) -> Hdf5Writer:
+        return Hdf5Writer(path, options)
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[h5py.File]:
+    """Opens a file with h5py, and turns whatever goes wrong into a `DataError`."""
+    try:
+        if file.system.local:
+            try:
+                handle = h5py.File(file.path, "r")
+            except OSError:  # some network file systems have no locks
+                handle = h5py.File(file.path, "r", locking=False)
+        else:
+            from jaxlm_data.io.remote import Reader
+
+            handle = h5py.File(Reader(file), "r")
+        with handle:
+            if handle.mode != "r":  # our reads would miss what it has not flushed
+                raise DataError(f"{file.path} is open for writing in this process. Close it first.")
+            yield handle
+    except (OSError, KeyError, RuntimeError) as error:
+        if "truncated file" in str(error):
+            raise truncated(file.path) from error
+        if "signature not found" in str(error):
+            raise DataError(
+                f"{file.path} is not an HDF5 file. Restore it; or, for bare tokens, give dtype."
+            ) from error
+        raise DataError(
+            f"{file.path} is damaged or cannot be read ({error}). Restore the file."
+        ) from error
+
+
+def mark_of(file: File, handle: h5py.File) -> dict[str, Any]:
+    """Returns what we noted in a file of ours, or nothing."""
+    if not h5py.h5a.exists(handle.id, MARK.encode()):
+        return {}
+    try:
+        mark = dict(json.loads(handle.attrs[MARK]))
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{file.path} has a damaged attribute {MARK!r}. Restore it.") from error
+    check_version(file.path, mark.get("version"))
+    return mark
+
+
+def stored_ends(file: File) -> Ints:
+    with opened(file) as handle:
+        return handle[ENDS][:].astype(np.int64)
+
+
+def _inspect_rows(
+    file: File, handle: h5py.File, mark: dict[str, Any], options: OpenOptions
+) -> Shard:
+    names = options.datasets or [dataset for dataset, _ in mark.get("rows", {}).values()]
+    arrays = {name: array_of(file, handle, name, options) for name in dict.fromkeys(names)}
+    arrays = arrays or {"data": array_of(file, handle, None, options)}
+    notes = {"rows": mark.get("rows"), "inverted_mask": mark.get("inverted_mask")}
+    return Shard(file.path, arrays, notes=notes, ours=bool(mark))
+
+
+def _inspect_corpus(
+    file: File, handle: h5py.File, mark: dict[str, Any], options: OpenOptions
+) -> Shard:
+    if "rows" in mark and options.key is None:
+        raise NotACorpus(f"{file.path} holds rows, not a corpus of rank 1. Read it with Samples.")
+    shard = Shard(
+        file.path, {"tokens": array_of(file, handle, options.key, options)}, ours=bool(mark)
+    )
+    if options.key in (None, "data"):
+        for name in mark.get("columns", ()):
+            shard.arrays[name] = array_of(file, handle, name, options)
+        shard.documents = len(handle[ENDS]) if mark.get("documents") else None
+    for array in shard.arrays.values():
+        if len(array.shape) != 1:
+            raise NotACorpus(
+                f"{file.path}: a corpus must have rank 1, but {array.name!r} has shape "
+                f"{array.shape}. Read ready-made rows with Samples."
+            )
+    return shard
+
+
+def _dataset(file: File, handle: h5py.File, name: str | None) -> tuple[str, h5py.Dataset]:
+    found = handle.get(name or "data")
+    if isinstance(found, h5py.Dataset):
+        return name or "data", found
+    names: list[str] = []
+    handle.visititems(lambda n, item: names.append(n) if isinstance(item, h5py.Dataset) else None)
+    if name is None and len(names) == 1:
+        return names[0], handle[names[0]]
+    there = ", ".join(map(repr, names[:20])) or "none"
+    if len(names) > 20:
+        there += ", …"
+    raise DataError(
+        f"{file.path} has no dataset {name or 'data'!r}. Its datasets are: {there}. "
+        "Name one with key= (Corpus) or columns= (Samples)."
+    )
+
+
+def array_of(
+    file: File, handle: h5py.File, name: str | None, options: OpenOptions, depth: int = 0
+) -> StoredArray:
+    """Checks a dataset, and says where its bytes are."""
+    name, dataset = _dataset(file, handle, name)
+    dtype = dataset.dtype if dataset.size else np.dtype("u1")  # np.array([]) is of floats
+    plain = dtype.kind in "iu" and dataset.id.get_type() == h5py.h5t.py_create(np.dtype(dtype.str))
+    code = integer_dtype(file.path, np.dtype("u1") if options.rows and dtype.kind == "b" else dtype)
+    if not dataset.shape:
+        raise DataError(f"{file.path}: {name!r} has rank 0, so it holds no tokens. Check the key.")
+    array = StoredArray(file.path, code, dataset.shape, encoding=LIBRARY, name=name)
+    if not array.size:
+        return array
+    settings, home = dataset.id.get_create_plist(), file
+    if dataset.id.fileno != handle.id.fileno:  # an external link
+        home, plain = hdf5_virtual.source_of(file, dataset.file.filename, options), False
+        array.needs = [home.path]
+    if settings.get_layout() == h5py.h5d.VIRTUAL:
+        inspect_source = functools.partial(_virtual_source, file, options, depth)
+        hdf5_virtual.check(home, dataset, array, options, inspect_source)
+    elif settings.get_external_count():  # HDF5 would look in the working directory
+        raise DataError(
+            f"{file.path} keeps {name!r} in raw files, such as {dataset.external[0][0]}. Open "
+            f"those with dtype={dtype.str!r}."
+        )
+    elif settings.get_layout() == h5py.h5d.CHUNKED:
+        _find_chunks(file, dataset, array, plain)
+    elif not dataset.id.get_storage_size():
+        raise _unwritten(file, name)
+    elif plain and settings.get_layout() == h5py.h5d.CONTIGUOUS:
+        array.offset, array.encoding = dataset.id.get_offset(), PLAIN
+    return array
+
+
+def _unwritten(file: File, name: str) -> DataError:
+    return DataError(
+        f"{file.path}: parts of {name!r} were never written, and unwritten chunks would read as "
+        "zeros. Write the file again."
+    )
+
+
+def _find_chunks(file: File, dataset: h5py.Dataset, array: StoredArray, plain: bool) -> None:
+    settings, shape, chunk = dataset.id.get_create_plist(), dataset.shape, dataset.chunks
+    filters = tuple(settings.get_filter(i)[0] for i in range(settings.get_nfilters()))
+    _check_filters(file, filters)
+    array.unit = math.prod(chunk) if filters else 0
+    found: list[tuple[int, ...]] = []
+    dataset.id.chunk_iter(
+        lambda c: found.append((c.chunk_offset[0], c.byte_offset, c.size, c.filter_mask))
+    )
+    if len(found) < math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True)):
+        raise _unwritten(file, array.name)
+    table = np.array(found, np.int64)
+    table = table[np.argsort(table[:, 0])]
+    if not plain or chunk[1:] != shape[1:] or filters not in ((), *_DECODED) or table[:, 3].any():
+        return
+    if not np.array_equal(table[:, 0], np.arange(0, shape[0], chunk[0])):
+        return  # HDF5 misreports the places where only a later axis is unlimited
+    blocks = table[:, :3] * [math.prod(shape[1:]), 1, 1]
+    if dataset.file.userblock_size and h5py.version.hdf5_version_tuple < (2,):
+        return  # older versions of HDF5 differ on whether offsets count the user block
+    if not filters:  # chunks that adjoin in the file are one block
+        firsts = np.flatnonzero(np.r_[True, blocks[1:, 1] != blocks[:-1, 1] + blocks[:-1, 2]])
+        blocks = np.c_[blocks[firsts, :2], np.add.reduceat(blocks[:, 2], firsts)]
+    array.blocks, array.encoding = blocks, PLAIN
+    if filters:
+        array.encoding = f"{_DECODED[filters]}:{array.unit * dataset.dtype.itemsize}"
+
+
+def _check_filters(file: File, filters: Sequence[int]) -> None:
+    if not all(map(h5py.h5z.filter_avail, filters)):
+        _load_plugins()
+    for number in filters:
+        if not h5py.h5z.filter_avail(number):
+            raise DataError(
+                f"{file.path} needs HDF5 filter {number}, which is missing. hdf5plugin has the "
+                f"common ones. {install_hint('filters')}"
+            )
+
+
+def _load_plugins() -> None:
+    with contextlib.suppress(ImportError):
+        import hdf5plugin  # noqa: F401
+
+
+def _virtual_source(
+    file: File, options: OpenOptions, depth: int, source: File, name: str
+) -> StoredArray:
+    if depth >= hdf5_virtual.DEEPEST:
+        raise DataError(f"{file.path} nests virtual datasets over {depth} deep. Flatten them.")
+    try:
+        with opened(source) as handle:
+            return array_of(source, handle, name, options, depth + 1)
+    except DataError as error:
+        if depth:
+            raise
+        raise DataError(f"{file.path} is a virtual dataset with a bad source: {error}") from error

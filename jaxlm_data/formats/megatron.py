@@ -1,0 +1,105 @@
+"""Megatron's `.bin` of bare tokens with its `.idx`, and fairseq's variant without documents."""
+
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxlm_data.arrays import Ints
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats.base import Files, Format, OpenOptions, Shard, StoredArray, numbers_in
+from jaxlm_data.formats.registry import register_format
+from jaxlm_data.io.files import File, truncated
+
+_MAGIC = b"MMIDIDX\0\0"
+_TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+
+
+@register_format
+class Megatron(Format):
+    name, pattern, generic = "megatron", r".*\.bin", True
+
+    def claims(self, file: File, options: OpenOptions) -> bool:
+        return self.matches(file.path) and _index_of(file, options) is not None
+
+    def select(self, paths: Sequence[str]) -> set[str]:
+        return {data for path in paths if (data := self.stands_for(path, is_file=True))}
+
+    def stands_for(self, name: str, is_file: bool) -> str | None:
+        if not is_file:
+            return f"{name}.bin"
+        return f"{name.removesuffix('.idx')}.bin" if name.endswith(".idx") else None
+
+    def inspect(self, file: File, options: OpenOptions) -> Shard:
+        index = _index_of(file, options)
+        assert index is not None
+        dtype, start, sequences, bounds = _header(index)
+        width = np.dtype(dtype).itemsize
+        described = _bytes_described(index, start, sequences, width)
+        if described != file.size:
+            raise DataError(
+                f"{file.path} has {file.size} bytes, but {index.path} describes {described}. "
+                "One is truncated, or they are not a pair. Copy both again."
+            )
+        table = start + 12 * sequences
+        edges = (index.read(table + 8 * i, 8) for i in (0, bounds - 1))
+        if bounds and [int.from_bytes(edge, "little") for edge in edges] != [0, sequences]:
+            raise DataError(f"{index.path} is damaged: its documents must cover its sequences.")
+        tokens = StoredArray(file.path, dtype, (file.size // width,))
+        notes = {"index": index.path, "table": [start, sequences, bounds]}
+        return Shard(file.path, {"tokens": tokens}, bounds - 1 if bounds else sequences, notes)
+
+    def document_ends(self, shard: Shard, files: Files) -> Iterator[Ints]:
+        index, (start, sequences, bounds) = files[shard.notes["index"]], shard.notes["table"]
+        ends, at = np.zeros(sequences + 1, np.int64), 0
+        for lengths in numbers_in(index, start, sequences, "<i4"):
+            ends[at + 1 : at + 1 + len(lengths)] = ends[at] + np.cumsum(lengths)
+            at += len(lengths)
+        if not bounds:
+            yield ends[1:]
+        for numbers in numbers_in(index, start + 12 * sequences + 8, bounds - 1, "<i8"):
+            if numbers.min() < 0 or numbers.max() > sequences:
+                raise DataError(f"{index.path} is damaged: a document lies outside its sequences.")
+            yield ends[numbers]
+
+
+def _index_of(file: File, options: OpenOptions) -> File | None:
+    return options.beside(file, f"{file.path.removesuffix('.bin')}.idx")
+
+
+def _header(index: File) -> tuple[str, int, int, int]:
+    """Returns the tokens' type, where the tables start, and the counts of sequences and bounds."""
+    head = index.head(34)
+    if head.startswith(b"TNTIDX"):
+        raise DataError(
+            f"{index.path} is in fairseq's and old Megatron's 'lazy' or 'cached' form (TNTIDX), "
+            "which is not read. Preprocess it again with --dataset-impl mmap."
+        )
+    if head[:9] != _MAGIC[: len(head)]:
+        raise DataError(f"{index.path} is not a Megatron index. Restore or remove it.")
+    version, code, sequences = struct.unpack("<QBQ", index.read(9, 17))
+    if version != 1 or code not in _TYPES:
+        what = "floats" if code in (6, 7) else f"version {version} and type code {code}"
+        raise DataError(f"{index.path} must describe integer tokens, not {what}. Write it again.")
+    if index.size == 26 + 12 * sequences:  # fairseq: each sequence is a document
+        return _TYPES[code], 26, sequences, 0
+    bounds = int.from_bytes(head[26:34], "little")
+    tail = index.size - (34 + 12 * sequences + 8 * bounds)  # may hold a mode for each sequence
+    if not bounds or tail not in (0, sequences):
+        raise truncated(index.path)
+    return _TYPES[code], 34, sequences, bounds
+
+
+def _bytes_described(index: File, start: int, sequences: int, width: int) -> int:
+    lengths = numbers_in(index, start, sequences, "<i4")
+    offsets = numbers_in(index, start + 4 * sequences, sequences, "<i8")
+    size = 0
+    for some, where in zip(lengths, offsets, strict=True):
+        ends = size + width * np.cumsum(some)
+        if some.min() < 0 or (where != ends - width * some).any():
+            raise DataError(
+                f"{index.path} is damaged: its sequences must follow each other, but their "
+                "lengths and offsets disagree. Restore it."
+            )
+        size = int(ends[-1])
+    return size

@@ -1,0 +1,82 @@
+"""The known formats, and which of them a file or a folder has."""
+
+import functools
+import importlib
+import importlib.metadata
+import posixpath
+from collections.abc import Sequence
+from typing import TypeVar
+
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats.base import Format, OpenOptions
+from jaxlm_data.io.files import File
+from jaxlm_data.io.finding import path_order
+
+F = TypeVar("F", bound=type[Format])
+
+_BUILT_IN = ("hdf5", "array_record", "megatron", "flat")
+_formats: dict[str, Format] = {}
+
+
+def register_format(kind: F) -> F:
+    """Makes a subclass of `Format` known, in place of any that has its name.
+
+    It is a class decorator. For the command line to know it too, name its module in an entry point
+    of the group "jaxlm_data.formats", or under `imports` in a config.
+
+    >>> @jd.register_format
+    ... class Tok(jd.Format):
+    ...     name, pattern = "tok", r".*[.]tok"
+    """
+    if not (isinstance(kind, type) and issubclass(kind, Format) and kind.name):
+        raise TypeError(f"register_format needs a subclass of Format with a name, not {kind!r}.")
+    if not kind.__module__.startswith(f"{__package__}."):
+        _load_built_in()  # or one of them might later take its name back
+    _formats[kind.name] = kind()
+    return kind
+
+
+def _load_built_in() -> None:
+    for name in _BUILT_IN:
+        importlib.import_module(f"{__package__}.{name}")
+
+
+@functools.cache
+def _load_installed() -> None:
+    _load_built_in()
+    for entry in importlib.metadata.entry_points(group="jaxlm_data.formats"):
+        entry.load()
+
+
+def formats() -> dict[str, Format]:
+    """Returns all formats by name: other people's, the last registered first, and then ours."""
+    _load_installed()
+    others = [name for name in reversed(_formats) if name not in _BUILT_IN]
+    return {name: _formats[name] for name in (*others, *_BUILT_IN)}
+
+
+def format_of(file: File, options: OpenOptions) -> Format:
+    """Tells a file's format from its name, else from its first bytes."""
+    known = formats()
+    for format in known.values():
+        if format.claims(file, options):
+            return format
+    if options.dtype:
+        return known["flat"]
+    head = file.head(max(len(format.magic) for format in known.values()))
+    for format in known.values():
+        if format.magic and head.startswith(format.magic):
+            return format
+    return known["hdf5"]  # its signature need not come first
+
+
+def data_files(where: str, paths: Sequence[str]) -> list[str]:
+    """Returns the files of tokens among `paths`. Hidden and stray files are left out."""
+    visible = [path for path in paths if not posixpath.basename(path).startswith(".")]
+    selected = {format: files for format in formats().values() if (files := format.select(visible))}
+    specific = {format.name: files for format, files in selected.items() if not format.generic}
+    chosen = set().union(*(specific or selected).values())
+    kinds = set(specific) or {path.rpartition(".")[2] for path in chosen}
+    if len(kinds) > 1:
+        raise DataError(f"{where} holds files of kinds {sorted(kinds)}. Choose one with a glob.")
+    return sorted(chosen, key=path_order)

@@ -1,0 +1,128 @@
+"""`info` and `verify`: what some files hold, and whether all of it can be read."""
+
+import collections
+import hashlib
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxlm_data.arrays import Array
+from jaxlm_data.checks import integer
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.discover import CorpusFinder
+from jaxlm_data.errors import DataError, NotACorpus
+from jaxlm_data.formats import manifest
+from jaxlm_data.io.files import file_at
+from jaxlm_data.io.finding import Paths, Systems
+from jaxlm_data.rows.samples import Samples
+from jaxlm_data.terminal import progress
+
+_STRETCH = 1 << 22
+
+
+def open_any(paths: Paths, **options: Any) -> Corpus | Samples:
+    """Opens files as a corpus, with `Corpus`'s options, or else as ready-made rows."""
+    try:
+        return Corpus(paths, **options)
+    except NotACorpus:
+        shared = {name: options.get(name) for name in ("cache", "storage_options")}
+        return Samples(paths, **shared)
+
+
+def info(paths: Paths, **options: Any) -> dict[str, Any]:
+    """Describes files, from metadata alone where they have it. `options` are `Corpus`'s."""
+    opened = open_any(paths, **options)
+    shards = (opened if isinstance(opened, Corpus) else opened.corpora[0]).store.shards
+    kinds = {shard.notes.get("kind", shard.format) for shard in shards}
+    types = {np.dtype(next(iter(shard.arrays.values())).dtype).name for shard in shards}
+    facts: dict[str, Any] = {"format": ", ".join(sorted(kinds)), "files": len(shards)}
+    if isinstance(opened, Corpus):
+        stored = sum(shard.documents or 0 for shard in shards)
+        facts["tokens"] = len(opened)
+        facts["documents"] = stored if opened.stores_documents else opened.num_documents
+        facts["columns"] = list(opened.columns)
+        facts["tokenizer"] = (opened.tokenizer or {}).get("name")
+    else:
+        facts["tokens"] = len(opened) * math.prod(opened.shapes.get("tokens", (0,)))
+        facts |= {"documents": None, "rows": len(opened)}
+        facts["columns"] = {name: list(shape) for name, shape in opened.shapes.items()}
+    return facts | {"dtype": ", ".join(sorted(types))}
+
+
+def verify(paths: Paths, *, vocab_size: int | None = None, **options: Any) -> list[str]:
+    """Reads everything, and returns a message for each bad file. `options` are `Corpus`'s."""
+    limit = 2**31 if vocab_size is None else integer("vocab_size", vocab_size, 1)
+    systems = Systems(options.get("storage_options"))
+    finder = CorpusFinder(systems, whole=False)
+    try:
+        files = finder.files(paths)
+    except DataError as error:
+        return [str(error)]
+    problems: dict[str, str] = {}
+    listed = {}
+    named = {file.path for file in files}
+    for folder, content in finder.manifests.items():
+        for name, facts in manifest.files(content, assets=True).items():
+            if folder in finder.folders or f"{folder}/{name}" in named:
+                listed[f"{folder}/{name}"] = facts
+    with progress("Verifying", len(listed) + len(files), "file") as bar:
+        for path, (size, checksum) in listed.items():
+            if fault := _checksum_fault(systems, path, size, checksum):
+                problems[path] = f"{path} {fault}. Restore it, or delete it and write it again."
+            bar.update()
+        for file in files:
+            try:
+                if file.path not in problems:
+                    _read_all(file.path, limit, options)
+            except DataError as error:
+                problems[file.path] = str(error)
+            bar.update()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            open_any(paths, **options)  # finds what is wrong with the set as a whole
+    except DataError as error:
+        if not any(path in str(error) for path in problems):
+            problems[""] = str(error)
+    return list(dict.fromkeys(problems.values()))
+
+
+def _checksum_fault(systems: Systems, path: str, size: int, checksum: str) -> str | None:
+    file, total = file_at(systems(path), path), hashlib.sha256()
+    if file is None:
+        return "is missing"
+    if file.size != size:
+        return f"has {file.size} bytes, not the manifest's {size}"
+    try:
+        for start in range(0, size, _STRETCH):
+            total.update(file.read(start, min(_STRETCH, size - start)))
+    except DataError:
+        return "could not be read"
+    return None if total.hexdigest() == checksum else "does not match the manifest's checksum"
+
+
+def _read_all(path: str, limit: int, options: Mapping[str, Any]) -> None:
+    for ids in _ids(open_any(path, **options)):
+        if ids.size and not 0 <= ids.min() <= ids.max() < limit:
+            worst = ids.min() if ids.min() < 0 else ids.max()
+            raise DataError(
+                f"{path} holds id {worst}, outside 0 to {limit - 1}. Check the tokenizer and dtype."
+            )
+
+
+def _ids(opened: Corpus | Samples) -> Iterator[Array]:
+    if isinstance(opened, Corpus):
+        if opened.stores_documents:
+            collections.deque(opened.store.document_ends(opened.store.shards[0]), 0)
+        for start in range(0, len(opened), _STRETCH):
+            columns = {n: opened.read(n, slice(start, start + _STRETCH)) for n in opened.columns}
+            yield columns["tokens"]
+        return
+    step = max(1, _STRETCH // sum(map(math.prod, opened.shapes.values())))
+    for start in range(0, len(opened), step):
+        rows = opened.take(np.arange(start, min(start + step, len(opened))))
+        yield from (rows[name] for name in ("tokens", "encoder_tokens") if name in rows)
+        if "targets" in rows and "mask" in rows:
+            yield rows["targets"][rows["mask"] != 0]

@@ -1,0 +1,199 @@
+"""`plan`: what a run will read, and what looks wrong with it."""
+
+import itertools
+import os
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxlm_data.checks import integer
+from jaxlm_data.config import Config, load_config
+from jaxlm_data.config.run import Leaf, Pipeline
+from jaxlm_data.corpus.column import Place
+from jaxlm_data.errors import ResumeError
+from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.order.ranges import Ranges, union, within
+from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.lineage import lineage, parents_of
+from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.pairs import Pairs
+from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.span_rows import SpanRows, corpora_of
+from jaxlm_data.rows.subset import Subset
+from jaxlm_data.rows.windows import RandomWindows
+
+_MANY_EPOCHS = 4
+_FAR = 10**12  # rows that stand in for an endless stage, to work out its shares
+
+
+def plan(
+    config: Config | str | os.PathLike[str],
+    *,
+    hosts: int | None = None,
+    resume: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Returns a JSON report on a run, without reading its rows.
+
+    Args:
+        config: A config, or its path.
+        hosts: Checks that every batch divides among this many.
+        resume: A loader's state. Checks that the run can continue from it.
+    """
+    config = config if isinstance(config, Config) else load_config(config)
+    train, schedule = config.train_pipeline, config.train_pipeline.schedule
+    steps = None if len(schedule) == ENDLESS else len(schedule)
+    whole = _stage(train, 0, steps)
+    starts = [step for step in _stage_starts(schedule) if not step or steps is None or step < steps]
+    report = {
+        "steps": steps,
+        "rows": whole["rows"],
+        "sources": {n: _facts(leaf) | whole["sources"][n] for n, leaf in train.leaves.items()},
+        "stages": [_stage(train, a, b) for a, b in zip(starts, [*starts[1:], steps], strict=True)],
+        "evals": {name: _evaluation(pipeline) for name, pipeline in config.eval_pipelines.items()},
+        "errors": [],
+    }
+    report["warnings"] = list(_warnings(config, report))
+    for name, pipeline in {"": train, **config.eval_pipelines}.items() if hosts is not None else ():
+        try:
+            pipeline.schedule.shard(0, integer("hosts", hosts, 1))
+        except ValueError as error:
+            report["errors"].append(f"evals.{name}: {error}" if name else str(error))
+    if resume is not None:
+        try:
+            report["resume"] = {"ok": True, "step": schedule.check(resume)}
+        except ResumeError as error:
+            report["resume"] = {"ok": False, "reason": str(error)}
+            report["errors"].append(str(error))
+    return report
+
+
+def draws(rows: Rows, n: int, leaves: Container[str], name: str = "") -> dict[str, int]:
+    """Counts the draws from each of the config's sources, by its path, in the first `n` rows."""
+    if name in leaves:
+        return {name: n}
+    counts: dict[str, int] = {}
+    for inner, parent, count in parents_of(rows, n):
+        if inner is None:
+            counts |= draws(parent, n, leaves, name)
+        else:
+            counts |= draws(parent, count, leaves, f"{name}/{inner}" if name else inner)
+    return counts
+
+
+def _stage_starts(schedule: Schedule) -> list[int]:
+    mixture = next(rows for rows in lineage(schedule.rows) if isinstance(rows, Mixture))
+    return sorted(
+        {schedule.steps.step_of(schedule.steps.delivered(r)) for r in mixture.stage_starts}
+    )
+
+
+def delivered(train: Pipeline, start: int, stop: int) -> dict[str, int]:
+    """Counts each source's rows in some steps, less those that are skipped."""
+    schedule, steps = train.schedule, train.schedule.steps
+    first, last = (min(steps.place(step), schedule.available) for step in (start, stop))
+    counts = dict.fromkeys(draws(schedule.rows, 0, train.leaves), 0)
+    for a, b in itertools.pairwise([first, *(p for p in steps.gaps if first < p < last), last]):
+        before, after = (draws(schedule.rows, steps.row(a) + n, train.leaves) for n in (0, b - a))
+        counts = {name: count + after[name] - before[name] for name, count in counts.items()}
+    return counts
+
+
+def _stage(train: Pipeline, start: int, stop: int | None) -> dict[str, Any]:
+    far = start + _FAR // train.schedule.steps.size(start)
+    counts = delivered(train, start, far if stop is None else stop)
+    total, sources = sum(counts.values()), {}
+    for name, count in counts.items():
+        epochs = count / _rows_an_epoch(train.leaves[name])
+        known = {"drawn": count, "epochs": epochs} if stop is not None else {}
+        sources[name] = {"share": count / max(total, 1), "drawn": None, "epochs": None} | known
+    return {
+        "start": start,
+        "stop": stop,
+        "rows": None if stop is None else total,
+        "sources": sources,
+    }
+
+
+def _rows_an_epoch(leaf: Leaf) -> float:
+    rows = leaf.kept
+    return rows.rows_an_epoch() if isinstance(rows, RandomWindows) else len(rows)
+
+
+def _facts(leaf: Leaf) -> dict[str, Any]:
+    return {
+        "kind": type(leaf.rows).__name__,
+        "rows": None if len(leaf.kept) == ENDLESS else len(leaf.kept),
+        "tokens": sum(stop - start for _, start, stop in _extent(leaf)),
+        "padding": leaf.rows.padding_share() if isinstance(leaf.rows, SpanRows) else None,
+    }
+
+
+def _evaluation(pipeline: Pipeline) -> dict[str, Any]:
+    steps, rows = len(pipeline.schedule), len(pipeline.schedule.rows)
+    return {
+        "steps": None if steps == ENDLESS else steps,
+        "rows": None if rows == ENDLESS else rows,
+        "sources": {name: _facts(leaf) for name, leaf in pipeline.leaves.items()},
+    }
+
+
+def _extent(leaf: Leaf) -> Iterator[Place]:
+    """Yields the (file, start, stop) ranges of tokens that a source can read."""
+    ranges: Ranges = ((0, len(leaf.kept)),)
+    rows = leaf.kept
+    while isinstance(rows, Subset):
+        ranges, rows = within(rows.ranges, ranges), rows.parent
+    if isinstance(rows, Samples):
+        for path, start, stop in (place for part in ranges for place in rows.row_places(*part)):
+            yield path, start * rows.row_tokens, stop * rows.row_tokens
+        return
+    for corpus in corpora_of(rows):
+        spans = (
+            corpus.bounds[np.array(ranges)].tolist()
+            if isinstance(rows, Pairs)
+            else [(0, len(corpus))]
+        )
+        for start, stop in spans:
+            yield from corpus.streams["tokens"].places(start, stop)
+
+
+def _by_file(leaf: Leaf) -> dict[str, Ranges]:
+    files: dict[str, list[tuple[int, int]]] = {}
+    for path, start, stop in _extent(leaf):
+        real = path if "://" in path else os.path.realpath(path)
+        files.setdefault(real, []).append((start, stop))
+    return {path: union(ranges) for path, ranges in files.items()}
+
+
+def _warnings(config: Config, report: dict[str, Any]) -> Iterator[str]:
+    for name, source in report["sources"].items():
+        if not any(stage["sources"][name]["share"] for stage in report["stages"]):
+            yield f"Source {name!r} is never drawn."
+        elif (source["epochs"] or 0) > _MANY_EPOCHS:
+            yield f"Source {name!r} is repeated {source['epochs']:.1f} times."
+    scored = {
+        f"{name}/{inner}".rstrip("/"): leaf
+        for name, pipeline in config.eval_pipelines.items()
+        for inner, leaf in pipeline.leaves.items()
+    }
+    trained = {
+        name: _by_file(leaf) for name, leaf in config.train_pipeline.leaves.items() if scored
+    }
+    for name, leaf in scored.items():
+        held_out = _by_file(leaf)
+        for source, files in trained.items():
+            shared = sum(
+                max(0, min(b, d) - max(a, c))
+                for path in files.keys() & held_out.keys()
+                for (a, b), (c, d) in itertools.product(files[path], held_out[path])
+            )
+            if shared:
+                yield f"Source {source!r} and evaluation set {name!r} share {shared:,} tokens."
+    makers: dict[str, str] = {}
+    for name, leaf in [*config.train_pipeline.leaves.items(), *scored.items()]:
+        for corpus in corpora_of(leaf.rows):
+            for record in corpus.tokenizers:
+                makers.setdefault(record["digest"], f"{name!r} by {record['name']}")
+    if len(makers) > 1:
+        yield f"The sources were made by different tokenizers: {', '.join(makers.values())}."

@@ -1,0 +1,1 @@
+"""Finding and listing files, reading byte ranges and writing atomically, local or remote."""

@@ -1,0 +1,119 @@
+"""From the user's files, folders, globs and URLs to a list of files, for corpora and text alike."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxlm_data.errors import DataError
+from jaxlm_data.io.files import LOCAL, File, System, existing, file_at
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
+StorageOptions = Mapping[str, Any] | None
+
+_OF_N = re.compile(r"(.*\D)(\d+)-of-(\d+)(\D*|\.h(?:df)?5)")
+
+
+class Systems:
+    """Gives the file system of each path."""
+
+    def __init__(self, options: StorageOptions = None) -> None:
+        self.options = options
+        self._remote: dict[str, System] = {}
+
+    def __call__(self, path: str) -> System:
+        protocol, is_url, _ = path.partition("://")
+        if is_url and protocol not in self._remote:
+            from jaxlm_data.io.remote import Remote
+
+            self._remote[protocol] = Remote(protocol, self.options)
+        return self._remote[protocol] if is_url else LOCAL
+
+
+def normalised(paths: Paths) -> list[str]:
+    """Returns absolute paths and URLs, so that a change of directory changes nothing."""
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    names = [os.fspath(path).removeprefix("file://") for path in given]
+    return [n.rstrip("/") if "://" in n else os.path.abspath(os.path.expanduser(n)) for n in names]
+
+
+def path_order(path: str) -> list[str]:
+    return path.split("/")
+
+
+class Finder:
+    """Expands paths. A subclass says which of the files in a folder or a glob are wanted."""
+
+    def __init__(self, systems: Systems, whole: bool = True) -> None:
+        self.systems = systems
+        self.whole = whole  # False finds what there is of an incomplete set
+
+    def in_folder(self, system: System, folder: str, listing: Sequence[str]) -> list[str]:
+        raise NotImplementedError
+
+    def among(self, system: System, pattern: str, matches: list[str]) -> list[str]:
+        return matches
+
+    def stands_for(self, name: str, is_file: bool) -> str | None:
+        """Returns the file that a name may mean, if it is not that file's own."""
+        return None
+
+    def find(self, paths: Paths) -> list[list[File]]:
+        """Returns the files of each path."""
+        names = normalised(paths)
+        if not names:
+            raise DataError("There are no files: the list of paths is empty.")
+        return [self._files_of(self.systems(name), name) for name in names]
+
+    def _files_of(self, system: System, name: str) -> list[File]:
+        if file := file_at(system, name):
+            other = self.stands_for(name, is_file=True)
+            return [existing(system, other, f"{name} needs it.") if other else file]
+        if (listing := system.list(name)) is not None:
+            paths = self.in_folder(system, name, listing)
+        elif (other := self.stands_for(name, is_file=False)) and (file := file_at(system, other)):
+            return [file]
+        elif re.search(r"[*?[]", name):
+            paths = self._matches(system, name)
+        elif system.local and os.path.exists(name):
+            raise DataError(f"{name} is not a regular file. Save its content to one first.")
+        else:
+            raise DataError(f"{name} does not exist. Give a file, a folder or a glob.")
+        if not paths:
+            raise DataError(f"No files match {name}. Check the path.")
+        if not self.whole:
+            return [file for path in paths if (file := file_at(system, path))]
+        _check_sets(paths, name)
+        return [existing(system, path, "Restore it.") for path in paths]
+
+    def _matches(self, system: System, pattern: str) -> list[str]:
+        in_folders, loose = [], []
+        for match in sorted(system.glob(pattern), key=path_order):
+            listing = system.list(match)
+            if listing is None:
+                loose.append(match)
+            elif "**" not in pattern:  # which matches the folder's files itself
+                in_folders += self.in_folder(system, match, listing)
+        return in_folders + self.among(system, pattern, loose)
+
+
+def _check_sets(paths: Sequence[str], pattern: str) -> None:
+    """Refuses a `-00003-of-00008` set with a gap. Sets may count from 0 or from 1."""
+    if re.search(r"(\d[?*]+|\][?*]*)-of-", pattern):  # a glob that picks a part on purpose
+        return
+    sets: dict[tuple[str, int, str, str], set[int]] = {}
+    for path in paths:
+        if parts := _OF_N.fullmatch(path):
+            name = (parts[1], len(parts[2]), parts[3], parts[4])
+            sets.setdefault(name, set()).add(int(parts[2]))
+    for (before, digits, count, after), numbers in sets.items():
+        first = int(int(count) in numbers)
+        gaps = (n for n in range(first, first + int(count)) if n not in numbers)
+        names = [f"{before}{n:0{digits}}-of-{count}{after}" for n in itertools.islice(gaps, 20)]
+        if names:
+            raise DataError(
+                f"{', '.join(names)}: missing from a set of {int(count)}. Restore the set, or list "
+                "the files to read a part on purpose."
+            )

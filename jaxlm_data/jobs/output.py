@@ -1,0 +1,56 @@
+"""What a job's shards are written as."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlm_data.checks import integer
+from jaxlm_data.formats.base import WriteOptions, Writer
+from jaxlm_data.formats.registry import formats
+from jaxlm_data.jobs import export
+from jaxlm_data.text.base import BaseTokenizer
+
+
+class Output:
+    """A format with its settings. It is sent to the workers.
+
+    Args:
+        settings: The fields of `WriteOptions`. They are part of the job's identity.
+        tokenizer: For the text formats.
+    """
+
+    def __init__(
+        self, format: str, settings: dict[str, Any], tokenizer: BaseTokenizer | None = None
+    ) -> None:
+        self.name, self.settings, self.tokenizer = format, settings, tokenizer
+        self._format = None if format in export.FORMATS else formats()[format]
+        self.suffix = self._format.suffix if self._format else f".{format}"
+
+    def identity(self) -> dict[str, Any]:
+        return self.settings | ({"recorded": self.tokenizer.record()} if self.tokenizer else {})
+
+    def writer(self, path: Path) -> Writer:
+        if self._format is None:
+            return export.TextWriter(path, self.tokenizer)
+        return self._format.writer(path, WriteOptions(**self.settings))
+
+
+def writable_formats() -> list[str]:
+    return [*(name for name, format in formats().items() if format.suffix), *export.FORMATS]
+
+
+def writer_settings(compress: bool, record_tokens: int) -> dict[str, Any]:
+    return {"compress": bool(compress), "record_tokens": integer("record_tokens", record_tokens, 1)}
+
+
+def megabytes(size: float) -> int:
+    if not 0 < size < math.inf:
+        raise ValueError(f"shard_size must be a positive number of megabytes, but is {size!r}.")
+    return max(1, int(size * 1e6))
+
+
+def narrowest(low: int, high: int) -> str:
+    names = ("|u1", "<u2", "<u4") if low >= 0 else ("|i1", "<i2", "<i4")
+    return next(name for name in names if np.iinfo(name).min <= low and high <= np.iinfo(name).max)

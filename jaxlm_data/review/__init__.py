@@ -1,1 +1,0 @@
-"""Looking at a run from outside: what it will read, and what any row of it holds."""

@@ -1,0 +1,52 @@
+"""Rows that are borrowed from another library."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxlm_data.arrays import Batch
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.errors import DataError
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.columns import checked
+
+
+def as_rows(name: str, value: object) -> Rows:
+    """Wraps any object with `len` and indexing."""
+    return value if isinstance(value, Rows) else Foreign(name, value)
+
+
+class Foreign(Rows):
+    """Any object with `len` and indexing that gives dicts of arrays."""
+
+    def __init__(self, name: str, source: Any) -> None:
+        indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+        if not indexable or isinstance(source, Corpus | str | Mapping):
+            raise TypeError(
+                f"{name} must be Rows, or have len and indexing that gives dicts of arrays, but "
+                f"is a {type(source).__name__}. Make rows of a corpus with Windows or Packed."
+            )
+        self._name, self._source, self._length = name, source, len(source)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"{type(self._source).__name__}(rows={len(self)})"
+
+    def take(self, indices: ArrayLike, epochs: ArrayLike = 0) -> Batch:
+        numbers = np.asarray(indices).tolist()
+        rows = [self._source[number] for number in numbers]
+        layouts = [isinstance(r, Mapping) and {k: np.shape(r[k]) for k in r} for r in rows]
+        for number, row, layout in zip(numbers, rows, layouts, strict=True):
+            if not layout:
+                raise TypeError(f"{self._name} must give dicts of arrays, but gave {row!r:.80}.")
+            if layout != layouts[0]:
+                raise DataError(
+                    f"All rows of {self._name} must have the same columns and shapes, but row "
+                    f"{number} has {layout} and row {numbers[0]} has {layouts[0]}."
+                )
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        return checked(self._name, columns, len(rows))

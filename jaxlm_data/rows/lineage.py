@@ -1,0 +1,57 @@
+"""What rows are made from: for the resume check, and for limits such as `max_epochs`."""
+
+import json
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxlm_data.rows.base import Contract, Parent, Rows, Settings
+from jaxlm_data.rows.foreign import Foreign
+
+
+def parents_of(rows: Rows, draws: int) -> list[Parent]:
+    return rows.parents(draws) if isinstance(rows, Contract) else []
+
+
+def lineage(rows: Rows) -> Iterator[Rows]:
+    """Yields these rows, and all that they are made from."""
+    yield rows
+    for parent in parents_of(rows, 0):
+        yield from lineage(parent.rows)
+
+
+def check_limits(rows: Rows, draws: int) -> None:
+    """Raises if so many draws would break a limit of these rows, or of any below them."""
+    for parent in parents_of(rows, draws):
+        check_limits(parent.rows, parent.draws)
+    if isinstance(rows, Contract):
+        rows.check_draws(draws)
+
+
+def describe(rows: Rows, draws: int) -> Settings:
+    """Returns, as JSON, all that decides the first `draws` draws, and nothing else."""
+    return json.loads(json.dumps(_describe(rows, draws), default=_as_json))
+
+
+def _as_json(value: object) -> object:
+    if not isinstance(value, np.generic | np.ndarray):
+        raise TypeError(f"settings() must give only what JSON can hold, but one is {value!r:.80}.")
+    return value.tolist()
+
+
+def _describe(rows: Rows, draws: int) -> Settings:
+    if not isinstance(rows, Contract):
+        kind = "foreign" if isinstance(rows, Foreign) else type(rows).__name__
+        return {"kind": kind, "rows": len(rows)}
+    settings, parents = rows.settings_before(draws), rows.parents(draws)
+    if settings is None:
+        return _describe(parents[0].rows, parents[0].draws)
+    described = {"kind": type(rows).__name__, **settings}
+    if "of" in settings or ("sources" in settings) != any(p.name is not None for p in parents):
+        raise ValueError(f"The settings of {type(rows).__name__} may not use 'of' or 'sources'.")
+    for name, parent, count in parents:
+        if name is None:
+            described["of"] = _describe(parent, count)
+        elif count:
+            described["sources"][name]["of"] = _describe(parent, count)
+    return described

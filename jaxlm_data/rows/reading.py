@@ -1,0 +1,157 @@
+"""Reads a batch: follows each row down to its spans, and fills them all in one pass."""
+
+import functools
+
+import numpy as np
+
+from jaxlm_data import arrays
+from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data.corpus.gather import BadSpans
+from jaxlm_data.corpus.layout import Layout, Spans, fill
+from jaxlm_data.errors import DataError
+from jaxlm_data.order import hashing
+from jaxlm_data.rows.base import Rows, first_row_columns, has_own_take
+from jaxlm_data.rows.columns import Column, Columns, checked, columns_in, without_source
+from jaxlm_data.rows.index_rows import IndexRows, block_cache, parent_rows
+from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.origins import used_slots
+from jaxlm_data.rows.span_rows import SpanRows, sides_of
+from jaxlm_data.rows.transform import Transform
+
+
+def read(rows: Rows, indices: Ints, epochs: Ints, share: float = 1.0) -> Batch:
+    """Reads valid rows, at least one. This process reads `share` of each global batch."""
+    reader = _BatchReader(len(indices), share)
+    reader.add(rows, indices, epochs, np.arange(len(indices)))
+    return reader.read()
+
+
+def read_by_contract(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
+    """As `read`, for `Rows.take` itself, which an overriding `take` may have called."""
+    reader = _BatchReader(len(indices), 1.0)
+    reader.add_by_contract(rows, indices, epochs, np.arange(len(indices)))
+    return reader.read()
+
+
+def columns_of(rows: Rows) -> Columns:
+    """Returns the columns of rows, without reading any if their kinds say."""
+    columns = None
+    if has_own_take(rows):
+        pass
+    elif isinstance(rows, SpanRows):
+        columns = rows.filled_columns
+    elif isinstance(rows, IndexRows):
+        columns = columns_of(rows.parent)
+    elif isinstance(rows, Mixture):
+        columns = columns_of(rows.parents(0)[0].rows) | {"source": Column(())}
+    elif isinstance(rows, Transform) and type(rows).columns_from is not Transform.columns_from:
+        columns = rows.columns_from(columns_of(rows.parent))
+    return columns or first_row_columns(rows)
+
+
+class _BatchReader:
+    """Collects spans and finished values for the rows of a batch, each known by its place."""
+
+    def __init__(self, size: int, share: float) -> None:
+        self.size, self.share = size, share
+        self.span_rows: list[tuple[SpanRows, Ints]] = []
+        self.spans: list[tuple[Layout, Ints, Spans]] = []
+        self.values: list[tuple[Rows, Ints, Batch]] = []
+        self.sources: tuple[Ints, Ints] | None = None  # places, and their `source` values
+
+    def add(self, rows: Rows, indices: Ints, epochs: Ints, places: Ints) -> None:
+        if has_own_take(rows):
+            values = checked(rows, rows.take(indices, epochs), len(indices))
+            self.values.append((rows, places, _unshared(values, {})))
+        else:
+            self.add_by_contract(rows, indices, epochs, places)
+
+    def add_by_contract(self, rows: Rows, indices: Ints, epochs: Ints, places: Ints) -> None:
+        if isinstance(rows, IndexRows):
+            indices, epochs = parent_rows(rows, indices, epochs)
+            if not (rows.block and self.add_from_blocks(rows, indices, epochs, places)):
+                self.add(rows.parent, indices, epochs, places)
+        elif isinstance(rows, SpanRows):
+            self.span_rows.append((rows, places))
+            for layout, spans in sides_of(rows, indices, epochs):
+                self.spans.append((layout, places, spans))
+        elif isinstance(rows, Mixture):
+            draws = rows.draws_at(indices, epochs)
+            places = places[draws.order]
+            for _, source, mine in draws.runs:
+                self.add(source, draws.indices[mine], draws.epochs[mine], places[mine])
+            self.sources = places, draws.sources  # last, so that the outermost mixture's stand
+        elif isinstance(rows, Transform):
+            self.values.append((rows, places, _transformed(rows, indices, epochs, self.share)))
+        else:
+            raise NotImplementedError(f"{type(rows).__name__} must define take.")
+
+    def add_from_blocks(self, rows: IndexRows, indices: Ints, epochs: Ints, places: Ints) -> bool:
+        cache = block_cache(rows)
+        if not cache.is_worthwhile(rows.parent.shapes, self.share):
+            return False
+        groups = cache.take(indices, epochs, functools.partial(read, rows.parent))
+        self.values += [(rows, places[group], values) for group, values in groups or ()]
+        return groups is not None
+
+    def read(self) -> Batch:
+        if not self.spans and self.sources is None and len(self.values) == 1:
+            _, places, values = self.values[0]
+            if (np.diff(places) == 1).all():
+                return values
+        if self.span_rows:  # they differ at most in a stored `source`
+            columns = max((rows.filled_columns for rows, _ in self.span_rows), key=len)
+        else:
+            columns = columns_in(self.values[0][2])
+        batch = {
+            name: arrays.empty((self.size, *shape), dtype)
+            for name, (shape, dtype) in columns.items()
+        }
+        if self.span_rows:
+            self._fill(batch)
+        for rows, places, values in self.values:
+            if without_source(given := columns_in(values)) != without_source(columns):
+                raise DataError(f"All rows must have columns {columns}, but {rows!r} gave {given}.")
+            for name in values.keys() & batch.keys():
+                batch[name][places] = values[name]
+        if self.sources is not None:
+            batch["source"] = np.empty(self.size, np.int32)
+            batch["source"][self.sources[0]] = self.sources[1]
+        return batch
+
+    def _fill(self, batch: Batch) -> None:
+        try:
+            fill(batch, self.spans)
+        except BadSpans as error:
+            layout, places, spans = self.spans[error.number]
+            rows = next(rows for rows, _ in self.span_rows if layout in rows.layouts)
+            raise ValueError(
+                f"{type(rows).__name__}.spans must give spans for each of {len(places)} rows, "
+                f"within the corpus's {len(layout.corpus)} tokens, that fill at most "
+                f"{layout.length} slots a row. It gave start={spans.start}, stop={spans.stop}."
+            ) from None
+        for rows, places in self.span_rows:
+            rows.finish(batch, places)
+
+
+def _transformed(rows: Transform, indices: Ints, epochs: Ints, share: float) -> Batch:
+    keys = hashing.row_keys(rows.seed, rows.purpose, epochs, indices)
+    given = read(rows.parent, indices.copy(), epochs.copy(), share)
+    adds_segments = rows.needs_segment_ids and "segment_ids" not in given
+    if adds_segments:
+        given["segment_ids"] = used_slots(rows, indices, epochs, given["mask"])
+    values = checked(rows, rows.apply(dict(given), keys), len(indices))
+    if adds_segments and "segment_ids" in values:
+        values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
+    return _unshared(values, given)
+
+
+def _unshared(values: Batch, ours: Batch) -> Batch:
+    """Copies each array that a user's code may keep, or may have given twice."""
+    unused = {id(array) for array in ours.values()}
+    batch = {}
+    for name, array in values.items():
+        is_ours = id(array) in unused and array.flags.writeable
+        unused.discard(id(array))
+        batch[name] = array if is_ours else np.array(array, order="C")
+    return batch

@@ -1,0 +1,34 @@
+"""`rows.repeat`: several epochs as one."""
+
+import numpy as np
+
+from jaxlm_data.arrays import Ints
+from jaxlm_data.checks import integer
+from jaxlm_data.rows.base import ENDLESS, Rows, finite_length
+from jaxlm_data.rows.index_rows import IndexRows
+
+
+class Repeat(IndexRows):
+    def __init__(self, parent: Rows, epochs: int | None) -> None:
+        super().__init__(parent)
+        self._count = finite_length(parent, "repeat")
+        if not self._count:
+            raise ValueError(f"repeat needs at least one row, but {parent!r} is empty.")
+        most = (ENDLESS - 1) // self._count
+        self._epochs = None if epochs is None else integer("epochs", epochs, 1, most)
+
+    def __len__(self) -> int:
+        return self._count * self._epochs if self._epochs else ENDLESS
+
+    def __repr__(self) -> str:
+        return f"{self.parent!r}.repeat({self._epochs or ''})"
+
+    def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        passes, rows = np.divmod(indices, self._count)
+        return rows, epochs * (self._epochs or 1) + passes
+
+    def parent_draws(self, draws: int) -> int:
+        return draws
+
+    def settings_before(self, draws: int) -> None:
+        return None  # so a resume may add epochs

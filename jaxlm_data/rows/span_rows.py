@@ -1,0 +1,170 @@
+"""`SpanRows`: the contract for rows that are spans of a corpus."""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data.checks import integer
+from jaxlm_data.corpus.column import Column as StoredColumn
+from jaxlm_data.corpus.column import Place
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans
+from jaxlm_data.lazy import cached_property
+from jaxlm_data.rows.base import Contract, Rows, Settings
+from jaxlm_data.rows.columns import Column, Columns
+from jaxlm_data.rows.lineage import lineage
+
+LONGEST = 1 << 24  # slots in a row
+
+_warned: weakref.WeakSet[StoredColumn] = weakref.WeakSet()
+
+
+class SpanRows(Contract):
+    """Rows of `length` slots, filled from spans of a corpus. Define `__len__` and `spans`.
+
+    One shared step reads the spans of a whole batch, and makes the columns and the padding.
+
+    >>> class Heads(jd.SpanRows):
+    ...     def __len__(self):
+    ...         return self.corpus.num_documents
+    ...
+    ...     def spans(self, indices, epochs):
+    ...         start, stop = self.corpus.document_bounds(indices)
+    ...         return jd.Spans(start=start, stop=np.minimum(stop, start + self.length + 1))
+    >>> heads = Heads(jd.Corpus.from_documents([[1, 2, 3, 4, 5], [6, 7]]), 3)
+    >>> heads.take([0, 1])["targets"].tolist()
+    [[2, 3, 4], [7, 0, 0]]
+
+    Args:
+        corpus: The tokens.
+        length: Slots in a row, with prefix and suffix.
+        targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
+        segments: Adds `segment_ids` and `positions`, with a segment for each span and document.
+        attention_span: Adds that column too.
+        prefix: Ids to put before each row's spans, with `mask` 0.
+        suffix: Ids to put after them, likewise.
+        pad_id: What fills the unused slots.
+
+    Attributes:
+        shift: 1 if a span's last token is only a target, so that m tokens fill m - 1 slots; else 0.
+        layouts: A kind with several sides sets its own, and `spans` returns one `Spans` for each.
+        crosses_documents: A kind whose spans never do can set this to False, to save a search.
+        stores_padding: A kind whose spans hold their own padding sets this to True.
+    """
+
+    crosses_documents: ClassVar[bool] = True
+    stores_padding: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        length: int,
+        *,
+        targets: bool = True,
+        segments: bool = False,
+        attention_span: bool = False,
+        prefix: Sequence[int] = (),
+        suffix: Sequence[int] = (),
+        pad_id: int = 0,
+    ) -> None:
+        segments = segments or attention_span
+        wanted = (True, targets, True, segments, segments, attention_span)
+        layout = Layout(
+            corpus,
+            integer("length", length, 1, LONGEST),
+            {name: name for name, is_wanted in zip(COLUMNS, wanted, strict=True) if is_wanted},
+            prefix=prefix,
+            suffix=suffix,
+            pad_id=pad_id,
+            cut_at_documents=segments and self.crosses_documents,
+        )
+        self.corpus, self.length, self.shift = corpus, layout.length, layout.shift
+        self.layouts: Sequence[Layout] = (layout,)
+
+    def spans(self, indices: Ints, epochs: Ints) -> Spans | Sequence[Spans]:
+        """Returns the spans of the given rows, row after row. There is an epoch for each index."""
+        raise NotImplementedError(f"{type(self).__name__} must define spans.")
+
+    def finish(self, batch: Batch, places: Ints) -> None:
+        """May change these rows in place, once they are filled. They are `batch[name][places]`."""
+
+    def places(self, index: int, epoch: int, slots: range) -> list[Place]:
+        """Returns (file, start, stop) for the tokens in some slots of a row, for `trace`."""
+        stops: dict[tuple[Corpus, int], int] = {}
+        for layout, spans in sides_of(self, np.array([index]), np.array([epoch])):
+            for _, start, stop in layout.shown(spans, slots):
+                stops[layout.corpus, start] = max(stop, stops.get((layout.corpus, start), 0))
+        runs = (corpus.streams["tokens"].places(at, stop) for (corpus, at), stop in stops.items())
+        return list(dict.fromkeys(place for run in runs for place in run))
+
+    def padding_share(self) -> float | None:
+        """Returns the share of slots that is padding, for `plan`: by default, in 1,024 rows."""
+        last = self.layouts[-1]
+        if self.stores_padding or not len(self):
+            return None
+        some = np.unique([i * len(self) // 1024 for i in range(1024)])
+        _, spans = sides_of(self, some, np.zeros_like(some))[-1]
+        return float(1 - last.filled(spans, len(some)).mean() / last.length)
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        return [layout.corpus for layout in self.layouts]
+
+    @cached_property
+    def filled_columns(self) -> Columns:
+        """The columns that the shared step gives, with those of the usual names first."""
+        lengths = {name: side.length for side in self.layouts for name in side.names if name}
+        names = sorted(lengths, key=lambda name: name not in COLUMNS)
+        return {name: Column((lengths[name],)) for name in names}
+
+    def settings(self) -> Settings:
+        return super().settings() | {"layouts": [layout.settings() for layout in self.layouts]}
+
+    def settings_before(self, draws: int) -> Settings:
+        settings = super().settings_before(draws) or {}
+        if "data" not in settings:
+            settings["data"] = [corpus.describe() for corpus in self.corpora]
+        return settings
+
+
+def sides_of(rows: SpanRows, indices: Ints, epochs: Ints) -> list[tuple[Layout, Spans]]:
+    """Returns each layout with its spans."""
+    spans, layouts = rows.spans(indices, epochs), rows.layouts
+    if isinstance(spans, Spans) and len(layouts) == 1:
+        return [(layouts[0], spans)]
+    if not isinstance(spans, Sequence) or list(map(type, spans)) != [Spans] * len(layouts):
+        raise TypeError(
+            f"{type(rows).__name__}.spans must return a Spans for each of its {len(layouts)} "
+            f"layouts, but returned {spans!r:.80}."
+        )
+    return list(zip(layouts, spans, strict=True))
+
+
+def corpora_of(rows: Rows) -> list[Corpus]:
+    """Returns the corpora that rows are made from, as far as they say."""
+    kinds = (part for part in lineage(rows) if isinstance(part, SpanRows))
+    return [corpus for part in kinds for corpus in part.corpora]
+
+
+def warn_of_chunks(rows: Rows) -> None:
+    """Warns, once for each corpus, if reading rows in no order decodes many times too much."""
+    for part in lineage(rows):
+        if not isinstance(part, SpanRows):
+            continue
+        corpus = part.corpora[0]
+        column = corpus.streams["tokens"].column
+        worst = max((each.array for each in column.parts), key=lambda a: min(a.unit, a.size))
+        chunk = min(worst.unit, worst.size)
+        row = sum(layout.length for layout in part.layouts if layout.corpus is corpus)
+        if chunk >= max(8 * row, 1 << 15) and column not in _warned:
+            _warned.add(column)
+            warnings.warn(
+                f"{worst.path} is stored in chunks of {chunk} values, so a full shuffle reads "
+                f"about {chunk // row} times what it needs. Use shuffle(seed, "
+                f"block={4 * chunk // row}), or rewrite it with `jaxlm-data convert`.",
+                stacklevel=2,
+            )

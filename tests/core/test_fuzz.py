@@ -1,0 +1,154 @@
+"""Seeded damage for each parser of ours. `make sanitize` runs many more rounds."""
+
+import contextlib
+import os
+import struct
+
+import numpy as np
+import pytest
+from google.protobuf.message import DecodeError
+
+import jaxlm_data as jd
+from jaxlm_data import core
+from jaxlm_data.formats import example as wire
+from jaxlm_data.formats import riegeli
+from jaxlm_data.formats.base import Blocks
+from tests.helpers import array_record, example, megatron, parsed
+
+ROUNDS = int(os.environ.get("JAXLM_DATA_FUZZ_ROUNDS", 2000))
+EXTREMES = [0, 1, -1, 2, 63, 64, 2**31 - 1, 2**31, -(2**31), 2**62, 2**63 - 1, -(2**63)]
+
+
+def damaged(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        at = int(rng.integers(len(data) + 1))
+        match rng.integers(4):
+            case 0:
+                data[at : at + 1] = rng.bytes(1)
+            case 1:
+                data[at : at + 8] = struct.pack("<q", rng.choice(EXTREMES))
+            case 2:
+                del data[at : at + int(rng.integers(1, 99))]
+            case 3:
+                data[at:at] = b"\xff" * int(rng.integers(1, 12))
+    return bytes(data)
+
+
+def test_an_example_is_read_as_protobuf_reads_it_or_refused():
+    rng, accepted = np.random.default_rng(0), 0
+    for _ in range(ROUNDS):
+        values = rng.integers(0, 2 ** rng.integers(1, 32), rng.integers(200))
+        record = damaged(rng, example(text=values, url=b"abc"))
+        for feature in wire.features(record).values():
+            feature.strings()
+        with contextlib.suppress(wire.BadExample):
+            ours, _ = wire.decode([record], "text", len(record))
+            with contextlib.suppress(DecodeError):  # which may lie in a feature that we do not read
+                assert ours.tolist() == list(parsed(record))
+                accepted += 1
+    assert accepted > ROUNDS // 50
+
+
+@pytest.mark.parametrize("compression", ["uncompressed", "zstd:1"])
+def test_a_chunk_gives_its_record_or_is_refused(tmp_path, compression):
+    rng = np.random.default_rng(0)
+    records = [rng.bytes(n) for n in [*range(1, 70), 70_000]]
+    path = array_record(tmp_path / "a", records, f"group_size:1,{compression}")
+    data, bounds = path.read_bytes(), riegeli.chunk_bounds(str(path), len(records))
+
+    def record_in(chunk, i):
+        return bytes(riegeli.records_in(Blocks([chunk], bounds[i : i + 1], None))[0])
+
+    for i in rng.integers(len(records), size=ROUNDS):
+        chunk = data[bounds[i] : bounds[i + 1]]
+        assert record_in(chunk, i) == records[i]
+        with contextlib.suppress(ValueError):
+            assert record_in(damaged(rng, chunk), i) == records[i]
+        found = np.full(99, 64)
+        count = core.chunk_bounds(damaged(rng, data[:4000]), 0, found)
+        assert (np.diff(found[: count + 1]) > 0).all()
+
+
+def test_a_damaged_index_or_header_is_a_data_error(tmp_path):
+    rng, tokens = np.random.default_rng(0), np.arange(6, dtype="u2")
+    megatron(tmp_path / "m", [[[1, 2], [3]], [[4, 5, 6]]])
+    np.save(tmp_path / "n.npy", tokens)
+    tokens.tofile(tmp_path / "d.ds")
+    np.array([2, 6]).tofile(tmp_path / "d.ds.index")
+    (tmp_path / "c.bin").write_bytes(struct.pack("<3i", 20240520, 1, 6).ljust(1036, b"\0"))
+    for name, side in {"m.bin": "m.idx", "d.ds": "d.ds.index", "n.npy": 0, "c.bin": 0}.items():
+        target = tmp_path / (side or name)
+        whole = target.read_bytes()
+        for _ in range(ROUNDS // 20):
+            target.write_bytes(damaged(rng, whole[:128]) + whole[128:])
+            with contextlib.suppress(jd.DataError):
+                corpus = jd.Corpus(tmp_path / name, eos_id=0)
+                documents = map(corpus.document, range(corpus.num_documents))
+                assert sum(map(len, documents)) == len(corpus[:]) == 6
+
+
+def spoiled(rng, value):
+    """Changes one number somewhere in nested arguments, or the size of an array."""
+    if isinstance(value, tuple) and value:
+        at = rng.integers(len(value))
+        return (*value[:at], spoiled(rng, value[at]), *value[at + 1 :])
+    if isinstance(value, int):
+        return int(rng.choice(EXTREMES))
+    if isinstance(value, np.ndarray) and value.size:
+        value = value.copy()
+        value.flat[rng.integers(value.size)] = np.array(rng.choice(EXTREMES)).astype(value.dtype)
+        return value if rng.integers(4) else value[:-1].copy()
+    return value
+
+
+def calls(path):
+    def ints(*values):
+        return np.array(values, np.int64)
+
+    def gather(stream, layout, *spans):
+        handle, out = core.open_stream(*stream), [np.empty(16, np.int32) for _ in range(6)]
+        return core.gather(out, (((handle, handle, handle, *layout), *spans),))
+
+    def scatter(pieces, which):
+        return core.scatter([np.empty(8, np.int32)], [bytes(16)], "<u2", pieces, which)
+
+    def encode(*arguments):
+        return core.encode_examples([b"a"], *arguments)
+
+    np.arange(40, dtype="u2").tofile(path)
+    file = core.open_file(bytes(path), 80, path.stat().st_mtime_ns, 0)
+    ranges, blocks = ints(0, 2, 10, 20, 30, 0), ints(0, 0, 40, 0, 20, 40, 40, 0, 40, 0, 0, 0)
+    layout = ints(0, 5, 9, 30), np.int32([7]), np.int32([8]), 8, 0, 1, 0
+    spans = np.arange(6), ints(1, 0), ints(2, 1), ints(0, 8, 20), ints(3, 12, 27), ints(0, 1, 2)
+    for source, memory in ((file, b""), (None, bytes(80)), (None, b"")):
+        yield gather, ((0, ranges, blocks, ((source, "<u2", 0),), memory), layout, *spans)
+    yield scatter, (ints(0, 0, 0, 0, 8, 2, 4, 0, 1), ints(0))
+    yield core.fetch, ((file,), ints(2), ints(8), np.empty(8, np.uint8))
+    yield encode, (np.int32([1, -2, 3]), ints(1, 3), np.empty(200, np.uint8), ints(0, 0, 0))
+    yield core.permute, (ints(0, 4), ints(0, 1), 5, 1, 1, ints(0, 0))
+    yield core.permute_blocks, (ints(0, 9), ints(0, 1), 10, 1, 1, 3, 2, ints(0, 0))
+    yield core.swap_places, (ints(5, 6), ints(0), ints(1))
+    yield core.even_locate, (ints(0, 1, 2**62, 0), 2, 2, ints(7), ints(0), ints(0))
+    yield core.even_counts, (ints(0, 1, 2**62, 0), 2, 2, 7, ints(0, 0, 0))
+    yield (
+        lambda *arrays: core.greedy_locate(np.ones(2) / 2, arrays[0], 4, *arrays[1:]),
+        (ints(9, 9), ints(0, 0, 2, 2), ints(1, 6), ints(0, 0), ints(0, 0)),
+    )
+    yield (
+        lambda sizes, *rest: core.pack_bins(sizes, 5, *rest),
+        (np.int32([3, 0, 2]), 2, *(np.empty(n, np.int32) for n in (4, 2, 3))),
+    )
+
+
+def test_bad_indices_and_sizes_are_refused_and_never_crash(tmp_path):
+    rng = np.random.default_rng(0)
+    for function, arguments in calls(tmp_path / "a"):
+        function(*arguments)
+        refused = 0
+        for _ in range(ROUNDS):
+            try:
+                function(*spoiled(rng, spoiled(rng, arguments)))
+            except (ValueError, TypeError):
+                refused += 1
+        assert 0 < refused < ROUNDS, function

@@ -1,0 +1,174 @@
+import os
+import struct
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxlm_data as jd
+from jaxlm_data.formats import array_record as records
+from jaxlm_data.formats import example as wire
+from tests.helpers import all_documents, array_record, example, flip, megatron, parsed
+
+SENTENCES = [[], [[1, 2], [3]], [], [[4, 5, 6]]]
+TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+
+
+@pytest.mark.parametrize("code", TYPES)
+@pytest.mark.parametrize("modes", [False, True])
+def test_megatron(tmp_path, code, modes):
+    megatron(tmp_path / "a.b", SENTENCES, TYPES[code], code, modes)
+    for name in ("a.b", "a.b.bin", "a.b.idx", "", "a.*"):
+        assert all_documents(jd.Corpus(tmp_path / name)) == [[], [1, 2, 3], [], [4, 5, 6]]
+
+
+def test_fairseq(tmp_path):
+    prefix = megatron(tmp_path / "a", SENTENCES, fairseq=True)
+    assert all_documents(jd.Corpus(prefix)) == [[1, 2], [3], [4, 5, 6]]
+    (tmp_path / "a.idx").write_bytes(b"TNTIDX\0\0" + bytes(64))
+    with pytest.raises(jd.DataError, match="a.idx.*fairseq"):
+        jd.Corpus(prefix)
+
+
+def test_megatron_offsets_past_four_gigabytes(tmp_path):
+    lengths, offsets = [2**30, 2**30, 2], [0, 2**31, 2**32]
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, 3, 4)
+    (tmp_path / "a.idx").write_bytes(head + struct.pack("<3i3q4q", *lengths, *offsets, 0, 1, 2, 3))
+    with open(tmp_path / "a.bin", "wb") as sparse:
+        sparse.seek(2**32)
+        sparse.write(struct.pack("<2H", 7, 8))
+    assert jd.Corpus(tmp_path).document(2).tolist() == [7, 8]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda d: os.truncate(d / "a.bin", 10),
+        lambda d: os.truncate(d / "a.bin", 14),
+        lambda d: os.truncate(d / "a.idx", 60),
+        lambda d: os.truncate(d / "a.idx", 5),
+        lambda d: flip(d / "a.idx", 54),
+        lambda d: flip(d / "a.idx", 70),
+        lambda d: (d / "a.bin").unlink(),
+        lambda d: (d / "a.idx").unlink(),
+        lambda d: megatron(d / "a", SENTENCES, "f4", 7),
+    ],
+)
+def test_a_bad_megatron_pair(tmp_path, damage):
+    megatron(tmp_path / "a", SENTENCES)
+    damage(tmp_path)
+    with pytest.raises(jd.DataError, match=r"a\.(bin|idx)"):
+        jd.Corpus(tmp_path)
+
+
+def test_flat_files(tmp_path):
+    tokens = np.array([11, 12, 13, 2, 21, 22, 2])
+    np.save(tmp_path / "true.npy", tokens.astype(">i8"))
+    for name, magic, version, dtype in [("c.bin", 20240520, 1, "u2"), ("d.bin", 20240801, 7, "u4")]:
+        header = struct.pack("<3i", magic, version, 7).ljust(1024, b"\0")
+        (tmp_path / name).write_bytes(header + tokens.astype(dtype).tobytes())
+    tokens.astype("u4").tofile(tmp_path / "x.ds")
+    np.array([4, 7], "<u8").tofile(tmp_path / "x.ds.index")
+    (tmp_path / "x.ds.loss").write_bytes(bytes([0, 0, 1, 1, 0, 1, 1]))
+    trove = jd.Corpus(tmp_path / "x.ds")
+    assert all_documents(trove) == [[11, 12, 13, 2], [21, 22, 2]]
+    assert jd.Windows(trove, 6)[0]["mask"].tolist() == [0, 1, 1, 0, 1, 1]
+    for name in ("true.npy", "c.bin", "d.bin", "x.ds"):
+        assert jd.Corpus(tmp_path / name)[:].tolist() == tokens.tolist()
+        os.truncate(tmp_path / name, (tmp_path / name).stat().st_size - 4)
+        with pytest.raises(jd.DataError, match=f"{name}.*truncated"):
+            jd.Corpus(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["train.bin", "olmo.npy"])
+def test_a_headerless_type_is_never_guessed(tmp_path, name):
+    np.arange(3, dtype="u2").tofile(tmp_path / name)
+    assert jd.Corpus(tmp_path, dtype="uint16")[:].tolist() == [0, 1, 2]
+    for options in ({}, {"dtype": "uint32"}):
+        with pytest.raises(jd.DataError, match=f"{name}.*dtype"):
+            jd.Corpus(tmp_path, **options)
+
+
+edges = st.sampled_from([2**n + d for n in (7, 14, 21, 28) for d in (-1, 0)])
+
+
+@given(st.lists(st.integers(-(2**31), 2**31 - 1) | st.integers(0, 60_000) | edges, max_size=200))
+def test_the_wire_form_is_protobufs(values):
+    (ours,) = wire.encode(["text"], np.array(values, np.int32), np.array([len(values)]))
+    assert parsed(ours) == values
+    assert wire.decode([example(a=[9], text=values, texts=b"x")], "text", 200)[0].tolist() == values
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["group_size:1,uncompressed", "group_size:1,zstd:3", "group_size:1,brotli", "group_size:7", ""],
+)
+def test_anyones_array_record(tmp_path, options, monkeypatch):
+    rng = np.random.default_rng(0)
+    docs = [rng.integers(0, 60_000, n).tolist() for n in [*range(300), 70_000, 0, 5]]
+    for i, some in enumerate([docs[:100], docs[100:]]):
+        name = f"a.array_record-0000{i}-of-00002"
+        array_record(tmp_path / name, [example(ids=doc, url=b"x") for doc in some], options)
+    if "uncompressed" in options or "zstd" in options:
+        monkeypatch.setattr(records.ArrayRecord, "read", None)
+    assert all_documents(jd.Corpus(tmp_path)) == docs
+    monkeypatch.setattr(records.riegeli, "chunk_bounds", None)  # the scan is cached
+    assert jd.Corpus(tmp_path)[:].tolist() == [i for doc in docs for i in doc]
+    (tmp_path / "a.array_record-00000-of-00002").unlink()
+    for where in (tmp_path, tmp_path / "a.*"):
+        with pytest.raises(jd.DataError, match="00000-of-00002.*missing"):
+            jd.Corpus(where)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ([example(text=b"Hello", id=[1])], "raw text.*prepare"),
+        ([b"Hello, world"], "raw text.*prepare"),
+        ([example(a=[1], b=[2])], "key="),
+        ([example(text=[1]), example(other=[1])], "record 1"),
+        ([example(text=[2**31])], "int32"),
+    ],
+)
+def test_records_that_are_not_tokens(tmp_path, content, cause):
+    with pytest.raises(jd.DataError, match=f"a.array_record.*{cause}"):
+        jd.Corpus(array_record(tmp_path / "a.array_record", content))
+
+
+@pytest.mark.parametrize("size", [0, 100, 65536])
+def test_a_truncated_array_record(tmp_path, size):
+    os.truncate(array_record(tmp_path / "a.array_record", [example(text=[1])]), size)
+    with pytest.raises(jd.DataError, match="a.array_record is truncated"):
+        jd.Corpus(tmp_path)
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_every_flipped_byte_of_a_record_is_noticed(tmp_path, compress):
+    jd.write(jd.Corpus.from_documents([range(40)]), tmp_path, compress=compress)
+    shard = next(tmp_path.glob("*.array_record"))
+    for at in range(64, 160):
+        flip(shard, at)
+        with pytest.raises(jd.DataError, match="damaged"):
+            jd.Corpus(tmp_path)[:]
+        flip(shard, at)
+
+
+def test_one_kind_of_flat_file_never_hides_another(tmp_path):
+    np.save(tmp_path / "a.npy", [1])
+    (tmp_path / "c.bin").write_bytes(bytes(8))
+    with pytest.raises(jd.DataError, match="glob"):
+        jd.Corpus(tmp_path, dtype="i8")
+    megatron(tmp_path / "c", SENTENCES)  # Megatron keeps .npy caches beside its files
+    assert len(jd.Corpus(tmp_path)) == 6
+
+
+@pytest.mark.parametrize("name", ["chunk_bounds", "record_ends"])
+@pytest.mark.parametrize(("at", "value"), [(3, 0), (3, 2**40), (-1, 45), (0, -9)])
+def test_a_damaged_index_of_ours(tmp_path, name, at, value):
+    jd.write(jd.Corpus.from_documents([range(10)] * 5), tmp_path)
+    with h5py.File(next(tmp_path.glob("*.index")), "r+") as index:
+        index[name][at] = value
+    with pytest.raises(jd.DataError, match="shard-00000.*(damaged|truncated)"):
+        jd.Corpus(tmp_path)
