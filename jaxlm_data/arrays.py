@@ -1,8 +1,11 @@
 """Names for array types, a few operations that NumPy lacks, and memory for batches."""
 
 import collections
+import contextlib
 import math
+import mmap
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -17,7 +20,8 @@ Batch = dict[str, Array]  # int32 or float32 columns, with an entry for each row
 NO_INTS: Ints = np.empty(0, np.int64)
 
 _LEAST_REUSED, _MOST_SPARE = 1 << 17, 1 << 28  # bytes
-_spare: collections.deque[NDArray[np.uint8]] = collections.deque(maxlen=64)
+_CACHE_LINE, _HUGE_PAGE = 64, 1 << 21
+_spare: collections.deque[mmap.mmap] = collections.deque(maxlen=64)
 
 
 def count_up(firsts: Ints | int, counts: Array) -> Ints:
@@ -36,23 +40,31 @@ def run_starts(*columns: Array) -> Ints:
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """As `np.empty`, but in the memory of an earlier array that nothing refers to any more.
+    """As `np.empty`, but in the memory of earlier arrays that nothing refers to any more.
 
     malloc gives freed megabytes back to the system, and faulting them in again for each batch
     would cost more than filling them.
     """
-    count = math.prod(shape)
-    size = count * np.dtype(dtype).itemsize
-    if not _LEAST_REUSED <= size <= _MOST_SPARE // 4:
-        return np.empty(shape, dtype)
-    memory = _take_spare(1 << (size - 1).bit_length())
-    # Each view of `flat`, and a device array that aliases one, keeps `flat` itself alive.
-    flat = np.frombuffer(memory.data, dtype, count)
-    weakref.finalize(flat, _add_spare, memory).atexit = False
-    return flat.reshape(shape)
+    return empty_together([(shape, np.dtype(dtype))])[0]
 
 
-def _take_spare(size: int) -> NDArray[np.uint8]:
+def empty_together(kinds: Collection[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Array]:
+    """As `empty`, for several (shape, dtype) side by side in one allocation."""
+    starts, size = [], 0
+    for shape, dtype in kinds:
+        starts.append(size)
+        size += math.prod(shape) * dtype.itemsize
+        size += -size % _CACHE_LINE
+    if not _LEAST_REUSED <= size <= _MOST_SPARE // 2:
+        return [np.empty(shape, dtype) for shape, dtype in kinds]
+    memory = _take_spare(min(1 << (size - 1).bit_length(), size + -size % _HUGE_PAGE))
+    # Each view of `whole`, and a device array that aliases one, keeps `whole` itself alive.
+    whole = np.frombuffer(memory, np.uint8)
+    weakref.finalize(whole, _add_spare, memory).atexit = False
+    return [np.ndarray(*kind, whole, start) for kind, start in zip(kinds, starts, strict=True)]
+
+
+def _take_spare(size: int) -> mmap.mmap:
     """It takes no lock, since a finalizer may run at any moment. A deque's steps are atomic."""
     for _ in range(len(_spare)):
         try:
@@ -62,10 +74,13 @@ def _take_spare(size: int) -> NDArray[np.uint8]:
         if len(memory) == size:
             return memory
         _spare.appendleft(memory)
-    return np.empty(size, np.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, if they are on
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
-def _add_spare(memory: NDArray[np.uint8]) -> None:
+def _add_spare(memory: mmap.mmap) -> None:
     if sum(map(len, tuple(_spare))) + len(memory) > _MOST_SPARE:
         _spare.clear()
     _spare.append(memory)

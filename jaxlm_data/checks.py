@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from jaxlm_data.arrays import Int32s, Ints
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+_INT64 = np.dtype(np.int64)
 T = TypeVar("T")
 
 
@@ -67,6 +68,8 @@ def as_int32(name: str, values: ArrayLike) -> Int32s:
 
 def as_int64(name: str, values: ArrayLike) -> Ints:
     """Returns integers as the core takes them, without a copy if they are so already."""
+    if type(values) is np.ndarray and values.dtype is _INT64 and values.strides == (8,):
+        return values  # a mixture asks several times for each source of each batch
     array = np.asarray(values)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{name} must be integers, but their type is {array.dtype}.")

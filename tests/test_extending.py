@@ -75,7 +75,7 @@ class Zipped(jd.Format):
 
     def decode(self, encoding, dtype, blocks):
         try:
-            return [zlib.decompress(block) for block in blocks.data]
+            return [zlib.decompress(block) for block in blocks]
         except zlib.error as error:
             raise ValueError(error) from error
 

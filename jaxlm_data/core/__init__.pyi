@@ -96,21 +96,27 @@ def gather(
     """
 
 def fetch(
-    files: tuple[File, ...], offsets: _Ints, sizes: _Ints, out: _Bytes, /
+    files: tuple[File, ...], offsets: _Ints, sizes: _Ints, starts: _Ints, out: _Bytes, /
 ) -> tuple[int, int, int]:
-    """Joins byte ranges in `out`. Returns a status, errno, and the range that failed."""
+    """Reads byte ranges to their `starts` in `out`. Returns a status, errno, and which failed."""
 
 def scatter(
-    outputs: list[_Int32s], blocks: Sequence[_Bytes], dtype: str, pieces: _Ints, which: _Ints, /
+    outputs: list[_Int32s],
+    values: Sequence[_Bytes],
+    dtype: str,
+    pieces: _Ints,
+    which: _Ints,
+    starts: _Ints,
+    /,
 ) -> tuple[int, int]:
-    """Fills piece i from blocks[which[i]]. Returns a status, and the piece that failed."""
+    """Fills piece i from values[which[i]][starts[i]:]. Returns a status, and which failed."""
 
 # Records: see example.c and riegeli.c.
 def wire_fields(message: bytes, /) -> list[tuple[int, bytes]] | None:
     """Returns the tag and value of each field of a protobuf message, or None if it is malformed."""
 
 def parse_examples(
-    records: Sequence[_Bytes], key: bytes, out: _Int32s, ends: _Ints, /
+    records: _Bytes, record_ends: _Ints, key: bytes, out: _Int32s, ends: _Ints, /
 ) -> tuple[int, int]:
     """Returns a status, and the record that failed."""
 
@@ -118,14 +124,15 @@ def encode_examples(
     keys: list[bytes], values: _Int32s, ends: _Ints, out: _Bytes, starts: _Ints, /
 ) -> None: ...
 def unwrap_chunks(
-    chunks: Sequence[_Bytes],
-    offsets: _Ints,
-    out: _Bytes,
-    starts: _Ints,
-    stops: _Ints,
-    decoded: _Ints,
-    /,
+    chunks: _Bytes, chunk_ends: _Ints, offsets: _Ints, out: _Bytes, ends: _Ints, decoded: _Ints, /
 ) -> bool:
-    """Returns whether every chunk is whole."""
+    """Joins the chunks' records in `out`. Returns whether every chunk is whole."""
 
 def chunk_bounds(window: bytes, offset: int, bounds: _Ints, /) -> int: ...
+
+# See bind_inflate.c.
+def borrow_libdeflate(path: bytes, /) -> bool:
+    """Returns whether this library, which is loaded already, has the symbols."""
+
+def inflate_chunks(chunks: _Bytes, ends: _Ints, out: _Bytes, /) -> bool:
+    """Returns whether each chunk exactly filled its equal share of `out`."""

@@ -16,7 +16,8 @@ void repay(Loans *loans);
 
 /* Unpacks a tuple, with a letter for each item, or sets an exception and returns false.
  *   n int64_t    O PyObject *    S const Stream *, or NULL for None
- *   B Bytes      I Int32s        L Int64s    D Doubles     (lower case: to be written) */
+ *   B Bytes      I Int32s        L Int64s    D Doubles     (lower case: to be written; None: empty)
+ */
 bool parse(Loans *loans, PyObject *tuple, const char *letters, ...);
 /* Borrows each buffer of a list, as Bytes (B) or writable Int32s (i). Free the result. */
 void *parse_list(Loans *loans, PyObject *list, char letter, int64_t *count);
@@ -32,9 +33,9 @@ PyObject *result_of(Status status);
     if (saved) PyEval_RestoreThread(saved);                      \
   } while (0)
 
-#define BINDING(name) \
-  static PyObject *py_##name(PyObject *self __attribute__((unused)), PyObject *args)
+#define UNUSED __attribute__((unused))
+#define BINDING(name) static PyObject *py_##name(PyObject *self UNUSED, PyObject *args)
 #define METHOD(name) {#name, py_##name, METH_VARARGS, NULL}
 
-extern PyMethodDef order_methods[], read_methods[], record_methods[];
+extern PyMethodDef order_methods[], read_methods[], record_methods[], inflate_methods[];
 extern PyType_Spec mapping_spec;

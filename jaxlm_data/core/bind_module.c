@@ -7,6 +7,8 @@ void repay(Loans *loans) {
 }
 
 static bool borrow(Loans *loans, PyObject *object, char letter, void *array) {
+  if (object == Py_None && letter == 'L') return *(Int64s *)array = (Int64s){0}, true;
+  if (object == Py_None && letter == 'I') return *(Int32s *)array = (Int32s){0}, true;
   if (loans->count == loans->room) {
     Py_buffer *grown = realloc(loans->views, (2 * loans->room + 8) * sizeof(Py_buffer));
     if (!grown) return PyErr_NoMemory();
@@ -84,6 +86,7 @@ PyMODINIT_FUNC PyInit__jaxlm_data_core(void) {
                 PyModule_AddFunctions(module, order_methods) ||
                 PyModule_AddFunctions(module, read_methods) ||
                 PyModule_AddFunctions(module, record_methods) ||
+                PyModule_AddFunctions(module, inflate_methods) ||
                 PyModule_AddStringConstant(module, "SOURCES", TEXT_OF(SOURCES_DIGEST)) ||
                 PyModule_AddIntMacro(module, UNREADABLE) || PyModule_AddIntMacro(module, DAMAGED) ||
                 PyModule_AddIntMacro(module, TOO_WIDE) ||

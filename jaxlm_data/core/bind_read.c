@@ -91,7 +91,7 @@ static bool parse_placing(Loans *loans, PyObject *request, Placing *p) {
                &p->prefix, &p->suffix, &p->length, &p->pad, &p->shift, &p->joined);
 }
 
-/* A piece as Python sees it. PIECE in corpus/gather.py names the same fields. */
+/* A piece as Python sees it. PIECE in corpus/pieces.py names the same fields. */
 typedef struct {
   int64_t stream, part, offset, size, total, skip, count, output, at;
 } PieceRow;
@@ -135,7 +135,7 @@ BINDING(gather) {
   return Py_BuildValue("iiN", status, fault.error, table);
 }
 
-static Status copy_out(void *out, const Read *read, const uint8_t *bytes) {
+static Status copy_out(void *out, const Read *read, const Read *next UNUSED, const uint8_t *bytes) {
   memcpy((uint8_t *)out + read->stop - read->size, bytes, read->size);
   return OK;
 }
@@ -143,19 +143,20 @@ static Status copy_out(void *out, const Read *read, const uint8_t *bytes) {
 BINDING(fetch) {
   LOANS;
   PyObject *files;
-  Int64s offsets, sizes;
+  Int64s offsets, sizes, starts;
   Bytes out;
-  if (!parse(&loans, args, "OLLb", &files, &offsets, &sizes, &out)) return NULL;
-  if (!PyTuple_Check(files) || PyTuple_Size(files) != sizes.size || offsets.size != sizes.size)
+  if (!parse(&loans, args, "OLLLb", &files, &offsets, &sizes, &starts, &out)) return NULL;
+  if (!PyTuple_Check(files) || PyTuple_Size(files) != sizes.size || offsets.size != sizes.size ||
+      starts.size != sizes.size)
     return result_of(BAD_ARGUMENT);
   FREED Read *reads = malloc((sizes.size + 1) * sizeof(Read));
   if (!reads) return PyErr_NoMemory();
-  for (int64_t i = 0, at = 0; i < sizes.size; i++) {
+  for (int64_t i = 0; i < sizes.size; i++) {
     File *file = PyCapsule_GetPointer(PyTuple_GetItem(files, i), "File");
     if (!file) return NULL;
-    if (sizes.at[i] < 0 || sizes.at[i] > out.size - at) return result_of(BAD_ARGUMENT);
-    at += sizes.at[i];
-    reads[i] = (Read){file, offsets.at[i], sizes.at[i], i, at};
+    int64_t start = starts.at[i], size = sizes.at[i];
+    if (start < 0 || size < 0 || size > out.size - start) return result_of(BAD_ARGUMENT);
+    reads[i] = (Read){file, offsets.at[i], size, i, start + size};
   }
   Status status;
   Fault fault = {0};
@@ -164,37 +165,42 @@ BINDING(fetch) {
   return Py_BuildValue("iiL", status, fault.error, (long long)fault.first);
 }
 
-static Status scatter_one(const PieceRow *piece, Bytes block, Type type, const Int32s *outputs,
-                          int64_t output_count) {
-  REQUIRE(0 <= piece->output && piece->output < output_count);
-  REQUIRE(piece->at >= 0 && piece->skip >= 0 && piece->count >= 0);
-  REQUIRE(piece->count <= outputs[piece->output].size - piece->at);
-  if (piece->count > block.size / type.width - piece->skip) return DAMAGED;
-  int32_t *target = outputs[piece->output].at + piece->at;
-  return widen(block.at + piece->skip * type.width, type, target, piece->count);
+static int32_t *target_of(const PieceRow *piece, const Int32s *outputs, int64_t output_count) {
+  if (piece->output < 0 || piece->output >= output_count || piece->at < 0 || piece->count < 0)
+    return NULL;
+  Int32s output = outputs[piece->output];
+  return piece->count <= output.size - piece->at ? output.at + piece->at : NULL;
 }
 
 BINDING(scatter) {
   LOANS;
   PyObject *output_list, *block_list, *code;
-  Int64s table, which;
+  Int64s table, which, starts;
   Type type;
   int64_t output_count, block_count, i = 0;
-  if (!parse(&loans, args, "OOOLL", &output_list, &block_list, &code, &table, &which) ||
+  if (!parse(&loans, args, "OOOLLL", &output_list, &block_list, &code, &table, &which, &starts) ||
       !parse_type(code, &type))
     return NULL;
   FREED Int32s *outputs = parse_list(&loans, output_list, 'i', &output_count);
   FREED Bytes *blocks = outputs ? parse_list(&loans, block_list, 'B', &block_count) : NULL;
   if (!blocks) return NULL;
   const PieceRow *pieces = (const PieceRow *)table.at;
-  Status status = table.size * 8 == which.size * (int64_t)sizeof(PieceRow) ? OK : BAD_ARGUMENT;
-  RUN(
-      true, for (; i < which.size && !status; i++) {
-        int64_t block = which.at[i];
-        bool known = 0 <= block && block < block_count;
-        status = known ? scatter_one(&pieces[i], blocks[block], type, outputs, output_count)
-                       : BAD_ARGUMENT;
-      });
+  bool agree =
+      starts.size == which.size && table.size * 8 == which.size * (int64_t)sizeof(PieceRow);
+  Status status = agree ? OK : BAD_ARGUMENT;
+  PyThreadState *saved = PyEval_SaveThread();
+  for (; i < which.size && !status; i++) {
+    int32_t *target = target_of(&pieces[i], outputs, output_count);
+    int32_t *next = target_of(&pieces[LESSER(i + 1, which.size - 1)], outputs, output_count);
+    int64_t block = which.at[i], start = starts.at[i], count = pieces[i].count;
+    if (!target || block < 0 || block >= block_count || start < 0)
+      status = BAD_ARGUMENT;
+    else if (count > blocks[block].size / type.width - start)
+      status = DAMAGED;
+    else
+      status = widen(blocks[block].at + start * type.width, type, target, count, next);
+  }
+  PyEval_RestoreThread(saved);
   return status == BAD_ARGUMENT ? result_of(status) : Py_BuildValue("iL", status, (long long)i - 1);
 }
 
@@ -213,8 +219,7 @@ typedef struct {
   Py_ssize_t size;
 } Mapping;
 
-static PyObject *mapping_new(PyTypeObject *type, PyObject *args,
-                             PyObject *keywords __attribute__((unused))) {
+static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywords UNUSED) {
   int descriptor;
   Py_ssize_t size;
   if (!PyArg_ParseTuple(args, "in", &descriptor, &size)) return NULL;

@@ -20,21 +20,28 @@ BINDING(wire_fields) {
   return fields;
 }
 
+static Status parse_all(Bytes data, Int64s record_ends, Bytes key, Int32s out, Int64s ends,
+                        int64_t *i) {
+  REQUIRE(ends.size == record_ends.size);
+  Bytes record;
+  for (int64_t count = 0; *i < ends.size; ends.at[(*i)++] = count) {
+    TRY(item_of(data, record_ends, *i, &record));
+    TRY(example_parse(record, key, out, &count));
+  }
+  return OK;
+}
+
 BINDING(parse_examples) {
   LOANS;
-  PyObject *list;
-  Bytes key;
+  Bytes data, key;
   Int32s out;
-  Int64s ends;
-  int64_t count, values = 0, i = 0;
-  if (!parse(&loans, args, "OBil", &list, &key, &out, &ends)) return NULL;
-  FREED Bytes *records = parse_list(&loans, list, 'B', &count);
-  if (!records) return NULL;
-  if (ends.size != count) return result_of(BAD_ARGUMENT);
-  Status status = OK;
-  RUN(true, while (i < count && !(status = example_parse(records[i], key, out, &values)))
-                ends.at[i++] = values);
-  return Py_BuildValue("iL", status, (long long)i);
+  Int64s record_ends, ends;
+  int64_t failed = 0;
+  if (!parse(&loans, args, "BLBil", &data, &record_ends, &key, &out, &ends)) return NULL;
+  Status status;
+  RUN(true, status = parse_all(data, record_ends, key, out, ends, &failed));
+  return status == BAD_ARGUMENT ? result_of(status)
+                                : Py_BuildValue("iL", status, (long long)failed);
 }
 
 BINDING(encode_examples) {
@@ -52,26 +59,26 @@ BINDING(encode_examples) {
   return result_of(status);
 }
 
+static Status unwrap_all(Bytes data, Int64s chunk_ends, Int64s offsets, Bytes out, Int64s ends,
+                         Int64s decoded) {
+  REQUIRE(chunk_ends.size == ends.size && offsets.size == ends.size && decoded.size == ends.size);
+  Bytes chunk;
+  for (int64_t i = 0, at = 0, stored; i < ends.size; ends.at[i++] = at += stored) {
+    TRY(item_of(data, chunk_ends, i, &chunk));
+    TRY(riegeli_unwrap(chunk, offsets.at[i], (Bytes){out.at + at, out.size - at}, &stored,
+                       &decoded.at[i]));
+  }
+  return OK;
+}
+
 BINDING(unwrap_chunks) {
   LOANS;
-  PyObject *list;
-  Int64s offsets, starts, stops, decoded;
-  Bytes out, record;
-  int64_t count;
-  if (!parse(&loans, args, "OLblll", &list, &offsets, &out, &starts, &stops, &decoded)) return NULL;
-  FREED Bytes *chunks = parse_list(&loans, list, 'B', &count);
-  if (!chunks) return NULL;
-  if (offsets.size != count || starts.size != count || stops.size != count || decoded.size != count)
-    return result_of(BAD_ARGUMENT);
-  Status status = OK;
-  RUN(
-      true, for (int64_t i = 0, at = 0; i < count; i++) {
-        Bytes rest = {out.at + at, out.size - at};
-        if ((status = riegeli_unwrap(chunks[i], offsets.at[i], rest, &record, &decoded.at[i])))
-          break;
-        starts.at[i] = record.at - out.at;
-        stops.at[i] = at = record.at - out.at + record.size;
-      });
+  Bytes data, out;
+  Int64s chunk_ends, offsets, ends, decoded;
+  if (!parse(&loans, args, "BLLbll", &data, &chunk_ends, &offsets, &out, &ends, &decoded))
+    return NULL;
+  Status status;
+  RUN(true, status = unwrap_all(data, chunk_ends, offsets, out, ends, decoded));
   return status == BAD_ARGUMENT ? result_of(status) : PyBool_FromLong(status == OK);
 }
 

@@ -18,8 +18,18 @@
 #define VECTORIZED
 #endif
 
+#define INLINED inline __attribute__((always_inline)) /* so that it is vectorized too */
+
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
+
+/* Writing a batch waits on memory, as each line is loaded before it is written. Asking for the
+ * lines of the next run, a STRIDE of values at a time, nearly doubles the rate. It never faults. */
+enum { STRIDE = 128 };
+static inline void prefetch_stride(const int32_t *run, int64_t at) {
+  for (int line = 0; line < STRIDE / 16; line++)
+    __builtin_prefetch((const void *)((uintptr_t)run + 4 * at + 64 * line), 0, 2);
+}
 
 /* Marks a pointer from malloc, to be freed when it goes out of scope. */
 #define FREED __attribute__((cleanup(free_pointer)))
@@ -50,6 +60,14 @@ typedef enum {
     Status failure = (call);           \
     if (failure != OK) return failure; \
   } while (0)
+
+/* Finds item i of some that lie end to end in `data`. */
+static inline Status item_of(Bytes data, Int64s ends, int64_t i, Bytes *item) {
+  int64_t start = i ? ends.at[i - 1] : 0, stop = ends.at[i];
+  REQUIRE(0 <= start && start <= stop && stop <= data.size);
+  *item = (Bytes){data.at + start, stop - start};
+  return OK;
+}
 
 /* permute.c. These results are part of the stored order of rows. */
 Status row_keys(int64_t seed, int64_t purpose, Int64s epochs, Int64s indices, Int64s out);
@@ -94,7 +112,7 @@ typedef struct {
   int64_t first; /* of the read that failed */
   int error;     /* errno, or 0 */
 } Fault;
-typedef Status (*Deliver)(void *context, const Read *read, const uint8_t *bytes);
+typedef Status (*Deliver)(void *context, const Read *read, const Read *next, const uint8_t *bytes);
 File *file_new(const char *path, int64_t size, int64_t modified, int64_t most_held);
 void file_renew(File *file, int64_t modified);
 void file_free(File *file);
@@ -136,7 +154,7 @@ typedef struct {
   Piece *pieces;
   int64_t piece_count, room;
 } Gather;
-Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count);
+Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count, const int32_t *next);
 Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_t count,
                   int64_t output, int64_t at);
 Status gather_run(Gather *gather, Fault *fault);
@@ -165,5 +183,5 @@ bool read_field(Wire *wire, uint64_t *tag, Wire *value);
 Status example_parse(Bytes record, Bytes key, Int32s out, int64_t *count);
 Status example_encode(const Bytes *keys, int64_t key_count, Int32s values, Int64s ends, Bytes out,
                       Int64s starts);
-Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes scratch, Bytes *record, int64_t *decoded);
+Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes out, int64_t *stored, int64_t *decoded);
 int64_t riegeli_bounds(Bytes window, int64_t offset, Int64s bounds);

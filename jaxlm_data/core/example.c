@@ -3,6 +3,7 @@
  * The wire form is nested length-delimited fields: Example.features (1) > map entry (1) >
  * {key (1), Feature (2) > int64_list (3) > varints (1)}. */
 #include "core.h"
+#include "vectors.h"
 
 /* Tags: a field's number times 8, plus 0 for a varint or 2 for a length and its bytes. */
 enum { FIRST_VARINT = 0x08, FIRST = 0x0A, SECOND = 0x12, THIRD = 0x1A };
@@ -31,41 +32,55 @@ bool read_field(Wire *wire, uint64_t *tag, Wire *value) {
   return true;
 }
 
-/* Takes the varints that end in the next 64 bytes, for as long as they have at most 4 bytes. It
- * finds all their ends first, since a branch on each length would be unpredictable. */
-static inline int64_t unpack_short(Wire *wire, int32_t *out) {
-  uint64_t ends = 0, word;
-  for (int i = 0; i < 8; i++) {
-    memcpy(&word, wire->at + 8 * i, 8);
-    ends |= (~word & 0x8080808080808080) * 0x0002040810204081 >> 56 << 8 * i;
+static Halves places_of_bits[256];
+__attribute__((constructor)) static void list_places_of_bits(void) {
+  for (int bits = 0; bits < 256; bits++)
+    for (int place = 0, count = 0; place < 8; place++)
+      if (bits >> place & 1) places_of_bits[bits][count++] = place;
+}
+
+static INLINED uint64_t word_at(const uint8_t *bytes) {
+  uint64_t word;
+  return memcpy(&word, bytes, 8), word;
+}
+
+/* Takes varints of up to 3 bytes, 8 bytes at a time. A branch on each length would be
+ * unpredictable, so it works out what would end at every byte, and then keeps the true ends. The
+ * two bytes before `wire` lie in the record, and the last of them ends a varint. */
+static INLINED int64_t unpack_short(Wire *wire, Int32s out, int64_t count) {
+  const uint64_t MORE = 0x8080808080808080;
+  const uint8_t *at = wire->at;
+  for (; wire->end - at >= 10 && out.size - count >= 8; at += 8) {
+    if (word_at(at - 2) & word_at(at - 1) & word_at(at) & MORE) break;
+    Lanes words = {word_at(at - 2), 0, word_at(at + 2), 0};
+    Halves x = (Halves)PICK(Octets, words, 0, 1, 2, 8, 1, 2, 3, 8, 2, 3, 4, 8, 3, 4, 5, 8, 16, 17,
+                            18, 24, 17, 18, 19, 24, 18, 19, 20, 24, 19, 20, 21, 24);
+    Halves has_two = -(x >> 15 & 1), has_three = has_two & -(x >> 7 & 1);
+    Halves digits = (x & 0x7F) | (x >> 1 & 0x3F80) | (x >> 2 & 0x1FC000);
+    Halves values = digits >> (14 - (has_two & 7) - (has_three & 7));
+    int ends = (~word_at(at) & MORE) * 0x0002040810204081 >> 56;
+#ifdef __clang__
+    for (int i = 0; i < 8; i++) out.at[count + i] = values[places_of_bits[ends][i]];
+#else
+    values = __builtin_shuffle(values, places_of_bits[ends]);
+    memcpy(out.at + count, &values, 32);
+#endif
+    count += __builtin_popcount(ends);
   }
-  uint64_t long_ones = ~ends & ~ends >> 1 & ~ends >> 2 & ~ends >> 3;
-  if (long_ones) ends &= (long_ones & -long_ones) - 1;
-  int64_t count = 0, start = 0;
-  for (; ends; ends &= ends - 1) {
-    uint32_t bits;
-    memcpy(&bits, wire->at + start, 4);
-    uint32_t last = ~bits & 0x80808080;
-    bits &= (last - 1) & ~last & 0x7F7F7F7F;
-    bits -= bits >> 1 & 0x3F803F80;
-    out[count++] = (int32_t)((bits & 0x3FFF) | (bits >> 2 & 0xFFFC000));
-    start = __builtin_ctzll(ends) + 1;
-  }
-  wire->at += start;
+  while (at > wire->at && at[-1] >= 128) at--; /* to the start of an unfinished varint */
+  wire->at = at;
   return count;
 }
 
 VECTORIZED static Status unpack(Wire wire, Int32s out, int64_t *count) {
   while (wire.at < wire.end) {
-    if (wire.end - wire.at >= 68 && out.size - *count >= 64) {
-      int64_t found = unpack_short(&wire, out.at + *count);
-      *count += found;
-      if (found) continue;
+    *count = unpack_short(&wire, out, *count);
+    for (int i = 0; i < 8 && wire.at < wire.end; i++) {
+      uint64_t value;
+      if (!read_varint(&wire, &value) || *count >= out.size) return DAMAGED;
+      if ((int64_t)value != (int32_t)value) return TOO_WIDE;
+      out.at[(*count)++] = (int32_t)value;
     }
-    uint64_t value;
-    if (!read_varint(&wire, &value) || *count >= out.size) return DAMAGED;
-    if ((int64_t)value != (int32_t)value) return TOO_WIDE;
-    out.at[(*count)++] = (int32_t)value;
   }
   return OK;
 }

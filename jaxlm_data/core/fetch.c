@@ -125,7 +125,7 @@ static Status fail(Fetch *fetch, const Read *read, Status status, int error) {
 }
 
 static Status hand_over(Fetch *fetch, const Read *read, const uint8_t *bytes) {
-  Status status = fetch->deliver(fetch->context, read, bytes);
+  Status status = fetch->deliver(fetch->context, read, LESSER(read + 1, fetch->end - 1), bytes);
   return status ? fail(fetch, read, status, 0) : OK;
 }
 

@@ -12,8 +12,8 @@ enum { LONGEST_PIECE = 1 << 15, LONGEST_READ = 1 << 18 }; /* values; bytes */
     spilled |= (int64_t)value ^ (int32_t)value;              \
   }
 
-VECTORIZED Status widen(const uint8_t *restrict source, Type type, int32_t *restrict target,
-                        int64_t count) {
+static INLINED Status widen_some(const uint8_t *restrict source, Type type,
+                                 int32_t *restrict target, int64_t count) {
   int64_t spilled = 0;
   if (type.big_endian) {
     int unused = type.is_signed ? 64 - 8 * type.width : 0;
@@ -37,6 +37,17 @@ VECTORIZED Status widen(const uint8_t *restrict source, Type type, int32_t *rest
   if (!type.is_signed && type.width >= 4)
     for (int64_t i = 0; i < count; i++) signs |= target[i];
   return spilled || signs < 0 ? TOO_WIDE : OK;
+}
+
+/* Converts `count` values. `next` is where the caller will write after these. */
+VECTORIZED Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count,
+                        const int32_t *next) {
+  int64_t at = 0;
+  for (; at + STRIDE <= count; at += STRIDE) {
+    prefetch_stride(next, at);
+    TRY(widen_some(source + at * type.width, type, target + at, STRIDE));
+  }
+  return widen_some(source + at * type.width, type, target + at, count - at);
 }
 
 /* Finds the last of `count` rows whose `field` is at most `value`, or else the first row. */
@@ -77,9 +88,8 @@ static Status locate(Piece *piece, int64_t position) {
 
 static const Part *part_of(const Piece *piece) { return &piece->stream->parts[piece->block.part]; }
 
-static Status put_piece(const Gather *gather, const Piece *piece, const uint8_t *source) {
-  int32_t *target = gather->outputs[piece->output].at + piece->at;
-  return widen(source, part_of(piece)->type, target, piece->count);
+static int32_t *target_of(const Gather *gather, const Piece *piece) {
+  return gather->outputs[piece->output].at + piece->at;
 }
 
 /* Notes that `count` values from `position` on go to `at` in an output. */
@@ -93,7 +103,9 @@ Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_
     position += piece.count, at += piece.count, count -= piece.count;
     if (stream->memory.size) {
       REQUIRE(piece.block.offset + piece.block.size <= stream->memory.size);
-      TRY(put_piece(gather, &piece, stream->memory.at + piece.block.offset));
+      int32_t *target = target_of(gather, &piece);
+      TRY(widen(stream->memory.at + piece.block.offset, part_of(&piece)->type, target, piece.count,
+                target + piece.count));
       continue;
     }
     if (gather->piece_count == gather->room) {
@@ -106,12 +118,16 @@ Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_
   return OK;
 }
 
-static Status deliver_pieces(void *context, const Read *read, const uint8_t *bytes) {
+static Status deliver_pieces(void *context, const Read *read, const Read *next,
+                             const uint8_t *bytes) {
   const Gather *gather = context;
-  for (const Piece *piece = &gather->pieces[read->first]; piece < &gather->pieces[read->stop];
-       piece++)
+  for (int64_t i = read->first; i < read->stop; i++) {
+    const Piece *piece = &gather->pieces[i];
+    const Piece *after = &gather->pieces[i + 1 < read->stop ? i + 1 : next->first];
     if (part_of(piece)->file)
-      TRY(put_piece(gather, piece, bytes + (piece->block.offset - read->offset)));
+      TRY(widen(bytes + (piece->block.offset - read->offset), part_of(piece)->type,
+                target_of(gather, piece), piece->count, target_of(gather, after)));
+  }
   return OK;
 }
 

@@ -3,6 +3,7 @@
  * A file is cut into 64 KiB blocks, each led by 24 bytes that interrupt whatever lies there. A
  * chunk is a header, then a compression byte, the records' sizes, and the records. */
 #include "core.h"
+#include "vectors.h"
 
 enum { BLOCK = 65536, BLOCK_HEADER = 24, ONE_RECORD = 1 << 8 | 'r', PLAIN = 0, ZSTD = 'z' };
 
@@ -11,24 +12,15 @@ typedef struct {
 } Header;
 
 /* HighwayHash-64, with Riegeli's key. */
-typedef uint64_t Lanes __attribute__((vector_size(32)));
-typedef uint32_t Halves __attribute__((vector_size(32)));
-typedef uint8_t Octets __attribute__((vector_size(32)));
 typedef struct {
   Lanes v0, v1, mul0, mul1;
 } Highway;
 
-#ifdef __clang__
-#define PICK(type, value, ...) \
-  (Lanes) __builtin_shufflevector((type)(value), (type)(value), __VA_ARGS__)
-#else
-#define PICK(type, value, ...) (Lanes) __builtin_shuffle((type)(value), (type){__VA_ARGS__})
-#endif
 #define ZIPPED(value)                                                                           \
   PICK(Octets, value, 3, 12, 2, 5, 14, 1, 15, 0, 11, 4, 10, 13, 9, 6, 8, 7, 19, 28, 18, 21, 30, \
        17, 31, 16, 27, 20, 26, 29, 25, 22, 24, 23)
 
-static inline __attribute__((always_inline)) void absorb(Highway *state, const void *packet) {
+static INLINED void absorb(Highway *state, const void *packet) {
   Lanes data;
   memcpy(&data, packet, 32);
   state->v1 += state->mul0 + data;
@@ -81,17 +73,17 @@ static int64_t unframe(Bytes source, int64_t offset, uint8_t *target) {
   return kept;
 }
 
-/* Checks a chunk and finds its record, in `scratch`. `decoded` is its size after zstd, or 0. */
-Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes scratch, Bytes *record, int64_t *decoded) {
-  REQUIRE(offset >= 0 && scratch.size >= chunk.size);
+/* Checks a chunk, and leaves its record at the start of `out`, which needs room for the chunk.
+ * `decoded` is the record's size after zstd, or 0. */
+Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes out, int64_t *stored, int64_t *decoded) {
+  REQUIRE(offset >= 0 && out.size >= chunk.size);
   Header header;
-  uint64_t size = unframe(chunk, offset, scratch.at), sizes, record_size = 0;
+  uint64_t size = unframe(chunk, offset, out.at), sizes, record_size = 0;
   if (size <= sizeof header) return DAMAGED;
-  memcpy(&header, scratch.at, sizeof header);
-  Wire data = {scratch.at + sizeof header, scratch.at + size};
+  memcpy(&header, out.at, sizeof header);
+  Wire data = {out.at + sizeof header, out.at + size};
   if (header.data_size != size - sizeof header || header.type_and_count != ONE_RECORD ||
-      header.hash != hash(scratch.at + 8, 32) ||
-      header.data_hash != hash(data.at, header.data_size))
+      header.hash != hash(out.at + 8, 32) || header.data_hash != hash(data.at, header.data_size))
     return DAMAGED;
   uint8_t compression = *data.at++;
   if (!read_varint(&data, &sizes) || sizes > (uint64_t)(data.end - data.at)) return DAMAGED;
@@ -99,7 +91,8 @@ Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes scratch, Bytes *record,
   if (compression != PLAIN && (compression != ZSTD || !read_varint(&data, &record_size)))
     return DAMAGED;
   if (record_size > INT32_MAX) return DAMAGED;
-  *record = (Bytes){scratch.at + (data.at - scratch.at), data.end - data.at};
+  *stored = data.end - data.at;
+  memmove(out.at, data.at, *stored);
   *decoded = record_size;
   return OK;
 }

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlm_data.arrays import NO_INTS, Batch, Ints
+from jaxlm_data.arrays import Batch, Ints
 from jaxlm_data.checks import as_int64, integer, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
@@ -39,12 +39,12 @@ class Spans:
         context: ArrayLike | None = None,
     ) -> None:
         self.start, self.stop = as_int64("start", start), as_int64("stop", stop)
-        self.counts = NO_INTS if counts is None else as_int64("counts", counts)
-        self.context = NO_INTS if context is None else as_int64("context", context)
+        self.counts = None if counts is None else as_int64("counts", counts)
+        self.context = None if context is None else as_int64("context", context)
 
     def row_numbers(self) -> Ints:
         """Returns the row that each span lies in."""
-        if not len(self.counts):
+        if self.counts is None:
             return np.arange(len(self.start))
         return np.arange(len(self.counts)).repeat(self.counts)
 
@@ -103,9 +103,9 @@ class Layout(PicklesWithoutCache):
             tokens=streams["tokens"].handle,
             targets=streams["labels" if self._has_labels else "tokens"].handle,
             loss=streams["loss_mask"].handle if self._has_loss_mask else None,
-            bounds=self.corpus.bounds if self.cut_at_documents else NO_INTS,
-            prefix=np.array(self.prefix, np.int32),
-            suffix=np.array(self.suffix, np.int32),
+            bounds=self.corpus.bounds if self.cut_at_documents else None,
+            prefix=np.array(self.prefix, np.int32) if self.prefix else None,
+            suffix=np.array(self.suffix, np.int32) if self.suffix else None,
             length=self.length,
             pad=self.pad_id,
             shift=self.shift,

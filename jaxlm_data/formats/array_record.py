@@ -5,7 +5,6 @@ ends and any per-token columns. Other files are scanned once, and each record is
 """
 
 import contextlib
-import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -68,11 +67,10 @@ class ArrayRecord(Format):
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
         """An encoding here is "feature:" and its name. A block is a chunk of one record."""
         feature, expected = encoding.removeprefix("feature:"), blocks.counts.cumsum()
-        values, ends = example.decode(riegeli.records_in(blocks), feature, int(expected[-1]))
+        values, ends = example.decode(*riegeli.records_in(blocks), feature, int(expected[-1]))
         if not np.array_equal(ends, expected):
             raise ValueError("a record's length is not what its index says")
-        data = values.data
-        return [data[start:stop] for start, stop in itertools.pairwise([0, *ends.tolist()])]
+        return [values]
 
     def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
         starts, bounds = _record_starts(array, files), np.array(ranges)
@@ -189,8 +187,9 @@ def _choose_feature(file: File, key: str | None) -> str:
 def _values(
     path: str, numbers: Sequence[int] | Ints, some: list[bytes], feature: str
 ) -> tuple[Int32s, Ints]:
+    joined = b"".join(some)
     try:
-        return example.decode(some, feature, sum(map(len, some)))
+        return example.decode(joined, np.cumsum(list(map(len, some))), feature, len(joined))
     except example.BadExample as error:
         number = numbers[error.number]
         raise DataError(f"{path}: record {number} {error}. Write the file again.") from error

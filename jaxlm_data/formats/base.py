@@ -1,12 +1,13 @@
 """The `Format` protocol: what a format is given, and what it reports about a file."""
 
 import dataclasses
+import itertools
 import math
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -105,12 +106,19 @@ class OpenOptions:
         return self.seen[path]
 
 
-class Blocks(NamedTuple):
-    """Stored blocks that are to be decoded. They may come from several files."""
+@dataclasses.dataclass
+class Blocks:
+    """Stored blocks that are to be decoded, perhaps from several files. Iterate to get each."""
 
-    data: list[memoryview]
+    data: memoryview  # all of them, end to end
+    ends: Ints  # of each in `data`
     offsets: Ints  # of each in its file
     counts: Ints  # of the values that each holds
+
+    def __iter__(self) -> Iterator[memoryview]:
+        return (
+            self.data[start:stop] for start, stop in itertools.pairwise([0, *self.ends.tolist()])
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +189,10 @@ class Format:
         raise NotImplementedError(f"{type(self).__name__} must define document_ends.")
 
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
-        """Returns each block's values as bytes, or raises `ValueError` if one is damaged."""
+        """Returns the values as bytes: a buffer for each block, or one for all of them.
+
+        It raises `ValueError` if a block is damaged.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define decode.")
 
     def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:

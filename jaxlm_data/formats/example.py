@@ -44,13 +44,13 @@ def features(record: bytes) -> dict[str, Feature]:
     return found
 
 
-def decode(records: Sequence[Buffer], key: str, most: int) -> tuple[Int32s, Ints]:
-    """Returns the records' values, joined, and where each record's end.
+def decode(records: Buffer, record_ends: Ints, key: str, most: int) -> tuple[Int32s, Ints]:
+    """Returns the values of records that lie end to end, and where those of each end.
 
     An empty `key` takes every feature. More than `most` values in all count as damage.
     """
-    values, ends = arrays.empty((most,), np.int32), np.empty(len(records), np.int64)
-    status, number = core.parse_examples(records, key.encode(), values, ends)
+    values, ends = arrays.empty((most,), np.int32), np.empty_like(record_ends)
+    status, number = core.parse_examples(records, record_ends, key.encode(), values, ends)
     if status:
         faults = {
             core.NO_FEATURE: f"has no int64 feature {key!r}",

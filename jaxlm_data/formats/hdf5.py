@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import deflate
 import h5py
 import numpy as np
 
@@ -33,6 +32,7 @@ from jaxlm_data.formats.base import (
     integer_dtype,
 )
 from jaxlm_data.formats.hdf5_writer import ENDS, MARK, Hdf5Writer
+from jaxlm_data.formats.inflating import inflate
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, truncated
 
@@ -57,17 +57,12 @@ class Hdf5(Format):
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
         """An encoding here is the filters, and the bytes in a whole chunk."""
         filters, _, size = encoding.partition(":")
-        try:
-            chunks = [deflate.zlib_decompress(block, int(size)) for block in blocks.data]
-        except deflate.DeflateError as error:
-            raise ValueError(str(error)) from error
-        if set(map(len, chunks)) != {int(size)}:
-            raise ValueError("a chunk is too short")
-        if filters == "gzip":
-            return chunks
-        width = np.dtype(dtype).itemsize
-        planes = np.frombuffer(b"".join(chunks), np.uint8).reshape(len(chunks), width, -1)
-        return list(np.stack(planes.swapaxes(0, 1), axis=-1))  # type: ignore[call-overload]
+        chunks = inflate(blocks, int(size))
+        if filters == "shuffled gzip":  # the first bytes of all values come first, and so on
+            planes = chunks.reshape(len(chunks), np.dtype(dtype).itemsize, -1)
+            chunks = np.stack(list(planes.swapaxes(0, 1)), axis=-1).reshape(chunks.shape)
+        sizes = blocks.counts * np.dtype(dtype).itemsize
+        return [chunks] if (sizes == int(size)).all() else list(chunks)  # a last chunk is padded
 
     def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
         _load_plugins()

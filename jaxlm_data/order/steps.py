@@ -23,7 +23,7 @@ def by_step(name: str, value: int | Mapping[int, int]) -> dict[int, int]:
 
 
 def at_step(schedule: dict[int, int], step: int) -> int:
-    return schedule[max(start for start in schedule if start <= step)]
+    return schedule[0 if len(schedule) == 1 else max(start for start in schedule if start <= step)]
 
 
 class Steps:

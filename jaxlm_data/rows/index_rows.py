@@ -77,7 +77,7 @@ def parent_rows(rows: IndexRows, indices: Ints, epochs: Ints) -> tuple[Ints, Int
     if not (
         new_indices.shape == new_epochs.shape == indices.shape
         and core.all_below(new_indices, rows._parent_length)
-        and core.all_below(new_epochs, ENDLESS)
+        and (new_epochs is epochs or core.all_below(new_epochs, ENDLESS))
     ):
         raise IndexError(
             f"{type(rows).__name__}.to_parent must give each row an index below "

@@ -94,18 +94,18 @@ class Masked(Transform):
     def apply(self, rows: Batch, keys: Keys) -> Batch:
         tokens, is_eligible = rows[self._column], rows[self._guide] == 1
         if self._special:
-            is_eligible &= ~np.isin(tokens, self._special)
+            is_eligible &= ~np.isin(tokens, self._special, kind="sort")
         places, streams, picks = self._pick(is_eligible, keys)
         if self._column == "tokens":
             rows["targets"], rows["mask"] = tokens.copy(), np.zeros_like(tokens)
-            rows["mask"].put(places, 1)
+            rows["mask"].reshape(-1)[places] = 1
         fates = hashing.below(hashing.combine(streams, 3 * picks + 2), 10)
-        tokens.put(places[fates < 8], self._mask_id)
-        swapped = fates == 8
+        flat, swapped = tokens.reshape(-1), np.flatnonzero(fates == 8)
+        flat[places[np.flatnonzero(fates < 8)]] = self._mask_id
         draws = hashing.combine(streams[swapped], 3 * picks[swapped] + 3)
         ids = hashing.below(draws, self._vocab_size - len(self._barred))
         ordinary_before = self._barred - np.arange(len(self._barred))
-        tokens.put(places[swapped], ids + ordinary_before.searchsorted(ids, "right"))
+        flat[places[swapped]] = ids + ordinary_before.searchsorted(ids, "right")
         return rows
 
     def _pick(self, is_eligible: Array, keys: Keys) -> tuple[Ints, Keys, Ints]:

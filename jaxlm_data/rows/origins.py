@@ -61,13 +61,16 @@ def filled_slots(rows: Rows, indices: Ints, epochs: Ints, width: int) -> Ints:
 
 def used_slots(rows: Rows, indices: Ints, epochs: Ints, mask: Array) -> Int32s:
     """Returns 1 before each row's padding. Where spans cannot say, that follows its last loss."""
-    width, is_scored = mask.shape[1], mask != 0
-    scored = np.where(is_scored.any(1), width - is_scored[:, ::-1].argmax(1), 0)
+    width, used = mask.shape[1], np.ones(mask.shape, np.int32)
     filled = filled_slots(rows, indices, epochs, width)
-    filled = np.where(filled < 0, scored, filled)
+    short = np.flatnonzero(filled < width)
+    is_scored = mask[short] != 0
+    scored = np.where(is_scored.any(1), width - is_scored[:, ::-1].argmax(1), 0)
+    filled = np.where(filled[short] < 0, scored, filled[short])
     if (scored > filled).any():
         raise ValueError(
             f"A map has moved these rows' padding, so {type(rows).__name__} cannot tell where it "
             "is. Give the rows segment_ids (segments=True), and move those too."
         )
-    return (np.arange(width) < filled[:, None]).astype(np.int32)
+    used[short] = np.arange(width) < filled[:, None]
+    return used

@@ -103,10 +103,8 @@ class _BatchReader:
             columns = max((rows.filled_columns for rows, _ in self.span_rows), key=len)
         else:
             columns = columns_in(self.values[0][2])
-        batch = {
-            name: arrays.empty((self.size, *shape), dtype)
-            for name, (shape, dtype) in columns.items()
-        }
+        kinds = [((self.size, *shape), dtype) for shape, dtype in columns.values()]
+        batch = dict(zip(columns, arrays.empty_together(kinds), strict=True))
         if self.span_rows:
             self._fill(batch)
         for rows, places, values in self.values:

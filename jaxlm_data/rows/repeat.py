@@ -1,7 +1,5 @@
 """`rows.repeat`: several epochs as one."""
 
-import numpy as np
-
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.rows.base import ENDLESS, Rows, finite_length
@@ -24,8 +22,10 @@ class Repeat(IndexRows):
         return f"{self.parent!r}.repeat({self._epochs or ''})"
 
     def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
-        passes, rows = np.divmod(indices, self._count)
-        return rows, epochs * (self._epochs or 1) + passes
+        passes = (
+            indices // self._count
+        )  # NumPy divides by a constant far faster than it does divmod
+        return indices - passes * self._count, epochs * (self._epochs or 1) + passes
 
     def parent_draws(self, draws: int) -> int:
         return draws

@@ -45,6 +45,10 @@ class _Window(SpanRows):
                 f"length {length} must be more than overlap {overlap} plus the {ids} ids of "
                 "prefix and suffix. Lower the overlap."
             )
+        # NumPy takes these faster than Python's integers.
+        self._step, self._reach, self._end = map(
+            np.array, (self._stride, self._stride + self.shift, self._size)
+        )
         self._options = {
             "length": self.length,
             "overlap": self._overlap,
@@ -57,7 +61,7 @@ class _Window(SpanRows):
 
     def _spans_from(self, scored: Ints) -> Spans:
         """Returns the windows whose first scored positions are given."""
-        stop = np.minimum(scored + (self._stride + self.shift), self._size)
+        stop = np.minimum(scored + self._reach, self._end)
         if not self._overlap:
             return Spans(scored, stop)
         start = np.maximum(scored - self._overlap, 0)
@@ -110,7 +114,7 @@ class Windows(_Window):
         return call_text("Windows", self.corpus, **self._options, remainder=self._remainder)
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
-        return self._spans_from(indices * self._stride)
+        return self._spans_from(indices * self._step)
 
     def settings(self) -> Settings:
         # `remainder` only decides the number of rows, which is described where it matters.

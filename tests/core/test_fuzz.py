@@ -43,7 +43,7 @@ def test_an_example_is_read_as_protobuf_reads_it_or_refused():
         for feature in wire.features(record).values():
             feature.strings()
         with contextlib.suppress(wire.BadExample):
-            ours, _ = wire.decode([record], "text", len(record))
+            ours, _ = wire.decode(record, np.array([len(record)]), "text", len(record))
             with contextlib.suppress(DecodeError):  # which may lie in a feature that we do not read
                 assert ours.tolist() == list(parsed(record))
                 accepted += 1
@@ -58,7 +58,10 @@ def test_a_chunk_gives_its_record_or_is_refused(tmp_path, compression):
     data, bounds = path.read_bytes(), riegeli.chunk_bounds(str(path), len(records))
 
     def record_in(chunk, i):
-        return bytes(riegeli.records_in(Blocks([chunk], bounds[i : i + 1], None))[0])
+        record, (end,) = riegeli.records_in(
+            Blocks(chunk, np.array([len(chunk)]), bounds[i : i + 1], None)
+        )
+        return bytes(record[:end])
 
     for i in rng.integers(len(records), size=ROUNDS):
         chunk = data[bounds[i] : bounds[i + 1]]
@@ -110,8 +113,8 @@ def calls(path):
         handle, out = core.open_stream(*stream), [np.empty(16, np.int32) for _ in range(6)]
         return core.gather(out, (((handle, handle, handle, *layout), *spans),))
 
-    def scatter(pieces, which):
-        return core.scatter([np.empty(8, np.int32)], [bytes(16)], "<u2", pieces, which)
+    def scatter(*arrays):
+        return core.scatter([np.empty(8, np.int32)], [bytes(16)], "<u2", *arrays)
 
     def encode(*arguments):
         return core.encode_examples([b"a"], *arguments)
@@ -123,8 +126,8 @@ def calls(path):
     spans = np.arange(6), ints(1, 0), ints(2, 1), ints(0, 8, 20), ints(3, 12, 27), ints(0, 1, 2)
     for source, memory in ((file, b""), (None, bytes(80)), (None, b"")):
         yield gather, ((0, ranges, blocks, ((source, "<u2", 0),), memory), layout, *spans)
-    yield scatter, (ints(0, 0, 0, 0, 8, 2, 4, 0, 1), ints(0))
-    yield core.fetch, ((file,), ints(2), ints(8), np.empty(8, np.uint8))
+    yield scatter, (ints(0, 0, 0, 0, 8, 2, 4, 0, 1), ints(0), ints(2))
+    yield core.fetch, ((file,), ints(2), ints(8), ints(0), np.empty(8, np.uint8))
     yield encode, (np.int32([1, -2, 3]), ints(1, 3), np.empty(200, np.uint8), ints(0, 0, 0))
     yield core.permute, (ints(0, 4), ints(0, 1), 5, 1, 1, ints(0, 0))
     yield core.permute_blocks, (ints(0, 9), ints(0, 1), 10, 1, 1, 3, 2, ints(0, 0))

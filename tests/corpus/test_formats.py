@@ -98,7 +98,8 @@ edges = st.sampled_from([2**n + d for n in (7, 14, 21, 28) for d in (-1, 0)])
 def test_the_wire_form_is_protobufs(values):
     (ours,) = wire.encode(["text"], np.array(values, np.int32), np.array([len(values)]))
     assert parsed(ours) == values
-    assert wire.decode([example(a=[9], text=values, texts=b"x")], "text", 200)[0].tolist() == values
+    record = example(a=[9], text=values, texts=b"x")
+    assert wire.decode(record, np.array([len(record)]), "text", 200)[0].tolist() == values
 
 
 @pytest.mark.parametrize(
