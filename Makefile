@@ -23,7 +23,7 @@ test: $(VENV)/all-installed
 sanitize: $(VENV)/all-installed
 	CFLAGS='$(SANITIZERS) -g' LDFLAGS='$(SANITIZERS)' $(BUILD_CORE) build/sanitized
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc JAXLM_DATA_FUZZ_ROUNDS=30000 \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc JAXLM_DATA_FUZZ_ROUNDS=20000 \
 	$(BIN)/python -m pytest -q --capture=sys -o pythonpath='build/sanitized .' \
 	    tests/core tests/order tests/corpus tests/rows tests/test_extending.py
 

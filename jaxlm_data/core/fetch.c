@@ -11,6 +11,7 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/select.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <time.h>
@@ -26,6 +27,7 @@ enum {
   ROUND_READS = 64,
   ROUND_BYTES = 1 << 17, /* fetched before they are delivered, so that the CPU still caches them */
   LONGEST_MAPPED = 1 << 15,
+  MOST_LOW = 64,
   MOST_MAPS = 1 << 14, /* a quarter of Linux's default limit */
 };
 static const int64_t MOST_MAPPED_BYTES = 1LL << 38; /* page tables cost up to 0.2% of this */
@@ -88,8 +90,9 @@ static void keep(File *file, int descriptor, ino_t inode) {
     }
   }
 #endif
-  if (held_files < file->most_held) {
-    file->descriptor = descriptor;
+  if (held_files < file->most_held) /* the low numbers are left to code that uses select() */
+    file->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, held_files < MOST_LOW ? 3 : FD_SETSIZE);
+  if (file->descriptor >= 0) {
     held_files++;
 #ifdef POSIX_FADV_RANDOM
     posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
@@ -115,6 +118,7 @@ typedef struct {
   int descriptor;
   bool is_held, is_cold;
   long sleeps;
+  pid_t process;
   const Read *round[ROUND_READS];
   int64_t round_reads, round_bytes;
 } Fetch;
@@ -175,8 +179,7 @@ static Status finish_file(Fetch *fetch) {
   int error = fstat(fetch->descriptor, &facts) ? errno : 0;
   bool same = !error && is_unchanged(read->file, &facts);
   if (same && !fetch->is_held) keep(read->file, fetch->descriptor, facts.st_ino);
-  if (!fetch->is_held && !(same && held_descriptor(read->file) == fetch->descriptor))
-    close(fetch->descriptor);
+  if (!fetch->is_held) close(fetch->descriptor);
   fetch->opened = NULL;
   return same ? OK : fail(fetch, read, UNREADABLE, error);
 }
@@ -213,7 +216,7 @@ static bool copy_round(Fetch *fetch) {
       __builtin_prefetch(read->file->map + read->offset + at, 0, 2);
   }
   int64_t began = nanoseconds();
-  ssize_t got = process_vm_writev(getpid(), sources, fetch->round_reads, &target, 1, 0);
+  ssize_t got = process_vm_writev(fetch->process, sources, fetch->round_reads, &target, 1, 0);
   if (got < 0 && errno != EFAULT && errno != ENOMEM) maps_refused = true;
   note_wait(fetch, began, fetch->round_bytes);
   return got == fetch->round_bytes;
@@ -305,7 +308,8 @@ Status fetch(const Read *reads, int64_t count, Deliver deliver, void *context, F
                  .context = context,
                  .fault = fault,
                  .scratch = scratch,
-                 .sleeps = sleeps()};
+                 .sleeps = sleeps(),
+                 .process = getpid()};
   Status status = fetch_all(&state, mapped);
   if (state.opened && !state.is_held) close(state.descriptor);
   return status;

@@ -14,7 +14,7 @@ from jaxlm_data import core
 from jaxlm_data.errors import DataError
 from jaxlm_data.lazy import cached_property
 
-_MOST_HELD = 64  # descriptors, and a quarter of `ulimit -n`. Cached files are read without one.
+_MOST_HELD = 4096  # descriptors, and a quarter of `ulimit -n`. Cached files can do without one.
 
 Stamp = tuple[int, int | str | None]  # size; and modification time or ETag
 

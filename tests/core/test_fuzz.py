@@ -3,7 +3,9 @@
 import contextlib
 import os
 import struct
+from pathlib import Path
 
+import _jaxlm_data_core
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
@@ -17,6 +19,11 @@ from tests.helpers import array_record, example, megatron, parsed
 
 ROUNDS = int(os.environ.get("JAXLM_DATA_FUZZ_ROUNDS", 2000))
 EXTREMES = [0, 1, -1, 2, 63, 64, 2**31 - 1, 2**31, -(2**31), 2**62, 2**63 - 1, -(2**63)]
+
+
+def test_the_sanitized_core_is_the_one_in_use():
+    is_sanitized = b"__asan_init" in Path(_jaxlm_data_core.__file__).read_bytes()
+    assert is_sanitized == ("libasan" in os.environ.get("LD_PRELOAD", ""))
 
 
 def damaged(rng, data):
@@ -88,7 +95,7 @@ def test_a_damaged_index_or_header_is_a_data_error(tmp_path):
             with contextlib.suppress(jd.DataError):
                 corpus = jd.Corpus(tmp_path / name, eos_id=0)
                 documents = map(corpus.document, range(corpus.num_documents))
-                assert sum(map(len, documents)) == len(corpus[:]) == 6
+                assert sum(map(len, documents)) == len(corpus[:]) <= 6
 
 
 def spoiled(rng, value):

@@ -82,6 +82,7 @@ def over_files(arrays):
 @case
 def warm(scratch):
     values = tokens(TOKENS, "i4")
+    np.empty(31 << 20, np.uint8)  # once this is freed, glibc keeps grain's batches' memory for it
     files = sorted(hdf5(scratch / "i4", values).iterdir())
     datasets = [h5py.File(path)["data"] for path in files]
     maps = [np.memmap(d.file.filename, "i4", "r", d.id.get_offset(), d.shape) for d in datasets]
