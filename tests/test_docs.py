@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxlm_data.cli import main
+from jaxlm_data.formats import registry
 from tests.helpers import ROOT, h5
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -16,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_formats", registry.formats())
     (tmp_path / "book.txt").write_text("\n".join(topics.values()), encoding="utf-8")
     for seed, name in enumerate(["web", "code", "math", "web-new"] * (page.name != "README.md")):
         h5(tmp_path / f"{name}.h5", np.random.default_rng(seed).integers(0, 500, 300_000))
