@@ -326,3 +326,70 @@ def test_a_bare_partition_spec_takes_the_current_mesh():
     ] * 2
     with pytest.raises(ValueError, match="set_mesh"):
         jd.Loader(batches, jax.P("data"))
+
+
+def test_nothing_that_changes_a_span_kinds_rows_passes_the_resume_check():
+    class Backwards(jd.Windows):
+        def spans(self, indices, epochs):
+            return super().spans(len(self) - 1 - indices, epochs)
+
+    class Versioned(Tails):
+        def settings(self):
+            return {"data": "v1"}
+
+    with pytest.raises(jd.ResumeError, match="Backwards"):
+        run(Backwards(corpus(), 4)).check(run(jd.Windows(corpus(), 4)).state(1))
+    with pytest.raises(ValueError, match="'data'"):
+        run(Versioned(corpus(), 4)).state(3)
+    masked = jd.Corpus.from_documents([[1, 2]], loss_mask=[[0, 1]])
+    a, b = (jd.Layout(masked, 4, {"mask": "mask"}, loss_mask=heeds) for heeds in (False, True))
+    assert a.settings() != b.settings()
+
+
+def test_rows_that_an_order_repeats_within_an_epoch_count_against_max_epochs():
+    class Tenfold(jd.IndexRows):
+        def __len__(self):
+            return 10 * len(self.parent)
+
+        def to_parent(self, indices, epochs):
+            return indices // 10, epochs
+
+    with pytest.raises(ValueError, match="10 epochs"):
+        jd.Batches(Tenfold(jd.Mixture([numbered(5)], max_epochs=1)), 1)
+
+
+def test_an_overridden_take_may_ask_for_the_shapes():
+    class Halved(jd.Windows):
+        def take(self, indices, epochs=0):
+            rows = super().take(indices, epochs)
+            rows["mask"][:, self.shapes["mask"][0] // 2 :] = 0
+            return rows
+
+    assert jd.Batches(Halved(corpus(), 4), 1)[0]["mask"].tolist() == [[1, 1, 0, 0]]
+
+
+def test_a_decoder_that_gives_another_type_is_refused(tmp_path, monkeypatch):
+    widened = Zipped.decode
+    monkeypatch.setattr(
+        Zipped,
+        "decode",
+        lambda *given: [np.frombuffer(b, "u2") + np.int64(0) for b in widened(*given)],
+    )
+    with pytest.raises(jd.DataError, match="3 values of type <u2"):
+        jd.Corpus(zipped(tmp_path / "a.zipped", documents(LENGTHS)))[:2]
+
+
+def test_a_library_is_asked_for_positions_in_its_array(tmp_path):
+    @jd.register_format
+    class Counted(jd.Format):
+        name, pattern = "counted", r".*\.counted"
+
+        def inspect(self, file, options):
+            tokens = jd.StoredArray(file.path, "<u2", [99], offset=8, encoding="library")
+            return jd.Shard(file.path, {"tokens": tokens})
+
+        def read(self, array, ranges, files):
+            return [np.arange(*bounds) for bounds in ranges]
+
+    (tmp_path / "a.counted").touch()
+    assert jd.Corpus(tmp_path)[3:6].tolist() == [3, 4, 5]

@@ -103,9 +103,12 @@ def blocks_of(array: StoredArray, file_size: int) -> Array:
     """Returns an array's blocks, after checking that they cover it and lie in its file."""
     width = np.dtype(array.dtype).itemsize
     if array.blocks is None or array.encoding == LIBRARY:
+        if array.encoding not in (PLAIN, LIBRARY):
+            raise DataError(f"{array.path}: its format must give the blocks of an encoded array.")
         if array.encoding == PLAIN and not 0 <= array.offset <= file_size - array.size * width:
             raise truncated(array.path)
-        return np.array([(0, array.offset, array.size * width, 0)], BLOCK)
+        offset = 0 if array.encoding == LIBRARY else array.offset
+        return np.array([(0, offset, array.size * width, 0)], BLOCK)
     blocks = np.zeros(len(array.blocks), BLOCK)
     if not array.size:
         return blocks[:0]

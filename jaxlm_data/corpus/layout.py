@@ -41,6 +41,8 @@ class Spans:
         self.start, self.stop = as_int64("start", start), as_int64("stop", stop)
         self.counts = None if counts is None else as_int64("counts", counts)
         self.context = None if context is None else as_int64("context", context)
+        if self.context is not None and not self.context.ndim:
+            self.context = np.full(self.start.shape, self.context)
 
     def row_numbers(self) -> Ints:
         """Returns the row that each span lies in."""
@@ -120,7 +122,9 @@ class Layout(PicklesWithoutCache):
 
     def settings(self) -> dict[str, object]:
         """Returns the arguments, but for the corpus."""
-        return {name: getattr(self, name) for name in _SETTINGS}
+        return {name: getattr(self, name) for name in _SETTINGS} | {
+            "loss_mask": self._has_loss_mask
+        }
 
     def slots_of(self, spans: Spans) -> Ints:
         """Returns how many slots each span fills."""

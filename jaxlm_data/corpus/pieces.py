@@ -147,10 +147,15 @@ class _Fetched:
         values, dtype = self._decoded(some), self.parts[self.part_of[some.start]].array.dtype
         which, starts = block_of, pieces["skip"].copy()
         counts = self.counts[some]
-        if len(values) == 1 < len(counts):  # one buffer for all the blocks
-            if memoryview(values[0]).nbytes != counts.sum() * np.dtype(dtype).itemsize:
-                raise _error(self.parts[self.part_of[some.start]], core.DAMAGED)
+        sizes = [memoryview(buffer).nbytes for buffer in values]  # type: ignore[arg-type]
+        expected = (counts * np.dtype(dtype).itemsize).tolist()
+        if sizes == [sum(expected)]:  # one buffer for all the blocks
             which, starts = 0 * block_of, starts + (counts.cumsum() - counts)[block_of]
+        elif sizes != expected:
+            pairs = enumerate(zip(sizes, expected, strict=False))
+            wrong = next((i for i, (size, right) in pairs if size != right), 0)
+            cause = f"a block does not give its {counts[wrong]} values of type {dtype}"
+            raise _error(self.parts[self.part_of[some.start + wrong]], core.DAMAGED, cause)
         status, i = core.scatter(outputs, values, dtype, pieces.view(np.int64), which, starts)
         if status:
             raise _error(self.parts[self.part_of[some.start + block_of[i]]], status)

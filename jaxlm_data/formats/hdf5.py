@@ -62,7 +62,9 @@ class Hdf5(Format):
             planes = chunks.reshape(len(chunks), np.dtype(dtype).itemsize, -1)
             chunks = np.stack(list(planes.swapaxes(0, 1)), axis=-1).reshape(chunks.shape)
         sizes = blocks.counts * np.dtype(dtype).itemsize
-        return [chunks] if (sizes == int(size)).all() else list(chunks)  # a last chunk is padded
+        if (sizes == int(size)).all():
+            return [chunks]
+        return [chunk[:used] for chunk, used in zip(chunks, sizes, strict=True)]  # less padding
 
     def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
         _load_plugins()
@@ -132,7 +134,9 @@ def mark_of(file: File, handle: h5py.File) -> dict[str, Any]:
 
 def stored_ends(file: File) -> Ints:
     with opened(file) as handle:
-        return handle[ENDS][:].astype(np.int64)
+        ends = handle[ENDS][:].astype(np.int64)
+    file.refresh()
+    return ends
 
 
 def _inspect_rows(

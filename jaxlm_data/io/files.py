@@ -93,7 +93,10 @@ class File:
     def read(self, offset: int, size: int) -> bytes:
         if offset + size > self.size:
             raise truncated(self.path)
-        return self.system.read_many([(self, offset, size)])[0] if size else b""
+        data = self.system.read_many([(self, offset, size)])[0] if size else b""
+        if self.sample is not None:  # it belongs to an open corpus
+            self.refresh()
+        return data
 
     def head(self, size: int) -> bytes:
         return self.read(0, min(size, self.size))

@@ -1,5 +1,6 @@
 """`Rows`, the interface that everything composes through, and what all contracts add to it."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -75,7 +76,13 @@ class Rows(PicklesWithoutCache):
 
     @cached_property
     def _first_row_columns(self) -> Columns:
-        first = self.take(np.zeros(1, np.int64), np.zeros(1, np.int64))
+        from jaxlm_data.rows.reading import declared_columns
+
+        rows = self
+        if has_own_take(self) and (declared := declared_columns(self)):
+            rows = copy.copy(self)  # whose `take` may ask for `shapes`, and gets the base's
+            vars(rows)["shapes"] = {name: column.shape for name, column in declared.items()}
+        first = rows.take(np.zeros(1, np.int64), np.zeros(1, np.int64))
         return columns_in(checked(self, first, 1))
 
     def shuffle(self, seed: int, *, block: int | None = None, window: int = 16) -> "Rows":

@@ -49,15 +49,16 @@ class IndexRows(Contract):
         """Returns how many of the parent's draws the first `draws` reach, for `max_epochs`.
 
         By default it tries 1,024 of them, the last included, and counts each epoch of the parent
-        that they reach as whole. For an endless parent, it takes their furthest row.
+        that they reach as whole. For an endless parent, it takes their furthest row. It
+        never counts fewer than `draws`, since an order may repeat rows within an epoch.
         """
         if draws in (0, ENDLESS) or not len(self):
             return draws
         probes = np.array([(draws - 1) * i // (_PROBES - 1) for i in range(_PROBES)])
         indices, epochs = parent_rows(self, probes % len(self), probes // len(self))
         if self._parent_length == ENDLESS:
-            return int(indices.max()) + 1
-        return min((int(epochs.max()) + 1) * self._parent_length, ENDLESS)
+            return max(int(indices.max()) + 1, draws)
+        return min(max((int(epochs.max()) + 1) * self._parent_length, draws), ENDLESS)
 
     def parents(self, draws: int) -> list[Parent]:
         return [Parent(None, self.parent, self.parent_draws(draws))]

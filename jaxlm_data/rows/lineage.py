@@ -1,5 +1,6 @@
 """What rows are made from: for the resume check, and for limits such as `max_epochs`."""
 
+import inspect
 import json
 from collections.abc import Iterator
 
@@ -39,6 +40,10 @@ def _as_json(value: object) -> object:
     return value.tolist()
 
 
+def _is_ours(method: object) -> bool:
+    return not inspect.ismethod(method) or method.__module__.startswith(f"{__package__}.")
+
+
 def _describe(rows: Rows, draws: int) -> Settings:
     if not isinstance(rows, Contract):
         kind = "foreign" if isinstance(rows, Foreign) else type(rows).__name__
@@ -47,6 +52,9 @@ def _describe(rows: Rows, draws: int) -> Settings:
     if settings is None:
         return _describe(parents[0].rows, parents[0].draws)
     described = {"kind": type(rows).__name__, **settings}
+    rule = getattr(rows, "spans", None) or getattr(rows, "apply", None)
+    if described["kind"] != type(rows).__name__ and not _is_ours(rule):
+        described["subclass"] = type(rows).__name__  # it has changed a built-in kind's rule
     if "of" in settings or ("sources" in settings) != any(p.name is not None for p in parents):
         raise ValueError(f"The settings of {type(rows).__name__} may not use 'of' or 'sources'.")
     for name, parent, count in parents:

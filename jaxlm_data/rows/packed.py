@@ -91,8 +91,10 @@ class Packed(SpanRows):
         return self._rules._asdict() | others | {"pad_id": self.layouts[0].pad_id}
 
     def settings(self) -> Settings:
-        data = self.corpus.describe() | {"document_count": self.stats.documents}
-        return {"kind": "Packed", **self._options(), "rows": len(self), "data": data}
+        return {"kind": "Packed", **self._options(), "rows": len(self)}
+
+    def describe_data(self) -> Settings:
+        return self.corpus.describe() | {"document_count": self.stats.documents}
 
     def padding_share(self) -> float:
         return self.stats.padding

@@ -115,10 +115,12 @@ class Pairs(SpanRows):
         }
 
     def settings(self) -> Settings:
+        return {"kind": "Pairs", **self._options(), "rows": len(self)}
+
+    def describe_data(self) -> Settings:
         some = np.arange(65) * len(self) // 64  # empty documents leave no other mark
         inputs, targets = (
             corpus.describe() | {"alignment": cache.digest(corpus.bounds[some].tolist())}
             for corpus in self.corpora
         )
-        data = {"inputs": inputs, "targets": targets}
-        return {"kind": "Pairs", **self._options(), "rows": len(self), "data": data}
+        return {"inputs": inputs, "targets": targets}

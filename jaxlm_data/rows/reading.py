@@ -35,18 +35,20 @@ def read_by_contract(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
 
 def columns_of(rows: Rows) -> Columns:
     """Returns the columns of rows, without reading any if their kinds say."""
-    columns = None
-    if has_own_take(rows):
-        pass
-    elif isinstance(rows, SpanRows):
-        columns = rows.filled_columns
-    elif isinstance(rows, IndexRows):
-        columns = columns_of(rows.parent)
-    elif isinstance(rows, Mixture):
-        columns = columns_of(rows.parents(0)[0].rows) | {"source": Column(())}
-    elif isinstance(rows, Transform) and type(rows).columns_from is not Transform.columns_from:
-        columns = rows.columns_from(columns_of(rows.parent))
-    return columns or first_row_columns(rows)
+    declared = None if has_own_take(rows) else declared_columns(rows)
+    return declared or first_row_columns(rows)
+
+
+def declared_columns(rows: Rows) -> Columns | None:
+    if isinstance(rows, SpanRows):
+        return rows.filled_columns
+    if isinstance(rows, IndexRows):
+        return columns_of(rows.parent)
+    if isinstance(rows, Mixture):
+        return columns_of(rows.parents(0)[0].rows) | {"source": Column(())}
+    if isinstance(rows, Transform) and type(rows).columns_from is not Transform.columns_from:
+        return rows.columns_from(columns_of(rows.parent))
+    return None
 
 
 class _BatchReader:

@@ -139,5 +139,7 @@ class Samples(SpanRows):
 
     def settings(self) -> Settings:
         shapes = {name: list(shape) for name, shape in sorted(self.shapes.items())}
-        data = {"rows": len(self), "content": self.fingerprint}
-        return {"kind": "Samples", "columns": shapes, "data": data}
+        return {"kind": "Samples", "columns": shapes}
+
+    def describe_data(self) -> Settings:
+        return {"rows": len(self), "content": self.fingerprint}

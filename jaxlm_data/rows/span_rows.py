@@ -126,9 +126,13 @@ class SpanRows(Contract):
 
     def settings_before(self, draws: int) -> Settings:
         settings = super().settings_before(draws) or {}
-        if "data" not in settings:
-            settings["data"] = [corpus.describe() for corpus in self.corpora]
-        return settings
+        if "data" in settings:
+            raise ValueError(f"The settings of {type(self).__name__} may not use the key 'data'.")
+        return settings | {"data": self.describe_data()}
+
+    def describe_data(self) -> object:
+        """Returns, as JSON, what a saved state knows the corpora by."""
+        return [corpus.describe() for corpus in self.corpora]
 
 
 def sides_of(rows: SpanRows, indices: Ints, epochs: Ints) -> list[tuple[Layout, Spans]]:

@@ -67,7 +67,7 @@ class _Window(SpanRows):
         start = np.maximum(scored - self._overlap, 0)
         return Spans(start, stop, context=scored - start)
 
-    def _data(self) -> Settings:
+    def describe_data(self) -> Settings:
         return self.corpus.describe(with_documents=bool(self._options["segments"]))
 
 
@@ -118,7 +118,7 @@ class Windows(_Window):
 
     def settings(self) -> Settings:
         # `remainder` only decides the number of rows, which is described where it matters.
-        return {"kind": "Windows", **self._options, "data": self._data()}
+        return {"kind": "Windows", **self._options}
 
     def padding_share(self) -> float:
         early = min(len(self), -(-self._overlap // self._stride))  # rows with too little context
@@ -168,7 +168,7 @@ class RandomWindows(_Window):
         return self._spans_from(hashing.below(keys, self._positions - self._stride + 1))
 
     def settings(self) -> Settings:
-        return {"kind": "RandomWindows", **self._options, "seed": self._seed, "data": self._data()}
+        return {"kind": "RandomWindows", **self._options, "seed": self._seed}
 
     def padding_share(self) -> float:
         return 0.0

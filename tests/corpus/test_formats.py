@@ -24,6 +24,14 @@ def test_megatron(tmp_path, code, modes):
         assert all_documents(jd.Corpus(tmp_path / name)) == [[], [1, 2, 3], [], [4, 5, 6]]
 
 
+def test_an_index_that_is_replaced_after_opening(tmp_path):
+    corpus = jd.Corpus(megatron(tmp_path / "a", [[[1] * 4]] * 3))
+    megatron(tmp_path / "b", [[[1] * n] for n in (1, 2, 9)])
+    os.replace(tmp_path / "b.idx", tmp_path / "a.idx")
+    with pytest.raises(jd.DataError, match="a.idx was replaced"):
+        corpus.document(0)
+
+
 def test_fairseq(tmp_path):
     prefix = megatron(tmp_path / "a", SENTENCES, fairseq=True)
     assert all_documents(jd.Corpus(prefix)) == [[1, 2], [3], [4, 5, 6]]
