@@ -1,18 +1,32 @@
 """Attributes that each process works out for itself, when it first needs them."""
 
 import functools
+import os
+import threading
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# Python 3.11 makes an object's `__dict__` when it is first asked for, and may collect garbage and
+# switch threads halfway. Two threads that ask at once then corrupt the object.
+_asking = threading.RLock()
+os.register_at_fork(
+    before=_asking.acquire, after_in_parent=_asking.release, after_in_child=_asking.release
+)
+
+
+def _attributes(instance: object) -> dict[str, Any]:
+    with _asking:
+        return vars(instance)
+
 
 class cached_property(functools.cached_property[T]):
-    """Without Python 3.11's lock, under which one slow file would hold up all other objects."""
+    """Holds no lock while it works, under which one slow file would hold up all other objects."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
             return self
-        return vars(instance).setdefault(self.attrname, self.func(instance))
+        return _attributes(instance).setdefault(str(self.attrname), self.func(instance))
 
 
 class PicklesWithoutCache:
@@ -21,6 +35,6 @@ class PicklesWithoutCache:
     def __getstate__(self) -> dict[str, Any]:
         return {
             name: value
-            for name, value in vars(self).items()
+            for name, value in _attributes(self).copy().items()
             if not isinstance(getattr(type(self), name, None), cached_property)
         }

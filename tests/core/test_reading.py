@@ -80,3 +80,21 @@ def test_memory_is_reused_only_once_nothing_refers_to_it():
     assert (np.asarray(view) == 7).all()
     del view
     assert arrays.empty((256, 256), np.int32).ctypes.data == address
+
+
+def test_threads_that_first_use_an_object_at_once_do_not_corrupt_it():
+    script = """if True:
+        import gc, threading, time
+        from jaxlm_data.lazy import cached_property
+        class Thing:
+            def __init__(self): self.name = [1]
+            @cached_property
+            def value(self): return [2]
+        gc.callbacks.append(lambda *_: time.sleep(0))  # as JAX's does, it lets another thread run
+        gc.set_threshold(5)
+        for _ in range(30):
+            things = [Thing() for _ in range(300)]
+            threads = [threading.Thread(target=lambda: [t.value for t in things]) for _ in range(3)]
+            [t.start() for t in threads]; [t.join() for t in threads]
+            assert all(vars(t) == {"name": [1], "value": [2]} for t in things)"""
+    python("-c", script)
