@@ -1,8 +1,9 @@
 """The one cache: named arrays, built once from a description and memory-mapped afterwards.
 
 An entry is a folder `<kind>-<hash of the description>` that holds `entry.json` (the description,
-and each array's type, size and checksum) and one raw file an array. It appears by a rename, so
-it is whole or absent. Anything in the cache can be deleted at any time.
+and each array's type, size and checksum) and one raw file an array. Each file appears by a rename,
+and the checksums tell whether they belong together, so any number of processes may build an entry
+at once. Anything in the cache can be deleted at any time.
 """
 
 import contextlib
@@ -11,9 +12,7 @@ import hashlib
 import itertools
 import json
 import os
-import shutil
 import time
-import uuid
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -24,9 +23,11 @@ import numpy as np
 
 from jaxlm_data import core
 from jaxlm_data.arrays import Array
+from jaxlm_data.owners import has_ended, owned_name
 
 VERSION = 1
 _SMALL, _QUICK = 1 << 20, 0.2  # bytes and seconds under which an optional entry is not stored
+_ABANDONED = 86_400  # seconds after which another host's unfinished file is removed
 _TRUSTED = 1 << 28  # a larger file is checksummed only if it was modified after it was written
 
 Arrays = dict[str, Array]
@@ -90,10 +91,8 @@ def cached(
             return _joined(head)
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with lock(entry.with_suffix(".lock")) as alone:
+        with _lock(entry.with_suffix(".lock")):
             if (arrays := load()) is None:
-                for abandoned in root.glob(f"{entry.name}.*.tmp") if alone else ():
-                    shutil.rmtree(abandoned, ignore_errors=True)
                 _store(entry, description, itertools.chain(head, pieces or build()))
                 arrays = load()
     except OSError as error:
@@ -106,15 +105,12 @@ def cached(
 
 
 @contextlib.contextmanager
-def lock(path: Path) -> Iterator[bool]:
-    """Waits for a lock between processes. Yields False where the file system has no locks."""
+def _lock(path: Path) -> Iterator[None]:
+    """Saves others the same work, where the file system has locks. Nothing depends on it."""
     with open(path, "a") as file:
-        try:
+        with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
-            held = True
-        except OSError:
-            held = False
-        yield held
+        yield
 
 
 def _joined(pieces: Pieces) -> Arrays:
@@ -128,29 +124,37 @@ def _joined(pieces: Pieces) -> Arrays:
 
 
 def _store(entry: Path, description: dict[str, Any], pieces: Pieces) -> None:
-    temporary = entry.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    temporary.mkdir()
+    entry.mkdir(exist_ok=True)
+    for draft in entry.glob("*.tmp"):
+        with contextlib.suppress(FileNotFoundError):
+            if has_ended(draft.name) or time.time() - draft.stat().st_mtime > _ABANDONED:
+                draft.unlink()
+    owner = owned_name()
     try:
         arrays: dict[str, dict[str, Any]] = {}
-        for name, piece in pieces:
-            facts = arrays.setdefault(name, {"dtype": piece.dtype.str, "bytes": 0, "crc32": 0})
-            data = np.ascontiguousarray(piece, facts["dtype"]).ravel().data
-            with open(temporary / f"{name}.bin", "ab") as file:
-                file.write(data)
-            facts["bytes"] += data.nbytes
-            facts["crc32"] = zlib.crc32(data, facts["crc32"])
-        for name, facts in arrays.items():
-            with open(temporary / f"{name}.bin", "ab") as file:
-                if facts["bytes"] > _TRUSTED:
+        with contextlib.ExitStack() as stack:
+            files = {}
+            for name, piece in pieces:
+                if name not in files:
+                    files[name] = stack.enter_context(open(entry / f"{owner}.{name}.bin.tmp", "wb"))
+                    arrays[name] = {"dtype": piece.dtype.str, "bytes": 0, "crc32": 0}
+                facts = arrays[name]
+                data = np.ascontiguousarray(piece, facts["dtype"]).ravel().data
+                facts["bytes"] += files[name].write(data)
+                facts["crc32"] = zlib.crc32(data, facts["crc32"])
+            for name, file in files.items():
+                file.flush()
+                if arrays[name]["bytes"] > _TRUSTED:
                     os.fsync(file.fileno())
-                facts["modified"] = os.fstat(file.fileno()).st_mtime_ns
+        for name, facts in arrays.items():
+            facts["modified"] = (entry / f"{owner}.{name}.bin.tmp").stat().st_mtime_ns
         record = {"description": description, "arrays": arrays, "digest": digest(arrays)}
-        (temporary / "entry.json").write_text(json.dumps(record, indent=1))
-        shutil.rmtree(entry, ignore_errors=True)
-        with contextlib.suppress(OSError):  # without locks, another process may have won
-            temporary.rename(entry)
+        (entry / f"{owner}.entry.json.tmp").write_text(json.dumps(record, indent=1))
+        for name in [*(f"{name}.bin" for name in arrays), "entry.json"]:
+            (entry / f"{owner}.{name}.tmp").replace(entry / name)
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        for draft in entry.glob(f"{owner}.*"):
+            draft.unlink(missing_ok=True)
 
 
 def _load(entry: Path, description: dict[str, Any]) -> Arrays | None:

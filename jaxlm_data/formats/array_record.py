@@ -29,8 +29,8 @@ from jaxlm_data.formats.base import (
     StoredArray,
     WriteOptions,
 )
+from jaxlm_data.formats.hdf5_datasets import Datasets
 from jaxlm_data.formats.registry import register_format
-from jaxlm_data.io.atomic import abandon, atomic
 from jaxlm_data.io.files import File
 from jaxlm_data.terminal import progress
 
@@ -228,18 +228,17 @@ class ArrayRecordShardWriter:
 
     def __init__(self, path: Path, options: WriteOptions) -> None:
         self.paths, self.options = [path, Path(_index_path(str(path)))], options
-        self.index = hdf5_writer.Datasets(self.paths[1])
+        self.index = Datasets(self.paths[1])
         self.index.append("record_ends", np.empty(0, "<i8"))
         self.mark: dict[str, Any] = {}
         self.count = self.written = self.records = 0
         self.rest = np.empty(0, np.int32)  # the start of a record that is not full yet
-        self.stack = contextlib.ExitStack()
-        self.temporary = str(self.stack.enter_context(atomic(path)))
         compression = "zstd:1" if options.compress else "uncompressed"
-        self.writer = ArrayRecordWriter(self.temporary, f"group_size:1,{compression}")
+        self.writer = ArrayRecordWriter(str(path), f"group_size:1,{compression}")
 
     def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
-        self.mark = hdf5_writer.add_index(self.index, columns, ends, self.count)
+        self.mark = hdf5_writer.corpus_mark(columns, ends)
+        hdf5_writer.add_index(self.index, columns, ends, self.count)
         self.count += len(columns["tokens"])
         tokens, most = np.concatenate([self.rest, columns["tokens"]]), self.options.record_tokens
         stops = np.r_[0, NO_INTS if ends is None else ends + len(self.rest)]
@@ -270,17 +269,16 @@ class ArrayRecordShardWriter:
             self._write([FEATURE], self.rest, np.array([len(self.rest)]))
         with self._as_os_error():
             self.writer.close()
-        self.index.append("chunk_bounds", riegeli.chunk_bounds(self.temporary, self.records))
-        size = Path(self.temporary).stat().st_size
+        self.index.append("chunk_bounds", riegeli.chunk_bounds(str(self.paths[0]), self.records))
+        size = self.paths[0].stat().st_size
         facts = {"bytes": size, "values": self.written, "compressed": self.options.compress}
-        self.index.finish(self.mark | facts)
-        self.stack.close()
+        self.index.mark = self.mark | facts
+        self.index.finish()
 
     def close(self) -> None:
         self.index.close()
         with contextlib.suppress(RuntimeError):
             self.writer.close()
-        abandon(self.stack)
 
     @contextlib.contextmanager
     def _as_os_error(self) -> Iterator[None]:

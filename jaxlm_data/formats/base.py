@@ -130,7 +130,7 @@ class WriteOptions:
 
 
 class Writer(Protocol):
-    """Writes one shard. Nothing appears under its name before `finish`."""
+    """Writes one shard. The job gives it a draft's path, and moves or removes its `paths`."""
 
     paths: list[Path]
 
@@ -142,7 +142,7 @@ class Writer(Protocol):
     def finish(self) -> None: ...
 
     def close(self) -> None:
-        """Removes whatever is unfinished."""
+        """Lets go of its files, finished or not."""
 
 
 class Format:

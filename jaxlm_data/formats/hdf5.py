@@ -31,7 +31,8 @@ from jaxlm_data.formats.base import (
     check_version,
     integer_dtype,
 )
-from jaxlm_data.formats.hdf5_writer import ENDS, MARK, Hdf5Writer
+from jaxlm_data.formats.hdf5_datasets import MARK
+from jaxlm_data.formats.hdf5_writer import ENDS, Hdf5Writer
 from jaxlm_data.formats.inflating import inflate
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, truncated

@@ -14,17 +14,15 @@ def atomic(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:12]}.tmp")
     try:
         yield temporary
-        with open(temporary, "rb") as file:
-            os.fsync(file.fileno())
+        sync(temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def abandon(stack: contextlib.ExitStack) -> None:
-    """Unwinds as after an error, so that an unfinished `atomic` file is removed, not renamed."""
-    with contextlib.suppress(OSError):
-        stack.__exit__(InterruptedError, InterruptedError(), None)
+def sync(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
 
 
 def write_json(path: Path, value: object) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxlm_data.arrays import Batch, Ints
-from jaxlm_data.io.atomic import abandon, atomic
 from jaxlm_data.terminal import inert
 from jaxlm_data.text.base import BaseTokenizer
 
@@ -42,9 +41,7 @@ def lines(rows: Batch, format: str, tokenizer: BaseTokenizer | None) -> Iterator
 class TextWriter:
     def __init__(self, path: Path, tokenizer: BaseTokenizer | None) -> None:
         self.paths, self.format, self.tokenizer = [path], path.suffix[1:], tokenizer
-        self.stack = contextlib.ExitStack()
-        temporary = self.stack.enter_context(atomic(path))
-        self.file = self.stack.enter_context(open(temporary, "wb"))  # noqa: SIM115
+        self.file = open(path, "wb")  # noqa: SIM115
 
     def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
         raise ValueError(f"{self.format} is for rows. Make them with Windows or Packed.")
@@ -55,7 +52,8 @@ class TextWriter:
         self.file.writelines(lines(rows, self.format, self.tokenizer))
 
     def finish(self) -> None:
-        self.stack.close()
+        self.file.close()
 
     def close(self) -> None:
-        abandon(self.stack)
+        with contextlib.suppress(OSError):
+            self.file.close()

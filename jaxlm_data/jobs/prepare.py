@@ -4,14 +4,14 @@ import concurrent.futures
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from jaxlm_data.checks import integer, one_of
 from jaxlm_data.io.finding import Paths, normalised
 from jaxlm_data.jobs.encode import Encoder
+from jaxlm_data.jobs.marks import outline
 from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
-from jaxlm_data.jobs.run import Execution, Job, code_mark, run
+from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.text import tagging, tasks
 from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.characters import Characters
@@ -19,7 +19,7 @@ from jaxlm_data.text.discover import find
 from jaxlm_data.text.inputs import grouped
 from jaxlm_data.text.options import Outputs, TaskOptions
 from jaxlm_data.text.records import Reader, ReadOptions
-from jaxlm_data.text.tokenizers import TokenizerLike, import_named, load_tokenizer
+from jaxlm_data.text.tokenizers import Custom, TokenizerLike, import_named, load_tokenizer
 
 
 def prepare(
@@ -109,18 +109,28 @@ def prepare(
         "files": list(assets),  # so that a conversion carries the labels too
     }
     notes = {"holds": "corpus", "tokenizer": described}
-    paths = reader.paths()
     # This names the job in its folder. With any change, an interrupted job cannot be finished.
     identity = [
-        [(path, os.stat(path).st_size, os.stat(path).st_mtime_ns) for path in paths],
+        [(path, *stamp) for path, stamp in reader.stamps.items()],
         _option_values(options, reader.options, group_size),
-        [code_mark(function), tokenizer.sample_ids(), str(assets.get("labels.json"))],
+        [outline(function), tokenizer.sample_ids(), str(assets.get("labels.json"))],
     ]
-    for subfolder, output in outputs.items():
-        encoder = Encoder(reader, groups, output, tokenizer, eos_id)
-        job = Job(Output(to, settings), len(groups), encoder.fill, identity, paths, notes, assets)
-        manifest = run(job, Path(out, subfolder), execution)
-    return manifest
+    code = [function, type(tokenizer.inner) if isinstance(tokenizer, Custom) else None]
+    jobs = {}
+    for subfolder, task_of_folder in outputs.items():
+        fill = Encoder(reader, groups, task_of_folder, tokenizer, eos_id).fill
+        job = Job(
+            Output(to, settings),
+            len(groups),
+            fill,
+            identity,
+            list(reader.stamps),
+            notes,
+            assets,
+            code,
+        )
+        jobs[output_folder(out) / subfolder] = job
+    return run(jobs, execution)
 
 
 def _reader(inputs: Paths, reading: ReadOptions, options: TaskOptions) -> Reader:

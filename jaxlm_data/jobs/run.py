@@ -1,6 +1,6 @@
 """Runs a job: independent tasks that each write one shard, and then the manifest.
 
-A task ends by leaving a receipt in the folder's hidden `.job`. So a job that is run again keeps
+A task ends by leaving a receipt in the folder (see `folder.py`). So a job that is run again keeps
 what is finished, and any process that finds every receipt can write the manifest.
 """
 
@@ -8,13 +8,11 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import re
 import threading
 import time
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +23,11 @@ from jaxlm_data.checks import integer
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
-from jaxlm_data.io.atomic import atomic, write_json
 from jaxlm_data.io.finding import PathLike
+from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim
+from jaxlm_data.jobs.marks import code_digest
 from jaxlm_data.jobs.output import Output
 from jaxlm_data.terminal import progress
-
-_OURS = re.compile(r"\.?shard-\d+-of-\d+\..*")
 
 Fill = Callable[[Writer, int], dict[str, int]]  # writes a task's shard, and counts; must pickle
 
@@ -49,15 +46,15 @@ class Execution:
         chosen = [integer("workers", self.workers, 1) > 1, self.scheduler, self.executor]
         if sum(map(bool, chosen)) > 1:
             raise ValueError("Give only one of workers, scheduler and executor.")
-        self.mine(0)
+        self.place()
 
-    def mine(self, tasks: int) -> range:
+    def place(self) -> tuple[int, int]:
         part = self.part or (0, 1)
         text = part if isinstance(part, str) else f"{part[0]}/{part[1]}"
         found = re.fullmatch(r"(\d+)/(\d+)", text)
         if not found or int(found[1]) >= int(found[2]):
             raise ValueError(f"shard must be I/N with I from 0 to N - 1, but is {text!r}.")
-        return range(int(found[1]), tasks, int(found[2]))
+        return int(found[1]), int(found[2])
 
     @contextlib.contextmanager
     def pool(self, tasks: int) -> Iterator[concurrent.futures.Executor | None]:
@@ -98,69 +95,99 @@ class Job:
     inputs: Iterable[str] = ()
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the manifest
     assets: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # small files beside it
+    code: Sequence[object] = ()  # the user's functions, objects and classes that it runs
 
 
-def code_mark(fn: object) -> object:
-    """Returns what tells a function from an edited one, and is the same in every process."""
-    if isinstance(fn, functools.partial):
-        return [code_mark(part) for part in (fn.func, fn.args, sorted(fn.keywords.items()))]
-    if isinstance(fn, types.FunctionType):
-        return [code_mark(fn.__code__), code_mark(fn.__defaults__)]
-    if isinstance(fn, types.CodeType):
-        return [fn.co_code.hex(), fn.co_names, code_mark(fn.co_consts)]
-    if isinstance(fn, tuple | list):
-        return [code_mark(item) for item in fn]
-    return repr(fn) if isinstance(fn, str | bytes | int | float) else type(fn).__name__
+def run(jobs: Mapping[Path, Job], execution: Execution) -> manifest.Manifest | None:
+    """Fills each folder. Returns the last one's manifest, or None while a job array is unfinished.
+
+    All are claimed first, so that the two sides of pairs never come from different rounds.
+    """
+    claimants = {folder: _claimant(folder, job, execution) for folder, job in jobs.items()}
+    for folder, claimant in claimants.items():
+        check_free(folder, claimant)
+    claimed = []
+    for folder, claimant in claimants.items():
+        with _resumable(folder):
+            claimed.append(claim(folder, claimant))
+    for held in claimed:
+        with _resumable(held.path):
+            listed = _fill_folder(held, jobs[held.path], execution)
+    return listed
 
 
-def run(job: Job, destination: PathLike, execution: Execution) -> dict[str, Any] | None:
-    """Returns the manifest, or None while other parts of a job array are unfinished."""
+def output_folder(destination: PathLike) -> Path:
     if "://" in os.fspath(destination):
         raise ValueError(f"Only local folders are written, not {destination}. Upload afterwards.")
-    folder = Path(destination).expanduser().absolute()
-    _claim(folder, job, execution)
-    names = [_name(job, number) for number in range(job.tasks)]
-    mine = execution.mine(job.tasks)
-    todo = [n for n in mine if execution.overwrite or _receipt(folder, names[n]) is None]
-    if todo:
-        (folder / manifest.NAME).unlink(missing_ok=True)
-    work = job.fill, job.output
+    return Path(destination).expanduser().absolute()
+
+
+def _claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
+    homes = {home for p in map(Path, job.inputs) for home in (p.parent, p.resolve().parent)}
+    if folder.resolve() in {home.resolve() for home in homes}:
+        raise DataError(f"{folder} holds the input, which is never written beside. Use another.")
+    described = {
+        "version": manifest.VERSION,
+        "files": job.output.name,
+        "tasks": job.tasks,
+        "job": cache.digest([job.identity, job.output.identity(), job.notes]),
+    }
+    return Claimant(described, code_digest(*job.code), execution.place(), execution.overwrite)
+
+
+@contextlib.contextmanager
+def _resumable(folder: Path) -> Iterator[None]:
     try:
-        with progress("Writing", len(todo), "shard") as bar, execution.pool(len(todo)) as pool:
-            if pool is None:
-                for number in todo:
-                    _write_shard(work, folder / names[number], number)
-                    bar.update()
-            else:
-                _on_pool(
-                    pool,
-                    cloudpickle.dumps(work),
-                    [(folder / names[n], n) for n in todo],
-                    bar.update,
-                )
-        receipts = [_receipt(folder, name) for name in names]
-        if None in receipts and execution.part is None:
-            raise OSError("shards are missing here, so the workers do not share this folder")
-        return None if None in receipts else _finish(folder, job, receipts)
+        yield
     except OSError as error:
         raise OSError(
             f"Cannot finish {folder}: {error.strerror or error}. Mend that and run the same "
-            "command again, which keeps the finished shards."
+            "command again, without any --overwrite, which keeps the finished shards."
         ) from error
+
+
+def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.Manifest | None:
+    digits, (part, parts) = max(5, len(str(job.tasks))), execution.place()
+    names = [
+        f"shard-{number:0{digits}}-of-{job.tasks:0{digits}}{job.output.suffix}"
+        for number in range(job.tasks)
+    ]
+    todo = [(names[n], n) for n in range(part, job.tasks, parts) if not folder.receipt(names[n])]
+    if todo:
+        folder.mark_unfinished()
+    task = functools.partial(_write_shard, folder, job.output, job.fill)
+    with progress("Writing", len(todo), "shard") as bar, execution.pool(len(todo)) as pool:
+        if pool is None:
+            for name, number in todo:
+                task(name, number)
+                bar.update()
+        else:
+            _on_pool(pool, cloudpickle.dumps(task), todo, bar.update)
+    receipts = list(filter(None, map(folder.receipt, names)))
+    folder.check()
+    if len(receipts) < len(names):
+        if execution.part is None:
+            raise OSError("shards are missing here, so the workers do not share this folder")
+        return None
+    totals = {key: sum(r[key] for r in receipts) for key in receipts[0] if key != "files"}
+    if not totals.get("tokens") and not totals.get("rows"):
+        raise DataError(f"The input gave no tokens ({totals}). Check it, --field and --format.")
+    head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}
+    return folder.finish({**head, **totals, **job.notes}, job.assets, receipts)
 
 
 def _on_pool(
     pool: concurrent.futures.Executor,
-    work: bytes,
-    shards: list[tuple[Path, int]],
+    task: bytes,
+    shards: list[tuple[str, int]],
     advance: Callable[[], object],
 ) -> None:
-    """Keeps a bounded number of tasks submitted, since each carries a copy of `work`."""
+    """Keeps a bounded number of shards submitted, since each carries a copy of `task`."""
     waiting: set[concurrent.futures.Future[None]] = set()
     try:
         while shards or waiting:
             while shards and len(waiting) < 1024:
-                waiting.add(pool.submit(_write_sent_shard, work, *shards.pop(0)))
+                waiting.add(pool.submit(_run_sent, task, *shards.pop(0)))
             done, waiting = concurrent.futures.wait(waiting, return_when="FIRST_COMPLETED")
             for future in done:
                 future.result()
@@ -170,86 +197,17 @@ def _on_pool(
             future.cancel()
 
 
-def _name(job: Job, number: int) -> str:
-    digits = max(5, len(str(job.tasks)))
-    return f"shard-{number:0{digits}}-of-{job.tasks:0{digits}}{job.output.suffix}"
+_unpickled = functools.lru_cache(maxsize=1)(cloudpickle.loads)
 
 
-def _claim(folder: Path, job: Job, execution: Execution) -> None:
-    """Makes the folder this job's, unless it holds anything else."""
-    homes = {home for p in map(Path, job.inputs) for home in (p.parent, p.resolve().parent)}
-    if folder.resolve() in {home.resolve() for home in homes}:
-        raise DataError(f"{folder} holds the input, which is never written beside. Use another.")
-    if folder.is_file():
-        raise DataError(f"{folder} is a file, but the output must be a folder. Use another name.")
-    record = folder / manifest.JOB / "job.json"
-    identity = cache.digest([job.identity, job.output.identity(), job.notes])
-    described = {
-        "version": manifest.VERSION,
-        "files": job.output.name,
-        "tasks": job.tasks,
-        "job": identity,
-    }
-
-    def earlier() -> Any:
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(record.read_bytes())
-
-    def check() -> None:
-        taken = folder.is_dir() and any(name[0] != "." for name in os.listdir(folder))
-        if taken and earlier() != described and not execution.overwrite:
-            what = "the output of another input or other options" if earlier() else "other files"
-            raise DataError(f"{folder} already holds {what}. Use a new folder, or --overwrite.")
-
-    check()
-    record.parent.mkdir(parents=True, exist_ok=True)
-    with cache.lock(record.with_name("lock")):
-        check()
-        # Parts of a job array start at different times, and must not clear each other's work.
-        if earlier() != described:
-            (folder / manifest.NAME).unlink(missing_ok=True)
-            for path in [*record.parent.iterdir(), *folder.iterdir()]:
-                if _OURS.fullmatch(path.name):
-                    path.unlink()
-            write_json(record, described)
+def _run_sent(task: bytes, name: str, number: int) -> None:
+    _unpickled(task)(name, number)
 
 
-def _receipt(folder: Path, name: str) -> Any:
-    """Returns a finished shard's entry for the manifest, or None."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        receipt = json.loads((folder / manifest.JOB / f"{name}.json").read_bytes())
-        if all((folder / f["name"]).stat().st_size == f["bytes"] for f in receipt["files"]):
-            return receipt
-    return None
-
-
-_unpacked = functools.lru_cache(maxsize=1)(cloudpickle.loads)
-
-
-def _write_sent_shard(work: bytes, path: Path, number: int) -> None:
-    _write_shard(_unpacked(work), path, number)
-
-
-def _write_shard(work: tuple[Fill, Output], path: Path, number: int) -> None:
-    fill, output = work
-    for abandoned in path.parent.glob(f".{path.stem}.*.tmp"):
-        abandoned.unlink(missing_ok=True)
-    with contextlib.closing(output.writer(path)) as writer:
+def _write_shard(folder: JobFolder, output: Output, fill: Fill, name: str, number: int) -> None:
+    if folder.receipt(name):  # the same job may have been started twice
+        return
+    with folder.draft(name) as path, contextlib.closing(output.writer(path)) as writer:
         counts = fill(writer, number)
         writer.finish()
-    receipt = {"files": [manifest.entry(written) for written in writer.paths], **counts}
-    write_json(path.parent / manifest.JOB / f"{path.name}.json", receipt)
-
-
-def _finish(folder: Path, job: Job, receipts: list[Any]) -> dict[str, Any]:
-    totals = {key: sum(r[key] for r in receipts) for key in receipts[0] if key != "files"}
-    if not totals.get("tokens") and not totals.get("rows"):
-        raise DataError(f"The input gave no tokens ({totals}). Check it, --field and --format.")
-    for name, data in job.assets.items():
-        with atomic(folder / name) as temporary:
-            temporary.write_bytes(data)
-    head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}
-    assets = [manifest.entry(folder / name) for name in job.assets]
-    listed = {**head, **totals, **job.notes, "assets": assets, "shards": receipts}
-    write_json(folder / manifest.NAME, listed)
-    return listed
+        folder.commit(name, writer.paths, counts)

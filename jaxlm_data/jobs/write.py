@@ -14,8 +14,9 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.jobs import export
+from jaxlm_data.jobs.marks import outline
 from jaxlm_data.jobs.output import Output, megabytes, narrowest, writable_formats, writer_settings
-from jaxlm_data.jobs.run import Execution, Job, code_mark, run
+from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.rows.base import Rows, finite_length
 from jaxlm_data.rows.columns import columns_in
 from jaxlm_data.rows.foreign import as_rows
@@ -85,7 +86,7 @@ def write(
         job = _rows_job(
             as_rows("source", source), Output(format, settings, spelling), megabytes(shard_size)
         )
-    return run(job, folder, execution)
+    return run({output_folder(folder): job}, execution)
 
 
 def _dtype_for(corpus: Corpus) -> str:
@@ -168,7 +169,7 @@ def _rows_job(rows: Rows, output: Output, size: int) -> Job:
     each, corpora = max(1, int(size // width)), corpora_of(rows)
     identity = [
         describe(rows, count),
-        [code_mark(part.fn) for part in lineage(rows) if isinstance(part, Map)],
+        [outline(part.fn) for part in lineage(rows) if isinstance(part, Map)],
         [corpus.store.identity or _in_memory(corpus) for corpus in corpora],
         {
             name: hashlib.sha256(np.ascontiguousarray(v).data).hexdigest()
@@ -179,7 +180,8 @@ def _rows_job(rows: Rows, output: Output, size: int) -> Job:
     fill = functools.partial(_fill_rows, rows, each, max(1, _STRETCH // values))
     notes = {"holds": "rows", "columns": {name: list(shape) for name, shape in rows.shapes.items()}}
     inputs = [path for corpus in corpora for path in corpus.store.files]
-    return Job(output, -(-count // each), fill, identity, inputs, notes)
+    code = [part.fn if isinstance(part, Map) else type(part) for part in lineage(rows)]
+    return Job(output, -(-count // each), fill, identity, inputs, notes, code=code)
 
 
 def _fill_rows(rows: Rows, each: int, step: int, writer: Writer, number: int) -> dict[str, int]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from jaxlm_data.checks import one_of
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.formats import array_record, example
+from jaxlm_data.io.files import LOCAL
 from jaxlm_data.text import inputs, tagging
 from jaxlm_data.text.discover import FORMATS
 from jaxlm_data.text.inputs import BadRecord, Piece, Record, Records
@@ -44,18 +45,29 @@ class ReadOptions:
             ) from None
 
 
-@dataclasses.dataclass(frozen=True)
 class Reader:
-    """Reads the records of some input files."""
+    """Reads the records of some input files, which must stay as they are now.
 
-    files: Sequence[Piece]
-    options: ReadOptions
-    mead: tagging.Mead | None = None
+    Attributes:
+        stamps: The size and time of every file that the records depend on.
+    """
 
-    def paths(self) -> list[str]:
-        """Returns every file that the records depend on."""
-        others = self.mead.files(self.files) if self.mead else []
-        return [file.path for file in self.files] + others
+    def __init__(
+        self, files: Sequence[Piece], options: ReadOptions, mead: tagging.Mead | None
+    ) -> None:
+        self.files, self.options, self.mead = files, options, mead
+        paths = [*(file.path for file in files), *(mead.files(files) if mead else ())]
+        self.stamps = {path: LOCAL.stamp(path) or (0, None) for path in paths}
+        for file in files:  # it may have changed since it was found
+            self.stamps[file.path] = file.size, self.stamps[file.path][1]
+
+    def _check_unchanged(self, piece: Piece) -> None:
+        for path in [piece.path, *(self.mead.files([piece]) if self.mead else ())]:
+            if LOCAL.stamp(path) != self.stamps.get(path):
+                raise DataError(
+                    f"{path} changed while it was being tokenized. Wait until it is whole, and run "
+                    "the command again with --overwrite."
+                )
 
     def cut(self, size: int) -> list[Piece]:
         """Cuts the files into pieces of about `size` bytes, where their formats allow."""
@@ -68,9 +80,17 @@ class Reader:
         return pieces
 
     def records(self, piece: Piece) -> Records:
+        """A file that has changed is an error, before any fault that the change caused."""
         if self.mead:
-            return self.mead.read(piece, self.options.encoding)
-        return _FORMATS[piece.format].read(piece, self.options)
+            records = self.mead.read(piece, self.options.encoding)
+        else:
+            records = _FORMATS[piece.format].read(piece, self.options)
+        try:
+            yield from records
+        except DataError:
+            self._check_unchanged(piece)
+            raise
+        self._check_unchanged(piece)
 
     def documents(
         self,
@@ -87,8 +107,10 @@ class Reader:
                     document = parse(record)
                 except BadRecord as error:
                     if not self.options.skip_bad:
+                        self._check_unchanged(piece)
                         raise DataError(
-                            f"{piece.place(number)}: {error} (--skip-bad goes on without it.)"
+                            f"{piece.place(number)}: {error} (--skip-bad --overwrite begins again, "
+                            "and leaves such records out.)"
                         ) from error
                     counts["skipped_bad"] += 1
                     continue

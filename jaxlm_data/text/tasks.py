@@ -227,11 +227,18 @@ class Function(Task[Ids]):
 
     def __init__(self, function: Callable[..., Any], tokenizer: BaseTokenizer) -> None:
         self.function, self.vocab_size = function, tokenizer.vocab_size or 2**31
-        self.extra = (tokenizer,) if len(inspect.signature(function).parameters) > 1 else ()
+        self.tokenizer, self.parameter = tokenizer, _tokenizer_parameter(function)
+
+    def _call(self, record: Record) -> Any:
+        if self.parameter is None:
+            return self.function(record)
+        if self.parameter == "tokenizer":
+            return self.function(record, tokenizer=self.tokenizer)
+        return self.function(record, self.tokenizer)
 
     def parse(self, record: Record) -> Ids | None:
         try:
-            made = self.function(record, *self.extra)
+            made = self._call(record)
             if made is None:
                 return None
             pair = (made["tokens"], made["loss_mask"]) if isinstance(made, Mapping) else made
@@ -250,6 +257,25 @@ class Function(Task[Ids]):
     def encode(self, documents: list[Ids], tokenizer: BaseTokenizer, eos: int | None) -> Encoded:
         tokens, mask = np.concatenate(documents).T
         return {"tokens": tokens, "loss_mask": mask}, _lengths(documents)
+
+
+def _tokenizer_parameter(function: Callable[..., Any]) -> str | None:
+    """Returns "tokenizer" if the function asks for it by that name, "second" if by place, or None.
+
+    A parameter that has a value already is the function's own, unless it is `tokenizer=None`.
+    """
+    parameters = list(inspect.signature(function).parameters.values())
+    others = parameters[1:]
+    for each in others:
+        by_name = each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        if each.name == "tokenizer" and by_name:
+            return each.name if each.default is None or each.default is each.empty else None
+    if not others or others[0].default is not others[0].empty:
+        return None
+    first = parameters[0]
+    is_wrapper = first.kind is first.VAR_POSITIONAL  # as in (*args, **kwargs)
+    by_place = others[0].kind not in (first.KEYWORD_ONLY, first.VAR_KEYWORD)
+    return "second" if by_place or is_wrapper else None
 
 
 def _joined(arrays: Sequence[RawIds]) -> Ids:

@@ -176,7 +176,7 @@ def test_a_killed_job_is_finished_and_keeps_its_shards(tmp_path, source):
     python(*command)
     assert kept == {name: (tmp_path / "out" / name).stat().st_mtime_ns for name in kept}
     assert (jd.Corpus(tmp_path / "out")[:] == source[:]).all() and not list(
-        tmp_path.glob("out/.*.tmp")
+        tmp_path.glob("out/.job/*.shard-*.array_record")
     )
 
 

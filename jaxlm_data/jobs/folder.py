@@ -1,0 +1,197 @@
+"""A job's hold on its output folder, so that a finished folder has one job's output, whole.
+
+The hidden `.job` says which job the folder is for, and which *round* of it: `--overwrite` begins a
+new one. Shards are written in there, and moved up with a receipt only while their round lasts.
+Every change is made in a `Turn`, so none of this needs the file system's locks.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import socket
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats import manifest
+from jaxlm_data.io.atomic import atomic, sync, write_json
+from jaxlm_data.io.turns import Turn
+from jaxlm_data.owners import has_ended, owned_name
+
+_OURS = re.compile(r"([\w-]*\.)?shard-\d+-of-\d+\..*")  # also receipts and unfinished shards
+
+Receipt = dict[str, Any]  # a shard's entry for the manifest
+
+
+@dataclasses.dataclass(frozen=True)
+class Claimant:
+    job: dict[str, Any]  # what `job.json` holds
+    code: str  # a digest of the user's code and its settings
+    part: tuple[int, int]  # I and N of a job array
+    overwrite: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class JobFolder:
+    """It is sent to the workers."""
+
+    path: Path
+    round: str
+
+    def check(self) -> None:
+        """Raises if the folder has passed to another job."""
+        now = _read(self.path, "round.json")
+        if now is None:
+            raise OSError(f"its {manifest.JOB} has gone, or the workers do not share this folder")
+        if now["round"] != self.round:
+            raise DataError(
+                f"Another job has taken over {self.path}: {now['by']}. Give this one a folder of "
+                "its own."
+            )
+
+    def receipt(self, name: str) -> Receipt | None:
+        """Returns a shard's receipt, if the shard is finished."""
+        with contextlib.suppress(OSError, KeyError, TypeError):
+            receipt = _read(self.path, f"{name}.json") or {}
+            if all((self.path / f["name"]).stat().st_size == f["bytes"] for f in receipt["files"]):
+                return receipt
+        return None
+
+    def mark_unfinished(self) -> None:
+        with self._turn():
+            (self.path / manifest.NAME).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def draft(self, name: str) -> Iterator[Path]:
+        """Yields a path to write a shard to. What is not committed is removed."""
+        self.check()
+        owner, drafts = owned_name(), self.path / manifest.JOB
+        try:
+            yield drafts / f"{owner}.{name}"
+        except BaseException as error:
+            for path in drafts.glob(f"{owner}.*"):
+                path.unlink(missing_ok=True)
+            if isinstance(error, OSError | DataError):
+                self.check()  # a job that takes over removes the drafts
+            raise
+
+    def commit(self, name: str, drafts: Sequence[Path], counts: Mapping[str, int]) -> None:
+        """Moves a shard's files up, unless the same job, started twice, has done so already."""
+        names = [draft.name.partition(".")[2] for draft in drafts]
+        files = []
+        for draft, final in zip(drafts, names, strict=True):
+            sync(draft)
+            files.append(manifest.entry(draft) | {"name": final})
+        with self._turn() as turn:
+            is_first = self.receipt(name) is None
+            for draft, final in zip(drafts, names, strict=True):
+                turn.renew()
+                if is_first:
+                    draft.replace(self.path / final)
+                else:
+                    draft.unlink()
+            if is_first:
+                turn.renew()
+                write_json(self.path / manifest.JOB / f"{name}.json", {"files": files, **counts})
+
+    def finish(
+        self, head: manifest.Manifest, assets: Mapping[str, bytes], receipts: list[Receipt]
+    ) -> manifest.Manifest:
+        with self._turn() as turn:
+            for name, data in assets.items():
+                with atomic(self.path / name) as temporary:
+                    temporary.write_bytes(data)
+            entries = [manifest.entry(self.path / name) for name in assets]
+            listed = {**head, "assets": entries, "shards": receipts}
+            turn.renew()
+            write_json(self.path / manifest.NAME, listed)
+        return listed
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[Turn]:
+        with _turn_in(self.path) as turn:
+            self.check()
+            yield turn
+
+
+def check_free(folder: Path, claimant: Claimant) -> None:
+    """Raises if the folder holds anything but this job's output, and may not be overwritten."""
+    if folder.is_file():
+        raise DataError(f"{folder} is a file, but the output must be a folder. Use another name.")
+    is_taken = folder.is_dir() and any(name[0] != "." for name in os.listdir(folder))
+    if not is_taken or claimant.overwrite or _is_same_job(folder, claimant):
+        return
+    what, began = "other files", _read(folder, "round.json")
+    if _read(folder, "job.json"):
+        what = "the output of another input, other options or other code"
+        what += f", from {began['by']}" if began else ""
+    raise DataError(f"{folder} already holds {what}. Use a new folder, or --overwrite.")
+
+
+def claim(folder: Path, claimant: Claimant) -> JobFolder:
+    """Joins the folder's round if it is this job's, and else begins a new one."""
+    with _turn_in(folder) as turn:
+        check_free(folder, claimant)
+        current, (part, parts) = _read(folder, "round.json"), claimant.part
+        # The parts of a job array start at different times, and must not clear each other's work.
+        # But a part that comes with --overwrite for a second time means to begin again.
+        is_sibling = (
+            current is not None and current["parts"] == parts and part not in current["begun"]
+        )
+        if not _is_same_job(folder, claimant) or (claimant.overwrite and not is_sibling):
+            _clear(folder, turn)
+            current = None
+        current = current or {
+            "version": manifest.VERSION,
+            "round": uuid.uuid4().hex,
+            "by": f"process {os.getpid()} on {socket.gethostname()}",
+            "code": claimant.code,
+            # Shards that were there before the round began rule out joining it with --overwrite.
+            "parts": None if _read(folder, "job.json") else parts,
+            "begun": [],
+        }
+        if current["parts"] == parts:
+            current["begun"] = sorted({*current["begun"], part})
+        else:
+            current["parts"] = None
+        turn.renew()
+        write_json(folder / manifest.JOB / "round.json", current)
+        write_json(folder / manifest.JOB / "job.json", claimant.job)
+    for name in filter(has_ended, os.listdir(folder / manifest.JOB)):
+        (folder / manifest.JOB / name).unlink(missing_ok=True)
+    return JobFolder(folder, current["round"])
+
+
+def _is_same_job(folder: Path, claimant: Claimant) -> bool:
+    began = _read(folder, "round.json") or {"code": claimant.code}  # earlier releases wrote none
+    return _read(folder, "job.json") == claimant.job and began["code"] == claimant.code
+
+
+def _clear(folder: Path, turn: Turn) -> None:
+    """The job's name goes first, so that no job can go on from what an interruption leaves."""
+    notes = folder / manifest.JOB
+    ours = [path for path in (*notes.iterdir(), *folder.iterdir()) if _is_ours(path)]
+    for path in [notes / "job.json", folder / manifest.NAME, *ours]:
+        turn.renew()
+        path.unlink(missing_ok=True)
+
+
+def _is_ours(path: Path) -> bool:
+    found = _OURS.fullmatch(path.name)
+    return found is not None and (path.parent.name == manifest.JOB or found[1] in (None, "."))
+
+
+def _turn_in(folder: Path) -> Turn:
+    return Turn(folder / manifest.JOB / "turns")
+
+
+def _read(folder: Path, name: str) -> dict[str, Any] | None:
+    """Only a missing or broken note counts as none. A failed read must not pass for one."""
+    try:
+        return dict(json.loads((folder / manifest.JOB / name).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return None

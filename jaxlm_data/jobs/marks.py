@@ -1,0 +1,98 @@
+"""What tells a user's code from an edited copy, and is the same in every process."""
+
+import argparse
+import enum
+import functools
+import hashlib
+import os
+import re
+import sys
+import types
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxlm_data import cache
+
+_DEEPEST = 16  # levels of objects within objects
+_PLAIN = str | bytes | int | float
+
+
+def outline(fn: object) -> object:
+    """Returns a function's own code and plain arguments, as `job.json` has always known it."""
+    if isinstance(fn, functools.partial):
+        return [outline(part) for part in (fn.func, fn.args, sorted(fn.keywords.items()))]
+    if isinstance(fn, types.FunctionType):
+        return [outline(fn.__code__), outline(fn.__defaults__)]
+    if isinstance(fn, types.CodeType):
+        return [fn.co_code.hex(), fn.co_names, outline(fn.co_consts)]
+    if isinstance(fn, tuple | list):
+        return [outline(item) for item in fn]
+    return repr(fn) if isinstance(fn, _PLAIN) else type(fn).__name__
+
+
+def code_digest(*things: object) -> str:
+    """Hashes functions, classes and objects, with their arguments, methods and attributes.
+
+    Globals and closures are left out, since they often hold counters and open files.
+    """
+    return _mark(things, {}, 0)
+
+
+def _mark(thing: object, seen: dict[int, tuple[object, str]], depth: int) -> str:
+    if thing is None or isinstance(thing, _PLAIN | np.generic | enum.Enum | os.PathLike | range):
+        return repr(thing)
+    if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
+        return f"{thing.shape} {thing.dtype} {hashlib.sha256(thing.tobytes()).hexdigest()}"
+    if id(thing) not in seen:
+        seen[id(thing)] = thing, type(thing).__name__  # for a cycle, and past the deepest level
+        if depth < _DEEPEST:
+            marks = [_mark(part, seen, depth + 1) for part in _parts(thing)]
+            is_unordered = isinstance(thing, set | frozenset | Mapping)
+            seen[id(thing)] = thing, cache.digest(sorted(marks) if is_unordered else marks)
+    return seen[id(thing)][1]
+
+
+def _parts(thing: object) -> list[object]:
+    if isinstance(thing, functools.partial):
+        return [thing.func, thing.args, thing.keywords]
+    if isinstance(thing, types.MethodType):
+        return [thing.__func__, thing.__self__]
+    if isinstance(thing, types.FunctionType):
+        wrapped = getattr(thing, "__wrapped__", None)
+        return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, wrapped]
+    if isinstance(thing, types.CodeType):
+        return [thing.co_code, thing.co_names, thing.co_consts]
+    if isinstance(thing, staticmethod | classmethod):
+        return [thing.__func__]
+    if isinstance(thing, Mapping):
+        return list(thing.items())
+    if isinstance(thing, tuple | list | set | frozenset):
+        return list(thing)
+    if isinstance(thing, re.Pattern):
+        return [thing.pattern, thing.flags]
+    if isinstance(thing, type):
+        return [_members(kind) for kind in thing.__mro__ if _is_users(kind)]
+    if isinstance(thing, types.SimpleNamespace | argparse.Namespace):
+        return [vars(thing)]
+    if not _is_users(type(thing)):
+        return [type(thing).__name__, getattr(thing, "__qualname__", None)]
+    if hasattr(thing, "encode") and hasattr(thing, "decode") and not callable(thing):
+        return [type(thing)]  # a tokenizer, which may fill caches as it is used
+    slots = {name: getattr(thing, name, None) for name in getattr(thing, "__slots__", ())}
+    return [type(thing), getattr(thing, "__dict__", {}) | slots]
+
+
+def _members(kind: type) -> dict[str, object]:
+    """Returns a class's methods and constants, without what Python itself keeps there."""
+    return {
+        name: value
+        for name, value in vars(kind).items()
+        if isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc_"))
+    }
+
+
+def _is_users(kind: type) -> bool:
+    """Whether a class is neither Python's nor ours, whose objects hold locks and caches."""
+    package = kind.__module__.partition(".")[0]
+    return package == "__main__" or package not in (*sys.stdlib_module_names, "jaxlm_data")
