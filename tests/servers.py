@@ -24,11 +24,20 @@ class Handler(http.server.BaseHTTPRequestHandler):
         server, path = self.server, self.server.root / self.path.lstrip("/")
         server.requests.append(self.path)
         fault = server.faults.pop() if server.faults else None
+        fault = server.broken.get(self.path.rstrip("/"), fault)
         time.sleep(server.delay)
+        if fault == "reset":
+            self.close_connection = True
+            return None
+        if fault == "gone":
+            return self.reply(404)
+        if fault == "page":
+            return self.reply(200, b"<html>Please sign in</html>", Content_Type="text/html")
         if fault == "busy" or not path.exists():
             return self.reply(503 if fault else 404)
         if path.is_dir():
-            links = "".join(f'<a href="{file.name}">x</a>' for file in path.iterdir())
+            names = (file.name + server.folder_mark * file.is_dir() for file in path.iterdir())
+            links = "".join(f'<a href="{name}">x</a>' for name in names)
             return self.reply(200, links.encode(), Content_Type="text/html")
         size, version = path.stat().st_size, f'"{path.stat().st_mtime_ns}"'
         if self.command == "HEAD":
@@ -55,6 +64,7 @@ class Server(http.server.ThreadingHTTPServer):
 def serve(root, delay=0.0):
     with Server(("127.0.0.1", 0), Handler) as server:
         server.root, server.delay, server.faults, server.requests = root, delay, [], []
+        server.broken, server.folder_mark = {}, "/"  # the lasting fault of each path
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

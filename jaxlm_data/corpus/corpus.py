@@ -13,6 +13,7 @@ from jaxlm_data import core
 from jaxlm_data.arrays import Array, Int32s, Ints
 from jaxlm_data.checks import as_int32, as_int64, position_in, token_id
 from jaxlm_data.corpus import documents, fingerprint
+from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.column import Stream
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import read
@@ -71,6 +72,7 @@ class Corpus(PicklesWithoutCache):
                 "none. Pass eos_id= or bos_id= to find the others.",
                 stacklevel=2,
             )
+        labelling.check(self.store.shards[0].path, self.store.columns)
 
     def _open(
         self, store: Store | MemoryStore, markers: Markers = NO_MARKERS, array: str | None = None
@@ -115,7 +117,9 @@ class Corpus(PicklesWithoutCache):
             values[name] = np.concatenate([np.empty(0, np.int32), *parts])
         if "loss_mask" in values and (values["loss_mask"] >> 1).any():
             raise ValueError("loss_mask must hold only 0 and 1.")
-        return cls._of(MemoryStore(values, np.cumsum(lengths, dtype=np.int64)))
+        store = MemoryStore(values, np.cumsum(lengths, dtype=np.int64))
+        labelling.check("this corpus", store.columns)
+        return cls._of(store)
 
     def __len__(self) -> int:
         return self._length
@@ -249,6 +253,8 @@ class Corpus(PicklesWithoutCache):
             return None
         ids = [_NO_ID if marker is None else marker for marker in self.markers]
         key = {"kind": kind, "corpus": self.store.identity, "ranges": self.ranges}
+        if kind != "corpus":  # that one names stored jobs, and must outlive a chmod
+            key["content"] = self.store.content
         return key | {"ids": None if self.stores_documents else ids, **settings}
 
     @cached_property

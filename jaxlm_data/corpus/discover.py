@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Sequence
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import manifest
+from jaxlm_data.formats import foreign, manifest, masks
 from jaxlm_data.formats.registry import data_files, formats
-from jaxlm_data.io.files import File, System
+from jaxlm_data.io.files import Entry, File, System, file_at
 from jaxlm_data.io.finding import Finder, Paths, Systems, path_order
 
 
@@ -20,7 +20,11 @@ class CorpusFinder(Finder):
         self.folders: set[str] = set()  # those that were named whole
 
     def files(self, paths: Paths, sort: bool = True) -> list[File]:
+        if isinstance(paths, File):  # found already, so its folder's manifest has been read
+            return [paths]
         files = [file for found in self.find(paths) for file in found]
+        beside = masks.paired(file.path for file in files)  # as when a shell expands the glob
+        files = [file for file in files if file.path not in beside]
         if sort:
             files.sort(key=lambda file: path_order(file.path))
         seen: set[str] = set()
@@ -44,18 +48,33 @@ class CorpusFinder(Finder):
                 manifest.read_whole(system, folder)
         return data_files(pattern, matches) or matches
 
-    def in_folder(self, system: System, folder: str, listing: Sequence[str]) -> list[str]:
+    def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
         self.folders.add(folder)
+        paths = [entry.path for entry in listing if not entry.is_folder]
         read = manifest.read_whole if self.whole else manifest.read
         if listed := read(system, folder):
             self.manifests[folder] = listed
-            return _listed_shards(folder, listed, listing)
-        if chosen := data_files(folder, listing):
+            return _listed_shards(folder, listed, paths)
+        if chosen := data_files(folder, paths):
             return chosen
+        other = self.stands_for(folder, is_file=False)
+        if other and system.stamp(other):  # Megatron names its cache folder as the prefix
+            return [other]
         raise DataError(
             f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds). "
-            "Subfolders are not searched: name them, or use a glob."
+            f"Subfolders are not searched: name them, or use a glob.{_what_else(system, paths)}"
         )
+
+
+def _what_else(system: System, paths: Sequence[str]) -> str:
+    """Names the kind of a folder's last visible file, if it is a known one."""
+    visible = [path for path in paths if not posixpath.basename(path).startswith(".")]
+    try:
+        if visible and (file := file_at(system, max(visible), may_be_folder=True)):
+            foreign.refuse_as_tokens(file)
+    except DataError as error:
+        return f" {error}"
+    return ""
 
 
 def _listed_shards(folder: str, listed: manifest.Manifest, listing: Sequence[str]) -> list[str]:

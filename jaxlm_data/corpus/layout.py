@@ -9,6 +9,7 @@ from jaxlm_data.arrays import Batch, Ints
 from jaxlm_data.checks import as_int64, integer, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
+from jaxlm_data.corpus.labels import unscore_negative
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
@@ -157,6 +158,11 @@ def fill(batch: Batch, rows: Sequence[tuple[Layout, Ints, Spans]]) -> None:
             (layout._for_core, mine, places, spans.counts, spans.start, spans.stop, spans.context)
         )
     gather(list(batch.values()), requests)
+    for layout, places, _ in rows:
+        if layout._has_labels:
+            _, targets, mask, *_ = layout.names
+            if targets in batch and mask in batch:
+                unscore_negative(batch[targets], batch[mask], places)
 
 
 def checked_corpus(name: str, corpus: object) -> Corpus:

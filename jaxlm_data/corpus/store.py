@@ -16,10 +16,10 @@ from jaxlm_data.checks import as_int64
 from jaxlm_data.corpus.column import Column, Part, blocks_of, last_block
 from jaxlm_data.corpus.discover import CorpusFinder
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import manifest
+from jaxlm_data.formats import manifest, masks
 from jaxlm_data.formats.base import Format, OpenOptions, Shard, StoredArray
 from jaxlm_data.formats.registry import format_of, formats, register_format
-from jaxlm_data.io.files import File
+from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, StorageOptions, Systems
 from jaxlm_data.terminal import progress
 
@@ -28,7 +28,8 @@ class Store:
     """Opens files by their metadata. What is slow to learn, or large, is kept in the cache.
 
     Attributes:
-        identity: Tells these files, as they are now, from all others, for the keys of the cache.
+        identity: Tells these files, as they are now, from all others. Stored jobs are named by it.
+        content: Also changes with new content under the same size and time, for the cache's keys.
     """
 
     def __init__(
@@ -42,6 +43,8 @@ class Store:
             "kind": "layout",
             "first": self._given[0].path,
             "files": cache.digest([(file.path, file.size, file.version) for file in self._given]),
+            "changes": cache.digest([file.change_time for file in self._given]),
+            "probes": _probes(self._given),
             "options": [options.key, options.dtype, options.rows, options.datasets],
             "formats": {name: format.version for name, format in self._formats.items()},
         }
@@ -49,10 +52,17 @@ class Store:
             description, self._survey, self.cache, optional=True, current=self._is_current
         )
         layout = json.loads(arrays["layout"].tobytes())
+        # A mask that is absent is left out, so that the identities in stored jobs hold.
+        others = {
+            p: stamp for p, stamp in layout["others"].items() if stamp or not masks.is_mask(p)
+        }
         self.identity: dict[str, Any] | None = {
             "first": description["first"],
-            "files": cache.digest([description["files"], description["options"], layout["others"]]),
+            "files": cache.digest([description["files"], description["options"], others]),
         }
+        self.content = cache.digest(
+            [description["changes"], description["probes"], layout["changes"]]
+        )
         self.files = {file.path: file for file in self._given}
         for path, stamp in layout["others"].items():
             if stamp:
@@ -63,6 +73,10 @@ class Store:
         for folder in {posixpath.dirname(shard.path) for shard in shards if shard.ours}:
             if folder in finder.folders and folder not in self.manifests:
                 raise manifest.unfinished(folder)
+        if options.key is None and not options.datasets:
+            by_path = {shard.path: shard for shard in shards}
+            for folder, listed in self.manifests.items():
+                manifest.check_counts(folder, listed, by_path)
         self.shards = list(filter(_has_content, shards)) or shards[:1]
         self.columns = {
             name: Column([self._part(shard, name) for shard in self.shards], arrays[f"blocks{i}"])
@@ -73,11 +87,13 @@ class Store:
         return Part(shard.arrays[name], self._formats[shard.format], self.files)
 
     def _is_current(self, arrays: cache.Arrays) -> bool:
-        others = json.loads(arrays["layout"].tobytes())["others"]
-        return all(
-            self.systems(path).stamp(path) == (stamp and tuple(stamp))
-            for path, stamp in others.items()
-        )
+        layout = json.loads(arrays["layout"].tobytes())
+        for path, stamp in layout["others"].items():
+            file = file_at(self.systems(path), path)
+            now = file and [file.size, file.version, file.change_time]
+            if now != (stamp and [*stamp, layout["changes"][path]]):
+                return False
+        return True
 
     def _inspected(self, options: OpenOptions) -> Iterator[tuple[File, Shard]]:
         is_local = all(file.system.local for file in self._given)
@@ -108,6 +124,7 @@ class Store:
         layout = {
             "shards": shards,
             "others": {path: file and (file.size, file.version) for path, file in others.items()},
+            "changes": {path: file.change_time for path, file in others.items() if file},
             "samples": {file.path: file.take_sample() for file in local},
         }
         yield "layout", np.frombuffer(json.dumps(layout, default=_as_json).encode(), np.uint8)
@@ -132,6 +149,11 @@ class Store:
 
     def _contents(self) -> str:
         return cache.digest([(file.size, file.sample) for file in self.files.values()])
+
+
+def _probes(files: list[File]) -> list[int]:
+    """Samples a few files at every opening, for the file systems that keep no change time."""
+    return [files[i].take_sample() for i in sorted({0, len(files) // 2, len(files) - 1})]
 
 
 def _reopen(
@@ -226,7 +248,7 @@ def _check_agreement(first: Shard, shard: Shard) -> None:
 class MemoryStore:
     """Columns held in this process. Nothing derived from them is cached."""
 
-    identity, cache, systems = None, None, Systems()
+    identity, content, cache, systems = None, "", None, Systems()
 
     def __init__(self, values: dict[str, Int32s], ends: Ints | None) -> None:
         self._values, self._ends = values, ends

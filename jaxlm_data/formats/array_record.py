@@ -17,7 +17,7 @@ from array_record.python.array_record_module import ArrayRecordReader, ArrayReco
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up
 from jaxlm_data.errors import DataError, NotACorpus
-from jaxlm_data.formats import example, hdf5, hdf5_writer, riegeli
+from jaxlm_data.formats import example, features, foreign, hdf5, hdf5_writer, riegeli
 from jaxlm_data.formats.base import (
     LIBRARY,
     Blocks,
@@ -29,12 +29,13 @@ from jaxlm_data.formats.base import (
     StoredArray,
     WriteOptions,
 )
+from jaxlm_data.formats.features import TokenFeature
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.atomic import abandon, atomic
 from jaxlm_data.io.files import File
 from jaxlm_data.terminal import progress
 
-FEATURE = "text"  # MaxText's default name
+FEATURE = features.USUAL
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 _AT_ONCE = 1024  # records
 
@@ -43,17 +44,22 @@ _AT_ONCE = 1024  # records
 class ArrayRecord(Format):
     name, pattern = "array_record", r".*\.array_?record(-\d+-of-\d+)?"
     magic, suffix, holds_rows = riegeli.MAGIC, ".array_record", True
+    version = 2
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         index = options.beside(file, _index_path(file.path))
-        if index is not None and index.head(4) == b"\x89HDF" and options.key in (None, FEATURE):
+        head = index.head(256) if index else b""
+        foreign.refuse_stand_in(_index_path(file.path), head)
+        if index is not None and head.startswith(b"\x89HDF") and options.key in (None, FEATURE):
             return _inspect_ours(file, index, options)
+        if file.head(len(self.magic)) != self.magic:
+            foreign.refuse_as_tokens(file)
         if options.rows:
             raise DataError(
                 f"{file.path} has no index, but Samples reads only the ArrayRecord rows that "
                 "jaxlm_data wrote. Read other files with Corpus."
             )
-        feature = _choose_feature(file, options.key)
+        feature = _choose_feature(file, options)
         scanned = _scanned(file, feature, options.cache)
         starts, chunks = scanned["starts"], scanned["chunks"]
         tokens = _array(file, feature, (starts[-1],), starts, chunks, options)
@@ -65,9 +71,13 @@ class ArrayRecord(Format):
         return [_record_starts(shard.arrays["tokens"], files)[1:]]
 
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
-        """An encoding here is "feature:" and its name. A block is a chunk of one record."""
-        feature, expected = encoding.removeprefix("feature:"), blocks.counts.cumsum()
-        values, ends = example.decode(*riegeli.records_in(blocks), feature, int(expected[-1]))
+        """An encoding here is "feature:" or "bytes:", and a name. A block is one record's chunk."""
+        kind, _, name = encoding.partition(":")
+        feature, expected = (
+            TokenFeature(name, dtype if kind == "bytes" else ""),
+            blocks.counts.cumsum(),
+        )
+        values, ends = feature.decode(*riegeli.records_in(blocks), int(expected[-1]))
         if not np.array_equal(ends, expected):
             raise ValueError("a record's length is not what its index says")
         return [values]
@@ -78,7 +88,8 @@ class ArrayRecord(Format):
         firsts = starts.searchsorted(lows, "right") - 1
         numbers = np.unique(count_up(firsts, starts.searchsorted(highs) - firsts))
         with opened(array.path, _RANDOM_ACCESS) as reader:
-            values, ends = _values(array.path, numbers, reader.read(numbers.tolist()), array.name)
+            some = reader.read(numbers.tolist())
+        values, ends = _values(array.path, numbers, some, _feature_of(array))
         lengths = starts[numbers + 1] - starts[numbers]
         if not np.array_equal(ends, lengths.cumsum()):
             raise files[array.path].changed((files[array.path].size, None))
@@ -122,16 +133,16 @@ def records(path: str, first: int = 0, stop: int | None = None) -> Iterator[byte
 
 def _array(
     file: File,
-    feature: str,
+    feature: TokenFeature,
     shape: tuple[int, ...],
     starts: Ints,
     chunks: Ints,
     options: OpenOptions,
 ) -> StoredArray:
-    notes = {"cache": options.cache}
-    array = StoredArray(file.path, "<i4", shape, encoding=LIBRARY, name=feature, notes=notes)
+    notes, dtype = {"cache": options.cache, "bytes": feature.dtype}, feature.dtype or "<i4"
+    array = StoredArray(file.path, dtype, shape, encoding=LIBRARY, name=feature.name, notes=notes)
     if len(chunks):
-        array.encoding = f"feature:{feature}"
+        array.encoding = f"{'bytes' if feature.dtype else 'feature'}:{feature.name}"
         array.blocks = np.c_[starts[:-1], chunks[:-1], np.diff(chunks)]
         array.unit = array.size // max(1, len(starts) - 1)
     return array
@@ -155,47 +166,41 @@ def _inspect_ours(file: File, index: File, options: OpenOptions) -> Shard:
         shard = Shard(file.path, {}, notes={"index": index.path}, ours=True)
         if options.rows:
             shape = (len(starts) - 1, sum(math.prod(shape) for shape in mark["rows"].values()))
-            shard.arrays["data"] = _array(file, "", shape, starts, chunks, options)
+            shard.arrays["data"] = _array(file, TokenFeature(""), shape, starts, chunks, options)
             shard.notes["rows"] = mark["rows"]
             return shard
-        shard.arrays["tokens"] = _array(file, FEATURE, (starts[-1],), starts, chunks, options)
+        feature = TokenFeature(FEATURE)
+        shard.arrays["tokens"] = _array(file, feature, (starts[-1],), starts, chunks, options)
         for name in mark["columns"]:
             shard.arrays[name] = hdf5.array_of(index, handle, name, options)
         shard.documents = len(handle[hdf5_writer.ENDS]) if mark["documents"] else None
         return shard
 
 
-def _choose_feature(file: File, key: str | None) -> str:
+def _choose_feature(file: File, options: OpenOptions) -> TokenFeature:
     with opened(file.path, _RANDOM_ACCESS) as reader:
         if not reader.num_records():
-            return key or FEATURE
-        features = example.features(reader.read([0])[0])
-    kinds = {name: feature.kind for name, feature in features.items()}
-    numeric = [name for name, kind in kinds.items() if kind == "int64"]
-    name = key or (numeric[0] if FEATURE not in kinds and len(numeric) == 1 else FEATURE)
-    if name in numeric:
-        return name
-    if kinds.get(name) == "bytes" or not (numeric or "float" in kinds.values()):
-        other = f", or name a feature of ids with key= ({', '.join(numeric)})" if numeric else ""
-        raise DataError(
-            f"{file.path} holds raw text, not token ids. Tokenize it with `jaxlm-data prepare`"
-            f"{other}."
-        )
-    raise DataError(f"{file.path} has no int64 feature {name!r}. Name one of {kinds} with key=.")
+            return TokenFeature(options.key or FEATURE)
+        first = reader.read(list(range(min(4, reader.num_records()))))
+    return features.choose(file.path, first, options)
+
+
+def _feature_of(array: StoredArray) -> TokenFeature:
+    return TokenFeature(array.name, array.notes["bytes"])
 
 
 def _values(
-    path: str, numbers: Sequence[int] | Ints, some: list[bytes], feature: str
-) -> tuple[Int32s, Ints]:
+    path: str, numbers: Sequence[int] | Ints, some: list[bytes], feature: TokenFeature
+) -> tuple[Array, Ints]:
     joined = b"".join(some)
     try:
-        return example.decode(joined, np.cumsum(list(map(len, some))), feature, len(joined))
+        return feature.decode(joined, np.cumsum(list(map(len, some))), len(joined))
     except example.BadExample as error:
         number = numbers[error.number]
         raise DataError(f"{path}: record {number} {error}. Write the file again.") from error
 
 
-def _scanned(file: File, feature: str, folder: cache.Folder) -> cache.Arrays:
+def _scanned(file: File, feature: TokenFeature, folder: cache.Folder) -> cache.Arrays:
     """Returns where each record starts, in tokens and (if the core can read it) in bytes."""
 
     def scan() -> cache.Pieces:
@@ -212,13 +217,13 @@ def _scanned(file: File, feature: str, folder: cache.Folder) -> cache.Arrays:
         yield "starts", starts
         yield "chunks", riegeli.chunk_bounds(file.path, len(numbers))
 
-    stamp = [file.path, file.size, file.version]
+    stamp = [file.path, file.size, file.version, file.change_time, file.take_sample()]
     return cache.cached({"kind": "records", "file": stamp, "feature": feature}, scan, folder)
 
 
 def _record_starts(array: StoredArray, files: Files) -> Ints:
     if "starts" not in array.notes:  # kept for this process, after the layout has been stored
-        scanned = _scanned(files[array.path], array.name, array.notes["cache"])
+        scanned = _scanned(files[array.path], _feature_of(array), array.notes["cache"])
         array.notes["starts"] = scanned["starts"]
     return array.notes["starts"]
 

@@ -1,6 +1,7 @@
 """`tf.train.Example` records, read and written without protobuf. `core/example.c` has the loops."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,11 @@ from jaxlm_data.formats.base import Buffer
 
 _FIRST, _SECOND = 0x0A, 0x12  # the tags of the nested fields with those numbers
 _KINDS = {_FIRST: "bytes", _SECOND: "float"}
+# How an Example begins, or how a feature follows its name. Neither occurs in a record of text.
+_LOOKS_LIKE_ONE = re.compile(
+    rb"\n.{1,5}\n.{1,5}\n.{1,128}\x12|.{1,128}\x12[\x80-\xff]*.[\n\x1a][\x80-\xff]*.\n", re.DOTALL
+)
+_INVALID = "is not a valid tf.train.Example"
 
 
 class BadExample(ValueError):
@@ -31,17 +37,36 @@ class Feature(NamedTuple):
         return [value for _, value in fields or ()]
 
 
-def features(record: bytes) -> dict[str, Feature]:
-    """Returns a record's features by name. What is not an Example has none."""
+def features(record: bytes, number: int = 0) -> dict[str, Feature]:
+    """Returns a record's features by name. Plain text has none, and a malformed Example raises."""
+    try:
+        found = _features(record)
+    except ValueError:
+        found = {}
+    if not found and _LOOKS_LIKE_ONE.match(record):
+        raise BadExample(_INVALID, number)
+    return found
+
+
+def _features(record: bytes) -> dict[str, Feature]:
     found = {}
-    maps = b"".join(value for tag, value in core.wire_fields(record) or () if tag == _FIRST)
-    for tag, entry in core.wire_fields(maps) or ():
-        fields = dict(core.wire_fields(entry) or ())
-        if tag != _FIRST or _FIRST not in fields:
-            return {}
-        kind, values = (core.wire_fields(fields.get(_SECOND, b"")) or [(0, b"")])[-1]
+    maps = b"".join(value for tag, value in _fields(record) if tag == _FIRST)
+    for tag, entry in _fields(maps):
+        fields = dict(_fields(entry))
+        if tag != _FIRST or _FIRST not in fields or not fields.keys() <= {_FIRST, _SECOND}:
+            raise ValueError
+        kind, values = (_fields(fields.get(_SECOND, b"")) or [(0, b"")])[-1]
+        if kind == _FIRST and any(inner != _FIRST for inner, _ in _fields(values)):
+            raise ValueError
         found[fields[_FIRST].decode(errors="replace")] = Feature(_KINDS.get(kind, "int64"), values)
     return found
+
+
+def _fields(message: bytes) -> list[tuple[int, bytes]]:
+    fields = core.wire_fields(message)
+    if fields is None:
+        raise ValueError
+    return fields
 
 
 def decode(records: Buffer, record_ends: Ints, key: str, most: int) -> tuple[Int32s, Ints]:
@@ -56,7 +81,7 @@ def decode(records: Buffer, record_ends: Ints, key: str, most: int) -> tuple[Int
             core.NO_FEATURE: f"has no int64 feature {key!r}",
             core.TOO_WIDE: "holds an id that does not fit int32",
         }
-        raise BadExample(faults.get(status, "is not a valid tf.train.Example"), number)
+        raise BadExample(faults.get(status, _INVALID), number)
     return values[: ends.max(initial=0)], ends
 
 

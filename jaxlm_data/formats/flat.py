@@ -2,12 +2,14 @@
 
 import io
 import struct
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats import foreign, masks
 from jaxlm_data.formats.base import (
     Files,
     Format,
@@ -27,12 +29,20 @@ _LLM_C_EVALUATION = 20240522
 @register_format
 class Flat(Format):
     name, pattern, magic, generic = "flat", r".*\.(bin|npy|ds)", b"\x93NUMPY", True
+    version = 2
 
     def select(self, paths: Sequence[str]) -> set[str]:
         files = super().select(paths)
         if any(path.endswith((".idx", ".ds")) for path in paths):  # then .npy are their caches
             return {path for path in files if not path.endswith(".npy")}
-        return files
+        tokens = {path for path in files if not masks.is_mask(path)}
+        if tokens and (unpaired := files - tokens - masks.paired(files)):
+            warnings.warn(
+                f"{min(unpaired)} is named as a mask, but has no tokens beside it, and is not "
+                "read. A mask has its tokens' name, with label_mask for input_ids or token_ids.",
+                stacklevel=2,
+            )
+        return tokens
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         head = file.head(12)
@@ -49,12 +59,15 @@ class Flat(Format):
         elif file.path.endswith(".ds") and (index := options.beside(file, f"{file.path}.index")):
             shard = _datatrove(file, index, options)
         else:
-            return _headerless(file, options)
+            shard = _headerless(file, options)
         stored = np.dtype(shard.arrays["tokens"].dtype)
         if options.dtype and file.size and np.dtype(options.dtype) != stored:
             raise DataError(
                 f"{file.path} holds {stored}, not {np.dtype(options.dtype)}. Drop dtype."
             )
+        for path in masks.names_for(file.path):
+            if mask := options.beside(file, path):
+                shard.arrays["loss_mask"] = _mask(mask, shard.arrays["tokens"])
         return shard
 
     def document_ends(self, shard: Shard, files: Files) -> Iterator[Ints]:
@@ -73,6 +86,7 @@ def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
 
 
 def _headerless(file: File, options: OpenOptions) -> Shard:
+    foreign.refuse_as_tokens(file, np.dtype(options.dtype or "u2").itemsize == 1)
     if options.dtype is None:
         index = " If it is Megatron's, its .idx is missing." if file.path.endswith(".bin") else ""
         raise DataError(
@@ -88,7 +102,21 @@ def _headerless(file: File, options: OpenOptions) -> Shard:
     return _shard(file, "raw", options.dtype, 0, file.size // dtype.itemsize)
 
 
-def _npy(file: File) -> Shard:
+def _mask(file: File, tokens: StoredArray) -> StoredArray:
+    foreign.refuse_stand_in(file.path, head := file.head(256))
+    if head.startswith(Flat.magic):
+        mask = _npy(file, is_mask=True).arrays["tokens"]
+    else:
+        mask = StoredArray(file.path, "|u1", (file.size,))
+    if mask.size != tokens.size:
+        raise DataError(
+            f"{file.path} masks {mask.size} tokens, but {tokens.path} has {tokens.size} of type "
+            f"{np.dtype(tokens.dtype)}. Check dtype; if it is right, copy both again."
+        )
+    return mask
+
+
+def _npy(file: File, is_mask: bool = False) -> Shard:
     head = io.BytesIO(file.head(1 << 14))
     try:
         if np.lib.format.read_magic(head) == (1, 0):
@@ -101,10 +129,13 @@ def _npy(file: File) -> Shard:
         raise DataError(
             f"{file.path}: a corpus must have rank 1, but its shape is {shape}. Save it flattened."
         )
+    if is_mask and dtype.kind == "b":
+        dtype = np.dtype("u1")
     return _shard(file, "npy", integer_dtype(file.path, dtype), head.tell(), shape[0])
 
 
 def _datatrove(file: File, index: File, options: OpenOptions) -> Shard:
+    foreign.refuse_stand_in(index.path, index.head(256))
     count = int.from_bytes(index.read(index.size - 8, 8), "little") if index.size >= 8 else 0
     widths = [2, 4]
     if notes := options.beside(file, f"{file.path}.metadata"):
@@ -119,5 +150,5 @@ def _datatrove(file: File, index: File, options: OpenOptions) -> Shard:
     shard = _shard(file, "datatrove", f"<u{width}", 0, count)
     shard.documents, shard.notes["index"] = index.size // 8, index.path
     if (loss := options.beside(file, f"{file.path}.loss")) and loss.size:
-        shard.arrays["loss_mask"] = _shard(loss, "", "|u1", 0, count).arrays["tokens"]
+        shard.arrays["loss_mask"] = _mask(loss, shard.arrays["tokens"])
     return shard

@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError, NotACorpus, install_hint
-from jaxlm_data.formats import hdf5_virtual
+from jaxlm_data.formats import foreign, hdf5_virtual
 from jaxlm_data.formats.base import (
     LIBRARY,
     PLAIN,
@@ -43,6 +43,7 @@ _DECODED = {(1,): "gzip", (2, 1): "shuffled gzip"}  # by HDF5's numbers for the 
 @register_format
 class Hdf5(Format):
     name, pattern, suffix, holds_rows = "hdf5", r"(?i).*\.(h5|hdf5)", ".h5", True
+    version = 2
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         with opened(file) as handle:
@@ -96,6 +97,8 @@ def opened(file: File) -> Iterator[h5py.File]:
         if file.system.local:
             try:
                 handle = h5py.File(file.path, "r")
+            except BlockingIOError:
+                raise
             except OSError:  # some network file systems have no locks
                 handle = h5py.File(file.path, "r", locking=False)
         else:
@@ -109,9 +112,17 @@ def opened(file: File) -> Iterator[h5py.File]:
     except (OSError, KeyError, RuntimeError) as error:
         if "truncated file" in str(error):
             raise truncated(file.path) from error
-        if "signature not found" in str(error):
+        if isinstance(error, BlockingIOError) or "already open for write" in str(error):
             raise DataError(
-                f"{file.path} is not an HDF5 file. Restore it; or, for bare tokens, give dtype."
+                f"{file.path} is open for writing in another process. Wait until that closes it. "
+                "If the writer died, write the file again."
+            ) from error
+        if "signature not found" in str(error):
+            foreign.refuse_as_tokens(file)
+            bare = "rename it to end in .bin and " if Hdf5().matches(file.path) else ""
+            raise DataError(
+                f"{file.path} is not an HDF5 file. Restore it; or, for bare tokens, {bare}"
+                "give dtype."
             ) from error
         raise DataError(
             f"{file.path} is damaged or cannot be read ({error}). Restore the file."
@@ -170,6 +181,14 @@ def _dataset(file: File, handle: h5py.File, name: str | None) -> tuple[str, h5py
     found = handle.get(name or "data")
     if isinstance(found, h5py.Dataset):
         return name or "data", found
+    if found is None and (link := handle.get(name or "data", getlink=True)) is not None:
+        target = ":".join(
+            getattr(link, part) for part in ("filename", "path") if hasattr(link, part)
+        )
+        raise DataError(
+            f"{file.path}: {name or 'data'!r} is a link to {target}, which is missing or cannot be "
+            "opened. Restore that."
+        )
     names: list[str] = []
     handle.visititems(lambda n, item: names.append(n) if isinstance(item, h5py.Dataset) else None)
     if name is None and len(names) == 1:

@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats.base import check_version
+from jaxlm_data.formats import foreign
+from jaxlm_data.formats.base import Shard, check_version
 from jaxlm_data.io.files import System, existing, file_at
 
 NAME, MARK, VERSION = "manifest.json", "jaxlm_data.manifest", 1
 JOB = ".job"  # a hidden folder with the job's description, and a receipt for each finished shard
 _LARGEST = 1 << 28
+_COUNTS = ("tokens", "documents", "rows", "skipped_bad", "skipped_empty")
 
 Manifest = dict[str, Any]
 
@@ -24,18 +28,74 @@ def read(system: System, folder: str) -> Manifest | None:
         return None
     data = file.head(file.size)
     if MARK.encode() not in data:
+        foreign.refuse_stand_in(path, data)
         return None
     try:
         manifest = json.loads(data)
-        check_version(path, manifest["version"], VERSION)
-        files(manifest, assets=True)
+        check_version(path, _field(manifest, "version", int), VERSION)
+        _check(manifest)
     except DataError:
         raise
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise DataError(
-            f"{path} is damaged ({error}). Delete it, and run the command that wrote it again."
-        ) from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, str(error)) from error
     return manifest
+
+
+def damaged(folder: str, fault: str) -> DataError:
+    return DataError(
+        f"{folder}/{NAME} is damaged ({fault}). Restore it; or delete it and run the command that "
+        f"wrote it again, with --overwrite if {JOB} has gone."
+    )
+
+
+def _field(record: object, key: str, *kinds: type) -> Any:
+    value = record.get(key) if isinstance(record, dict) else None
+    if type(value) not in kinds or (type(value) is int and value < 0):
+        raise ValueError(f"{key!r} is missing" if value is None else f"{key!r} is {value!r:.40}")
+    return value
+
+
+def _check(manifest: Manifest) -> None:
+    """Raises `ValueError` unless all that we take from a manifest is there, and adds up."""
+    _field(manifest, "files", str)
+    shards, listed = _field(manifest, "shards", list), list(_field(manifest, "assets", list))
+    if not shards or not all(_field(shard, "files", list) for shard in shards):
+        raise ValueError("it has no shards, or a shard without files")
+    listed += [file for shard in shards for file in shard["files"]]
+    names = set()
+    for file in listed:
+        name = _field(file, "name", str)
+        if name in names or not re.fullmatch(r"[^/\0]*[^/\0.]", name):
+            raise ValueError(f"{name!r} is listed twice, or is not a file in the folder")
+        names.add(name)
+        _field(file, "bytes", int)
+        _field(file, "sha256", str)
+    _field(manifest, "rows" if "rows" in shards[0] else "tokens", int)
+    for key in _COUNTS:
+        if key in manifest or key in shards[0]:
+            total = sum(_field(shard, key, int) for shard in shards)
+            if total != _field(manifest, key, int):
+                raise ValueError(f"it has {manifest[key]} {key}, but its shards have {total}")
+    if "tokenizer" in manifest:
+        tokenizer = _field(manifest, "tokenizer", dict)
+        _field(tokenizer, "kind", str)
+        _field(tokenizer, "vocab_size", int, type(None))
+        _field(tokenizer, "eos_id", int, type(None))
+        if not all(isinstance(name, str) for name in _field(tokenizer, "files", list)):
+            raise ValueError("the tokenizer's files are not names")
+
+
+def check_counts(folder: str, manifest: Manifest, shards: Mapping[str, Shard]) -> None:
+    """Raises unless the folder's shards, which are among `shards`, hold what it says."""
+    unit = "rows" if "rows" in manifest else "tokens"
+    for listed in manifest["shards"]:
+        name = listed["files"][0]["name"]
+        if shard := shards.get(f"{folder}/{name}"):
+            count = next(iter(shard.arrays.values())).shape[0]
+            if count != listed[unit]:
+                raise damaged(
+                    folder, f"it gives {name} {listed[unit]} {unit}, but that has {count}"
+                )
 
 
 def read_whole(system: System, folder: str) -> Manifest | None:

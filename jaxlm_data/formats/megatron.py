@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats import foreign
 from jaxlm_data.formats.base import Files, Format, OpenOptions, Shard, StoredArray, numbers_in
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, truncated
@@ -18,6 +19,7 @@ _TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 
 @register_format
 class Megatron(Format):
     name, pattern, generic = "megatron", r".*\.bin", True
+    version = 2
 
     def claims(self, file: File, options: OpenOptions) -> bool:
         return self.matches(file.path) and _index_of(file, options) is not None
@@ -37,14 +39,19 @@ class Megatron(Format):
         width = np.dtype(dtype).itemsize
         described = _bytes_described(index, start, sequences, width)
         if described != file.size:
+            foreign.refuse_stand_in(file.path, file.head(256))
             raise DataError(
                 f"{file.path} has {file.size} bytes, but {index.path} describes {described}. "
                 "One is truncated, or they are not a pair. Copy both again."
             )
         table = start + 12 * sequences
+        if bounds == 1 and sequences and index.read(table, 8) == bytes(8):
+            bounds = 0  # NeoX and NeMo merge files so, and each sequence is then a document
         edges = (index.read(table + 8 * i, 8) for i in (0, bounds - 1))
         if bounds and [int.from_bytes(edge, "little") for edge in edges] != [0, sequences]:
-            raise DataError(f"{index.path} is damaged: its documents must cover its sequences.")
+            raise DataError(
+                f"{index.path} is damaged: its documents must cover its sequences. Restore it."
+            )
         tokens = StoredArray(file.path, dtype, (file.size // width,))
         notes = {"index": index.path, "table": [start, sequences, bounds]}
         return Shard(file.path, {"tokens": tokens}, bounds - 1 if bounds else sequences, notes)
@@ -59,7 +66,9 @@ class Megatron(Format):
             yield ends[1:]
         for numbers in numbers_in(index, start + 12 * sequences + 8, bounds - 1, "<i8"):
             if numbers.min() < 0 or numbers.max() > sequences:
-                raise DataError(f"{index.path} is damaged: a document lies outside its sequences.")
+                raise DataError(
+                    f"{index.path} is damaged: a document lies outside its sequences. Restore it."
+                )
             yield ends[numbers]
 
 
@@ -76,6 +85,7 @@ def _header(index: File) -> tuple[str, int, int, int]:
             "which is not read. Preprocess it again with --dataset-impl mmap."
         )
     if head[:9] != _MAGIC[: len(head)]:
+        foreign.refuse_stand_in(index.path, index.head(256))
         raise DataError(f"{index.path} is not a Megatron index. Restore or remove it.")
     version, code, sequences = struct.unpack("<QBQ", index.read(9, 17))
     if version != 1 or code not in _TYPES:

@@ -61,12 +61,12 @@ def format_of(file: File, options: OpenOptions) -> Format:
     for format in known.values():
         if format.claims(file, options):
             return format
-    if options.dtype:
-        return known["flat"]
     head = file.head(max(len(format.magic) for format in known.values()))
     for format in known.values():
         if format.magic and head.startswith(format.magic):
             return format
+    if options.dtype and not head.startswith(b"\x89HDF\r\n\x1a\n"):
+        return known["flat"]
     return known["hdf5"]  # its signature need not come first
 
 

@@ -15,7 +15,7 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.discover import CorpusFinder
 from jaxlm_data.errors import DataError, NotACorpus
 from jaxlm_data.formats import manifest
-from jaxlm_data.io.files import file_at
+from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, Systems
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.terminal import progress
@@ -76,7 +76,7 @@ def verify(paths: Paths, *, vocab_size: int | None = None, **options: Any) -> li
         for file in files:
             try:
                 if file.path not in problems:
-                    _read_all(file.path, limit, options)
+                    _read_all(file, limit, options)
             except DataError as error:
                 problems[file.path] = str(error)
             bar.update()
@@ -90,12 +90,13 @@ def verify(paths: Paths, *, vocab_size: int | None = None, **options: Any) -> li
 
 
 def _checksum_fault(systems: Systems, path: str, size: int, checksum: str) -> str | None:
-    file, total = file_at(systems(path), path), hashlib.sha256()
-    if file is None:
-        return "is missing"
-    if file.size != size:
-        return f"has {file.size} bytes, not the manifest's {size}"
+    total = hashlib.sha256()
     try:
+        file = file_at(systems(path), path)
+        if file is None:
+            return "is missing"
+        if file.size != size:
+            return f"has {file.size} bytes, not the manifest's {size}"
         for start in range(0, size, _STRETCH):
             total.update(file.read(start, min(_STRETCH, size - start)))
     except DataError:
@@ -103,13 +104,33 @@ def _checksum_fault(systems: Systems, path: str, size: int, checksum: str) -> st
     return None if total.hexdigest() == checksum else "does not match the manifest's checksum"
 
 
-def _read_all(path: str, limit: int, options: Mapping[str, Any]) -> None:
-    for ids in _ids(open_any(path, **options)):
+def _read_all(file: File, limit: int, options: Mapping[str, Any]) -> None:
+    with warnings.catch_warnings(action="ignore"):
+        opened = open_any(file, **options)  # as a `File`, so that no manifest is read again
+    if isinstance(opened, Corpus) and opened.store.shards[0].notes.get("kind") == "raw":
+        _check_width(opened)
+    for ids in _ids(opened):
         if ids.size and not 0 <= ids.min() <= ids.max() < limit:
             worst = ids.min() if ids.min() < 0 else ids.max()
             raise DataError(
-                f"{path} holds id {worst}, outside 0 to {limit - 1}. Check the tokenizer and dtype."
+                f"{file.path} holds id {worst}, outside 0 to {limit - 1}. Check the tokenizer and "
+                "dtype."
             )
+
+
+def _check_width(corpus: Corpus) -> None:
+    """Ids that are read at half their width alternate with their high halves, which are tiny."""
+    tokens = corpus.store.shards[0].arrays["tokens"]
+    bits = 8 * np.dtype(tokens.dtype).itemsize
+    if bits == 64 or len(corpus) < 32 or len(corpus) % 2:
+        return
+    ids = np.abs(corpus[:_STRETCH].astype(np.int64))
+    high, low = sorted((int(ids[::2].max()), int(ids[1::2].max())))
+    if high < (16 if bits == 16 else 1) and low > 16 * high:
+        raise DataError(
+            f"{tokens.path} seems to hold {2 * bits}-bit ids: read as {bits}-bit, every other one "
+            f"is at most {high}. Give dtype='uint{2 * bits}'."
+        )
 
 
 def _ids(opened: Corpus | Samples) -> Iterator[Array]:

@@ -1,17 +1,17 @@
 """File systems, and files as they were when opened."""
 
 import contextlib
-import glob
+import itertools
 import os
 import resource
 import stat
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from jaxlm_data import core
 from jaxlm_data.errors import DataError
+from jaxlm_data.io import sampling
 from jaxlm_data.lazy import cached_property
 
 _MOST_HELD = 4096  # descriptors, and a quarter of `ulimit -n`. Cached files can do without one.
@@ -19,18 +19,24 @@ _MOST_HELD = 4096  # descriptors, and a quarter of `ulimit -n`. Cached files can
 Stamp = tuple[int, int | str | None]  # size; and modification time or ETag
 
 
+class Entry(NamedTuple):
+    """A line of a folder's listing."""
+
+    path: str
+    is_folder: bool
+    is_link: bool = False
+
+
 class System(Protocol):
     """Where files live: `Local`, or `remote.Remote`."""
 
     local: bool
 
-    def stamp(self, path: str) -> Stamp | None:
-        """Returns None if `path` is not a file."""
+    def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
+        """Returns None if `path` is not a file. Unless it may be a folder, a web page raises."""
 
-    def list(self, folder: str) -> Sequence[str] | None:
-        """Returns the files in a folder, or None if it is not a folder."""
-
-    def glob(self, pattern: str) -> Sequence[str]: ...
+    def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
+        """Returns all that is in each folder, or None for what is not a folder."""
 
     def read_many(self, requests: Sequence[tuple["File", int, int]]) -> Sequence[bytes]:
         """Returns the bytes of each (file, offset, size), in full."""
@@ -39,30 +45,43 @@ class System(Protocol):
 class Local:
     local = True
 
-    def stamp(self, path: str) -> Stamp | None:
-        with readable(path):
-            try:
-                facts = os.stat(path)
-            except (FileNotFoundError, NotADirectoryError):
-                return None
+    def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
+        try:
+            facts = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            if os.path.islink(path):
+                raise DataError(
+                    f"{path} is a link to {os.readlink(path)}, which is missing. Restore that, or "
+                    "remove the link."
+                ) from None
+            return None
+        except OSError as error:
+            raise _unreadable(path, error) from error
         return (facts.st_size, facts.st_mtime_ns) if stat.S_ISREG(facts.st_mode) else None
 
-    def list(self, folder: str) -> Sequence[str] | None:
-        if not os.path.isdir(folder):
-            return None
-        with readable(folder), os.scandir(folder) as entries:
-            return [entry.path for entry in entries if not entry.is_dir()]
+    def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
+        return [self._list(folder) for folder in folders]
 
-    def glob(self, pattern: str) -> Sequence[str]:
-        return glob.glob(pattern, recursive=True)
+    def _list(self, folder: str) -> Sequence[Entry] | None:
+        try:
+            with os.scandir(folder) as entries:
+                return [Entry(e.path, e.is_dir(), e.is_symlink()) for e in entries]
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise DataError(
+                f"{folder} could not be listed: {error}. Check its permissions and its disk, or "
+                "give paths that avoid it."
+            ) from error
 
     def read_many(self, requests: Sequence[tuple["File", int, int]]) -> Sequence[bytes]:
         results = []
-        for file, offset, size in requests:
+        for file, run in itertools.groupby(requests, lambda request: request[0]):
             with readable(file.path), open(file.path, "rb", buffering=0) as handle:
-                results.append(os.pread(handle.fileno(), size, offset))
-            if len(results[-1]) != size:
-                raise truncated(file.path)
+                for _, offset, size in run:
+                    results.append(os.pread(handle.fileno(), size, offset))
+                    if len(results[-1]) != size:
+                        raise truncated(file.path)
         return results
 
 
@@ -74,8 +93,12 @@ def readable(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = error.strerror or error
-        raise DataError(f"{path} could not be read: {reason}. Check the file and retry.") from error
+        raise _unreadable(path, error) from error
+
+
+def _unreadable(path: str, error: OSError) -> DataError:
+    reason = error.strerror or error
+    return DataError(f"{path} could not be read: {reason}. Check the file and retry.")
 
 
 def truncated(path: str) -> DataError:
@@ -90,6 +113,22 @@ class File:
         self.sample: int | None = None  # `take_sample` as it was; the store sets it
         self.size, self.version = stamp
 
+    def __fspath__(self) -> str:
+        return self.path
+
+    @cached_property
+    def status(self) -> os.stat_result | None:
+        """What the kernel knows of a local file."""
+        try:
+            return os.stat(self.path) if self.system.local else None
+        except OSError as error:
+            raise _unreadable(self.path, error) from error
+
+    @property
+    def change_time(self) -> int | None:
+        """Moves with every write, and cannot be set back as the modification time can."""
+        return self.status.st_ctime_ns if self.status else None
+
     def read(self, offset: int, size: int) -> bytes:
         if offset + size > self.size:
             raise truncated(self.path)
@@ -100,8 +139,9 @@ class File:
 
     def take_sample(self) -> int:
         """Checksums a few bytes, to tell later whether a file was only touched or rewritten."""
-        spots = [(self, self.size * i // 3, min(256, self.size // 3)) for i in range(3)]
-        return zlib.crc32(b"".join(self.system.read_many(spots)))
+        return sampling.checksum(
+            self.size, lambda spots: self.system.read_many([(self, *spot) for spot in spots])
+        )
 
     def changed(self, now: Stamp | None) -> DataError:
         what = "was replaced"
@@ -138,8 +178,8 @@ class File:
         return core.open_file(os.fsencode(self.path), self.size, int(self.version or 0), most_held)
 
 
-def file_at(system: System, path: str) -> File | None:
-    stamp = system.stamp(path)
+def file_at(system: System, path: str, may_be_folder: bool = False) -> File | None:
+    stamp = system.stamp(path, may_be_folder)
     return None if stamp is None else File(system, path, stamp)
 
 

@@ -2,18 +2,23 @@
 
 import itertools
 import os
+import posixpath
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.files import LOCAL, File, System, existing, file_at
+from jaxlm_data.io import globbing
+from jaxlm_data.io.files import LOCAL, Entry, File, System, existing, file_at
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 StorageOptions = Mapping[str, Any] | None
 
 _OF_N = re.compile(r"(.*\D)(\d+)-of-(\d+)(\D*|\.h(?:df)?5)")
+_TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?(?![a-z])")
+_HELD_OUT = re.compile(r"(?i)(?<![a-z])(val|valid|validation|test)(?![a-z])")
 
 
 class Systems:
@@ -50,7 +55,7 @@ class Finder:
         self.systems = systems
         self.whole = whole  # False finds what there is of an incomplete set
 
-    def in_folder(self, system: System, folder: str, listing: Sequence[str]) -> list[str]:
+    def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
         raise NotImplementedError
 
     def among(self, system: System, pattern: str, matches: list[str]) -> list[str]:
@@ -68,14 +73,15 @@ class Finder:
         return [self._files_of(self.systems(name), name) for name in names]
 
     def _files_of(self, system: System, name: str) -> list[File]:
-        if file := file_at(system, name):
+        if file := file_at(system, name, may_be_folder=True):
             other = self.stands_for(name, is_file=True)
             return [existing(system, other, f"{name} needs it.") if other else file]
-        if (listing := system.list(name)) is not None:
+        (listing,) = system.list_many([name])
+        if listing is not None:
             paths = self.in_folder(system, name, listing)
         elif (other := self.stands_for(name, is_file=False)) and (file := file_at(system, other)):
             return [file]
-        elif re.search(r"[*?[]", name):
+        elif globbing.WILDCARD.search(name):
             paths = self._matches(system, name)
         elif system.local and os.path.exists(name):
             raise DataError(f"{name} is not a regular file. Save its content to one first.")
@@ -84,19 +90,61 @@ class Finder:
         if not paths:
             raise DataError(f"No files match {name}. Check the path.")
         if not self.whole:
-            return [file for path in paths if (file := file_at(system, path))]
+            return _once_each([file for path in paths if (file := file_at(system, path))])
         _check_sets(paths, name)
-        return [existing(system, path, "Restore it.") for path in paths]
+        _warn_of_splits(paths, name)
+        return _once_each([existing(system, path, "Restore it.") for path in paths])
 
     def _matches(self, system: System, pattern: str) -> list[str]:
-        in_folders, loose = [], []
-        for match in sorted(system.glob(pattern), key=path_order):
-            listing = system.list(match)
+        matches = sorted(globbing.matches(system, pattern), key=lambda e: path_order(e.path))
+        loose = [match.path for match in matches if not match.is_folder]
+        folders = [match.path for match in matches if match.is_folder]
+        if "**" in pattern:  # which matches the folders' files itself
+            folders = []
+        elif "://" in pattern:  # an index page need not mark its folders
+            bare = [path for path in loose if "." not in posixpath.basename(path)]
+            folders += [path for path in bare if not system.stamp(path, may_be_folder=True)]
+            loose = sorted(set(loose) - set(folders), key=path_order)
+        in_folders = []
+        for folder, listing in zip(folders, system.list_many(folders), strict=True):
             if listing is None:
-                loose.append(match)
-            elif "**" not in pattern:  # which matches the folder's files itself
-                in_folders += self.in_folder(system, match, listing)
-        return in_folders + self.among(system, pattern, loose)
+                raise globbing.unlisted(folder)
+            in_folders += self.in_folder(system, folder, listing)
+        return list(dict.fromkeys(in_folders + self.among(system, pattern, loose)))
+
+
+def _once_each(files: list[File]) -> list[File]:
+    """Keeps one name of a file that links give several: its own, beside which side files lie."""
+    alike: dict[object, list[File]] = {}
+    for file in files:
+        if status := file.status:
+            alike.setdefault((status.st_dev, status.st_ino, file.size), []).append(file)
+    repeats: set[File] = set()
+    for twins in (twins for twins in alike.values() if len(twins) > 1):
+        real = {file: os.path.realpath(file.path) for file in twins}
+        numbers: dict[str, set[str | None]] = {}
+        for file in sorted(twins, key=lambda f: (real[f] != f.path, path_order(f.path))):
+            # Some mounts give every file one inode. And equal shards of a set may share storage.
+            is_hard_link = file.status is not None and file.status.st_nlink > 1
+            seen = numbers.setdefault("" if is_hard_link else real[file], set())
+            number = parts[2] if (parts := _OF_N.fullmatch(file.path)) else None
+            if seen and (number is None or number in seen or None in seen):
+                repeats.add(file)
+            seen.add(number)
+    return [file for file in files if file not in repeats]
+
+
+def _warn_of_splits(paths: Sequence[str], where: str) -> None:
+    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071  (URLs too)
+    training = {path for path in paths if _TRAINING.search(path, shared)}
+    held_out = {path for path in paths if _HELD_OUT.search(path, shared)} if training else set()
+    if training - held_out and held_out - training:
+        warnings.warn(
+            f"{where} holds both training files and held-out files, such as "
+            f"{min(training - held_out)} and {min(held_out - training)}, and all are read as one. "
+            "Choose with a glob, or list the files.",
+            stacklevel=2,
+        )
 
 
 def _check_sets(paths: Sequence[str], pattern: str) -> None:

@@ -4,17 +4,23 @@ import asyncio
 import functools
 import io
 import os
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from jaxlm_data import cache
 from jaxlm_data.errors import DataError, install_hint, optional
-from jaxlm_data.io.files import File, Stamp
+from jaxlm_data.io.files import Entry, File, Stamp
 
 _CONCURRENCY = 64  # requests in flight for each store
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # seconds before each retry
 _PATIENCE = 60  # seconds for one request
 _VERSIONS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "mtime", "created")
+_EMPTY_INDEX = re.compile(rb"(?i)index of|directory listing|href=.\.\./|\A(\s|<[^>]*>)*\Z")
+
+
+class _WebPage(OSError):
+    """A server sent a page: a folder's index, or an error with the status of a success."""
 
 
 class Remote:
@@ -85,45 +91,62 @@ class Remote:
                     ) from error
                 await asyncio.sleep(pause)
 
-    def stamp(self, path: str) -> Stamp | None:
+    def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
         if path in self._stamps or path.rpartition("/")[0] in self._listed:
             return self._stamps.get(path)
-        return self._run(functools.partial(self._stamp, path))
+        return self._run(functools.partial(self._stamp, path, may_be_folder))
 
-    async def _stamp(self, path: str) -> Stamp | None:
+    async def _stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
         async def attempt() -> Stamp | None:
-            if self.web:
+            if not self.web:
+                facts = await self._call("info", path)
+                return _stamp_of(facts) if facts["type"] == "file" else None
+            try:
                 return None if "*" in path else (await self._get(path, 0, 1))[0]
-            facts = await self._call("info", path)
-            return _stamp_of(facts) if facts["type"] == "file" else None
+            except _WebPage:
+                if may_be_folder:
+                    return None
+                raise
 
         return await self._retried(path, attempt)
 
-    def list(self, folder: str) -> Sequence[str] | None:
+    def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
+        async def list_all() -> Sequence[Sequence[Entry] | None]:
+            return await _all(self._retried(f, functools.partial(self._list, f)) for f in folders)
+
+        return self._run(list_all)
+
+    async def _list(self, folder: str) -> Sequence[Entry] | None:
         if "*" in folder or folder in self._stamps:
             return None
-        entries = self._ask(folder, "ls", folder + "/" * self.web) or ()
-        files = self._note(entries)
-        if not entries or folder in files:
-            return None
-        if not self.web:
+        listing = await self._call("ls", folder + "/" * self.web, detail=True)
+        entries: dict[str, Entry] = {}
+        for facts in listing:
+            path, is_file = self._url(facts["name"]), facts["type"] == "file"
+            if path == folder and is_file and not self.web:
+                return None
+            if path.rstrip("/") == folder or path.rstrip("/").endswith(("/.", "/..")):
+                continue
+            if is_file and not self.web:  # an index page gives only names
+                self._stamps[path] = _stamp_of(facts)
+            entries[path] = Entry(path.rstrip("/"), not is_file or path.endswith("/"))
+        if self.web:
+            if not entries:
+                await self._check_is_index(folder)
+        elif listing:
             self._listed.add(folder)
-        return files
+        else:
+            return None
+        return list(entries.values())
 
-    def glob(self, pattern: str) -> Sequence[str]:
-        matches = self._ask(pattern, "glob", pattern) or {}
-        self._note(matches.values())
-        return [self._url(name) for name in matches]
-
-    def _ask(self, url: str, method: str, argument: str) -> Any:
-        call = functools.partial(self._call, method, argument, detail=True)
-        return self._run(functools.partial(self._retried, url, call))
-
-    def _note(self, entries: Any) -> Sequence[str]:
-        files = {self._url(e["name"]): _stamp_of(e) for e in entries if e["type"] == "file"}
-        if not self.web:  # an index page gives only names
-            self._stamps |= files
-        return [*files]
+    async def _check_is_index(self, folder: str) -> None:
+        """A page without links is an empty folder only if it looks like an index."""
+        system = self._client[0]
+        session = await system.set_session()
+        async with session.get(system.encode_url(f"{folder}/"), **system.kwargs) as response:
+            response.raise_for_status()
+            if not _EMPTY_INDEX.search(await response.content.read(1 << 16)):
+                raise _WebPage("the server sent a page that is no listing")
 
     def _url(self, name: str) -> str:
         return name if "://" in name else f"{self.protocol}://{name.lstrip('/')}"
@@ -182,11 +205,12 @@ class Remote:
         async with session.get(system.encode_url(url), **options) as response:
             if response.status in (401, 403):
                 raise PermissionError(f"HTTP {response.status}")
-            is_index = response.ok and (
-                response.content_type == "text/html" or response.url.path.endswith("/")
-            )
-            if response.status in (404, 410) or is_index:
+            if response.status in (404, 410):
                 return None, b""
+            if response.ok and (
+                response.content_type == "text/html" or response.url.path.endswith("/")
+            ):
+                raise _WebPage("the server sent a web page, where it must send the file or 404")
             version = response.headers.get("ETag") or response.headers.get("Last-Modified")
             given, _, total = response.headers.get("Content-Range", "").partition("/")
             if response.status == 416 or (response.ok and response.content_length == 0):

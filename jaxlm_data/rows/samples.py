@@ -5,7 +5,8 @@ import hashlib
 import numpy as np
 
 from jaxlm_data import cache as caching
-from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data.arrays import Batch, Int32s, Ints
+from jaxlm_data.corpus import labels
 from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus, corpus_of_array
 from jaxlm_data.corpus.fingerprint import sample_starts
@@ -68,6 +69,16 @@ class Samples(SpanRows):
         self._inverted = stored.is_mask_inverted() if inverted_mask is None else bool(inverted_mask)
         if inverted_mask is None and self._inverted and stored.lacks_segment_ids:
             self._check_inverted_once()
+        if len(self) and self._are_alike("tokens", "targets"):
+            labels.warn_if_repeated(first, self._first_row("tokens"), self._first_row("targets"))
+
+    def _are_alike(self, *names: str) -> bool:
+        fields = self._fields
+        return fields.keys() >= set(names) and len({fields[name].shape for name in names}) == 1
+
+    def _first_row(self, name: str) -> Int32s:
+        field = self._fields[name]
+        return self._arrays[field.array][field.offset : field.offset + field.size]
 
     def _check_inverted_once(self) -> None:
         mask = self._fields["mask"]
@@ -113,6 +124,8 @@ class Samples(SpanRows):
         if self._stored.lacks_segment_ids:
             given = (batch[name][places] for name in ("attention_span", "positions", "mask"))
             batch["segment_ids"][places] = cerebras.segment_ids(*given)
+        if self._are_alike("targets", "mask"):
+            labels.unscore_negative(batch["targets"], batch["mask"], places)
 
     def places(self, index: int, epoch: int, slots: range) -> list[Place]:
         return self.row_places(index, index + 1)

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, TYPE_CHECKING
 
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats import foreign
 from jaxlm_data.io.files import readable
 
 if sys.version_info >= (3, 14):
@@ -98,6 +99,7 @@ def grouped(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
 
 def _encoding_of(path: str, head: bytes, encoding: str) -> str:
     """A byte-order mark settles the encoding."""
+    foreign.refuse_as_text(path, head)
     name = next((name for mark, name in _BOMS.items() if head.startswith(mark)), None)
     name = name or codecs.lookup(encoding).name.removesuffix("-sig")
     if name in _WIDE and not head.startswith(tuple(_BOMS)) and head:
@@ -105,6 +107,12 @@ def _encoding_of(path: str, head: bytes, encoding: str) -> str:
     if not name.startswith(_WIDE) and head.count(0) > max(1, len(head) // 8):
         raise DataError(
             f"{path} is full of NUL bytes: it is binary, or needs --encoding utf-16-le."
+        )
+    controls = len(foreign.CONTROLS.findall(head))
+    if name == "utf-8" and controls > max(8, len(head) // 16) and not foreign.is_utf8(head):
+        raise DataError(
+            f"{path} is binary, not UTF-8 text. If it holds ids, open it with Corpus. If it is "
+            "text, name its encoding with --encoding."
         )
     return name
 

@@ -219,6 +219,8 @@ def _read_array_record(piece: Piece, options: ReadOptions) -> Records:
                     texts = [value.decode(options.encoding) for value in values]
                     record[name] = texts[0] if len(texts) == 1 else texts
             yield number, record or data.decode(options.encoding)
+        except example.BadExample as error:
+            yield number, BadRecord(f"the record {error}. Write the file again.")
         except UnicodeDecodeError:
             yield number, BadRecord(f"the text is not valid {options.encoding}. Give --encoding.")
 

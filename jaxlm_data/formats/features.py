@@ -1,0 +1,81 @@
+"""Which feature of a file's `tf.train.Example` records holds the tokens, and their values."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm_data import core
+from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats import example, foreign
+from jaxlm_data.formats.base import Buffer, OpenOptions
+
+USUAL = "text"  # MaxText's default name
+_TENSOR = [0x08, 0x12, 0x22]  # the tags of a TensorProto's type, shape and content
+
+
+class TokenFeature(NamedTuple):
+    name: str
+    dtype: str = ""  # of the ids in a bytes feature; an int64 feature has none
+
+    def decode(self, records: Buffer, record_ends: Ints, most: int) -> tuple[Array, Ints]:
+        """As `example.decode`."""
+        if not self.dtype:
+            return example.decode(records, record_ends, self.name, most)
+        data, width, parts = memoryview(records), np.dtype(self.dtype).itemsize, []
+        for number, (start, stop) in enumerate(itertools.pairwise([0, *record_ends.tolist()])):
+            feature = example.features(bytes(data[start:stop]), number).get(self.name)
+            if feature is None or (feature.kind != "bytes" and feature.wire):
+                raise example.BadExample(f"has no bytes feature {self.name!r}", number)
+            parts.append(b"".join(feature.strings()))
+            if len(parts[-1]) % width:
+                fault = f"has {len(parts[-1])} bytes, no whole number of {np.dtype(self.dtype)} ids"
+                raise example.BadExample(f"{fault}, so dtype may be wrong", number)
+        ends = np.cumsum([len(part) // width for part in parts])
+        return np.frombuffer(b"".join(parts), self.dtype), ends
+
+
+def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeature:
+    """Goes by a file's first records: `key`, else the usual name, else the only candidate."""
+    try:
+        examples = [example.features(record, i) for i, record in enumerate(records)]
+    except example.BadExample as error:
+        raise DataError(f"{path}: record {error.number} {error}. Write the file again.") from error
+    kinds = {name: feature.kind for name, feature in examples[0].items()}
+    strings = {
+        name: [value for found in examples if name in found for value in found[name].strings()]
+        for name, kind in kinds.items()
+        if kind == "bytes"
+    }
+    numeric = [name for name, kind in kinds.items() if kind == "int64"]
+    binary = [name for name, values in strings.items() if not _is_text(b"".join(values))]
+    likely = numeric or binary
+    name = options.key or (likely[0] if USUAL not in kinds and len(likely) == 1 else USUAL)
+    if name in numeric:
+        return TokenFeature(name)
+    as_bytes = name in strings and options.dtype and np.dtype(options.dtype).itemsize == 1
+    if name in binary or as_bytes:
+        if [tag for tag, _ in core.wire_fields(b"".join(strings[name][:1])) or ()] == _TENSOR:
+            raise DataError(
+                f"{path} keeps serialized tensors in {name!r}, which are not read. Write the ids "
+                "as an int64 feature, or as their bare bytes."
+            )
+        if not options.dtype:
+            raise DataError(
+                f"{path} keeps {name!r} as bytes, so the type of its tokens is unknown. Give "
+                "dtype, such as 'uint16' or 'int32'."
+            )
+        return TokenFeature(name, options.dtype)
+    others = numeric + binary
+    if name in strings or not (others or "float" in kinds.values()):
+        other = f", or name a feature of ids with key= ({', '.join(others)})" if others else ""
+        raise DataError(
+            f"{path} holds raw text, not token ids. Tokenize it with `jaxlm-data prepare`{other}."
+        )
+    raise DataError(f"{path} has no feature of ids {name!r}. Name one of {kinds} with key=.")
+
+
+def _is_text(data: bytes) -> bool:
+    """Real text may have a stray control character, where ids have many."""
+    return foreign.is_utf8(data) and len(foreign.CONTROLS.findall(data)) <= len(data) // 64

@@ -1,0 +1,153 @@
+"""Kinds of file that are given by mistake, told by their first bytes so that errors name them."""
+
+import codecs
+import re
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxlm_data.errors import DataError
+from jaxlm_data.io.files import File
+
+HEAD = 4096  # bytes that tell a kind
+CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # which text does not have
+
+_PREPARE = "Tokenize it with `jaxlm-data prepare`."
+_IDS = "load them with its own library, and pass them to Corpus.from_documents."
+_TABLE = f"If it holds text, tokenize it with `jaxlm-data prepare`. If it holds ids, {_IDS}"
+_EXPORT = "Save its text as JSON Lines or Parquet, and give that to `jaxlm-data prepare`."
+_EXPORT_OR_IDS = f"{_EXPORT} If it holds ids, {_IDS}"
+_TOKENS = "If it holds ids, open it with Corpus, or give it to `jaxlm-data convert`."
+_UNPACK = "Unpack it first."
+_NO_DATA = "It holds no data, so leave it out. As a tokenizer, give the model's tokenizer.json."
+_FETCH = "Fetch the real file with `git lfs pull`."
+
+
+class Kind(NamedTuple):
+    name: str
+    fits: Callable[[bytes], object]
+    for_tokens: str  # the remedy where tokens were wanted
+    for_text: str | None  # and where text was; None if it can be read as text
+
+
+def _begins(pattern: bytes) -> Callable[[bytes], object]:
+    return re.compile(pattern, re.DOTALL).match
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """Its first 8 bytes are followed by their masked CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in head[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    return head[8:12] == masked.to_bytes(4, "little")
+
+
+def _is_gzip(head: bytes) -> bool:
+    """Two tokens can spell its signature, so the data must inflate too."""
+    try:
+        return head.startswith(b"\x1f\x8b") and bool(zlib.decompressobj(31).decompress(head, HEAD))
+    except zlib.error:
+        return False
+
+
+def is_utf8(head: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def is_text(head: bytes) -> bool:
+    """Ids from a narrow range may be printable too, but their high bytes do not vary so."""
+    words = all(re.search(rb"\s", half) and len(set(half)) > 4 for half in (head[::2], head[1::2]))
+    return words and not CONTROLS.search(head) and is_utf8(head)
+
+
+PAGE = Kind(
+    "a web page",
+    _begins(rb"(?i)\s*(<!doctype html|<html|<\?xml[^>]*>\s*<Error>)"),
+    "If a download failed, fetch the file again.",
+    None,
+)
+POINTER = Kind("a Git LFS pointer", _begins(rb"version https://git-lfs"), _FETCH, _FETCH)
+TOKENIZER = Kind(
+    "a tokenizer model",
+    _begins(rb'\s*\{\s*"version":\s*"1.0",\s*"truncation"|IQ== 0\r?\nIg== 1|AA== 0\r?\nAQ== 1'),
+    _NO_DATA,
+    None,
+)
+TEXT = Kind("text", is_text, _PREPARE, None)
+_KINDS = (
+    Kind("a Parquet file", _begins(rb"PAR1\x15"), _TABLE, "Pass --format parquet."),
+    Kind("a TFRecord file", _is_tfrecord, _EXPORT_OR_IDS, _EXPORT),
+    Kind(
+        "an Arrow file",
+        _begins(rb"ARROW1\0\0|\xff{4}...\0[\x10\x14]\0{5}[\x0a\x0c]\0"),
+        _EXPORT_OR_IDS,
+        _EXPORT,
+    ),
+    Kind(
+        "an ArrayRecord file",
+        _begins(rb"\x83\xafp\xd1\r\x88J\?"),
+        "Rename it to end in .array_record.",
+        "Pass --format array_record.",
+    ),
+    Kind("an HDF5 file", _begins(rb"\x89HDF\r\n\x1a\n"), "Rename it to end in .h5.", _TOKENS),
+    Kind("a NumPy file", _begins(rb"\x93NUMPY"), "Rename it to end in .npy.", _TOKENS),
+    Kind("a Megatron index", _begins(rb"MMIDIDX\0\0"), "Give its .bin instead.", _TOKENS),
+    Kind(
+        "a SentencePiece tokenizer model",
+        _begins(rb"\n.\n.[<\[][ -~]{1,20}[>\]]\x15\0{4}\x18"),
+        _NO_DATA,
+        _NO_DATA,
+    ),
+    Kind(
+        "a zip archive, as .npz and PyTorch files are",
+        _begins(rb"PK\x03\x04[\0\n\x14-]\0.[\0\x08][\0\x08]\0"),
+        f"{_UNPACK} If it holds arrays of ids, {_IDS}",
+        _UNPACK,
+    ),
+    Kind("a pickle", _begins(rb"\x80[\x04\x05]\x95.{4}\0{4}"), f"If it holds ids, {_IDS}", _EXPORT),
+    Kind("a safetensors file", _begins(rb'.{3}\0{5}\{"[ -~]{16}'), _EXPORT_OR_IDS, _EXPORT),
+    Kind("a tar archive", _begins(rb".{257}ustar(\x0000|  \0)"), _UNPACK, _UNPACK),
+    Kind("compressed with gzip", _is_gzip, f"{_UNPACK} Or, if it is text: {_PREPARE}", _UNPACK),
+    Kind("compressed with zstd", _begins(rb"\(\xb5/\xfd"), _UNPACK, _UNPACK),
+    Kind("compressed with bzip2", _begins(rb"BZh[1-9]1AY&SY"), _UNPACK, _UNPACK),
+    Kind("compressed with xz", _begins(rb"\xfd7zXZ\0"), _UNPACK, _UNPACK),
+    POINTER,
+    PAGE,
+    TOKENIZER,
+    TEXT,
+)
+
+
+def kind_of(head: bytes) -> Kind | None:
+    return next((kind for kind in _KINDS if kind.fits(head)), None)
+
+
+def refuse_as_tokens(file: File, as_bytes: bool = False) -> None:
+    """Raises if a file is of a known kind. With `as_bytes`, the bytes of a text count as tokens."""
+    head = file.head(HEAD)
+    kind = kind_of(head)
+    if kind is None and re.search(r"\.(txt|jsonl?|csv|tsv)$", file.path) and head:
+        kind = TEXT if is_utf8(head) and not CONTROLS.search(head) else None
+    if kind and not (as_bytes and kind.for_text is None):
+        raise DataError(f"{file.path} is {kind.name}, and is not read as tokens. {kind.for_tokens}")
+
+
+def refuse_as_text(path: str, head: bytes) -> None:
+    kind = kind_of(head)
+    if kind and kind.for_text:
+        raise DataError(f"{path} is {kind.name}, not plain text. {kind.for_text}")
+
+
+def refuse_stand_in(path: str, head: bytes) -> None:
+    """Raises if a side file is what a failed download leaves, which must not pass for no file."""
+    for kind in (PAGE, POINTER):
+        if kind.fits(head):
+            raise DataError(f"{path} is {kind.name}, not the file itself. {kind.for_tokens}")
