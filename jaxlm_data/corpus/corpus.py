@@ -248,12 +248,15 @@ class Corpus(PicklesWithoutCache):
         return {name: Stream(columns[array], self.ranges) for name, array in self._arrays.items()}
 
     def cache_key(self, kind: str, **settings: object) -> dict[str, Any] | None:
-        """Describes something derived from this corpus. One in memory is never cached."""
+        """Describes something derived from this corpus. One in memory is never cached.
+
+        The kind "corpus" names stored jobs, which must outlive a chmod, so it has no change times.
+        """
         if self.store.identity is None:
             return None
         ids = [_NO_ID if marker is None else marker for marker in self.markers]
         key = {"kind": kind, "corpus": self.store.identity, "ranges": self.ranges}
-        if kind != "corpus":  # that one names stored jobs, and must outlive a chmod
+        if kind != "corpus":
             key["content"] = self.store.content
         return key | {"ids": None if self.stores_documents else ids, **settings}
 

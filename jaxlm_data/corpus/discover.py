@@ -79,7 +79,10 @@ def _what_else(system: System, paths: Sequence[str]) -> str:
 
 def _listed_shards(folder: str, listed: manifest.Manifest, listing: Sequence[str]) -> list[str]:
     if listed["files"] in ("jsonl", "tsv"):
-        raise DataError(f"{folder} holds rows exported as text, which are not read back.")
+        raise DataError(
+            f"{folder} holds rows exported as text, which are not read back. Write them "
+            "again as hdf5 or array_record."
+        )
     shards = [f"{folder}/{shard['files'][0]['name']}" for shard in listed["shards"]]
     for path in sorted(set(listing) - set(shards)):
         hidden = posixpath.basename(path).startswith(".")

@@ -75,8 +75,8 @@ class Store:
                 raise manifest.unfinished(folder)
         if options.key is None and not options.datasets:
             by_path = {shard.path: shard for shard in shards}
-            for folder, listed in self.manifests.items():
-                manifest.check_counts(folder, listed, by_path)
+            for folder in finder.folders & self.manifests.keys():
+                manifest.check_counts(folder, self.manifests[folder], by_path)
         self.shards = list(filter(_has_content, shards)) or shards[:1]
         self.columns = {
             name: Column([self._part(shard, name) for shard in self.shards], arrays[f"blocks{i}"])

@@ -64,7 +64,8 @@ def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeatur
         if not options.dtype:
             raise DataError(
                 f"{path} keeps {name!r} as bytes, so the type of its tokens is unknown. Give "
-                "dtype, such as 'uint16' or 'int32'."
+                "dtype, such as 'uint16' or 'int32'. If it is text in another encoding, tokenize "
+                "it with `jaxlm-data prepare --encoding`."
             )
         return TokenFeature(name, options.dtype)
     others = numeric + binary
