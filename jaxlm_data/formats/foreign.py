@@ -81,7 +81,7 @@ TOKENIZER = Kind(
     _NO_DATA,
     None,
 )
-TEXT = Kind("text", is_text, _PREPARE, None)
+TEXT = Kind("text", is_text, f"{_PREPARE} To take each byte as a token, read it as uint8.", None)
 _KINDS = (
     Kind("a Parquet file", _begins(rb"PAR1\x15"), _TABLE, "Pass --format parquet."),
     Kind("a TFRecord file", _is_tfrecord, _EXPORT_OR_IDS, _EXPORT),

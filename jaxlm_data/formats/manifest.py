@@ -80,7 +80,6 @@ def _check(manifest: Manifest) -> None:
         tokenizer = _field(manifest, "tokenizer", dict)
         _field(tokenizer, "kind", str)
         _field(tokenizer, "vocab_size", int, type(None))
-        _field(tokenizer, "eos_id", int, type(None))
         if not all(isinstance(name, str) for name in _field(tokenizer, "files", list)):
             raise ValueError("the tokenizer's files are not names")
 
