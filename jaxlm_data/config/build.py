@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlm_data.config import schema
+from jaxlm_data.config import columns, schema
 from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
-from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.masked import Masked
 from jaxlm_data.rows.mixture import Mixture
@@ -23,7 +23,9 @@ def load_config(path: str | os.PathLike[str], *, allow_code: bool = False) -> Co
     builder = _Builder(Document(os.fspath(path)), allow_code)
     evals = builder.run.evals or {}
     train = builder.train()
-    return Config(os.fspath(path), train, {n: builder.evaluation(n, e) for n, e in evals.items()})
+    return Config(
+        os.fspath(path), train, {n: builder.evaluation(n, e, train) for n, e in evals.items()}
+    )
 
 
 class _Builder:
@@ -49,19 +51,21 @@ class _Builder:
         arguments = run.given("steps", "remainder", "microbatches")
         arguments |= {"size": run.batch_size, "length": run.piece_length}
         arguments["skip"] = [range(*steps) for steps in run.skip or ()]
-        with self.at():
+        with self.at("skip") if run.skip else self.at():
             steps = Steps(run.batch_size, arguments["skip"])
         stages = {steps.row(steps.place(step)): w for step, w in (run.stages or {}).items()}
-        rows: Rows = self.mixture(run, (), "", run.seed, True, _has_segments(run), stages)
+        rows: Rows = self.mixture(run, (), "", run.seed, True, columns.flags_within(run), stages)
         unweighted = isinstance(rows, Mixture) and not rows.is_weighted
         if run.repeat or (unweighted and run.steps and run.size is None):
             with self.at("repeat"):
                 rows = rows.repeat(run.repeat)
         return self.pipeline((), rows, arguments)
 
-    def evaluation(self, name: str, source: schema.Evaluation) -> Pipeline:
+    def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name
-        rows = self.source(source, place, "", False, _has_segments(source))
+        rows = self.source(source, place, "", False, columns.flags_like(train, source))
+        with self.at(*place):
+            rows = columns.with_source(require_rows(rows, "An evaluation set"), name, self.run)
         size = source.batch_size or self.run.batch_size[max(self.run.batch_size)]
         arguments = {"size": size, "remainder": source.batch_remainder or "pad"}
         return self.pipeline(place, rows, arguments | source.given("steps", "microbatches"))
@@ -78,7 +82,7 @@ class _Builder:
         name: str,
         seed: int,
         shuffled: bool,
-        segments: bool,
+        flags: frozenset[str],
         stages: dict[int, Any],
     ) -> Mixture:
         given = blend.sources or {}
@@ -90,9 +94,7 @@ class _Builder:
                             f"no such source. The nearest is {schema.nearest(unknown, given)!r}."
                         )
         sources = {
-            n: self.source(
-                s, (*place, "sources", n), f"{name}/{n}" if name else n, shuffled, segments
-            )
+            n: self.source(s, (*place, "sources", n), f"{name}/{n}" if name else n, shuffled, flags)
             for n, s in given.items()
         }
         with self.at(*place or ("sources",)):
@@ -112,16 +114,17 @@ class _Builder:
             )
 
     def source(
-        self, source: schema.Source, place: Place, name: str, shuffled: bool, segments: bool
+        self, source: schema.Source, place: Place, name: str, shuffled: bool, flags: frozenset[str]
     ) -> Rows:
         seed = self.run.seed if source.seed is None else source.seed
         self.check_keys(source, place)
         rows: Rows
         if source.sources is not None:
-            rows, shuffled = self.mixture(source, place, name, seed, shuffled, segments, {}), False
+            rows, shuffled = self.mixture(source, place, name, seed, shuffled, flags, {}), False
         with self.at(*place):
             if source.sources is None:
-                self.leaves[name] = leaf = self.opener.leaf(source, seed, segments)
+                self.leaves[name] = leaf = self.opener.leaf(source, seed, flags)
+                require_rows(leaf.kept, "A source")
                 rows, shuffled = leaf.kept, shuffled and len(leaf.kept) != ENDLESS
             if source.masked:
                 options = source.masked.given(*schema.Masking.model_fields)
@@ -147,8 +150,3 @@ class _Builder:
             with self.at(*place, key):
                 near = schema.nearest(key, allowed | ANY_SOURCE)
                 raise ValueError(f"this key does not apply to {kind}. The nearest is {near!r}.")
-
-
-def _has_segments(blend: schema.Blend) -> bool:
-    """Whether windows need segments, to agree with packed rows that they are mixed with."""
-    return any(s.rows == "packed" or _has_segments(s) for s in (blend.sources or {}).values())

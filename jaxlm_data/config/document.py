@@ -6,6 +6,7 @@ so it only parses. ruamel.yaml has 1.2's, but refuses `{path:[a, b]}`, and lets 
 beside a `<<`.
 """
 
+import contextlib
 import os
 import re
 from typing import Any, Self, TypeAlias
@@ -17,6 +18,7 @@ from jaxlm_data.text.inputs import whole_text
 
 _MAX_BYTES, _MAX_DEPTH = 1 << 20, 32
 _MAX_VALUES = 200_000  # with aliases expanded
+_LONG = 1 << 15  # characters, from which PyYAML's own parser takes a noticeable time
 _UNQUOTED = "unquoted"
 _TAGS = {_UNQUOTED, "tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"}
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
@@ -97,11 +99,23 @@ class _Loader(yaml.BaseLoader):
         return node
 
 
+def _compose_quickly(text: str) -> Node | None:
+    """Has libyaml parse. Its own composer is not used, since deep nesting would crash it."""
+    loader, parser = _Loader(""), yaml.CBaseLoader(text)
+    for method in ("check_event", "peek_event", "get_event"):
+        setattr(loader, method, getattr(parser, method))
+    return loader.get_single_node()
+
+
 def _compose(path: str) -> Node | None:
     if os.path.isfile(path) and os.path.getsize(path) > _MAX_BYTES:
         raise ValueError(f"{path} is over {_MAX_BYTES} bytes. Use globs for long lists of files.")
+    text = whole_text(path)
+    if len(text) > _LONG and yaml.__with_libyaml__:
+        with contextlib.suppress(yaml.YAMLError):  # it refuses a little more than PyYAML does
+            return _compose_quickly(text)
     try:
-        return yaml.compose(whole_text(path), _Loader)
+        return yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         where = f"{path}:{error.problem_mark.line + 1}" if error.problem_mark else path
         problem = error.problem

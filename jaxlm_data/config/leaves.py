@@ -56,7 +56,8 @@ class Opener:
             keys.add("target")
         return keys if kind in _KINDS.values() else keys | {"options"}
 
-    def leaf(self, source: schema.Source, seed: int, segments: bool) -> Leaf:
+    def leaf(self, source: schema.Source, seed: int, flags: frozenset[str]) -> Leaf:
+        """`flags` are the arguments that are on by default, where the kind has them."""
         kind, length = self._kind(source), source.length or self._run.length
         options = source.given(*_arguments(kind)) | (source.options or {})
         rows: Rows
@@ -70,9 +71,11 @@ class Opener:
             options = {"input_length": length, "target_length": length} | options
             rows = kind(self._corpus(source), self._corpus(source.target), **options)
         else:
-            defaults = {"length": length}
+            defaults = {"length": length} | dict.fromkeys(
+                flags.intersection(_arguments(kind)), True
+            )
             if "segments" in _arguments(kind):
-                defaults["segments"] = segments
+                defaults["segments"] = "segments" in flags
             if "seed" in _arguments(kind) and kind is not Packed:
                 defaults["seed"] = seed
             made = kind(_part(self._corpus(source), source), **defaults | options)

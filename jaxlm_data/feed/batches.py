@@ -7,11 +7,12 @@ from typing import Any, Self
 import grain
 
 from jaxlm_data.checks import position_in
+from jaxlm_data.feed.derived import OfBatches
 from jaxlm_data.feed.schedule import Schedule, Trace
 from jaxlm_data.rows.base import ENDLESS, Rows
 
 
-class Batches(grain.MapDataset):
+class Batches(OfBatches):
     """Element s is the whole batch of step s. Every step number counts delivered steps.
 
     >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
@@ -23,7 +24,8 @@ class Batches(grain.MapDataset):
         size: Rows in a batch, or {step: rows} for a ramp.
         steps: How many steps there are; by default, as many as the rows fill.
         remainder: "pad" a last batch that is not full with rows of `mask` 0, or "drop" it.
-        skip: Ranges of steps whose rows are left out. Later rows move up.
+        skip: Ranges of steps whose rows are left out. Later rows move up, and each range is
+            numbered as the run stood after those before it.
         microbatches: Gives arrays of [microbatches, size / microbatches, length].
         length: {step: n} serves each row as pieces of n tokens from that step on.
     """
@@ -102,10 +104,10 @@ class Batches(grain.MapDataset):
 
         return iter(Loader(self))
 
-    def to_iter_dataset(self, read_options: Any = None, **options: Any) -> Any:
-        """As grain's, but its default would hold 500 batches."""
-        read_options = read_options or grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
-        return super().to_iter_dataset(read_options, **options)
+    @property
+    def _element_spec(self) -> dict[str, Any]:  # what grain's `get_element_spec` reads
+        spec = grain.experimental.ShapeDtypeStruct
+        return {name: spec(*column) for name, column in self.schedule.columns().items()}
 
     def repeat(self, num_epochs: int | None = None, **options: Any) -> Any:
         """Gives the same batches again. For a new order each epoch, repeat the rows."""

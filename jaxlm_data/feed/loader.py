@@ -1,10 +1,6 @@
 """`Loader`: batches read ahead on threads, on the devices, with a state that resumes them."""
 
-import collections
-import concurrent.futures
 import os
-import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +9,7 @@ from jax.sharding import PartitionSpec, Sharding
 
 from jaxlm_data.checks import integer
 from jaxlm_data.feed.batches import Batches
+from jaxlm_data.feed.iterator import StepIterator
 from jaxlm_data.feed.placement import Placement
 
 
@@ -47,6 +44,13 @@ class Loader(grain.IterDataset):
         threads: int | None = None,
     ) -> None:
         super().__init__()
+        if isinstance(batches, grain.MapDataset) and not isinstance(batches, Batches):
+            raise TypeError(
+                f"Loader needs Batches(rows, size) itself, not a {type(batches).__name__}. For "
+                "batches.map(fn), write Loader(batches).map(fn), or Batches(rows.map(fn), size) to "
+                "run fn before the devices. For batches[a:b], write "
+                "Loader(Batches(rows, size, steps=b), start=a). Shuffle, repeat and mix the rows."
+            )
         if not isinstance(batches, Batches):
             raise TypeError(f"Loader needs Batches(rows, size), not {type(batches).__name__}.")
         if start and state is not None:
@@ -69,80 +73,20 @@ class Loader(grain.IterDataset):
     def __str__(self) -> str:
         return "Loader"
 
+    @property
+    def _element_spec(self) -> Any:  # what grain's `get_element_spec` reads
+        return grain.experimental.get_element_spec(self.batches)
 
-class LoaderIterator(grain.DatasetIterator):
-    """After an error, the next call tries the same step again.
 
-    Attributes:
-        step: The next step to be consumed.
-        waited: Seconds that the consumer has spent waiting for batches.
-    """
-
+class LoaderIterator(StepIterator):
     def __init__(self, loader: Loader) -> None:
-        super().__init__()
-        self.step, self.waited = loader._start, 0.0
-        self._loader, self._done = loader, False
-        self._ahead: collections.deque[concurrent.futures.Future[Any]] = collections.deque()
-        self._pool: concurrent.futures.ThreadPoolExecutor | None = None
-
-    def __next__(self) -> Any:
-        if self._done:
-            raise ValueError("This iterator is closed. Make a new one with iter(loader).")
-        if self.step >= self._loader.batches.schedule.stop:
-            self._stop_threads()
-            raise StopIteration
-        began = time.perf_counter()
-        try:
-            self.start_prefetch()
-            batch = self._ahead.popleft().result() if self._ahead else self._loader._read(self.step)
-        except BaseException as error:
-            self._stop_threads()  # what was read ahead may have failed for a reason that passes
-            if isinstance(error, StopIteration):  # from a user's function; it must not end the run
-                raise RuntimeError(f"Reading step {self.step} raised StopIteration.") from error
-            raise
-        self.step += 1
-        self.start_prefetch()
-        self.waited += time.perf_counter() - began
-        return batch
-
-    def start_prefetch(self) -> None:
-        """Starts reading ahead. The first `next` does so too."""
-        loader = self._loader
-        stop = (
-            self.step
-            if self._done
-            else min(self.step + loader._prefetch, loader.batches.schedule.stop)
-        )
-        for step in range(self.step + len(self._ahead), stop):
-            if self._pool is None:
-                self._pool = concurrent.futures.ThreadPoolExecutor(loader._threads, "jaxlm_data")
-            self._ahead.append(self._pool.submit(loader._read, step))
+        self._batches, stop = loader.batches, loader.batches.schedule.stop
+        super().__init__(loader._read, loader._start, stop, loader._prefetch, loader._threads)
 
     def get_state(self) -> dict[str, Any]:
         """Returns a small JSON dict, the same on every host, that resumes at `step`."""
-        return self._loader.batches.state(self.step)
+        return self._batches.state(self.step)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Moves to a state's step, or raises `ResumeError` and stays where it is."""
-        step = self._loader.batches.check(state)
-        if step != self.step:
-            self._stop_threads()
-            self.step = step
-
-    def close(self) -> None:
-        """Stops the threads, and waits for the reads that have begun."""
-        self._done = True
-        self._stop_threads()
-
-    def __enter__(self) -> "LoaderIterator":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def _stop_threads(self) -> None:
-        pool, self._pool = self._pool, None
-        self._ahead.clear()
-        if pool is not None:  # the garbage collector may call this on one of the pool's threads
-            mine = threading.current_thread().name.startswith("jaxlm_data")
-            pool.shutdown(wait=not mine, cancel_futures=True)
+        self.move_to(self._batches.check(state))

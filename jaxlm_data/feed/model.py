@@ -11,14 +11,28 @@ def bidirectional_mask(segment_ids: Any) -> Any:
 
     A token sees its own segment. Padding sees padding, so that no row of the softmax is empty.
     """
-    return segment_ids[..., None, :, None] == segment_ids[..., None, None, :]
+    return segment_ids[..., None, :, None] == _whole_sequences(segment_ids)[..., None, None, :]
+
+
+def _whole_sequences(values: Any) -> Any:
+    """An explicit mesh axis may shard only one axis of the mask. The queries keep it."""
+    if isinstance(values, np.ndarray):
+        return values
+    import jax
+
+    sharding = jax.typeof(values).sharding
+    if len(sharding.spec) < values.ndim or sharding.spec[-1] is None:
+        return values
+    mesh = sharding.mesh if isinstance(values, jax.core.Tracer) else values.sharding.mesh
+    spec = jax.sharding.PartitionSpec(*sharding.spec[:-1], None)
+    return jax.sharding.reshard(values, jax.sharding.NamedSharding(mesh, spec))
 
 
 def causal_mask(segment_ids: Any) -> Any:
     """As `bidirectional_mask`, but a token sees only itself and those before it."""
-    places = np.arange(segment_ids.shape[-1])
-    if not isinstance(segment_ids, np.ndarray):  # a NumPy triangle would be compiled in whole
-        places = segment_ids.__array_namespace__().asarray(places)
+    # In the array's own library, since a NumPy triangle would be compiled in whole.
+    library = np if isinstance(segment_ids, np.ndarray) else segment_ids.__array_namespace__()
+    places = library.arange(segment_ids.shape[-1])
     return bidirectional_mask(segment_ids) & (places[:, None] >= places[None, :])
 
 

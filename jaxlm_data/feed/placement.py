@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ class Placement:
             )
         if schedule.hosts > 1:
             raise ValueError("A sharding picks each host's rows itself. Leave out .shard().")
-        self.schedule, self.sharding = schedule, sharding
+        self.schedule, self.sharding, self._process = schedule, sharding, os.getpid()
         self._check_divides()
         self._rows: dict[tuple[int, ...], tuple[list[Ints], Ints]] = {}
 
@@ -79,6 +80,11 @@ class Placement:
         return self._rows[leading]
 
     def read(self, step: int) -> dict[str, jax.Array]:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"This Loader was made with a sharding in process {self._process}, and JAX does "
+                "not survive a fork. In the child, use Loader(batches), which gives NumPy arrays."
+            )
         leading = self.schedule.leading_shape(step)
         axes, numbers = self._local_rows(leading)
 
@@ -140,7 +146,7 @@ def _exchange(
     hosts = sorted(senders or firsts)
     mine = np.frombuffer(data.ljust(size), np.uint8)[None]
     sharded = NamedSharding(mesh, PartitionSpec("all"))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), jax.transfer_guard("allow"):
         every = jax.make_array_from_callback((len(devices), size), sharded, lambda index: mine)
         rows = np.array([firsts[host] for host in hosts])
         gather = jax.jit(lambda x: x[rows], out_shardings=NamedSharding(mesh, PartitionSpec()))
@@ -156,7 +162,7 @@ def _disagreement(views: dict[int, dict[str, Any]]) -> str:
     found = states.difference(first, second) if first["rows"] and second["rows"] else None
     for key in ("steps", "microbatches", "start"):
         if found is None and first[key] != second[key]:
-            found = states.Difference("", "Loader", key, first[key], second[key])
+            found = states.Difference((), "Loader", key, first[key], second[key])
     cause = found.phrase(f"on host {a}", f"on host {b}") if found else "their pipelines differ"
     return (
         f"The hosts would not read the same batches: {cause}. Check that every host has all the "

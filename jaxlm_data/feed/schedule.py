@@ -13,11 +13,11 @@ from jaxlm_data.checks import integer, one_of, position_in
 from jaxlm_data.corpus.column import Place
 from jaxlm_data.feed import state as states
 from jaxlm_data.order.steps import Steps, at_step, by_step
-from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import check_limits, describe
 from jaxlm_data.rows.origins import Origin, origins
-from jaxlm_data.rows.reading import read
+from jaxlm_data.rows.reading import columns_of, read
 from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.subset import Subset
 
@@ -46,6 +46,7 @@ class Schedule:
     Attributes:
         available: How many of the rows no skip leaves out.
         stop: The step after the last. An endless run ends at row 2^63.
+        draws: How many of the rows the run goes through, those that it skips included.
         pieces: Into how many pieces a row is cut, from each step on.
     """
 
@@ -60,7 +61,7 @@ class Schedule:
         microbatches: int | None = None,
         length: int | Mapping[int, int] | None = None,
     ) -> None:
-        self.rows = as_rows("rows", rows)
+        self.rows = require_rows(as_rows("rows", rows), "Batches")
         self.steps = Steps(size, skip)
         one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
@@ -74,6 +75,8 @@ class Schedule:
         most = self.steps.step_of(self.available)
         if not endless and remainder == "pad" and self.steps.place(most) < self.available:
             most += 1
+        if not self.available:
+            raise ValueError(f"skip leaves out all {len(self.rows)} rows. Skip fewer steps.")
         if not most:
             raise ValueError(
                 f"There is no batch: {self.available} rows are left for a size of "
@@ -89,7 +92,8 @@ class Schedule:
         if self.steps.place(self.stop) > self.available and "mask" not in self.rows.shapes:
             raise ValueError("A padded last batch needs a mask column. Pass remainder='drop'.")
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
-        check_limits(self.rows, ENDLESS if self._count == ENDLESS else self._consumed(self._count))
+        self.draws = ENDLESS if self._count == ENDLESS else self._consumed(self._count)
+        check_limits(self.rows, self.draws)
 
     def _pieces_by_step(self) -> dict[int, int]:
         if not self.lengths:
@@ -110,6 +114,18 @@ class Schedule:
     def shape_changes(self) -> list[int]:
         """The steps of this run at which the batch's shape may change."""
         return sorted(s for s in {*self.steps.sizes, *self.pieces} if s < self._count or not s)
+
+    def columns(self) -> dict[str, tuple[tuple[int | None, ...], np.dtype[Any]]]:
+        """Each column's shape in this shard's batches, and its type. None is an axis that ramps."""
+        steps, columns = self.shape_changes(), {}
+        for name, (inner, dtype) in columns_of(self.rows).items():
+            shapes = [
+                (*self.row_numbers(step).shape, *(n // at_step(self.pieces, step) for n in inner))
+                for step in steps
+            ]
+            axes = zip(*shapes, strict=True)
+            columns[name] = tuple(axis[0] if len(set(axis)) == 1 else None for axis in axes), dtype
+        return columns
 
     def check_sizes(self, parts: int, cause: str) -> None:
         """Refuses a batch, at any step, whose rows do not divide into `parts`."""

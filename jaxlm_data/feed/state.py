@@ -2,25 +2,38 @@
 
 import json
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from jaxlm_data.errors import ResumeError
+from jaxlm_data.feed import advice
 
 MARK, VERSION = "jaxlm_data.state", 1
 _ABSENT = "not there"
 
 
 class Difference(NamedTuple):
-    source: str  # "web/de", or "" outside any mixture
+    path: advice.Path  # empty outside any mixture
     kind: str
     setting: str
     before: Any
     now: Any
 
     def phrase(self, before: str, now: str) -> str:
-        owner = f"source {self.source!r} ({self.kind})" if self.source else self.kind
-        old, new = (f"{json.dumps(v) if v != _ABSENT else v:.400}" for v in (self.before, self.now))
+        owner = f"source {'/'.join(self.path)!r} ({self.kind})" if self.path else self.kind
+        values = [self.before, self.now]
+        if (self.kind, self.setting) == ("Mixture", "weights"):
+            rounded = [_decimals(value, 6) for value in values]
+            values = rounded if rounded[0] != rounded[1] else [_decimals(v, 17) for v in values]
+        old, new = (f"{json.dumps(v) if v != _ABSENT else v:.400}" for v in values)
         return f"{self.setting} of {owner} is {old} {before}, but {new} {now}"
+
+
+def _decimals(shares: Any, digits: int) -> Any:
+    """A state holds each share as an exact fraction, such as "7/10"."""
+    if isinstance(shares, Mapping):
+        return {key: _decimals(value, digits) for key, value in shares.items()}
+    return shares if shares == _ABSENT else float(f"{float(Fraction(shares)):.{digits}g}")
 
 
 def stamped(step: int, description: dict[str, Any]) -> dict[str, Any]:
@@ -52,37 +65,32 @@ def compare(
     step = state["step"]
     try:
         found = difference(state, now) if now["rows"] else None
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        refusal = found and _refusal(found, state, position(step))
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        ArithmeticError,
+    ) as error:
         raise ResumeError(f"The state is malformed ({error!r}). Use an earlier one.") from error
     if step > steps and (found is None or found.kind == "Batches" or found.setting == "drawn"):
         raise ResumeError(f"The state is at step {step}, but this run has only {steps} steps.")
-    if found:
-        raise ResumeError(
-            f"Cannot resume at step {step}: {found.phrase('in the state', 'now')}, which changes "
-            f"rows that were already consumed. {_remedy(found, step, position(step))} "
-            f"Loader(start={step}) goes on without this check."
-        )
+    if refusal:
+        raise ResumeError(refusal)
 
 
-def _remedy(found: Difference, step: int, row: int) -> str:
-    stage = f"stages_by_row={{{row}: weights}} (in a config, a stage at step {step})"
-    if found.setting.startswith("data"):
-        return (
-            "The data is not what the run read. If new shards have arrived, pin the old list of "
-            f"files, and add the new ones as a new source with {stage}; mix.drawn({row}) helps "
-            "to weigh them. See 'When new shards arrive' in docs/resuming.md."
-        )
+def _refusal(found: Difference, state: Mapping[str, Any], position: int) -> str:
+    step = state["step"]
     if found.kind == "Batches":
-        return {
-            "size": f"Keep the past sizes, and change it from here on: size={{0: …, {step}: new}}.",
-            "length": f"Keep the past lengths, and add one: length={{0: …, {step}: new}}.",
-            "skip": f"Keep the past skips, and add new ones from here on: range({step}, …).",
-        }.get(found.setting.split()[0], "Keep the rows as they were up to this step.")
-    if found.setting == "index":
-        return "Keep the sources in their old order, and add new ones at the end."
-    if found.setting == "weights":
-        return f"Keep the past weights, and change them from here on with {stage}."
-    return f"Restore it. To change it from here on, add the new rows as a source with {stage}."
+        remedy = advice.for_batches(found.setting, step)
+    else:
+        remedy = advice.for_rows(found.setting, found.path, state, position)
+    return (
+        f"Cannot resume at step {step}: {found.phrase('in the state', 'now')}, which changes rows "
+        f"that were already consumed. {remedy} Loader(start={step}) goes on without this check."
+    )
 
 
 def difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> Difference | None:
@@ -91,11 +99,11 @@ def difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> Difference 
     for key in ("size", "pieces", "skip"):
         if old.get(key) != new.get(key):
             name = "length (as pieces a row, by step)" if key == "pieces" else key
-            return Difference("", "Batches", name, old.get(key), new.get(key))
+            return Difference((), "Batches", name, old.get(key), new.get(key))
     found = _rows_difference(before["rows"], now["rows"], ())
     if found is None and old != new:
         key = min(key for key in {*old, *new} if old.get(key) != new.get(key))
-        return Difference("", "Batches", key, old.get(key), new.get(key))
+        return Difference((), "Batches", key, old.get(key), new.get(key))
     return found
 
 
@@ -112,16 +120,18 @@ def _rows_difference(old: Any, new: Any, path: tuple[str, ...]) -> Difference | 
     if (old["kind"] == "Mixture") != (new["kind"] == "Mixture"):
         (old_name, old), (new_name, new) = _alone(old), _alone(new)
         path += new_name or old_name
-    where, kind = "/".join(path), new["kind"]
+    kind = new["kind"]
     if old["kind"] != kind:
-        return Difference(where, "the rows", "the kind", old["kind"], kind)
+        return Difference(path, "the rows", "the kind", old["kind"], kind)
     if "of" in new and (found := _rows_difference(old["of"], new["of"], path)):
         return found
     sources = old.get("sources", {}), new.get("sources", {})
     shared = [name for name in sources[0] if name in sources[1]]
     for key in dict.fromkeys([*(k for k in new if k != "rows"), *old, *new]):
+        if (kind, key) == ("Mixture", "ties") and key not in old:  # the first release kept none
+            continue
         if key not in ("of", "sources") and old.get(key) != new.get(key):
-            found = Difference(where, kind, key, old.get(key, _ABSENT), new.get(key, _ABSENT))
+            found = Difference(path, kind, key, old.get(key, _ABSENT), new.get(key, _ABSENT))
             if key == "rows":
                 return found._replace(setting="the number of rows (size, remainder or data)")
             return _sources_difference(sources, shared, path, data_only=True) or found
@@ -137,7 +147,7 @@ def _sources_difference(
         for key in () if data_only else ("index", "drawn"):
             if old.get(key) != new.get(key) and not found:
                 values = old.get(key, _ABSENT), new.get(key, _ABSENT)
-                found = Difference("/".join((*path, name)), "Mixture", key, *values)
+                found = Difference((*path, name), "Mixture", key, *values)
         found = found or _rows_difference(old["of"], new["of"], (*path, name))
         if found and (found.setting == "data" or not data_only):
             return found

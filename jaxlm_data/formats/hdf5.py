@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import math
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -37,6 +38,11 @@ from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, truncated
 
 _ONE_READER = threading.Lock()  # h5py runs one call at a time in any case
+os.register_at_fork(  # a child has no thread that would finish a read
+    before=_ONE_READER.acquire,
+    after_in_parent=_ONE_READER.release,
+    after_in_child=_ONE_READER.release,
+)
 _DECODED = {(1,): "gzip", (2, 1): "shuffled gzip"}  # by HDF5's numbers for the filters
 
 

@@ -83,9 +83,40 @@ def draws(rows: Rows, n: int, leaves: Container[str], name: str = "") -> dict[st
 
 def _stage_starts(schedule: Schedule) -> list[int]:
     mixture = next(rows for rows in lineage(schedule.rows) if isinstance(rows, Mixture))
-    return sorted(
-        {schedule.steps.step_of(schedule.steps.delivered(r)) for r in mixture.stage_starts}
-    )
+    rows = [row for row in mixture.stage_starts if row < len(mixture)]
+    return sorted({schedule.steps.step_of(schedule.steps.delivered(row)) for row in rows})
+
+
+def _mixtures(rows: Rows, n: int, path: str = "") -> Iterator[tuple[str, Mixture, int]]:
+    """Yields each mixture with its path, and with its draws in the first `n` rows."""
+    if isinstance(rows, Mixture):
+        yield path, rows, n
+    for name, parent, count in parents_of(rows, n):
+        yield from _mixtures(parent, count, "/".join(filter(None, (path, name))))
+
+
+def _unreached_stages(schedule: Schedule) -> Iterator[str]:
+    steps = schedule.steps
+    for path, mixture, drawn in _mixtures(schedule.rows, schedule.draws):
+        starts, end = mixture.stage_starts, min(drawn, len(mixture))
+        for row, stop in zip(starts[1:], [*starts[2:], ENDLESS], strict=False):
+            if path:
+                stage = f"The stage at row {row:,} of source {path!r}"
+            else:
+                stage = f"The stage at step {steps.step_of(steps.delivered(row)):,} (row {row:,})"
+            if row >= end:
+                yield f"{stage} is never reached: the run uses {end:,} rows of its mixture."
+            elif (
+                not path and drawn <= len(mixture) and steps.delivered(row) == steps.delivered(stop)
+            ):
+                yield f"{stage} is never reached: all its rows are skipped."
+
+
+def _missing_columns(config: Config) -> Iterator[str]:
+    trained = config.train_pipeline.schedule.rows.shapes
+    for name, pipeline in config.eval_pipelines.items():
+        if missing := sorted(trained.keys() - pipeline.schedule.rows.shapes.keys()):
+            yield f"Evaluation set {name!r} lacks the training set's columns {missing}."
 
 
 def delivered(train: Pipeline, start: int, stop: int) -> dict[str, int]:
@@ -172,6 +203,8 @@ def _warnings(config: Config, report: dict[str, Any]) -> Iterator[str]:
             yield f"Source {name!r} is never drawn."
         elif (source["epochs"] or 0) > _MANY_EPOCHS:
             yield f"Source {name!r} is repeated {source['epochs']:.1f} times."
+    yield from _unreached_stages(config.train_pipeline.schedule)
+    yield from _missing_columns(config)
     scored = {
         f"{name}/{inner}".rstrip("/"): leaf
         for name, pipeline in config.eval_pipelines.items()

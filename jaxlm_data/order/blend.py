@@ -48,6 +48,9 @@ class Even:
             nodes.append((left, right, *divmod(share, 2**64)))
         self._nodes, self._root = np.array(nodes, np.uint64), heap[0][2]
 
+    def has_tree_of(self, other: "Even") -> bool:
+        return np.array_equal(self._nodes, other._nodes)
+
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         source, draw = np.empty_like(positions), np.empty_like(positions)
         core.even_locate(self._nodes, self.sources, self._root, positions, source, draw)
@@ -57,6 +60,15 @@ class Even:
         counts = np.zeros(self.sources + len(self._nodes), np.int64)
         core.even_counts(self._nodes, self.sources, self._root, position, counts)
         return counts[: self.sources]
+
+
+def ties_depend_on_form(weights: Sequence[Fraction], names: Sequence[str]) -> bool:
+    """Whether a list and a dict of these names blend differently, as 2 < 10 but "10" < "2"."""
+    live = {name: weight for name, weight in zip(names, weights, strict=True) if weight}
+    if not all(name.isdecimal() for name in live) or sorted(live) == sorted(live, key=int):
+        return False
+    shares = list(live.values())
+    return not Even(shares, list(live)).has_tree_of(Even(shares, list(map(int, live))))
 
 
 class Random:

@@ -35,7 +35,8 @@ def split_points(weights: Sequence[float], n: int) -> list[int]:
     """Returns where each part of a split ends."""
     exact = [exact_weight(f"part {i}", weight) for i, weight in enumerate(weights)]
     if not exact or not all(exact):
-        raise ValueError(f"split needs a positive weight for each part, but got {tuple(weights)}.")
+        given = f"({', '.join(map(str, weights))})"
+        raise ValueError(f"split needs a positive weight for each part, but got {given}.")
     return [n * upto // sum(exact) for upto in itertools.accumulate(exact)]
 
 

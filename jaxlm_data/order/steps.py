@@ -2,12 +2,13 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
+from jaxlm_data.lazy import cached_property
 
 
 def by_step(name: str, value: int | Mapping[int, int]) -> dict[int, int]:
@@ -26,29 +27,59 @@ def at_step(schedule: dict[int, int], step: int) -> int:
     return schedule[0 if len(schedule) == 1 else max(start for start in schedule if start <= step)]
 
 
+class _Gaps:
+    """The rows that are left out just before each of some places."""
+
+    def __init__(self, counts: dict[int, int]) -> None:
+        self.counts, self.places = counts, list(counts)
+        self.left_out = [0, *itertools.accumulate(counts.values())]  # before each gap, and in all
+        self._firsts = [place + n for place, n in zip(self.places, self.left_out, strict=False)]
+
+    def delivered(self, rows: int) -> int:
+        begun = bisect.bisect_right(self._firsts, rows)
+        return max(self.places[begun - 1], rows - self.left_out[begun]) if begun else rows
+
+
+def _joined(cuts: Sequence[tuple[int, int]]) -> dict[int, int]:
+    """Turns (place, rows) cuts, each numbered after those before it, into sorted gaps."""
+    if all(a[0] < b[0] for a, b in itertools.pairwise(cuts)):  # none moves an earlier one
+        return dict(cuts)
+    half = len(cuts) // 2
+    later = _Gaps(_joined(cuts[half:]))
+    counts = dict(later.counts)
+    for place, rows in _joined(cuts[:half]).items():
+        moved = later.delivered(place)
+        counts[moved] = counts.get(moved, 0) + rows
+    return dict(sorted(counts.items()))
+
+
 class Steps:
-    """Steps deliver rows one after another; a *place* counts those, and a *row* counts all."""
+    """Steps deliver rows one after another; a *place* counts those, and a *row* counts all.
+
+    Attributes:
+        gaps: How many rows are left out just before each place that follows a skip.
+    """
 
     def __init__(self, size: int | Mapping[int, int], skip: Iterable[range] = ()) -> None:
         self.sizes = by_step("size", size)
         self._starts, self._places = list(self.sizes), [0]
         for start, stop in itertools.pairwise(self._starts):
             self._places.append(self._places[-1] + (stop - start) * self.sizes[start])
-        self.gaps: dict[int, int] = {}  # place -> rows left out just before it
-        for steps in [skip] if isinstance(skip, range) else skip:
-            if not isinstance(steps, range):
-                raise TypeError(f"skip must be a list of range(start, stop), but holds {steps!r}.")
-            if steps.step != 1 or not 0 <= steps.start <= steps.stop:
-                raise ValueError(f"A skip needs 0 <= start <= stop and step 1, but is {steps}.")
-            if steps:
-                self._cut(self.place(steps.start), self.place(steps.stop))
+        self.gaps = _joined([self._cut(s) for s in ([skip] if isinstance(skip, range) else skip)])
+        self._gaps = _Gaps(self.gaps)
 
-    def _cut(self, start: int, stop: int) -> None:
-        gaps = {start: stop - start}
-        for place, rows in self.gaps.items():
-            moved = place if place < start else max(start, place - (stop - start))
-            gaps[moved] = gaps.get(moved, 0) + rows
-        self.gaps = dict(sorted(gaps.items()))
+    def _cut(self, steps: range) -> tuple[int, int]:
+        if not isinstance(steps, range):
+            raise TypeError(f"skip must be a list of range(start, stop), but holds {steps!r}.")
+        if steps.step != 1 or not 0 <= steps.start <= steps.stop:
+            raise ValueError(f"A skip needs 0 <= start < stop and step 1, but is {steps}.")
+        if not steps:
+            raise ValueError(
+                f"The skip from {steps.start} to {steps.stop} is empty, since its stop is not "
+                f"skipped. To skip step {steps.start} alone, stop at {steps.start + 1}."
+            )
+        start = self.place(steps.start)
+        return start, self.place(steps.stop) - start
 
     def size(self, step: int) -> int:
         return self.sizes[self._starts[bisect.bisect_right(self._starts, step) - 1]]
@@ -62,17 +93,20 @@ class Steps:
         return self._starts[i] + (place - self._places[i]) // self.sizes[self._starts[i]]
 
     def row(self, place: int) -> int:
-        return place + sum(rows for at, rows in self.gaps.items() if at <= place)
+        return place + self._gaps.left_out[bisect.bisect_right(self._gaps.places, place)]
 
     def rows(self, places: Ints) -> Ints:
         if not self.gaps:
             return places
-        left_out = np.cumsum([0, *self.gaps.values()])
-        return places + left_out[np.searchsorted(list(self.gaps), places, "right")]
+        starts, left_out = self._gap_arrays
+        return places + left_out[starts.searchsorted(places, "right")]
+
+    @cached_property
+    def _gap_arrays(self) -> tuple[Ints, Ints]:
+        most = 2**63 - 1  # no run gets further
+        starts = np.array([min(place, most) for place in self._gaps.places])
+        return starts, np.array([min(rows, most) for rows in self._gaps.left_out])
 
     def delivered(self, rows: int) -> int:
         """Counts how many of the first `rows` rows no skip leaves out."""
-        for place, count in self.gaps.items():
-            if rows > place:
-                rows = max(place, rows - count)
-        return rows
+        return self._gaps.delivered(rows)

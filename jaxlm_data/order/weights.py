@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
+import numpy as np
+
 from jaxlm_data.checks import integer
 
 Weights = Mapping[str, float] | Sequence[float]
@@ -12,11 +14,25 @@ Weights = Mapping[str, float] | Sequence[float]
 
 def exact_weight(name: str, weight: object) -> Fraction:
     """Reads a weight as the decimal that it prints as, so that 0.1 : 0.2 is exactly 1 : 2."""
+    if getattr(weight, "shape", None) == ():  # a NumPy or JAX scalar
+        scalar = np.asarray(weight)
+        weight = float(scalar) if scalar.dtype.name == "bfloat16" else scalar[()]
     if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
         raise TypeError(f"The weight of {name} must be a number, but is {weight!r}.")
     if not math.isfinite(weight) or weight < 0:
-        raise ValueError(f"The weight of {name} must be finite and not negative, but is {weight}.")
+        raise ValueError(
+            f"The weight of {name} must be finite and not negative, but is {weight!s}."
+        )
     return Fraction(str(weight))
+
+
+def _shown(weights: object) -> str:
+    """As `repr`, but with NumPy's and JAX's numbers as plain decimals."""
+    if isinstance(weights, Mapping):
+        return "{" + ", ".join(f"{name!r}: {_shown(w)}" for name, w in weights.items()) + "}"
+    if isinstance(weights, list | tuple):
+        return f"[{', '.join(map(_shown, weights))}]"
+    return str(weights) if hasattr(weights, "dtype") else repr(weights)
 
 
 class Stages:
@@ -61,7 +77,7 @@ class Stages:
         if isinstance(weights, Mapping) != self._by_name or not hasattr(weights, "__len__"):
             raise ValueError(
                 f"sources and weights must both be dicts or both be lists, but the sources "
-                f"{names} have weights {weights!r}."
+                f"{names} have weights {_shown(weights)}."
             )
         if not isinstance(weights, Mapping):
             if len(weights) != len(names):

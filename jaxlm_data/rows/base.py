@@ -78,7 +78,7 @@ class Rows(PicklesWithoutCache):
     def _first_row_columns(self) -> Columns:
         from jaxlm_data.rows.reading import declared_columns
 
-        rows = self
+        rows = require_rows(self, "Learning the columns")
         if has_own_take(self) and (declared := declared_columns(self)):
             rows = copy.copy(self)  # whose `take` may ask for `shapes`, and gets the base's
             vars(rows)["shapes"] = {name: column.shape for name, column in declared.items()}
@@ -111,13 +111,14 @@ class Rows(PicklesWithoutCache):
         """Keeps rows [int(n * a), int(n * b)) of each range in "a-b,c-d", as of epoch 0."""
         from jaxlm_data.rows.subset import Subset
 
-        return Subset(self, subset_ranges(spec, finite_length(self, "subset"), "rows"))
+        count = finite_length(require_rows(self, "subset"), "subset")
+        return Subset(self, subset_ranges(spec, count, "rows"))
 
     def split(self, *weights: float) -> tuple["Rows", ...]:
         """Cuts the rows, as of epoch 0, into parts that share nothing and lose nothing."""
         from jaxlm_data.rows.subset import Subset
 
-        points = split_points(weights, finite_length(self, "split"))
+        points = split_points(weights, finite_length(require_rows(self, "split"), "split"))
         return tuple(Subset(self, part) for part in parts_between(points, f"{len(self)} rows"))
 
     def map(self, fn: Callable[..., Mapping[str, Any]], *, seed: int | None = None) -> "Rows":
@@ -173,6 +174,15 @@ def has_own_take(rows: Rows) -> bool:
 def first_row_columns(rows: Rows) -> Columns:
     """Learns the columns by reading the first row, once."""
     return rows._first_row_columns
+
+
+def require_rows(rows: Rows, purpose: str) -> Rows:
+    if not len(rows):
+        raise ValueError(
+            f"{purpose} needs at least one row, but {rows!r:.300} is empty. Give it more data, or "
+            "rows that drop less of it, such as shorter ones or Windows with remainder='pad'."
+        )
+    return rows
 
 
 def finite_length(rows: Rows, purpose: str) -> int:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,7 +14,10 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.rows.columns import Shapes
 
 _MOST_KEPT = 1 << 30  # bytes, for all the caches of a process together
+_MOST_READ = 1 << 26  # bytes at once, or one block: they are held twice while they are cut up
 _LEAST_SHARE = 4  # a host that gets fewer rows of each block gains nothing from the rest of it
+
+Blocks = dict[tuple[int, int], Batch]  # by epoch and number
 
 # Room is promised for good. Caches that evicted each other would read each block many times.
 _promised: weakref.WeakKeyDictionary["BlockCache", int] = weakref.WeakKeyDictionary()
@@ -23,21 +27,23 @@ _promising = threading.Lock()
 class BlockCache:
     def __init__(self, block: int, window: int, length: int) -> None:
         self._block, self._window, self._length = block, window, length
-        self._kept: dict[tuple[int, int], Batch] = {}  # by epoch and number, oldest first
-        self._lock, self._has_room = threading.Lock(), False
+        self._kept: Blocks = {}  # the longest unused first
+        self._lock, self._row_bytes = threading.Lock(), 0
+        self._room = 0  # in rows
 
-    def is_worthwhile(self, shapes: Shapes, share: float) -> bool:
-        """Whether to read whole blocks, for a process that reads `share` of each batch."""
+    def is_worthwhile(self, shapes: Shapes, count: int, share: float) -> bool:
+        """Whether to read whole blocks, for `count` rows that are `share` of a batch's."""
         if self._block * share < _LEAST_SHARE:
             return False
-        if not self._has_room:
-            row_bytes = 4 * sum(map(math.prod, shapes.values()))
-            size = min(2 * self._window * self._block, self._length) * row_bytes
+        if not self._room:
+            self._row_bytes = 4 * sum(map(math.prod, shapes.values()))
+            blocks = 2 * self._window + count // self._block
+            room = min(blocks * self._block, 2 * self._length)  # a batch may span two epochs
             with _promising:
+                size = room * self._row_bytes
                 if self not in _promised and sum(_promised.values()) + size <= _MOST_KEPT:
-                    _promised[self] = size
-                self._has_room = self in _promised
-        return self._has_room
+                    _promised[self], self._room = size, room
+        return bool(self._room)
 
     def take(
         self, indices: Ints, epochs: Ints, read: Callable[[Ints, Ints], Batch]
@@ -47,29 +53,59 @@ class BlockCache:
         order = np.lexsort((numbers, epochs))
         edges = run_starts(epochs[order], numbers[order]).tolist()
         groups = [order[first:stop] for first, stop in itertools.pairwise(edges)]
+        groups.sort(key=lambda group: group[-1])  # so the blocks still in use are the newest
         keys = [(int(epochs[group[0]]), int(numbers[group[0]])) for group in groups]
-        room = 2 * self._window + len(indices) // self._block
-        if len(keys) > room:  # no run of consecutive rows
+        if len(keys) > 2 * self._window + len(indices) // self._block:  # no consecutive rows
             return None
         with self._lock:
-            try:
-                self._load([key for key in keys if key not in self._kept], read)
-            except DataError:  # it may lie in a later step's row
-                return None
-            blocks = [self._kept[key] for key in keys]
-            unused = [key for key in self._kept if key not in keys]
-            for key in unused[: max(0, len(self._kept) - room)]:
-                del self._kept[key]
+            found = {key: self._kept[key] for key in keys if key in self._kept}
+            missing = [key for key in keys if key not in found]
+            if missing:
+                self._keep(found, spare=sum(self._size(number) for _, number in missing))
+                try:
+                    found |= self._load(missing, read)
+                except DataError:  # it may lie in a later step's row
+                    return None
+                self._keep({key: found[key] for key in keys}, spare=0)
+        blocks = [found[key] for key in keys]
         return [
             (group, {name: values[inside[group]] for name, values in block.items()})
             for group, block in zip(groups, blocks, strict=True)
         ]
 
-    def _load(self, keys: list[tuple[int, int]], read: Callable[[Ints, Ints], Batch]) -> None:
-        if not keys:
-            return
-        epochs, numbers = np.transpose(keys)
-        sizes = np.minimum(self._block, self._length - numbers * self._block)
-        rows = read(count_up(numbers * self._block, sizes), epochs.repeat(sizes))
-        for key, stop, size in zip(keys, sizes.cumsum(), sizes, strict=True):
-            self._kept[key] = {name: v[stop - size : stop].copy() for name, v in rows.items()}
+    def _size(self, number: int) -> int:
+        return min(self._block, self._length - number * self._block)
+
+    def _keep(self, newest: Blocks, spare: int) -> None:
+        """Adds blocks, and drops the oldest until `spare` more rows would fit."""
+        kept = {key: block for key, block in self._kept.items() if key not in newest} | newest
+        excess = sum(self._size(number) for _, number in kept) + spare - self._room
+        for key in list(kept):
+            if excess <= 0:
+                break
+            excess -= self._size(key[1])
+            del kept[key]
+        self._kept = kept
+
+    def _load(self, keys: list[tuple[int, int]], read: Callable[[Ints, Ints], Batch]) -> Blocks:
+        blocks, keys = {}, sorted(keys)
+        at_once = max(1, _MOST_READ // max(1, self._size(0) * self._row_bytes))
+        for first in range(0, len(keys), at_once):
+            some = keys[first : first + at_once]
+            epochs, numbers = np.transpose(some)
+            sizes = np.minimum(self._block, self._length - numbers * self._block)
+            rows = read(count_up(numbers * self._block, sizes), epochs.repeat(sizes))
+            for key, stop, size in zip(some, sizes.cumsum(), sizes, strict=True):
+                blocks[key] = {name: v[stop - size : stop].copy() for name, v in rows.items()}
+        return blocks
+
+
+def _renew_locks() -> None:
+    """A forked child has none of the threads that held them."""
+    global _promising
+    _promising = threading.Lock()
+    for cache in _promised:
+        cache._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

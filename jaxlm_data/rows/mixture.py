@@ -16,8 +16,9 @@ from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
 from jaxlm_data.order.greedy import Greedy
 from jaxlm_data.order.weights import Stages, Weights
-from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings, call_text
+from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings, call_text, require_rows
 from jaxlm_data.rows.columns import without_source
+from jaxlm_data.rows.epochs import epochs_drawn
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import check_limits
 
@@ -47,7 +48,7 @@ class Mixture(Contract):
         order: "even", "random" (even, shuffled locally), "greedy" (Megatron's) or "concat".
         size: A count; None for endless; or "epoch", the fewest rows that show all of every
             source that weighs over 5%.
-        max_epochs: Refuses to draw more than this many epochs from any source.
+        max_epochs: Refuses to draw more than this many epochs from any source, at any depth.
         seed: For the "random" order.
         cache: Where the "greedy" order keeps its snapshots.
     """
@@ -207,10 +208,18 @@ class Mixture(Contract):
             names = [self.names[i] for i in self._blend.live]
             settings["spent sources drop out"] = self._is_exact(self._size)
             settings["float weights"] = caching.digest([names, self._blend.weights.tolist()])
+        if self._order in ("even", "random") and self._first_tie_by_form < draws:
+            settings["ties"] = "by name" if self._by_name else "by position"
         settings["sources"] = sources
         if draws > self._size and not self._repeats_seamlessly():
             settings["rows"] = self._size
         return settings
+
+    @cached_property
+    def _first_tie_by_form(self) -> int:
+        """The first stage that would differ if a list of sources became a dict, or the reverse."""
+        stages = self._stages.items()
+        return next((r for r, s in stages if blend.ties_depend_on_form(s, self.names)), ENDLESS)
 
     def _repeats_seamlessly(self) -> bool:
         """Whether a later epoch is just what a longer mixture would have given."""
@@ -223,17 +232,18 @@ class Mixture(Contract):
     def check_draws(self, draws: int) -> None:
         if self._max_epochs is None:
             return
-        for name, source, count in self.parents(draws):
-            if count <= Fraction(str(self._max_epochs)) * len(source):
+        limit = Fraction(str(self._max_epochs))
+        for name, epochs in epochs_drawn(self, draws):
+            if epochs <= limit:
                 continue
             if draws == ENDLESS:
                 raise ValueError(
-                    f"An endless run would pass max_epochs={self._max_epochs} of source "
+                    f"An endless run would pass max_epochs={self._max_epochs!s} of source "
                     f"{name!r}. Give Batches steps=."
                 )
             raise ValueError(
-                f"{draws} rows draw {count / len(source):.4g} epochs from source {name!r}, over "
-                f"max_epochs={self._max_epochs}. Lower its weight, or shorten the run."
+                f"{draws} rows draw {float(epochs):.4g} epochs from source {name!r}, over "
+                f"max_epochs={self._max_epochs!s}. Lower its weight, or shorten the run."
             )
 
 
@@ -251,8 +261,7 @@ def _checked_sources(sources: Mapping[str, object] | Sequence[object]) -> dict[s
     named = {name: as_rows(f"Source {name!r}", source) for name, source in sources.items()}
     first = next(iter(named))
     for name, source in named.items():
-        if not len(source):
-            raise ValueError(f"Source {name!r} is empty. Leave it out, or shorten its rows.")
+        require_rows(source, f"Source {name!r} is empty. A mixture")
         columns, expected = columns_of(source), columns_of(named[first])
         if without_source(columns) != without_source(expected):
             raise ValueError(

@@ -90,7 +90,7 @@ class _BatchReader:
 
     def add_from_blocks(self, rows: IndexRows, indices: Ints, epochs: Ints, places: Ints) -> bool:
         cache = block_cache(rows)
-        if not cache.is_worthwhile(rows.parent.shapes, self.share):
+        if not cache.is_worthwhile(rows.parent.shapes, len(indices), self.share):
             return False
         groups = cache.take(indices, epochs, functools.partial(read, rows.parent))
         self.values += [(rows, places[group], values) for group, values in groups or ()]

@@ -2,16 +2,14 @@
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
-from jaxlm_data.rows.base import ENDLESS, Rows, finite_length
+from jaxlm_data.rows.base import ENDLESS, Rows, finite_length, require_rows
 from jaxlm_data.rows.index_rows import IndexRows
 
 
 class Repeat(IndexRows):
     def __init__(self, parent: Rows, epochs: int | None) -> None:
         super().__init__(parent)
-        self._count = finite_length(parent, "repeat")
-        if not self._count:
-            raise ValueError(f"repeat needs at least one row, but {parent!r} is empty.")
+        self._count = finite_length(require_rows(parent, "repeat"), "repeat")
         most = (ENDLESS - 1) // self._count
         self._epochs = None if epochs is None else integer("epochs", epochs, 1, most)
 

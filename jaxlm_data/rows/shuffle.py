@@ -4,7 +4,7 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.order import hashing
 from jaxlm_data.order.permutation import permute, permute_blocks
-from jaxlm_data.rows.base import ENDLESS, Rows, Settings, finite_length
+from jaxlm_data.rows.base import ENDLESS, Rows, Settings, finite_length, require_rows
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.mixture import Mixture
@@ -67,8 +67,7 @@ class BlockShuffle(_Reordered):
 class Sample(_Reordered):
     def __init__(self, parent: Rows, seed: int) -> None:
         super().__init__(parent, seed, "sample")
-        if not self._count:
-            raise ValueError(f"sample needs at least one row, but {parent!r} is empty.")
+        require_rows(parent, "sample")
         warn_of_chunks(parent)
 
     def __len__(self) -> int:

@@ -121,6 +121,8 @@ class Windows(_Window):
         return {"kind": "Windows", **self._options}
 
     def padding_share(self) -> float:
+        if not len(self):
+            return 0.0
         early = min(len(self), -(-self._overlap // self._stride))  # rows with too little context
         lacking = early * self._overlap - self._stride * early * (early - 1) // 2
         lacking += max(0, len(self) * self._stride - self._positions)

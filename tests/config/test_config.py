@@ -52,15 +52,14 @@ def test_it_is_the_same_pipeline_as_in_python(load, text):
     assert config.train.state(100_000) == train.state(100_000)
     for step in (0, 1, 3, 89_999, 90_000):
         assert_same(config.train[step], train[step])
-    assert_same(
-        config.evals["web"][0],
-        jd.Batches(jd.Windows(load.web.subset("0.99-1"), 16, overlap=4), 8)[0],
-    )
+    held_out = jd.Windows(load.web.subset("0.99-1"), 16, overlap=4, segments=True)
+    assert_same(config.evals["web"][0], jd.Batches(jd.Mixture([held_out]), 8)[0])
+    assert config.evals["web"].state(1) == jd.Batches(held_out, 8).state(1)
 
 
 def test_every_kind_of_rows(load, tmp_path):
     evals = load(
-        RUN
+        RUN.replace(", rows: packed", "")
         + """\
   random: &random {path: [data/web.h5], rows: random_windows, length: 8, prefix: [1]}
   reseeded: {<<: *random, seed: 1}
@@ -87,7 +86,7 @@ def test_every_kind_of_rows(load, tmp_path):
         "nested": jd.Mixture([jd.Windows(load.web, 16)] * 2, [1, 2], order="greedy", size=9),
     }
     for name, rows in expected.items():
-        assert_same(evals[name][1], jd.Batches(rows, 8)[1])
+        assert_same(evals[name][1], {"source": [-1] * 8} | jd.Batches(rows, 8)[1])
 
 
 def test_it_reaches_every_option():

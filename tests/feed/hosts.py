@@ -63,6 +63,19 @@ with pytest.raises(ValueError, match=f"multiple of {2 * hosts}, such as 8 or"):
 with pytest.raises(ValueError, match="length 7"):
     jd.Loader(jd.Batches(jd.Windows(corpus, 7), 8), NamedSharding(square, P("data", "model")))
 
+explicit = jax.make_mesh((hosts, 2), ("data", "seq"), (jax.sharding.AxisType.Explicit,) * 2)
+segmented = jd.Batches(jd.Windows(corpus, 8, segments=True, overlap=3), 8)
+expected = jd.causal_mask(segmented[0]["segment_ids"])
+for prefetch in (0, 2):
+    with jax.transfer_guard("disallow"):
+        loader = jd.Loader(segmented, NamedSharding(explicit, P("data", "seq")), prefetch=prefetch)
+        ids = next(iter(loader))["segment_ids"]
+with jax.set_mesh(explicit):
+    masks = [jd.causal_mask(ids), jax.jit(jd.causal_mask)(ids)]
+for mask in [*masks, jax.jit(jd.causal_mask)(ids), jd.causal_mask(ids)]:
+    for shard in mask.addressable_shards:
+        np.testing.assert_array_equal(shard.data, expected[shard.index])
+
 odd = me == hosts - 1
 for cause, half_synced, seed, start in [
     ("data of source 'web'", odd, 0, 0),
@@ -71,7 +84,10 @@ for cause, half_synced, seed, start in [
 ]:
     web = jd.Windows(corpus.subset("0-0.5" if half_synced else "0-1"), 8).shuffle(int(seed))
     if hosts > 1:
-        with pytest.raises(jd.DataError, match=f"{cause}.*host {hosts - 1}"):
+        with (
+            jax.transfer_guard("disallow"),
+            pytest.raises(jd.DataError, match=f"{cause}.*host {hosts - 1}"),
+        ):
             jd.Loader(
                 jd.Batches(jd.Mixture({"web": web}, {"web": 1}), 8), by_rows, start=int(start)
             )

@@ -47,7 +47,7 @@ def test_any_host_count_gives_the_same_global_batch(n, hosts, microbatches, leng
 
 @given(
     st.dictionaries(st.integers(1, 12), st.integers(1, 5), max_size=3),
-    st.lists(st.tuples(st.integers(0, 12), st.integers(0, 4)), max_size=4),
+    st.lists(st.tuples(st.integers(0, 12), st.integers(1, 4)), max_size=5),
 )
 def test_ramps_and_skips_against_a_list(ramp, skips):
     sizes = {0: 3} | ramp
@@ -99,6 +99,9 @@ def test_a_trace_names_the_files(tmp_path):
         (lambda r: jd.Batches(r, 4).shard(2, 2), "host"),
         (lambda r: jd.Batches(r, 4, length=2), "divide"),
         (lambda r: jd.Batches(r, 4, skip=[3]), "range"),
+        (lambda r: jd.Batches(r, 4, skip=[range(1, 1)]), "empty"),
+        (lambda r: jd.Batches(r, 4, skip=[range(3)]), "all 10 rows"),
+        (lambda r: jd.Batches([], 4), "empty"),
         (lambda r: jd.Batches([{"x": 1}] * 5, 4), "drop"),
     ],
 )

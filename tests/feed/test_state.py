@@ -139,3 +139,36 @@ def test_a_stage_can_follow_epochs_of_a_mixture_without_weights():
     assert after.check(before.state(20)) == 20
     for step in range(20):
         assert_same(before[step], after[step])
+
+
+def listed_and_named(weights):
+    rows, names = [numbered(9, 10 * i) for i in range(len(weights))], map(str, range(len(weights)))
+    named = dict(zip(names, rows, strict=True))
+    mixes = jd.Mixture(rows, weights), jd.Mixture(named, dict(zip(named, weights, strict=True)))
+    return [jd.Batches(mix, 24) for mix in mixes]
+
+
+def test_a_list_and_a_dict_that_break_ties_differently():
+    both = listed_and_named([1] * 12)
+    assert both[0][0]["tokens"].tolist() != both[1][0]["tokens"].tolist()
+    for before, after in (both, both[::-1]):
+        state = before.state(1)
+        with pytest.raises(jd.ResumeError, match="ties.*Keep the sources as they were"):
+            after.check(state)
+        assert before.check(state) == 1
+        del state["rows"]["ties"]  # as the first release wrote it
+        assert before.check(state) == 1
+
+
+@pytest.mark.parametrize("weights", [[1] * 10, [2**i for i in range(12)], [1] * 10 + [0]])
+def test_a_list_may_become_a_dict_that_breaks_ties_alike(weights):
+    listed, named = listed_and_named(weights)
+    assert listed.state(1) == named.state(1) and "ties" not in listed.state(1)["rows"]
+    assert_same(listed[0], named[0])
+
+
+def test_weights_are_shown_as_decimals():
+    with pytest.raises(jd.ResumeError, match='"web": 0.7, "code": 0.3.*"web": 0.333333, '):
+        run(weights={"web": 1, "code": 2}).check(run().state(1))
+    with pytest.raises(jd.ResumeError, match='"web": 0.7, .*"web": 0.70000000'):
+        run(weights={"web": 0.700000001, "code": 0.3}).check(run().state(1))

@@ -1,0 +1,65 @@
+"""Gives a config's sources the same columns, and its evaluation sets those of training."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxlm_data.arrays import Batch, Keys
+from jaxlm_data.config import schema
+from jaxlm_data.config.run import Pipeline
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.columns import Column, Columns
+from jaxlm_data.rows.transform import Transform
+
+_SEGMENTED = (None, "windows", "random_windows", "packed")
+
+
+def _leaves(blend: schema.Blend) -> Iterator[schema.Source]:
+    for source in (blend.sources or {}).values():
+        yield from [source] if source.sources is None else _leaves(source)
+
+
+def flags_within(blend: schema.Blend) -> frozenset[str]:
+    """Windows need segments, to agree with packed rows that they are mixed with."""
+    has_packed = any(leaf.rows == "packed" for leaf in _leaves(blend))
+    return frozenset({"segments"} if has_packed else ())
+
+
+def flags_like(train: Pipeline, evaluation: schema.Source) -> frozenset[str]:
+    """Returns the flags that add training's columns, unless a mixture's leaves would disagree."""
+    trained = {name for leaf in train.leaves.values() for name in leaf.rows.shapes}
+    flags, leaves = flags_within(evaluation), list(_leaves(evaluation))
+    can_segment = all(s.rows in _SEGMENTED and s.segments is not False for s in leaves)
+    if can_segment and {"segment_ids", "positions"} <= trained:
+        flags |= {"segments"}
+    can_span = all(s.rows == "packed" and s.attention_span is not False for s in leaves)
+    if can_span and "attention_span" in trained:
+        flags |= {"attention_span"}
+    return flags
+
+
+def with_source(rows: Rows, name: str, run: schema.Run) -> Rows:
+    """Adds `source`: the index of the training source that has this name, or else -1."""
+    if "source" in rows.shapes:
+        return rows
+    return _WithSource(rows, list(run.sources).index(name) if name in run.sources else -1)
+
+
+class _WithSource(Transform):
+    """It only labels the rows, so neither a state nor a repr shows it."""
+
+    def __init__(self, parent: Rows, index: int) -> None:
+        super().__init__(parent)
+        self._index = index
+
+    def __repr__(self) -> str:
+        return repr(self.parent)
+
+    def apply(self, rows: Batch, keys: Keys) -> Batch:
+        return rows | {"source": np.full(len(keys), self._index, np.int32)}
+
+    def columns_from(self, parent: Columns) -> Columns:
+        return parent | {"source": Column(())}
+
+    def settings_before(self, draws: int) -> None:
+        return None

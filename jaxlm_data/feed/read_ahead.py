@@ -1,0 +1,101 @@
+"""Reads steps ahead on threads, in a way that survives an interrupt, a fork and the exit.
+
+`concurrent.futures` would wait at exit for a stalled read, and its locks are written in Python,
+where an interrupt can leave one held. These are daemon threads, and only C's locks and queues.
+"""
+
+import atexit
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+_PATIENCE = 2.0  # seconds that stopping waits for the reads that have begun
+_NAME = "jaxlm_data"
+
+_running: weakref.WeakSet["ReadAhead"] = weakref.WeakSet()
+
+
+class Read:
+    """One step's batch, or the error that reading it raised."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.batch: Any = None
+        self.error: BaseException | None = None
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
+
+    def wait(self) -> None:
+        with self.unfinished:
+            pass
+
+
+class ReadAhead:
+    """The reads of one process. Once it is stopped, each ends with neither a batch nor an error."""
+
+    def __init__(self, read: Callable[[int], Any], threads: int) -> None:
+        self.process, self.is_stopped = os.getpid(), False
+        self._read, self._most_threads = read, threads
+        self._reads: dict[int, Read] = {}
+        self._queue: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._lock, self._deadline = threading.RLock(), 0.0
+
+    def begin(self, start: int, stop: int) -> Read | None:
+        """Has these steps read, forgets earlier ones, and returns the first unless it stopped."""
+        with self._lock:
+            if self.is_stopped:
+                return None
+            reads = {step: read for step, read in self._reads.items() if step >= start}
+            for step in range(start, stop):
+                if step not in reads:
+                    reads[step] = Read(step)
+                    self._queue.put(reads[step])
+            self._reads = reads
+            while len(self._threads) < min(self._most_threads, len(reads)):
+                _running.add(self)
+                thread = threading.Thread(target=self._work, name=_NAME, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+            return reads.get(start)
+
+    def _work(self) -> None:
+        while read := self._queue.get():
+            try:
+                if not self.is_stopped:
+                    read.batch = self._read(read.step)
+            except BaseException as error:
+                read.error = error
+            read.unfinished.release()
+            del read
+        self._queue.put(None)  # for the next thread
+
+    def stop(self) -> None:
+        if self.process != os.getpid():  # a fork copied this, without its threads
+            return
+        with self._lock:
+            self._deadline = self._deadline or time.monotonic() + _PATIENCE
+            self.is_stopped, self._reads = True, {}
+            self._queue.put(None)
+
+    def join(self) -> None:
+        """Waits for the threads after `stop`, but not for a store that has stalled."""
+        # The garbage collector may call this on one of them.
+        if self.process == os.getpid() and threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                if (left := self._deadline - time.monotonic()) > 0:
+                    thread.join(left)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is inside JAX when the interpreter ends would abort the process."""
+    running = list(_running)
+    for ahead in running:
+        ahead.stop()
+    for ahead in running:
+        ahead.join()
