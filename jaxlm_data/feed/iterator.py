@@ -1,6 +1,7 @@
 """`StepIterator`: delivers each step once, whatever threads, errors and interrupts come between."""
 
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, Self
@@ -19,6 +20,8 @@ class StepIterator(grain.DatasetIterator):
         step: The next step to be consumed.
         waited: Seconds that the consumer has spent waiting for batches.
     """
+
+    _is_finalizing = staticmethod(sys.is_finalizing)  # by then, this module's names may be gone
 
     def __init__(
         self, read: Callable[[int], Any], start: int, stop: int, prefetch: int, threads: int
@@ -90,7 +93,8 @@ class StepIterator(grain.DatasetIterator):
     def close(self) -> None:
         """Stops the threads, and waits up to two seconds for the reads that have begun."""
         self._done = True
-        self._stop_threads()
+        if not self._is_finalizing():  # grain's `__del__` calls this
+            self._stop_threads()
 
     def __enter__(self) -> Self:
         return self

@@ -101,7 +101,8 @@ class Placement:
             return jax.make_array_from_callback(shape, self._for_rank(len(shape)), part)
 
         batch = self.schedule.read(step, numbers)
-        return {name: to_devices(values) for name, values in batch.items()}
+        with jax.transfer_guard_host_to_device("allow"):  # the caller asked for this transfer
+            return {name: to_devices(values) for name, values in batch.items()}
 
     def check_hosts_agree(self, start: object) -> None:
         """Compares what all processes are about to read. They all raise, or none does."""
