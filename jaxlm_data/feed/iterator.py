@@ -60,7 +60,8 @@ class StepIterator(grain.DatasetIterator):
 
     def _wait_for(self, step: int) -> Any:
         ahead = self._reader()
-        read = ahead.begin(step, min(step + self._prefetch, self._stop))
+        stop = min(step + self._prefetch, self._stop)
+        read = ahead.begin(step, stop) if step == self.step else None
         if read is None:
             return _AGAIN
         read.wait()
@@ -69,7 +70,7 @@ class StepIterator(grain.DatasetIterator):
         if read.error is not None:
             self._stop_threads()  # what was read ahead may have failed for a reason that passes
             raise read.error
-        ahead.begin(step, min(step + 1 + self._prefetch, self._stop))
+        ahead.begin(step, min(stop + 1, self._stop))
         return read.batch
 
     def _reader(self) -> ReadAhead:

@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from jaxlm_data.io.cancel import cancel_requests
+
 _PATIENCE = 2.0  # seconds that stopping waits for the reads that have begun
 _NAME = "jaxlm_data"
 
@@ -41,15 +43,17 @@ class ReadAhead:
         self.process, self.is_stopped = os.getpid(), False
         self._read, self._most_threads = read, threads
         self._reads: dict[int, Read] = {}
+        self._first = 0
         self._queue: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock, self._deadline = threading.RLock(), 0.0
 
     def begin(self, start: int, stop: int) -> Read | None:
-        """Has these steps read, forgets earlier ones, and returns the first unless it stopped."""
+        """Has these steps read, forgets earlier ones, and returns the first unless it is too late."""
         with self._lock:
-            if self.is_stopped:
+            if self.is_stopped or start < self._first:
                 return None
+            self._first = start
             reads = {step: read for step, read in self._reads.items() if step >= start}
             for step in range(start, stop):
                 if step not in reads:
@@ -57,7 +61,8 @@ class ReadAhead:
                     self._queue.put(reads[step])
             self._reads = reads
             while len(self._threads) < min(self._most_threads, len(reads)):
-                _running.add(self)
+                if not self._threads:
+                    _stop_at_exit(self)
                 thread = threading.Thread(target=self._work, name=_NAME, daemon=True)
                 thread.start()
                 self._threads.append(thread)
@@ -82,6 +87,9 @@ class ReadAhead:
             self.is_stopped, self._reads = True, {}
             self._queue.put(None)
 
+    def is_alive(self) -> bool:
+        return any(thread.is_alive() for thread in self._threads)
+
     def join(self) -> None:
         """Waits for the threads after `stop`, but not for a store that has stalled."""
         # The garbage collector may call this on one of them.
@@ -91,11 +99,18 @@ class ReadAhead:
                     thread.join(left)
 
 
-@atexit.register
+def _stop_at_exit(ahead: ReadAhead) -> None:
+    _running.add(ahead)
+    atexit.unregister(_stop_all)
+    atexit.register(_stop_all)  # anew, so that it runs before those of JAX and h5py
+
+
 def _stop_all() -> None:
-    """A thread that is inside JAX when the interpreter ends would abort the process."""
+    """A thread that is left inside JAX would abort the exit, and one inside h5py would hang it."""
     running = list(_running)
     for ahead in running:
         ahead.stop()
-    for ahead in running:
-        ahead.join()
+    deadline = time.monotonic() + _PATIENCE
+    while any(ahead.is_alive() for ahead in running) and time.monotonic() < deadline:
+        cancel_requests()
+        time.sleep(0.005)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from jaxlm_data import cache
 from jaxlm_data.errors import DataError, install_hint, optional
+from jaxlm_data.io.cancel import cancellable
 from jaxlm_data.io.files import File, Stamp
 
 _CONCURRENCY = 64  # requests in flight for each store
@@ -59,7 +60,7 @@ class Remote:
         from fsspec import asyn
 
         self._client  # noqa: B018  (it cannot be made inside the event loop)
-        return asyn.sync(asyn.get_loop(), work)
+        return asyn.sync(asyn.get_loop(), cancellable, work)
 
     async def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         system = self._client[0]
