@@ -18,7 +18,8 @@ def _deriving(name: str) -> Callable[..., Any]:
         dataset = getattr(super(OfBatches, self), name)(*arguments, **options)
         if not isinstance(dataset, OfBatches):
             # A wrapper would add a level, and grain's default seeds depend on the levels.
-            dataset.__class__ = _derived_kind(type(dataset))
+            kind: type = type(dataset)
+            dataset.__class__ = _derived_kind(kind)
         return dataset
 
     return method

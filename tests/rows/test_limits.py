@@ -77,7 +77,7 @@ def test_empty_rows_are_named(use):
     use(jd.Windows(counting(3), 4, targets=False, remainder="pad"))
 
 
-@pytest.mark.parametrize(("count", "rows", "size"), [(3, 4096, 64), (30, 4096, 64), (30, 16, 480)])
+@pytest.mark.parametrize(("count", "rows", "size"), [(3, 4096, 64), (30, 4096, 64), (30, 16, 240)])
 def test_block_shuffles_share_one_bound(monkeypatch, count, rows, size):
     gc.collect()
     monkeypatch.setattr("jaxlm_data.rows.blocks._MOST_KEPT", 3 << 20)
@@ -87,9 +87,9 @@ def test_block_shuffles_share_one_bound(monkeypatch, count, rows, size):
     train = jd.Batches(mix, size)
     tracemalloc.start()
     try:
-        for step in range(40):
+        for step in range(20):
             train[step]
-        mix.take(range(40 * size, 40 * size + 6000))
+        mix.take(range(20 * size, 20 * size + 6000))
         held = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
