@@ -49,7 +49,7 @@ class ReadAhead:
         self._lock, self._deadline = threading.RLock(), 0.0
 
     def begin(self, start: int, stop: int) -> Read | None:
-        """Has these steps read, forgets earlier ones, and returns the first unless it is too late."""
+        """Has these steps read, and forgets earlier ones. Returns the first, or None if late."""
         with self._lock:
             if self.is_stopped or start < self._first:
                 return None
