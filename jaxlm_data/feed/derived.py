@@ -81,4 +81,4 @@ class _DerivedIterator(StepIterator):
         return self.step
 
     def _set_next_index(self, index: int) -> None:
-        self.move_to(integer("next_index", index, 0, self._stop))
+        self.move_to(integer("next_index", index, 0, self.stop))

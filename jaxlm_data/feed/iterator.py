@@ -18,6 +18,7 @@ class StepIterator(grain.DatasetIterator):
 
     Attributes:
         step: The next step to be consumed.
+        stop: The step after the last.
         waited: Seconds that the consumer has spent waiting for batches.
     """
 
@@ -28,7 +29,7 @@ class StepIterator(grain.DatasetIterator):
     ) -> None:
         super().__init__()
         self.step, self.waited = start, 0.0
-        self._read, self._stop, self._prefetch, self._threads = read, stop, prefetch, threads
+        self._read, self.stop, self._prefetch, self._threads = read, stop, prefetch, threads
         self._ahead, self._done = ReadAhead(read, threads), False
 
     def __next__(self) -> Any:
@@ -36,7 +37,7 @@ class StepIterator(grain.DatasetIterator):
             step, began = self.step, time.perf_counter()
             if self._done:
                 raise ValueError("This iterator is closed. Make a new one with iter(loader).")
-            if step >= self._stop:
+            if step >= self.stop:
                 self._stop_threads()
                 raise StopIteration
             batch = self._batch_of(step)
@@ -60,7 +61,7 @@ class StepIterator(grain.DatasetIterator):
 
     def _wait_for(self, step: int) -> Any:
         ahead = self._reader()
-        stop = min(step + self._prefetch, self._stop)
+        stop = min(step + self._prefetch, self.stop)
         read = ahead.begin(step, stop) if step == self.step else None
         if read is None:
             return _AGAIN
@@ -70,7 +71,7 @@ class StepIterator(grain.DatasetIterator):
         if read.error is not None:
             self._stop_threads()  # what was read ahead may have failed for a reason that passes
             raise read.error
-        ahead.begin(step, min(stop + 1, self._stop))
+        ahead.begin(step, min(stop + 1, self.stop))
         return read.batch
 
     def _reader(self) -> ReadAhead:
@@ -84,7 +85,7 @@ class StepIterator(grain.DatasetIterator):
     def start_prefetch(self) -> None:
         """Starts reading ahead. The first `next` does so too."""
         if not self._done:
-            self._reader().begin(self.step, min(self.step + self._prefetch, self._stop))
+            self._reader().begin(self.step, min(self.step + self._prefetch, self.stop))
 
     def move_to(self, step: int) -> None:
         if step != self.step:
