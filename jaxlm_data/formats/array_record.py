@@ -29,8 +29,8 @@ from jaxlm_data.formats.base import (
     StoredArray,
     WriteOptions,
 )
-from jaxlm_data.formats.hdf5_datasets import Datasets
 from jaxlm_data.formats.features import TokenFeature
+from jaxlm_data.formats.hdf5_datasets import Datasets
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File
 from jaxlm_data.terminal import progress
