@@ -63,9 +63,13 @@ class _Builder:
 
     def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name
-        rows = self.source(source, place, "", False, columns.flags_like(train, source))
+        flags, own_flags = columns.flags_like(train, source), columns.flags_within(source)
+        rows = as_written = self.source(source, place, "", False, flags)
+        if flags != own_flags:
+            as_written = self.source(source, place, "", False, own_flags)
         with self.at(*place):
-            rows = columns.with_source(require_rows(rows, "An evaluation set"), name, self.run)
+            require_rows(rows, "An evaluation set")
+            rows = columns.like_training(rows, as_written, name, self.run)
         size = source.batch_size or self.run.batch_size[max(self.run.batch_size)]
         arguments = {"size": size, "remainder": source.batch_remainder or "pad"}
         return self.pipeline(place, rows, arguments | source.given("steps", "microbatches"))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.config import schema
 from jaxlm_data.config.run import Pipeline
-from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.base import Parent, Rows
 from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.transform import Transform
 
@@ -38,28 +38,34 @@ def flags_like(train: Pipeline, evaluation: schema.Source) -> frozenset[str]:
     return flags
 
 
-def with_source(rows: Rows, name: str, run: schema.Run) -> Rows:
+def like_training(rows: Rows, as_written: Rows, name: str, run: schema.Run) -> Rows:
     """Adds `source`: the index of the training source that has this name, or else -1."""
-    if "source" in rows.shapes:
+    if "source" in rows.shapes and rows is as_written:
         return rows
-    return _WithSource(rows, list(run.sources).index(name) if name in run.sources else -1)
+    index = list(run.sources).index(name) if name in run.sources else -1
+    return _LikeTraining(rows, as_written, index)
 
 
-class _WithSource(Transform):
-    """It only labels the rows, so neither a state nor a repr shows it."""
+class _LikeTraining(Transform):
+    """States and reprs know the set as its keys describe it, whatever columns training adds."""
 
-    def __init__(self, parent: Rows, index: int) -> None:
+    def __init__(self, parent: Rows, as_written: Rows, index: int) -> None:
         super().__init__(parent)
-        self._index = index
+        self._as_written, self._index = as_written, index
 
     def __repr__(self) -> str:
-        return repr(self.parent)
+        return repr(self._as_written)
 
     def apply(self, rows: Batch, keys: Keys) -> Batch:
-        return rows | {"source": np.full(len(keys), self._index, np.int32)}
+        if "source" not in rows:
+            rows["source"] = np.full(len(keys), self._index, np.int32)
+        return rows
 
     def columns_from(self, parent: Columns) -> Columns:
         return parent | {"source": Column(())}
 
     def settings_before(self, draws: int) -> None:
         return None
+
+    def parents(self, draws: int) -> list[Parent]:
+        return [Parent(None, self._as_written, draws)]

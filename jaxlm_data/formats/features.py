@@ -23,7 +23,7 @@ class TokenFeature(NamedTuple):
         """As `example.decode`."""
         if not self.dtype:
             return example.decode(records, record_ends, self.name, most)
-        data, width, parts = memoryview(records), np.dtype(self.dtype).itemsize, []
+        data, width, parts = memoryview(records), np.dtype(self.dtype).itemsize, []  # type: ignore[arg-type]
         for number, (start, stop) in enumerate(itertools.pairwise([0, *record_ends.tolist()])):
             feature = example.features(bytes(data[start:stop]), number).get(self.name)
             if feature is None or (feature.kind != "bytes" and feature.wire):

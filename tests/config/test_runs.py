@@ -105,6 +105,16 @@ def test_evaluation_sets_get_the_training_columns(load, trained, scored):
     assert "step 0, row 1" in jd.show(config, 0, evaluation="b")
 
 
+@pytest.mark.parametrize("files", ["path: a.h5", "path: a.h5, eos_id: 0"])
+def test_an_evaluation_state_does_not_depend_on_the_training_columns(load, files):
+    text = "length: 4\nbatch_size: 2\nsources: {a: {path: a.h5, eos_id: 0, rows: %s}}\n"
+    text += f"evals: {{b: {{{files}}}, mixed: {{sources: {{x: {{{files}}}}}}}}}"
+    plain, packed = load(text % "windows"), load(text % "packed")
+    for name in ("b", "mixed"):
+        assert "segment_ids" in packed.evals[name][0].keys() - plain.evals[name][0].keys()
+        assert packed.evals[name].state(1) == plain.evals[name].state(1)
+
+
 def test_plan_warns_of_columns_that_cannot_be_added(load):
     text = "length: 4\nbatch_size: 2\nevals: {b: {path: b.h5}}\nsources: {a: {path: a.h5, %s}}"
     config = load(text % "eos_id: 0, rows: packed, attention_span: true")
