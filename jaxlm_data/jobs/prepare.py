@@ -1,24 +1,23 @@
 """`prepare`: text to a corpus."""
 
 import concurrent.futures
-import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxlm_data.checks import integer, one_of
-from jaxlm_data.io.finding import Paths, normalised
+from jaxlm_data.io.finding import Paths
 from jaxlm_data.jobs.encode import Encoder
 from jaxlm_data.jobs.marks import outline
 from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
-from jaxlm_data.text import tagging, tasks
+from jaxlm_data.text import tasks
 from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.characters import Characters
-from jaxlm_data.text.discover import find
 from jaxlm_data.text.inputs import grouped
 from jaxlm_data.text.options import Outputs, TaskOptions
 from jaxlm_data.text.records import Reader, ReadOptions
+from jaxlm_data.text.sources import Wanted, open_reader
 from jaxlm_data.text.tokenizers import Custom, TokenizerLike, import_named, load_tokenizer
 
 
@@ -83,7 +82,8 @@ def prepare(
         task, field, lowercase, last_turn, roles, train_on, function, labels, annotations
     )
     needed = None if function else options.fields.names
-    reader = _reader(inputs, ReadOptions(format, documents, encoding, skip_bad, needed), options)
+    reading = ReadOptions(format, documents, encoding, skip_bad, needed)
+    reader = open_reader(inputs, reading, Wanted(task == "tags", field is not None, annotations))
 
     # Small inputs are cut finer, so that they too are spread over workers.
     total = sum(file.size for file in reader.files)
@@ -131,26 +131,6 @@ def prepare(
         )
         jobs[output_folder(out) / subfolder] = job
     return run(jobs, execution)
-
-
-def _reader(inputs: Paths, reading: ReadOptions, options: TaskOptions) -> Reader:
-    """Finds the input files, and settles the format of each."""
-    mead = None
-    if options.annotations is None:
-        files = find(inputs, reading.format)
-    else:
-        files = find(inputs, reading.format or "text")
-        mead = tagging.Mead(os.path.dirname(files[0].path), normalised(options.annotations)[0])
-        files = [file for file in files if not file.path.endswith(".vocab")]
-    if options.task == "tags" and not mead and not reading.format:  # then plain text is CoNLL
-        files = [dataclasses.replace(f, format="conll") if f.format == "text" else f for f in files]
-    plain = [file for file in files if file.format == "text"]
-    if plain and options.field not in (None, "text"):
-        raise ValueError(
-            f"{plain[0].path} is read as plain text, which has no --field. If it is JSON Lines, "
-            "give --format jsonl."
-        )
-    return Reader(files, reading, mead)
 
 
 def _characters(reader: Reader, outputs: Iterable[tasks.Task], eos: str | int | None) -> Characters:

@@ -1,27 +1,48 @@
 """What every tokenizer has."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxlm_data import cache
 from jaxlm_data.errors import DataError
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 
 Ids = NDArray[np.int32]
 RawIds = NDArray[np.integer]  # in whichever type a tokenizer's library gives
+
+# Put inside a special token's name, it keeps that name as text. It is not itself encoded.
+LITERAL = "\U0010fffe"
 
 
 class Unencodable(DataError):
     """A tokenizer cannot encode a text. The caller knows its place, and adds that."""
 
 
-class BaseTokenizer:
-    """The rest of what `prepare` and `show` use, in terms of `encode` and `decode`."""
+class BaseTokenizer(PicklesWithoutCache):
+    """The rest of what `prepare` and `show` use, in terms of `encode` and `decode`.
+
+    No method adds a token. `encode` leaves a special token's name as text.
+
+    Attributes:
+        adds_bos: Whether the tokenizer's own library would begin each text with `bos_id`.
+        prepends_space: Whether a text is encoded as if a space began it, as by SentencePiece.
+        special_tokens: The id of each special token, by its name.
+        named_tokens: The variables that a chat template gets, such as `bos_token`.
+        chat_templates: Jinja sources, by name. A lone one is called "default".
+    """
 
     kind = name = ""
     vocab_size: int | None = None
     eos_id: int | None = None
+    bos_id: int | None = None
+    unknown_id: int | None = None
+    adds_bos = prepends_space = False
+    special_tokens: Mapping[str, int] = {}
+    named_tokens: Mapping[str, str] = {}
+    chat_templates: Mapping[str, str] = {}
     threads = 1  # batches that may be encoded at once
     word_format = "{}"  # how a word is written when words are encoded one by one
 
@@ -36,7 +57,26 @@ class BaseTokenizer:
 
     def encode_template(self, text: str) -> RawIds:
         """Encodes trusted text, in which a special token's name is that token."""
-        return self.encode(text)
+        return self.encode_templates([text])[0]
+
+    def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
+        """As `encode_template`, for many. A name with `LITERAL` inside it stays text."""
+        return [self._encode_between_names(text) for text in texts]
+
+    def _encode_between_names(self, text: str) -> RawIds:
+        ids: list[int] = []
+        for number, part in enumerate(self.special_names.split(text)):
+            if number % 2:
+                ids.append(self.special_tokens[part])
+            elif part:
+                ids += self.encode(part.replace(LITERAL, "")).tolist()
+        return np.array(ids, np.int32)
+
+    @cached_property
+    def special_names(self) -> re.Pattern[str]:
+        """Matches a special token's name, as its one group."""
+        names = sorted(self.special_tokens, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
     def token_id(self, token: str) -> int | None:
         ids = self.encode_template(token)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from jaxlm_data.errors import DataError, optional
-from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.text.base import BaseTokenizer, Ids, RawIds
 from jaxlm_data.text.inputs import whole_text
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"}
 
 
-class HuggingFace(BaseTokenizer, PicklesWithoutCache):
+class HuggingFace(BaseTokenizer):
     """Never truncates, pads or adds tokens, and leaves a special token's name in a text as text."""
 
     kind = "huggingface"
@@ -111,8 +111,8 @@ class HuggingFace(BaseTokenizer, PicklesWithoutCache):
     def encode(self, text: str) -> Ids:
         return self.encode_many([text])[0].astype(np.int32)
 
-    def encode_template(self, text: str) -> RawIds:
-        return self._encode([text], names_are_text=False)[0]
+    def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
+        return self._encode(texts, names_are_text=False)
 
     def token_id(self, token: str) -> int | None:
         known = self._inner.token_to_id(token)

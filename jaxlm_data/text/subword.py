@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxlm_data.errors import DataError, optional
-from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.text.base import BaseTokenizer, Ids
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ RESERVED = ("<PAD>", "<GO>", "<EOS>", "<UNK>")
 _UNKNOWN, _MOST_REMEMBERED = 3, 1 << 19
 
 
-class Subwords(BaseTokenizer, PicklesWithoutCache):
+class Subwords(BaseTokenizer):
     """Ids are the reserved tokens, the extra tokens that the vocabulary lacks, then its lines."""
 
     kind = "subword"
