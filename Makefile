@@ -38,8 +38,9 @@ $(VENV)/examples-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[examples]'
 	touch $@
 
-# The tests also run the older tokenizers, from a folder of its own.
+# The tests also run transformers, with the older tokenizers that it needs, from a folder of its own.
 $(VENV)/all-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[all]' --group dev
-	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(VENV)/old-tokenizers 'tokenizers<0.24'
+	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(VENV)/old-tokenizers \
+	    'tokenizers<0.24' 'transformers>=5,<6'
 	touch $@

@@ -1,6 +1,7 @@
 """Small data whose every value says where it came from, and writers that are not ours."""
 
 import functools
+import os
 import struct
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -71,6 +73,15 @@ def python(*arguments, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
+
+
+def with_transformers(script, *arguments):
+    """Runs a script where transformers, and so tokenizers 0.2x, can be imported."""
+    folder = Path(sys.prefix, "old-tokenizers")
+    if not (folder / "transformers").is_dir():
+        pytest.skip("transformers is installed by `make test`")
+    path = os.pathsep.join(map(str, [folder, ROOT]))
+    return python("-c", script, *arguments, env={**os.environ, "PYTHONPATH": path})
 
 
 def megatron(prefix, docs, dtype="<u2", code=8, modes=False, fairseq=False):
