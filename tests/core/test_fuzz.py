@@ -47,8 +47,9 @@ def test_an_example_is_read_as_protobuf_reads_it_or_refused():
     for _ in range(ROUNDS):
         values = rng.integers(0, 2 ** rng.integers(1, 32), rng.integers(200))
         record = damaged(rng, example(text=values, url=b"abc"))
-        for feature in wire.features(record).values():
-            feature.strings()
+        with contextlib.suppress(wire.BadExample):
+            for feature in wire.features(record).values():
+                feature.strings()
         with contextlib.suppress(wire.BadExample):
             ours, _ = wire.decode(record, np.array([len(record)]), "text", len(record))
             with contextlib.suppress(DecodeError):  # which may lie in a feature that we do not read
