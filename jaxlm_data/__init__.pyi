@@ -19,6 +19,7 @@ from .inspect.files import verify as verify
 from .inspect.report import plan as plan
 from .inspect.show import show as show
 from .jobs.prepare import prepare as prepare
+from .jobs.tokenize import tokenize as tokenize
 from .jobs.write import write as write
 from .order.hashing import random_floats as random_floats
 from .order.hashing import random_integers as random_integers

@@ -17,6 +17,12 @@ def inert(text: str) -> str:
     return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def harmless(text: str) -> str:
+    """Spells out control characters and our own marks. Lines break after each `\\n`."""
+    lines = text.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7").split("\n")
+    return "\\n\n".join(map(inert, lines))
+
+
 def progress(label: str, total: int, unit: str) -> "tqdm[NoReturn]":
     """Returns a bar that shows only on a terminal, and only if the work takes a while."""
     from tqdm import tqdm

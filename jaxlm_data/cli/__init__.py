@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxlm_data.cli.parser import make_parser
+from jaxlm_data.errors import ON_COMMAND_LINE
 from jaxlm_data.terminal import inert
 
 
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
+    token = ON_COMMAND_LINE.set(True)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where: _say("warning", message)
@@ -34,3 +36,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, ImportError) as error:
         _say("error", error)
         return 1
+    finally:
+        ON_COMMAND_LINE.reset(token)

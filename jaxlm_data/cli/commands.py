@@ -24,12 +24,17 @@ def _written(folder: str, manifest: dict[str, Any] | None) -> int:
     return 0
 
 
-def prepare(inputs: list[str], out: str, tokenizer: Any, **options: Any) -> int:
-    if subwords := _taken(options, "vocab", "extra_tokens"):
-        tokenizer = jd.load_tokenizer(tokenizer, **subwords)
+def prepare(
+    inputs: list[str], out: str | None = None, tokenizer: str | None = None, **options: Any
+) -> int:
     if "role" in options:
         options["roles"] = {name: ends for name, *ends in options.pop("role")}
-    return _written(out, jd.prepare(inputs, out, tokenizer, **options))
+    if "template_variable" in options:
+        options["template_variables"] = dict(options.pop("template_variable"))
+    if out is None and "preview" not in options:
+        raise ValueError("Give --out DIR, or --preview N to write nothing.")
+    manifest = jd.prepare(inputs, out, tokenizer, **options)
+    return 0 if "preview" in options else _written(str(out), manifest)
 
 
 def convert(source: str, destination: str, to: str = "array_record", **options: Any) -> int:

@@ -1,6 +1,7 @@
 """The commands' arguments. One that is not given is left out, so Python's default applies."""
 
 import argparse
+import json
 from typing import NoReturn
 
 from jaxlm_data import __version__
@@ -14,6 +15,17 @@ class _Parser(argparse.ArgumentParser):
 
 def _escaped(text: str) -> str:
     return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def _variable(text: str) -> tuple[str, object]:
+    """The value is JSON, or else text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"it must be NAME=VALUE, but is {text!r}")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -40,10 +52,10 @@ def _prepare(command: argparse.ArgumentParser) -> None:
     """
     add = command.add_argument
     add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs; gzip and zstd too")
-    add("--out", required=True, metavar="DIR", help="the folder to write")
+    add("--out", metavar="DIR", help="the folder to write")
+    add("--preview", type=int, metavar="N", help="print N documents, and write nothing")
     add(
         "--tokenizer",
-        required=True,
         metavar="T",
         help="bytes; characters; a vocab.json; a tokenizer.json or hub name; BPE codes, with "
         "--vocab; or module:name",
@@ -51,6 +63,8 @@ def _prepare(command: argparse.ArgumentParser) -> None:
     add("--vocab", metavar="FILE", help="the vocabulary for subword-nmt or fastBPE codes")
     add("--extra-tokens", nargs="*", metavar="TOKEN", help="for those (default: [CLS] [MASK])")
     add("--eos", type=_escaped, metavar="TOKEN", help="a token, an id or 'none' (default: T's own)")
+    add("--bos", type=_escaped, metavar="TOKEN", help="a token, an id, 'auto' or 'none' (default)")
+    add("--special-tokens", choices=["text", "parse"], help="their names in data (default: text)")
     add("--to", choices=["hdf5", "array_record"], help="the output's format (default: hdf5)")
     add = command.add_argument_group("input").add_argument
     add("--field", help="the task's fields in a record, joined by commas (default: text)")
@@ -63,8 +77,18 @@ def _prepare(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("tasks").add_argument
     add(
         "--task",
-        choices=["text", "pairs", "completion", "chat", "tags"],
-        help="their fields are: text; input,target; prompt,completion; messages; words,spans",
+        choices=["text", "pairs", "completion", "chat", "tags", "tokens"],
+        help="their fields are: text; input,target; prompt,completion; messages; words,spans; "
+        "input_ids",
+    )
+    add("--prompt", type=_escaped, metavar="TEXT", help="builds the first field: '{title}: {body}'")
+    add("--template", metavar="T", help="chat: a name, a file or Jinja (default: the tokenizer's)")
+    add(
+        "--template-variable",
+        type=_variable,
+        action="append",
+        metavar="NAME=VALUE",
+        help="chat: for the template, such as enable_thinking=false",
     )
     add("--last-turn", nargs="?", const="<EOU>", metavar="SEP", help="pairs: keep the last turn")
     add(
@@ -73,7 +97,7 @@ def _prepare(command: argparse.ArgumentParser) -> None:
         action="append",
         type=_escaped,
         metavar=("NAME", "START", "END"),
-        help=r"chat: the strings around a role's turns; \n is a newline",
+        help=r"chat, without a template: the strings around a role's turns; \n is a newline",
     )
     add("--train-on", nargs="+", metavar="ROLE", help="chat: who is scored (default: assistant)")
     add("--function", metavar="MODULE:NAME", help="makes tokens and loss_mask of a record")

@@ -306,6 +306,11 @@ def corpus_of_tokens(tokens: Int32s) -> Corpus:
     return Corpus._of(MemoryStore({"tokens": np.ascontiguousarray(tokens)}, None))
 
 
+def corpus_in_memory(columns: dict[str, Int32s], ends: Ints) -> Corpus:
+    """Makes a corpus of documents that lie end to end, from columns that are known to be sound."""
+    return Corpus._of(MemoryStore(columns, ends))
+
+
 def corpus_of_array(store: Store, name: str) -> Corpus:
     """Takes any stored array, flattened, as a corpus."""
     return Corpus._of(store, name)

@@ -15,7 +15,7 @@ from jaxlm_data.config.run import Leaf
 from jaxlm_data.feed.schedule import Served
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of, sides_of
-from jaxlm_data.terminal import inert
+from jaxlm_data.terminal import harmless, inert
 from jaxlm_data.text import tokenizers
 from jaxlm_data.text.base import BaseTokenizer
 
@@ -120,12 +120,6 @@ def _marked(
             yield f"⟦padding: {len(ids)}⟧"
         else:
             yield "\n⟦next document⟧\n" if before not in (None, segment) else ""
-            text = _harmless(tokenizer.decode(ids)) if tokenizer else f" {' '.join(map(str, ids))} "
+            text = harmless(tokenizer.decode(ids)) if tokenizer else f" {' '.join(map(str, ids))} "
             yield text if counts else f"⟦context⟧{text}⟦/context⟧"
         at, before = at + len(ids), segment
-
-
-def _harmless(text: str) -> str:
-    """Spells out control characters and our own marks. Lines break after each `\\n`."""
-    lines = text.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7").split("\n")
-    return "\\n\n".join(map(inert, lines))

@@ -1,8 +1,9 @@
-"""The part of `prepare` that runs on a worker: one shard from one group of input pieces."""
+"""Encodes the records of some pieces of input, a batch at a time."""
 
 import collections
 import concurrent.futures
 import dataclasses
+import datetime
 from collections.abc import Iterator, Sequence
 from typing import Generic
 
@@ -10,10 +11,12 @@ import numpy as np
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import Writer
-from jaxlm_data.text.base import BaseTokenizer, Unencodable
+from jaxlm_data.jobs.run import Fill
+from jaxlm_data.text.base import Unencodable
+from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.inputs import Piece
 from jaxlm_data.text.records import Document, Reader
-from jaxlm_data.text.tasks import Encoded, Task
+from jaxlm_data.text.tasks.base import Encoded, Task
 
 _BATCH = 1 << 21  # characters that are encoded at a time
 _Batch = list[tuple[Piece, int, Document]]  # documents, each with its place
@@ -24,22 +27,42 @@ class Encoder(Generic[Document]):
     reader: Reader
     groups: Sequence[Sequence[Piece]]  # one for each shard
     task: Task[Document]
-    tokenizer: BaseTokenizer
-    eos: int | None
+    encoding: Encoding
 
     def fill(self, writer: Writer, shard: int) -> dict[str, int]:
         """Writes a shard, and returns its counts for the manifest."""
-        counts = collections.Counter(tokens=0, documents=0, skipped_bad=0, skipped_empty=0)
+        counts = Counts(tokens=0, documents=0, skipped_bad=0, skipped_empty=0)
+        if self.task.has_text:
+            counts["text_bytes"] = 0
         empty = dict.fromkeys(self.task.columns, np.empty(0, np.int32))
         writer.add_tokens(empty, np.empty(0, np.int64))  # a shard without documents has them too
-        for columns, lengths in self._encode_ahead(self._batches(self.groups[shard], counts)):
+        for columns, lengths in self.encoded(self.groups[shard], counts):
             writer.add_tokens(columns, np.cumsum(lengths, dtype=np.int64))
-            counts.update(tokens=len(columns["tokens"]), documents=len(lengths))
         return dict(counts)
 
-    def _batches(
-        self, pieces: Sequence[Piece], counts: collections.Counter[str]
-    ) -> Iterator[_Batch[Document]]:
+    def fill_as_begun_at(self, time: datetime.datetime) -> Fill:
+        return dataclasses.replace(self, task=self.task.begun_at(time)).fill
+
+    def encoded(self, pieces: Sequence[Piece], counts: Counts) -> Iterator[Encoded]:
+        """Encodes on other threads, so that this one reads and writes meanwhile."""
+        threads = self.encoding.tokenizer.threads
+        ahead: collections.deque[concurrent.futures.Future[tuple[Encoded, Counts]]]
+        ahead = collections.deque()
+
+        def oldest() -> Encoded:
+            encoded, own_counts = ahead.popleft().result()
+            counts.update(+own_counts)  # without its zeros
+            return encoded
+
+        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+            for batch in self._batches(pieces, counts):
+                ahead.append(pool.submit(self.encode, batch))
+                if len(ahead) > threads:
+                    yield oldest()
+            while ahead:
+                yield oldest()
+
+    def _batches(self, pieces: Sequence[Piece], counts: Counts) -> Iterator[_Batch[Document]]:
         batch, size = [], 0
         for placed in self.reader.documents(pieces, self.task.parse, counts):
             batch.append(placed)
@@ -50,24 +73,19 @@ class Encoder(Generic[Document]):
         if batch:
             yield batch
 
-    def _encode_ahead(self, batches: Iterator[_Batch[Document]]) -> Iterator[Encoded]:
-        """Encodes on other threads, so that this one reads and writes meanwhile."""
-        ahead: collections.deque[concurrent.futures.Future[Encoded]] = collections.deque()
-        with concurrent.futures.ThreadPoolExecutor(self.tokenizer.threads) as pool:
-            for batch in batches:
-                ahead.append(pool.submit(self._encode, batch))
-                if len(ahead) > self.tokenizer.threads:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
-
-    def _encode(self, batch: _Batch[Document]) -> Encoded:
+    def encode(self, batch: _Batch[Document]) -> tuple[Encoded, Counts]:
+        counts = Counts(documents=len(batch))
         try:
-            return self.task.encode([placed[2] for placed in batch], self.tokenizer, self.eos)
+            encoded = self.task.encode([placed[2] for placed in batch], self.encoding, counts)
         except Unencodable:
             for piece, number, document in batch:  # one at a time, to find which it was
                 try:
-                    self.task.encode([document], self.tokenizer, self.eos)
+                    self.task.encode([document], self.encoding, counts)
                 except Unencodable as error:
                     raise DataError(f"{piece.place(number)}: {error}") from error
             raise
+        tokens, unknown = encoded.columns["tokens"], self.encoding.tokenizer.unknown_id
+        counts["tokens"] = len(tokens)
+        if unknown is not None:
+            counts["unknown_tokens"] = int(np.count_nonzero(tokens == unknown))
+        return encoded, counts

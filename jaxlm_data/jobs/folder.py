@@ -7,6 +7,7 @@ Every change is made in a `Turn`, so none of this needs the file system's locks.
 
 import contextlib
 import dataclasses
+import datetime
 import json
 import os
 import re
@@ -41,6 +42,7 @@ class JobFolder:
 
     path: Path
     round: str
+    began: datetime.datetime  # when the round did, in the local time of the host that began it
 
     def check(self) -> None:
         """Raises if the folder has passed to another job."""
@@ -149,6 +151,7 @@ def claim(folder: Path, claimant: Claimant) -> JobFolder:
             "version": manifest.VERSION,
             "round": uuid.uuid4().hex,
             "by": f"process {os.getpid()} on {socket.gethostname()}",
+            "began": datetime.datetime.now().isoformat(),
             "code": claimant.code,
             # Shards that were there before the round began rule out joining it with --overwrite.
             "parts": None if _read(folder, "job.json") else parts,
@@ -163,7 +166,7 @@ def claim(folder: Path, claimant: Claimant) -> JobFolder:
         write_json(folder / manifest.JOB / "job.json", claimant.job)
     for name in filter(has_ended, os.listdir(folder / manifest.JOB)):
         (folder / manifest.JOB / name).unlink(missing_ok=True)
-    return JobFolder(folder, current["round"])
+    return JobFolder(folder, current["round"], datetime.datetime.fromisoformat(current["began"]))
 
 
 def _is_same_job(folder: Path, claimant: Claimant) -> bool:

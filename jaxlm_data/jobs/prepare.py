@@ -1,34 +1,45 @@
 """`prepare`: text to a corpus."""
 
 import concurrent.futures
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxlm_data.checks import integer, one_of
+from jaxlm_data.errors import python_terms
 from jaxlm_data.io.finding import Paths
 from jaxlm_data.jobs.encode import Encoder
-from jaxlm_data.jobs.marks import outline
+from jaxlm_data.jobs.marks import code_digest, outline
 from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
+from jaxlm_data.jobs.preview import preview_text
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
-from jaxlm_data.text import tasks
-from jaxlm_data.text.base import BaseTokenizer
-from jaxlm_data.text.characters import Characters
+from jaxlm_data.text.encoding import Counts
 from jaxlm_data.text.inputs import grouped
-from jaxlm_data.text.options import Outputs, TaskOptions
+from jaxlm_data.text.options import TaskOptions
+from jaxlm_data.text.recipe import Recipe, make_recipe, report
 from jaxlm_data.text.records import Reader, ReadOptions
 from jaxlm_data.text.sources import Wanted, open_reader
-from jaxlm_data.text.tokenizers import Custom, TokenizerLike, import_named, load_tokenizer
+from jaxlm_data.text.tasks.tokens import Function
+from jaxlm_data.text.tokenizers import Custom, TokenizerLike, load_tokenizer
+
+_ALWAYS_IN_FIELDS = ("completion", "chat", "tokens")
 
 
+@python_terms()
 def prepare(
-    inputs: Paths,
-    out: str | os.PathLike[str],
-    tokenizer: TokenizerLike,
+    inputs: Paths | Iterable[Mapping[str, Any]],
+    out: str | os.PathLike[str] | None,
+    tokenizer: TokenizerLike | None = None,
     *,
     task: str = "text",
     field: str | Sequence[str] | None = None,
+    prompt: str | None = None,
+    vocab: str | os.PathLike[str] | None = None,
+    extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
+    bos: str | int | None = None,
     eos: str | int | None = None,
+    special_tokens: str = "text",
     to: str = "hdf5",
     format: str | None = None,
     documents: str = "line",
@@ -38,9 +49,12 @@ def prepare(
     last_turn: str | None = None,
     roles: Mapping[str, Sequence[str]] | None = None,
     train_on: Sequence[str] = ("assistant",),
+    template: str | os.PathLike[str] | None = None,
+    template_variables: Mapping[str, Any] | None = None,
     function: str | Callable[..., Any] | None = None,
     labels: Sequence[str] | None = None,
     annotations: str | os.PathLike[str] | None = None,
+    preview: int | None = None,
     shard_size: float = 256,
     compress: bool = False,
     record_tokens: int = 2048,
@@ -52,114 +66,139 @@ def prepare(
 ) -> dict[str, Any] | None:
     """Tokenizes text into a corpus. The arguments from `shard_size` on are those of `write`.
 
+    >>> manifest = jd.prepare([{"text": "Hello"}, {"text": "world"}], "greetings", "bytes")
+    >>> manifest["documents"], manifest["text_bytes"], len(jd.Corpus("greetings"))
+    (2, 10, 12)
+
     Args:
-        inputs: Files, folders or globs.
+        inputs: Files, folders or globs; a `datasets.Dataset`; or an iterable of dicts.
         out: The corpus's folder. Pairs go to `inputs` and `targets` inside it.
         tokenizer: What `load_tokenizer` takes, or "characters" to build that from the text.
-        task: "text", "pairs", "completion", "chat" or "tags".
-        field: The task's fields in a record, as a list or joined by commas.
-        eos: The token or id after each document, or "none". By default, the tokenizer's own.
+        task: "text", "pairs", "completion", "chat", "tags" or "tokens".
+        field: The task's fields in a record, as a list or joined by commas. Dots reach within.
+        prompt: Builds the task's first field from others, as in "{instruction}: {input}".
+        vocab: As for `load_tokenizer`.
+        extra_tokens: Likewise.
+        bos: The token or id before each document; "auto" for what the tokenizer itself would add;
+            or "none". By default there is none, with a warning if the tokenizer would add one.
+        eos: The token or id after each document, or "none". By default, the tokenizer's own,
+            except after a chat template's text and after ready-made ids.
+        special_tokens: Their names in the data stay "text", or with "parse" become those tokens.
         to: "hdf5" or "array_record".
-        format: "text", "jsonl", "parquet", "array_record" or "conll"; by default, by suffix.
+        format: Of the input, such as "text", "jsonl" or "csv"; by default, by suffix.
         documents: In plain text, a document is a "line", a "paragraph" or a "file".
         encoding: Of files without a byte-order mark.
         lowercase: Lowers the text first.
         skip_bad: Counts bad records and goes on, instead of stopping at the first.
         last_turn: For pairs, keeps only the input's last turn; this string separates turns.
-        roles: For chat, each role's start and end string.
+        roles: For chat without a template, each role's start and end string.
         train_on: For chat, the roles whose turns are scored.
+        template: For chat, a template's name, file or text; by default, the tokenizer's own.
+        template_variables: More for the template, such as {"enable_thinking": False}.
         function: In place of a task, turns a record into `tokens` and `loss_mask`.
         labels: For tags, the kinds of span in order; by default, those found, sorted.
         annotations: For tags, mead's folder of annotations. `inputs` is its documents' folder.
+        preview: Prints that many documents with the scored text marked, and writes nothing.
 
     Returns:
-        The manifest (for pairs, the targets'), or None while a job array is unfinished.
+        The manifest (for pairs, the targets'). None for a preview, or an unfinished job array.
+
+    Raises:
+        DataError: An input or a record is bad, or the folder holds another job's output.
     """
     execution = Execution(workers, shard, scheduler, executor, overwrite)
-    one_of("to", to, "hdf5", "array_record")
-    settings = writer_settings(compress, record_tokens)
-    options = TaskOptions(
-        task, field, lowercase, last_turn, roles, train_on, function, labels, annotations
+    output = Output(
+        one_of("to", to, "hdf5", "array_record"), writer_settings(compress, record_tokens)
     )
-    needed = None if function else options.fields.names
-    reading = ReadOptions(format, documents, encoding, skip_bad, needed)
-    reader = open_reader(inputs, reading, Wanted(task == "tags", field is not None, annotations))
+    options = TaskOptions(
+        task=task,
+        field=field,
+        prompt=prompt,
+        bos=bos,
+        eos=eos,
+        special_tokens=special_tokens,
+        lowercase=lowercase,
+        last_turn=last_turn,
+        roles=roles,
+        train_on=train_on,
+        template=template,
+        template_variables=template_variables,
+        function=function,
+        labels=labels,
+        annotations=annotations,
+    )
+    reading = ReadOptions(
+        format, documents, encoding, skip_bad, options.needed(), options.optional()
+    )
+    has_fields = field is not None or prompt is not None or options.kind in _ALWAYS_IN_FIELDS
+    reader = open_reader(inputs, reading, Wanted(task == "tags", has_fields, annotations))
+    if vocab is not None and tokenizer is not None:
+        tokenizer = load_tokenizer(tokenizer, vocab=vocab, extra_tokens=extra_tokens)
+    recipe = make_recipe(options, reader, tokenizer)
+    if preview is not None:
+        print(preview_text(reader, recipe, integer("preview", preview, 1)))
+        return None
+    if out is None:
+        raise ValueError("out must be a folder. For a corpus in memory, call jd.tokenize.")
+    jobs = _jobs(options, reader, recipe, output, megabytes(shard_size))
+    manifests = run({output_folder(out) / name: job for name, job in jobs.items()}, execution)
+    totals = Counts()
+    for manifest in filter(None, manifests):
+        totals.update({key: value for key, value in manifest.items() if type(value) is int})
+    report(totals)
+    return manifests[-1]
 
+
+def _jobs(
+    options: TaskOptions, reader: Reader, recipe: Recipe, output: Output, shard_size: int
+) -> dict[str, Job]:
+    """Returns a job for each subfolder."""
     # Small inputs are cut finer, so that they too are spread over workers.
     total = sum(file.size for file in reader.files)
-    group_size = min(megabytes(shard_size), max(1 << 20, total // 16))
+    group_size = min(shard_size, max(1 << 20, total // 16))
     groups = grouped(reader.cut(group_size), group_size) or [[]]
 
-    outputs = options.outputs(reader)
-    if isinstance(tokenizer, str) and tokenizer == "characters":
-        tokenizer = _characters(reader, outputs.values(), eos)
-    tokenizer = load_tokenizer(tokenizer)
-    if function is not None:
-        function = import_named(function) if isinstance(function, str) else function
-        outputs, eos = {"": tasks.Function(function, tokenizer)}, "none"
-    eos_id = _eos_id(tokenizer, eos)
+    tokenizer, assets = recipe.encoding.tokenizer, recipe.assets()
+    described = _tokenizer_record(recipe, options.lowercase)
+    notes: dict[str, Any] = {"holds": "corpus"}
+    if tokenizer.kind:
+        notes["tokenizer"] = described
+    dtype = narrowest(0, (described["vocab_size"] or 2**31) - 1)
+    output = dataclasses.replace(output, settings=output.settings | {"dtype": dtype})
 
-    assets = _assets(outputs) | tokenizer.files()
-    vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, (eos_id or 0) + 1)
-    settings["dtype"] = narrowest(0, (vocab_size or 2**31) - 1)
-    described = tokenizer.record() | {
-        "vocab_size": vocab_size,
-        "eos_id": eos_id,
-        "lowercase": bool(lowercase),
-        "files": list(assets),  # so that a conversion carries the labels too
-    }
-    notes = {"holds": "corpus", "tokenizer": described}
+    first = next(iter(recipe.outputs.values()))
+    function = first.function if isinstance(first, Function) else None
+    code = [function, type(tokenizer.inner) if isinstance(tokenizer, Custom) else None]
     # This names the job in its folder. With any change, an interrupted job cannot be finished.
     identity = [
         [(path, *stamp) for path, stamp in reader.stamps.items()],
         _option_values(options, reader.options, group_size),
         [outline(function), tokenizer.sample_ids(), str(assets.get("labels.json"))],
     ]
-    code = [function, type(tokenizer.inner) if isinstance(tokenizer, Custom) else None]
+    if later := _later_options(options, recipe) | first.identity(recipe.encoding):
+        identity.append([code_digest(later)])
+
     jobs = {}
-    for subfolder, task_of_folder in outputs.items():
-        fill = Encoder(reader, groups, task_of_folder, tokenizer, eos_id).fill
+    for name, task in recipe.outputs.items():
+        encoder = Encoder(reader, groups, task, recipe.encoding)
         job = Job(
-            Output(to, settings),
-            len(groups),
-            fill,
-            identity,
-            list(reader.stamps),
-            notes,
-            assets,
-            code,
+            output, len(groups), encoder.fill, identity, list(reader.stamps), notes, assets, code
         )
-        jobs[output_folder(out) / subfolder] = job
-    return run(jobs, execution)
+        job.dated_fill = encoder.fill_as_begun_at
+        jobs[name] = job
+    return jobs
 
 
-def _characters(reader: Reader, outputs: Iterable[tasks.Task], eos: str | int | None) -> Characters:
-    """Builds a vocabulary of the text's characters, and the EOS if that is one."""
-    seen = {eos} if isinstance(eos, str) and len(eos) == 1 and not eos.isdecimal() else set()
-    for task in outputs:
-        for document in reader.scan(task.parse):
-            seen.update(*task.texts(document))
-    return Characters.from_text(seen)
-
-
-def _eos_id(tokenizer: BaseTokenizer, eos: str | int | None) -> int | None:
-    if eos == "none":
-        return None
-    if eos is None:
-        found, fault = tokenizer.eos_id, "has no known end-of-document token"
-    elif isinstance(eos, str) and not eos.isdecimal():
-        found, fault = tokenizer.token_id(eos), f"has no token {eos!r}"
-    else:
-        return integer("eos", int(eos), 0, 2**31 - 1)
-    if found is None:
-        raise ValueError(
-            f"The tokenizer {tokenizer.name} {fault}. Give --eos TOKEN, --eos ID or --eos none."
-        )
-    return found
-
-
-def _assets(outputs: Outputs) -> dict[str, bytes]:
-    return {name: data for task in outputs.values() for name, data in task.assets().items()}
+def _tokenizer_record(recipe: Recipe, lowercase: bool) -> dict[str, Any]:
+    tokenizer, bos, eos = recipe.encoding.tokenizer, recipe.encoding.bos, recipe.encoding.eos
+    vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, (bos or 0) + 1, (eos or 0) + 1)
+    record = tokenizer.record() | {
+        "vocab_size": vocab_size,
+        "eos_id": eos,
+        "lowercase": bool(lowercase),
+        "files": list(recipe.assets()),  # so that a conversion carries the labels too
+    }
+    return record if bos is None else record | {"bos_id": bos}
 
 
 def _option_values(options: TaskOptions, reading: ReadOptions, group_size: int) -> list[object]:
@@ -169,3 +208,15 @@ def _option_values(options: TaskOptions, reading: ReadOptions, group_size: int) 
         *(reading.format, reading.documents, reading.encoding, reading.skip_bad),
         *(options.last_turn, options.roles, list(options.train_on), group_size),
     ]
+
+
+def _later_options(options: TaskOptions, recipe: Recipe) -> dict[str, object]:
+    """Returns those that the first release lacked, if they are used, so that its jobs go on."""
+    encoding = recipe.encoding
+    later = {
+        "prompt": options.prompt,
+        "parses": encoding.parses,
+        "variables": options.template_variables,
+        "markers": None if encoding.tokenizer.kind else [encoding.bos, encoding.eos],
+    }
+    return {name: value for name, value in later.items() if value}

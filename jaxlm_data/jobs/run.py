@@ -7,6 +7,7 @@ what is finished, and any process that finds every receipt can write the manifes
 import concurrent.futures
 import contextlib
 import dataclasses
+import datetime
 import functools
 import os
 import re
@@ -96,10 +97,12 @@ class Job:
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the manifest
     assets: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # small files beside it
     code: Sequence[object] = ()  # the user's functions, objects and classes that it runs
+    # In place of `fill`, for work that asks for the date and must get the same after a restart.
+    dated_fill: Callable[[datetime.datetime], Fill] | None = None
 
 
-def run(jobs: Mapping[Path, Job], execution: Execution) -> manifest.Manifest | None:
-    """Fills each folder. Returns the last one's manifest, or None while a job array is unfinished.
+def run(jobs: Mapping[Path, Job], execution: Execution) -> list[manifest.Manifest | None]:
+    """Fills each folder. Returns each one's manifest, or None while a job array is unfinished.
 
     All are claimed first, so that the two sides of pairs never come from different rounds.
     """
@@ -110,10 +113,13 @@ def run(jobs: Mapping[Path, Job], execution: Execution) -> manifest.Manifest | N
     for folder, claimant in claimants.items():
         with _resumable(folder):
             claimed.append(claim(folder, claimant))
-    for held in claimed:
+    manifests = []
+    for held, job in zip(claimed, jobs.values(), strict=True):
+        if job.dated_fill:
+            job = dataclasses.replace(job, fill=job.dated_fill(claimed[0].began))
         with _resumable(held.path):
-            listed = _fill_folder(held, jobs[held.path], execution)
-    return listed
+            manifests.append(_fill_folder(held, job, execution))
+    return manifests
 
 
 def output_folder(destination: PathLike) -> Path:
@@ -169,7 +175,10 @@ def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.
         if execution.part is None:
             raise OSError("shards are missing here, so the workers do not share this folder")
         return None
-    totals = {key: sum(r[key] for r in receipts) for key in receipts[0] if key != "files"}
+    keys = dict.fromkeys(key for receipt in receipts for key in receipt if key != "files")
+    totals = {key: sum(receipt.get(key, 0) for receipt in receipts) for key in keys}
+    if not all("text_bytes" in receipt for receipt in receipts):  # an earlier release wrote some
+        totals.pop("text_bytes", None)
     if not totals.get("tokens") and not totals.get("rows"):
         raise DataError(f"The input gave no tokens ({totals}). Check it, --field and --format.")
     head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}

@@ -86,7 +86,7 @@ def write(
         job = _rows_job(
             as_rows("source", source), Output(format, settings, spelling), megabytes(shard_size)
         )
-    return run({output_folder(folder): job}, execution)
+    return run({output_folder(folder): job}, execution)[0]
 
 
 def _dtype_for(corpus: Corpus) -> str:

@@ -6,93 +6,173 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import one_of
-from jaxlm_data.text import tagging, tasks
+from jaxlm_data.text import tagging
+from jaxlm_data.text.chat import conversation
+from jaxlm_data.text.encoding import Encoding
 from jaxlm_data.text.fields import Fields
+from jaxlm_data.text.inputs import Record
+from jaxlm_data.text.prompt import Prompt
 from jaxlm_data.text.records import Reader
+from jaxlm_data.text.tasks import chat, parts, plain, tags, tokens
+from jaxlm_data.text.tasks.base import Task
+from jaxlm_data.text.tokenizers import import_named
 
-Outputs = dict[str, tasks.Task]  # by subfolder, where "" is the output folder itself
+Outputs = dict[str, Task]  # by subfolder, where "" is the output folder itself
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskOptions:
-    """The arguments of `prepare` that say what to make of a record."""
+    """The arguments of `prepare` and `tokenize` that say what to make of a record."""
 
-    task: str
-    field: str | Sequence[str] | None
-    lowercase: bool
-    last_turn: str | None
-    roles: Mapping[str, Sequence[str]] | None
-    train_on: Sequence[str]
-    function: str | Callable[..., Any] | None
-    labels: Sequence[str] | None
-    annotations: str | os.PathLike[str] | None
+    task: str = "text"
+    field: str | Sequence[str] | None = None
+    prompt: str | None = None
+    bos: str | int | None = None
+    eos: str | int | None = None
+    special_tokens: str = "text"
+    lowercase: bool = False
+    last_turn: str | None = None
+    roles: Mapping[str, Sequence[str]] | None = None
+    train_on: Sequence[str] = ("assistant",)
+    template: str | os.PathLike[str] | None = None
+    template_variables: Mapping[str, Any] | None = None
+    function: str | Callable[..., Any] | None = None
+    labels: Sequence[str] | None = None
+    annotations: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        usual = _TASKS[one_of("task", self.task, *_TASKS)].fields
-        if len(self.fields.names) != len(usual):
+        one_of("task", self.task, *_TASKS)
+        one_of("special_tokens", self.special_tokens, "text", "parse")
+        usual, count = _TASKS[self.kind].fields, len(self.fields.names)
+        if count != len(usual) and (self.kind, count) != ("tokens", 2):
             raise ValueError(
                 f"--task {self.task} needs --field like {','.join(usual)}, but got {self.field!r}."
             )
-        for name, value, task in [
-            ("last_turn", self.last_turn, "pairs"),
-            ("roles", self.roles, "chat"),
-            ("labels", self.labels, "tags"),
-            ("annotations", self.annotations, "tags"),
-            ("function", self.function, "text"),
-        ]:
-            if value is not None and task != self.task:
-                raise ValueError(f"{name} goes with --task {task}, but the task is {self.task!r}.")
+        for name, kinds in _ONLY_FOR.items():
+            if getattr(self, name) is not None and self.kind not in kinds:
+                raise ValueError(
+                    f"{name} goes with --task {kinds[0]}, but the task is {self.kind!r}."
+                )
+        for first, second in _RIVALS:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise ValueError(f"Give only one of {first} and {second}.")
+
+    @property
+    def kind(self) -> str:
+        """The task, which the field `input_ids` also settles."""
+        names = self.field.split(",") if isinstance(self.field, str) else self.field or ()
+        has_ids = self.task == "text" and "input_ids" in names[:1] and self.function is None
+        return "tokens" if has_ids else self.task
 
     @property
     def fields(self) -> Fields:
         names = _TASKS[self.task].fields if self.field is None else self.field
-        return Fields(names.split(",") if isinstance(names, str) else list(names), self.lowercase)
+        names = list(names.split(",") if isinstance(names, str) else names)
+        if self.prompt is not None and self.field is not None and len(names) == 1:
+            names = [*_TASKS[self.task].fields[:-1], *names]  # the prompt needs no field
+        return Fields(names, self.lowercase)
 
-    def outputs(self, reader: Reader) -> Outputs:
-        return _TASKS[self.task].outputs(self, reader)
+    def needed(self) -> list[str] | None:
+        """Returns the fields that each record must have, or None if all are to be read."""
+        if self.function or (self.kind == "chat" and self.field is None):
+            return None
+        names = self.fields.names
+        return names if self.prompt is None else [*Prompt(self.prompt).names, *names[1:]]
+
+    def optional(self) -> Sequence[str]:
+        return _TASKS[self.kind].optional
+
+    def outputs(self, reader: Reader, encoding: Encoding) -> Outputs:
+        return _TASKS[self.kind].outputs(self, reader, encoding)
 
 
-def _text(options: TaskOptions, reader: Reader) -> Outputs:
-    return {"": tasks.Text(options.fields)}
+def _prompt(options: TaskOptions) -> Prompt | None:
+    return None if options.prompt is None else Prompt(options.prompt)
 
 
-def _pairs(options: TaskOptions, reader: Reader) -> Outputs:
+def _first(reader: Reader) -> Record:
+    return next(reader.scan(lambda record: record), {})
+
+
+def _text(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
+    if options.function is None:
+        return {"": plain.Text(options.fields, _prompt(options))}
+    given = options.function
+    function = import_named(given) if isinstance(given, str) else given
+    return {"": tokens.Function(function, encoding.tokenizer)}
+
+
+def _pairs(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     fields = Fields(options.fields.names, lowercase=False)
     return {
-        name: tasks.PairSide(fields, side, options.last_turn, options.lowercase)
+        name: plain.PairSide(fields, _prompt(options), side, options.last_turn, options.lowercase)
         for side, name in enumerate(["inputs", "targets"])
     }
 
 
-def _completion(options: TaskOptions, reader: Reader) -> Outputs:
-    return {"": tasks.Completion(options.fields)}
+def _completion(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
+    first = _first(reader)
+    if isinstance(first, dict) and all(
+        isinstance(first.get(n), list) for n in options.fields.names
+    ):
+        return _chat(options, reader, encoding)
+    if options.template is not None or options.template_variables is not None:
+        raise ValueError("--template needs a prompt and a completion that are lists of messages.")
+    return {"": parts.Completion(options.fields, _prompt(options))}
 
 
-def _chat(options: TaskOptions, reader: Reader) -> Outputs:
-    return {"": tasks.Chat(options.fields, options.roles or {}, options.train_on)}
+def _chat(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
+    if options.roles is not None:
+        return {"": parts.RoleChat(options.fields, options.roles, options.train_on)}
+    sources = chat.chosen_templates(encoding.tokenizer, options.template)
+    variables = dict(options.template_variables or {})
+    return {"": chat.TemplateChat(options.fields, encoding, sources, variables, options.train_on)}
 
 
-def _tags(options: TaskOptions, reader: Reader) -> Outputs:
+def _tags(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     fields = options.fields
     if options.labels:
         kinds = options.labels
     elif reader.mead:
         kinds = reader.mead.kinds
     else:
-        sentences = reader.scan(lambda record: tasks.tagged_words(fields, record))
+        sentences = reader.scan(lambda record: tags.tagged_words(fields, record))
         kinds = sorted({kind for _, spans in sentences for _, _, kind in spans})
-    return {"": tasks.Tags(fields, tagging.label_ids(kinds))}
+    return {"": tags.Tags(fields, tagging.label_ids(kinds))}
+
+
+def _tokens(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
+    name, labels, *_ = [*options.fields.names, "labels"]
+    return {"": tokens.Tokens(name, labels, encoding.tokenizer.vocab_size, _first(reader))}
 
 
 class _Entry(NamedTuple):
     fields: tuple[str, ...]  # unless the user names others
-    outputs: Callable[[TaskOptions, Reader], Outputs]
+    outputs: Callable[[TaskOptions, Reader, Encoding], Outputs]
+    optional: Sequence[str] = ()  # fields that are heeded where a record has them
 
 
 _TASKS = {
     "text": _Entry(("text",), _text),
     "pairs": _Entry(("input", "target"), _pairs),
-    "completion": _Entry(("prompt", "completion"), _completion),
-    "chat": _Entry(("messages",), _chat),
+    "completion": _Entry(("prompt", "completion"), _completion, conversation.OPTIONAL),
+    "chat": _Entry(("messages",), _chat, conversation.OPTIONAL),
     "tags": _Entry(("words", "spans"), _tags),
+    "tokens": _Entry(("input_ids",), _tokens, tokens.OPTIONAL),
 }
+_ONLY_FOR = {
+    "prompt": ("completion", "pairs", "text"),
+    "last_turn": ("pairs",),
+    "roles": ("chat",),
+    "template": ("chat", "completion"),
+    "template_variables": ("chat", "completion"),
+    "labels": ("tags",),
+    "annotations": ("tags",),
+    "function": ("text",),
+}
+_RIVALS = [
+    ("roles", "template"),
+    ("roles", "template_variables"),
+    ("function", "prompt"),
+    ("function", "bos"),
+]

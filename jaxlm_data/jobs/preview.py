@@ -1,0 +1,46 @@
+"""The first documents of a job, as text that is safe to print."""
+
+import itertools
+import os
+
+import numpy as np
+
+from jaxlm_data.jobs.encode import Encoder
+from jaxlm_data.terminal import harmless, inert
+from jaxlm_data.text.base import BaseTokenizer, Ids
+from jaxlm_data.text.encoding import Counts
+from jaxlm_data.text.recipe import Recipe, report
+from jaxlm_data.text.records import Reader
+
+
+def preview_text(reader: Reader, recipe: Recipe, count: int) -> str:
+    """Decodes the very ids that would be stored, and marks those that would be scored."""
+    sides, counts = [], Counts()
+    for name, task in recipe.outputs.items():
+        encoder, shown = Encoder(reader, [], task, recipe.encoding), []
+        for placed in itertools.islice(reader.documents(reader.files, task.parse, counts), count):
+            (columns, _), own_counts = encoder.encode([placed])
+            counts.update(own_counts)
+            tokens, (piece, number, _) = columns["tokens"], placed
+            mask = columns.get("loss_mask", np.ones_like(tokens))
+            title = " ".join(filter(None, [inert(piece.place(number)), name]))
+            lines = _marked(tokens, mask, recipe.encoding.tokenizer).split("\n")
+            shown.append(
+                f"{title}: {len(tokens):,} tokens, {mask.sum():,} scored\n"
+                + "\n".join(f"  | {line}" for line in lines)
+            )
+        sides.append(shown)
+    report(counts)
+    return "\n".join(itertools.chain(*zip(*sides, strict=True))) or "There are no documents."
+
+
+def _marked(tokens: Ids, mask: Ids, tokenizer: BaseTokenizer) -> str:
+    """Each run is decoded with all before it, which keeps the space at its start."""
+    parts, before, stop = [], "", 0
+    for is_scored, run in itertools.groupby(mask.tolist()):
+        stop += len(list(run))
+        text = tokenizer.decode(tokens[:stop].tolist())
+        added = harmless(text[len(os.path.commonprefix([before, text])) :])
+        parts.append(f"⟦scored⟧{added}⟦/scored⟧" if is_scored else added)
+        before = text
+    return "".join(parts)

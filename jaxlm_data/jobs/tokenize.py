@@ -1,0 +1,74 @@
+"""`tokenize`: records in memory to a corpus in memory."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxlm_data.corpus.corpus import Corpus, corpus_in_memory
+from jaxlm_data.errors import DataError, python_terms
+from jaxlm_data.jobs.encode import Encoder
+from jaxlm_data.text.encoding import Counts
+from jaxlm_data.text.options import TaskOptions
+from jaxlm_data.text.recipe import make_recipe, report
+from jaxlm_data.text.records import ReadOptions
+from jaxlm_data.text.sources import memory_reader
+from jaxlm_data.text.tokenizers import TokenizerLike
+
+
+@python_terms()
+def tokenize(
+    records: Iterable[str | Mapping[str, Any]],
+    tokenizer: TokenizerLike | None = None,
+    *,
+    skip_bad: bool = False,
+    **options: Any,
+) -> Corpus | tuple[Corpus, ...]:
+    """Returns a corpus in memory, with a document for each record. Nothing is written.
+
+    >>> jd.tokenize(["Hi", "you"], "bytes")[:].tolist()
+    [72, 105, 256, 121, 111, 117, 256]
+    >>> examples = jd.tokenize([{"prompt": "1+1=", "completion": "2"}], "bytes", task="completion")
+    >>> examples.read("loss_mask", slice(None)).tolist()
+    [0, 0, 0, 0, 1, 1]
+
+    Args:
+        records: Strings or dicts, or a `datasets.Dataset`.
+        tokenizer: As for `prepare`.
+        skip_bad: Leaves out bad records with a warning, instead of stopping at the first.
+        **options: Those of `prepare` that say what to make of a record, such as `task` and `field`.
+
+    Returns:
+        The corpus. For pairs, the inputs' and the targets'.
+
+    Raises:
+        DataError: A record is bad, or none has any tokens.
+    """
+    if isinstance(records, str | os.PathLike):
+        raise TypeError(
+            f"tokenize takes a list of texts, not {records!r:.60}. Put one text in a list, and for "
+            "files call jd.prepare."
+        )
+    wanted = TaskOptions(**options)
+    reading = ReadOptions(None, "line", "utf-8", skip_bad, wanted.needed(), wanted.optional())
+    reader = memory_reader(records, reading)
+    recipe, corpora, totals = make_recipe(wanted, reader, tokenizer), [], Counts()
+    for task in recipe.outputs.values():
+        counts = Counts()
+        batches = list(Encoder(reader, [], task, recipe.encoding).encoded(reader.files, counts))
+        if not batches:
+            raise DataError("The records gave no tokens. Check them, and --field.")
+        columns = {n: np.concatenate([batch.columns[n] for batch in batches]) for n in task.columns}
+        ends = np.cumsum(np.concatenate([batch.lengths for batch in batches]))
+        corpora.append(corpus_in_memory(columns, ends))
+        totals.update(counts)
+    report(totals)
+    if counts["skipped_bad"] or counts["skipped_empty"]:
+        warnings.warn(
+            f"{counts['skipped_bad']:,} bad and {counts['skipped_empty']:,} empty records are left "
+            "out, so the documents are not numbered as the records are.",
+            stacklevel=3,
+        )
+    return corpora[0] if len(corpora) == 1 else tuple(corpora)

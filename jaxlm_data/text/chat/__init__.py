@@ -1,0 +1,1 @@
+"""Conversations: reading their turns, rendering them, and finding what is scored."""

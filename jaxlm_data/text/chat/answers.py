@@ -1,0 +1,193 @@
+"""Finds the scored text of a rendered conversation: each answer, without its header.
+
+A header is what the template would put in the prompt, were the model asked for that turn.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxlm_data.text.base import BaseTokenizer
+from jaxlm_data.text.chat.conversation import Message, content_as_text, text_parts
+from jaxlm_data.text.chat.sandbox import Rendering, Template, TemplateFailure
+from jaxlm_data.text.inputs import BadRecord
+from jaxlm_data.text.marked import Span
+
+_QUESTION, _ANSWER = "Question1729", "Answer1729"
+_BETWEEN_TAGS = re.compile(r"(?=[<\[])|(?<=[>\]\n])|\Z")
+
+
+class Renderer:
+    """A template with its variables, and what two trial turns show of its ways.
+
+    Attributes:
+        ends_answers: Whether anything follows an answer to end it.
+    """
+
+    def __init__(
+        self, template: Template, variables: Mapping[str, Any], tokenizer: BaseTokenizer
+    ) -> None:
+        self._template, self._variables, self._tokenizer = template, variables, tokenizer
+        question, answer = _said("user", _QUESTION), _said("assistant", _ANSWER)
+        as_text = self._trial([question, answer])
+        as_parts = self._trial([_in_parts(question), _in_parts(answer)])
+        self._takes_text = _ANSWER in as_text
+        self._takes_parts = as_parts == as_text or (not self._takes_text and _ANSWER in as_parts)
+        trial = self.adapted([question, answer])
+        whole = self.render(trial, {})
+        if _ANSWER not in whole.text or 1 not in whole.turns:
+            raise TemplateFailure("it gives the assistant's answer no place of its own")
+        before, _, after = whole.turn(1).partition(_ANSWER)
+        self.ends_answers = bool(after.strip())
+        start, prompt = whole.turns[1][0], self.render(trial[:1], {}, True).text
+        self._header = prompt[start:] if prompt.startswith(whole.text[:start]) else ""
+        if not _header_length(self._header, before):  # the template writes no prompt, or another
+            self._header = before.rstrip(" ")
+
+    def _trial(self, messages: list[Message]) -> str:
+        try:
+            return self._template.render(messages, self._variables).text
+        except TemplateFailure:
+            return ""
+
+    def adapted(self, messages: Sequence[Message]) -> list[Message]:
+        """Gives each content as a string or as parts, whichever the template can take."""
+        adapted = []
+        for message in messages:
+            if text_parts(message) is not None and not self._takes_parts:
+                message = message | {"content": content_as_text(message)}
+            elif (
+                isinstance(message.get("content"), str)
+                and self._takes_parts
+                and not self._takes_text
+            ):
+                message = _in_parts(message)
+            adapted.append(message)
+        return adapted
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], prompting: bool = False
+    ) -> Rendering:
+        variables = {**self._variables, **variables, "add_generation_prompt": prompting}
+        rendering = self._template.render(messages, variables)
+        if rendering.turns or prompting:
+            return rendering
+        # No loop over the messages writes them, so see how the text grows with each.
+        turns, before = {}, ""
+        for number in range(len(messages)):
+            text = self._template.render(messages[: number + 1], variables).text
+            if not text.startswith(before):
+                raise TemplateFailure(
+                    "its turns cannot be told apart, as later ones change the earlier"
+                )
+            if text != before:
+                turns[number] = len(before), len(text)
+            before = text
+        return Rendering(rendering.text, turns, rendering.generated)
+
+    def scored(
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        whole: Rendering,
+        chosen: list[int],
+    ) -> list[Span]:
+        """Returns the spans to score for the `chosen` messages."""
+        marked = self._marked(messages, whole, chosen)
+        spans = [] if marked is None else marked
+        for number in chosen:
+            is_answer = messages[number]["role"] == "assistant"
+            if number in whole.turns and (marked is None or not is_answer):
+                find = self._answer if is_answer else self._content
+                spans += find(messages, variables, whole, number)
+        return spans
+
+    def _marked(
+        self, messages: list[Message], whole: Rendering, chosen: list[int]
+    ) -> list[Span] | None:
+        """Returns what the template itself marks, in the turns of the chosen messages."""
+        if whole.generated is None:
+            return None
+        spans = []
+        for start, stop in whole.generated:
+            begun = [number for number, turn in whole.turns.items() if turn[0] <= start]
+            if max(begun, default=None) in chosen:
+                spans.append((start, stop))
+        return spans
+
+    def _answer(
+        self, messages: list[Message], variables: Mapping[str, Any], whole: Rendering, number: int
+    ) -> list[Span]:
+        (start, stop), turn = whole.turns[number], whole.turn(number)
+        header = _header_length(self._header, turn)
+        if not header and self._header:  # as after a tool's result
+            prompt = self.render(messages[:number], variables, True)
+            expected = prompt.text[prompt.end_of_turns() :]
+            header = _header_length(expected, turn)
+            if not header and _header_length(self._header, expected):
+                raise BadRecord(_unknown(number, f"it lacks the header {expected!r}"))
+        spans = self._own_parts(messages, variables, whole, number)
+        spans[0] = start + header, spans[0][1]
+        rest = whole.text[stop:]
+        if stop == whole.end_of_turns() and rest.strip() == self._variables.get("eos_token"):
+            spans.append((stop, len(whole.text)))
+        elif not self.ends_answers and (name := self._tokenizer.special_names.match(rest)):
+            spans.append((stop, stop + name.end()))  # the next turn's first token ends this one
+        return spans
+
+    def _own_parts(
+        self, messages: list[Message], variables: Mapping[str, Any], whole: Rendering, number: int
+    ) -> list[Span]:
+        """Leaves out the results of tools, which some templates write within the caller's turn."""
+        (start, stop), turn = whole.turns[number], whole.turn(number)
+        following = min((n for n in whole.turns if n > number), default=len(messages))
+        if following == number + 1 and "tool_responses" not in messages[number]:
+            return [(start, stop)]
+        caller = {key: value for key, value in messages[number].items() if key != "tool_responses"}
+        later = [m for m in messages[number + 1 : following] if m["role"] == "assistant"]
+        others = [*messages[:number], caller, *later, *messages[following:]]
+        alone = self.render(others, variables).turn(number)
+        if alone.startswith(turn):
+            return [(start, stop)]
+        shared = _header_length(alone, turn)
+        content = str(content_as_text(caller) or "").strip()
+        resumes = turn.rfind(content, shared) if content else -1
+        return [(start, start + shared)] + ([(start + resumes, stop)] if resumes >= 0 else [])
+
+    def _content(
+        self, messages: list[Message], variables: Mapping[str, Any], whole: Rendering, number: int
+    ) -> list[Span]:
+        """Any other role's header is all that comes before its content."""
+        (probe,) = self.adapted([messages[number] | {"content": _ANSWER}])
+        changed = self.render([*messages[:number], probe, *messages[number + 1 :]], variables)
+        header, found, _ = changed.turn(number).partition(_ANSWER)
+        if not found or not whole.turn(number).startswith(header):
+            raise BadRecord(_unknown(number, "its content is not where the template puts others"))
+        start, stop = whole.turns[number]
+        return [(start + len(header), stop)]
+
+
+def _unknown(number: int, cause: str) -> str:
+    return (
+        f"the scored part of turn {number + 1} cannot be found: {cause}. Give a --template that "
+        "marks it with {% generation %} and {% endgeneration %}."
+    )
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _header_length(header: str, turn: str) -> int:
+    """Returns how much of a header begins the turn, in whole tags and lines.
+
+    A prompt may go on to open a block of reasoning, which an earlier turn lacks.
+    """
+    if turn.startswith(header):
+        return len(header)
+    cuts = [found.start() for found in _BETWEEN_TAGS.finditer(header)]
+    return max((cut for cut in cuts if turn.startswith(header[:cut])), default=0)

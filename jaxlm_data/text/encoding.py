@@ -1,0 +1,69 @@
+"""A tokenizer, with the choices of special tokens that one job makes."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+from jaxlm_data.checks import INT32_MAX, integer
+from jaxlm_data.lazy import cached_property
+from jaxlm_data.text.base import LITERAL, BaseTokenizer, RawIds
+from jaxlm_data.text.inputs import BadRecord
+
+Counts = collections.Counter[str]  # for the manifest
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    tokenizer: BaseTokenizer
+    parses: bool = False  # whether a special token's name in the data is that token
+    bos: int | None = None
+    eos: int | None = None
+
+    def data(self, texts: Sequence[str], counts: Counts) -> list[RawIds]:
+        """Encodes the user's texts."""
+        counts["text_bytes"] += utf8_size(texts)
+        if self.parses:
+            return self.tokenizer.encode_templates(texts)
+        for initial in self._initials:  # far faster to look for than the names
+            for text in texts:
+                if initial in text:
+                    names = self.tokenizer.special_names.findall(text)
+                    counts["special_names"] += sum(name[0] == initial for name in names)
+        return self.tokenizer.encode_many(texts)
+
+    def guarded(self, text: str) -> str:
+        """Returns the user's text in the form in which it can stand within a template's."""
+        if LITERAL in text:
+            raise BadRecord(f"it has U+{ord(LITERAL):X}, which is not a character. Remove that.")
+        if self.parses or not any(map(text.__contains__, self._initials)):
+            return text
+        return self.tokenizer.special_names.sub(
+            lambda name: name[0][0] + LITERAL + name[0][1:], text
+        )
+
+    @cached_property
+    def _initials(self) -> set[str]:
+        return {name[0] for name in self.tokenizer.special_tokens}
+
+
+def utf8_size(texts: Sequence[str]) -> int:
+    return sum(len(text) if text.isascii() else len(text.encode()) for text in texts)
+
+
+def marker_id(tokenizer: BaseTokenizer, option: str, given: str | int) -> int | None:
+    """Reads the value of `bos` or `eos`: a token, an id or "none"."""
+    if given == "none":
+        return None
+    if not isinstance(given, str) or given.isdecimal():
+        return integer(option, int(given), 0, INT32_MAX)
+    found = tokenizer.token_id(given)
+    if found is None:
+        raise no_marker(tokenizer, option, f"has no token {given!r}")
+    return found
+
+
+def no_marker(tokenizer: BaseTokenizer, option: str, fault: str) -> ValueError:
+    return ValueError(
+        f"The tokenizer {tokenizer.name} {fault}. Give --{option} TOKEN, --{option} ID or "
+        f"--{option} none."
+    )

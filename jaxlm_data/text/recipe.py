@@ -1,0 +1,128 @@
+"""All that turns records into tokens, and what the user must be told of the outcome."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+from jaxlm_data.errors import in_callers_terms
+from jaxlm_data.text.base import BaseTokenizer
+from jaxlm_data.text.characters import Characters
+from jaxlm_data.text.encoding import Encoding, marker_id, no_marker
+from jaxlm_data.text.options import Outputs, TaskOptions
+from jaxlm_data.text.records import Reader
+from jaxlm_data.text.tasks.base import Task
+from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
+
+_MANY_UNKNOWN = 0.05
+_USE_ANOTHER = "If that matters, give a --template that renders them."
+_REMARKS = {
+    "special_names": "Special tokens' names in the data stay text ({:,} of them). To make them "
+    "those tokens, give --special-tokens parse.",
+    "unrendered_tools": "The chat template leaves out the tools of {:,} chats. " + _USE_ANOTHER,
+    "unrendered_documents": "The chat template leaves out {:,} documents. " + _USE_ANOTHER,
+    "unrendered_tool_calls": "The chat template leaves out {:,} tool calls, so their turns teach "
+    "the model to say nothing. Give a --template that renders them.",
+    "unrendered_content": "The chat template leaves out the text of {:,} turns. " + _USE_ANOTHER,
+    "unrendered_reasoning": "The chat template leaves out the reasoning of {:,} turns. Many keep "
+    "only the last turn's; to train on each, give each a record of its own.",
+    "unscored_chats": "{:,} chats have no scored turn. Check their roles, and --train-on.",
+    "unended_chats": "The chat template puts nothing after the last answer of {:,} chats, so they "
+    "do not teach the model to stop. Give --eos TOKEN.",
+}
+
+
+class _NoTokenizer(BaseTokenizer):
+    """Stands in where the records have ids already."""
+
+    name = "(none was given)"
+
+    def token_id(self, token: str) -> None:
+        return None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return "".join(f" {i}" for i in ids)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    outputs: Outputs
+    encoding: Encoding
+
+    def assets(self) -> dict[str, bytes]:
+        """Returns the files to keep beside each corpus."""
+        own = {name: data for task in self.outputs.values() for name, data in task.assets().items()}
+        return own | self.encoding.tokenizer.files()
+
+
+def make_recipe(options: TaskOptions, reader: Reader, given: TokenizerLike | None) -> Recipe:
+    if given is None and options.kind != "tokens":
+        raise ValueError("Give a --tokenizer. Only records that have input_ids need none.")
+    if isinstance(given, str) and given == "characters":
+        given = _characters(options, reader)
+    tokenizer = _NoTokenizer() if given is None else load_tokenizer(given)
+    encoding = Encoding(tokenizer, parses=options.special_tokens == "parse")
+    outputs = options.outputs(reader, encoding)
+    task = next(iter(outputs.values()))
+    bos, eos = _bos(options.bos, task, encoding), _eos(options, task, tokenizer)
+    return Recipe(outputs, dataclasses.replace(encoding, bos=bos, eos=eos))
+
+
+def _characters(options: TaskOptions, reader: Reader) -> Characters:
+    """Builds a vocabulary of the text's characters, and the BOS and EOS if those are one."""
+    markers = [marker for marker in (options.bos, options.eos) if isinstance(marker, str)]
+    seen = {marker for marker in markers if len(marker) == 1 and not marker.isdecimal()}
+    without_function = dataclasses.replace(options, function=None)
+    for task in without_function.outputs(reader, Encoding(_NoTokenizer())).values():
+        for document in reader.scan(task.parse):
+            seen.update(*task.texts(document))
+    return Characters.from_text(seen)
+
+
+def _bos(given: str | int | None, task: Task, encoding: Encoding) -> int | None:
+    tokenizer = encoding.tokenizer
+    if given not in (None, "auto"):
+        return marker_id(tokenizer, "bos", given)
+    own = tokenizer.bos_id
+    if own is None or not tokenizer.adds_bos or task.is_complete:
+        return None
+    if given == "auto" or tokenizer.keeps_bos:
+        return own
+    if not task.writes(own, encoding):
+        _warn(
+            f"The tokenizer {tokenizer.name} would begin each text with "
+            f"{tokenizer.pieces([own])[0]!r}, but none is added. Give --bos auto to add it, or "
+            "--bos none to leave it out without this warning."
+        )
+    return None
+
+
+def _eos(options: TaskOptions, task: Task, tokenizer: BaseTokenizer) -> int | None:
+    if options.function is not None or (options.eos is None and task.is_complete):
+        return None
+    if options.eos is not None:
+        return marker_id(tokenizer, "eos", options.eos)
+    if tokenizer.eos_id is None:
+        raise no_marker(tokenizer, "eos", "has no known end-of-document token")
+    return tokenizer.eos_id
+
+
+def report(counts: Mapping[str, int]) -> None:
+    """Warns, once for each kind, of what a job has counted."""
+    for remark in _remarks(counts):
+        _warn(remark)
+
+
+def _remarks(counts: Mapping[str, int]) -> Iterator[str]:
+    for name, remark in _REMARKS.items():
+        if counts.get(name):
+            yield remark.format(counts[name])
+    unknown, tokens = counts.get("unknown_tokens", 0), counts.get("tokens", 0)
+    if unknown > _MANY_UNKNOWN * tokens:
+        yield (
+            f"{unknown / tokens:.0%} of the tokens are the unknown token. Check that the tokenizer "
+            "suits the text's language and case (see --lowercase)."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(in_callers_terms(message), stacklevel=4)

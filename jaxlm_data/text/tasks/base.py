@@ -1,0 +1,119 @@
+"""What all tasks share."""
+
+import datetime
+from collections.abc import Iterable, Sequence
+from typing import Generic, NamedTuple, Self
+
+import numpy as np
+
+from jaxlm_data.arrays import Ints
+from jaxlm_data.text.base import Ids, RawIds
+from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.inputs import Record
+from jaxlm_data.text.records import Document
+
+
+class Encoded(NamedTuple):
+    """Some documents, end to end."""
+
+    columns: dict[str, Ids]
+    lengths: Ints
+
+    @classmethod
+    def of(cls, tokens: Sequence[RawIds], **others: Sequence[RawIds]) -> "Encoded":
+        columns = {"tokens": tokens} | others
+        return cls({name: joined(arrays) for name, arrays in columns.items()}, lengths_of(tokens))
+
+    def with_bos(self, bos: int | None, wanted: np.ndarray | bool = True) -> "Encoded":
+        """Begins the documents that are `wanted` with an unscored token."""
+        return self._with(bos, np.cumsum(self.lengths) - self.lengths, wanted, 0)
+
+    def with_eos(
+        self, eos: int | None, wanted: np.ndarray | bool = True, scored: Sequence[int] | int = 0
+    ) -> "Encoded":
+        return self._with(eos, np.cumsum(self.lengths), wanted, scored)
+
+    def _with(
+        self,
+        token: int | None,
+        places: Ints,
+        wanted: np.ndarray | bool,
+        scored: Sequence[int] | int,
+    ) -> "Encoded":
+        if token is None:
+            return self
+        chosen = np.broadcast_to(wanted, len(places))
+        values = {"tokens": token, "loss_mask": np.broadcast_to(scored, len(places))[chosen]}
+        columns = {
+            name: np.insert(column, places[chosen], values.get(name, 0))
+            for name, column in self.columns.items()
+        }
+        return Encoded(columns, self.lengths + chosen)
+
+    def _edge(self, name: str, places: Ints) -> Ids:
+        return np.where(self.lengths > 0, np.append(self.columns[name], 0)[places], -1)
+
+    def firsts(self, name: str = "tokens") -> Ids:
+        """Returns each document's first value, or -1 for an empty one."""
+        return self._edge(name, np.cumsum(self.lengths) - self.lengths)
+
+    def lasts(self, name: str = "tokens") -> Ids:
+        return self._edge(name, np.cumsum(self.lengths) - 1)
+
+
+class Task(Generic[Document]):
+    """Makes one corpus. It is sent to the workers, so it must pickle.
+
+    Attributes:
+        is_complete: Whether its documents have their special tokens, and need no BOS or EOS.
+        has_text: Whether it sees the text, and so counts its bytes.
+    """
+
+    columns: tuple[str, ...] = ("tokens",)
+    is_complete = False
+    has_text = True
+
+    def parse(self, record: Record) -> Document | None:
+        """Returns a document, or None for an empty one, or raises `BadRecord`."""
+        raise NotImplementedError
+
+    def size(self, document: Document) -> int:
+        """Returns about how many characters a document adds to a batch."""
+        raise NotImplementedError
+
+    def texts(self, document: Document) -> Iterable[str]:
+        """Returns the text that a vocabulary must cover."""
+        return ()
+
+    def encode(self, documents: list[Document], encoding: Encoding, counts: Counts) -> Encoded:
+        raise NotImplementedError
+
+    def writes(self, token: int, encoding: Encoding) -> bool:
+        """Whether the task's own strings have this token."""
+        return False
+
+    def assets(self) -> dict[str, bytes]:
+        """Returns the files to keep beside the corpus."""
+        return {}
+
+    def identity(self, encoding: Encoding) -> dict[str, object]:
+        """Returns what decides the output, beyond the options, to tell one job from another."""
+        return {}
+
+    def begun_at(self, time: datetime.datetime) -> Self:
+        """Returns the task as it runs in a job that was first started then."""
+        return self
+
+
+def joined(arrays: Sequence[RawIds]) -> Ids:
+    return np.concatenate(arrays, dtype=np.int32, casting="unsafe")
+
+
+def lengths_of(arrays: Sequence[RawIds]) -> Ints:
+    return np.fromiter(map(len, arrays), np.int64, len(arrays))
+
+
+def document_lengths(documents: Sequence[Sequence[object]], part_lengths: Ints) -> Ints:
+    """Adds up the lengths of each document's parts."""
+    last_parts = np.cumsum([len(document) for document in documents]) - 1
+    return np.diff(np.cumsum(part_lengths)[last_parts], prepend=0)

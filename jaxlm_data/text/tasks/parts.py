@@ -1,0 +1,151 @@
+"""Fine-tuning without a template: a document is some parts, of which some are scored."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm_data.text.base import Unencodable
+from jaxlm_data.text.chat import conversation
+from jaxlm_data.text.encoding import Counts, Encoding, utf8_size
+from jaxlm_data.text.fields import Fields
+from jaxlm_data.text.inputs import BadRecord, Record
+from jaxlm_data.text.marked import Marked, encode_marked
+from jaxlm_data.text.prompt import Prompt
+from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, joined, lengths_of
+
+
+class Part(NamedTuple):
+    text: str
+    scored: bool
+    template: bool = False  # ours, not the data's: it may name special tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class InParts(Task[list[Part]]):
+    """Each part is encoded on its own, as a prompt is at inference, so its bounds are exact.
+
+    But a tokenizer that puts a space before each text gets the whole document at once.
+    """
+
+    columns = ("tokens", "loss_mask")
+    fields: Fields
+
+    def size(self, document: list[Part]) -> int:
+        return sum(len(part.text) + 16 for part in document)
+
+    def texts(self, document: list[Part]) -> Iterable[str]:
+        return (part.text for part in document)
+
+    def encode(self, documents: list[list[Part]], encoding: Encoding, counts: Counts) -> Encoded:
+        encode = _encode_whole if encoding.tokenizer.prepends_space else _encode_parts
+        encoded = encode(documents, encoding, counts)
+        encoded = encoded.with_bos(encoding.bos, encoded.firsts() != encoding.bos)
+        lacks_eos = self.lacks_eos(documents, encoded, encoding)
+        return encoded.with_eos(encoding.eos, lacks_eos, [parts[-1].scored for parts in documents])
+
+    def lacks_eos(
+        self, documents: list[list[Part]], encoded: Encoded, encoding: Encoding
+    ) -> np.ndarray | bool:
+        return encoded.lasts() != encoding.eos if encoding.parses else True
+
+    def identity(self, encoding: Encoding) -> dict[str, object]:
+        return {"whole": True} if encoding.tokenizer.prepends_space else {}
+
+
+def _encode_parts(documents: list[list[Part]], encoding: Encoding, counts: Counts) -> Encoded:
+    parts = [part for document in documents for part in document]
+    texts = iter(encoding.data([part.text for part in parts if not part.template], counts))
+    templates = [part.text for part in parts if part.template]
+    counts["text_bytes"] += utf8_size(templates)
+    known = {text: encoding.tokenizer.encode_template(text) for text in set(templates)}
+    encoded = [known[part.text] if part.template else next(texts) for part in parts]
+    sizes = lengths_of(encoded)
+    mask = np.repeat(np.array([part.scored for part in parts], np.int32), sizes)
+    columns = {"tokens": joined(encoded), "loss_mask": mask}
+    return Encoded(columns, document_lengths(documents, sizes))
+
+
+def _encode_whole(documents: list[list[Part]], encoding: Encoding, counts: Counts) -> Encoded:
+    marked = []
+    for parts in documents:
+        try:
+            texts = [part.text if part.template else encoding.guarded(part.text) for part in parts]
+        except BadRecord as error:
+            raise Unencodable(str(error)) from error
+        spans = itertools.pairwise([0, *itertools.accumulate(map(len, texts))])
+        scored = [span for span, part in zip(spans, parts, strict=True) if part.scored]
+        marked.append(Marked("".join(texts), scored))
+    tokens, masks = encode_marked(marked, encoding.tokenizer, counts)
+    return Encoded.of(tokens, loss_mask=masks)
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion(InParts):
+    """The loss counts on the completion, and not on its prompt."""
+
+    prompt: Prompt | None
+
+    def parse(self, record: Record) -> list[Part]:
+        first, second = self.fields.names
+        prompt = self.prompt.text(self.fields, record) if self.prompt else None
+        prompt = self.fields.text(record, first) if prompt is None else prompt
+        return [Part(prompt, False), Part(self.fields.text(record, second), True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class RoleChat(InParts):
+    """The loss counts on what the `train_on` roles say, and on the end string of their turns."""
+
+    roles: Mapping[str, Sequence[str]]
+    train_on: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if not self.roles or any(isinstance(v, str) or len(v) != 2 for v in self.roles.values()):
+            raise ValueError("Chat needs a start and an end string for each role: give --role.")
+        if not self.train_on or not set(self.train_on) <= self.roles.keys():
+            raise ValueError(
+                f"--train-on is {list(self.train_on)}, but the roles are {list(self.roles)}."
+            )
+
+    def parse(self, record: Record) -> list[Part] | None:
+        chat = conversation.read(self.fields, record, own_roles=self.roles)
+        extras = {
+            "tools": chat.variables.get("tools"),
+            "documents": chat.variables.get("documents"),
+        }
+        parts = []
+        for message, is_weighted in zip(chat.messages, chat.weighted, strict=True):
+            role = message["role"]
+            if role not in self.roles:
+                raise BadRecord(
+                    f"the role {role!r:.40} has no start and end. Give them with --role."
+                )
+            extras |= {key: message[key] for key in conversation.BEYOND_TEXT if message.get(key)}
+            if lost := [key for key, value in extras.items() if value]:
+                raise BadRecord(
+                    f"it has {lost[0]!r}, which --role cannot render. Use a chat template in its "
+                    "place, or remove that field."
+                )
+            start, end = self.roles[role]
+            scored = is_weighted and role in self.train_on
+            content = self.fields.clean(conversation.content_as_text(message), "content")
+            parts += [Part(start, False, True), Part(content, scored), Part(end, scored, True)]
+        return parts or None
+
+    def lacks_eos(
+        self, documents: list[list[Part]], encoded: Encoded, encoding: Encoding
+    ) -> np.ndarray:
+        ends = {end for _, end in self.roles.values()}
+        has_eos = {end: encoding.eos in encoding.tokenizer.encode_template(end) for end in ends}
+        return np.array([not has_eos[parts[-1].text] for parts in documents])
+
+    def writes(self, token: int, encoding: Encoding) -> bool:
+        strings = itertools.chain(*self.roles.values())
+        return any(token in encoding.tokenizer.encode_template(text) for text in strings)
+
+    def identity(self, encoding: Encoding) -> dict[str, object]:
+        has_eos = encoding.eos is not None and self.writes(encoding.eos, encoding)
+        return super().identity(encoding) | ({"one_eos": True} if has_eos else {})

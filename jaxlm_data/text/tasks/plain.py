@@ -1,0 +1,63 @@
+"""Tasks whose documents are one text each."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.fields import Fields
+from jaxlm_data.text.inputs import BadRecord, Record
+from jaxlm_data.text.prompt import Prompt
+from jaxlm_data.text.tasks.base import Encoded, Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Text(Task[str]):
+    """One text a record."""
+
+    fields: Fields
+    prompt: Prompt | None
+
+    def parse(self, record: Record) -> str | None:
+        if self.prompt:
+            text = self.prompt.text(self.fields, record)
+        elif isinstance(record, str):
+            text = self.fields.clean(record, "text")
+        else:
+            text = self.fields.text(record, self.fields.names[0])
+        return None if not text or text.isspace() else text
+
+    def size(self, document: str) -> int:
+        return len(document)
+
+    def texts(self, document: str) -> Iterable[str]:
+        return (document,)
+
+    def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
+        encoded = Encoded.of(encoding.data(documents, counts))
+        return encoded.with_bos(encoding.bos).with_eos(encoding.eos)
+
+
+@dataclasses.dataclass(frozen=True)
+class PairSide(Text):
+    """One side of each pair. Both sides are checked, so that both skip the same records."""
+
+    side: int  # 0 for the input, 1 for the target
+    turn_end: str | None
+    lowercase: bool  # here, not in `fields`, so that `turn_end` is found in its own case
+
+    def parse(self, record: Record) -> str:
+        if self.prompt:
+            target = self.fields.text(record, self.fields.names[1])
+            pair = [self.prompt.text(self.fields, record), target]
+        elif isinstance(record, str):
+            pair = record.rstrip("\t").split("\t")
+            if len(pair) != 2:
+                raise BadRecord(f"a pair needs exactly one tab, but this line has {len(pair) - 1}.")
+        else:
+            pair = [self.fields.text(record, name) for name in self.fields.names]
+        if self.turn_end:
+            turns = [turn.strip() for turn in pair[0].split(self.turn_end) if turn.strip()]
+            pair[0] = turns[-1] if turns else ""
+        if not all(text.strip() for text in pair):
+            raise BadRecord("a pair needs text on both sides.")
+        return pair[self.side].lower() if self.lowercase else pair[self.side]
