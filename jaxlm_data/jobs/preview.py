@@ -40,7 +40,7 @@ def _marked(tokens: Ids, mask: Ids, tokenizer: BaseTokenizer) -> str:
     for is_scored, run in itertools.groupby(mask.tolist()):
         stop += len(list(run))
         text = tokenizer.decode(tokens[:stop].tolist())
-        added = harmless(text[len(os.path.commonprefix([before, text])) :])
+        added = harmless(text[len(os.path.commonprefix([before, text])) :])  # noqa: RUF071
         parts.append(f"⟦scored⟧{added}⟦/scored⟧" if is_scored else added)
         before = text
     return "".join(parts)
