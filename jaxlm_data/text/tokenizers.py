@@ -14,11 +14,13 @@ from jaxlm_data.checks import as_int32
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import existing
 from jaxlm_data.io.finding import Systems
+from jaxlm_data.text import hub, hugging_face
 from jaxlm_data.text.base import BaseTokenizer, Ids, Unencodable
 from jaxlm_data.text.characters import Characters
 from jaxlm_data.text.hugging_face import HuggingFace
 from jaxlm_data.text.inputs import whole_text
 from jaxlm_data.text.subword import Subwords
+from jaxlm_data.text.tokenizer_config import TokenizerConfig
 
 CODE_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
@@ -130,7 +132,17 @@ def load_tokenizer(
         found = import_named(name)
         is_factory = isinstance(found, type) or (callable(found) and not hasattr(found, "encode"))
         return Custom(found() if is_factory else found, name)
-    return HuggingFace.load(name)
+    hugging_face.library()
+    if os.path.isdir(name):
+        path = os.path.join(name, "tokenizer.json")
+    elif os.path.isfile(name):
+        path = name
+    elif name.endswith(".json") or name.startswith(("/", ".")):
+        raise DataError(f"The tokenizer {name} does not exist. Check the path.")
+    else:
+        path = hub.download(name)
+    shown = os.path.basename(name) if os.path.exists(name) else name
+    return HuggingFace(whole_text(path), shown, TokenizerConfig.beside(path))
 
 
 def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, bytes]:
