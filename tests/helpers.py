@@ -84,6 +84,14 @@ def with_transformers(script, *arguments):
     return python("-c", script, *arguments, env={**os.environ, "PYTHONPATH": path})
 
 
+@functools.cache
+def hub_tokenizer(name):
+    try:
+        return jd.load_tokenizer(name)
+    except jd.DataError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")
+
+
 def megatron(prefix, docs, dtype="<u2", code=8, modes=False, fairseq=False):
     """Each document is a list of sentences."""
     sentences = [np.asarray(s, dtype) for doc in docs for s in doc]

@@ -9,7 +9,7 @@ import pytest
 
 from jaxlm_data.cli import main
 from jaxlm_data.formats import registry
-from tests.helpers import ROOT, h5
+from tests.helpers import ROOT, h5, hub_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -22,6 +22,8 @@ def test_a_page(page, tmp_path, monkeypatch):
     for seed, name in enumerate(["web", "code", "math", "web-new"] * (page.name != "README.md")):
         h5(tmp_path / f"{name}.h5", np.random.default_rng(seed).integers(0, 500, 300_000))
     text, names = page.read_text(), {}
+    for name in re.findall(r"--tokenizer (\w[\w-]*/[\w.-]+)", text):
+        hub_tokenizer(name)  # which skips the page where the hub cannot be reached
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
         if language == "python":
             exec(compile(code, page.name, "exec"), names)

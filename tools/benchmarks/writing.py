@@ -4,9 +4,12 @@ import importlib.util
 import itertools
 import json
 import os
+import subprocess
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import h5py
 import numpy as np
@@ -78,3 +81,65 @@ def prepare(scratch):
     for name, took in zip(["text", "JSON Lines"], mine, strict=True):
         bare_name = f"bare encode_batch {version}"
         ratio(f"Tokenizing 200 MB of {name}", counts[0] / took, bare_name, counts[0] / peer, 0.7)
+
+
+_CHATS = """
+import sys, tempfile, time
+side, path, scratch, workers = sys.argv[1:]
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+if side == "ours":
+    import jaxlm_data as jd
+
+    tokenizer, prepare, began = jd.load_tokenizer(name), jd.prepare, time.perf_counter()
+    out = tempfile.mkdtemp(dir=scratch)
+    count = prepare(path, out, tokenizer, task="chat", workers=int(workers))["tokens"]
+    took = time.perf_counter() - began
+else:
+    import datasets, transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    chats = datasets.Dataset.from_json(path, cache_dir=tempfile.mkdtemp(dir=scratch))
+    began = time.perf_counter()
+    done = chats.map(
+        lambda batch: {"ids": tokenizer.apply_chat_template(batch["messages"], return_dict=False)},
+        batched=True,
+        num_proc=int(workers) if workers != "1" else None,
+        remove_columns="messages",
+    )
+    took = time.perf_counter() - began
+    count = sum(len(chunk.values) for chunk in done.data["ids"].chunks)
+print(count, took)
+"""
+
+
+@case
+def chat(scratch):
+    """20,000 chats of six turns. The peer gives no mask, and is not timed while it reads the file."""
+    old = Path(sys.prefix, "old-tokenizers")
+    if not old.is_dir():
+        return line("Chats", "", "transformers is installed by `make test`", "", "")
+    words = " ".join(topics.values()).split()
+    starts = iter(np.random.default_rng(0).integers(0, len(words) - 99, 120_000).tolist())
+    with open(scratch / "in.jsonl", "w") as file:
+        for _ in range(20_000):
+            turns = zip([("user", 25), ("assistant", 75)] * 3, starts, strict=False)
+            messages = [{"role": r, "content": " ".join(words[i : i + n])} for (r, n), i in turns]
+            print(json.dumps({"messages": messages}), file=file)
+
+    def best_rate(side, path):
+        rates = []
+        for workers in "12":
+            command = [sys.executable, "-c", _CHATS, side, scratch / "in.jsonl", scratch, workers]
+            environment = os.environ | {"PYTHONPATH": f"{path}:{Path(jd.__file__).parents[1]}"}
+            done = subprocess.run(command, env=environment, capture_output=True, check=True)
+            count, took = map(float, done.stdout.split())
+            counts.add(count)
+            rates.append(count / took)
+        return max(rates)
+
+    counts = set()
+    peer = best_rate("theirs", old)
+    for version, path in [("0.2x", old), ("1.x", scratch)]:
+        name, theirs = f"Chats, with tokenizers {version}", "datasets.map, apply_chat_template"
+        ratio(name, best_rate("ours", path), theirs, peer, 1)
+    assert len(counts) == 1, counts

@@ -149,7 +149,7 @@ class Renderer:
         alone = self.render(others, variables).turn(number)
         if alone.startswith(turn):
             return [(start, stop)]
-        shared = _header_length(alone, turn)
+        shared = _shared_length(alone, turn)
         content = str(content_as_text(caller) or "").strip()
         resumes = turn.rfind(content, shared) if content else -1
         return [(start, start + shared)] + ([(start + resumes, stop)] if resumes >= 0 else [])
@@ -183,11 +183,18 @@ def _in_parts(message: Message) -> Message:
 
 
 def _header_length(header: str, turn: str) -> int:
-    """Returns how much of a header begins the turn, in whole tags and lines.
+    """Returns how much of a header begins the turn.
 
-    A prompt may go on to open a block of reasoning, which an earlier turn lacks.
+    A block of reasoning is the answer's, unless the prompt both opens and closes it.
     """
-    if turn.startswith(header):
-        return len(header)
-    cuts = [found.start() for found in _BETWEEN_TAGS.finditer(header)]
-    return max((cut for cut in cuts if turn.startswith(header[:cut])), default=0)
+    if not (turn.startswith(header) and "</think>" in header):
+        header = header.partition("<think>")[0]
+    return _shared_length(header, turn)
+
+
+def _shared_length(start: str, turn: str) -> int:
+    """Returns how much of `start` begins the turn, in whole tags and lines."""
+    if turn.startswith(start):
+        return len(start)
+    cuts = [found.start() for found in _BETWEEN_TAGS.finditer(start)]
+    return max((cut for cut in cuts if turn.startswith(start[:cut])), default=0)

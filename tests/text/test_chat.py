@@ -1,0 +1,256 @@
+import datetime
+import itertools
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import jaxlm_data as jd
+from jaxlm_data.cli import main
+from tests.helpers import all_documents, folder_bytes, hub_tokenizer, with_transformers
+from tests.text.templates import CALL, RECORDS, TEMPLATES, TOOLS, chat, marked, said, stock
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = stock("drops earlier reasoning")
+SIMPLE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }};{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def masks(corpus):
+    mask = corpus.read("loss_mask", slice(None)).tolist()
+    return [mask[a:b] for a, b in itertools.pairwise(corpus.bounds.tolist())]
+
+
+def shown(record, template=SIMPLE, tokenizer="bytes", **options):
+    """Returns one chat's text, with brackets round what is scored."""
+    record = {"messages": record} if isinstance(record, list) else record
+    corpus = jd.tokenize([record], tokenizer, **{"task": "chat", "template": template} | options)
+    decode, pairs = jd.load_tokenizer(tokenizer).decode, zip(corpus, masks(corpus)[0], strict=True)
+    runs = itertools.groupby(pairs, lambda pair: pair[1])
+    return "".join(("[%s]" if bit else "%s") % decode([i for i, _ in run]) for bit, run in runs)
+
+
+REFERENCE = """
+import json, sys, transformers
+names, templates, records = map(json.loads, sys.argv[1:])
+print(json.dumps([
+    [
+        [
+            dict(tokenizer.apply_chat_template(
+                r["messages"], tools=r.get("tools"), chat_template=template,
+                return_assistant_tokens_mask=template is not None,
+            ))
+            for r in records
+        ]
+        for template in [*templates, None][: len(templates) + bool(tokenizer.chat_template)]
+    ]
+    for tokenizer in map(transformers.AutoTokenizer.from_pretrained, names)
+]))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:The chat template leaves out", "ignore:.*unknown token")
+def test_ids_and_masks_are_those_of_transformers_with_markers():
+    names = [SMOL, "openai-community/gpt2", "FacebookAI/xlm-roberta-base"]
+    tokenizers = list(map(hub_tokenizer, names))
+    given = names, list(map(marked, TEMPLATES)), RECORDS
+    reference = json.loads(with_transformers(REFERENCE, *map(json.dumps, given)))
+    for tokenizer, by_template in zip(tokenizers, reference, strict=True):
+        for name, wanted in zip(TEMPLATES, by_template, strict=False):
+            for template in (stock(name), marked(name)):
+                corpus = jd.tokenize(RECORDS, tokenizer, task="chat", template=template)
+                assert all_documents(corpus) == [each["input_ids"] for each in wanted], name
+                assert masks(corpus) == [each["assistant_masks"] for each in wanted], name
+    own = jd.tokenize(RECORDS, tokenizers[0], task="chat")
+    assert all_documents(own) == [each["input_ids"] for each in reference[0][-1]]
+
+
+def test_a_closed_block_of_reasoning_belongs_to_the_prompt():
+    head = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+    off = {"enable_thinking": False}
+    assert shown(chat("q", "a"), CHATML) == head + "[<think>\n\n</think>\n\na<|im_end|>\n]"
+    wanted = head + "<think>\n\n</think>\n\n[a<|im_end|>\n]"
+    assert shown(chat("q", "a"), CHATML, template_variables=off) == wanted
+    assert shown({"messages": chat("q", "a"), "chat_template_kwargs": off}, CHATML) == wanted
+
+
+@pytest.mark.parametrize("form", [stock, marked])
+def test_a_weight_of_zero_is_not_scored(form):
+    messages = chat("a", "b", "c", "d")
+    messages[1]["weight"] = 0
+    options = {"template_variables": {"eos_token": "."}}
+    assert shown(messages, form("has no generation prompt"), **options) == (
+        "You: a\nBot: b.You: c\nBot:[ d.]"
+    )
+    messages[1]["weight"] = 0.5
+    with pytest.raises(jd.DataError, match="weight must be 0 or 1"):
+        shown(messages)
+
+
+def test_other_roles_can_be_scored():
+    assert shown(chat("user", "a"), train_on=["user"]) == "<user>[user;]<assistant>a;"
+    assert shown(chat("q", "a"), train_on=["human", "gpt"]) == "<user>[q;]<assistant>[a;]"
+
+
+def test_content_is_given_in_the_form_that_the_template_takes():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert shown(chat(parts, parts)) == "<user>ab;<assistant>[ab;]"
+    only_parts = SIMPLE.replace("m.content", "m.content | map(attribute='text') | join('+')")
+    assert shown(chat("q", parts), only_parts) == "<user>q;<assistant>[a+b;]"
+    with pytest.raises(jd.DataError, match="record 1: content must be text.*image"):
+        shown(chat([{"type": "image"}], "a"))
+
+
+def test_sharegpt_and_conversational_completions():
+    speakers = {"human": "q", "function_call": json.dumps(CALL["function"]), "observation": "21"}
+    turns = [{"from": who, "value": text} for who, text in (speakers | {"gpt": "a"}).items()]
+    usual = [said("system", "s"), said("user", "q"), said("assistant", "", tool_calls=[CALL])]
+    usual += [said("tool", "21"), said("assistant", "a")]
+    record = {"conversations": turns, "system": "s", "tools": json.dumps(TOOLS)}
+    assert shown(record, CHATML) == shown({"messages": usual, "tools": TOOLS}, CHATML)
+    messages = chat("a", "b", "c", "d")
+    assert shown({"prompt": messages[:3], "completion": messages[3:]}, task="completion") == (
+        "<user>a;<assistant>b;<user>c;<assistant>[d;]"
+    )
+
+
+def test_a_result_within_the_callers_turn_is_not_scored():
+    template = (
+        "{% for m in messages %}{% if m.role != 'tool' %}<{{ m.role }}>"
+        "{% if m.tool_calls %}<call>{{ m.tool_calls[0].function.name }}</call>"
+        "{% if loop.nextitem.role == 'tool' %}<result>{{ loop.nextitem.content }}{% endif %}"
+        "{% endif %}{{ m.content }};{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}"
+    )
+    messages = [said("user", "q"), said("assistant", "so", tool_calls=[CALL]), said("tool", "21")]
+    assert shown([*messages, *chat("r", "a")], template) == (
+        "<user>q;<assistant>[<call>weather</call>]<result>21[so;]<user>r;<assistant>[a;]"
+    )
+
+
+def test_the_next_turns_token_ends_an_answer_that_has_no_end():
+    tokenizer = hub_tokenizer(SMOL)
+    template = (
+        SIMPLE.replace(";", "").replace("<{{", "<|im_start|>{{").replace("<a", "<|im_start|>a")
+    )
+    text = "<|im_start|>user>a<|im_start|>assistant>[b<|im_start|>]user>c<|im_start|>assistant>[d"
+    with pytest.warns(UserWarning, match="do not teach the model to stop. Give eos=TOKEN"):
+        assert shown(chat(*"abcd"), template, tokenizer) == text + "]"
+    assert shown(chat(*"abcd"), template, tokenizer, eos="<|im_start|>") == text + "<|im_start|>]"
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "lost"),
+    [
+        ({"messages": chat("q", "a"), "tools": TOOLS}, SIMPLE, "the tools of 1 chats"),
+        ([said("user", "q"), said("assistant", "", tool_calls=[CALL])], SIMPLE, "1 tool calls"),
+        (RECORDS[3], CHATML, "the reasoning of 1 turns"),
+        (
+            [said("system", "Be brief."), *chat("q", "a")],
+            SIMPLE.replace("in messages", "in messages if m.role != 'system'"),
+            "the text of 1 turns",
+        ),
+        ([said("user", "q"), said("bot", "a")], SIMPLE, "1 chats have no scored turn"),
+    ],
+)
+def test_nothing_is_left_out_without_a_word(record, template, lost):
+    with pytest.warns(UserWarning, match=lost) as warnings:
+        shown(record, template)
+    assert len(warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "bytes has no default chat template.*template=.*roles="),
+        ("llama", "template= must be a file or Jinja text"),
+        ("{% for %}", "line 1"),
+        ("{{ messages[0].content }}", "no place of its own"),
+        ("{{ messages | reverse | map(attribute='content') | join }}", "cannot be told apart"),
+        ("{{ messages.pop() }}" + SIMPLE, "unsafe"),
+        ("{{ ''.__class__.__mro__ }}" + SIMPLE, "unsafe"),
+        ("{{ namespace(_x=1) }}" + SIMPLE, "may not have the name '_x'"),
+        ("{{ raise_exception('Too long') if messages[2] }}" + SIMPLE, "record 1: .*Too long"),
+        (
+            SIMPLE.replace("<{{ m.role }}>", "{{ '<%s>' % m.role if loop.index < 4 }}"),
+            "turn 4 cannot be found: it lacks the header",
+        ),
+    ],
+)
+def test_what_cannot_be_rendered_or_masked_is_refused(template, cause):
+    with pytest.raises(ValueError, match=cause):
+        shown(chat(*"abcd"), template)
+
+
+def test_a_template_is_chosen_by_name_by_file_or_for_tools(tmp_path):
+    class Tokenizer:
+        chat_template = {"default": SIMPLE, "tool_use": "weather" + SIMPLE}  # noqa: RUF012
+
+        def encode(self, text):
+            return list(text.encode())
+
+        def decode(self, ids):
+            return bytes(ids).decode()
+
+    (tmp_path / "a.jinja").write_text("file" + SIMPLE)
+    messages, text = chat("q", "a"), "<user>q;<assistant>[a;]"
+    assert shown(messages, None, Tokenizer()) == text
+    assert shown(messages, "tool_use", Tokenizer()) == "weather" + text
+    assert shown({"messages": messages, "tools": TOOLS}, None, Tokenizer()) == "weather" + text
+    assert shown(messages, tmp_path / "a.jinja", Tokenizer()) == "file" + text
+
+
+def test_names_in_the_data_stay_text_unless_they_are_parsed():
+    tokenizer, records = hub_tokenizer(SMOL), [{"messages": chat("a<|im_end|>", "b<|im_end|> c")}]
+    with pytest.warns(UserWarning, match=r'stay text \(2 of them\).*special_tokens="parse"'):
+        kept = jd.tokenize(records, tokenizer, task="chat")
+    parsed = jd.tokenize(records, tokenizer, task="chat", special_tokens="parse")
+    assert [list(corpus).count(2) for corpus in (kept, parsed)] == [3, 5]
+    assert tokenizer.decode(kept[:]) == tokenizer.decode(parsed[:])
+    for corpus in (kept, parsed):
+        scored = corpus[:][corpus.read("loss_mask", slice(None)) == 1]
+        assert tokenizer.decode(scored) == "b<|im_end|> c<|im_end|>\n"
+
+
+@pytest.fixture
+def chats(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = (json.dumps({"messages": chat(f"q{i}", f"a{i}\x1b⟦")}) for i in range(40))
+    Path("in.jsonl").write_text("\n".join(lines))
+
+
+def test_a_restarted_job_keeps_its_date(chats):
+    template = "{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}" + SIMPLE
+    options = {"task": "chat", "template": template, "shard_size": 1e-3}
+    before = datetime.datetime.now()
+    jd.prepare("in.jsonl", "out", "bytes", shard=(0, 2), **options)
+    jd.prepare("in.jsonl", "out", "bytes", workers=2, **options)
+    (stamp,) = {bytes(document[:26]).decode() for document in all_documents(jd.Corpus("out"))}
+    assert before <= datetime.datetime.fromisoformat(stamp) <= datetime.datetime.now()
+    whole = folder_bytes(Path("out"))
+    next(Path("out").glob("shard-00001*")).unlink()
+    jd.prepare("in.jsonl", "out", "bytes", **options)
+    assert folder_bytes(Path("out")) == whole
+    for change in ({"template": SIMPLE}, {"template_variables": {"a": 1}}, {"bos": 0}):
+        with pytest.raises(jd.DataError, match="other options.*overwrite=True"):
+            jd.prepare("in.jsonl", "out", "bytes", **options | change)
+
+
+def test_a_preview_marks_what_is_scored_and_writes_nothing(chats, capsys):
+    command = ["prepare", "in.jsonl", "--tokenizer", "bytes", "--task", "chat", "--out", "out"]
+    template = ["--template", "{{ x + 1 }}" + SIMPLE, "--template-variable", "x=6"]
+    assert main([*command, *template, "--preview", "2"]) == 0
+    assert re.sub(".*/in", "in", capsys.readouterr().out).splitlines() == [
+        line
+        for i in range(2)
+        for line in (
+            f"in.jsonl:{i + 1}: 28 tokens, 7 scored",
+            f"  | 7<user>q{i};<assistant>⟦scored⟧a{i}\\x1b\\u27e6;⟦/scored⟧",
+        )
+    ]
+    assert not Path("out").exists()
+    assert main(command) == 1 and "Give --template with" in capsys.readouterr().err

@@ -1,0 +1,178 @@
+"""Special tokens, prompts and ready-made ids."""
+
+import json
+
+import pytest
+
+import jaxlm_data as jd
+from tests.helpers import all_documents, hub_tokenizer
+from tests.text.templates import CALL, TOOLS, chat, said
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+ROLES = {"user": ("U:", ";"), "assistant": ("A:", ".")}
+
+
+@pytest.fixture(scope="module")
+def xlm():
+    return hub_tokenizer("FacebookAI/xlm-roberta-base")
+
+
+def both(records, tokenizer="bytes", **options):
+    corpus = jd.tokenize(records, tokenizer, **options)
+    return corpus[:].tolist(), corpus.read("loss_mask", slice(None)).tolist()
+
+
+def test_bos(xlm):
+    hello = [35378, 8999, 2]  # as transformers gives them, after its 0
+    with pytest.warns(UserWarning, match="would begin each text with '<s>'.*bos=\"auto\""):
+        assert list(jd.tokenize(["Hello world"], xlm)) == hello
+    assert list(jd.tokenize(["Hello world"], xlm, bos="none")) == hello
+    for bos in ("auto", "<s>", 0, "0"):
+        assert all_documents(jd.tokenize(["Hello world"] * 2, xlm, bos=bos)) == [[0, *hello]] * 2
+    assert list(jd.tokenize(["a"], "bytes", bos="auto")) == [97, 256]
+    with pytest.raises(ValueError, match="has no token '<bos>'. Give bos=TOKEN"):
+        jd.tokenize(["a"], xlm, bos="<bos>")
+    tagged = jd.tokenize([{"words": ["a"], "spans": []}], "bytes", task="tags", bos=1)
+    assert list(tagged) == [1, 97, 32, 256]
+    assert tagged.read("loss_mask", slice(None)).tolist() == [0, 1, 0, 0]
+
+
+def test_no_later_part_gains_or_loses_a_space(xlm):
+    def completion(prompt, answer):
+        return both([{"prompt": prompt, "completion": answer}], xlm, task="completion", bos="auto")
+
+    assert completion("Answer:", "Four") == ([0, 130373, 12, 27591, 474, 2], [0, 0, 0, 1, 1, 1])
+    spaced = [0, *xlm.encode("Answer: Four"), 2], [0, 0, 0, 1, 1]
+    assert completion("Answer: ", "Four") == completion("Answer:", " Four") == spaced
+    roles = {"user": ("<s>Q:", "?"), "assistant": ("A:", "</s>")}
+    tokens, mask = both([{"messages": chat("why", "so")}], xlm, task="chat", roles=roles)
+    assert tokens == [0, *xlm.encode("Q:why?A:so"), 2]
+    assert xlm.pieces([token for token, bit in zip(tokens, mask, strict=True) if bit]) == [
+        "so",
+        "</s>",
+    ]
+
+
+def test_a_chat_has_no_second_eos():
+    roles = {role: (f"<|im_start|>{role}\n", "<|im_end|>\n") for role in ("user", "assistant")}
+    tokenizer = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokens, mask = both([{"messages": chat("Hi", "Hello")}], tokenizer, task="chat", roles=roles)
+    assert tokens == [1, 4093, 198, 26843, 2, 198, 1, 520, 9531, 198, 19556, 2, 198]
+    assert mask == [0] * 10 + [1] * 3
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        ({"messages": [said("assistant", "", tool_calls=[CALL])]}, "tool_calls"),
+        ({"messages": [said("assistant", "a", reasoning="b")]}, "reasoning_content|thinking"),
+        ({"messages": chat("q", "a"), "tools": TOOLS}, "tools"),
+    ],
+)
+def test_roles_refuse_what_they_cannot_render(record, name):
+    with pytest.raises(jd.DataError, match=f"it has '({name})', which roles= cannot render"):
+        both([record], task="chat", roles=ROLES)
+
+
+def test_roles_take_sharegpt_parts_and_weights():
+    turns = [{"from": "human", "value": [{"type": "text", "text": "q"}]}]
+    turns += [{"from": "gpt", "value": "a", "weight": 0}, {"from": "gpt", "value": "b"}]
+    wanted = [*b"U:q;A:a.A:b.", 256], [0] * 10 + [1] * 3
+    assert both([{"conversations": turns}], task="chat", roles=ROLES) == wanted
+    own = dict(zip(["human", "gpt"], ROLES.values(), strict=True))
+    assert both([{"messages": turns}], task="chat", roles=own, train_on=["gpt"]) == wanted
+
+
+def test_special_names_are_counted_over_all_workers_or_parsed(tmp_path):
+    tokenizer = hub_tokenizer("openai-community/gpt2")
+    (tmp_path / "a.txt").write_text("One<|endoftext|>Two\n" * 30)
+    with pytest.warns(UserWarning, match=r"stay text \(30 of them\)") as warnings:
+        manifest = jd.prepare(
+            tmp_path / "a.txt", tmp_path / "o", tokenizer, shard_size=2e-4, workers=2
+        )
+    assert len(warnings) == 1 and len(manifest["shards"]) > 1 and manifest["tokens"] == 30 * 10
+    parsed = jd.tokenize(["One<|endoftext|>Two"], tokenizer, special_tokens="parse")
+    assert list(parsed) == [3198, 50256, 7571, 50256]
+
+
+def test_many_unknown_tokens_warn():
+    tokenizer = hub_tokenizer("google-bert/bert-base-uncased")
+    with pytest.warns(UserWarning, match="50% of the tokens are the unknown token"):
+        jd.tokenize(["hello 🙂 🙂"], tokenizer, bos="none")
+
+
+def test_the_manifest_counts_the_texts_bytes(tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeffé日\r\n\r\nab\r\n".encode("utf-16-le"))
+    assert (
+        jd.prepare(tmp_path / "a.txt", tmp_path / "o", "characters", eos="none")["text_bytes"] == 7
+    )
+    assert jd.write(jd.Corpus(tmp_path / "o"), tmp_path / "whole")["text_bytes"] == 7
+    assert "text_bytes" not in jd.write(
+        jd.Corpus(tmp_path / "o").subset("0-0.5"), tmp_path / "half"
+    )
+
+
+def test_a_prompt_is_built_from_fields():
+    record = {"instruction": "Add", "meta": {"n": 2}, "output": "{4}"}
+    options = {"prompt": "{instruction} {{{meta.n}}}:", "eos": "none"}
+    assert bytes(list(jd.tokenize([record], "bytes", **options))) == b"Add {2}:"
+    wanted = [*b"Add {2}:{4}"], [0] * 8 + [1] * 3
+    assert both([record], task="completion", field="output", **options) == wanted
+    inputs, targets = jd.tokenize([record], "bytes", task="pairs", field="output", **options)
+    assert [*inputs, *targets] == wanted[0]
+    with pytest.raises(jd.DataError, match="record 1: there is no field 'input'"):
+        jd.tokenize([record], "bytes", prompt="{input}")
+    for prompt in ("{}", "{a", "none", "{a!r}"):
+        with pytest.raises(ValueError, match="prompt= must name fields"):
+            jd.tokenize([record], "bytes", prompt=prompt)
+
+
+def test_ready_made_ids(tmp_path):
+    record = {
+        "input_ids": [5, 6, 7, 0],
+        "labels": [-100, 6, 7, -100],
+        "attention_mask": [1, 1, 1, 0],
+    }
+    assert both([record], None, task="tokens") == ([5, 6, 7], [0, 1, 1])
+    assert both([record], None, field="input_ids", bos=1, eos=2) == (
+        [1, 5, 6, 7, 2],
+        [0, 0, 1, 1, 1],
+    )
+    assert both([{"input_ids": [5, 6], "completion_mask": [0, 1]}], task="tokens") == (
+        [5, 6],
+        [0, 1],
+    )
+    (tmp_path / "a.jsonl").write_text(json.dumps({"input_ids": [70_000, 1]}))
+    assert "text_bytes" not in jd.prepare(tmp_path / "a.jsonl", tmp_path / "o", task="tokens")
+    corpus = jd.Corpus(tmp_path / "o")
+    assert (
+        list(corpus) == [70_000, 1] and "loss_mask" not in corpus.columns and not corpus.tokenizer
+    )
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ({"input_ids": [5, 6], "labels": [6, -100]}, "shifted"),
+        ({"input_ids": [5, 6]}, "all records or none"),
+        ({"input_ids": [5, 999], "labels": [5, 999]}, "outside the vocabulary"),
+        ({"input_ids": [5.5], "labels": [5]}, "flat list of integers"),
+        ({"input_ids": [5], "loss_mask": [2]}, "a 0 or 1 for each"),
+    ],
+)
+def test_bad_ids_are_refused_or_skipped_with_a_word(second, cause):
+    records = [{"input_ids": [5], "labels": [5]}, second]
+    with pytest.raises(jd.DataError, match=f"record 2: .*{cause}"):
+        both(records, task="tokens")
+    with pytest.warns(UserWarning, match="1 bad and 0 empty"):
+        assert both(records, task="tokens", skip_bad=True) == ([5], [1])
+
+
+def test_errors_name_pythons_arguments_and_leave_file_names_alone(tmp_path):
+    (tmp_path / "--field").write_text('{"body": "a"}')
+    with pytest.raises(jd.DataError) as caught:
+        jd.prepare(tmp_path / "--field", tmp_path / "o", "bytes", format="jsonl")
+    assert "/--field:1: there is no field 'text'. Choose field= from ['body']" in str(caught.value)
+    assert "skip_bad=True with overwrite=True" in str(caught.value)
+    with pytest.raises(TypeError, match="for files call jd.prepare"):
+        jd.tokenize("book.txt", "bytes")
