@@ -19,6 +19,7 @@ from typing import Any
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest
 from jaxlm_data.io.atomic import atomic, sync, write_json
+from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.turns import Turn
 from jaxlm_data.owners import has_ended, owned_name
 
@@ -33,6 +34,7 @@ class Claimant:
     code: str  # a digest of the user's code and its settings
     part: tuple[int, int]  # I and N of a job array
     overwrite: bool
+    assets: frozenset[str]  # the names of the small files that it puts beside its shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,14 +124,22 @@ def check_free(folder: Path, claimant: Claimant) -> None:
     """Raises if the folder holds anything but this job's output, and may not be overwritten."""
     if folder.is_file():
         raise DataError(f"{folder} is a file, but the output must be a folder. Use another name.")
-    is_taken = folder.is_dir() and any(name[0] != "." for name in os.listdir(folder))
-    if not is_taken or claimant.overwrite or _is_same_job(folder, claimant):
+    if not _is_taken(folder) or claimant.overwrite or _is_same_job(folder, claimant):
         return
     what, began = "other files", _read(folder, "round.json")
     if _read(folder, "job.json"):
         what = "the output of another input, other options or other code"
         what += f", from {began['by']}" if began else ""
     raise DataError(f"{folder} already holds {what}. Use a new folder, or --overwrite.")
+
+
+def _is_taken(folder: Path) -> bool:
+    """Whether it has files, or a job that is still writing its first shard."""
+    if not folder.is_dir():
+        return False
+    drafts = (folder / manifest.JOB).glob("[!.]*.shard-*")
+    is_in_use = not all(has_ended(draft.name) for draft in drafts)
+    return is_in_use or any(name[0] != "." for name in os.listdir(folder))
 
 
 def claim(folder: Path, claimant: Claimant) -> JobFolder:
@@ -143,15 +153,15 @@ def claim(folder: Path, claimant: Claimant) -> JobFolder:
             current is not None and current["parts"] == parts and part not in current["begun"]
         )
         if not _is_same_job(folder, claimant) or (claimant.overwrite and not is_sibling):
-            _clear(folder, turn)
+            _clear(folder, turn, claimant.assets)
             current = None
         current = current or {
             "version": manifest.VERSION,
             "round": uuid.uuid4().hex,
             "by": f"process {os.getpid()} on {socket.gethostname()}",
             "code": claimant.code,
-            # Shards that were there before the round began rule out joining it with --overwrite.
-            "parts": None if _read(folder, "job.json") else parts,
+            # Only a round that began with --overwrite can be joined with it.
+            "parts": parts if claimant.overwrite else None,
             "begun": [],
         }
         if current["parts"] == parts:
@@ -171,13 +181,22 @@ def _is_same_job(folder: Path, claimant: Claimant) -> bool:
     return _read(folder, "job.json") == claimant.job and began["code"] == claimant.code
 
 
-def _clear(folder: Path, turn: Turn) -> None:
+def _clear(folder: Path, turn: Turn, new_assets: frozenset[str]) -> None:
     """The job's name goes first, so that no job can go on from what an interruption leaves."""
     notes = folder / manifest.JOB
     ours = [path for path in (*notes.iterdir(), *folder.iterdir()) if _is_ours(path)]
-    for path in [notes / "job.json", folder / manifest.NAME, *ours]:
+    stale = [folder / name for name in _assets_in(folder) - new_assets]  # the others may be in use
+    for path in [notes / "job.json", folder / manifest.NAME, *ours, *stale]:
         turn.renew()
         path.unlink(missing_ok=True)
+
+
+def _assets_in(folder: Path) -> set[str]:
+    try:
+        listed = manifest.read(LOCAL, str(folder))
+    except DataError:
+        return set()
+    return {asset["name"] for asset in listed["assets"]} if listed else set()
 
 
 def _is_ours(path: Path) -> bool:

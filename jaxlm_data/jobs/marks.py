@@ -1,11 +1,17 @@
 """What tells a user's code from an edited copy, and is the same in every process."""
 
 import argparse
+import collections
+import contextlib
+import datetime
 import enum
 import functools
 import hashlib
+import numbers
+import operator
 import os
 import re
+import string
 import sys
 import types
 from collections.abc import Mapping
@@ -16,6 +22,10 @@ from jaxlm_data import cache
 
 _DEEPEST = 16  # levels of objects within objects
 _PLAIN = str | bytes | int | float
+_KNOWN_BY_REPR = (
+    *(str, bytes, bytearray, numbers.Number, np.generic, np.dtype, enum.Enum, os.PathLike),
+    *(range, slice, datetime.date, datetime.timedelta, operator.itemgetter, operator.attrgetter),
+)
 
 
 def outline(fn: object) -> object:
@@ -40,10 +50,14 @@ def code_digest(*things: object) -> str:
 
 
 def _mark(thing: object, seen: dict[int, tuple[object, str]], depth: int) -> str:
-    if thing is None or isinstance(thing, _PLAIN | np.generic | enum.Enum | os.PathLike | range):
+    if thing is None or isinstance(thing, _KNOWN_BY_REPR):
         return repr(thing)
+    if hasattr(type(thing), "__dlpack__"):  # an array of any library
+        with contextlib.suppress(TypeError, RuntimeError):  # it may be on a device, out of reach
+            thing = np.asarray(thing)
     if isinstance(thing, np.ndarray) and not thing.dtype.hasobject:
-        return f"{thing.shape} {thing.dtype} {hashlib.sha256(thing.tobytes()).hexdigest()}"
+        data = thing.ravel().view(np.uint8).data  # without a copy, since it may be mapped
+        return f"{thing.shape} {thing.dtype} {hashlib.sha256(data).hexdigest()}"
     if id(thing) not in seen:
         seen[id(thing)] = thing, type(thing).__name__  # for a cycle, and past the deepest level
         if depth < _DEEPEST:
@@ -63,24 +77,34 @@ def _parts(thing: object) -> list[object]:
         return [thing.__code__, thing.__defaults__, thing.__kwdefaults__, wrapped]
     if isinstance(thing, types.CodeType):
         return [thing.co_code, thing.co_names, thing.co_consts]
-    if isinstance(thing, staticmethod | classmethod):
-        return [thing.__func__]
+    if isinstance(thing, types.BuiltinMethodType):  # such as a template's `format`
+        return [thing.__qualname__, thing.__self__]
+    if isinstance(thing, property):
+        return [thing.fget]
+    if isinstance(thing, functools.cached_property):
+        return [thing.func]
+    if isinstance(thing, np.ndarray):
+        return [thing.tolist()]
     if isinstance(thing, Mapping):
         return list(thing.items())
-    if isinstance(thing, tuple | list | set | frozenset):
+    if isinstance(thing, tuple | list | set | frozenset | collections.deque):
         return list(thing)
     if isinstance(thing, re.Pattern):
         return [thing.pattern, thing.flags]
     if isinstance(thing, type):
-        return [_members(kind) for kind in thing.__mro__ if _is_users(kind)]
-    if isinstance(thing, types.SimpleNamespace | argparse.Namespace):
+        name = thing.__name__ if thing.__module__ == "builtins" else None
+        return [name, *(_members(kind) for kind in thing.__mro__ if _is_users(kind))]
+    if isinstance(thing, types.SimpleNamespace | argparse.Namespace | string.Template):
         return [vars(thing)]
-    if not _is_users(type(thing)):
-        return [type(thing).__name__, getattr(thing, "__qualname__", None)]
+    if not _is_users(type(thing)):  # a static or class method, or a cache, wraps a function
+        return [
+            type(thing).__name__,
+            getattr(thing, "__qualname__", None),
+            getattr(thing, "__wrapped__", None),
+        ]
     if hasattr(thing, "encode") and hasattr(thing, "decode") and not callable(thing):
         return [type(thing)]  # a tokenizer, which may fill caches as it is used
-    slots = {name: getattr(thing, name, None) for name in getattr(thing, "__slots__", ())}
-    return [type(thing), getattr(thing, "__dict__", {}) | slots]
+    return [type(thing), object.__getstate__(thing)]  # its attributes, and its slots
 
 
 def _members(kind: type) -> dict[str, object]:

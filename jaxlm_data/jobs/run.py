@@ -29,6 +29,9 @@ from jaxlm_data.jobs.marks import code_digest
 from jaxlm_data.jobs.output import Output
 from jaxlm_data.terminal import progress
 
+_AGAIN = "run the same command again"
+_RESUME = f"{_AGAIN}, without any --overwrite, which keeps the finished shards"
+
 Fill = Callable[[Writer, int], dict[str, int]]  # writes a task's shard, and counts; must pickle
 
 
@@ -108,10 +111,10 @@ def run(jobs: Mapping[Path, Job], execution: Execution) -> manifest.Manifest | N
         check_free(folder, claimant)
     claimed = []
     for folder, claimant in claimants.items():
-        with _resumable(folder):
+        with _advising(f"Cannot begin {folder}", _AGAIN):  # any --overwrite is yet to be done
             claimed.append(claim(folder, claimant))
     for held in claimed:
-        with _resumable(held.path):
+        with _advising(f"Cannot finish {held.path}", _RESUME):
             listed = _fill_folder(held, jobs[held.path], execution)
     return listed
 
@@ -132,18 +135,16 @@ def _claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
         "tasks": job.tasks,
         "job": cache.digest([job.identity, job.output.identity(), job.notes]),
     }
-    return Claimant(described, code_digest(*job.code), execution.place(), execution.overwrite)
+    code = code_digest(*job.code)
+    return Claimant(described, code, execution.place(), execution.overwrite, frozenset(job.assets))
 
 
 @contextlib.contextmanager
-def _resumable(folder: Path) -> Iterator[None]:
+def _advising(fault: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(
-            f"Cannot finish {folder}: {error.strerror or error}. Mend that and run the same "
-            "command again, without any --overwrite, which keeps the finished shards."
-        ) from error
+        raise OSError(f"{fault}: {error.strerror or error}. Mend that and {remedy}.") from error
 
 
 def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.Manifest | None:

@@ -2,14 +2,19 @@
 
 import concurrent.futures
 import contextlib
+import datetime
+import errno
 import fcntl
+import fractions
 import functools
 import multiprocessing
+import operator
 import os
 import re
 from pathlib import Path
 
 import h5py
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -91,6 +96,31 @@ def test_a_job_that_is_overtaken_is_refused_by_name(at_call):
     assert held() == {2}
 
 
+def test_a_job_on_its_first_shard_keeps_its_folder():
+    def rival():
+        with pytest.raises(jd.DataError, match=f"already holds.*process {os.getpid()} on"):
+            jd.prepare("in.txt", "out", "bytes")
+
+    prepare(giving(1, 1, rival))
+    assert held() == {1}
+
+
+def test_a_part_with_overwrite_keeps_no_shard_of_a_job_without():
+    prepare(giving(1), shard=(0, 2))
+    assert prepare(giving(2), shard=(1, 2), overwrite=True) is None
+    prepare(giving(2), shard=(0, 2), overwrite=True)
+    assert held() == {2}
+
+
+def test_an_overwrite_leaves_no_old_tokenizer():
+    old = jd.prepare("in.txt", "out", "characters", eos="none")
+    Path("out/notes.md").touch()
+    new = jd.prepare("in.txt", "out", "bytes", overwrite=True)
+    assert old["assets"] and not new["assets"]
+    shard = new["shards"][0]["files"][0]["name"]
+    assert set(os.listdir("out")) == {".job", "manifest.json", "notes.md", shard}
+
+
 def test_a_twin_that_finishes_first_does_no_harm():
     assert prepare(giving(1, 25, functools.partial(prepare, giving(1))))["documents"] == 40
     assert held() == {1} and not list(Path("out/.job").glob("*.shard-*"))
@@ -104,6 +134,16 @@ def test_an_interrupted_overwrite_keeps_no_old_shard():
         jd.Corpus("out")
     prepare(giving(2))
     assert held() == {2}
+
+
+def test_an_overwrite_that_could_not_begin_is_not_told_to_keep_old_shards(monkeypatch):
+    def touch(path):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    prepare(giving(1))
+    monkeypatch.setattr(Path, "touch", touch)
+    with pytest.raises(OSError, match=r"quota exceeded.*run the same command again\.$"):
+        prepare(giving(2), overwrite=True)
 
 
 def test_the_parts_of_an_overwrite_keep_each_others_shards_and_no_older_ones():
@@ -157,6 +197,22 @@ def look_up(record, table, *, scale=1):
     return [int(table["id"]) * scale], [1]
 
 
+def with_setting(value):
+    return functools.partial(look_up, table={"id": 1, "setting": value})
+
+
+def defined(source):
+    names = {"__name__": "mine", "functools": functools}
+    exec(source, names)
+    return names["it"]
+
+
+def in_inherited_slot(value):
+    thing = type("Child", (type("Base", (), {"__slots__": ("a",)}),), {"__slots__": ()})()
+    thing.a = value
+    return thing
+
+
 def callable_object(source, token=1):
     names = {"__name__": "mine"}
     exec(f"class Fn:\n def __call__(self, record): return [self.token + {source}], [1]", names)
@@ -174,6 +230,20 @@ def callable_object(source, token=1):
         lambda n: functools.partial(look_up, table={"id": n}),
         lambda n: functools.partial(look_up, table={"id": np.array(n)}),
         lambda n: functools.partial(look_up, table={"id": 1, "words": {"a", n}}),
+        lambda n: with_setting(jnp.arange(3) * n),
+        lambda n: with_setting(np.array([str(n)], object)),
+        lambda n: with_setting(np.array([n], "datetime64[D]")),
+        lambda n: with_setting(datetime.date(2020, 1, n)),
+        lambda n: with_setting(fractions.Fraction(n, 3)),
+        lambda n: with_setting(slice(n)),
+        lambda n: with_setting((int, float)[n - 1]),
+        lambda n: with_setting(operator.itemgetter(n)),
+        lambda n: with_setting(f"Question {n}: {{}}".format),
+        lambda n: with_setting(re.compile(str(n)).sub),
+        lambda n: with_setting(in_inherited_slot(n)),
+        lambda n: with_setting(defined(f"it = functools.cache(lambda: {n})")),
+        lambda n: with_setting(defined(f"class it: a = property(lambda self: {n})")),
+        lambda n: with_setting(defined(f"class it: a = staticmethod(lambda: {n})")),
     ],
 )
 def test_edited_code_or_settings_are_another_job(make):
