@@ -139,6 +139,9 @@ def _ids(opened: Corpus | Samples) -> Iterator[Array]:
             collections.deque(opened.store.document_ends(opened.store.shards[0]), 0)
         for start in range(0, len(opened), _STRETCH):
             columns = {n: opened.read(n, slice(start, start + _STRETCH)) for n in opened.columns}
+            if "loss_mask" in columns and (columns["loss_mask"] >> 1).any():
+                path = opened.store.shards[0].arrays["loss_mask"].path
+                raise DataError(f"{path} has mask values other than 0 and 1. Write it again.")
             yield columns["tokens"]
         return
     step = max(1, _STRETCH // sum(map(math.prod, opened.shapes.values())))

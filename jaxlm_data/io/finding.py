@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import posixpath
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +17,7 @@ StorageOptions = Mapping[str, Any] | None
 
 _OF_N = re.compile(r"(.*\D)(\d+)-of-(\d+)(\D*|\.h(?:df)?5)")
 _TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?i)(?<![a-z])(val|valid|validation|test)(?![a-z])")
+_HELD_OUT = re.compile(r"(?i)(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
 
 
 class Systems:
@@ -97,14 +96,13 @@ class Finder:
 
     def _matches(self, system: System, pattern: str) -> list[str]:
         matches = sorted(globbing.matches(system, pattern), key=lambda e: path_order(e.path))
-        loose = [match.path for match in matches if not match.is_folder]
-        folders = [match.path for match in matches if match.is_folder]
-        if "**" in pattern:  # which matches the folders' files itself
-            folders = []
-        elif "://" in pattern:  # an index page need not mark its folders
-            bare = [path for path in loose if "." not in posixpath.basename(path)]
-            folders += [path for path in bare if not system.stamp(path, may_be_folder=True)]
-            loose = sorted(set(loose) - set(folders), key=path_order)
+        folders: list[str] = []
+        loose: list[str] = []
+        for match in matches:
+            if not globbing.is_folder(system, match):
+                loose.append(match.path)
+            elif "**" not in pattern:  # which matches the folder's files itself
+                folders.append(match.path)
         in_folders = []
         for folder, listing in zip(folders, system.list_many(folders), strict=True):
             if listing is None:

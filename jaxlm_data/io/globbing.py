@@ -9,6 +9,8 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import LOCAL, Entry, System
 
 WILDCARD = re.compile(r"[*?[]")
+_SUFFIX = re.compile(r"\.[A-Za-z][^.]*$")  # of a file, unlike the ".7" of "dolma-v1.7"
+_NOT_A_PATH = re.compile(r"[?#:]")  # such as an index page's links that sort it
 
 
 def matches(system: System, pattern: str) -> list[Entry]:
@@ -49,20 +51,28 @@ def _named(entries: Sequence[Entry], step: str) -> list[Entry]:
         name = entry.path.rpartition("/")[2]
         is_hidden = name.startswith(".") or name == "lost+found"
         if fits(name) and (not is_hidden or step.startswith(".") or name == step):
-            if entry.is_link and "." not in name:
+            if entry.is_link and not _SUFFIX.search(name):
                 LOCAL.stamp(entry.path)  # raises if it dangles, as a lost folder would
             found.append(entry)
     return found
 
 
 def _inside(system: System, entries: Sequence[Entry]) -> list[Entry]:
-    folders = [entry.path for entry in entries if entry.is_folder]
+    folders = [entry.path for entry in entries if is_folder(system, entry)]
     found: list[Entry] = []
     for folder, listing in zip(folders, system.list_many(folders), strict=True):
         if listing is None:
             raise unlisted(folder)
         found += listing
     return found
+
+
+def is_folder(system: System, entry: Entry) -> bool:
+    """An index page need not mark its folders, so a URL without a suffix is asked for."""
+    name = entry.path.rpartition("/")[2]
+    if entry.is_folder or system.local or _SUFFIX.search(name) or _NOT_A_PATH.search(name):
+        return entry.is_folder
+    return not system.stamp(entry.path, may_be_folder=True)
 
 
 def unlisted(folder: str) -> DataError:

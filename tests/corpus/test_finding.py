@@ -112,6 +112,39 @@ def test_a_file_reached_through_links_counts_once(tree, tmp_path):
         jd.Corpus(tree / "*/*.h5")
 
 
+@pytest.mark.parametrize("pattern", ["*/*.h5", "**/*.h5"])
+def test_a_lost_folder_with_a_version_in_its_name(tree, pattern):
+    (tree / "notes.md").symlink_to("nowhere")
+    assert jd.Corpus(tree / pattern)[:].tolist() == [0, 1, 2]
+    (tree / "dolma-v1.7").symlink_to("unmounted")
+    with pytest.raises(jd.DataError, match="v1.7 is a link to unmounted"):
+        jd.Corpus(tree / pattern)
+
+
+@pytest.mark.parametrize(("pattern", "ids"), [("**/*.h5", [9, 0, 1, 2]), ("*/*.h5", [0, 1, 2])])
+def test_a_glob_enters_unmarked_folders(tree, pattern, ids):
+    h5(tree / "0.h5", [9])
+    (tree / "LICENSE").write_text("free")
+    with serve(tree) as server:
+        server.folder_mark = ""
+        assert jd.Corpus(f"{server.url}/{pattern}")[:].tolist() == ids
+
+
+def test_verify_flags_a_mask_of_other_values(tmp_path):
+    np.save(tmp_path / "input_ids.npy", np.arange(3))
+    np.save(tmp_path / "label_mask.npy", np.array([0, 255, 255], "u1"))
+    (problem,) = jd.verify(tmp_path)
+    assert "label_mask.npy has mask values other than 0 and 1" in problem
+
+
+@pytest.mark.parametrize("name", ["dev", "eval"])
+def test_other_names_of_held_out_files_warn(tmp_path, name):
+    h5(tmp_path / "train.h5", [1])
+    h5(tmp_path / f"{name}.h5", [1])
+    with pytest.warns(UserWarning, match="held-out"):
+        jd.Corpus(tmp_path)
+
+
 def test_equal_shards_of_a_set_may_share_their_storage(tmp_path):
     os.link(h5(tmp_path / "a-0-of-2.h5", [7]), tmp_path / "a-1-of-2.h5")
     assert jd.Corpus(tmp_path)[:].tolist() == [7, 7]
