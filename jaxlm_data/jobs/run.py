@@ -30,6 +30,9 @@ from jaxlm_data.jobs.marks import code_digest
 from jaxlm_data.jobs.output import Output
 from jaxlm_data.terminal import progress
 
+_AGAIN = "run the same command again"
+_RESUME = f"{_AGAIN}, without any --overwrite, which keeps the finished shards"
+
 Fill = Callable[[Writer, int], dict[str, int]]  # writes a task's shard, and counts; must pickle
 
 
@@ -111,13 +114,13 @@ def run(jobs: Mapping[Path, Job], execution: Execution) -> list[manifest.Manifes
         check_free(folder, claimant)
     claimed = []
     for folder, claimant in claimants.items():
-        with _resumable(folder):
+        with _advising(f"Cannot begin {folder}", _AGAIN):  # any --overwrite is yet to be done
             claimed.append(claim(folder, claimant))
     manifests = []
     for held, job in zip(claimed, jobs.values(), strict=True):
         if job.dated_fill:
             job = dataclasses.replace(job, fill=job.dated_fill(claimed[0].began))
-        with _resumable(held.path):
+        with _advising(f"Cannot finish {held.path}", _RESUME):
             manifests.append(_fill_folder(held, job, execution))
     return manifests
 
@@ -138,18 +141,16 @@ def _claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
         "tasks": job.tasks,
         "job": cache.digest([job.identity, job.output.identity(), job.notes]),
     }
-    return Claimant(described, code_digest(*job.code), execution.place(), execution.overwrite)
+    code = code_digest(*job.code)
+    return Claimant(described, code, execution.place(), execution.overwrite, frozenset(job.assets))
 
 
 @contextlib.contextmanager
-def _resumable(folder: Path) -> Iterator[None]:
+def _advising(fault: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(
-            f"Cannot finish {folder}: {error.strerror or error}. Mend that and run the same "
-            "command again, without any --overwrite, which keeps the finished shards."
-        ) from error
+        raise OSError(f"{fault}: {error.strerror or error}. Mend that and {remedy}.") from error
 
 
 def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.Manifest | None:
