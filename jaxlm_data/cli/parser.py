@@ -45,8 +45,8 @@ def _prepare(command: argparse.ArgumentParser) -> None:
         "--tokenizer",
         required=True,
         metavar="T",
-        help="bytes; characters; a vocab.json; a tokenizer.json or hub name; BPE codes, with "
-        "--vocab; or module:name",
+        help="bytes; characters; a vocab.json; a tokenizer.json, SentencePiece .model or WordPiece "
+        "vocab.txt, or its folder or hub name; BPE codes, with --vocab; or module:name",
     )
     add("--vocab", metavar="FILE", help="the vocabulary for subword-nmt or fastBPE codes")
     add("--extra-tokens", nargs="*", metavar="TOKEN", help="for those (default: [CLS] [MASK])")

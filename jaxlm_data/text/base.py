@@ -1,7 +1,7 @@
 """What every tokenizer has."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,14 @@ RawIds = NDArray[np.integer]  # in whichever type a tokenizer's library gives
 # Put inside a special token's name, it keeps that name as text. It is not itself encoded.
 LITERAL = "\U0010fffe"
 
+USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"}
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Returns a pattern that matches the longest of these names, as its one group."""
+    ordered = sorted(names, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
+
 
 class Unencodable(DataError):
     """A tokenizer cannot encode a text. The caller knows its place, and adds that."""
@@ -28,6 +36,8 @@ class BaseTokenizer(PicklesWithoutCache):
 
     Attributes:
         adds_bos: Whether the tokenizer's own library would begin each text with `bos_id`.
+        keeps_bos: Whether this is a user's object whose own `encode` does that, so that a plain
+            document should begin with `bos_id` by default.
         prepends_space: Whether a text is encoded as if a space began it, as by SentencePiece.
         special_tokens: The id of each special token, by its name.
         named_tokens: The variables that a chat template gets, such as `bos_token`.
@@ -39,7 +49,7 @@ class BaseTokenizer(PicklesWithoutCache):
     eos_id: int | None = None
     bos_id: int | None = None
     unknown_id: int | None = None
-    adds_bos = prepends_space = False
+    adds_bos = keeps_bos = prepends_space = False
     special_tokens: Mapping[str, int] = {}
     named_tokens: Mapping[str, str] = {}
     chat_templates: Mapping[str, str] = {}
@@ -75,8 +85,7 @@ class BaseTokenizer(PicklesWithoutCache):
     @cached_property
     def special_names(self) -> re.Pattern[str]:
         """Matches a special token's name, as its one group."""
-        names = sorted(self.special_tokens, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        return any_of(self.special_tokens)
 
     def token_id(self, token: str) -> int | None:
         ids = self.encode_template(token)
@@ -96,7 +105,7 @@ class BaseTokenizer(PicklesWithoutCache):
 
     def record(self) -> dict[str, object]:
         """Returns what a manifest says about this tokenizer."""
-        files = {name: data.decode() for name, data in self.files().items()}
+        files = {n: data.decode(errors="backslashreplace") for n, data in self.files().items()}
         return {
             "kind": self.kind,
             "name": self.name,

@@ -10,13 +10,11 @@ import numpy as np
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.text import tokenizer_json
-from jaxlm_data.text.base import LITERAL, BaseTokenizer, Ids, RawIds
+from jaxlm_data.text.base import LITERAL, USUAL_EOS, BaseTokenizer, Ids, RawIds
 from jaxlm_data.text.tokenizer_config import Json, TokenizerConfig
 
 if TYPE_CHECKING:
     import tokenizers
-
-USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"}
 
 
 class HuggingFace(BaseTokenizer):
@@ -91,13 +89,15 @@ class HuggingFace(BaseTokenizer):
     def _with_aliases(self) -> tuple["tokenizers.Tokenizer", Ids]:
         """As `_for_text`, but each special token has an alias. Also what each id stands for."""
         parts = json.loads(self.definition)
-        special = [token for token in parts["added_tokens"] if token["special"]]
+        added = parts["added_tokens"] = parts.get("added_tokens") or []
+        special = [token for token in added if token["special"]]
         plain = {"special": False, "normalized": False, "single_word": False}
         aliases = [
             token | plain | {"id": i, "content": self._alias(token["content"])}
             for i, token in enumerate(special, self.vocab_size)
         ]
         tokenizer_json.hide_special_tokens(parts)
+        tokenizer_json.fill_gaps(parts)
         parts["added_tokens"] += aliases
         inner = _build(json.dumps(parts), names_are_text=True)
         meanings = np.arange(self.vocab_size + len(aliases), dtype=np.int32)
@@ -122,9 +122,9 @@ class HuggingFace(BaseTokenizer):
 
     def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
         marked = {i: text for i, text in enumerate(texts) if LITERAL in text}
-        others = [text.replace(LITERAL, "") for text in texts] if marked else texts
+        others = ["" if i in marked else text for i, text in enumerate(texts)]
         encoded = _encode(self._inner, others, names_are_text=False)
-        if marked and self.special_tokens:
+        if marked:
             inner, meanings = self._with_aliases
             again = _encode(inner, list(map(self._aliased, marked.values())), names_are_text=True)
             for i, ids in zip(marked, again, strict=True):

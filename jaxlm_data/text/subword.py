@@ -10,12 +10,13 @@ import numpy as np
 
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.text.base import BaseTokenizer, Ids
+from jaxlm_data.text.base import LITERAL, BaseTokenizer, Ids
 
 if TYPE_CHECKING:
     from subword_nmt.apply_bpe import BPE
 
 RESERVED = ("<PAD>", "<GO>", "<EOS>", "<UNK>")
+_PURPOSES = ("pad_token", "bos_token", "eos_token", "unk_token")
 _UNKNOWN, _MOST_REMEMBERED = 3, 1 << 19
 
 
@@ -36,6 +37,10 @@ class Subwords(BaseTokenizer):
         self._ids = {token: i for i, token in enumerate(self.tokens)}
         self._text_ids = {token: self._ids[token] for token in listed}
         self.vocab_size, self.eos_id = len(self.tokens), self._ids["<EOS>"]
+        self.bos_id, self.unknown_id = self._ids["<GO>"], _UNKNOWN
+        special = self.tokens[: len(self.tokens) - len(listed)]
+        self.special_tokens = {token: self._ids[token] for token in special}
+        self.named_tokens = dict(zip(_PURPOSES, RESERVED, strict=True))
         self._codes = _as_subword_nmt(codes, name)
         self._bpe  # noqa: B018  (report a missing extra now)
 
@@ -58,8 +63,11 @@ class Subwords(BaseTokenizer):
         return np.array([self._text_ids.get(piece, _UNKNOWN) for piece in pieces], np.int32)
 
     def encode_template(self, text: str) -> Ids:
-        special = self.tokens[: len(self.tokens) - len(self._text_ids)]
-        words = [[self._ids[w]] if w in special else self.encode(w) for w in text.split()]
+        """As in mead, a name is a token only where it is a whole word."""
+        words = [
+            [self._ids[w]] if w in self.special_tokens else self.encode(w.replace(LITERAL, ""))
+            for w in text.split()
+        ]
         return np.array([i for word in words for i in word], np.int32)
 
     def token_id(self, token: str) -> int | None:

@@ -60,7 +60,7 @@ class TokenizerConfig:
     def beside(cls, path: str) -> "TokenizerConfig":
         folder = Path(path).parent
         try:
-            return _read(folder)
+            config = _read(folder)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             if isinstance(error, DataError):
                 raise
@@ -68,6 +68,11 @@ class TokenizerConfig:
                 f"The tokenizer_config.json or another file beside {path} is not as transformers "
                 f"writes it ({error!r}). Save the tokenizer again, or move {path} away from them."
             ) from error
+        own = folder / "tokenizer.json"
+        if path.endswith(".json") and own.exists() and not own.samefile(path):
+            # The files describe that other tokenizer, so they must not change this one's ids.
+            return cls(named=config.named, chat_templates=config.chat_templates)
+        return config
 
     def defaults(self) -> dict[str, str]:
         """Returns the named tokens of the tokenizer's class that the files leave open."""

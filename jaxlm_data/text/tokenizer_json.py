@@ -75,9 +75,18 @@ def hide_special_tokens(parts: Json) -> bool:
     return True
 
 
+def fill_gaps(parts: Json) -> None:
+    """Gives each unused id a piece that no text spells, so that no new token is given that id."""
+    vocab = parts["model"]["vocab"]
+    if isinstance(vocab, dict):
+        unused = set(range(max(vocab.values(), default=0))) - set(vocab.values())
+        taken = {token["id"]: token["content"] for token in parts["added_tokens"]}
+        vocab.update({taken.get(i, f"\0\U0010ffff-{i}\0"): i for i in sorted(unused)})
+
+
 def apply_config(parts: Json, config: TokenizerConfig) -> bool:
     """Makes the changes that transformers makes on loading. Returns whether there were any."""
-    changes = [_add_tokens(parts, config), _set_options(parts, config)]
+    changes = [_add_tokens(parts, config), _set_options(parts, config), _set_spaces(parts, config)]
     return any(changes)
 
 
@@ -126,3 +135,23 @@ def _set_options(parts: Json, config: TokenizerConfig) -> bool:
             if step.get("type") == "ByteLevel":
                 changed |= _update(step, {"add_prefix_space": bool(space)})
     return changed
+
+
+def _set_spaces(parts: Json, config: TokenizerConfig) -> bool:
+    """Follows `legacy` and `add_prefix_space`, which say where a Llama tokenizer puts a space."""
+    if config.family != "llama" or config.model_type not in ("", "llama"):
+        return False
+    if config.options.get("add_prefix_space") is False:
+        scheme = "never"
+    elif config.options.get("legacy") is False:
+        scheme = "first"
+    else:
+        return False
+    before = [step.get("type") for step in steps(parts.get("normalizer"))]
+    splitter = parts.get("pre_tokenizer")
+    if splitter and splitter.get("type") == "Metaspace":
+        return _scheme(splitter) != scheme and _update(splitter, {"prepend_scheme": scheme})
+    if splitter or before != ["Prepend", "Replace"]:
+        return False
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return _update(parts, {"normalizer": None, "pre_tokenizer": metaspace})

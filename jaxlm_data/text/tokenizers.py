@@ -1,37 +1,34 @@
-"""The tokenizer protocol, the byte tokenizer, and choosing a tokenizer by name."""
+"""The byte tokenizer, and choosing a tokenizer by its name, its file or its record."""
 
 import importlib
 import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from jaxlm_data.checks import as_int32
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import existing
 from jaxlm_data.io.finding import Systems
 from jaxlm_data.text import hub, hugging_face
-from jaxlm_data.text.base import BaseTokenizer, Ids, Unencodable
+from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.characters import Characters
+from jaxlm_data.text.custom import Custom as Custom
+from jaxlm_data.text.custom import Tokenizer as Tokenizer
 from jaxlm_data.text.hugging_face import HuggingFace
 from jaxlm_data.text.inputs import whole_text
+from jaxlm_data.text.objects import from_object
+from jaxlm_data.text.sentence_piece import SentencePiece
 from jaxlm_data.text.subword import Subwords
+from jaxlm_data.text.tik_token import Tiktoken
 from jaxlm_data.text.tokenizer_config import TokenizerConfig
+from jaxlm_data.text.word_piece import is_word_piece, word_piece
 
+_SENTENCEPIECE_NAME = re.compile(r".*\.(spm|model(\.v\d+)?)")
 CODE_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
-
-
-class Tokenizer(Protocol):
-    """What a tokenizer of your own needs. It may also have `vocab_size` and `eos_id`."""
-
-    def encode(self, text: str) -> ArrayLike:
-        """Returns the ids of `text`, with nothing added."""
-
-    def decode(self, ids: Sequence[int]) -> str: ...
 
 
 TokenizerLike = str | os.PathLike[str] | Tokenizer | BaseTokenizer
@@ -50,37 +47,6 @@ class Bytes(BaseTokenizer):
         special = {256: b"<EOS>"}
         parts = (bytes([i]) if 0 <= i < 256 else special.get(i, b"<%d>" % i) for i in ids)
         return b"".join(parts).decode(errors="backslashreplace")
-
-
-class Custom(BaseTokenizer):
-    """A user's own tokenizer."""
-
-    kind = "custom"
-
-    def __init__(self, inner: Tokenizer, name: str) -> None:
-        if not all(callable(getattr(inner, method, None)) for method in ("encode", "decode")):
-            raise ValueError(f"The tokenizer {name} must have encode(text) and decode(ids).")
-        self.inner, self.name = inner, name
-        self.vocab_size = getattr(inner, "vocab_size", None)
-        self.eos_id = getattr(inner, "eos_id", None)
-
-    def encode(self, text: str) -> Ids:
-        try:
-            ids = as_int32("its result", self.inner.encode(text))
-        except Exception as error:
-            raise Unencodable(f"the tokenizer {self.name} failed: {error!r}.") from error
-        if ids.ndim != 1 or ((ids < 0) | (ids >= (self.vocab_size or 2**31 - 1))).any():
-            raise Unencodable(f"the tokenizer {self.name} gave ids outside its vocab_size.")
-        return ids
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.inner.decode([int(i) for i in ids])
-
-    def sample_ids(self) -> list[int] | None:
-        try:
-            return self.encode("The 12 quick brown foxes jump, over a lazy dog.").tolist()
-        except Unencodable:
-            return None
 
 
 def import_named(name: str) -> Any:
@@ -104,45 +70,81 @@ def load_tokenizer(
     *,
     vocab: str | os.PathLike[str] | None = None,
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
+    lowercase: bool | None = None,
 ) -> BaseTokenizer:
-    """Returns a tokenizer with `encode` and `decode`.
+    """Returns a tokenizer with `encode` and `decode`. Its `encode` adds no tokens.
 
     Args:
-        name: "bytes"; a `vocab.json` of characters; a Hugging Face `tokenizer.json`, folder or
-            hub name; a file of BPE codes, with `vocab`; "module:name"; or a `Tokenizer`.
+        name: "bytes"; a `vocab.json` of characters; a Hugging Face `tokenizer.json`, a
+            SentencePiece `.model` or a WordPiece `vocab.txt`, or the folder or hub name of one;
+            a file of BPE codes, with `vocab`; an object of transformers, tokenizers,
+            sentencepiece or tiktoken; a `Tokenizer`; or "module:name" for any such object.
         vocab: The vocabulary file that goes with subword-nmt or fastBPE codes.
         extra_tokens: For those, the tokens to number after the four reserved ones.
+        lowercase: For a WordPiece `vocab.txt`, whether it is uncased. By default, that is what a
+            `tokenizer_config.json` beside it says, or else whether it lacks capitals.
     """
+    if isinstance(name, str | os.PathLike):
+        name = os.fspath(name)
+        if vocab is None and name != "bytes" and not _names_code(name):
+            return _from_file(name, lowercase)
+    _refuse_lowercase(lowercase, name if isinstance(name, str) else type(name).__name__)
     if isinstance(name, BaseTokenizer):
         return name
-    if not isinstance(name, str | os.PathLike):
-        return Custom(name, type(name).__name__)
-    name = os.fspath(name)
+    if not isinstance(name, str):
+        return from_object(name, type(name).__name__)
     if vocab is not None:
         return Subwords(whole_text(name), whole_text(vocab), extra_tokens, name)
     if name == "bytes":
         return Bytes()
-    if os.path.isfile(name):
-        text = whole_text(name)
-        if text.lstrip().startswith("["):
-            return Characters.load(name)
-        if not text.lstrip().startswith("{"):
-            raise DataError(f"{name} is not JSON. If it holds BPE codes, give its --vocab too.")
-    elif CODE_NAME.fullmatch(name):
-        found = import_named(name)
-        is_factory = isinstance(found, type) or (callable(found) and not hasattr(found, "encode"))
-        return Custom(found() if is_factory else found, name)
-    hugging_face.library()
-    if os.path.isdir(name):
-        path = os.path.join(name, "tokenizer.json")
-    elif os.path.isfile(name):
-        path = name
-    elif name.endswith(".json") or name.startswith(("/", ".")):
-        raise DataError(f"The tokenizer {name} does not exist. Check the path.")
-    else:
-        path = hub.download(name)
+    found = import_named(name)
+    is_factory = isinstance(found, type) or (callable(found) and not hasattr(found, "encode"))
+    return from_object(found() if is_factory else found, name)
+
+
+def _names_code(name: str) -> bool:
+    return bool(CODE_NAME.fullmatch(name)) and not os.path.isfile(name)
+
+
+def _refuse_lowercase(lowercase: bool | None, name: str) -> None:
+    if lowercase is not None:
+        raise ValueError(f"lowercase= is for a WordPiece vocab.txt, not for {name}. Leave it out.")
+
+
+def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:
+    path = _definition(name)
     shown = os.path.basename(name) if os.path.exists(name) else name
-    return HuggingFace(whole_text(path), shown, TokenizerConfig.beside(path))
+    if _SENTENCEPIECE_NAME.fullmatch(path):
+        _refuse_lowercase(lowercase, name)
+        return SentencePiece(Path(path).read_bytes(), shown, TokenizerConfig.beside(path))
+    text = whole_text(path)
+    if is_word_piece(path, text):
+        return word_piece(text, shown, TokenizerConfig.beside(path), lowercase)
+    _refuse_lowercase(lowercase, name)
+    if text.lstrip().startswith("["):
+        return Characters.load(path)
+    if not text.lstrip().startswith("{"):
+        raise DataError(f"{path} is not JSON. If it holds BPE codes, give its --vocab too.")
+    return HuggingFace(text, shown, TokenizerConfig.beside(path))
+
+
+def _definition(name: str) -> str:
+    """Returns the file that defines a tokenizer, given that file, its folder or its hub name."""
+    if os.path.isfile(name):
+        return name
+    if os.path.isdir(name):
+        usual = [Path(name, file) for file in hub.DEFINITIONS if Path(name, file).is_file()]
+        found = usual[:1] or list(Path(name).glob("*.model"))
+        if len(found) != 1:
+            raise DataError(
+                f"{name} has no tokenizer.json, vocab.txt or single SentencePiece .model. Give "
+                "the tokenizer's own file."
+            )
+        return str(found[0])
+    if name.endswith((".json", ".model", ".txt")) or name.startswith(("/", ".")):
+        raise DataError(f"The tokenizer {name} does not exist. Check the path.")
+    hugging_face.library()
+    return hub.download(name)
 
 
 def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, bytes]:
@@ -157,7 +159,7 @@ def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, byt
 
 def recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | None:
     """Makes a corpus's tokenizer again. Code that a data file names is never imported."""
-    for kind in (Characters, HuggingFace, Subwords):
+    for kind in (Characters, HuggingFace, SentencePiece, Subwords, Tiktoken):
         if kind.kind == record["kind"]:
             return kind.from_files(recorded_files(record, systems))
     return Bytes() if record["kind"] == Bytes.kind else None
