@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.text.base import LITERAL
 from tests.helpers import python
 
 
@@ -36,6 +37,9 @@ def test_subword_ids_are_meads(tmp_path):
     assert tokenizer.encode("the  then x").tolist() == [6, 7, 8, 9, 10, 3]
     assert tokenizer.decode([4, 6, 7, 8, 9, 10, 2]) == "[CLS] the then <EOS>"
     assert set(tokenizer.encode("<EOS> [MASK]")) == {3}
+    texts = ["[CLS] the <EOS>", f"[C{LITERAL}LS]"]
+    assert [ids.tolist() for ids in tokenizer.encode_templates(texts)] == [[4, 6, 2], [3] * 5]
+    assert (tokenizer.bos_id, tokenizer.unknown_id, tokenizer.adds_bos) == (1, 3, False)
 
 
 def test_subwords_on_the_makers_files(shared, tmp_path):

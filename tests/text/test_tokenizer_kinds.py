@@ -1,0 +1,399 @@
+"""Each kind of tokenizer, against its own library and against transformers."""
+
+import io
+import json
+import pickle
+import shutil
+import sys
+import warnings
+
+import huggingface_hub
+import pytest
+import sentencepiece
+import tiktoken
+import tokenizers
+
+import jaxlm_data as jd
+from jaxlm_data import cache
+from jaxlm_data.text.base import LITERAL
+from jaxlm_data.text.tokenizers import recorded
+from tests.helpers import with_transformers
+
+TEXTS = ["The quick Fox, é 12.", "a  dog\njumps", ""]
+FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+PIECES = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "fox", "##es", "e", ",", "[", "]"]
+
+
+def save(folder, **files):
+    """Writes `a_json=value` as a.json."""
+    folder.mkdir(exist_ok=True)
+    for name, value in files.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        (folder / ".".join(name.rsplit("_", 1))).write_text(text)
+    return folder
+
+
+def like_llama():
+    letters = ["<unk>", "<s>", "</s>", "▁", *"abs<>/|end", "▁a"]
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": i, "content": letters[i], "special": True, **FLAGS} for i in range(3)
+        ],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace],
+        },
+        "model": {
+            "type": "BPE",
+            "unk_token": "<unk>",
+            "fuse_unk": True,
+            "vocab": {piece: i for i, piece in enumerate(letters)},
+            "merges": [["▁", "a"]],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def model():
+    written = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["The quick Fox jumps, a lazy dog <s> </s> 12 times."] * 20),
+        model_writer=written,
+        model_type="bpe",
+        vocab_size=320,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    return written.getvalue()
+
+
+def restored(tokenizer, folder):
+    """Prepares TEXTS with a pickled copy. Returns the ids, and the tokenizer that is kept."""
+    path = folder / "texts.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    jd.prepare(path, folder / "out", pickle.loads(pickle.dumps(tokenizer)), eos="none")
+    corpus = jd.Corpus(folder / "out")
+    return corpus[:].tolist(), recorded(corpus.tokenizer, corpus.store.systems)
+
+
+COMPARE = """if True:
+    import json, pickle, sys, transformers, jaxlm_data as jd
+    from jaxlm_data.text.base import LITERAL
+
+    def facts(theirs, texts):
+        ids = [theirs.encode(text, add_special_tokens=False) for text in texts]
+        first = theirs.encode("a")[0]
+        adds = first != theirs.encode("a", add_special_tokens=False)[0]
+        templates = theirs.chat_template or {}
+        templates = {"default": templates} if isinstance(templates, str) else templates
+        bos = first if adds else theirs.bos_token_id
+        return [ids, len(theirs), theirs.special_tokens_map, templates, adds, bos]
+
+    def check(ours, theirs, texts):
+        ours = pickle.loads(pickle.dumps(ours))
+        for mark in ("", LITERAL):
+            ids = [each.tolist() for each in ours.encode_templates([mark + t for t in texts])]
+            got = [ids, ours.vocab_size, ours.named_tokens, ours.chat_templates]
+            got += [ours.adds_bos, ours.bos_id]
+            assert got == facts(theirs, texts), (ours.name, got, facts(theirs, texts))
+
+    wanted = []
+    for name, texts in json.loads(sys.argv[1]).items():
+        theirs = transformers.AutoTokenizer.from_pretrained(name)
+        wanted.append(facts(theirs, texts))
+        check(jd.load_tokenizer(name), theirs, texts)
+        theirs.add_tokens(["bb"])
+        theirs.add_special_tokens({"eos_token": "<new>"})
+        theirs.chat_template = "in memory"
+        ours = jd.load_tokenizer(theirs)
+        check(ours, theirs, [*texts, "abb<new>"])
+        assert ours.eos_id == len(theirs) - 1 and ours.eos_id not in ours.encode("<new>")
+
+    theirs = transformers.ByT5Tokenizer()
+    theirs.add_tokens(["bb"])
+    ours = jd.load_tokenizer(theirs)
+    check(ours, theirs, ["a</s>bb"])
+    assert ours.encode("</s>").tolist() == [3 + byte for byte in b"</s>"] and ours.eos_id == 1
+    print(json.dumps(wanted))"""
+
+
+def compare(texts_by_name):
+    """Checks tokenizers 0.2x and transformers' objects there, and then tokenizers 1.x here."""
+    wanted = json.loads(with_transformers(COMPARE, json.dumps(texts_by_name)))
+    for (name, texts), want in zip(texts_by_name.items(), wanted, strict=True):
+        ours = jd.load_tokenizer(name)
+        for mark in ("", LITERAL):
+            ids = [each.tolist() for each in ours.encode_templates([mark + t for t in texts])]
+            got = [ids, ours.vocab_size, ours.named_tokens, ours.chat_templates]
+            assert [*got, ours.adds_bos, ours.bos_id] == want, name
+
+
+def test_folders_give_what_transformers_gives(tmp_path, model):
+    end = {"content": "<|end|>", "special": True, **FLAGS}
+    plain = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    llama = {"tokenizer_class": "LlamaTokenizer"}
+    listed = [{"name": "default", "template": "A"}, {"name": "tool_use", "template": "B"}]
+    folders = {
+        "listed": {
+            "tokenizer_config_json": plain
+            | {"added_tokens_decoder": {"2": end | {"content": "</s>", "lstrip": True}, "20": end}}
+            | {"pad_token": "<pad>", "image_token": "<image>", "chat_template": listed},
+            "special_tokens_map_json": {"eos_token": "ignored"},
+        },
+        "older": {
+            "tokenizer_config_json": plain | {"eos_token": "</s>", "chat_template": "replaced"},
+            "special_tokens_map_json": {"eos_token": end, "additional_special_tokens": ["<pad>"]},
+            "added_tokens_json": {"<|end|>": 16, "ba": 15},
+            "chat_template_jinja": "C\n",
+        },
+        "first": {"tokenizer_config_json": llama | {"legacy": False}},
+        "never": {"tokenizer_config_json": llama | {"add_prefix_space": False}},
+    }
+    texts = {}
+    for name, files in folders.items():
+        folder = save(tmp_path / name, tokenizer_json=like_llama(), **files)
+        texts[str(folder)] = ["a b", " a", "<s>a ba </s> a<|end|>b"]
+    texts[str(tmp_path / "listed")].append("<pad><image>")
+    save(tmp_path / "older/additional_chat_templates", rag_jinja="D")
+    for lower in (True, False):
+        config = {"tokenizer_class": "BertTokenizer", "do_lower_case": lower}
+        vocab = "\n".join([*PIECES, "a", "The"]) + "\n"
+        folder = save(tmp_path / f"bert{lower}", vocab_txt=vocab, tokenizer_config_json=config)
+        texts[str(folder)] = [*TEXTS, "The foxes,[SEP]É"]
+    for legacy in (True, False):
+        config = llama | {"legacy": legacy, "add_bos_token": True, "eos_token": "<|end|>"}
+        config |= {"added_tokens_decoder": {"320": end}}
+        folder = save(tmp_path / f"model{legacy}", tokenizer_config_json=config)
+        (folder / "tokenizer.model").write_bytes(model)
+        texts[str(folder)] = [*TEXTS, "<s>The dog</s> a<|end|>\nquick"]
+    compare(texts)
+
+
+def fetched(name, file):
+    try:
+        return huggingface_hub.hf_hub_download(name, file)
+    except Exception as error:
+        pytest.skip(f"the hub gave no {file} for {name}: {type(error).__name__}")
+
+
+def test_models_on_the_hub_give_what_transformers_gives(tmp_path):
+    marked = {
+        "openai-community/gpt2": "a<|endoftext|> b",
+        "HuggingFaceTB/SmolLM2-135M-Instruct": "<|im_start|>user\nHi<|im_end|>\n",
+        "google-t5/t5-small": "a <extra_id_0>b</s> c",
+        "google-bert/bert-base-uncased": "[CLS]A [MASK]b",
+    }
+    for name in marked:
+        fetched(name, "tokenizer.json")
+    spaced = save(tmp_path / "spaced", config_json={"model_type": "roberta"})
+    save(spaced, tokenizer_config_json={"add_prefix_space": True})
+    shutil.copy(fetched("FacebookAI/roberta-base", "tokenizer.json"), spaced)
+    marked[str(spaced)] = "<s>a <mask>b"
+    compare({name: [*TEXTS, text] for name, text in marked.items()})
+
+
+def test_a_marked_name_stays_text_and_gains_no_space(tmp_path):
+    unigram = like_llama()
+    pieces = [[piece, -1.0] for piece in unigram["model"]["vocab"]]
+    unigram["model"] = {"type": "Unigram", "vocab": pieces, "unk_id": 0}
+    for definition in (like_llama(), unigram):
+        ours = jd.load_tokenizer(save(tmp_path, tokenizer_json=definition))
+        marked, plain = ours.encode_templates([f"<s>b<{LITERAL}/s>b</s>", "<s>b"])
+        assert ours.pieces(marked) == ["<s>", *"▁b</s>b", "</s>"]
+        assert ours.pieces(plain) == ["<s>", "▁", "b"]
+        assert ours.special_tokens == {"<unk>": 0, "<s>": 1, "</s>": 2}
+        assert ours.prepends_space and ours.unknown_id == 0 and not ours.keeps_bos
+    for ours in (jd.load_tokenizer("bytes"), jd.Characters("ab")):
+        assert ours.decode(ours.encode_templates([f"a{LITERAL}b"])[0]) == "ab"
+
+
+def test_kept_files_change_only_with_the_ids(tmp_path):
+    text = json.dumps(like_llama(), indent=1)
+    config = {"eos_token": "</s>", "chat_template": "A"}
+    folder = save(tmp_path / "t", tokenizer_json=text, tokenizer_config_json=config)
+    ours = jd.load_tokenizer(folder)
+    assert ours.files() == {"tokenizer.json": text.encode()}
+    assert ours.record()["digest"] == cache.digest(["huggingface", {"tokenizer.json": text}])
+    end = {"content": "<|end|>", "special": True}
+    save(folder, tokenizer_config_json={"added_tokens_decoder": {"15": end}})
+    _, kept = restored(jd.load_tokenizer(folder), tmp_path)
+    assert kept.pieces([15]) == ["<|end|>"] and kept.vocab_size == 16
+
+
+@pytest.mark.parametrize("config", ["{", "[]", '{"added_tokens_decoder": {"x": {}}}'])
+def test_a_damaged_config_is_named(tmp_path, config):
+    save(tmp_path, tokenizer_json=like_llama(), tokenizer_config_json=config)
+    with pytest.raises(jd.DataError, match="tokenizer_config.json"):
+        jd.load_tokenizer(tmp_path)
+
+
+def test_a_failure_of_the_hub_is_not_a_missing_file(tmp_path, monkeypatch):
+    save(tmp_path, tokenizer_json=like_llama())
+
+    def cached(repository, name):
+        return str(tmp_path / name) if (tmp_path / name).exists() else None
+
+    def fail(*_):
+        raise ConnectionError
+
+    def download(repository, name, revision=None):
+        return cached(repository, name) or fail()
+
+    listed = ["tokenizer.json", "chat_template.jinja"]
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: listed)
+    with pytest.raises(jd.DataError, match="no chat_template.jinja.*ConnectionError"):
+        jd.load_tokenizer("some/name")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
+    with pytest.raises(jd.DataError, match="no tokenizer_config.json"):
+        jd.load_tokenizer("some/name")
+    save(tmp_path, tokenizer_config_json={})
+    with pytest.warns(UserWarning, match="only those in its cache"):
+        assert jd.load_tokenizer("some/name").eos_id == 2
+
+
+def test_a_tokenizers_object():
+    theirs = tokenizers.Tokenizer.from_str(json.dumps(like_llama()))
+    assert jd.load_tokenizer(theirs).encode("a b").tolist() == [14, 3, 5]
+    with pytest.raises(ValueError, match="compile"):
+        jd.load_tokenizer(theirs.compile())
+
+
+@pytest.mark.parametrize("form", ["file", "folder", "processor"])
+def test_sentencepiece(tmp_path, model, form):
+    (tmp_path / "my.model").write_bytes(model)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=model)
+    adding = sentencepiece.SentencePieceProcessor(model_proto=model, add_bos=True, add_eos=True)
+    forms = {"file": tmp_path / "my.model", "folder": tmp_path, "processor": adding}
+    ours = jd.load_tokenizer(forms[form])
+    ids, kept = restored(ours, tmp_path)
+    assert ids == [i for text in TEXTS for i in theirs.encode(text)]
+    assert kept.decode([1, *theirs.encode(TEXTS[0]), 2, 999]) == f"<s>{TEXTS[0]}</s><999>"
+    assert kept.pieces(theirs.encode("a dog")) == theirs.encode("a dog", out_type=str)
+    assert (ours.vocab_size, ours.unknown_id, ours.bos_id, ours.eos_id) == (320, 0, 1, 2)
+    assert ours.prepends_space and ours.adds_bos == (form == "processor")
+    assert ours.encode_template(f"<s>a<{LITERAL}/s>a").tolist() == [1, *theirs.encode("a</s>a")]
+
+
+def test_sentencepiece_with_added_tokens_or_faults(tmp_path, model, monkeypatch):
+    folder = save(tmp_path / "t", added_tokens_json={"zz": 320})
+    (folder / "tokenizer.model").write_bytes(model)
+    _, kept = restored(jd.load_tokenizer(folder), tmp_path)
+    assert kept.pieces(kept.encode("azz")) == ["▁a", "zz"]
+    for damaged in (b"", b"IQ== 0\n", model[:100]):
+        (folder / "tokenizer.model").write_bytes(damaged)
+        with pytest.raises(jd.DataError, match="not a SentencePiece model"):
+            jd.load_tokenizer(folder)
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    with pytest.raises(ImportError, match=r"\[sentencepiece\]"):
+        jd.load_tokenizer(folder)
+
+
+def test_tiktoken(tmp_path):
+    ranks = {bytes([i]): i for i in range(256)} | {b"Th": 256, b"The": 257, b" d": 258}
+    special = {"<|endoftext|>": 300}
+    theirs = tiktoken.Encoding(
+        "mine", pat_str=r" ?\w+|\s|\S", mergeable_ranks=ranks, special_tokens=special
+    )
+    ours = jd.load_tokenizer(theirs)
+    ids, kept = restored(ours, tmp_path)
+    assert ids == [i for text in TEXTS for i in theirs.encode(text)]
+    assert kept.decode([*ids, 300]) == "".join(TEXTS) + "<|endoftext|>"
+    assert (ours.eos_id, ours.vocab_size, kept.pieces([257, 258])) == (300, 301, ["The", " d"])
+    text = "The<|endoftext|> dog"
+    assert ours.encode(text).tolist() == theirs.encode_ordinary(text)
+    assert ours.encode_template(text).tolist() == theirs.encode(text, allowed_special="all")
+
+
+def test_word_piece_never_lowercases_in_silence(tmp_path):
+    path = save(tmp_path, vocab_txt="\n".join(PIECES)) / "vocab.txt"
+    with pytest.warns(UserWarning, match="lowercased"):
+        assert jd.load_tokenizer(path).encode("The Foxes").tolist() == [5, 6, 7]
+    with warnings.catch_warnings(action="error"):
+        assert jd.load_tokenizer(path, lowercase=False).encode("The fox").tolist() == [1, 6]
+        path.write_text("\n".join([*PIECES, "The"]))
+        ours = jd.load_tokenizer(path)
+    assert (ours.bos_id, ours.eos_id, ours.unknown_id) == (2, 3, 1)
+    ids, kept = restored(ours, tmp_path)
+    assert kept.pieces(ids[:4]) == ["The", "[UNK]", "[UNK]", ","]
+    with pytest.raises(ValueError, match="lowercase= is for"):
+        jd.load_tokenizer("bytes", lowercase=True)
+    path.write_text("the 9\n")
+    with pytest.raises(jd.DataError, match="--vocab"):
+        jd.load_tokenizer(path)
+
+
+def test_a_repeated_piece_takes_no_other_id(tmp_path):
+    save(tmp_path, vocab_txt="\n".join([*PIECES, "the"]))
+    ours = jd.load_tokenizer(tmp_path, lowercase=True)
+    assert ours.encode_template(f"[CLS]the {LITERAL}fox[PAD]").tolist() == [2, 12, 6, 0]
+
+
+class Plain:
+    def encode(self, text):
+        return list(text.encode())
+
+    def decode(self, ids):
+        return bytes(ids).decode()
+
+
+def test_an_objects_optional_attributes():
+    class Rich(Plain):
+        chat_template, eos_token = "A", "<end>"
+
+        def vocab_size(self):
+            return 300
+
+        def eos_id(self):
+            return 2
+
+        def bos_id(self):
+            return -1
+
+        def special_tokens(self):
+            return {"<go>": 299, "pad": 0}
+
+        def encode(self, text, add_special_tokens=True):
+            return [1] * add_special_tokens + super().encode(text)
+
+    with warnings.catch_warnings(action="error"):
+        ours = jd.load_tokenizer(Rich())
+    assert (ours.vocab_size, ours.eos_id, ours.bos_id, ours.keeps_bos) == (300, 2, 1, True)
+    assert ours.encode_template("<go>pad<end>").tolist() == [299, *b"pad", 2]
+    assert (ours.chat_templates, ours.named_tokens) == ({"default": "A"}, {"eos_token": "<end>"})
+
+
+@pytest.mark.parametrize(("before", "after"), [([1], []), ([], [2]), ([1], [2]), ([1, 3], [2])])
+def test_what_an_object_adds_is_taken_off(before, after):
+    class Adding(Plain):
+        def encode(self, text):
+            return before + super().encode(text) + after
+
+    with pytest.warns(UserWarning, match="taken off") as said:
+        ours = jd.load_tokenizer(Adding())
+    assert len(said) == 1 and ours.encode("\1a\2").tolist() == [1, 97, 2]
+    assert ours.adds_bos == ours.keeps_bos == bool(before)
+    assert (ours.bos_id, ours.eos_id) == (1 if before else None, 2 if after else None)
+
+
+@pytest.mark.parametrize("known", [{}, {"12": 5}, {"cat": 5}])
+def test_unknown_words_are_not_taken_for_added_tokens(known):
+    class Words(Plain):
+        eos_id = 0
+
+        def encode(self, text):
+            return [known.get(word, 0) for word in text.split(" ")]
+
+    class Digits(Plain):
+        def encode(self, text):
+            return [int(digit) for digit in text]
+
+    with warnings.catch_warnings(action="error"):
+        assert jd.load_tokenizer(Words()).encode("x y").tolist() == [0, 0]
+        assert jd.load_tokenizer(Digits()).encode("12").tolist() == [1, 2]
