@@ -39,7 +39,7 @@ def _prepare(command: argparse.ArgumentParser) -> None:
     prepare 'web/*.jsonl.gz' --out data/web --tokenizer openai-community/gpt2
     """
     add = command.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs; gzip and zstd too")
+    add("inputs", nargs="+", metavar="INPUT", help="files, folders or globs; compressed too")
     add("--out", required=True, metavar="DIR", help="the folder to write")
     add(
         "--tokenizer",
@@ -54,7 +54,8 @@ def _prepare(command: argparse.ArgumentParser) -> None:
     add("--to", choices=["hdf5", "array_record"], help="the output's format (default: hdf5)")
     add = command.add_argument_group("input").add_argument
     add("--field", help="the task's fields in a record, joined by commas (default: text)")
-    formats = ["text", "jsonl", "parquet", "array_record", "conll"]
+    formats = ["text", "jsonl", "json", "csv", "tsv", "conll"]
+    formats += ["parquet", "arrow", "array_record", "tfrecord"]
     add("--format", choices=formats, help="the input's format (default: by suffix)")
     add("--documents", choices=["line", "paragraph", "file"], help="in plain text (default: line)")
     add("--encoding", help="of files without a byte-order mark (default: utf-8)")
@@ -92,6 +93,7 @@ def _convert(command: argparse.ArgumentParser) -> None:
     add("destination", metavar="DST", help="the folder to write")
     formats = ["array_record", "hdf5", "jsonl", "tsv"]
     add("--to", choices=formats, help="jsonl and tsv are for rows (default: array_record)")
+    add("--fields", help="rows: the columns to write, joined by commas (default: all)")
     add("--inverted-mask", action="store_true", help="HDF5 rows: store 1 for ignore")
     add("--tokenizer", metavar="T", help="jsonl and tsv: add the tokens' strings")
     _allow_code(command)

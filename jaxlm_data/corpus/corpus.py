@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxlm_data import cache as caching
 from jaxlm_data import core
 from jaxlm_data.arrays import Array, Int32s, Ints
-from jaxlm_data.checks import as_int32, as_int64, position_in, token_id
+from jaxlm_data.checks import as_int64, position_in, token_id
 from jaxlm_data.corpus import documents, fingerprint
 from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.column import Stream
@@ -103,9 +103,7 @@ class Corpus(PicklesWithoutCache):
         for name, column in (("tokens", arrays), ("labels", labels), ("loss_mask", loss_mask)):
             if column is None:
                 continue
-            parts = [as_int32(f"Document {i} of {name}", part) for i, part in enumerate(column)]
-            if any(part.ndim != 1 for part in parts):
-                raise ValueError(f"{name} must be a list of documents, each a flat list of ids.")
+            parts = documents.checked(name, column)
             if name == "tokens":
                 lengths = [len(part) for part in parts]
             for i, (a, b) in enumerate(itertools.zip_longest(lengths, map(len, parts))):

@@ -1,14 +1,15 @@
 """Which files make up a corpus."""
 
+import os
 import posixpath
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import foreign, manifest, masks
+from jaxlm_data.formats import foreign, json_rows, manifest, masks
 from jaxlm_data.formats.registry import data_files, formats
 from jaxlm_data.io.files import Entry, File, System, file_at
-from jaxlm_data.io.finding import Finder, Paths, Systems, path_order
+from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, path_order
 
 
 class CorpusFinder(Finder):
@@ -22,7 +23,7 @@ class CorpusFinder(Finder):
     def files(self, paths: Paths, sort: bool = True) -> list[File]:
         if isinstance(paths, File):  # found already, so its folder's manifest has been read
             return [paths]
-        files = [file for found in self.find(paths) for file in found]
+        files = [file for found in self.find(_checked_paths(paths)) for file in found]
         beside = masks.paired(file.path for file in files)  # as when a shell expands the glob
         files = [file for file in files if file.path not in beside]
         if sort:
@@ -46,7 +47,7 @@ class CorpusFinder(Finder):
         if self.whole:
             for folder in dict.fromkeys(map(posixpath.dirname, matches)):
                 manifest.read_whole(system, folder)
-        return data_files(pattern, matches) or matches
+        return data_files(pattern, matches) or json_rows.select(system, matches) or matches
 
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
         self.folders.add(folder)
@@ -60,10 +61,34 @@ class CorpusFinder(Finder):
         other = self.stands_for(folder, is_file=False)
         if other and system.stamp(other):  # Megatron names its cache folder as the prefix
             return [other]
+        if chosen := json_rows.select(system, paths):
+            return chosen
         raise DataError(
             f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds). "
             f"Subfolders are not searched: name them, or use a glob.{_what_else(system, paths)}"
         )
+
+
+def _checked_paths(paths: Paths) -> list[PathLike]:
+    """Says what to call for data that is given in place of its files."""
+    if isinstance(paths, str | os.PathLike):
+        return [paths]
+    kind, checked = type(paths).__name__, []
+    is_table = hasattr(paths, "column_names") or hasattr(paths, "columns")
+    if isinstance(paths, Iterable) and not is_table:
+        for path in paths:
+            if not isinstance(path, str | os.PathLike):
+                kind = f"{kind} of {type(path).__name__}"
+                break
+            checked.append(path)
+        else:
+            return checked
+    raise TypeError(
+        f"paths must be files, folders, globs or URLs, not a {kind}. For ids in memory, call "
+        "jd.Corpus.from_documents(documents), with a list of ids for each. For text or a data "
+        "set, call jd.tokenize(records, tokenizer), or jd.prepare(records, out, tokenizer) to "
+        "store it."
+    )
 
 
 def _what_else(system: System, paths: Sequence[str]) -> str:
@@ -78,10 +103,10 @@ def _what_else(system: System, paths: Sequence[str]) -> str:
 
 
 def _listed_shards(folder: str, listed: manifest.Manifest, listing: Sequence[str]) -> list[str]:
-    if listed["files"] in ("jsonl", "tsv"):
+    if listed["files"] == "tsv":
         raise DataError(
-            f"{folder} holds rows exported as text, which are not read back. Write them "
-            "again as hdf5 or array_record."
+            f"{folder} holds rows exported as TSV, which are not read back. Write them "
+            "again as jsonl, hdf5 or array_record."
         )
     shards = [f"{folder}/{shard['files'][0]['name']}" for shard in listed["shards"]]
     for path in sorted(set(listing) - set(shards)):

@@ -3,12 +3,14 @@
 import concurrent.futures
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data.checks import as_int32
 from jaxlm_data.corpus.column import Column, Stream
 from jaxlm_data.corpus.gather import read
 from jaxlm_data.corpus.store import MemoryStore, Store
@@ -92,3 +94,21 @@ def ends_within(bounds: Ints, ranges: Ranges) -> Iterator[Ints]:
         at += stop - start
         if bounds[last - 1] != stop:
             yield np.array([at], np.int64)
+
+
+def checked(name: str, column: Iterable[ArrayLike]) -> list[Int32s]:
+    """Returns a user's documents as arrays, or says what to call for what they are instead."""
+    parts = []
+    for i, part in enumerate(column):
+        if isinstance(part, str | Mapping):
+            raise TypeError(
+                f"Document {i} of {name} must hold integers, but is {part!r:.40}. For text or "
+                "records, call jd.tokenize(records, tokenizer). For files, call jd.Corpus(paths)."
+            )
+        parts.append(as_int32(f"Document {i} of {name}", part))
+        if parts[-1].ndim != 1:
+            raise ValueError(
+                f"{name} must be a list of documents, each a flat list of ids. For one document, "
+                "pass [ids]."
+            )
+    return parts

@@ -1,5 +1,6 @@
 """Spans of a corpus, and the one step that turns them into the columns of a batch."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -170,9 +171,13 @@ def fill(batch: Batch, rows: Sequence[tuple[Layout, Ints, Spans]]) -> None:
 
 
 def checked_corpus(name: str, corpus: object) -> Corpus:
-    if not isinstance(corpus, Corpus):
-        raise TypeError(
-            f"{name} must be a Corpus, not {type(corpus).__name__}. Use Corpus(path), or "
-            "Corpus.from_documents(arrays)."
+    if isinstance(corpus, Corpus):
+        return corpus
+    if isinstance(corpus, str | os.PathLike):
+        remedy = f"Open it first, with jd.Corpus({os.fspath(corpus)!r:.200})."
+    else:
+        remedy = (
+            "Use jd.Corpus(path) for files, jd.Corpus.from_documents(arrays) for ids, or "
+            "jd.tokenize(records, tokenizer) for text. Rows go to jd.Batches as they are."
         )
-    return corpus
+    raise TypeError(f"{name} must be a Corpus, not {type(corpus).__name__}. {remedy}")

@@ -88,6 +88,11 @@ class StoredRows:
         return {name: ("data", i) for i, name in enumerate(cerebras.PACKED[: array.shape[1]])}
 
     def _field(self, dataset: str, row: int | None, columns: ColumnNames | None) -> Field:
+        if dataset not in self._first.arrays:
+            raise ValueError(
+                f"{self._first.path} names its own columns, {list(self._first.arrays)}. Leave "
+                "columns= out, or give a dict from each new name to a key in the file."
+            )
         array = self._first.arrays[dataset]
         shape = tuple(array.shape[1:])
         listed = len(columns) if isinstance(columns, Sequence) else None

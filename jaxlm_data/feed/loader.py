@@ -52,7 +52,10 @@ class Loader(grain.IterDataset):
                 "Loader(Batches(rows, size, steps=b), start=a). Shuffle, repeat and mix the rows."
             )
         if not isinstance(batches, Batches):
-            raise TypeError(f"Loader needs Batches(rows, size), not {type(batches).__name__}.")
+            raise TypeError(
+                f"Loader needs Batches(rows, size), not {type(batches).__name__}. Write "
+                "jd.Loader(jd.Batches(rows, size)), with rows such as jd.Windows(corpus, length)."
+            )
         if start and state is not None:
             raise ValueError("Pass start or state, not both: a state names its own step.")
         self.batches, self._prefetch = batches, integer("prefetch", prefetch)

@@ -17,6 +17,8 @@ _KINDS = {_FIRST: "bytes", _SECOND: "float"}
 _LOOKS_LIKE_ONE = re.compile(
     rb"\n.{1,5}\n.{1,5}\n.{1,128}\x12|.{1,128}\x12[\x80-\xff]*.[\n\x1a][\x80-\xff]*.\n", re.DOTALL
 )
+_VARINT = re.compile(rb"[\x80-\xff]{0,9}[\0-\x7f]")
+_VARINTS = re.compile(rb"(?:%s)*+" % _VARINT.pattern)
 _INVALID = "is not a valid tf.train.Example"
 
 
@@ -67,6 +69,27 @@ def _fields(message: bytes) -> list[tuple[int, bytes]]:
     if fields is None:
         raise ValueError
     return fields
+
+
+def numbers(record: bytes, name: str, feature: Feature) -> list[int] | list[float]:
+    """Returns the values of one of a record's int64 or float features."""
+    if feature.kind == "int64" and name:
+        values, ends = np.empty(len(record), np.int32), np.empty(1, np.int64)
+        status, _ = core.parse_examples(
+            record, np.array([len(record)]), name.encode(), values, ends
+        )
+        if not status:
+            return values[: ends[0]].tolist()
+    fields = core.wire_fields(feature.wire)
+    data = b"".join(value for _, value in fields or ())
+    is_whole = len(data) % 4 == 0 if feature.kind == "float" else _VARINTS.fullmatch(data)
+    if fields is None or not is_whole:
+        raise BadExample(_INVALID, 0)
+    if feature.kind == "float":
+        return np.frombuffer(data, "<f4").tolist()
+    varints = _VARINT.findall(data)  # wider than the core's int32, as hashes and times are
+    unsigned = [sum((byte & 127) << 7 * i for i, byte in enumerate(each)) for each in varints]
+    return [(number + 2**63) % 2**64 - 2**63 for number in unsigned]
 
 
 def decode(records: Buffer, record_ends: Ints, key: str, most: int) -> tuple[Int32s, Ints]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats import tfrecord
 from jaxlm_data.io.files import File
 
 HEAD = 4096  # bytes that tell a kind
@@ -14,11 +15,12 @@ CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # which text does not 
 
 _PREPARE = "Tokenize it with `jaxlm-data prepare`."
 _IDS = "load them with its own library, and pass them to Corpus.from_documents."
-_TABLE = f"If it holds text, tokenize it with `jaxlm-data prepare`. If it holds ids, {_IDS}"
+_TABLE = "Give it to `jaxlm-data prepare`, which takes its text, or ids that it holds already."
 _EXPORT = "Save its text as JSON Lines or Parquet, and give that to `jaxlm-data prepare`."
 _EXPORT_OR_IDS = f"{_EXPORT} If it holds ids, {_IDS}"
 _TOKENS = "If it holds ids, open it with Corpus, or give it to `jaxlm-data convert`."
 _UNPACK = "Unpack it first."
+_COMPRESSED = f"{_UNPACK} Or, if it is text: {_PREPARE}"
 _NO_DATA = "It holds no data, so leave it out. As a tokenizer, give the model's tokenizer.json."
 _FETCH = "Fetch the real file with `git lfs pull`."
 
@@ -32,18 +34,6 @@ class Kind(NamedTuple):
 
 def _begins(pattern: bytes) -> Callable[[bytes], object]:
     return re.compile(pattern, re.DOTALL).match
-
-
-def _is_tfrecord(head: bytes) -> bool:
-    """Its first 8 bytes are followed by their masked CRC-32C."""
-    crc = 0xFFFFFFFF
-    for byte in head[:8]:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-    crc ^= 0xFFFFFFFF
-    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-    return head[8:12] == masked.to_bytes(4, "little")
 
 
 def _is_gzip(head: bytes) -> bool:
@@ -84,12 +74,12 @@ TOKENIZER = Kind(
 TEXT = Kind("text", is_text, f"{_PREPARE} To take each byte as a token, read it as uint8.", None)
 _KINDS = (
     Kind("a Parquet file", _begins(rb"PAR1\x15"), _TABLE, "Pass --format parquet."),
-    Kind("a TFRecord file", _is_tfrecord, _EXPORT_OR_IDS, _EXPORT),
+    Kind("a TFRecord file", tfrecord.is_tfrecord, _TABLE, "Pass --format tfrecord."),
     Kind(
         "an Arrow file",
         _begins(rb"ARROW1\0\0|\xff{4}...\0[\x10\x14]\0{5}[\x0a\x0c]\0"),
-        _EXPORT_OR_IDS,
-        _EXPORT,
+        _TABLE,
+        "Pass --format arrow.",
     ),
     Kind(
         "an ArrayRecord file",
@@ -115,10 +105,15 @@ _KINDS = (
     Kind("a pickle", _begins(rb"\x80[\x04\x05]\x95.{4}\0{4}"), f"If it holds ids, {_IDS}", _EXPORT),
     Kind("a safetensors file", _begins(rb'.{3}\0{5}\{"[ -~]{16}'), _EXPORT_OR_IDS, _EXPORT),
     Kind("a tar archive", _begins(rb".{257}ustar(\x0000|  \0)"), _UNPACK, _UNPACK),
-    Kind("compressed with gzip", _is_gzip, f"{_UNPACK} Or, if it is text: {_PREPARE}", _UNPACK),
-    Kind("compressed with zstd", _begins(rb"\(\xb5/\xfd"), _UNPACK, _UNPACK),
-    Kind("compressed with bzip2", _begins(rb"BZh[1-9]1AY&SY"), _UNPACK, _UNPACK),
-    Kind("compressed with xz", _begins(rb"\xfd7zXZ\0"), _UNPACK, _UNPACK),
+    Kind("compressed with gzip", _is_gzip, _COMPRESSED, _UNPACK),
+    Kind(
+        "compressed with zstd",
+        _begins(rb"(P\*M\x18\x04\0\0\0.{4})?\(\xb5/\xfd"),  # pzstd puts a skippable frame first
+        _COMPRESSED,
+        _UNPACK,
+    ),
+    Kind("compressed with bzip2", _begins(rb"BZh[1-9]1AY&SY"), _COMPRESSED, _UNPACK),
+    Kind("compressed with xz", _begins(rb"\xfd7zXZ\0"), _COMPRESSED, _UNPACK),
     POINTER,
     PAGE,
     TOKENIZER,

@@ -14,7 +14,7 @@ from jaxlm_data.io.finding import path_order
 
 F = TypeVar("F", bound=type[Format])
 
-_BUILT_IN = ("hdf5", "array_record", "megatron", "flat")
+_BUILT_IN = ("hdf5", "array_record", "megatron", "flat", "json_rows")
 _formats: dict[str, Format] = {}
 
 

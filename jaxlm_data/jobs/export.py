@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from jaxlm_data.arrays import Batch, Ints
@@ -20,27 +20,38 @@ def _cell(text: str) -> str:
     return re.sub(r"""^[=+\-@"']|\s""", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _names(rows: Batch, tokenizer: BaseTokenizer | None) -> list[str]:
-    return [*rows, *(f"{name}_str" for name in _SPELLED if tokenizer and name in rows)]
+def names_of(columns: Collection[str], tokenizer: BaseTokenizer | None) -> list[str]:
+    """Returns the fields that can be exported: the columns, and some of them as strings."""
+    return [*columns, *(f"{name}_str" for name in _SPELLED if tokenizer and name in columns)]
 
 
-def lines(rows: Batch, format: str, tokenizer: BaseTokenizer | None) -> Iterator[bytes]:
-    names = _names(rows, tokenizer)
+def lines(
+    rows: Batch, format: str, tokenizer: BaseTokenizer | None, fields: Sequence[str] | None
+) -> Iterator[bytes]:
+    names = fields or names_of(rows, tokenizer)
+    spelled = {f"{name}_str": name for name in _SPELLED if name in rows and f"{name}_str" in names}
     for i in range(len(next(iter(rows.values())))):
-        flat = {name: values[i].ravel().tolist() for name, values in rows.items()}
-        spelled = [tokenizer.pieces(flat[n]) for n in _SPELLED if tokenizer and n in rows]
+        strings = {}
+        if tokenizer:
+            strings = {k: tokenizer.pieces(rows[n][i].ravel().tolist()) for k, n in spelled.items()}
         if format == "jsonl":
-            fields = [*(values[i].tolist() for values in rows.values()), *spelled]
-            line = json.dumps(dict(zip(names, fields, strict=True)), separators=(",", ":"))
+            record = {n: strings[n] if n in strings else rows[n][i].tolist() for n in names}
+            line = json.dumps(record, separators=(",", ":"))
         else:
-            cells = [*(map(str, ids) for ids in flat.values()), *(map(_cell, s) for s in spelled)]
+            cells = [
+                map(_cell, strings[n]) if n in strings else map(str, rows[n][i].ravel().tolist())
+                for n in names
+            ]
             line = "\t".join(map(" ".join, cells))
         yield f"{line}\n".encode()
 
 
 class TextWriter:
-    def __init__(self, path: Path, tokenizer: BaseTokenizer | None) -> None:
+    def __init__(
+        self, path: Path, tokenizer: BaseTokenizer | None, fields: Sequence[str] | None
+    ) -> None:
         self.paths, self.format, self.tokenizer = [path], path.suffix[1:], tokenizer
+        self.fields = fields
         self.file = open(path, "wb")  # noqa: SIM115
 
     def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
@@ -48,8 +59,9 @@ class TextWriter:
 
     def add_rows(self, rows: Batch) -> None:
         if self.format == "tsv" and not self.file.tell():
-            self.file.write("\t".join(map(_cell, _names(rows, self.tokenizer))).encode() + b"\n")
-        self.file.writelines(lines(rows, self.format, self.tokenizer))
+            names = self.fields or names_of(rows, self.tokenizer)
+            self.file.write("\t".join(map(_cell, names)).encode() + b"\n")
+        self.file.writelines(lines(rows, self.format, self.tokenizer, self.fields))
 
     def finish(self) -> None:
         self.file.close()

@@ -19,21 +19,28 @@ class Output:
     Args:
         settings: The fields of `WriteOptions`. They are part of the job's identity.
         tokenizer: For the text formats.
+        fields: The columns of rows to write, if not all.
     """
 
     def __init__(
-        self, format: str, settings: dict[str, Any], tokenizer: BaseTokenizer | None = None
+        self,
+        format: str,
+        settings: dict[str, Any],
+        tokenizer: BaseTokenizer | None = None,
+        fields: list[str] | None = None,
     ) -> None:
         self.name, self.settings, self.tokenizer = format, settings, tokenizer
+        self.fields = fields
         self._format = None if format in export.FORMATS else formats()[format]
         self.suffix = self._format.suffix if self._format else f".{format}"
 
     def identity(self) -> dict[str, Any]:
-        return self.settings | ({"recorded": self.tokenizer.record()} if self.tokenizer else {})
+        recorded = {"recorded": self.tokenizer.record()} if self.tokenizer else {}
+        return self.settings | recorded | ({"fields": self.fields} if self.fields else {})
 
     def writer(self, path: Path) -> Writer:
         if self._format is None:
-            return export.TextWriter(path, self.tokenizer)
+            return export.TextWriter(path, self.tokenizer, self.fields)
         return self._format.writer(path, WriteOptions(**self.settings))
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxlm_data.checks import integer, one_of
-from jaxlm_data.io.finding import Paths
 from jaxlm_data.jobs.encode import Encoder
 from jaxlm_data.jobs.marks import outline
 from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
@@ -17,12 +16,12 @@ from jaxlm_data.text.characters import Characters
 from jaxlm_data.text.inputs import grouped
 from jaxlm_data.text.options import Outputs, TaskOptions
 from jaxlm_data.text.records import Reader, ReadOptions
-from jaxlm_data.text.sources import Wanted, open_reader
+from jaxlm_data.text.sources import Inputs, Wanted, open_reader
 from jaxlm_data.text.tokenizers import Custom, TokenizerLike, import_named, load_tokenizer
 
 
 def prepare(
-    inputs: Paths,
+    inputs: Inputs,
     out: str | os.PathLike[str],
     tokenizer: TokenizerLike,
     *,
@@ -111,7 +110,7 @@ def prepare(
     notes = {"holds": "corpus", "tokenizer": described}
     # This names the job in its folder. With any change, an interrupted job cannot be finished.
     identity = [
-        [(path, *stamp) for path, stamp in reader.stamps.items()],
+        reader.identity,
         _option_values(options, reader.options, group_size),
         [outline(function), tokenizer.sample_ids(), str(assets.get("labels.json"))],
     ]
@@ -124,7 +123,7 @@ def prepare(
             len(groups),
             fill,
             identity,
-            list(reader.stamps),
+            reader.paths,
             notes,
             assets,
             code,

@@ -4,6 +4,8 @@ import concurrent.futures
 import functools
 import hashlib
 import math
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,7 @@ def write(
     record_tokens: int = 2048,
     inverted_mask: bool = False,
     tokenizer: tokenizers.TokenizerLike | None = None,
+    fields: str | Sequence[str] | None = None,
     workers: int = 1,
     shard: str | tuple[int, int] | None = None,
     scheduler: str | None = None,
@@ -58,6 +61,8 @@ def write(
         record_tokens: The longest ArrayRecord record of a corpus.
         inverted_mask: Stores HDF5 rows' mask with 1 for ignore.
         tokenizer: For text formats, adds the tokens' strings beside their ids.
+        fields: The columns of rows to write, in order, as a list or joined by commas. With
+            `tokenizer`, they may include the strings, such as "tokens_str".
         workers: How many local processes to use.
         shard: "I/N" does only part I, from 0, of a job array of N.
         scheduler: The address of a Dask scheduler to run on.
@@ -67,6 +72,12 @@ def write(
     Returns:
         The manifest, or None while other parts of a job array are unfinished.
     """
+    if isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"source must be a Corpus or rows, but is {source!r:.80}. Call "
+            "jd.write(jd.Corpus(path), folder) for tokens, jd.write(jd.Samples(path), folder) for "
+            "rows, or jd.prepare(path, folder, tokenizer) for text."
+        )
     one_of("format", format, *writable_formats())
     execution = Execution(workers, shard, scheduler, executor, overwrite)
     settings = writer_settings(compress, record_tokens) | {"inverted_mask": bool(inverted_mask)}
@@ -77,16 +88,32 @@ def write(
         raise ValueError("tokenizer= adds token strings, which only jsonl and tsv can hold.")
     if inverted_mask and (is_corpus or format != "hdf5"):
         raise ValueError("inverted_mask applies only to rows that are written as HDF5.")
+    if fields is not None and is_corpus:
+        raise ValueError("fields picks columns of rows. Make rows with Windows or Packed.")
     if not len(source):
         raise ValueError(f"There is nothing to write: {source!r} is empty.")
     if isinstance(source, Corpus):
         job = _corpus_job(source, format, settings, megabytes(shard_size))
     else:
         spelling = None if tokenizer is None else tokenizers.load_tokenizer(tokenizer)
-        job = _rows_job(
-            as_rows("source", source), Output(format, settings, spelling), megabytes(shard_size)
-        )
+        rows = as_rows("source", source)
+        picked = _checked_fields(fields, export.names_of(rows.shapes, spelling))
+        job = _rows_job(rows, Output(format, settings, spelling, picked), megabytes(shard_size))
     return run({output_folder(folder): job}, execution)
+
+
+def _checked_fields(fields: str | Sequence[str] | None, known: list[str]) -> list[str] | None:
+    if fields is None:
+        return None
+    names = (
+        [name.strip() for name in fields.split(",")] if isinstance(fields, str) else list(fields)
+    )
+    if not names or len(set(names)) < len(names) or not set(names) <= set(known):
+        raise ValueError(
+            f"fields must be distinct names among {known}, but is {fields!r}. The tokens' strings, "
+            "such as tokens_str, need a tokenizer and jsonl or tsv."
+        )
+    return names
 
 
 def _dtype_for(corpus: Corpus) -> str:
@@ -154,18 +181,25 @@ def _fill_tokens(corpus: Corpus, cuts: list[int], writer: Writer, number: int) -
 
 def _rows_job(rows: Rows, output: Output, size: int) -> Job:
     count, values = finite_length(rows, "write"), sum(map(math.prod, rows.shapes.values()))
-    if output.settings["inverted_mask"] and "mask" not in rows.shapes:
+    shapes = {
+        name: rows.shapes[name] for name in output.fields or rows.shapes if name in rows.shapes
+    }
+    if output.settings["inverted_mask"] and "mask" not in shapes:
         raise ValueError("inverted_mask needs a mask column, but these rows have none.")
     some = rows.take(np.unique(np.arange(33) * (count - 1) // 32))
     if output.name in export.FORMATS:
-        width: float = max(map(len, export.lines(some, output.name, output.tokenizer)))
-    elif floats := [name for name, column in columns_of(rows).items() if column.dtype != np.int32]:
+        lines = export.lines(some, output.name, output.tokenizer, output.fields)
+        width: float = max(map(len, lines))
+        names = list(rows.shapes)  # the writer picks, since it spells columns that it leaves out
+    elif floats := [name for name in shapes if columns_of(rows)[name].dtype != np.int32]:
         raise ValueError(
             f"Stored rows are integers, but the columns {floats} are floats. Leave them out with "
-            "map, or write jsonl."
+            "fields or map, or write jsonl."
         )
     else:
-        width = values * (_BYTES_A_VARINT if output.name == "array_record" else 4)
+        stored = sum(map(math.prod, shapes.values()))
+        width = stored * (_BYTES_A_VARINT if output.name == "array_record" else 4)
+        names = list(shapes)
     each, corpora = max(1, int(size // width)), corpora_of(rows)
     identity = [
         describe(rows, count),
@@ -177,14 +211,16 @@ def _rows_job(rows: Rows, output: Output, size: int) -> Job:
         },
         each,
     ]
-    fill = functools.partial(_fill_rows, rows, each, max(1, _STRETCH // values))
-    notes = {"holds": "rows", "columns": {name: list(shape) for name, shape in rows.shapes.items()}}
+    fill = functools.partial(_fill_rows, rows, names, each, max(1, _STRETCH // values))
+    notes = {"holds": "rows", "columns": {name: list(shape) for name, shape in shapes.items()}}
     inputs = [path for corpus in corpora for path in corpus.store.files]
     code = [part.fn if isinstance(part, Map) else type(part) for part in lineage(rows)]
     return Job(output, -(-count // each), fill, identity, inputs, notes, code=code)
 
 
-def _fill_rows(rows: Rows, each: int, step: int, writer: Writer, number: int) -> dict[str, int]:
+def _fill_rows(
+    rows: Rows, names: list[str], each: int, step: int, writer: Writer, number: int
+) -> dict[str, int]:
     first, last, columns = number * each, min((number + 1) * each, len(rows)), columns_of(rows)
     for start in range(first, last, step):
         indices = np.arange(start, min(start + step, last))
@@ -193,5 +229,5 @@ def _fill_rows(rows: Rows, each: int, step: int, writer: Writer, number: int) ->
             raise ValueError(
                 f"All rows must have columns {columns}, but some have {columns_in(batch)}."
             )
-        writer.add_rows({name: batch[name] for name in columns})
+        writer.add_rows({name: batch[name] for name in names})
     return {"rows": last - first}

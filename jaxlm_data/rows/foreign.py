@@ -1,5 +1,6 @@
 """Rows that are borrowed from another library."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,10 +24,17 @@ class Foreign(Rows):
 
     def __init__(self, name: str, source: Any) -> None:
         indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
-        if not indexable or isinstance(source, Corpus | str | Mapping):
+        if isinstance(source, str | os.PathLike):
+            raise TypeError(
+                f"{name} must be Rows, but is the {type(source).__name__} {source!r:.80}. Open "
+                "files with jd.Windows(jd.Corpus(path), length), or with jd.Samples(path) if they "
+                "hold rows."
+            )
+        if not indexable or isinstance(source, Corpus | Mapping):
             raise TypeError(
                 f"{name} must be Rows, or have len and indexing that gives dicts of arrays, but "
-                f"is a {type(source).__name__}. Make rows of a corpus with Windows or Packed."
+                f"is a {type(source).__name__}. Make rows of a corpus with Windows or Packed, as "
+                "in jd.Windows(corpus, length)."
             )
         self._name, self._source, self._length = name, source, len(source)
 
@@ -42,7 +50,15 @@ class Foreign(Rows):
         layouts = [isinstance(r, Mapping) and {k: np.shape(r[k]) for k in r} for r in rows]
         for number, row, layout in zip(numbers, rows, layouts, strict=True):
             if not layout:
-                raise TypeError(f"{self._name} must give dicts of arrays, but gave {row!r:.80}.")
+                raise TypeError(
+                    f"{self._name} must give dicts of arrays, but gave {row!r:.80}. Make a corpus "
+                    "of ids with jd.Corpus.from_documents, or of text with jd.tokenize."
+                )
+            if texts := [name for name, value in row.items() if isinstance(value, str)]:
+                raise TypeError(
+                    f"In {self._name}, column {texts[0]!r} must hold integers, but is text. Leave "
+                    "it out, or make a corpus of it with jd.tokenize or jd.prepare."
+                )
             if layout != layouts[0]:
                 raise DataError(
                     f"All rows of {self._name} must have the same columns and shapes, but row "

@@ -25,7 +25,7 @@ _SAMPLED = 32  # rows that a fingerprint reads; part of the state format
 
 
 class Samples(SpanRows):
-    """Rows stored by Cerebras's tools, by `write`, or in any HDF5 datasets with a row an entry.
+    """Rows stored by Cerebras's tools, mead or `write`, or in any HDF5 datasets or JSON Lines.
 
     >>> manifest = jd.write(jd.Windows(jd.Corpus.from_documents([range(9)]), 4), "rows")
     >>> jd.Samples("rows")[1]["targets"].tolist()
@@ -35,7 +35,7 @@ class Samples(SpanRows):
         paths: As for `Corpus`.
         columns: For layouts other than [n, L], [n, 3, L] and [n, 5, L]. A list names the rows
             of `data`'s second axis, with None to skip one. A dict maps each name to such a row's
-            number, to another dataset, or to (dataset, row).
+            number, to another dataset, or to (dataset, row); in JSON Lines, to a key.
         inverted_mask: Whether 1 means ignore. By default, what `data_params.json` says.
         cache: As for `Corpus`.
         storage_options: As for `Corpus`.

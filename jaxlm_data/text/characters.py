@@ -82,15 +82,28 @@ class Characters(BaseTokenizer):
         return "".join(self.vocab[i] if 0 <= i < len(self.vocab) else f"<{i}>" for i in ids)
 
 
-def load_graphcore(folder: str | os.PathLike[str]) -> tuple[dict[str, Corpus], Characters]:
-    """Returns a corpus for each `.txt` in a folder, by name, and the tokenizer in `vocab.json`."""
-    tokenizer, parts = Characters.load(Path(folder, "vocab.json")), {}
-    for path in sorted(Path(folder).glob("[!.]*.txt")):
+def load_graphcore(
+    folder: str | os.PathLike[str], **parts: str | os.PathLike[str]
+) -> tuple[dict[str, Corpus], Characters]:
+    """Returns a corpus for each part of a data set, by name, and the tokenizer in `vocab.json`.
+
+    Args:
+        folder: The data set's folder.
+        parts: Each part's file in it, as in `train="wiki.train.raw"`. By default, each `.txt`.
+    """
+    tokenizer = Characters.load(Path(folder, "vocab.json"))
+    paths = {name: Path(folder, file) for name, file in parts.items()}
+    paths = paths or {path.stem: path for path in sorted(Path(folder).glob("[!.]*.txt"))}
+    if not paths:
+        raise DataError(
+            f"{folder} holds no .txt files. Give a folder with train.txt in it, or name each "
+            "part's file, as in train='wiki.train.raw'."
+        )
+    corpora = {}
+    for name, path in paths.items():
         text = whole_text(path, keep_newlines="\r" in tokenizer.vocab)
         try:
-            parts[path.stem] = corpus_of_tokens(tokenizer.encode(text))
+            corpora[name] = corpus_of_tokens(tokenizer.encode(text))
         except Unencodable as error:
             raise DataError(f"{path}: {error}") from error
-    if not parts:
-        raise DataError(f"{folder} holds no .txt files. Give a folder with train.txt in it.")
-    return parts, tokenizer
+    return corpora, tokenizer

@@ -1,17 +1,52 @@
 """Taking fields out of a record, with an error for whatever is not as a task needs it."""
 
 import dataclasses
+from collections.abc import Container
 
 from jaxlm_data.text import inputs
 from jaxlm_data.text.inputs import BadRecord
 
 
+def root_of(path: str, names: Container[str]) -> str | None:
+    """Returns the longest of `names` that is a dotted path, or that the path begins with."""
+    while path not in names:
+        path, dot, _ = path.rpartition(".")
+        if not dot:
+            return None
+    return path
+
+
 def field(record: object, name: str) -> object:
+    """Takes a key, or else follows a path of keys and list indexes such as "choices.0.text"."""
     if not isinstance(record, dict):
         raise BadRecord(f"the field {name!r} is needed, but this is {record!r:.40}, not an object.")
-    if name not in record:
-        raise BadRecord(f"there is no field {name!r}. Choose --field from {list(record)[:20]}.")
-    return record[name]
+    if name in record:
+        return record[name]
+    value: object = record
+    rest = name
+    while True:
+        step = rest.partition(".")[0]
+        if isinstance(value, dict) and (key := root_of(rest, value)) is not None:
+            step, value = key, value[key]
+        elif isinstance(value, list | tuple) and _is_index(step, len(value)):
+            value = value[int(step)]
+        else:
+            raise _no_field(name, name.removesuffix(rest), value)
+        if step == rest:
+            return value
+        rest = rest[len(step) + 1 :]
+
+
+def _is_index(step: str, length: int) -> bool:
+    return step.removeprefix("-").isdecimal() and -length <= int(step) < length
+
+
+def _no_field(name: str, followed: str, value: object) -> BadRecord:
+    if isinstance(value, dict):
+        choices = [f"{followed}{key}" for key in list(value)[:20]]
+        return BadRecord(f"there is no field {name!r}. Choose --field from {choices}.")
+    found = f"a list of {len(value)}" if isinstance(value, list | tuple) else f"{value!r:.40}"
+    return BadRecord(f"there is no field {name!r}, since {followed[:-1]!r} is {found}.")
 
 
 @dataclasses.dataclass(frozen=True)

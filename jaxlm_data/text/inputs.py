@@ -3,28 +3,22 @@
 import codecs
 import contextlib
 import dataclasses
-import gzip
 import io
 import os
 import re
-import sys
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
-from jaxlm_data.io.files import readable
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
+from jaxlm_data.text import compression
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 LONGEST = 1 << 26  # characters in a line or a document
+MEMORY = "memory"  # the format of records that lie in no file of the user's
+_WITHOUT_LINES = ("json", "parquet", "arrow", "array_record", "tfrecord")
 _WIDE = ("utf-16", "utf-32")
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -45,17 +39,20 @@ Records = Iterator[tuple[int, Record | BadRecord]]  # each with its line or reco
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """A file, or a run of whole records in it: bytes of text, else row groups or records."""
+    """A file, or a run of whole records in it: from `start` to `stop` in its format's unit."""
 
     path: str
     format: str
     size: int
     start: int = 0
     stop: int | None = None
+    before: int = 0  # records, where `cut_at` has counted them
 
     def place(self, number: int) -> str:
-        """Names a line that was counted from the start of this piece."""
-        if self.format in ("parquet", "array_record"):
+        """Names a record, or a line that was counted from the start of this piece."""
+        if self.format == MEMORY:
+            return f"record {number}"
+        if self.format in _WITHOUT_LINES:
             return f"{self.path}, record {number}"
         if self.start:
             before = dataclasses.replace(self, start=0, stop=self.start)
@@ -65,9 +62,8 @@ class Piece:
 
 def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> list[Piece]:
     """Cuts plain UTF-8 into pieces of about `size` bytes, between records."""
-    with readable(piece.path), open(piece.path, "rb") as file:
-        compressed = _decompressed(file) is not file
-        if compressed or _encoding_of(piece.path, file.read(4096), encoding) != "utf-8":
+    with compression.opened(piece.path) as (file, stream):
+        if stream is not file or _encoding_of(piece.path, file.read(4096), encoding) != "utf-8":
             return [piece]
         starts = [0]
         while starts[-1] + size < piece.size:
@@ -82,6 +78,23 @@ def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> li
     stops = [*starts[1:], piece.size]
     spans = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
     return [Piece(piece.path, piece.format, b - a, a, b) for a, b in spans] or [piece]
+
+
+def cut_evenly(file: Piece, size: int, count: int) -> list[Piece]:
+    """Cuts a file of `count` row groups or records, as if all were of one size."""
+    step = max(1, count * size // file.size)
+    spans = [(start, min(start + step, count)) for start in range(0, count, step)]
+    return [Piece(file.path, file.format, file.size * (b - a) // count, a, b) for a, b in spans]
+
+
+def cut_at(file: Piece, size: int, ends: Iterable[int]) -> list[Piece]:
+    """Cuts a file into runs of bytes, given the byte at which each of its records ends."""
+    pieces, start, before = [], 0, 0
+    for count, end in enumerate(ends, 1):
+        if start + size <= end < file.size:
+            pieces.append(Piece(file.path, file.format, end - start, start, end, before))
+            start, before = end, count
+    return [*pieces, Piece(file.path, file.format, file.size - start, start, file.size, before)]
 
 
 def grouped(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
@@ -117,15 +130,6 @@ def _encoding_of(path: str, head: bytes, encoding: str) -> str:
     return name
 
 
-def _decompressed(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile | zstd.ZstdFile:
-    """Goes by the content, since a download often keeps a suffix that is no longer true."""
-    if file.peek().startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file)
-    if file.peek().startswith(b"\x28\xb5\x2f\xfd"):
-        return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
-    return file
-
-
 class _ByteRange(io.RawIOBase):
     """The bytes of a file from `start` to `stop`, as a stream of their own."""
 
@@ -143,21 +147,16 @@ class _ByteRange(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+def opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
     """What cannot be decoded becomes a lone surrogate, so that its line can be named."""
     try:
-        with readable(piece.path), open(piece.path, "rb") as file:
-            stream = _decompressed(file)
+        with compression.opened(piece.path) as (file, stream):
             encoding = _encoding_of(piece.path, stream.peek(4096)[:4096], encoding)
             if piece.stop is not None:
                 stream = io.BufferedReader(_ByteRange(file, piece.start, piece.stop))
             errors = "surrogatepass" if encoding.startswith(_WIDE) else "surrogateescape"
             with io.TextIOWrapper(stream, encoding, errors, newline) as text:
                 yield text
-    except (EOFError, zlib.error, zstd.ZstdError) as error:
-        raise DataError(
-            f"{piece.path} is truncated or damaged ({error}). Copy it again."
-        ) from error
     except UnicodeDecodeError as error:
         raise DataError(
             f"{piece.path} is not valid {encoding} ({error.reason}). Copy it again, or name its "
@@ -176,13 +175,13 @@ def is_unicode(text: str) -> bool:
         return False
 
 
-def _undecodable(encoding: str) -> BadRecord:
+def undecodable(encoding: str) -> BadRecord:
     return BadRecord(f"the text is not valid {encoding}. Name the file's encoding with --encoding.")
 
 
 def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
     """Yields numbered lines without their ends. Only LF, CRLF and CR end a line."""
-    with _opened(piece, encoding) as file:
+    with opened(piece, encoding) as file:
         number = 0
         while line := file.readline(LONGEST + 1):
             number += 1
@@ -193,20 +192,20 @@ def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
             elif is_unicode(line):
                 yield number, line.removesuffix("\n").removeprefix("\ufeff")
             else:
-                yield number, _undecodable(encoding)
+                yield number, undecodable(encoding)
 
 
 def contents(
     piece: Piece, encoding: str, limit: int, newline: str | None = None
 ) -> tuple[int, str | BadRecord]:
     """Returns line number 1 and all the text, or else the line of a fault and the fault."""
-    with _opened(piece, encoding, newline) as file:
+    with opened(piece, encoding, newline) as file:
         text = file.read(limit + 1).removeprefix("\ufeff")
     if len(text) > limit:
         return 1, too_long()
     if not is_unicode(text):
         before = re.split(r"[\ud800-\udfff]", text, maxsplit=1)[0]
-        return before.count("\n") + 1, _undecodable(encoding)
+        return before.count("\n") + 1, undecodable(encoding)
     return 1, text
 
 

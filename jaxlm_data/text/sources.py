@@ -1,12 +1,26 @@
 """From what a user gives as input to a `Reader` of its records."""
 
 import dataclasses
+import glob
+import itertools
 import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, TypeGuard
 
-from jaxlm_data.io.finding import Paths, normalised
-from jaxlm_data.text import tagging
-from jaxlm_data.text.discover import find
-from jaxlm_data.text.records import Reader, ReadOptions
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.errors import DataError
+from jaxlm_data.io.finding import PathLike, Paths, normalised
+from jaxlm_data.text import discover, memory, tagging
+from jaxlm_data.text.inputs import Piece
+from jaxlm_data.text.readers import json_array
+from jaxlm_data.text.records import FileReader, Reader, ReadOptions
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+Inputs = Paths | Iterable[Mapping[str, object]]  # a `datasets.Dataset` is such an iterable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,21 +32,124 @@ class Wanted:
     annotations: str | os.PathLike[str] | None
 
 
-def open_reader(inputs: Paths, reading: ReadOptions, wanted: Wanted) -> Reader:
-    """Finds the input files, and settles the format of each."""
-    mead = None
-    if wanted.annotations is None:
-        files = find(inputs, reading.format)
+def open_reader(inputs: Inputs, reading: ReadOptions, wanted: Wanted) -> Reader:
+    """Takes paths, a `datasets.Dataset` or dicts. Use the reader in a `with`, or close it."""
+    if isinstance(inputs, str | os.PathLike):
+        return _file_reader([inputs], reading, wanted)
+    _refuse_other_containers("inputs", inputs, "paths, a datasets.Dataset or an iterable of dicts")
+    if _is_dataset(inputs):
+        _refuse_options_of_files(reading, wanted)
+        return memory.DatasetReader(inputs, reading)
+    rest = iter(inputs)
+    first: list[object] = list(itertools.islice(rest, 1))
+    items = itertools.chain(first, rest)
+    if first and isinstance(first[0], Mapping):
+        _refuse_options_of_files(reading, wanted)
+        return memory.SpoolReader(items, reading)
+    return _file_reader(list(map(_checked_path, items)), reading, wanted)
+
+
+def memory_reader(records: Iterable[str | Mapping[str, object]], reading: ReadOptions) -> Reader:
+    """Takes strings, dicts or a `datasets.Dataset`, to be read in this process without files."""
+    if isinstance(records, str | os.PathLike):
+        raise TypeError(
+            f"records must be a list of strings or dicts, but is {records!r:.60}. For one text, "
+            "pass [text]. For files, call jd.prepare(paths, out, tokenizer)."
+        )
+    _refuse_other_containers("records", records, "strings, dicts or a datasets.Dataset")
+    if not _is_dataset(records):
+        return memory.ListReader(records, reading)
+    reader = memory.DatasetReader(records, reading)
+    reader.skipping = memory.ListReader.skipping
+    return reader
+
+
+def _is_dataset(value: object) -> TypeGuard["Dataset"]:
+    datasets = sys.modules.get("datasets")  # whoever has one has imported it
+    return isinstance(value, getattr(datasets, "Dataset", ()))
+
+
+def _refuse_other_containers(name: str, value: object, rule: str) -> None:
+    """Refuses what is not iterable, or would give its keys or its columns in place of records."""
+    kind = type(value).__name__
+    if isinstance(value, Corpus):
+        remedy = "It is tokenized already. To store it, call jd.write(corpus, folder)."
+    elif kind in ("DatasetDict", "IterableDatasetDict") and isinstance(value, Mapping):
+        split = "train" if "train" in value else next(iter(value), "train")
+        remedy = f"Pick one of its splits {list(value)}, as in {name}[{split!r}]."
+    elif isinstance(value, Mapping):
+        remedy = "For one record, pass [record]. For columns, pass a list with a dict for each row."
+    elif kind == "DataFrame":
+        method = "to_dicts()" if hasattr(value, "to_dicts") else "to_dict('records')"
+        remedy = f"Pass {name}.{method}."
+    elif kind in ("Table", "RecordBatch"):
+        remedy = f"Pass {name}.to_pylist()."
+    elif isinstance(value, bytes) or not (isinstance(value, Iterable) or hasattr(value, "__len__")):
+        remedy = "Pass one of those."
     else:
-        files = find(inputs, reading.format or "text")
+        return
+    raise TypeError(f"{name} must be {rule}, not a {kind}. {remedy}")
+
+
+def _refuse_options_of_files(reading: ReadOptions, wanted: Wanted) -> None:
+    for flag, value in [("--format", reading.format), ("--annotations", wanted.annotations)]:
+        if value is not None:
+            raise ValueError(f"{flag} is for files, but the input is records. Leave it out.")
+
+
+def _checked_path(item: object) -> PathLike:
+    if not isinstance(item, str | os.PathLike):
+        raise TypeError(
+            f"inputs must be all paths or all dicts, but one is {item!r:.60}. For lists of ids, "
+            "call jd.Corpus.from_documents(ids). Put a chat in a dict, as {'messages': chat}."
+        )
+    return item
+
+
+def _find(paths: list[PathLike], format: str | None) -> list[Piece]:
+    """As `discover.find`, but says what to call if the paths are the texts themselves."""
+    try:
+        return discover.find(paths, format)
+    except ValueError:
+        for path in paths:
+            if isinstance(path, str) and _is_prose(path):
+                raise DataError(
+                    f"{path!r:.80} does not exist. Give a file, a folder or a glob. To tokenize "
+                    "strings in Python, call jd.tokenize(texts, tokenizer)."
+                ) from None
+        raise
+
+
+def _is_prose(name: str) -> bool:
+    if re.match(r"[~.]*/|\w+://", name) or not re.search(r"\s|^[^./*]*$", name):
+        return False
+    return "\0" in name or not (os.path.lexists(name) or glob.glob(name, recursive=True))
+
+
+def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) -> Reader:
+    if wanted.annotations is not None:
+        files = _find(paths, reading.format or "text")
         mead = tagging.Mead(os.path.dirname(files[0].path), normalised(wanted.annotations)[0])
-        files = [file for file in files if not file.path.endswith(".vocab")]
-    if wanted.tags and not mead and not reading.format:  # then plain text is CoNLL
-        files = [dataclasses.replace(f, format="conll") if f.format == "text" else f for f in files]
+        return FileReader([f for f in files if not f.path.endswith(".vocab")], reading, mead)
+    files = _find(paths, reading.format)
+    files = [dataclasses.replace(f, format=_format_of(f, reading, wanted)) for f in files]
     plain = [file for file in files if file.format == "text"]
-    if plain and wanted.has_fields and reading.fields != ["text"]:
+    if plain and wanted.has_fields and list(reading.fields or ()) != ["text"]:
         raise ValueError(
             f"{plain[0].path} is read as plain text, which has no --field. If it is JSON Lines, "
             "give --format jsonl."
         )
-    return Reader(files, reading, mead)
+    return FileReader(files, reading, None)
+
+
+def _format_of(file: Piece, reading: ReadOptions, wanted: Wanted) -> str:
+    """Settles what a suffix leaves open."""
+    format = file.format
+    if format == "text" and not reading.format:
+        if wanted.has_fields and not discover.format_by_name(file.path):
+            format = "jsonl"
+        elif wanted.tags:
+            format = "conll"
+        elif wanted.has_fields and discover.has_suffix(file.path, "tsv"):
+            format = "tsv"
+    return json_array.format_of(file, reading.encoding) if format in ("json", "jsonl") else format

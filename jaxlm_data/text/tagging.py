@@ -1,4 +1,4 @@
-"""Words with spans: from CoNLL and mead's folders, and into IOBES labels."""
+"""Words with spans: from mead's folders, and into IOBES labels."""
 
 import itertools
 import os
@@ -46,30 +46,6 @@ def word_labels(spans: Sequence[Span], words: int, ids: Mapping[str, int]) -> li
         parts = "S" if end - start == 1 else "B" + "I" * (end - start - 2) + "E"
         labels[start:end] = [ids[f"{part}-{kind}"] for part in parts]
     return labels
-
-
-def from_conll(first: int, lines: Sequence[str]) -> Records:
-    """Reads one sentence: a word first and a tag last on each line, in IOB1, IOB2 or IOBES."""
-    words: list[str] = []
-    spans: list[Span] = []
-    open_kind = None
-    for number, line in enumerate(lines, first):
-        fields = line.strip().split("\t") if "\t" in line.strip() else line.split()
-        if fields[0].startswith("-DOCSTART-"):
-            continue
-        part, _, kind = fields[-1].strip().partition("-")
-        if len(fields) < 2 or not ((part, kind) == ("O", "") or (part in tuple("BIESLU") and kind)):
-            rule = "a line needs a word, and a tag such as B-PER or O"
-            yield number, BadRecord(f"{rule}: {line!r:.60}.")
-            return
-        if part in "IEL" and kind == open_kind:
-            spans[-1] = (spans[-1][0], len(words) + 1, kind)
-        elif part != "O":
-            spans.append((len(words), len(words) + 1, kind))
-        open_kind = kind if part in "BI" else None
-        words.append(fields[0])
-    if words:
-        yield first, {"words": words, "spans": [list(span) for span in spans]}
 
 
 class Mead:

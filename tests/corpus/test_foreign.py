@@ -40,14 +40,13 @@ BINARY = [
     ("tokenizer model", b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02"),
     ("zip archive", saved(lambda buffer: np.savez(buffer, ids=[1]))),
     ("pickle", pickle.dumps({"vocab_size": 65}, 4)),
-    ("bzip2", bz2.compress(TEXT)),
     ("Git LFS pointer", b"version https://git-lfs.github.com/spec/v1\nsize 12\n"),
 ]
 TOKENIZERS = {
     "tokenizer.json": b'{\n  "version": "1.0",\n  "truncation": null\n}',
     "tokenizer.model": b"IQ== 0\nIg== 1\n",
 }
-OTHERS = [("is text", TEXT), ("gzip", gzip.compress(TEXT))]
+OTHERS = [("is text", TEXT), ("gzip", gzip.compress(TEXT)), ("bzip2", bz2.compress(TEXT))]
 OTHERS += [("tokenizer model", content) for content in TOKENIZERS.values()]
 
 

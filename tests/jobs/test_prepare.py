@@ -259,8 +259,8 @@ def test_edited_code_is_another_job(tmp_path):
 
 
 def test_inputs_that_would_mislead(prepared, tmp_path):
-    with pytest.raises(ValueError, match="part-0 is read as plain text"):
-        prepared("part-0", [{"body": "a"}], field="body")
+    with pytest.raises(ValueError, match="a.txt is read as plain text"):
+        prepared("a.txt", [{"body": "a"}], field="body")
     (raw := tmp_path / "raw").mkdir()
     (raw / "a-1-of-2.txt").write_text("a")
     with pytest.raises(jd.DataError, match="a-0-of-2.txt: missing"):

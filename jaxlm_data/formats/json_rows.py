@@ -1,0 +1,199 @@
+"""Ready-made rows as JSON Lines: those that `write` exports, and mead's.
+
+A file is parsed once, into int32 arrays in the cache, and read from there.
+"""
+
+import json
+import posixpath
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxlm_data import cache
+from jaxlm_data.arrays import Array, Batch
+from jaxlm_data.checks import as_int32
+from jaxlm_data.errors import DataError, NotACorpus
+from jaxlm_data.formats import foreign
+from jaxlm_data.formats.base import LIBRARY, Files, Format, OpenOptions, Shard, StoredArray
+from jaxlm_data.formats.registry import register_format
+from jaxlm_data.io.files import File, System, file_at
+from jaxlm_data.terminal import progress
+
+NAME = "json_rows"
+_SUFFIXES = (".jsonl", ".json", ".ndjson")
+_OURS = re.compile(r"shard-\d{5,}-of-\d{5,}\.jsonl")
+_METADATA = re.compile(r"\..*|(manifest|labels|vocab|(data_params|tokenizer)\w*)\.json")
+_BEGINS_WITH_A_ROW = re.compile(
+    rb'(\xef\xbb\xbf)?\s*\{( *("[^"]*": *-?\d+, *)*"[^"]*": *[\[ ]*\[ *-?\d'
+    rb'|[^\n]*"((tokens|x)": *\[ *\d|x_str": *\[))'
+)
+_READ, _LONGEST = 1 << 22, 1 << 26  # bytes at a time, and in a line
+_DOCUMENTS = "If its lines are documents, give it to `jaxlm-data prepare`."
+
+
+@register_format
+class JsonRows(Format):
+    """It has no `pattern`, since JSON beside other files of tokens is their metadata."""
+
+    name, holds_rows = NAME, True
+
+    def __init__(self) -> None:
+        self._loaded: weakref.WeakKeyDictionary[File, dict[tuple[str, ...], Batch]]
+        self._loaded = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return JsonRows, ()
+
+    def claims(self, file: File, options: OpenOptions) -> bool:
+        if not file.path.lower().endswith(_SUFFIXES) or options.dtype:
+            return False
+        if options.rows:
+            return not file.head(4).startswith(b"\x89HDF")
+        return not file.size or _has_rows(file)
+
+    def inspect(self, file: File, options: OpenOptions) -> Shard:
+        if not options.rows:
+            raise NotACorpus(
+                f"{file.path} holds rows, not a corpus. Read it with Samples. {_DOCUMENTS}"
+            )
+        notes = {"cache": options.cache, "keys": list(options.datasets)}
+        arrays = {
+            name: StoredArray(file.path, "<i4", v.shape, encoding=LIBRARY, name=name, notes=notes)
+            for name, v in _columns(file, options.datasets, options.cache).items()
+        }
+        places = {name: [name, None] for name in arrays}
+        return Shard(
+            file.path, arrays, notes={"kind": "jsonl", "rows": places}, ours=_is_ours(file)
+        )
+
+    def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
+        file, keys = files[array.path], tuple(array.notes["keys"])
+        loaded = self._loaded.setdefault(file, {})
+        if keys not in loaded:
+            loaded[keys] = _columns(file, keys, array.notes["cache"])
+        values = loaded[keys][array.name].reshape(-1)
+        return [values[start:stop] for start, stop in ranges]
+
+
+def select(system: System, paths: Sequence[str]) -> list[str]:
+    """Returns a folder's JSON files but for metadata, if any of them begins with a row."""
+    named = [path for path in paths if path.lower().endswith(_SUFFIXES)]
+    named = [path for path in named if not _METADATA.fullmatch(posixpath.basename(path))]
+    files = filter(None, (file_at(system, path) for path in sorted(named)[:8]))
+    return named if any(map(_has_rows, files)) else []
+
+
+def _has_rows(file: File) -> bool:
+    return bool(_BEGINS_WITH_A_ROW.match(file.head(foreign.HEAD)))
+
+
+def _is_ours(file: File) -> bool:
+    return bool(_OURS.fullmatch(posixpath.basename(file.path)))
+
+
+def _columns(file: File, keys: Sequence[str], folder: cache.Folder) -> Batch:
+    """Returns the arrays of `keys`, or else of all columns, each with a row an entry."""
+    if not file.size:  # as mead's last file may be
+        return _without_rows(keys)
+    stamp = [file.path, file.size, file.version, file.change_time, file.take_sample()]
+    description = {"kind": "json-rows", "file": stamp, "keys": list(keys)}
+    arrays = cache.cached(description, lambda: _parse(file, keys), folder)
+    shapes = json.loads(arrays["shapes"].tobytes())
+    columns = {name: arrays[str(i)].reshape(shapes[name]) for i, name in enumerate(shapes)}
+    return columns or _without_rows(keys)
+
+
+def _without_rows(keys: Sequence[str]) -> Batch:
+    return dict.fromkeys(keys or ["tokens"], np.empty((0, 1), np.int32))
+
+
+def _parse(file: File, keys: Sequence[str]) -> cache.Pieces:
+    shapes: dict[str, tuple[int, ...]] = {}
+    count, may_be_meads = 0, not keys and not _is_ours(file)
+    for number, line in _lines(file):
+        place = f"{file.path}:{number}"
+        row = _row(place, line, keys)
+        if may_be_meads and "x" in row and row.keys() <= {"x", "y"}:
+            row = _from_mead(row)
+        found = {name: values.shape for name, values in row.items()}
+        shapes = shapes or found
+        if found != shapes:
+            raise DataError(
+                f"{place}: all rows must have the same columns and shapes, but this has {found} "
+                f"and the first has {shapes}. {_DOCUMENTS}"
+            )
+        yield from ((str(i), row[name]) for i, name in enumerate(shapes))
+        count += 1
+    whole = {name: [count, *shape] for name, shape in shapes.items()}
+    yield "shapes", np.frombuffer(json.dumps(whole).encode(), np.uint8)
+
+
+def _lines(file: File) -> Iterator[tuple[int, bytes]]:
+    """Yields the lines that are not blank, with their numbers."""
+    head = file.head(foreign.HEAD)
+    if (kind := foreign.kind_of(head)) not in (None, foreign.TEXT):
+        foreign.refuse_as_tokens(file)
+    if kind is None and b"\0" in head:
+        raise DataError(f"{file.path} is binary or UTF-16, but rows must be UTF-8. Resave it.")
+    rest, number = b"", 0
+    with progress(f"Parsing {posixpath.basename(file.path)}", file.size, "B") as bar:
+        bar.leave = False
+        for start in range(0, file.size, _READ):
+            data = file.read(start, min(_READ, file.size - start))
+            lines = (rest + data).splitlines(keepends=True)
+            rest = lines.pop() if start + _READ < file.size else b""
+            for line in lines:
+                number += 1
+                if line.removeprefix(b"\xef\xbb\xbf").strip():
+                    yield number, line
+            if len(rest) > _LONGEST:
+                raise DataError(
+                    f"{file.path}:{number + 1}: a row may have {_LONGEST} bytes at most."
+                )
+            bar.update(len(data))
+
+
+def _row(place: str, line: bytes, keys: Sequence[str]) -> Batch:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        cause = error.msg if isinstance(error, json.JSONDecodeError) else type(error).__name__
+        raise DataError(
+            f"{place}: each line must be one whole JSON object, but this is not valid JSON "
+            f"({cause}). Copy or write the file again."
+        ) from error
+    if not isinstance(record, dict):
+        raise DataError(f"{place}: each line must be one JSON object, but this is {record!r:.40}.")
+    if missing := [key for key in keys if key not in record]:
+        raise DataError(f"{place} has no {missing[0]!r}. Choose columns= from {list(record)[:20]}.")
+    names = keys or [name for name, value in record.items() if not _is_spelling(name, value)]
+    if not names:
+        raise DataError(
+            f"{place} has no ids, only {list(record)[:20]}. Write the rows again with their ids "
+            "among the fields: tokens, or mead's x and y."
+        )
+    row = {}
+    for name in names:
+        try:
+            row[name] = as_int32(name, record[name])
+        except (ValueError, TypeError) as error:
+            raise DataError(
+                f"{place}: {name!r} must be an array of int32, but is {record[name]!r:.40}. Name "
+                f"the keys to read, as in columns={{'tokens': 'input_ids'}}. {_DOCUMENTS}"
+            ) from error
+    return row
+
+
+def _is_spelling(name: str, value: object) -> bool:
+    """Whether it is the tokens' strings, which are there for people."""
+    first = value[0] if isinstance(value, list) and value else value
+    return name.endswith("_str") and isinstance(first, str)
+
+
+def _from_mead(row: Batch) -> Batch:
+    """mead scores the slots where `y` is not 0, which is its padding."""
+    if "y" not in row:
+        return {"tokens": row["x"], "mask": np.ones_like(row["x"])}
+    return {"tokens": row["x"], "targets": row["y"], "mask": (row["y"] != 0).astype(np.int32)}

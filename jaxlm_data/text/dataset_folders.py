@@ -1,0 +1,114 @@
+"""The folders that Hugging Face's `save_to_disk` and TFDS write: which files are data, in order."""
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Sequence
+
+from jaxlm_data.errors import DataError
+from jaxlm_data.io.files import LOCAL
+from jaxlm_data.text.inputs import whole_text
+
+_INFO, _STATE, _SPLITS = "dataset_info.json", "state.json", "dataset_dict.json"
+_METADATA = re.compile(
+    r"(dataset_info|state|features|metadata|nondeterministic_order)\.json|LICENSE|cache-.*\.arrow"
+    r"|.*\.(labels|vocab)\.txt|.*\.(lock|subwords|tokens)|.*-of-\d+_index\.json"
+)
+_TFDS_SHARD = re.compile(r".*-(\w+)\.(tfrecord|array_record|parquet)-\d+-of-\d+")
+_HELD_OUT = {"val", "valid", "validation", "test"}
+
+
+class DatasetFolders:
+    """Looks once at the folder of each file that it is asked about."""
+
+    def __init__(self) -> None:
+        self._is_dataset: dict[str, bool] = {}
+        self._orders: dict[str, dict[str, int] | None] = {}
+
+    def holds(self, path: str) -> bool:
+        """Whether a file lies in such a folder."""
+        folder = os.path.dirname(path)
+        if folder not in self._is_dataset:
+            names = _names(folder) if os.path.isfile(f"{folder}/{_INFO}") else []
+            shards = (n.endswith(".arrow") or _TFDS_SHARD.fullmatch(n) for n in names)
+            self._is_dataset[folder] = _STATE in names or any(shards)
+        return self._is_dataset[folder]
+
+    def is_metadata(self, path: str) -> bool:
+        name = os.path.basename(path)
+        return name == _SPLITS or (bool(_METADATA.fullmatch(name)) and self.holds(path))
+
+    def _order(self, path: str) -> dict[str, int] | None:
+        """Returns the place of each data file of the folder, if `save_to_disk` wrote it."""
+        folder = os.path.dirname(path)
+        if folder not in self._orders:
+            is_saved = self.holds(path) and os.path.isfile(f"{folder}/{_STATE}")
+            self._orders[folder] = _saved_files(folder) if is_saved else None
+        return self._orders[folder]
+
+    def is_stray(self, path: str) -> bool:
+        order = self._order(path)
+        return order is not None and path not in order
+
+    def sort_key(self, path: str) -> list[str]:
+        """Sorts as `path_order` does, but for the files that a `state.json` lists."""
+        parts, order = path.split("/"), self._order(path) or {}
+        return [*parts[:-1], f"{order[path]:09}"] if path in order else parts
+
+    def check_whole(self, paths: Sequence[str]) -> None:
+        """Raises unless the folders of `paths` have every file that they list."""
+        for path in {os.path.dirname(path): path for path in paths}.values():
+            for listed in self._order(path) or ():
+                if not LOCAL.stamp(listed):
+                    raise DataError(f"{listed} is missing, but {_STATE} lists it. Restore it.")
+
+    def check_splits(self, where: str, paths: Sequence[str]) -> None:
+        """Refuses to join a `DatasetDict`'s splits, and warns of joining those of TFDS."""
+        saved: dict[str, set[str]] = {}
+        shards = {}
+        for path in filter(self.holds, paths):
+            folder, name = os.path.split(path)
+            saved.setdefault(os.path.dirname(folder), set()).add(folder)
+            if shard := _TFDS_SHARD.fullmatch(name):
+                shards[folder, shard[1]] = f"{path[: path.rindex('.')]}.*"
+        for parent, folders in saved.items():
+            if len(folders) > 1 and os.path.isfile(f"{parent}/{_SPLITS}"):
+                splits = sorted(map(os.path.basename, folders))
+                example = "train" if "train" in splits else splits[0]
+                raise DataError(
+                    f"{where} holds the splits {splits}. Give the folder of one, such as "
+                    f"{parent}/{example}, or list those that are to be read as one."
+                )
+        names = {split for _, split in shards}
+        is_told = "train" in names and names & _HELD_OUT  # as it is for any folder
+        if len(shards) > 1 and not is_told:
+            warnings.warn(
+                f"{where} holds {len(shards)} splits or versions of a TFDS data set, and all are "
+                f"read as one. Choose with a glob, such as {min(shards.values())}",
+                stacklevel=2,
+            )
+
+
+def _names(folder: str) -> list[str]:
+    (listing,) = LOCAL.list_many([folder])
+    return [os.path.basename(entry.path) for entry in listing or ()]
+
+
+def _saved_files(folder: str) -> dict[str, int]:
+    path = f"{folder}/{_STATE}"
+    text = whole_text(path)
+    try:
+        state = json.loads(text)
+        names = [os.path.basename(file["filename"]) for file in state["_data_files"]]
+    except (ValueError, RecursionError, KeyError, TypeError) as error:
+        raise DataError(
+            f"{path} does not list the data files ({error!r}). Restore it, or save the data set "
+            "again."
+        ) from error
+    if state.get("_indices_data_files"):
+        raise DataError(
+            f"{folder} keeps its order apart from its rows, as datasets 1.x did. Load it with "
+            "that version, call flatten_indices(), and save it again."
+        )
+    return {f"{folder}/{name}": place for place, name in enumerate(names)}

@@ -1,0 +1,47 @@
+"""Plain text, by the line, the paragraph or the file."""
+
+from collections.abc import Iterator
+
+from jaxlm_data.text import inputs
+from jaxlm_data.text.inputs import BadRecord, Piece, Records
+from jaxlm_data.text.readers.options import ReadOptions
+
+
+def read(piece: Piece, options: ReadOptions) -> Records:
+    if options.documents == "file":
+        yield inputs.contents(piece, options.encoding, inputs.LONGEST)
+    elif options.documents == "paragraph":
+        for number, lines in paragraphs(piece, options.encoding):
+            yield number, lines if isinstance(lines, BadRecord) else "\n".join(lines)
+    else:
+        for number, line in inputs.lines(piece, options.encoding):
+            if isinstance(line, BadRecord) or (line and not line.isspace()):
+                yield number, line
+
+
+def cut(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
+    if options.documents == "file":
+        return [file]
+    return inputs.cut_text(file, size, options.encoding, options.documents == "paragraph")
+
+
+def paragraphs(piece: Piece, encoding: str) -> Iterator[tuple[int, list[str] | BadRecord]]:
+    """Yields the runs of lines between blank ones. One bad line spoils its paragraph."""
+    lines: list[str] = []
+    first, size, spoiled = 0, 0, False
+    for number, line in inputs.lines(piece, encoding):
+        if isinstance(line, str) and not line.strip():
+            if lines:
+                yield first, lines
+            lines, size, spoiled = [], 0, False
+        elif spoiled:
+            continue
+        elif isinstance(line, BadRecord) or size + len(line) >= inputs.LONGEST:
+            lines, spoiled = [], True
+            yield number, line if isinstance(line, BadRecord) else inputs.too_long()
+        else:
+            first = first if lines else number
+            size += len(line) + 1
+            lines.append(line)
+    if lines:
+        yield first, lines
