@@ -162,7 +162,7 @@ def _row(place: str, line: bytes, keys: Sequence[str]) -> Batch:
         cause = error.msg if isinstance(error, json.JSONDecodeError) else type(error).__name__
         raise DataError(
             f"{place}: each line must be one whole JSON object, but this is not valid JSON "
-            f"({cause}). Copy or write the file again."
+            f"({cause}): {line.decode(errors='replace').strip()!r:.40}. Write it as JSON Lines."
         ) from error
     if not isinstance(record, dict):
         raise DataError(f"{place}: each line must be one JSON object, but this is {record!r:.40}.")
@@ -180,8 +180,9 @@ def _row(place: str, line: bytes, keys: Sequence[str]) -> Batch:
             row[name] = as_int32(name, record[name])
         except (ValueError, TypeError) as error:
             raise DataError(
-                f"{place}: {name!r} must be an array of int32, but is {record[name]!r:.40}. Name "
-                f"the keys to read, as in columns={{'tokens': 'input_ids'}}. {_DOCUMENTS}"
+                f"{place}: {name!r} must be an array of int32, but is {record[name]!r:.40}. Write "
+                "it as integers, or name only the keys to read, as in "
+                f"columns={{'tokens': 'input_ids'}}. {_DOCUMENTS}"
             ) from error
     return row
 

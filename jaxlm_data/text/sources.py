@@ -123,7 +123,9 @@ def _find(paths: list[PathLike], format: str | None) -> list[Piece]:
 def _is_prose(name: str) -> bool:
     if re.match(r"[~.]*/|\w+://", name) or not re.search(r"\s|^[^./*]*$", name):
         return False
-    return "\0" in name or not (os.path.lexists(name) or glob.glob(name, recursive=True))
+    if len(name) > 1024 or "\0" in name:  # which `glob` cannot take
+        return True
+    return not (os.path.lexists(name) or glob.glob(name, recursive=True))
 
 
 def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) -> Reader:

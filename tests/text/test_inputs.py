@@ -315,6 +315,7 @@ ANNA = {"words": ["Anna", "Berg", "#"], "spans": [[0, 2, "PER"]]}
         "# take vitamin O\nAnna\tB-PER\n#more\nBerg\tI-PER\n#\tO\n",
         "#\tsource\t[2010]\n1\tAnna\tB-PER\tO\n2\tBerg\tI-PER\tB-LOC\n3\t#\tO\tO\n",
         "# sent_id = 1\n1-2\tAB\t_\t-\n1\tAnna\tB-PER\t-\n2\tBerg\tI-PER\t-\n3\t#\tO\t-\n",
+        "#\tsource\t[2010]\n1\tAnna\tB-PER\n2\tBerg\tI-PER\n3\t#\tO\n",
         "0 Anna NN B-PER\n1 Berg NN I-PER\n2 # SYM O\n",
     ],
 )

@@ -57,7 +57,11 @@ def _word_lines(first: int, texts: Sequence[str]) -> list[_Line]:
             lines.append(_Line(number, text, text.split("\t") if "\t" in text else text.split()))
     if not any(line.text.startswith("#") for line in lines):
         return lines
-    shapes = {line.shape for line in lines if not line.text.startswith("#")}
+    others = [line for line in lines if not line.text.startswith("#")]
+    if _counts_up([line.cells for line in others]):  # so a line without a number is no word
+        shapes = set()
+    else:
+        shapes = {line.shape for line in others}
     kept: list[_Line] = []
     for line in lines:
         if not line.text.startswith("#") or not _is_comment(line, shapes, is_leading=not kept):

@@ -29,7 +29,7 @@ def _json_object(line: str) -> Record | BadRecord:
         if end == len(line) and isinstance(record, dict):
             return record
         fault = "not valid JSON (Extra data)" if end < len(line) else f"a {type(record).__name__}"
-    remedy = "" if line[0] in "{[" else " For plain text, give --format text."
+    remedy = "" if line[0] in "{[" else f" If {line!r:.40} is plain text, give --format text."
     return BadRecord(f"each line must be one whole JSON object, but this is {fault}.{remedy}")
 
 
