@@ -1,14 +1,14 @@
 """`prepare`: text to a corpus."""
 
 import concurrent.futures
-import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from jaxlm_data.checks import integer, one_of
-from jaxlm_data.errors import python_terms
-from jaxlm_data.io.finding import Paths
+from jaxlm_data.errors import DataError, python_terms
+from jaxlm_data.formats.manifest import JOB
 from jaxlm_data.jobs.encode import Encoder
 from jaxlm_data.jobs.marks import code_digest, outline
 from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
@@ -19,7 +19,7 @@ from jaxlm_data.text.inputs import grouped
 from jaxlm_data.text.options import TaskOptions
 from jaxlm_data.text.recipe import Recipe, make_recipe, report
 from jaxlm_data.text.records import Reader, ReadOptions
-from jaxlm_data.text.sources import Wanted, open_reader
+from jaxlm_data.text.sources import Inputs, Wanted, open_reader
 from jaxlm_data.text.tasks.tokens import Function
 from jaxlm_data.text.tokenizers import Custom, TokenizerLike, load_tokenizer
 
@@ -28,7 +28,7 @@ _ALWAYS_IN_FIELDS = ("completion", "chat", "tokens")
 
 @python_terms()
 def prepare(
-    inputs: Paths | Iterable[Mapping[str, Any]],
+    inputs: Inputs,
     out: str | os.PathLike[str] | None,
     tokenizer: TokenizerLike | None = None,
     *,
@@ -131,22 +131,32 @@ def prepare(
         format, documents, encoding, skip_bad, options.needed(), options.optional()
     )
     has_fields = field is not None or prompt is not None or options.kind in _ALWAYS_IN_FIELDS
-    reader = open_reader(inputs, reading, Wanted(task == "tags", has_fields, annotations))
-    if vocab is not None and tokenizer is not None:
-        tokenizer = load_tokenizer(tokenizer, vocab=vocab, extra_tokens=extra_tokens)
-    recipe = make_recipe(options, reader, tokenizer)
-    if preview is not None:
-        print(preview_text(reader, recipe, integer("preview", preview, 1)))
-        return None
-    if out is None:
-        raise ValueError("out must be a folder. For a corpus in memory, call jd.tokenize.")
-    jobs = _jobs(options, reader, recipe, output, megabytes(shard_size))
-    manifests = run({output_folder(out) / name: job for name, job in jobs.items()}, execution)
+    with open_reader(inputs, reading, Wanted(task == "tags", has_fields, annotations)) as reader:
+        if vocab is not None and tokenizer is not None:
+            tokenizer = load_tokenizer(tokenizer, vocab=vocab, extra_tokens=extra_tokens)
+        recipe = make_recipe(options, reader, tokenizer)
+        if preview is not None:
+            print(preview_text(reader, recipe, integer("preview", preview, 1)))
+            return None
+        jobs = _jobs(options, reader, recipe, output, megabytes(shard_size))
+        manifests = run(_in_folder(out, jobs), execution)
     totals = Counts()
     for manifest in filter(None, manifests):
         totals.update({key: value for key, value in manifest.items() if type(value) is int})
     report(totals)
     return manifests[-1]
+
+
+def _in_folder(out: str | os.PathLike[str] | None, jobs: dict[str, Job]) -> dict[Path, Job]:
+    if out is None:
+        raise ValueError("out must be a folder. For a corpus in memory, call jd.tokenize.")
+    folder = output_folder(out)
+    if "" not in jobs and (folder / JOB).exists():
+        raise DataError(
+            f"{folder} holds another job's corpus, so it cannot also hold {' and '.join(jobs)}. "
+            "Use a new folder, or delete this one."
+        )
+    return {folder / name: job for name, job in jobs.items()}
 
 
 def _jobs(
@@ -164,14 +174,14 @@ def _jobs(
     if tokenizer.kind:
         notes["tokenizer"] = described
     dtype = narrowest(0, (described["vocab_size"] or 2**31) - 1)
-    output = dataclasses.replace(output, settings=output.settings | {"dtype": dtype})
+    output = Output(output.name, output.settings | {"dtype": dtype})
 
     first = next(iter(recipe.outputs.values()))
     function = first.function if isinstance(first, Function) else None
     code = [function, type(tokenizer.inner) if isinstance(tokenizer, Custom) else None]
     # This names the job in its folder. With any change, an interrupted job cannot be finished.
     identity = [
-        [(path, *stamp) for path, stamp in reader.stamps.items()],
+        reader.identity,
         _option_values(options, reader.options, group_size),
         [outline(function), tokenizer.sample_ids(), str(assets.get("labels.json"))],
     ]
@@ -181,9 +191,7 @@ def _jobs(
     jobs = {}
     for name, task in recipe.outputs.items():
         encoder = Encoder(reader, groups, task, recipe.encoding)
-        job = Job(
-            output, len(groups), encoder.fill, identity, list(reader.stamps), notes, assets, code
-        )
+        job = Job(output, len(groups), encoder.fill, identity, reader.paths, notes, assets, code)
         job.dated_fill = encoder.fill_as_begun_at
         jobs[name] = job
     return jobs

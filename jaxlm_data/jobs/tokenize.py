@@ -1,6 +1,5 @@
 """`tokenize`: records in memory to a corpus in memory."""
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -46,11 +45,6 @@ def tokenize(
     Raises:
         DataError: A record is bad, or none has any tokens.
     """
-    if isinstance(records, str | os.PathLike):
-        raise TypeError(
-            f"tokenize takes a list of texts, not {records!r:.60}. Put one text in a list, and for "
-            "files call jd.prepare."
-        )
     wanted = TaskOptions(**options)
     reading = ReadOptions(None, "line", "utf-8", skip_bad, wanted.needed(), wanted.optional())
     reader = memory_reader(records, reading)

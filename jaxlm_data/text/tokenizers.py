@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.io.files import existing
 from jaxlm_data.io.finding import Systems
 from jaxlm_data.text import hub, hugging_face
@@ -65,6 +65,7 @@ def import_named(name: str) -> Any:
     return found
 
 
+@python_terms()
 def load_tokenizer(
     name: TokenizerLike,
     *,

@@ -170,6 +170,13 @@ def test_both_sides_of_pairs_are_overwritten_together():
     assert jd.Corpus("out/inputs")[0] == jd.Corpus("out/targets")[0] == 2
 
 
+def test_pairs_do_not_move_in_with_a_corpus():
+    prepare(giving(1))
+    Path("in.tsv").write_text("a\tb\n")
+    with pytest.raises(jd.DataError, match="another job's corpus.*inputs and targets"):
+        jd.prepare("in.tsv", "out", "bytes", task="pairs", overwrite=True)
+
+
 def test_a_folder_of_the_first_release_is_finished():
     with pytest.raises(KeyboardInterrupt):
         prepare(giving(1, 25, interrupt))

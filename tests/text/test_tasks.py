@@ -174,5 +174,5 @@ def test_errors_name_pythons_arguments_and_leave_file_names_alone(tmp_path):
         jd.prepare(tmp_path / "--field", tmp_path / "o", "bytes", format="jsonl")
     assert "/--field:1: there is no field 'text'. Choose field= from ['body']" in str(caught.value)
     assert "skip_bad=True with overwrite=True" in str(caught.value)
-    with pytest.raises(TypeError, match="for files call jd.prepare"):
+    with pytest.raises(TypeError, match="For files, call jd.prepare"):
         jd.tokenize("book.txt", "bytes")
