@@ -9,6 +9,7 @@ import pytest
 import jaxlm_data as jd
 from jaxlm_data.cli import main
 from tests.helpers import assert_same, documents, everything, folder_bytes
+from tests.servers import serve
 
 ROWS = jd.Packed(jd.Corpus.from_documents(documents([3, 9, 4, 7, 5] * 6)), 8)
 
@@ -109,3 +110,9 @@ def test_graphcores_parts_by_name():
     assert {name: corpus[:].tolist() for name, corpus in parts.items()} == {"train": [1, 0, 1]}
     with pytest.raises(jd.DataError, match="missing.txt"):
         jd.load_graphcore(".", valid="missing.txt")
+
+
+def test_rows_on_a_web_server(tmp_path):
+    jd.write(ROWS, "lines", "jsonl")
+    with serve(tmp_path) as server:
+        assert_same(everything(jd.Samples(f"{server.url}/lines")), everything(ROWS))
