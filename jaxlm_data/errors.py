@@ -14,7 +14,10 @@ _OPTIONS = (
     "fields?|format|task|tokenizer|vocab|extra-tokens|bos|eos|special-tokens|role|train-on|prompt"
     "|template(?:-variable)?|encoding|documents|labels|annotations|function|scheduler|dtype|to"
 )
-_WORDS = "text|jsonl?|csv|tsv|conll|chat|pairs|completion|tags|tokens|none|auto|parse|file"
+_WORDS = (
+    "text|jsonl?|csv|tsv|conll|arrow|parquet|tfrecord|array_record|hdf5"
+    "|chat|pairs|completion|tags|tokens|none|auto|parse|file"
+)
 _FLAG = re.compile(
     rf"(?<![^\s(])--(?:({_SWITCHES})|({_OPTIONS})(?: ({_WORDS})\b| ([A-Z]{{2,}})\b)?)(?![\w/-])"
 )

@@ -110,7 +110,8 @@ def _compose_quickly(text: str) -> Node | None:
 def _compose(path: str) -> Node | None:
     if os.path.isfile(path) and os.path.getsize(path) > _MAX_BYTES:
         raise ValueError(
-            f"{path} is over {_MAX_BYTES} bytes. Use globs for long lists of files, and build a run with so many skips or stages in Python."
+            f"{path} is over {_MAX_BYTES} bytes. Use globs for long lists of files, and build a "
+            "run with so many skips or stages in Python."
         )
     text = whole_text(path)
     if len(text) > _LONG and yaml.__with_libyaml__:

@@ -1,6 +1,7 @@
 """`Corpus`: the tokens of many files as one stream."""
 
 import itertools
+import posixpath
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -174,6 +175,17 @@ class Corpus(PicklesWithoutCache):
     def tokenizers(self) -> list[dict[str, Any]]:
         listed = self.store.manifests.items()
         return [{**m["tokenizer"], "folder": folder} for folder, m in listed if "tokenizer" in m]
+
+    @property
+    def text_bytes(self) -> int | None:
+        """The size in UTF-8 of the text, if this is all of some folders that `prepare` wrote."""
+        manifests = self.store.manifests.values()
+        if not manifests or not all(type(each.get("text_bytes")) is int for each in manifests):
+            return None
+        tokens = sum(each.get("tokens", 0) for each in manifests)
+        homes = {posixpath.dirname(shard.path) for shard in self.store.shards}
+        is_whole = self.ranges == ((0, tokens),) and homes == self.store.manifests.keys()
+        return sum(each["text_bytes"] for each in manifests) if is_whole else None
 
     @property
     def has_documents(self) -> bool:

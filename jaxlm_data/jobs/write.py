@@ -156,6 +156,8 @@ def _corpus_job(corpus: Corpus, format: str, settings: dict[str, Any], size: int
     fill = functools.partial(_fill_tokens, corpus, cuts)
     output = Output(format, settings | {"dtype": dtype})
     job = Job(output, len(cuts) - 1, fill, identity, corpus.store.files, {"holds": "corpus"})
+    if corpus.text_bytes is not None:
+        job.notes["text_bytes"] = corpus.text_bytes
     if recorded := corpus.tokenizer:
         job.assets = tokenizers.recorded_files(recorded, corpus.store.systems)
         job.notes["tokenizer"] = {key: value for key, value in recorded.items() if key != "folder"}

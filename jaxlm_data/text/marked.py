@@ -45,10 +45,9 @@ def encode_marked(
         for document, ids in zip(documents, encoded, strict=True)
     ]
     leads = list({edge.lead for spans in edges for span in spans for edge in span if edge.lead})
-    lead_ids = {"": []} | {
-        lead: ids.tolist()
-        for lead, ids in zip(leads, tokenizer.encode_templates(leads), strict=True)
-    }
+    lead_ids: dict[str, list[int]] = {"": []}
+    for lead, ids in zip(leads, tokenizer.encode_templates(leads), strict=True):
+        lead_ids[lead] = ids.tolist()
     masks = []
     for document, ids, spans in zip(documents, encoded, edges, strict=True):
         mask = np.zeros(len(ids), np.int32)

@@ -95,7 +95,7 @@ def test_the_remedies(tmp_path):
         jd.Corpus(tmp_path / "a.h5")
     assert jd.Corpus((tmp_path / "a.h5").rename(path), dtype="u2")[:].tolist() == [1, 2]
     pq.write_table(TABLE, path)
-    with pytest.raises(jd.DataError, match="--format parquet"):
+    with pytest.raises(jd.DataError, match="format=.parquet"):
         jd.prepare(path, tmp_path / "out", "bytes")
     assert jd.prepare(path, tmp_path / "out", "bytes", format="parquet")["documents"] == 2
 

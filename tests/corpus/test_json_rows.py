@@ -85,7 +85,7 @@ def test_fields_pick_columns(format, fields):
     rows = ROWS.map(lambda row: row | {"weight": row["mask"] / 2})
     assert list(jd.write(rows, "out", format, fields=fields)["columns"]) == fields
     assert_same(everything(jd.Samples("out")), {name: everything(ROWS)[name] for name in fields})
-    with pytest.raises(jd.DataError, match="--overwrite"):
+    with pytest.raises(jd.DataError, match="overwrite=True"):
         jd.write(rows, "out", format, fields="positions")
 
 

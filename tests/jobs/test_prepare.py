@@ -79,7 +79,7 @@ def test_other_inputs_and_options(prepared, tmp_path):
         (b"[" * 100_000, "JSON"),
         (b'{"body": "a"}', "no field 'text'"),
         (b'{"text": null}', "must be text"),
-        (b'{"text": "caf\xe9"}', "--encoding"),
+        (b'{"text": "caf\xe9"}', "encoding="),
         (b'{"text": "\\ud800"}', "surrogate"),
         (b'{"text": "' + b"a" * 300_000 + b'"}', "at most"),
     ],
@@ -115,9 +115,9 @@ def test_compression_is_told_from_the_content(prepared):
 
 
 def test_undecodable_text_is_an_error(prepared):
-    with pytest.raises(jd.DataError, match="a.txt:2: .*--encoding"):
+    with pytest.raises(jd.DataError, match="a.txt:2: .*encoding="):
         prepared("a.txt", b"a\ncaf\xe9\nb\n", documents="file")
-    with pytest.raises(jd.DataError, match="a.txt:2: .*--encoding"):
+    with pytest.raises(jd.DataError, match="a.txt:2: .*encoding="):
         prepared("a.txt", "a\n\ud800\nb".encode("utf-16", "surrogatepass"))
     assert texts(prepared("a.txt", None, skip_bad=True)) == ["a", "b"]
     with pytest.raises(jd.DataError, match="a.txt is not valid utf-16"):
@@ -229,7 +229,7 @@ def test_tagging_from_each_source(prepared, tmp_path):
 
 
 def test_characters_and_eos(prepared, tmp_path):
-    with pytest.raises(ValueError, match="--eos"):
+    with pytest.raises(ValueError, match="eos="):
         prepared("a.txt", "ba\nc", "characters")
     assert all_documents(prepared("a.txt", None, "characters", eos="\n")) == [[2, 1, 0], [3, 0]]
     (tmp_path / "vocab.json").write_text('["a", "b"]')
@@ -250,7 +250,7 @@ def test_a_users_own_tokenizer(prepared, tmp_path, monkeypatch):
 def test_edited_code_is_another_job(tmp_path):
     (text := tmp_path / "a.txt").write_text("a")
     jd.prepare(text, tmp_path / "out", "bytes", function=lambda _: ([1], [1]))
-    with pytest.raises(jd.DataError, match="--overwrite"):
+    with pytest.raises(jd.DataError, match="overwrite=True"):
         jd.prepare(text, tmp_path / "out", "bytes", function=lambda _: ([2], [1]))
     for token in (3, 4):  # a closure does not show, so it takes --overwrite
         options = {"function": lambda _: ([token], [1]), "shard": "0/1"}  # noqa: B023

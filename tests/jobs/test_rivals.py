@@ -158,9 +158,9 @@ def test_both_sides_of_pairs_are_overwritten_together():
         eos_id, decode = 0, str
 
         def encode(self, text):
-            return token[0](text)[0] if text in "ab" else [0]
+            return token[0](text)[0] if text in ("left", "right") else list(text.encode())
 
-    Path("in.tsv").write_text("a\tb\n")
+    Path("in.tsv").write_text("left\tright\n")
     token = [giving(1)]
     jd.prepare("in.tsv", "out", Tokenizer(), task="pairs")
     token[0] = giving(2, 1, interrupt)
@@ -188,14 +188,14 @@ def test_a_folder_of_the_first_release_is_finished():
 @pytest.mark.parametrize("skip_bad", [False, True])
 @pytest.mark.parametrize("content", ["a line\n" * 20 + "a", "b line\n" * 40, "a line\n" * 41])
 def test_an_input_that_changes_is_refused_and_the_remedy_works(content, skip_bad):
-    with pytest.raises(jd.DataError, match="in.txt changed.*--overwrite"):
+    with pytest.raises(jd.DataError, match="in.txt changed.*overwrite=True"):
         prepare(giving(1, 15, lambda: Path("in.txt").write_text(content)), skip_bad=skip_bad)
     assert prepare(giving(1), overwrite=True)["documents"] == len(content.splitlines())
 
 
 def test_the_remedy_for_a_bad_record_works():
     Path("in.txt").write_bytes(b"a line\n" * 40 + b"\xff\n")
-    with pytest.raises(jd.DataError, match="--skip-bad --overwrite"):
+    with pytest.raises(jd.DataError, match="skip_bad=True with overwrite=True"):
         prepare(giving(1))
     assert prepare(giving(1), skip_bad=True, overwrite=True)["skipped_bad"] == 1
 
@@ -255,7 +255,7 @@ def callable_object(source, token=1):
 )
 def test_edited_code_or_settings_are_another_job(make):
     assert prepare(make(1)) == prepare(make(1))
-    with pytest.raises(jd.DataError, match="other code.*--overwrite"):
+    with pytest.raises(jd.DataError, match="other code.*overwrite=True"):
         prepare(make(2))
 
 

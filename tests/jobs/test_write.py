@@ -223,7 +223,7 @@ def test_a_dask_cluster_that_loses_a_worker(tmp_path):
 def test_nothing_of_the_users_is_overwritten(tmp_path, source):
     (out := tmp_path / "out").mkdir()
     (out / "notes.txt").write_text("mine")
-    with pytest.raises(jd.DataError, match="--overwrite"):
+    with pytest.raises(jd.DataError, match="overwrite=True"):
         jd.write(source, out)
     assert os.listdir(out) == ["notes.txt"]
     jd.write(source, out, shard_size=0.1, overwrite=True)

@@ -1,15 +1,19 @@
-"""Small chat templates, each with a habit of a real one. `[[` and `]]` stand round what is scored."""
+"""Small chat templates, each with a habit of a real one. [[ and ]] stand round what is scored."""
 
 _CHATML = """
 {%- if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}
 {%- set ns = namespace(last=0) %}
-{%- for m in messages %}{% if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}{% endfor %}
+{%- for m in messages %}
+  {%- if m.role == 'user' %}{% set ns.last = loop.index0 %}{% endif %}
+{%- endfor %}
 {%- for m in messages %}
   {%- if m.role != 'assistant' %}
     {{- '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% continue %}
   {%- endif %}
   {{- '<|im_start|>assistant\n' }}[[
-  {%- if loop.index0 > ns.last %}{{ '<think>\n' + m.reasoning_content | default('') + '\n</think>\n\n' }}{% endif %}
+  {%- if loop.index0 > ns.last %}
+    {{- '<think>\n' + m.reasoning_content | default('') + '\n</think>\n\n' }}
+  {%- endif %}
   {{- m.content }}
   {%- for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}
   {{- '<|im_end|>\n' }}]]
@@ -17,7 +21,8 @@ _CHATML = """
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}
   {%- if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}{% endif %}
 {%- endif %}"""
-_LOOP = "{%% for m in messages %%}{%% if m.role == 'assistant' %%}%s{%% else %%}%s{%% endif %%}%s{%% endfor %%}%s"
+_LOOP = "{%% for m in messages %%}{%% if m.role == 'assistant' %%}%s"
+_LOOP += "{%% else %%}%s{%% endif %%}%s{%% endfor %%}%s"
 _ASKING = "{%% if add_generation_prompt %%}%s{%% endif %%}"
 
 TEMPLATES = {
@@ -80,16 +85,20 @@ def chat(*contents):
 
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "<é>"}}]
+# No digit follows two blanks, where transformers departs from SmolLM2's tokenizer.json.
 RECORDS = [
     {"messages": chat("Hi", "Hello!")},
     {"messages": [said("system", "Be brief."), *chat("Hi", "<b>é日本🙂</b>", "model", "model")]},
     {"messages": chat("  Hi \n", "\n  Hello \n", "Hello", " Hello", "?", "")},
-    {"messages": [said("user", "2+2?"), said("assistant", "4", reasoning="two and two")] * 2},
+    {
+        "messages": [said("user", "Is it 4?"), said("assistant", "four", reasoning="two and two")]
+        * 2
+    },
     {
         "messages": [
             said("user", "Weather?"),
             said("assistant", "", tool_calls=[CALL], name=None),
-            said("tool", "21"),
+            said("tool", "Warm: 21"),
             said("assistant", "It is 21."),
         ],
         "tools": TOOLS,

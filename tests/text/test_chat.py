@@ -2,6 +2,7 @@ import datetime
 import itertools
 import json
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -53,8 +54,8 @@ print(json.dumps([
 """
 
 
-@pytest.mark.filterwarnings("ignore:The chat template leaves out", "ignore:.*unknown token")
 def test_ids_and_masks_are_those_of_transformers_with_markers():
+    warnings.simplefilter("ignore")  # of what these templates leave out
     names = [SMOL, "openai-community/gpt2", "FacebookAI/xlm-roberta-base"]
     tokenizers = list(map(hub_tokenizer, names))
     given = names, list(map(marked, TEMPLATES)), RECORDS
@@ -63,8 +64,12 @@ def test_ids_and_masks_are_those_of_transformers_with_markers():
         for name, wanted in zip(TEMPLATES, by_template, strict=False):
             for template in (stock(name), marked(name)):
                 corpus = jd.tokenize(RECORDS, tokenizer, task="chat", template=template)
-                assert all_documents(corpus) == [each["input_ids"] for each in wanted], name
-                assert masks(corpus) == [each["assistant_masks"] for each in wanted], name
+                for ids, mask, each in zip(
+                    all_documents(corpus), masks(corpus), wanted, strict=True
+                ):
+                    pieces = tokenizer.pieces(ids)
+                    assert ids == each["input_ids"], (name, pieces)
+                    assert mask == each["assistant_masks"], (name, pieces)
     own = jd.tokenize(RECORDS, tokenizers[0], task="chat")
     assert all_documents(own) == [each["input_ids"] for each in reference[0][-1]]
 
@@ -158,9 +163,9 @@ def test_the_next_turns_token_ends_an_answer_that_has_no_end():
     ],
 )
 def test_nothing_is_left_out_without_a_word(record, template, lost):
-    with pytest.warns(UserWarning, match=lost) as warnings:
+    with pytest.warns(UserWarning, match=lost) as caught:
         shown(record, template)
-    assert len(warnings) == 1
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(

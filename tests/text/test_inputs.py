@@ -146,7 +146,7 @@ def test_arrow(new):
     for stop in (0, 5, len(whole) // 2, len(whole) - 8):
         with pytest.raises(jd.DataError, match="b.arrow is truncated"):
             texts(save("b.arrow", whole[:stop]), skip_bad=True)
-    with pytest.raises(jd.DataError, match="--format arrow"):
+    with pytest.raises(jd.DataError, match="format=.arrow"):
         texts(save("bare", whole))
     assert texts("bare", format="arrow") == MANY
 
@@ -174,7 +174,7 @@ def test_a_field_on_an_unknown_suffix_means_json_lines():
     line = '{"text": "a", "body": "b"}'
     assert texts(save("part-0", line), field="text") == ["a"]
     assert texts("part-0") == texts(save("a.txt", line), field="text") == [line]
-    with pytest.raises(jd.DataError, match="--format text"):
+    with pytest.raises(jd.DataError, match="format=.text"):
         texts(save("part-0", "words"), field="text")
 
 

@@ -42,7 +42,7 @@ def test_a_dataset():
     expected = list(view["text"])
     assert texts(view, "out", shard_size=0.001, workers=2) == expected
     assert len(jd.Corpus("out").files) > 2
-    with pytest.raises(jd.DataError, match="--overwrite"):
+    with pytest.raises(jd.DataError, match="overwrite=True"):
         texts(view.shuffle(seed=1), "out", shard_size=0.001)
     for format in ("numpy", "pandas", "arrow"):
         assert texts(view.with_format(format, columns=["n"])) == expected
@@ -63,7 +63,7 @@ def test_a_generator(spools):
     assert texts(records(MANY), "out", shard_size=0.005, workers=2) == MANY
     assert len(jd.Corpus("out").files) > 2 and not spools()
     assert texts(list(records(MANY)), "out", shard_size=0.005) == MANY
-    with pytest.raises(jd.DataError, match="--overwrite"):
+    with pytest.raises(jd.DataError, match="overwrite=True"):
         texts(records(MANY[::-1]), "out", shard_size=0.005)
     for bad, cause in [({"text": b"a"}, "bytes"), ("a", "a dict"), ({"text": "\ud800"}, "half")]:
         with pytest.raises(jd.DataError, match=f"^record 601: .*{cause}"):
@@ -118,7 +118,7 @@ def test_datasets_is_not_imported():
         (lambda: texts({"text": "a"}), r"\[record\]"),
         (lambda: texts([[1, 2]]), "from_documents"),
         (lambda: texts(CORPUS), "jd.write"),
-        (lambda: texts(DATASET, format="csv"), "--format is for files"),
+        (lambda: texts(DATASET, format="csv"), "format= is for files"),
         (lambda: memory_reader("a text", ALL), r"\[text\]"),
         (lambda: jd.Corpus(DATASET), "jd.tokenize.*jd.prepare"),
         (lambda: jd.Corpus([[1, 2]]), "from_documents"),

@@ -325,7 +325,7 @@ def test_word_piece_never_lowercases_in_silence(tmp_path):
     with pytest.raises(ValueError, match="lowercase= is for"):
         jd.load_tokenizer("bytes", lowercase=True)
     path.write_text("the 9\n")
-    with pytest.raises(jd.DataError, match="--vocab"):
+    with pytest.raises(jd.DataError, match="vocab="):
         jd.load_tokenizer(path)
 
 

@@ -114,7 +114,7 @@ print(count, took)
 
 @case
 def chat(scratch):
-    """20,000 chats of six turns. The peer gives no mask, and is not timed while it reads the file."""
+    """20,000 chats of six turns. The peer gives no mask, and its reading is not timed."""
     old = Path(sys.prefix, "old-tokenizers")
     if not old.is_dir():
         return line("Chats", "", "transformers is installed by `make test`", "", "")

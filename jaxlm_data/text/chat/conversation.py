@@ -45,7 +45,7 @@ def read(fields: Fields, record: Record, own_roles: Container[str] = ()) -> Conv
     if is_sharegpt and record.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": record["system"]})
         weighted.insert(0, True)
-    variables = {}
+    variables: dict[str, Any] = {}
     if record.get("chat_template_kwargs"):
         variables |= _parsed("chat_template_kwargs", record["chat_template_kwargs"], dict)
     for name in ("tools", "documents"):

@@ -20,7 +20,8 @@ def unrendered(
             yield "unrendered_documents"
     for message, turn in zip(messages, turns, strict=True):
         turn = turn or text  # a system turn may be folded into another
-        for content in text_parts(message) or [message.get("content")]:
+        contents: Sequence[object] = text_parts(message) or (message.get("content"),)
+        for content in contents:
             if isinstance(content, str):
                 reasoning, _, content = content.rpartition("</think>")
                 if not _shows(turn, reasoning.replace("<think>", "")):

@@ -54,7 +54,8 @@ class Template:
         try:
             tree = environment.parse(source)
             _report_passes(tree)
-            self._template = environment.from_string(tree.set_environment(environment))
+            tree.set_environment(environment)
+            self._template = environment.from_string(tree)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise TemplateFailure(f"line {getattr(error, 'lineno', 1)}: {error}") from error
 

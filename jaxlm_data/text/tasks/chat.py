@@ -90,8 +90,14 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
             if len(self._renderers) >= _MOST_RENDERERS:
                 self._renderers.clear()
             tokenizer = self.encoding.tokenizer
-            usual = {"tools": [] if name == "tool_use" else None, "documents": None}
-            given = {**usual, **tokenizer.named_tokens, **self.variables, **variables}
+            tools: list[object] | None = [] if name == "tool_use" else None
+            given = {
+                "tools": tools,
+                "documents": None,
+                **tokenizer.named_tokens,
+                **self.variables,
+                **variables,
+            }
             try:
                 template = sandbox.compiled(self.sources[name], self.now)
                 self._renderers[key] = answers.Renderer(template, given, tokenizer)
@@ -130,7 +136,7 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
             name: value for name, value in chat.variables.items() if name in ("tools", "documents")
         }
         settings = {name: value for name, value in chat.variables.items() if name not in data}
-        has_tools = (self.variables | data).get("tools") is not None
+        has_tools = {**self.variables, **data}.get("tools") is not None
         name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
         renderer = self._renderer(name, settings)
         messages = renderer.adapted(chat.messages)

@@ -81,7 +81,7 @@ class Tokens(_Given):
 def _ids(record: Record, name: str) -> Ids:
     given = field(record, name)
     try:
-        ids = as_int32(name, given)
+        ids = as_int32(name, given if isinstance(given, list) else 0)
     except (TypeError, ValueError, OverflowError):
         ids = None
     if ids is None or ids.ndim != 1:
