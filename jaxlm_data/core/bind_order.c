@@ -56,6 +56,14 @@ BINDING(swap_places) {
   RETURN_RESULT(first.size > MANY, swap_places(values, first, second));
 }
 
+BINDING(pick_slots) {
+  LOANS;
+  Bytes eligible;
+  Int64s keys, counts, out;
+  if (!parse(&loans, args, "BLLl", &eligible, &keys, &counts, &out)) return NULL;
+  RETURN_RESULT(eligible.size > MANY, pick_slots(eligible, keys, counts, out));
+}
+
 BINDING(all_below) {
   LOANS;
   Int64s values;
@@ -119,16 +127,10 @@ BINDING(pack_bins) {
   return status ? result_of(status) : PyLong_FromLongLong(bins);
 }
 
-PyMethodDef order_methods[] = {METHOD(row_keys),
-                               METHOD(combine_keys),
-                               METHOD(scale_keys),
-                               METHOD(permute),
-                               METHOD(permute_blocks),
-                               METHOD(swap_places),
-                               METHOD(all_below),
-                               METHOD(even_locate),
-                               METHOD(even_counts),
-                               METHOD(greedy_advance),
-                               METHOD(greedy_locate),
-                               METHOD(pack_bins),
-                               {0}};
+PyMethodDef order_methods[] = {METHOD(row_keys),       METHOD(combine_keys),
+                               METHOD(scale_keys),     METHOD(permute),
+                               METHOD(permute_blocks), METHOD(swap_places),
+                               METHOD(pick_slots),     METHOD(all_below),
+                               METHOD(even_locate),    METHOD(even_counts),
+                               METHOD(greedy_advance), METHOD(greedy_locate),
+                               METHOD(pack_bins),      {0}};

@@ -77,6 +77,7 @@ Status permute(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t p
 Status permute_blocks(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t purpose,
                       int64_t block, int64_t window, Int64s out);
 Status swap_places(Int64s values, Int64s first, Int64s second);
+Status pick_slots(Bytes eligible, Int64s keys, Int64s counts, Int64s out);
 
 /* blend.c. Leaves are numbered from 0, and nodes after them, each after its children. */
 typedef struct {

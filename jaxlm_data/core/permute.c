@@ -110,3 +110,26 @@ Status swap_places(Int64s values, Int64s first, Int64s second) {
   }
   return OK;
 }
+
+/* Picks counts[i] of row i's eligible slots, by the first steps of a Fisher-Yates shuffle of them.
+ * Step j takes draw 3 j + 1 of the row's key. `out` gets places in the flattened rows. */
+Status pick_slots(Bytes eligible, Int64s keys, Int64s counts, Int64s out) {
+  REQUIRE(keys.size > 0 && counts.size == keys.size && eligible.size % keys.size == 0);
+  int64_t width = eligible.size / keys.size, done = 0;
+  FREED int64_t *places = malloc((width + 1) * sizeof(int64_t));
+  if (!places) return NO_MEMORY;
+  for (int64_t row = 0; row < keys.size; row++) {
+    int64_t size = 0, count = counts.at[row];
+    for (int64_t at = row * width; at < (row + 1) * width; at++) {
+      places[size] = at;
+      size += eligible.at[at] != 0;
+    }
+    REQUIRE(0 <= count && count <= size && count <= out.size - done);
+    for (int64_t j = 0; j < count; j++) {
+      int64_t other = j + below(combine(keys.at[row], 3 * j + 1), size - j);
+      out.at[done++] = places[other];
+      places[other] = places[j];
+    }
+  }
+  return done == out.size ? OK : BAD_ARGUMENT;
+}

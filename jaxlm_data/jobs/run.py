@@ -70,7 +70,11 @@ class Execution:
             import loky  # its processes need no `if __name__ == "__main__"` in the user's script
 
             workers, parent = min(self.workers, tasks), (os.getpid(),)
-            pool = loky.ProcessPoolExecutor(workers, initializer=_die_with, initargs=parent)
+            threads = max(1, loky.cpu_count() // workers)  # for a tokenizer in each
+            shared = {"RAYON_NUM_THREADS": os.environ.get("RAYON_NUM_THREADS", str(threads))}
+            pool = loky.ProcessPoolExecutor(
+                workers, initializer=_die_with, initargs=parent, env=shared
+            )
             try:
                 yield pool
             except concurrent.futures.BrokenExecutor as error:
@@ -162,12 +166,10 @@ def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.
     todo = [(names[n], n) for n in range(part, job.tasks, parts) if not folder.receipt(names[n])]
     if todo:
         folder.mark_unfinished()
-    task = functools.partial(_write_shard, folder, job.output, job.fill)
+    task = functools.partial(_draft_shard, folder, job.output, job.fill)
     with progress("Writing", len(todo), "shard") as bar, execution.pool(len(todo)) as pool:
         if pool is None:
-            for name, number in todo:
-                task(name, number)
-                bar.update()
+            _in_this_process(task, todo, bar.update)
         else:
             _on_pool(pool, cloudpickle.dumps(task), todo, bar.update)
     receipts = list(filter(None, map(folder.receipt, names)))
@@ -184,6 +186,21 @@ def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.
         raise DataError(f"The input gave no tokens ({totals}). Check it, --field and --format.")
     head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}
     return folder.finish({**head, **totals, **job.notes}, job.assets, receipts)
+
+
+def _in_this_process(
+    draft: Callable[[str, int], Callable[[], None]],
+    shards: list[tuple[str, int]],
+    advance: Callable[[], object],
+) -> None:
+    """Each shard is synced and hashed on another thread, while the next is written."""
+    with concurrent.futures.ThreadPoolExecutor(1) as committer:
+        latest = committer.submit(lambda: None)
+        for name, number in shards:
+            earlier, latest = latest, committer.submit(draft(name, number))
+            earlier.result()
+            advance()
+        latest.result()
 
 
 def _on_pool(
@@ -211,13 +228,24 @@ _unpickled = functools.lru_cache(maxsize=1)(cloudpickle.loads)
 
 
 def _run_sent(task: bytes, name: str, number: int) -> None:
-    _unpickled(task)(name, number)
+    commit = _unpickled(task)(name, number)
+    commit()
 
 
-def _write_shard(folder: JobFolder, output: Output, fill: Fill, name: str, number: int) -> None:
+def _draft_shard(
+    folder: JobFolder, output: Output, fill: Fill, name: str, number: int
+) -> Callable[[], None]:
+    """Writes a shard, and returns the step that puts it in its place."""
     if folder.receipt(name):  # the same job may have been started twice
-        return
-    with folder.draft(name) as path, contextlib.closing(output.writer(path)) as writer:
-        counts = fill(writer, number)
-        writer.finish()
-        folder.commit(name, writer.paths, counts)
+        return lambda: None
+    with contextlib.ExitStack() as stack:
+        with contextlib.closing(output.writer(stack.enter_context(folder.draft(name)))) as writer:
+            counts = fill(writer, number)
+            writer.finish()
+        drafted = stack.pop_all()
+
+    def commit() -> None:
+        with drafted:
+            folder.commit(name, writer.paths, counts)
+
+    return commit

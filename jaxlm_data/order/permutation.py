@@ -1,9 +1,10 @@
 """Seeded permutations of 0 … n - 1 that need no table. `core/permute.c` has the loops."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxlm_data import core
-from jaxlm_data.arrays import Ints
+from jaxlm_data.arrays import Ints, Keys
 from jaxlm_data.order.hashing import BLOCKS
 
 
@@ -19,3 +20,13 @@ def permute_blocks(indices: Ints, epochs: Ints, n: int, seed: int, block: int, w
     permuted = np.empty(len(indices), np.int64)
     core.permute_blocks(indices, epochs, n, seed, BLOCKS, block, window, permuted)
     return permuted
+
+
+def pick_slots(is_eligible: NDArray[np.bool_], keys: Keys, counts: Ints) -> Ints:
+    """Picks so many of each row's eligible slots, all sets alike, as places in the flat rows.
+
+    It takes draws 1, 4, 7, … of each row's key, which leaves the others to the caller.
+    """
+    places = np.empty(counts.sum(), np.int64)
+    core.pick_slots(np.ascontiguousarray(is_eligible), keys, counts, places)
+    return places

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxlm_data import core
 from jaxlm_data.arrays import Array, Batch, Ints, Keys, count_up
 from jaxlm_data.checks import INT32_MAX, integer, one_of, share, token_ids
 from jaxlm_data.order import hashing
+from jaxlm_data.order.permutation import pick_slots
 from jaxlm_data.rows.base import Rows, Settings, call_text
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.foreign import as_rows
@@ -95,9 +95,12 @@ class Masked(Transform):
         tokens, is_eligible = rows[self._column], rows[self._guide] == 1
         if self._special:
             is_eligible &= ~np.isin(tokens, self._special, kind="sort")
-        places, streams, picks = self._pick(is_eligible, keys)
+        counts = self._counts(is_eligible, keys)
+        places = pick_slots(is_eligible, keys, counts)
+        streams, picks = keys.repeat(counts), count_up(0, counts)
         if self._column == "tokens":
-            rows["targets"], rows["mask"] = tokens.copy(), np.zeros_like(tokens)
+            rows["targets"] = tokens.copy()
+            rows["mask"].fill(0)
             rows["mask"].reshape(-1)[places] = 1
         fates = hashing.below(hashing.combine(streams, 3 * picks + 2), 10)
         flat, swapped = tokens.reshape(-1), np.flatnonzero(fates == 8)
@@ -108,16 +111,7 @@ class Masked(Transform):
         flat[places[swapped]] = ids + ordinary_before.searchsorted(ids, "right")
         return rows
 
-    def _pick(self, is_eligible: Array, keys: Keys) -> tuple[Ints, Keys, Ints]:
-        """Returns each pick's place in the flattened rows, its row's key and its number there."""
-        eligible = np.flatnonzero(is_eligible)
-        bounds = eligible.searchsorted(np.arange(len(keys) + 1) * is_eligible.shape[1])
-        sizes = np.diff(bounds)
+    def _counts(self, is_eligible: Array, keys: Keys) -> Ints:
+        sizes = is_eligible.sum(1, dtype=np.int32)
         wanted = (self._rate * sizes + hashing.chance(hashing.combine(keys, 0))).astype(np.int64)
-        counts = np.minimum(sizes, np.maximum(1, wanted))
-        streams, picks = keys.repeat(counts), count_up(0, counts)
-        # The first steps of a Fisher-Yates shuffle of each row's eligible places.
-        here = bounds[:-1].repeat(counts) + picks
-        ahead = hashing.below(hashing.combine(streams, 3 * picks + 1), sizes.repeat(counts) - picks)
-        core.swap_places(eligible, here, here + ahead)
-        return eligible[here], streams, picks
+        return np.minimum(sizes, np.maximum(1, wanted))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from jaxlm_data.checks import INT32_MAX, integer
@@ -24,11 +25,11 @@ class Encoding:
         counts["text_bytes"] += utf8_size(texts)
         if self.parses:
             return self.tokenizer.encode_templates(texts)
+        find_names = self.tokenizer.special_names.findall
         for initial in self._initials:  # far faster to look for than the names
-            for text in texts:
-                if initial in text:
-                    names = self.tokenizer.special_names.findall(text)
-                    counts["special_names"] += sum(name[0] == initial for name in names)
+            found = (find_names(text, text.index(initial)) for text in texts if initial in text)
+            names = itertools.chain.from_iterable(found)
+            counts["special_names"] += sum(name[0] == initial for name in names)
         return self.tokenizer.encode_many(texts)
 
     def guarded(self, text: str) -> str:
@@ -47,7 +48,8 @@ class Encoding:
 
 
 def utf8_size(texts: Sequence[str]) -> int:
-    return sum(len(text) if text.isascii() else len(text.encode()) for text in texts)
+    wide = list(itertools.filterfalse(str.isascii, texts))
+    return sum(map(len, texts)) + sum(len(text.encode()) - len(text) for text in wide)
 
 
 def marker_id(tokenizer: BaseTokenizer, option: str, given: str | int) -> int | None:

@@ -1,5 +1,6 @@
 """Converting and tokenizing."""
 
+import functools
 import importlib.util
 import itertools
 import json
@@ -97,13 +98,13 @@ if side == "ours":
 else:
     import datasets, transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)  # the file as it is
     chats = datasets.Dataset.from_json(path, cache_dir=tempfile.mkdtemp(dir=scratch))
     began = time.perf_counter()
     done = chats.map(
         lambda batch: {"ids": tokenizer.apply_chat_template(batch["messages"], return_dict=False)},
         batched=True,
-        num_proc=int(workers) if workers != "1" else None,
+        num_proc=int(workers),
         remove_columns="messages",
     )
     took = time.perf_counter() - began
@@ -126,20 +127,17 @@ def chat(scratch):
             messages = [{"role": r, "content": " ".join(words[i : i + n])} for (r, n), i in turns]
             print(json.dumps({"messages": messages}), file=file)
 
-    def best_rate(side, path):
-        rates = []
-        for workers in "12":
-            command = [sys.executable, "-c", _CHATS, side, scratch / "in.jsonl", scratch, workers]
-            environment = os.environ | {"PYTHONPATH": f"{path}:{Path(jd.__file__).parents[1]}"}
-            done = subprocess.run(command, env=environment, capture_output=True, check=True)
-            count, took = map(float, done.stdout.split())
-            counts.add(count)
-            rates.append(count / took)
-        return max(rates)
+    def measure(side, path, workers):
+        command = [sys.executable, "-c", _CHATS, side, scratch / "in.jsonl", scratch, str(workers)]
+        environment = os.environ | {"PYTHONPATH": f"{path}:{Path(jd.__file__).parents[1]}"}
+        done = subprocess.run(command, env=environment, capture_output=True, check=True)
+        count, took = map(float, done.stdout.split())
+        counts.add(count)
+        return count / took
 
-    counts = set()
-    peer = best_rate("theirs", old)
-    for version, path in [("0.2x", old), ("1.x", scratch)]:
-        name, theirs = f"Chats, with tokenizers {version}", "datasets.map, apply_chat_template"
-        ratio(name, best_rate("ours", path), theirs, peer, 1)
+    counts, sides = set(), [("theirs", old), ("ours", old), ("ours", scratch)]
+    cores = len(os.sched_getaffinity(0))
+    peer, *mine = medians(*(functools.partial(measure, *side, cores) for side in sides), rounds=3)
+    for version, rate in zip(["0.2x", "1.x"], mine, strict=True):
+        ratio(f"Chats, tokenizers {version}", rate, "datasets.map, apply_chat_template", peer, 1)
     assert len(counts) == 1, counts

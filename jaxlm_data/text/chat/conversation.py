@@ -134,9 +134,7 @@ def with_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {
-            with_strings(key, change): with_strings(item, change) for key, item in value.items()
-        }
+        return {change(str(key)): with_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [with_strings(item, change) for item in value]
     if value is None or isinstance(value, int | float):

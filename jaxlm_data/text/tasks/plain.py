@@ -3,11 +3,14 @@
 import dataclasses
 from collections.abc import Iterable
 
+import numpy as np
+
+from jaxlm_data.text.base import RawIds
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import Fields
 from jaxlm_data.text.inputs import BadRecord, Record
 from jaxlm_data.text.prompt import Prompt
-from jaxlm_data.text.tasks.base import Encoded, Task
+from jaxlm_data.text.tasks.base import Encoded, Task, joined, lengths_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +36,12 @@ class Text(Task[str]):
         return (document,)
 
     def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
-        encoded = Encoded.of(encoding.data(documents, counts))
-        return encoded.with_bos(encoding.bos).with_eos(encoding.eos)
+        texts = encoding.data(documents, counts)
+        if encoding.eos is None:
+            return Encoded.of(texts).with_bos(encoding.bos)
+        parts: list[RawIds] = [np.array([encoding.eos], np.int32)] * (2 * len(texts))
+        parts[::2] = texts  # one pass, where inserting the EOS afterwards would take three
+        return Encoded({"tokens": joined(parts)}, lengths_of(texts) + 1).with_bos(encoding.bos)
 
 
 @dataclasses.dataclass(frozen=True)
