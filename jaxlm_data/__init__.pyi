@@ -10,6 +10,7 @@ from .feed.loader import Loader as Loader
 from .feed.model import bidirectional_mask as bidirectional_mask
 from .feed.model import causal_mask as causal_mask
 from .feed.model import to_maxtext as to_maxtext
+from .feed.preferences import to_dpo as to_dpo
 from .formats.base import Format as Format
 from .formats.base import Shard as Shard
 from .formats.base import StoredArray as StoredArray
@@ -25,16 +26,19 @@ from .order.hashing import random_floats as random_floats
 from .order.hashing import random_integers as random_integers
 from .order.hashing import random_keys as random_keys
 from .rows.base import Rows as Rows
+from .rows.examples import Examples as Examples
 from .rows.index_rows import IndexRows as IndexRows
 from .rows.masked import Masked as Masked
 from .rows.mixture import Mixture as Mixture
 from .rows.packed import Packed as Packed
 from .rows.pairs import Pairs as Pairs
 from .rows.samples import Samples as Samples
+from .rows.span_corrupted import SpanCorrupted as SpanCorrupted
 from .rows.span_rows import SpanRows as SpanRows
 from .rows.transform import Transform as Transform
 from .rows.windows import RandomWindows as RandomWindows
 from .rows.windows import Windows as Windows
+from .rows.zip import Zip as Zip
 from .text.characters import Characters as Characters
 from .text.characters import load_graphcore as load_graphcore
 from .text.tokenizers import Tokenizer as Tokenizer

@@ -12,11 +12,11 @@ ON_COMMAND_LINE = contextvars.ContextVar("on_command_line", default=False)
 _SWITCHES = "overwrite|skip-bad|lowercase|compress|inverted-mask"
 _OPTIONS = (
     "fields?|format|task|tokenizer|vocab|extra-tokens|bos|eos|special-tokens|role|train-on|prompt"
-    "|template(?:-variable)?|encoding|documents|labels|annotations|function|scheduler|dtype|to"
+    "|fim-tokens|template(?:-variable)?|encoding|documents|labels|annotations|function|scheduler|dtype|to"
 )
 _WORDS = (
     "text|jsonl?|csv|tsv|conll|arrow|parquet|tfrecord|array_record|hdf5"
-    "|chat|pairs|completion|tags|tokens|none|auto|parse|file"
+    "|chat|preference|fim|pairs|completion|tags|tokens|none|auto|parse|file"
 )
 _FLAG = re.compile(
     rf"(?<![^\s(])--(?:({_SWITCHES})|({_OPTIONS})(?: ({_WORDS})\b| ([A-Z]{{2,}})\b)?)(?![\w/-])"

@@ -64,6 +64,7 @@ def test_a_run_killed_on_two_hosts_goes_on_exactly_on_four(tmp_path):
     [
         ("masked_lm", r"1[456]% of a batch"),
         ("chat", r"learns: '(\d+\\n<EOS>)+'"),
+        ("dpo", r"step 0: loss 0\.693.*\n(.*\n)*step 40: loss 0\.[0-2]"),
         ("characters", r"^3\.\d+ bits"),
     ],
 )

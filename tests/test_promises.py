@@ -35,6 +35,8 @@ ROWS = {
     "masked": lambda: jd.Masked(
         jd.Windows(counting(99), 2, targets=False), mask_id=99, vocab_size=99, seed=1
     ),
+    "examples": lambda: jd.Examples(DOCS, 5, long="drop").shuffle(1).repeat(),
+    "full first window": lambda: jd.Windows(counting(99), 5, overlap=2, first="full"),
 }
 
 
@@ -69,12 +71,27 @@ ORDERS = {
     "packed": [23, 1, 13, 19, 33, 25, 4, 37, 8, 41],
     "shortened": [33, 27, 35, 39, 37, 30, 25, 4, 17, 1],
     "masked": [0, 99, 4, 99, 99, 10, 99, 99, 16, 18],
+    "examples": [25, 13, 19, 17, 30, 1, 1, 13, 17, 30],
+    "full first window": [0, 3, 6, 9, 12, 15, 18, 21, 24, 27],
 }
 
 
 @pytest.mark.parametrize("name", ROWS)
 def test_the_order_of_rows(name):
     assert ROWS[name]().take(range(10))["tokens"][:, 0].tolist() == ORDERS[name]
+
+
+def test_the_spans_and_the_cuts_of_the_objectives():
+    rows = jd.SpanCorrupted(counting(99), 20, sentinel_id=200, eos_id=201, seed=1, density=0.4)
+    assert rows.take([0, 0], [0, 1])["targets"].tolist() == [
+        [200, 1, 2, 3, 4, 5, 6, 199, 8, 9, 10, 198, 25, 201],
+        [200, 8, 9, 10, 11, 12, 199, 14, 15, 16, 198, 24, 25, 201],
+    ]
+    texts = [f"document {i}" for i in range(4)]
+    cut = jd.tokenize(
+        texts, "bytes", task="fim", fim_tokens=list("<>|"), fim_rate=0.8, seed=1, eos=";"
+    )
+    assert bytes(cut[:].tolist()) == b"<documen>|t 0;<do>cument 1|;<doc> 2|ument;<>3|document ;"
 
 
 def test_a_state_of_version_1_resumes():

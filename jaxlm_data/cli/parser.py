@@ -78,9 +78,9 @@ def _prepare(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("tasks").add_argument
     add(
         "--task",
-        choices=["text", "pairs", "completion", "chat", "tags", "tokens"],
-        help="their fields are: text; input,target; prompt,completion; messages; words,spans; "
-        "input_ids",
+        choices=["text", "pairs", "completion", "chat", "preference", "fim", "tags", "tokens"],
+        help="their fields are: text; input,target; prompt,completion; messages; "
+        "prompt,chosen,rejected; text; words,spans; input_ids",
     )
     add("--prompt", type=_escaped, metavar="TEXT", help="builds the first field: '{title}: {body}'")
     add("--template", metavar="T", help="chat: a name, a file or Jinja (default: the tokenizer's)")
@@ -102,6 +102,10 @@ def _prepare(command: argparse.ArgumentParser) -> None:
     )
     add("--train-on", nargs="+", metavar="ROLE", help="chat: who is scored (default: assistant)")
     add("--function", metavar="MODULE:NAME", help="makes tokens and loss_mask of a record")
+    add("--fim-tokens", nargs=3, metavar=("PREFIX", "SUFFIX", "MIDDLE"), help="fim: tokens or ids")
+    add("--fim-rate", type=float, metavar="P", help="fim: the share that is cut (default: 0.5)")
+    add("--spm-rate", type=float, metavar="P", help="fim: of those, suffix first (default: 0.5)")
+    add("--seed", type=int, metavar="N", help="fim: for the cuts (default: 0)")
     add("--labels", nargs="+", metavar="KIND", help="tags: the kinds (default: those found)")
     add("--annotations", metavar="DIR", help="tags: mead's folder of annotations")
     _job_options(command)

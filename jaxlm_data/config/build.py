@@ -48,7 +48,7 @@ class _Builder:
 
     def train(self) -> Pipeline:
         run = self.run
-        arguments = run.given("steps", "remainder", "microbatches")
+        arguments = run.given("steps", "remainder", "microbatches", "filler")
         arguments |= {"size": run.batch_size, "length": run.piece_length}
         arguments["skip"] = [range(*steps) for steps in run.skip or ()]
         with self.at("skip") if run.skip else self.at():
@@ -69,10 +69,12 @@ class _Builder:
             as_written = self.source(source, place, "", False, own_flags)
         with self.at(*place):
             require_rows(rows, "An evaluation set")
-            rows = columns.like_training(rows, as_written, name, self.run)
+            rows = columns.like_training(rows, as_written, name, train)
         size = source.batch_size or self.run.batch_size[max(self.run.batch_size)]
         arguments = {"size": size, "remainder": source.batch_remainder or "pad"}
-        return self.pipeline(place, rows, arguments | source.given("steps", "microbatches"))
+        return self.pipeline(
+            place, rows, arguments | source.given("steps", "microbatches", "filler")
+        )
 
     def pipeline(self, place: Place, rows: Rows, arguments: dict[str, Any]) -> Pipeline:
         leaves, self.leaves = self.leaves, {}
@@ -125,9 +127,10 @@ class _Builder:
         rows: Rows
         if source.sources is not None:
             rows, shuffled = self.mixture(source, place, name, seed, shuffled, flags, {}), False
+        sides = self.sides(source, place, name)
         with self.at(*place):
             if source.sources is None:
-                self.leaves[name] = leaf = self.opener.leaf(source, seed, flags)
+                self.leaves[name] = leaf = self.opener.leaf(source, seed, flags, sides)
                 require_rows(leaf.kept, "A source")
                 rows, shuffled = leaf.kept, shuffled and len(leaf.kept) != ENDLESS
             if source.masked:
@@ -144,12 +147,25 @@ class _Builder:
                 rows = rows.shuffle(seed, **source.given("block", "window"))
             return rows.repeat(source.repeat) if source.repeat else rows
 
+    def sides(self, source: schema.Source, place: Place, name: str) -> dict[str, Rows]:
+        """Each side takes the length and seed of the zip, unless it has its own."""
+        sides = {}
+        for side, keys in (source.sides or {}).items():
+            inherited = source.given("length", "seed") | keys.given("length", "seed")
+            with self.at(*place, "sides", side):
+                if keys.sources is not None:
+                    raise ValueError("A side cannot be a mixture. Mix the zips instead.")
+            own = keys.model_copy(update=inherited)
+            sides[side] = self.source(own, (*place, "sides", side), name, False, frozenset())
+        return sides
+
     def check_keys(self, source: schema.Source, place: Place) -> None:
         if source.sources is not None:
             kind, allowed = "a nested mixture", set(schema.Blend.model_fields)
         else:
             with self.at(*place, "rows"):
-                kind, allowed = source.rows or "windows", self.opener.keys_of(source)
+                kind = source.rows or ("windows" if source.sides is None else "zip")
+                allowed = self.opener.keys_of(source)
         for key in sorted(source.model_fields_set - allowed - ANY_SOURCE):
             with self.at(*place, key):
                 near = schema.nearest(key, allowed | ANY_SOURCE)

@@ -9,9 +9,11 @@ from jaxlm_data.config import schema
 from jaxlm_data.config.run import Pipeline
 from jaxlm_data.rows.base import Parent, Rows
 from jaxlm_data.rows.columns import Column, Columns
+from jaxlm_data.rows.lineage import lineage
+from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.transform import Transform
 
-_SEGMENTED = (None, "windows", "random_windows", "packed")
+_SEGMENTED = (None, "windows", "random_windows", "packed", "examples")
 
 
 def _leaves(blend: schema.Blend) -> Iterator[schema.Source]:
@@ -21,7 +23,7 @@ def _leaves(blend: schema.Blend) -> Iterator[schema.Source]:
 
 def flags_within(blend: schema.Blend) -> frozenset[str]:
     """Windows need segments, to agree with packed rows that they are mixed with."""
-    has_packed = any(leaf.rows == "packed" for leaf in _leaves(blend))
+    has_packed = any(leaf.rows in ("packed", "examples") for leaf in _leaves(blend))
     return frozenset({"segments"} if has_packed else ())
 
 
@@ -38,31 +40,36 @@ def flags_like(train: Pipeline, evaluation: schema.Source) -> frozenset[str]:
     return flags
 
 
-def like_training(rows: Rows, as_written: Rows, name: str, run: schema.Run) -> Rows:
-    """Adds `source`: the index of the training source that has this name, or else -1."""
-    if "source" in rows.shapes and rows is as_written:
-        return rows
-    index = list(run.sources).index(name) if name in run.sources else -1
-    return _LikeTraining(rows, as_written, index)
+def like_training(rows: Rows, as_written: Rows, name: str, train: Pipeline) -> Rows:
+    """Adds `source`, the number of the training source that has this name, and training's `index`.
+
+    Each is -1 where there is none.
+    """
+    mixture = next(part for part in lineage(train.schedule.rows) if isinstance(part, Mixture))
+    labels = {"source": mixture.names.index(name) if name in mixture.names else -1}
+    if mixture.has_index:
+        labels["index"] = -1
+    labels = {column: value for column, value in labels.items() if column not in rows.shapes}
+    return _LikeTraining(rows, as_written, labels) if labels or rows is not as_written else rows
 
 
 class _LikeTraining(Transform):
     """States and reprs know the set as its keys describe it, whatever columns training adds."""
 
-    def __init__(self, parent: Rows, as_written: Rows, index: int) -> None:
+    def __init__(self, parent: Rows, as_written: Rows, labels: dict[str, int]) -> None:
         super().__init__(parent)
-        self._as_written, self._index = as_written, index
+        self._as_written, self._labels = as_written, labels
 
     def __repr__(self) -> str:
         return repr(self._as_written)
 
     def apply(self, rows: Batch, keys: Keys) -> Batch:
-        if "source" not in rows:
-            rows["source"] = np.full(len(keys), self._index, np.int32)
+        for name, value in self._labels.items():
+            rows[name] = np.full(len(keys), value, np.int32)
         return rows
 
     def columns_from(self, parent: Columns) -> Columns:
-        return parent | {"source": Column(())}
+        return parent | dict.fromkeys(self._labels, Column(()))
 
     def settings_before(self, draws: int) -> None:
         return None

@@ -9,12 +9,15 @@ from jaxlm_data.config import schema
 from jaxlm_data.config.run import Leaf
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.examples import Examples
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.packed import Packed
 from jaxlm_data.rows.pairs import Pairs
 from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.span_corrupted import SpanCorrupted
 from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.windows import RandomWindows, Windows
+from jaxlm_data.rows.zip import Zip
 from jaxlm_data.text.tokenizers import CODE_NAME, import_named
 
 Kind = Callable[..., Rows]
@@ -26,6 +29,9 @@ _KINDS: dict[str, Kind] = {
     "packed": Packed,
     "samples": Samples,
     "pairs": Pairs,
+    "examples": Examples,
+    "span_corrupted": SpanCorrupted,
+    "zip": Zip,
 }
 _FILE_KEYS = ("key", "dtype", "eos_id", "bos_id", "sort", "storage_options")
 _ANY_LEAF = {"path", "rows", "subset", "split"}
@@ -49,6 +55,8 @@ class Opener:
     def keys_of(self, source: schema.Source) -> set[str]:
         """Returns the keys that go with a source's kind of rows."""
         kind = self._kind(source)
+        if kind is Zip:
+            return {"sides", "length", *_ANY_LEAF} - {"path"}
         keys = {*_ANY_LEAF, *_arguments(kind)}
         if kind is not Samples:
             keys |= {"length", *_FILE_KEYS}
@@ -56,15 +64,22 @@ class Opener:
             keys.add("target")
         return keys if kind in _KINDS.values() else keys | {"options"}
 
-    def leaf(self, source: schema.Source, seed: int, flags: frozenset[str]) -> Leaf:
+    def leaf(
+        self, source: schema.Source, seed: int, flags: frozenset[str], sides: dict[str, Rows]
+    ) -> Leaf:
         """`flags` are the arguments that are on by default, where the kind has them."""
         kind, length = self._kind(source), source.length or self._run.length
         options = source.given(*_arguments(kind)) | (source.options or {})
         rows: Rows
-        if kind is Samples:
+        if kind is Zip:
+            rows = Zip(**sides)
+        elif kind is Samples:
             rows = kind(self._paths(source), cache=self.cache, **options)
         elif source.path is None and kind not in _KINDS.values():
             rows = as_rows(f"{source.rows}", kind(**options))
+        elif kind is SpanCorrupted:
+            rows = self._span_corrupted(source, {"input_length": length, "seed": seed} | options)
+            return Leaf(rows, rows, self._tokenizer(source))
         elif length is None and not {"input_length", "target_length"} <= options.keys():
             raise ValueError("length is missing. Give it here, or at the top of the file.")
         elif kind is Pairs:
@@ -83,8 +98,14 @@ class Opener:
             return Leaf(rows, rows, self._tokenizer(source))
         return Leaf(rows, _part(rows, source), self._tokenizer(source))
 
+    def _span_corrupted(self, source: schema.Source, options: dict[str, Any]) -> Rows:
+        for key in ("input_length", "sentinel_id", "eos_id"):
+            if options.get(key) is None:
+                raise ValueError(f"span_corrupted needs the key {key}. Add it.")
+        return SpanCorrupted(_part(self._corpus(source), source), **options)
+
     def _kind(self, source: schema.Source) -> Kind:
-        name = source.rows or "windows"
+        name = source.rows or ("windows" if source.sides is None else "zip")
         if name not in _KINDS and not CODE_NAME.fullmatch(name):
             raise ValueError(f"it must be one of {list(_KINDS)} or module:name, but is {name!r}.")
         return _KINDS.get(name) or self.imported(name)

@@ -30,7 +30,7 @@ class Pipeline:
     def leaf_of(self, source: str) -> str:
         """Returns the leaf that a traced source lies in. A user's kind may hold more mixtures."""
         within = (name for name in self.leaves if f"{source}/".startswith(f"{name}/"))
-        return max(within, key=len, default="")
+        return max(within, key=len, default=next(iter(self.leaves)))
 
     def batches(self) -> "Batches":
         from jaxlm_data.feed.batches import Batches

@@ -129,6 +129,13 @@ class Source(Files, Blend):
     prefix: list[Int] | None = None
     suffix: list[Int] | None = None
     pad_id: Int | None = None
+    pad: Literal["right", "left"] | None = None
+    first: Literal["stride", "full"] | None = None
+    sides: dict[str, "Source"] | None = None
+    sentinel_id: Count | None = None
+    sentinels: Positive | None = None
+    density: float | None = None
+    mean_span: float | None = None
     long: Literal["fold", "drop", "truncate"] | None = None
     min_length: Count | None = None
     short_prob: float | None = None
@@ -158,6 +165,7 @@ class Evaluation(Source):
     steps: Count | None = None
     microbatches: Positive | None = None
     batch_remainder: Literal["pad", "drop"] | None = None
+    filler: dict[str, int | float] | None = None
 
 
 class Run(Blend):
@@ -171,6 +179,7 @@ class Run(Blend):
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
     microbatches: Positive | None = None
     piece_length: Schedule | None = None
+    filler: dict[str, int | float] | None = None
     imports: list[str] | None = None
     cache: Word | None = None
     tokenizer: str | None = None
@@ -202,7 +211,12 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def _keys_at(place: Place) -> list[str]:
-    named: dict[str, type[Section]] = {"sources": Source, "evals": Evaluation, "wrap": Wrapper}
+    named: dict[str, type[Section]] = {
+        "sources": Source,
+        "sides": Source,
+        "evals": Evaluation,
+        "wrap": Wrapper,
+    }
     inner: dict[str, type[Section]] = {
         "split": Split,
         "masked": Masking,

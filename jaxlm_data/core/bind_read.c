@@ -87,8 +87,8 @@ static bool parse_placing(Loans *loans, PyObject *request, Placing *p) {
   PyObject *layout;
   return parse(loans, request, "OLLLLLL", &layout, &p->outputs, &p->rows, &p->counts, &p->start,
                &p->stop, &p->context) &&
-         parse(loans, layout, "SSSLIInnnn", &p->tokens, &p->targets, &p->loss, &p->bounds,
-               &p->prefix, &p->suffix, &p->length, &p->pad, &p->shift, &p->joined);
+         parse(loans, layout, "SSSLIInnnnn", &p->tokens, &p->targets, &p->loss, &p->bounds,
+               &p->prefix, &p->suffix, &p->length, &p->pad, &p->shift, &p->joined, &p->pads_left);
 }
 
 /* A piece as Python sees it. PIECE in corpus/pieces.py names the same fields. */

@@ -169,6 +169,7 @@ typedef struct {
   int64_t length, pad;
   int64_t shift;       /* 1 if a span's last token is only a target */
   int64_t joined;      /* 1 if prefix, spans and suffix are one text that is shifted as a whole */
+  int64_t pads_left;   /* 1 if the padding comes first */
   Int64s outputs;      /* for each of the COLUMNS, the output that it fills, or -1 */
   Int64s rows, counts; /* without `counts`, each row has one span */
   Int64s start, stop, context; /* without `context`, no slot is only context */

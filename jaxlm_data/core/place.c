@@ -4,8 +4,8 @@
 typedef struct {
   Gather *gather;
   const Placing *placing;
-  int64_t first;                  /* where the row begins in each output */
-  int64_t used;                   /* the slots before its padding */
+  int64_t first;                  /* where its used slots begin in each output */
+  int64_t used;                   /* the slots that are not padding */
   int64_t segment, segment_start; /* the last number given, and where the next segment begins */
 } Row;
 
@@ -110,7 +110,9 @@ static Status place_row(Row *row, int64_t first_span, int64_t stop_span) {
       return BAD_SPAN;
   }
   row->used = GREATER(text - placing->joined, 0);
-  if (row->used > placing->length) return BAD_SPAN;
+  int64_t padding = placing->length - row->used;
+  if (padding < 0) return BAD_SPAN;
+  if (placing->pads_left) row->first += padding;
 
   place_ids(row, placing->prefix, 0, false);
   for (int64_t i = first_span; i < stop_span; i++) {
@@ -121,9 +123,9 @@ static Status place_row(Row *row, int64_t first_span, int64_t stop_span) {
   }
   place_ids(row, placing->suffix, at, placing->joined);
   end_segment(row, row->used);
-  for (int column = 0; column < COLUMNS && row->used < placing->length; column++)
+  for (int column = 0; column < COLUMNS && padding; column++)
     if (slots_of(row, column))
-      write_run(slots_of(row, column) + row->used, placing->length - row->used,
+      write_run(slots_of(row, column) + (placing->pads_left ? -padding : row->used), padding,
                 column <= TARGETS ? (int32_t)placing->pad : 0, 0);
   return OK;
 }

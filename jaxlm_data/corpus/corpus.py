@@ -23,6 +23,7 @@ from jaxlm_data.formats.base import OpenOptions
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order.ranges import Ranges, parts_between, split_points, subset_ranges, within
+from jaxlm_data.reprs import brief, shortened
 
 _NO_ID = 1 << 40  # stands for a missing marker in the identities of stored jobs
 
@@ -137,10 +138,11 @@ class Corpus(PicklesWithoutCache):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 
+    @shortened
     def __repr__(self) -> str:
         store = self.store
         where = self.fingerprint[:12] if store.identity is None else store.shards[0].path
-        part = "" if self._whole is None else f", ranges={list(self.ranges)}"
+        part = "" if self._whole is None else f", ranges={brief(list(self.ranges))}"
         markers = zip(("eos_id", "bos_id"), self.markers, strict=True)
         ids = "".join(f", {name}={value}" for name, value in markers if value is not None)
         return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{part})"
@@ -212,6 +214,16 @@ class Corpus(PicklesWithoutCache):
         if not core.all_below(numbers, len(bounds) - 1):
             raise IndexError(f"Each index must be one of the {len(bounds) - 1} documents, from 0.")
         return bounds[numbers], bounds[numbers + 1]
+
+    def ids_of(self, indices: Ints) -> Ints:
+        """Returns the numbers that some of its documents have in the corpus as it was opened."""
+        if self._whole is None:
+            return indices
+        ends = np.cumsum([stop - start for start, stop in self.ranges])
+        shifts = np.array([stop for _, stop in self.ranges]) - ends
+        starts = self.bounds[indices]
+        starts = starts + shifts[np.minimum(ends.searchsorted(starts, "right"), len(ends) - 1)]
+        return self._whole.bounds.searchsorted(starts, "right") - 1
 
     def subset(self, spec: str) -> "Corpus":
         """Keeps tokens [int(n * a), int(n * b)) of each range in "a-b,c-d"."""

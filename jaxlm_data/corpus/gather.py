@@ -24,6 +24,7 @@ class CoreLayout(NamedTuple):
     pad: int
     shift: int
     joined: bool
+    pads_left: bool = False
 
 
 # A layout; the output of each of its columns; the rows to fill; and the fields of `Spans`.

@@ -7,14 +7,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Batch, Ints
-from jaxlm_data.checks import as_int64, integer, token_id, token_ids
+from jaxlm_data.checks import as_int64, integer, one_of, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
 from jaxlm_data.corpus.labels import unscore_negative
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
-_SETTINGS = ("length", "names", "prefix", "suffix", "pad_id", "joined", "cut_at_documents")
+_SETTINGS = (
+    "length",
+    "names",
+    "prefix",
+    "suffix",
+    "pad_id",
+    "joined",
+    "cut_at_documents",
+    "pads_left",
+)
 
 
 class Spans:
@@ -67,7 +76,8 @@ class Layout(PicklesWithoutCache):
             "targets", "mask", "segment_ids", "positions" or "attention_span".
         prefix: Ids before a row's spans, with `mask` 0.
         suffix: Ids after them, likewise.
-        pad_id: What fills the unused slots.
+        pad: Whether the unused slots are on the "right" or the "left".
+        pad_id: What fills them.
         joined: Takes prefix, spans and suffix as one text, whose next tokens are the targets. The
             suffix is then scored.
         cut_at_documents: Begins a segment at each document inside a span too, and does not score
@@ -83,6 +93,7 @@ class Layout(PicklesWithoutCache):
         *,
         prefix: Sequence[int] = (),
         suffix: Sequence[int] = (),
+        pad: str = "right",
         pad_id: int = 0,
         joined: bool = False,
         cut_at_documents: bool = False,
@@ -94,6 +105,7 @@ class Layout(PicklesWithoutCache):
         self.names = tuple(columns.get(column) for column in COLUMNS)
         self.prefix, self.suffix = token_ids("prefix", prefix), token_ids("suffix", suffix)
         self.pad_id, self.joined = token_id("pad_id", pad_id), bool(joined)
+        self.pads_left = one_of("pad", pad, "right", "left") == "left"
         self.cut_at_documents = bool(cut_at_documents)
         self._has_loss_mask = loss_mask and "loss_mask" in corpus.columns
         self._has_labels = "labels" in corpus.columns and not joined
@@ -114,6 +126,7 @@ class Layout(PicklesWithoutCache):
             pad=self.pad_id,
             shift=self.shift,
             joined=self.joined,
+            pads_left=self.pads_left,
         )
 
     @property
@@ -133,14 +146,20 @@ class Layout(PicklesWithoutCache):
         return np.maximum(spans.stop - spans.start - self.shift, 0)
 
     def filled(self, spans: Spans, rows: int) -> Ints:
-        """Returns how many slots each row has before its padding."""
+        """Returns how many slots of each row are not padding."""
         filled = np.full(rows, len(self.prefix) + len(self.suffix))
         np.add.at(filled, spans.row_numbers(), self.slots_of(spans))
         return np.maximum(filled - 1, 0) if self.joined else filled
 
+    def used(self, spans: Spans) -> range:
+        """Returns the slots of one row that are not padding."""
+        filled = int(self.filled(spans, 1)[0])
+        return range(self.length - filled, self.length) if self.pads_left else range(filled)
+
     def shown(self, spans: Spans, slots: range) -> list[tuple[int, int, int]]:
         """Returns (slot, start, stop) for the tokens and targets in some slots of one row."""
-        stop_slot, at, shown = min(slots.stop, int(self.filled(spans, 1)[0])), len(self.prefix), []
+        used = self.used(spans)
+        stop_slot, at, shown = min(slots.stop, used.stop), used.start + len(self.prefix), []
         for start, count in zip(spans.start.tolist(), self.slots_of(spans).tolist(), strict=True):
             first = max(slots.start - at, 0)
             stop = min(stop_slot + 1 - at if self.joined else stop_slot - at, count)

@@ -9,6 +9,7 @@ import grain
 from jaxlm_data.checks import position_in
 from jaxlm_data.feed.derived import OfBatches
 from jaxlm_data.feed.schedule import Schedule, Trace
+from jaxlm_data.reprs import is_in_full, keywords, shortened
 from jaxlm_data.rows.base import ENDLESS, Rows
 
 
@@ -28,6 +29,8 @@ class Batches(OfBatches):
             numbered as the run stood after those before it.
         microbatches: Gives arrays of [microbatches, size / microbatches, length].
         length: {step: n} serves each row as pieces of n tokens from that step on.
+        filler: {column: value} says what else a row that fills the last batch clears, such as a
+            column of weights that a `map` has made. Built-in kinds need none.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Batches(OfBatches):
         skip: Iterable[range] = (),
         microbatches: int | None = None,
         length: int | Mapping[int, int] | None = None,
+        filler: Mapping[str, float] | None = None,
     ) -> None:
         super().__init__()
         self.schedule = Schedule(
@@ -50,6 +54,7 @@ class Batches(OfBatches):
             skip=skip,
             microbatches=microbatches,
             length=length,
+            filler=filler,
         )
         self.rows = self.schedule.rows
 
@@ -87,14 +92,23 @@ class Batches(OfBatches):
         """Returns where a row comes from. `row` counts through all microbatches."""
         return self.schedule.trace(step, row)
 
+    @shortened
     def __repr__(self) -> str:
         schedule, steps = self.schedule, None if len(self) == ENDLESS else len(self)
         shard = f".shard({schedule.host}, {schedule.hosts})" if schedule.hosts > 1 else ""
-        return (
-            f"Batches({self.rows!r}, size={schedule.steps.sizes}, steps={steps}, "
-            f"gaps={schedule.steps.gaps}, microbatches={schedule.microbatches}, "
-            f"length={schedule.lengths or None}){shard}"
-        )
+        sizes, gaps = schedule.steps.sizes, schedule.steps.gaps
+        settings: dict[str, object] = {
+            "size": sizes if len(sizes) > 1 or is_in_full() else sizes[0],
+            "steps": steps,
+            "gaps": gaps,
+            "microbatches": schedule.microbatches,
+            "length": schedule.lengths or None,
+        }
+        if not gaps and not is_in_full():
+            del settings["gaps"]
+        if schedule.given_filler:
+            settings["filler"] = schedule.given_filler
+        return f"Batches({self.rows!r}, {', '.join(keywords(Batches, settings))}){shard}"
 
     def __str__(self) -> str:
         return "Batches"

@@ -11,7 +11,12 @@ def bidirectional_mask(segment_ids: Any) -> Any:
 
     A token sees its own segment. Padding sees padding, so that no row of the softmax is empty.
     """
-    return segment_ids[..., None, :, None] == _whole_sequences(segment_ids)[..., None, None, :]
+    queries, keys = _crossed(segment_ids)
+    return queries == keys
+
+
+def _crossed(values: Any) -> tuple[Any, Any]:
+    return values[..., None, :, None], _whole_sequences(values)[..., None, None, :]
 
 
 def _whole_sequences(values: Any) -> Any:
@@ -28,12 +33,26 @@ def _whole_sequences(values: Any) -> Any:
     return jax.sharding.reshard(values, jax.sharding.NamedSharding(mesh, spec))
 
 
-def causal_mask(segment_ids: Any) -> Any:
-    """As `bidirectional_mask`, but a token sees only itself and those before it."""
-    # In the array's own library, since a NumPy triangle would be compiled in whole.
-    library = np if isinstance(segment_ids, np.ndarray) else segment_ids.__array_namespace__()
-    places = library.arange(segment_ids.shape[-1])
-    return bidirectional_mask(segment_ids) & (places[:, None] >= places[None, :])
+def causal_mask(segment_ids: Any, positions: Any = None, *, prefix: Any = None) -> Any:
+    """As `bidirectional_mask`, but a token sees only itself and those before it.
+
+    >>> jd.causal_mask(np.array([1, 1, 1]), prefix=np.array([1, 1, 0]))[0].astype(int).tolist()
+    [[1, 1, 0], [1, 1, 0], [1, 1, 1]]
+
+    Args:
+        segment_ids: [..., length].
+        positions: Says which tokens come before, where the slots have been reordered.
+        prefix: Is not 0 at the slots that see each other both ways, within their segment.
+    """
+    if positions is None:  # in the array's own library, or a triangle would be compiled in whole
+        library = np if isinstance(segment_ids, np.ndarray) else segment_ids.__array_namespace__()
+        positions = library.arange(segment_ids.shape[-1])
+    queries, keys = _crossed(positions)
+    sees = queries >= keys
+    if prefix is not None:
+        queries, keys = _crossed(prefix != 0)
+        sees = sees | (queries & keys)
+    return bidirectional_mask(segment_ids) & sees
 
 
 def to_maxtext(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,17 +9,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Ints
-from jaxlm_data.checks import integer, one_of, position_in
+from jaxlm_data.checks import integer, one_of, position_in, token_id
 from jaxlm_data.corpus.column import Place
 from jaxlm_data.feed import state as states
 from jaxlm_data.order.steps import Steps, at_step, by_step
-from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
+from jaxlm_data.rows.base import ENDLESS, Rows, filler_of, require_rows
 from jaxlm_data.rows.foreign import as_rows
-from jaxlm_data.rows.lineage import check_limits, describe
+from jaxlm_data.rows.lineage import check_limits, describe, lineage
 from jaxlm_data.rows.origins import Origin, origins
 from jaxlm_data.rows.reading import columns_of, read
 from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.subset import Subset
+from jaxlm_data.rows.zip import Zip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Trace:
 class Served(NamedTuple):
     """One row of a batch, which may be a piece of a longer one."""
 
-    origin: Origin
+    origins: list[Origin]  # one for each side of a `Zip`
     slots: range
     is_filler: bool
 
@@ -60,6 +61,7 @@ class Schedule:
         skip: Iterable[range] = (),
         microbatches: int | None = None,
         length: int | Mapping[int, int] | None = None,
+        filler: Mapping[str, float] | None = None,
     ) -> None:
         self.rows = require_rows(as_rows("rows", rows), "Batches")
         self.steps = Steps(size, skip)
@@ -89,18 +91,38 @@ class Schedule:
             )
         self.stop = most if steps is None else int(steps)
         self._count = ENDLESS if endless and steps is None else self.stop
-        if self.steps.place(self.stop) > self.available and "mask" not in self.rows.shapes:
-            raise ValueError("A padded last batch needs a mask column. Pass remainder='drop'.")
+        self.given_filler = dict(filler or {})
+        is_padded = self.steps.place(self.stop) > self.available
+        self._filler = self._cleared() if is_padded or filler else {}
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self._consumed(self._count)
         check_limits(self.rows, self.draws)
+
+    def _cleared(self) -> dict[str, float]:
+        """Returns the value of each column that a filler row clears."""
+        columns = columns_of(self.rows)
+        for name, value in self.given_filler.items():
+            if name not in columns:
+                raise ValueError(f"filler names {name!r}, but the columns are {list(columns)}.")
+            if columns[name].dtype == np.int32:
+                token_id(f"filler[{name!r}]", value)
+        own = {name: value for name, value in filler_of(self.rows).items() if name in columns}
+        if not self.given_filler and 0 not in own.values():
+            raise ValueError(
+                "A padded last batch needs a mask column. Name yours, as in filler={'weights': 0}, "
+                "or pass remainder='drop'."
+            )
+        return own | self.given_filler
 
     def _pieces_by_step(self) -> dict[int, int]:
         if not self.lengths:
             return {0: 1}
         shapes = self.rows.shapes
         widths = {shape for shape in shapes.values() if shape}
-        if len(widths) != 1 or len(whole := widths.pop()) != 1 or "encoder_tokens" in shapes:
+        has_sides = "encoder_tokens" in shapes or any(
+            isinstance(r, Zip) for r in lineage(self.rows)
+        )
+        if len(widths) != 1 or len(whole := widths.pop()) != 1 or has_sides:
             raise ValueError(
                 f"length= cuts rows with one sequence in them, but these have {shapes}."
             )
@@ -172,12 +194,14 @@ class Schedule:
         return step
 
     def trace(self, step: int, row: int) -> Trace:
-        origin, slots, is_filler = self.served(step, row)
-        kind, index, epoch = origin.rows, int(origin.indices[0]), int(origin.epochs[0])
-        spans = kind.places(index, epoch, slots) if isinstance(kind, SpanRows) else []
-        return Trace(
-            "/".join(origin.path) or None, max(epoch, int(origin.passes[0])), spans, is_filler
-        )
+        sides, slots, is_filler = self.served(step, row)
+        spans = []
+        for kind, indices, epochs, *_ in sides:
+            if isinstance(kind, SpanRows):
+                spans += kind.places(int(indices[0]), int(epochs[0]), slots)
+        first = sides[0]
+        epoch = int(max(first.epochs[0], first.passes[0]))
+        return Trace("/".join(first.path) or None, epoch, spans, is_filler)
 
     def served(self, step: int, row: int) -> Served:
         step = position_in(step, self.stop, "steps")
@@ -186,9 +210,9 @@ class Schedule:
         whole, piece = divmod(number, at_step(self.pieces, step))
         place = self.steps.place(step) + whole
         index = self.steps.row(min(place, self.available - 1))
-        (origin,) = origins(self.rows, np.array([index]), np.array([0]))
+        sides = list(origins(self.rows, np.array([index]), np.array([0])))
         length = at_step(self.lengths, step) if self.lengths else ENDLESS
-        return Served(origin, range(piece * length, (piece + 1) * length), place >= self.available)
+        return Served(sides, range(piece * length, (piece + 1) * length), place >= self.available)
 
     def leading_shape(self, step: int) -> tuple[int, ...]:
         """The leading axes of a step's global batch."""
@@ -214,8 +238,8 @@ class Schedule:
         short = first + size > self.available
         indices = self.steps.rows(np.minimum(places, self.available - 1) if short else places)
         batch = read(self.rows, indices, np.zeros(len(indices), np.int64), len(indices) / size)
-        if short:
-            batch["mask"][places >= self.available] = 0
+        for name, value in self._filler.items() if short else ():
+            batch[name][places >= self.available] = value
         if pieces > 1:
             batch = _cut(batch, pieces, which, numbers.ravel() % pieces)
         if numbers.ndim > 1:

@@ -125,12 +125,15 @@ def _rows_difference(old: Any, new: Any, path: tuple[str, ...]) -> Difference | 
         return Difference(path, "the rows", "the kind", old["kind"], kind)
     if "of" in new and (found := _rows_difference(old["of"], new["of"], path)):
         return found
+    for old_side, new_side in zip(old.get("beside", ()), new.get("beside", ()), strict=False):
+        if found := _rows_difference(old_side, new_side, path):
+            return found
     sources = old.get("sources", {}), new.get("sources", {})
     shared = [name for name in sources[0] if name in sources[1]]
     for key in dict.fromkeys([*(k for k in new if k != "rows"), *old, *new]):
         if (kind, key) == ("Mixture", "ties") and key not in old:  # the first release kept none
             continue
-        if key not in ("of", "sources") and old.get(key) != new.get(key):
+        if key not in ("of", "beside", "sources") and old.get(key) != new.get(key):
             found = Difference(path, kind, key, old.get(key, _ABSENT), new.get(key, _ABSENT))
             if key == "rows":
                 return found._replace(setting="the number of rows (size, remainder or data)")

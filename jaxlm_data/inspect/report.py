@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.checks import integer
-from jaxlm_data.config import Config, load_config
+from jaxlm_data.config import Config
 from jaxlm_data.config.run import Leaf, Pipeline
 from jaxlm_data.corpus.column import Place
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.inspect.runs import UNMIXED, Run, as_config
 from jaxlm_data.order.ranges import Ranges, union, within
 from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.examples import Examples
 from jaxlm_data.rows.lineage import lineage, parents_of
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.pairs import Pairs
@@ -22,25 +24,33 @@ from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of
 from jaxlm_data.rows.subset import Subset
 from jaxlm_data.rows.windows import RandomWindows
+from jaxlm_data.rows.zip import Zip
+from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
 
 _MANY_EPOCHS = 4
 _FAR = 10**12  # rows that stand in for an endless stage, to work out its shares
 
 
 def plan(
-    config: Config | str | os.PathLike[str],
+    config: Run,
     *,
     hosts: int | None = None,
     resume: Mapping[str, Any] | None = None,
+    tokenizer: TokenizerLike | None = None,
 ) -> dict[str, Any]:
     """Returns a JSON report on a run, without reading its rows.
 
+    >>> rows = jd.Windows(jd.Corpus.from_documents([range(41)]), 4).repeat()
+    >>> jd.plan(jd.Batches(rows, 2, steps=10))["sources"]["rows"]["epochs"]
+    2.0
+
     Args:
-        config: A config, or its path.
+        config: A `Batches`, a config, or its path.
         hosts: Checks that every batch divides among this many.
         resume: A loader's state. Checks that the run can continue from it.
+        tokenizer: The model's. Warns of each source whose manifest names another.
     """
-    config = config if isinstance(config, Config) else load_config(config)
+    config = as_config(config)
     train, schedule = config.train_pipeline, config.train_pipeline.schedule
     steps = None if len(schedule) == ENDLESS else len(schedule)
     whole = _stage(train, 0, steps)
@@ -54,6 +64,8 @@ def plan(
         "errors": [],
     }
     report["warnings"] = list(_warnings(config, report))
+    if tokenizer is not None:
+        report["warnings"] += _made_by_others(train, tokenizer)
     for name, pipeline in {"": train, **config.eval_pipelines}.items() if hosts is not None else ():
         try:
             pipeline.schedule.shard(0, integer("hosts", hosts, 1))
@@ -72,6 +84,8 @@ def draws(rows: Rows, n: int, leaves: Container[str], name: str = "") -> dict[st
     """Counts the draws from each of the config's sources, by its path, in the first `n` rows."""
     if name in leaves:
         return {name: n}
+    if not name and not any(isinstance(part, Mixture) for part in lineage(rows)):
+        return {UNMIXED: n}
     counts: dict[str, int] = {}
     for inner, parent, count in parents_of(rows, n):
         if inner is None:
@@ -82,7 +96,9 @@ def draws(rows: Rows, n: int, leaves: Container[str], name: str = "") -> dict[st
 
 
 def _stage_starts(schedule: Schedule) -> list[int]:
-    mixture = next(rows for rows in lineage(schedule.rows) if isinstance(rows, Mixture))
+    mixture = next((rows for rows in lineage(schedule.rows) if isinstance(rows, Mixture)), None)
+    if mixture is None:
+        return [0]
     rows = [row for row in mixture.stage_starts if row < len(mixture)]
     return sorted({schedule.steps.step_of(schedule.steps.delivered(row)) for row in rows})
 
@@ -117,6 +133,14 @@ def _missing_columns(config: Config) -> Iterator[str]:
     for name, pipeline in config.eval_pipelines.items():
         if missing := sorted(trained.keys() - pipeline.schedule.rows.shapes.keys()):
             yield f"Evaluation set {name!r} lacks the training set's columns {missing}."
+
+
+def _made_by_others(train: Pipeline, tokenizer: TokenizerLike) -> Iterator[str]:
+    wanted = load_tokenizer(tokenizer).record()
+    for name, leaf in train.leaves.items():
+        records = (record for corpus in corpora_of(leaf.rows) for record in corpus.tokenizers)
+        if other := next((r for r in records if r["digest"] != wanted["digest"]), None):
+            yield f"Source {name!r} has the tokenizer {other['name']}, not {wanted['name']}."
 
 
 def delivered(train: Pipeline, start: int, stop: int) -> dict[str, int]:
@@ -171,22 +195,28 @@ def _evaluation(pipeline: Pipeline) -> dict[str, Any]:
 
 def _extent(leaf: Leaf) -> Iterator[Place]:
     """Yields the (file, start, stop) ranges of tokens that a source can read."""
-    ranges: Ranges = ((0, len(leaf.kept)),)
-    rows = leaf.kept
-    while isinstance(rows, Subset):
-        ranges, rows = within(rows.ranges, ranges), rows.parent
-    if isinstance(rows, Samples):
+    return _reach(leaf.kept, ((0, len(leaf.kept)),))
+
+
+def _reach(rows: Rows, ranges: Ranges) -> Iterator[Place]:
+    """As `_extent`, for some ranges of rows."""
+    if isinstance(rows, Subset):
+        yield from _reach(rows.parent, within(rows.ranges, ranges))
+    elif isinstance(rows, Zip):
+        for side in rows.sides.values():
+            yield from _reach(side, ranges)
+    elif isinstance(rows, Samples):
         for path, start, stop in (place for part in ranges for place in rows.row_places(*part)):
             yield path, start * rows.row_tokens, stop * rows.row_tokens
-        return
-    for corpus in corpora_of(rows):
-        spans = (
-            corpus.bounds[np.array(ranges)].tolist()
-            if isinstance(rows, Pairs)
-            else [(0, len(corpus))]
-        )
-        for start, stop in spans:
-            yield from corpus.streams["tokens"].places(start, stop)
+    else:
+        documents = np.array(ranges)
+        if isinstance(rows, Examples):
+            documents = rows.documents(documents)
+        for corpus in corpora_of(rows):
+            by_document = isinstance(rows, Pairs | Examples)
+            spans = corpus.bounds[documents].tolist() if by_document else [(0, len(corpus))]
+            for start, stop in spans:
+                yield from corpus.streams["tokens"].places(start, stop)
 
 
 def _by_file(leaf: Leaf) -> dict[str, Ranges]:

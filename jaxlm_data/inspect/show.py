@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-import os
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxlm_data.arrays import Array, Batch, Ints
 from jaxlm_data.checks import integer
-from jaxlm_data.config import Config, load_config
 from jaxlm_data.config.run import Leaf
 from jaxlm_data.feed.schedule import Served
+from jaxlm_data.inspect.runs import Run, as_config
+from jaxlm_data.rows.origins import Origin
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of, sides_of
 from jaxlm_data.terminal import harmless, inert
@@ -21,23 +22,31 @@ from jaxlm_data.text.base import BaseTokenizer
 
 
 def show(
-    config: Config | str | os.PathLike[str],
+    config: Run,
     step: int,
     row: int | None = None,
     *,
     evaluation: str | None = None,
     ids: bool = False,
+    tokenizer: tokenizers.TokenizerLike | None = None,
 ) -> str:
     """Returns where a step's rows come from, and their text. Marks stand between ⟦ and ⟧.
 
+    >>> rows = jd.Examples(jd.tokenize(["Hello"], "bytes"), 8, targets=False)
+    >>> print(jd.show(jd.Batches(rows, 1), step=0, tokenizer="bytes"))
+    step 0, row 0: epoch 0
+      <memory> tokens [0, 6)
+      | Hello<EOS>⟦padding: 2⟧
+
     Args:
-        config: A config, or its path.
+        config: A `Batches`, a config, or its path.
         step: The step.
         row: One row of it; by default all.
         evaluation: The name of an evaluation set to look at, in place of training.
         ids: Gives ids, even where a tokenizer is known.
+        tokenizer: Decodes the ids, in place of the one that a config or a manifest names.
     """
-    config = config if isinstance(config, Config) else load_config(config)
+    config = as_config(config)
     if evaluation is not None and evaluation not in config.eval_pipelines:
         raise ValueError(
             f"There is no evaluation set {evaluation!r}, only {list(config.eval_pipelines)}."
@@ -46,8 +55,11 @@ def show(
     schedule = pipeline.schedule
     count = schedule.row_numbers(integer("step", step, 0, schedule.stop - 1)).size
     numbers = np.arange(count) if row is None else np.array([integer("row", row, 0, count - 1)])
-    batch, lines = schedule.read(step, numbers), []
-    tokenizer_of = functools.cache(lambda name: None if ids else _tokenizer(pipeline.leaves[name]))
+    batch, lines = schedule.read(step, schedule.row_numbers(step).ravel()[numbers]), []
+    given = None if tokenizer is None else tokenizers.load_tokenizer(tokenizer)
+    tokenizer_of = functools.cache(
+        lambda name: None if ids else given or _tokenizer(pipeline.leaves[name])
+    )
     for i, number in enumerate(numbers.tolist()):
         trace = schedule.trace(step, number)
         source = f"source {inert(trace.source)}, " if trace.source else ""
@@ -76,26 +88,33 @@ def _tokenizer(leaf: Leaf) -> BaseTokenizer | None:
 
 
 def _texts(row: Batch, served: Served, tokenizer: BaseTokenizer | None) -> Iterator[str]:
-    for side in ("encoder_", ""):
-        if (tokens := row.get(f"{side}tokens")) is None or tokens.ndim != 1:
-            continue
+    sides = [name.removesuffix("tokens") for name in row if re.fullmatch("(.+_)?tokens", name)]
+    sides = sorted(
+        (side for side in sides if row[f"{side}tokens"].ndim == 1), key=lambda side: not side
+    )
+    is_zip = len(served.origins) == len(sides)
+    for number, side in enumerate(sides):
+        tokens = row[f"{side}tokens"]
         segments, mask = row.get(f"{side}segment_ids"), row.get(f"{side}mask", np.ones_like(tokens))
         if segments is None:
-            segments = _segments(tokens, mask, served)
-        if "encoder_tokens" in row:
-            yield f"  {'encoder' if side else 'decoder'}:"
+            segments = _segments(
+                tokens, mask, served.origins[number if is_zip else 0], served.slots
+            )
+        if side or "encoder_tokens" in row:
+            yield f"  {inert(side.removesuffix('_')) or 'decoder'}:"
         for line in "".join(_marked(tokens, mask, segments, tokenizer)).split("\n"):
             yield f"  | {line}"
 
 
-def _segments(tokens: Array, mask: Array, served: Served) -> Ints:
+def _segments(tokens: Array, mask: Array, origin: Origin, slots: range) -> Ints:
     """Works out the documents and the padding of a row that has no `segment_ids`."""
-    origin, slots, kind = served.origin, served.slots, served.origin.rows
+    kind, first = origin.rows, 0
     begins = np.zeros(len(tokens), np.int64)
     filled = int(np.flatnonzero(mask).max(initial=-1)) + 1
     if isinstance(kind, SpanRows) and not kind.stores_padding:
         layout, spans = sides_of(kind, origin.indices, origin.epochs)[-1]
-        corpus, filled = layout.corpus, int(layout.filled(spans, 1)[0]) - slots.start
+        corpus, used = layout.corpus, layout.used(spans)
+        first, filled = used.start - slots.start, used.stop - slots.start
         if corpus.has_stored_ends:
             for slot, start, stop in layout.shown(spans, range(layout.length)):
                 inside = corpus.bounds.searchsorted([start + 1, stop - layout.shift])
@@ -103,7 +122,8 @@ def _segments(tokens: Array, mask: Array, served: Served) -> Ints:
                 begins[places[(places >= 0) & (places < len(begins))]] = 1
         else:
             begins[corpus.markers.ends_in(tokens)] = 1
-    return (1 + np.cumsum(begins)) * (np.arange(len(tokens)) < filled)
+    places = np.arange(len(tokens))
+    return (1 + np.cumsum(begins)) * ((first <= places) & (places < filled))
 
 
 def _marked(
@@ -113,13 +133,13 @@ def _marked(
     last = np.flatnonzero(np.diff(segments[segments != 0]))  # its target is the next document's
     scored[last[last > 0]] |= scored[last[last > 0] - 1]
     keys = zip(segments.tolist(), (scored & (segments != 0)).tolist(), strict=True)
-    at, before = 0, None
+    at, before = 0, 0
     for (segment, counts), run in itertools.groupby(keys):
         ids = tokens[at : at + len(list(run))].tolist()
         if not segment:
             yield f"⟦padding: {len(ids)}⟧"
         else:
-            yield "\n⟦next document⟧\n" if before not in (None, segment) else ""
+            yield "\n⟦next document⟧\n" if before not in (0, segment) else ""
             text = harmless(tokenizer.decode(ids)) if tokenizer else f" {' '.join(map(str, ids))} "
             yield text if counts else f"⟦context⟧{text}⟦/context⟧"
         at, before = at + len(ids), segment

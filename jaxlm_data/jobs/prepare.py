@@ -23,7 +23,7 @@ from jaxlm_data.text.sources import Inputs, Wanted, open_reader
 from jaxlm_data.text.tasks.tokens import Function
 from jaxlm_data.text.tokenizers import Custom, TokenizerLike, load_tokenizer
 
-_ALWAYS_IN_FIELDS = ("completion", "chat", "tokens")
+_ALWAYS_IN_FIELDS = ("completion", "chat", "preference", "tokens")
 
 
 @python_terms()
@@ -54,6 +54,10 @@ def prepare(
     function: str | Callable[..., Any] | None = None,
     labels: Sequence[str] | None = None,
     annotations: str | os.PathLike[str] | None = None,
+    fim_tokens: Sequence[str | int] | None = None,
+    fim_rate: float | None = None,
+    spm_rate: float | None = None,
+    seed: int | None = None,
     preview: int | None = None,
     shard_size: float = 256,
     compress: bool = False,
@@ -72,9 +76,10 @@ def prepare(
 
     Args:
         inputs: Files, folders or globs; a `datasets.Dataset`; or an iterable of dicts.
-        out: The corpus's folder. Pairs go to `inputs` and `targets` inside it.
+        out: The corpus's folder. Inside it, pairs go to `inputs` and `targets`, and preferences to
+            `chosen` and `rejected`.
         tokenizer: What `load_tokenizer` takes, or "characters" to build that from the text.
-        task: "text", "pairs", "completion", "chat", "tags" or "tokens".
+        task: "text", "pairs", "completion", "chat", "preference", "fim", "tags" or "tokens".
         field: The task's fields in a record, as a list or joined by commas. Dots reach within.
         prompt: Builds the task's first field from others, as in "{instruction}: {input}".
         vocab: As for `load_tokenizer`.
@@ -98,10 +103,14 @@ def prepare(
         function: In place of a task, turns a record into `tokens` and `loss_mask`.
         labels: For tags, the kinds of span in order; by default, those found, sorted.
         annotations: For tags, mead's folder of annotations. `inputs` is its documents' folder.
+        fim_tokens: For fim, the tokens or ids that mark the prefix, the suffix and the middle.
+        fim_rate: For fim, the share of documents to cut; by default 0.5.
+        spm_rate: The share of those that have their suffix first; by default 0.5.
+        seed: For fim's cuts; by default 0.
         preview: Prints that many documents with the scored text marked, and writes nothing.
 
     Returns:
-        The manifest (for pairs, the targets'). None for a preview, or an unfinished job array.
+        The manifest (of two corpora, the second's). None for a preview, or an unfinished job array.
 
     Raises:
         DataError: An input or a record is bad, or the folder holds another job's output.
@@ -126,6 +135,10 @@ def prepare(
         function=function,
         labels=labels,
         annotations=annotations,
+        fim_tokens=fim_tokens,
+        fim_rate=fim_rate,
+        spm_rate=spm_rate,
+        seed=seed,
     )
     reading = ReadOptions(
         format, documents, encoding, skip_bad, options.needed(), options.optional()
@@ -199,7 +212,8 @@ def _jobs(
 
 def _tokenizer_record(recipe: Recipe, lowercase: bool) -> dict[str, Any]:
     tokenizer, bos, eos = recipe.encoding.tokenizer, recipe.encoding.bos, recipe.encoding.eos
-    vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, (bos or 0) + 1, (eos or 0) + 1)
+    added = [bos or 0, eos or 0, *(i for task in recipe.outputs.values() for i in task.own_ids)]
+    vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, max(added) + 1)
     record = tokenizer.record() | {
         "vocab_size": vocab_size,
         "eos_id": eos,

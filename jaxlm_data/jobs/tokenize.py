@@ -40,7 +40,7 @@ def tokenize(
         **options: Those of `prepare` that say what to make of a record, such as `task` and `field`.
 
     Returns:
-        The corpus. For pairs, the inputs' and the targets'.
+        The corpus. For pairs and for preferences, a tuple of two.
 
     Raises:
         DataError: A record is bad, or none has any tokens.

@@ -30,3 +30,12 @@ def pick_slots(is_eligible: NDArray[np.bool_], keys: Keys, counts: Ints) -> Ints
     places = np.empty(counts.sum(), np.int64)
     core.pick_slots(np.ascontiguousarray(is_eligible), keys, counts, places)
     return places
+
+
+def cut_at_random(totals: Ints, counts: Ints, keys: Keys) -> Ints:
+    """Cuts each total into so many parts, none empty and all ways alike. Returns their sizes."""
+    width = max(int(totals.max()), 1)
+    rows = np.arange(len(totals)) * width
+    inner = pick_slots(np.arange(1, width + 1) < totals[:, None], keys, counts - 1)
+    stops = np.sort(np.concatenate([inner + 1, rows + totals]))
+    return stops - np.maximum(np.append(0, stops[:-1]), rows.repeat(counts))

@@ -13,6 +13,7 @@ from jaxlm_data.arrays import Batch
 from jaxlm_data.checks import as_int64, position_in
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
+from jaxlm_data.reprs import shortened
 from jaxlm_data.rows.columns import Columns, Shapes, checked, columns_in
 
 ENDLESS = sys.maxsize
@@ -36,6 +37,11 @@ class Rows(PicklesWithoutCache):
     >>> Counting().subset("0.5-1")[2]
     {'tokens': array([52, 53, 54], dtype=int32)}
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if own := vars(cls).get("__repr__"):
+            cls.__repr__ = shortened(own)  # type: ignore[method-assign]
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__.")
@@ -166,6 +172,15 @@ class Contract(Rows):
     def check_draws(self, draws: int) -> None:
         """Raises `ValueError` if so many draws would break a limit of this kind's own."""
 
+    def filler(self) -> dict[str, int]:
+        """Returns the value of each column that a row which only fills the last batch clears."""
+        fillers = [filler_of(parent.rows) for parent in self.parents(0)]
+        return {"mask": 0} | {name: value for each in fillers for name, value in each.items()}
+
+
+def filler_of(rows: Rows) -> dict[str, int]:
+    return rows.filler() if isinstance(rows, Contract) else {"mask": 0}
+
 
 def has_own_take(rows: Rows) -> bool:
     return type(rows).take is not Rows.take
@@ -192,8 +207,3 @@ def finite_length(rows: Rows, purpose: str) -> int:
             "sample() or mixing, or give the mixture a size."
         )
     return len(rows)
-
-
-def call_text(kind: str, *arguments: object, **settings: object) -> str:
-    parts = [*map(repr, arguments), *(f"{name}={value!r}" for name, value in settings.items())]
-    return f"{kind}({', '.join(parts)})"

@@ -29,9 +29,10 @@ def columns_in(batch: Batch) -> Columns:
     return {name: Column(values.shape[1:], values.dtype) for name, values in batch.items()}
 
 
-def without_source(columns: Columns) -> Columns:
-    """A mixture replaces `source`, so its sources need not agree in having one."""
-    return {name: column for name, column in columns.items() if name != "source"}
+def without_labels(columns: Columns) -> Columns:
+    """A mixture's sources need not agree in `source`, which it replaces, or in having `index`."""
+    labels = ("source", "index") if columns.get("index") == Column(()) else ("source",)
+    return {name: column for name, column in columns.items() if name not in labels}
 
 
 def checked(origin: object, values: object, count: int) -> Batch:

@@ -58,7 +58,9 @@ def _describe(rows: Rows, draws: int) -> Settings:
     if "of" in settings or ("sources" in settings) != any(p.name is not None for p in parents):
         raise ValueError(f"The settings of {type(rows).__name__} may not use 'of' or 'sources'.")
     for name, parent, count in parents:
-        if name is None:
+        if name is None and "of" in described:
+            described.setdefault("beside", []).append(_describe(parent, count))
+        elif name is None:
             described["of"] = _describe(parent, count)
         elif count:
             described["sources"][name]["of"] = _describe(parent, count)

@@ -8,7 +8,8 @@ from jaxlm_data.arrays import Array, Batch, Ints, Keys, count_up
 from jaxlm_data.checks import INT32_MAX, integer, one_of, share, token_ids
 from jaxlm_data.order import hashing
 from jaxlm_data.order.permutation import pick_slots
-from jaxlm_data.rows.base import Rows, Settings, call_text
+from jaxlm_data.reprs import call_text
+from jaxlm_data.rows.base import Rows, Settings
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.transform import Transform
@@ -34,7 +35,7 @@ class Masked(Transform):
         column: "encoder_tokens" corrupts that column of `Pairs`, and changes no other.
     """
 
-    purpose = hashing.MASK
+    purpose, gives_new_arrays = hashing.MASK, True
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class Masked(Transform):
             )
 
     def __repr__(self) -> str:
-        return call_text("Masked", self.parent, **self._options())
+        return call_text(Masked, self.parent, **self._options())
 
     def _options(self) -> Settings:
         return {

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -16,8 +16,9 @@ from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
 from jaxlm_data.order.greedy import Greedy
 from jaxlm_data.order.weights import Stages, Weights
-from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings, call_text, require_rows
-from jaxlm_data.rows.columns import without_source
+from jaxlm_data.reprs import brief_sources, is_in_full, keywords
+from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings, require_rows
+from jaxlm_data.rows.columns import Column, without_labels
 from jaxlm_data.rows.epochs import epochs_drawn
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import check_limits
@@ -71,6 +72,7 @@ class Mixture(Contract):
             raise ValueError(f"max_epochs must be a positive number, but is {max_epochs!r}.")
         self._max_epochs = max_epochs
         self._by_name, self._sources = isinstance(sources, Mapping), _checked_sources(sources)
+        self.has_index = any(map(_has_index, self._sources.values()))
         self.names: tuple[str, ...] = tuple(self._sources)
         self._lengths = np.array([len(source) for source in self._sources.values()], np.int64)
         self.is_weighted = weights is not None or bool(stages_by_row)
@@ -146,11 +148,11 @@ class Mixture(Contract):
         return self._size
 
     def __repr__(self) -> str:
-        stages = {row: list(map(str, shares)) for row, shares in self._stages.items()}
+        spelled: Callable[[Fraction], object] = str if is_in_full() else _decimal
+        stages = {row: list(map(spelled, shares)) for row, shares in self._stages.items()}
         size = None if self._size == ENDLESS else self._size
-        return call_text(
-            "Mixture", self._sources, stages=stages, order=self._order, size=size, seed=self._seed
-        )
+        settings = {"stages": stages, "order": self._order, "size": size, "seed": self._seed}
+        return f"Mixture({', '.join([brief_sources(self._sources), *keywords(Mixture, settings)])})"
 
     @property
     def stage_starts(self) -> list[int]:
@@ -247,6 +249,17 @@ class Mixture(Contract):
             )
 
 
+def _has_index(rows: Rows) -> bool:
+    from jaxlm_data.rows.reading import columns_of
+
+    return columns_of(rows).get("index") == Column(())
+
+
+def _decimal(share: Fraction) -> float | str:
+    rounded = f"{float(share):.4g}"
+    return float(rounded) if Fraction(rounded) == share else f"{rounded}…"
+
+
 def _checked_sources(sources: Mapping[str, object] | Sequence[object]) -> dict[str, Rows]:
     from jaxlm_data.rows.reading import columns_of
 
@@ -263,7 +276,7 @@ def _checked_sources(sources: Mapping[str, object] | Sequence[object]) -> dict[s
     for name, source in named.items():
         require_rows(source, f"Source {name!r} is empty. A mixture")
         columns, expected = columns_of(source), columns_of(named[first])
-        if without_source(columns) != without_source(expected):
+        if without_labels(columns) != without_labels(expected):
             raise ValueError(
                 f"Sources must agree in their columns, but {name!r} has {columns} and {first!r} "
                 f"has {expected}. Use one length and type, and segments=True to mix Windows with "

@@ -33,7 +33,8 @@ def origins(rows: Rows, indices: Ints, epochs: Ints) -> Iterator[Origin]:
 def _follow(origin: Origin) -> Iterator[Origin]:
     rows, indices, epochs, places, path, passes = origin
     if isinstance(rows, Transform):
-        yield from _follow(origin._replace(rows=rows.parent))
+        for side in rows.sides.values():
+            yield from _follow(origin._replace(rows=side))
     elif isinstance(rows, IndexRows):
         new_indices, new_epochs = parent_rows(rows, indices.copy(), epochs.copy())
         passes = np.maximum(passes, np.where(new_epochs < epochs, epochs, 0))
@@ -54,7 +55,7 @@ def filled_slots(rows: Rows, indices: Ints, epochs: Ints, width: int) -> Ints:
         kind = origin.rows
         if isinstance(kind, SpanRows) and not kind.stores_padding and not has_own_take(kind):
             for layout, spans in sides_of(kind, origin.indices, origin.epochs):
-                if layout.names[0] == "tokens" and layout.length == width:
+                if layout.names[0] == "tokens" and layout.length == width and not layout.pads_left:
                     filled[origin.places] = layout.filled(spans, len(origin.places))
     return filled
 

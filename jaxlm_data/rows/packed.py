@@ -10,7 +10,8 @@ from jaxlm_data.corpus.layout import Spans
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import hashing
 from jaxlm_data.order.permutation import permute
-from jaxlm_data.rows.base import Settings, call_text
+from jaxlm_data.reprs import call_text
+from jaxlm_data.rows.base import Settings
 from jaxlm_data.rows.packing import PackingRules, PackingStats, pack_corpus
 from jaxlm_data.rows.span_rows import SpanRows
 
@@ -84,7 +85,7 @@ class Packed(SpanRows):
         return self.stats.rows
 
     def __repr__(self) -> str:
-        return call_text("Packed", self.corpus, **self._options())
+        return call_text(Packed, self.corpus, **self._options())
 
     def _options(self) -> Settings:
         others = {"attention_span": self._attention_span, "seed": self._seed}

@@ -9,7 +9,8 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer, one_of, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Layout, Spans, checked_corpus
-from jaxlm_data.rows.base import Settings, call_text
+from jaxlm_data.reprs import call_text
+from jaxlm_data.rows.base import Settings
 from jaxlm_data.rows.span_rows import LONGEST, SpanRows
 
 _ENCODER = {name: f"encoder_{name}" for name in ("tokens", "mask", "segment_ids")}
@@ -89,7 +90,7 @@ class Pairs(SpanRows):
         return self._length
 
     def __repr__(self) -> str:
-        return call_text("Pairs", *self.corpora, **self._options())
+        return call_text(Pairs, *self.corpora, **self._options())
 
     def spans(self, indices: Ints, epochs: Ints) -> list[Spans]:
         sides = []

@@ -11,12 +11,12 @@ from jaxlm_data.corpus.layout import Layout, Spans, fill
 from jaxlm_data.errors import DataError
 from jaxlm_data.order import hashing
 from jaxlm_data.rows.base import Rows, first_row_columns, has_own_take
-from jaxlm_data.rows.columns import Column, Columns, checked, columns_in, without_source
+from jaxlm_data.rows.columns import Column, Columns, checked, columns_in, without_labels
 from jaxlm_data.rows.index_rows import IndexRows, block_cache, parent_rows
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.origins import used_slots
 from jaxlm_data.rows.span_rows import SpanRows, sides_of
-from jaxlm_data.rows.transform import Transform
+from jaxlm_data.rows.transform import Transform, side_by_side
 
 
 def read(rows: Rows, indices: Ints, epochs: Ints, share: float = 1.0) -> Batch:
@@ -45,9 +45,10 @@ def declared_columns(rows: Rows) -> Columns | None:
     if isinstance(rows, IndexRows):
         return columns_of(rows.parent)
     if isinstance(rows, Mixture):
-        return columns_of(rows.parents(0)[0].rows) | {"source": Column(())}
+        labels = ("index", "source") if rows.has_index else ("source",)
+        return columns_of(rows.parents(0)[0].rows) | dict.fromkeys(labels, Column(()))
     if isinstance(rows, Transform) and type(rows).columns_from is not Transform.columns_from:
-        return rows.columns_from(columns_of(rows.parent))
+        return rows.columns_from(side_by_side(rows, columns_of))
     return None
 
 
@@ -59,6 +60,8 @@ class _BatchReader:
         self.span_rows: list[tuple[SpanRows, Ints]] = []
         self.spans: list[tuple[Layout, Ints, Spans]] = []
         self.values: list[tuple[Rows, Ints, Batch]] = []
+        self.row_values: list[tuple[Ints, Batch]] = []
+        self.mixes_index = False  # then it is -1 for a source that has none
         self.sources: tuple[Ints, Ints] | None = None  # places, and their `source` values
 
     def add(self, rows: Rows, indices: Ints, epochs: Ints, places: Ints) -> None:
@@ -77,11 +80,15 @@ class _BatchReader:
             self.span_rows.append((rows, places))
             for layout, spans in sides_of(rows, indices, epochs):
                 self.spans.append((layout, places, spans))
+            if rows.row_columns:
+                values = checked(rows, rows.row_values(indices, epochs), len(indices))
+                self.row_values.append((places, values))
         elif isinstance(rows, Mixture):
             draws = rows.draws_at(indices, epochs)
             places = places[draws.order]
             for _, source, mine in draws.runs:
                 self.add(source, draws.indices[mine], draws.epochs[mine], places[mine])
+            self.mixes_index |= rows.has_index
             self.sources = places, draws.sources  # last, so that the outermost mixture's stand
         elif isinstance(rows, Transform):
             self.values.append((rows, places, _transformed(rows, indices, epochs, self.share)))
@@ -101,16 +108,23 @@ class _BatchReader:
             _, places, values = self.values[0]
             if (np.diff(places) == 1).all():
                 return values
-        if self.span_rows:  # they differ at most in a stored `source`
+        if self.span_rows:  # they differ at most in a stored `source`, or in `index`
             columns = max((rows.filled_columns for rows, _ in self.span_rows), key=len)
         else:
             columns = columns_in(self.values[0][2])
+        if self.mixes_index:
+            columns = columns | {"index": Column(())}
         kinds = [((self.size, *shape), dtype) for shape, dtype in columns.values()]
         batch = dict(zip(columns, arrays.empty_together(kinds), strict=True))
+        if self.mixes_index:
+            batch["index"].fill(-1)
+        for places, values in self.row_values:
+            for name, column in values.items():
+                batch[name][places] = column
         if self.span_rows:
             self._fill(batch)
         for rows, places, values in self.values:
-            if without_source(given := columns_in(values)) != without_source(columns):
+            if without_labels(given := columns_in(values)) != without_labels(columns):
                 raise DataError(f"All rows must have columns {columns}, but {rows!r} gave {given}.")
             for name in values.keys() & batch.keys():
                 batch[name][places] = values[name]
@@ -136,14 +150,14 @@ class _BatchReader:
 
 def _transformed(rows: Transform, indices: Ints, epochs: Ints, share: float) -> Batch:
     keys = hashing.row_keys(rows.seed, rows.purpose, epochs, indices)
-    given = read(rows.parent, indices.copy(), epochs.copy(), share)
+    given = side_by_side(rows, lambda side: read(side, indices.copy(), epochs.copy(), share))
     adds_segments = rows.needs_segment_ids and "segment_ids" not in given
     if adds_segments:
         given["segment_ids"] = used_slots(rows, indices, epochs, given["mask"])
     values = checked(rows, rows.apply(dict(given), keys), len(indices))
     if adds_segments and "segment_ids" in values:
         values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
-    return _unshared(values, given)
+    return values if rows.gives_new_arrays else _unshared(values, given)
 
 
 def _unshared(values: Batch, ours: Batch) -> Batch:

@@ -17,7 +17,8 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats import cerebras
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.rows.base import Settings, call_text
+from jaxlm_data.reprs import call_text
+from jaxlm_data.rows.base import Settings
 from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.span_rows import SpanRows
 
@@ -99,7 +100,7 @@ class Samples(SpanRows):
     def __repr__(self) -> str:
         shards = self._stored.store.shards
         settings = {"files": len(shards), "rows": len(self), "columns": list(self._stored.fields)}
-        return call_text("Samples", shards[0].path, **settings, inverted_mask=self._inverted)
+        return call_text(Samples, shards[0].path, **settings, inverted_mask=self._inverted)
 
     @property
     def corpora(self) -> list[Corpus]:

@@ -47,17 +47,20 @@ class SpanRows(Contract):
         attention_span: Adds that column too.
         prefix: Ids to put before each row's spans, with `mask` 0.
         suffix: Ids to put after them, likewise.
-        pad_id: What fills the unused slots.
+        pad: Whether the unused slots are on the "right" or the "left".
+        pad_id: What fills them.
 
     Attributes:
         shift: 1 if a span's last token is only a target, so that m tokens fill m - 1 slots; else 0.
         layouts: A kind with several sides sets its own, and `spans` returns one `Spans` for each.
         crosses_documents: A kind whose spans never do can set this to False, to save a search.
         stores_padding: A kind whose spans hold their own padding sets this to True.
+        row_columns: The names of the columns that `row_values` gives.
     """
 
     crosses_documents: ClassVar[bool] = True
     stores_padding: ClassVar[bool] = False
+    row_columns: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -69,6 +72,7 @@ class SpanRows(Contract):
         attention_span: bool = False,
         prefix: Sequence[int] = (),
         suffix: Sequence[int] = (),
+        pad: str = "right",
         pad_id: int = 0,
     ) -> None:
         segments = segments or attention_span
@@ -79,6 +83,7 @@ class SpanRows(Contract):
             {name: name for name, is_wanted in zip(COLUMNS, wanted, strict=True) if is_wanted},
             prefix=prefix,
             suffix=suffix,
+            pad=pad,
             pad_id=pad_id,
             cut_at_documents=segments and self.crosses_documents,
         )
@@ -88,6 +93,10 @@ class SpanRows(Contract):
     def spans(self, indices: Ints, epochs: Ints) -> Spans | Sequence[Spans]:
         """Returns the spans of the given rows, row after row. There is an epoch for each index."""
         raise NotImplementedError(f"{type(self).__name__} must define spans.")
+
+    def row_values(self, indices: Ints, epochs: Ints) -> Batch:
+        """Returns one integer for each of the given rows, in each of `row_columns`."""
+        raise NotImplementedError(f"{type(self).__name__} has row_columns, so needs row_values.")
 
     def finish(self, batch: Batch, places: Ints) -> None:
         """May change these rows in place, once they are filled. They are `batch[name][places]`."""
@@ -119,7 +128,8 @@ class SpanRows(Contract):
         """The columns that the shared step gives, with those of the usual names first."""
         lengths = {name: side.length for side in self.layouts for name in side.names if name}
         names = sorted(lengths, key=lambda name: name not in COLUMNS)
-        return {name: Column((lengths[name],)) for name in names}
+        columns = {name: Column((lengths[name],)) for name in names}
+        return columns | dict.fromkeys(self.row_columns, Column(()))
 
     def settings(self) -> Settings:
         return super().settings() | {"layouts": [layout.settings() for layout in self.layouts]}

@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.order.ranges import Ranges, within
+from jaxlm_data.reprs import brief
 from jaxlm_data.rows.base import Rows, Settings
 from jaxlm_data.rows.index_rows import IndexRows
 
@@ -19,7 +20,7 @@ class Subset(IndexRows):
         return int(self._ends[-1])
 
     def __repr__(self) -> str:
-        return f"{self.parent!r}.subset({list(self.ranges)})"
+        return f"{self.parent!r}.subset({brief(list(self.ranges))})"
 
     def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, int]:
         return indices + self._shifts[self._ends.searchsorted(indices, "right")], 0

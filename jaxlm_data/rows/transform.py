@@ -1,16 +1,18 @@
 """`Transform`: the contract for rows whose values are worked out from their parent's."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Callable, Mapping
+from typing import ClassVar, TypeVar
 
 from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.checks import integer
 from jaxlm_data.order import hashing
-from jaxlm_data.rows.base import Contract, Parent, Rows, Settings
+from jaxlm_data.rows.base import Contract, Parent, Rows, Settings, filler_of
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.foreign import as_rows
+
+T = TypeVar("T")
 
 
 class Transform(Contract):
@@ -25,20 +27,27 @@ class Transform(Contract):
     [1, 0, 0, 1, 0, 1, 0, 0]
 
     Args:
-        parent: The rows to transform.
+        parent: The rows to transform. With a dict of rows of one length, `apply` gets the columns
+            of all, each with its side's name as a prefix.
         seed: For the keys. Transforms of the same rows that have one seed get the same keys.
 
     Attributes:
         needs_segment_ids: Set it to have `segment_ids` in `rows` even where the parent has none.
             They are then 1 in the used slots, and 0 in the padding.
+        gives_new_arrays: Set it if `apply` keeps none of its arrays and gives none twice, which
+            saves a copy.
         purpose: A number that sets this kind's keys apart from those of other kinds.
     """
 
-    needs_segment_ids = False
+    needs_segment_ids = gives_new_arrays = False
     purpose: ClassVar[int] = hashing.MAP
 
-    def __init__(self, parent: Rows, seed: int = 0) -> None:
-        self.parent, self.seed = as_rows("parent", parent), integer("seed", seed)
+    def __init__(self, parent: Rows | Mapping[str, Rows], seed: int = 0) -> None:
+        given = parent if isinstance(parent, Mapping) else {"": parent}
+        self.sides = {name: as_rows(name or "parent", rows) for name, rows in given.items()}
+        self.parent, self.seed = next(iter(self.sides.values())), integer("seed", seed)
+        if any(len(rows) != len(self.parent) for rows in self.sides.values()):
+            raise ValueError(f"The sides of {type(self).__name__} must have as many rows each.")
 
     def __len__(self) -> int:
         return len(self.parent)
@@ -58,4 +67,19 @@ class Transform(Contract):
         return {"kind": type(self).__name__, "seed": self.seed}
 
     def parents(self, draws: int) -> list[Parent]:
-        return [Parent(None, self.parent, draws)]
+        return [Parent(None, rows, draws) for rows in self.sides.values()]
+
+    def filler(self) -> dict[str, int]:
+        return {"mask": 0} | side_by_side(self, filler_of)
+
+
+def side_by_side(rows: Transform, columns: Callable[[Rows], Mapping[str, T]]) -> dict[str, T]:
+    """Joins something about each column of each side."""
+    joined: dict[str, T] = {}
+    for side, parent in rows.sides.items():
+        for column, value in columns(parent).items():
+            name = f"{side}_{column}" if side else column
+            if name in joined:
+                raise ValueError(f"Two sides of {rows!r} both give {name!r}. Rename one of them.")
+            joined[name] = value
+    return joined

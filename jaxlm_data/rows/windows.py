@@ -9,7 +9,8 @@ from jaxlm_data.checks import integer, one_of
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Spans
 from jaxlm_data.order import hashing
-from jaxlm_data.rows.base import ENDLESS, Settings, call_text
+from jaxlm_data.reprs import call_text
+from jaxlm_data.rows.base import ENDLESS, Settings
 from jaxlm_data.rows.span_rows import SpanRows, warn_of_chunks
 
 
@@ -88,6 +89,8 @@ class Windows(_Window):
         prefix: Ids to put before each window, with `mask` 0.
         suffix: Ids to put after it, likewise.
         pad_id: What fills the unused slots.
+        first: With an overlap, row 0 scores one "stride", or a "full" window as in the usual loop
+            for sliding perplexity.
     """
 
     def __init__(
@@ -102,19 +105,29 @@ class Windows(_Window):
         prefix: Sequence[int] = (),
         suffix: Sequence[int] = (),
         pad_id: int = 0,
+        first: str = "stride",
     ) -> None:
         super().__init__(corpus, length, overlap, targets, segments, prefix, suffix, pad_id)
         self._remainder = one_of("remainder", remainder, "pad", "drop")
+        self._lead = 0  # the positions that row 0 scores beyond its stride
+        if one_of("first", first, "stride", "full") == "full" and self._overlap:
+            self._lead, self._options["first"] = self._overlap, first
 
     def __len__(self) -> int:
-        whole, rest = divmod(self._positions, self._stride)
-        return whole + 1 if rest and self._remainder == "pad" else whole
+        strided = max(0, self._positions - self._lead)
+        if self._remainder == "drop" or not self._positions:
+            return strided // self._stride
+        return max(1, -(-strided // self._stride))
 
     def __repr__(self) -> str:
-        return call_text("Windows", self.corpus, **self._options, remainder=self._remainder)
+        return call_text(Windows, self.corpus, **self._options, remainder=self._remainder)
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
-        return self._spans_from(indices * self._step)
+        start = indices * self._step
+        if not self._lead:
+            return self._spans_from(start)
+        stop = np.minimum(start + self._lead + self._reach, self._end)
+        return Spans(start, stop, context=np.where(indices == 0, 0, self._lead))
 
     def settings(self) -> Settings:
         # `remainder` only decides the number of rows, which is described where it matters.
@@ -123,6 +136,9 @@ class Windows(_Window):
     def padding_share(self) -> float:
         if not len(self):
             return 0.0
+        if self._lead:
+            lacking = max(0, self._lead + len(self) * self._stride - self._positions)
+            return lacking / (len(self) * self.length)
         early = min(len(self), -(-self._overlap // self._stride))  # rows with too little context
         lacking = early * self._overlap - self._stride * early * (early - 1) // 2
         lacking += max(0, len(self) * self._stride - self._positions)
@@ -163,7 +179,7 @@ class RandomWindows(_Window):
         return ENDLESS
 
     def __repr__(self) -> str:
-        return call_text("RandomWindows", self.corpus, **self._options, seed=self._seed)
+        return call_text(RandomWindows, self.corpus, **self._options, seed=self._seed)
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
         keys = hashing.row_keys(self._seed, hashing.WINDOW, epochs, indices)

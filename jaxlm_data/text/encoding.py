@@ -65,7 +65,7 @@ def marker_id(tokenizer: BaseTokenizer, option: str, given: str | int) -> int | 
 
 
 def no_marker(tokenizer: BaseTokenizer, option: str, fault: str) -> ValueError:
-    return ValueError(
-        f"The tokenizer {tokenizer.name} {fault}. Give --{option} TOKEN, --{option} ID or "
-        f"--{option} none."
-    )
+    forms = [f"--{option} TOKEN", f"--{option} ID"]
+    forms += [f"--{option} none"] if option in ("bos", "eos") else []
+    choices = f"{', '.join(forms[:-1])} or {forms[-1]}"
+    return ValueError(f"The tokenizer {tokenizer.name} {fault}. Give {choices}.")

@@ -5,15 +5,15 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxlm_data.checks import one_of
+from jaxlm_data.checks import integer, one_of, share
 from jaxlm_data.text import tagging
 from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.encoding import Encoding
+from jaxlm_data.text.encoding import Encoding, marker_id
 from jaxlm_data.text.fields import Fields
 from jaxlm_data.text.inputs import Record
 from jaxlm_data.text.prompt import Prompt
 from jaxlm_data.text.records import Reader
-from jaxlm_data.text.tasks import chat, parts, plain, tags, tokens
+from jaxlm_data.text.tasks import chat, fim, parts, plain, preference, tags, tokens
 from jaxlm_data.text.tasks.base import Task
 from jaxlm_data.text.tokenizers import import_named
 
@@ -39,12 +39,16 @@ class TaskOptions:
     function: str | Callable[..., Any] | None = None
     labels: Sequence[str] | None = None
     annotations: str | os.PathLike[str] | None = None
+    fim_tokens: Sequence[str | int] | None = None
+    fim_rate: float | None = None
+    spm_rate: float | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         one_of("task", self.task, *_TASKS)
         one_of("special_tokens", self.special_tokens, "text", "parse")
         usual, count = _TASKS[self.kind].fields, len(self.fields.names)
-        if count != len(usual) and (self.kind, count) != ("tokens", 2):
+        if count != len(usual) and (self.kind, count) not in (("tokens", 2), ("preference", 2)):
             raise ValueError(
                 f"--task {self.task} needs --field like {','.join(usual)}, but got {self.field!r}."
             )
@@ -68,13 +72,17 @@ class TaskOptions:
     def fields(self) -> Fields:
         names = _TASKS[self.task].fields if self.field is None else self.field
         names = list(names.split(",") if isinstance(names, str) else names)
-        if self.prompt is not None and self.field is not None and len(names) == 1:
-            names = [*_TASKS[self.task].fields[:-1], *names]  # the prompt needs no field
+        if (
+            self.prompt is not None
+            and self.field is not None
+            and len(names) + 1 == len(_TASKS[self.task].fields)
+        ):
+            names = [_TASKS[self.task].fields[0], *names]  # the prompt needs no field
         return Fields(names, self.lowercase)
 
     def needed(self) -> list[str] | None:
         """Returns the fields that each record must have, or None if all are to be read."""
-        if self.function or (self.kind == "chat" and self.field is None):
+        if self.function or (self.kind in ("chat", "preference") and self.field is None):
             return None
         names = self.fields.names
         return names if self.prompt is None else [*Prompt(self.prompt).names, *names[1:]]
@@ -122,11 +130,46 @@ def _completion(options: TaskOptions, reader: Reader, encoding: Encoding) -> Out
 
 
 def _chat(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
+    return {"": _chat_task(options, options.fields, encoding)}
+
+
+def _chat_task(options: TaskOptions, fields: Fields, encoding: Encoding) -> Task:
     if options.roles is not None:
-        return {"": parts.RoleChat(options.fields, options.roles, options.train_on)}
+        return parts.RoleChat(fields, options.roles, options.train_on)
     sources = chat.chosen_templates(encoding.tokenizer, options.template)
     variables = dict(options.template_variables or {})
-    return {"": chat.TemplateChat(options.fields, encoding, sources, variables, options.train_on)}
+    return chat.TemplateChat(fields, encoding, sources, variables, options.train_on)
+
+
+def _preference(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
+    """Text is taken as a question and an answer only if a template or roles are asked for."""
+    first, fields = _first(reader), Fields(preference.PARTS, options.lowercase)
+    values = [first.get(name) for name in options.fields.names] if isinstance(first, dict) else []
+    asked = options.template, options.template_variables, options.roles
+    is_chat = any(isinstance(value, list | dict) for value in values) or any(asked)
+    answer = _chat_task(options, fields, encoding) if is_chat else parts.Completion(fields, None)
+    splitter = preference.Splitter(options.fields, _prompt(options), is_chat)
+    sides = enumerate(preference.SIDES)
+    return {name: preference.PreferenceSide(splitter, answer, side) for side, name in sides}
+
+
+def _fim(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
+    given = options.fim_tokens or ()
+    markers = [marker_id(encoding.tokenizer, "fim-tokens", token) for token in given]
+    ids = tuple(marker for marker in markers if marker is not None)
+    if len(set(ids)) != 3 or len(given) != 3:
+        raise ValueError(
+            "--task fim needs --fim-tokens with three different tokens or ids, for the prefix, the "
+            f"suffix and the middle, but got {options.fim_tokens!r}."
+        )
+    rates = {"fim_rate": options.fim_rate, "spm_rate": options.spm_rate}
+    fim_rate, spm_rate = (
+        0.5 if rate is None else share(name, rate) for name, rate in rates.items()
+    )
+    seed = integer("seed", options.seed or 0)
+    return {
+        "": fim.FillInTheMiddle(options.fields, _prompt(options), ids, fim_rate, spm_rate, seed)
+    }
 
 
 def _tags(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
@@ -157,18 +200,21 @@ _TASKS = {
     "pairs": _Entry(("input", "target"), _pairs),
     "completion": _Entry(("prompt", "completion"), _completion, conversation.OPTIONAL),
     "chat": _Entry(("messages",), _chat, conversation.OPTIONAL),
+    "preference": _Entry(("prompt", *preference.SIDES), _preference, conversation.OPTIONAL),
+    "fim": _Entry(("text",), _fim),
     "tags": _Entry(("words", "spans"), _tags),
     "tokens": _Entry(("input_ids",), _tokens, tokens.OPTIONAL),
 }
 _ONLY_FOR = {
-    "prompt": ("completion", "pairs", "text"),
+    "prompt": ("completion", "pairs", "text", "preference", "fim"),
     "last_turn": ("pairs",),
-    "roles": ("chat",),
-    "template": ("chat", "completion"),
-    "template_variables": ("chat", "completion"),
+    "roles": ("chat", "preference"),
+    "template": ("chat", "completion", "preference"),
+    "template_variables": ("chat", "completion", "preference"),
     "labels": ("tags",),
     "annotations": ("tags",),
     "function": ("text",),
+    **dict.fromkeys(["fim_tokens", "fim_rate", "spm_rate", "seed"], ("fim",)),
 }
 _RIVALS = [
     ("roles", "template"),

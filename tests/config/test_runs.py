@@ -150,3 +150,32 @@ def test_plan_warns_of_a_stage_that_is_never_reached(load, keys, stage):
 def test_an_empty_source_is_named(load, text, place):
     with pytest.raises(ValueError, match=f"{place}: .*one.h5.* is empty"):
         load(text)
+
+
+def test_the_kinds_for_fine_tuning_and_t5_have_keys(load, tmp_path):
+    corpus = jd.Corpus(tmp_path / "a.h5", eos_id=0)
+    left, right = (jd.Examples(corpus, 4, long="truncate", pad=pad) for pad in ("left", "right"))
+    side = "path: a.h5, eos_id: 0, rows: examples, long: truncate"
+    spans = {"sentinel_id": 999, "eos_id": 0, "density": 0.5, "sentinels": 2, "prefix": [5]}
+    for keys, rows in {
+        f"{side}, pad: left": left,
+        f"sides: {{x: {{{side}, pad: left}}, y: {{{side}}}}}": jd.Zip(x=left, y=right),
+        "path: a.h5, overlap: 1, first: full": jd.Windows(corpus, 4, overlap=1, first="full"),
+        f"path: a.h5, rows: span_corrupted, {str(spans)[1:-1]}": jd.SpanCorrupted(
+            corpus, 4, seed=3, **spans
+        ),
+    }.items():
+        config = load(
+            f"length: 4\nseed: 3\nbatch_size: 2\nsources: &all {{a: {{{keys}}}}}\nevals: *all"
+        )
+        train = jd.Batches(jd.Mixture({"a": rows.shuffle(3)}), 2)
+        assert config.train.state(1) == train.state(1) and "row 0" in jd.show(config, 0)
+        assert config.evals["a"][0].keys() == train[0].keys() and jd.plan(config)["rows"] == len(
+            rows
+        )
+    text = "length: 4\nbatch_size: 9999\nfiller: {tokens: -5}\nsources: {a: {%s}}"
+    assert load(text % "path: a.h5").train[0]["tokens"][-1].tolist() == [-5] * 4
+    with pytest.raises(ValueError, match="sides.x.lnog: unknown key. The nearest is 'long'"):
+        load(text % "sides: {x: {lnog: drop}}")
+    with pytest.raises(ValueError, match="span_corrupted needs the key sentinel_id"):
+        load(text % "path: a.h5, rows: span_corrupted")

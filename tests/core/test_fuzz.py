@@ -130,7 +130,7 @@ def calls(path):
     np.arange(40, dtype="u2").tofile(path)
     file = core.open_file(bytes(path), 80, path.stat().st_mtime_ns, 0)
     ranges, blocks = ints(0, 2, 10, 20, 30, 0), ints(0, 0, 40, 0, 20, 40, 40, 0, 40, 0, 0, 0)
-    layout = ints(0, 5, 9, 30), np.int32([7]), np.int32([8]), 8, 0, 1, 0
+    layout = ints(0, 5, 9, 30), np.int32([7]), np.int32([8]), 8, 0, 1, 0, 1
     spans = np.arange(6), ints(1, 0), ints(2, 1), ints(0, 8, 20), ints(3, 12, 27), ints(0, 1, 2)
     for source, memory in ((file, b""), (None, bytes(80)), (None, b"")):
         yield gather, ((0, ranges, blocks, ((source, "<u2", 0),), memory), layout, *spans)

@@ -38,3 +38,18 @@ def test_a_packed_documents_loss_is_its_loss_alone():
         here = batch["segment_ids"] == number
         np.testing.assert_allclose(losses(params, batch)[here], alone[0, : len(doc) - 1], 1e-5)
         assert number == 1 or not np.allclose(leaky[here], alone[0, : len(doc) - 1], 1e-3)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+def test_masks_by_position_and_with_a_prefix(wrap):
+    segments = np.array([[1, 1, 1, 1, 2, 2, 2, 0], [1, 1, 1, 1, 1, 1, 0, 0]])
+    positions = np.array([[0, 1, 2, 3, 0, 1, 2, 0], [0, 1, 2, 3, 4, 5, 0, 0]])
+    prefix = np.array([[1, 1, 0, 0, 1, 1, 0, 0], [1, 1, 1, 0, 0, 0, 0, 0]])
+    order = np.array([0, 1, 6, 7, 2, 3, 4, 5])
+    s, p, two_way = (values[:, order] for values in (segments, positions, prefix))
+    mask = wrap(lambda s, p, prefix: jd.causal_mask(s, p, prefix=prefix))(s, p, two_way)
+    assert mask.shape == (2, 1, 8, 8) and mask.any(-1).all()
+    for row, query, key in np.ndindex(2, 8, 8):
+        sees = order[key] <= order[query] or (two_way[row, query] and two_way[row, key])
+        if s[row, query]:
+            assert mask[row, 0, query, key] == (s[row, query] == s[row, key] and bool(sees))

@@ -91,3 +91,27 @@ def test_random_windows_reach_both_ends_evenly():
 def test_bad_arguments(make):
     with pytest.raises((ValueError, TypeError), match="must|need"):
         make(counting(10))
+
+
+@pytest.mark.parametrize("targets", [False, True])
+@pytest.mark.parametrize(
+    ("size", "most", "stride"), [(700, 256, 192), (5, 8, 3), (8, 8, 3), (20, 8, 3), (30, 8, 7)]
+)
+def test_a_full_first_window_gives_the_contexts_of_the_strided_loop(size, most, stride, targets):
+    wanted, done = {}, 0  # the first token that each target sees
+    for begin in range(0, size, stride):
+        end = min(begin + most, size)
+        wanted |= dict.fromkeys(range(max(done, targets), end), begin)
+        done = end
+        if end == size:
+            break
+    length = most - targets  # the loop's last token is only a target
+    options = {"overlap": length - stride, "targets": targets, "first": "full"}
+    rows = jd.Windows(counting(size), length, **options)
+    name = "targets" if targets else "tokens"
+    found = [(token, row["tokens"][0]) for row in rows for token in row[name][row["mask"] == 1]]
+    assert found == list(wanted.items()) and all(row["mask"].any() for row in rows)
+    used = jd.Windows(counting(size), length, segments=True, **options).take(range(len(rows)))
+    assert rows.padding_share() == pytest.approx(1 - used["segment_ids"].mean())
+    whole = jd.Windows(counting(size), length, remainder="drop", **options)
+    assert len(whole) == used["segment_ids"].all(1).sum()

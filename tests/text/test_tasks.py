@@ -93,6 +93,8 @@ def test_special_names_are_counted_over_all_workers_or_parsed(tmp_path):
     assert len(warnings) == 1 and len(manifest["shards"]) > 1 and manifest["tokens"] == 30 * 10
     parsed = jd.tokenize(["One<|endoftext|>Two"], tokenizer, special_tokens="parse")
     assert list(parsed) == [3198, 50256, 7571, 50256]
+    ended = jd.tokenize(["One<|endoftext|>", "Two"], tokenizer, special_tokens="parse")
+    assert list(ended) == list(parsed)
 
 
 def test_many_unknown_tokens_warn():

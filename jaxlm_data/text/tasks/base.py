@@ -88,6 +88,11 @@ class Task(Generic[Document]):
     def encode(self, documents: list[Document], encoding: Encoding, counts: Counts) -> Encoded:
         raise NotImplementedError
 
+    @property
+    def own_ids(self) -> Sequence[int]:
+        """Ids that it adds, which may lie beyond the tokenizer's."""
+        return ()
+
     def writes(self, token: int, encoding: Encoding) -> bool:
         """Whether the task's own strings have this token."""
         return False

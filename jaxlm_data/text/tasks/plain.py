@@ -37,6 +37,10 @@ class Text(Task[str]):
 
     def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
         texts = encoding.data(documents, counts)
+        if encoding.parses:  # then a text may have its own BOS and EOS
+            encoded = Encoded.of(texts)
+            encoded = encoded.with_bos(encoding.bos, encoded.firsts() != encoding.bos)
+            return encoded.with_eos(encoding.eos, encoded.lasts() != encoding.eos)
         if encoding.eos is None:
             return Encoded.of(texts).with_bos(encoding.bos)
         parts: list[RawIds] = [np.array([encoding.eos], np.int32)] * (2 * len(texts))

@@ -1,0 +1,82 @@
+"""From pairs of answers to the columns that DPO trainers take. It also works under `jit`."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxlm_data.checks import integer, token_id
+
+_SIDES = ("chosen", "rejected")
+
+
+class _Text(NamedTuple):
+    """One side's documents, unshifted, from slot 0 on. The counts keep a last axis of size 1."""
+
+    ids: Any
+    size: Any
+    first_scored: Any
+
+
+def to_dpo(
+    batch: Mapping[str, Any], prompt_length: int, answer_length: int, *, pad_id: int = 0
+) -> dict[str, Any]:
+    """Returns the six DPO columns of MaxText and Tunix, from `Zip(chosen=…, rejected=…)`.
+
+    The prompt is what both sides begin with, up to their first scored token. It keeps its tail,
+    and is padded on the left. The answers keep their heads, and are padded on the right. Each
+    mask is 1 on real tokens, and a filler row has none.
+
+    >>> good = jd.Corpus.from_documents([[1, 2, 3, 4]], loss_mask=[[0, 0, 1, 1]])
+    >>> bad = jd.Corpus.from_documents([[1, 2, 5]], loss_mask=[[0, 0, 1]])
+    >>> pairs = jd.Zip(chosen=jd.Examples(good, 4), rejected=jd.Examples(bad, 4))
+    >>> columns = jd.to_dpo(pairs[0], prompt_length=3, answer_length=2)
+    >>> [columns[f"{name}_ids"].tolist() for name in ("prompt", "chosen", "rejected")]
+    [[0, 1, 2], [3, 4], [5, 0]]
+
+    Raises:
+        ValueError: The batch lacks the columns of `Examples` on either side.
+    """
+    needed = {f"{side}_{name}" for side in _SIDES for name in ("tokens", "mask", "segment_ids")}
+    if missing := needed - batch.keys():
+        raise ValueError(
+            f"to_dpo needs the columns {sorted(missing)}. Use Zip(chosen=Examples(…), "
+            "rejected=Examples(…))."
+        )
+    xp, pad_id = batch["chosen_tokens"].__array_namespace__(), token_id("pad_id", pad_id)
+    texts = chosen, rejected = [_text(batch, side) for side in _SIDES]
+    width = min(text.ids.shape[-1] for text in texts)
+    agree = xp.cumprod(chosen.ids[..., :width] == rejected.ids[..., :width], axis=-1)
+    shared = agree.sum(-1, keepdims=True)
+    prompt = xp.minimum(shared, xp.minimum(chosen.first_scored, rejected.first_scored))
+    is_real = (chosen.first_scored < chosen.size) | (rejected.first_scored < rejected.size)
+
+    def part(name: str, text: _Text, places: Any) -> dict[str, Any]:
+        mask = (places >= 0) & (places < text.size) & is_real
+        ids = xp.where(mask, _gathered(text.ids, places), pad_id)
+        return {f"{name}_ids": ids, f"{name}_mask": mask.astype("int32")}
+
+    before = prompt + xp.arange(-integer("prompt_length", prompt_length, 1), 0)
+    after = prompt + xp.arange(integer("answer_length", answer_length, 1))
+    return (
+        part("prompt", chosen, before)
+        | part("chosen", chosen, after)
+        | part("rejected", rejected, after)
+    )
+
+
+def _text(batch: Mapping[str, Any], side: str) -> _Text:
+    ids, is_used = batch[f"{side}_tokens"], batch[f"{side}_segment_ids"] != 0
+    xp, is_scored, shift = ids.__array_namespace__(), batch[f"{side}_mask"] != 0, 0
+    start = is_used.argmax(-1, keepdims=True)  # past any padding on the left
+    places = start + xp.arange(ids.shape[-1])
+    if (targets := batch.get(f"{side}_targets")) is None:
+        ids = _gathered(ids, places)
+    else:
+        ids, shift = xp.concatenate([_gathered(ids, start), _gathered(targets, places)], -1), 1
+    size = is_used.sum(-1, keepdims=True) + shift
+    first_scored = is_scored.argmax(-1, keepdims=True) - start + shift
+    return _Text(ids, size, xp.where(is_scored.any(-1, keepdims=True), first_scored, size))
+
+
+def _gathered(values: Any, places: Any) -> Any:
+    inside = places.clip(0, values.shape[-1] - 1)
+    return values.__array_namespace__().take_along_axis(values, inside, axis=-1)

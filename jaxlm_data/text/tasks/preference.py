@@ -1,0 +1,122 @@
+"""Preferences: a prompt with a chosen and a rejected answer, as two corpora that stay in step."""
+
+import dataclasses
+import datetime
+import os
+import re
+from collections.abc import Iterable
+from typing import Any, Generic, Self
+
+from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.fields import Fields, field
+from jaxlm_data.text.inputs import BadRecord, Record
+from jaxlm_data.text.prompt import Prompt
+from jaxlm_data.text.records import Document
+from jaxlm_data.text.tasks.base import Encoded, Task
+
+SIDES = ("chosen", "rejected")
+PARTS = ["prompt", "completion"]  # the fields of the records that an answer's task gets
+
+Turns = list[Any]  # as the record has them
+
+
+@dataclasses.dataclass(frozen=True)
+class Splitter:
+    """Finds a record's prompt and its two answers."""
+
+    fields: Fields  # the answers', after the prompt's if that is named
+    prompt: Prompt | None
+    is_chat: bool
+
+    def split(self, record: Record) -> list[Record]:
+        *named, first, second = self.fields.names
+        answers = [field(record, first), field(record, second)]
+        prompt: object = None
+        if self.prompt:
+            prompt = self.prompt.text(self.fields, record)
+        elif named and isinstance(record, dict):
+            prompt = field(record, named[0]) if named != PARTS[:1] else record.get(named[0])
+        if self.is_chat:
+            prompt, answers = _as_chats(prompt, answers)
+        elif prompt is None:
+            prompt, answers = _shared_text(
+                [self.fields.clean(a, n) for a, n in zip(answers, (first, second), strict=True)]
+            )
+        others = record if isinstance(record, dict) else {}
+        return [others | {"prompt": prompt, "completion": answer} for answer in answers]
+
+
+def _shared_text(texts: list[str]) -> tuple[str, list[object]]:
+    """The prompt ends before the word in which the two first differ, and its blank space."""
+    shared = os.path.commonprefix(texts)  # noqa: RUF071
+    last_word = re.match(r"\S*\s+", shared[::-1])
+    size = len(shared) - (last_word.end() if last_word else 0)
+    return shared[:size], [text[size:] for text in texts]
+
+
+def _as_turns(value: object, role: str) -> Turns:
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    if not isinstance(value, list | dict):
+        raise BadRecord(
+            f"a prompt or an answer must be text or messages, but one is {value!r:.40}."
+        )
+    return [value] if isinstance(value, dict) else value
+
+
+def _as_chats(prompt: object, answers: list[object]) -> tuple[Turns, list[object]]:
+    """The answers may each begin with the whole conversation so far, whether it is given or not."""
+    chosen, rejected = (_as_turns(answer, "assistant") for answer in answers)
+    if not chosen or not rejected:
+        raise BadRecord("a preference needs an answer on both sides.")
+    count = 0
+    while count + 1 < min(len(chosen), len(rejected)) and chosen[count] == rejected[count]:
+        count += 1
+    shared, given = chosen[:count], _as_turns(prompt or [], "user")
+    if isinstance(prompt, str):
+        is_repeated = prompt.strip() in (_content(turn).strip() for turn in shared)
+    else:
+        is_repeated = shared[: len(given)] == given
+    return shared if is_repeated else given + shared, [chosen[count:], rejected[count:]]
+
+
+def _content(turn: object) -> str:
+    return str(turn.get("content") or turn.get("value")) if isinstance(turn, dict) else ""
+
+
+@dataclasses.dataclass
+class PreferenceSide(Task[Document], Generic[Document]):
+    """One side of each preference. Both sides are checked, so that both skip the same records."""
+
+    columns = ("tokens", "loss_mask")
+    splitter: Splitter
+    answer: Task[Document]
+    side: int
+
+    def __post_init__(self) -> None:
+        self.is_complete = self.answer.is_complete
+
+    def parse(self, record: Record) -> Document | None:
+        documents = [self.answer.parse(part) for part in self.splitter.split(record)]
+        return None if None in documents else documents[self.side]
+
+    def size(self, document: Document) -> int:
+        return self.answer.size(document)
+
+    def texts(self, document: Document) -> Iterable[str]:
+        return self.answer.texts(document)
+
+    def encode(self, documents: list[Document], encoding: Encoding, counts: Counts) -> Encoded:
+        return self.answer.encode(documents, encoding, counts)
+
+    def writes(self, token: int, encoding: Encoding) -> bool:
+        return self.answer.writes(token, encoding)
+
+    def assets(self) -> dict[str, bytes]:
+        return self.answer.assets()
+
+    def identity(self, encoding: Encoding) -> dict[str, object]:
+        return self.answer.identity(encoding)
+
+    def begun_at(self, time: datetime.datetime) -> Self:
+        return dataclasses.replace(self, answer=self.answer.begun_at(time))
