@@ -79,8 +79,10 @@ class JobFolder:
         except BaseException as error:
             for path in drafts.glob(f"{owner}.*"):
                 path.unlink(missing_ok=True)
-            if isinstance(error, OSError | DataError):
-                self.check()  # a job that takes over removes the drafts
+            if isinstance(error, OSError | DataError):  # a job that takes over removes the drafts
+                with contextlib.suppress(OSError), _turn_in(self.path):
+                    pass  # and has said so by the end of its turn
+                self.check()
             raise
 
     def commit(self, name: str, drafts: Sequence[Path], counts: Mapping[str, int]) -> None:
