@@ -1,5 +1,6 @@
 """`tokenize`: records in memory to a corpus in memory."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -45,6 +46,12 @@ def tokenize(
     Raises:
         DataError: A record is bad, or none has any tokens.
     """
+    known = [option.name for option in dataclasses.fields(TaskOptions)]
+    if unknown := options.keys() - known:
+        raise TypeError(
+            f"jd.tokenize takes no {min(unknown)}=. Its options are {', '.join(known)} and "
+            "skip_bad. A vocab= goes to jd.load_tokenizer, and files to jd.prepare."
+        )
     wanted = TaskOptions(**options)
     reading = ReadOptions(None, "line", "utf-8", skip_bad, wanted.needed(), wanted.optional())
     reader = memory_reader(records, reading)

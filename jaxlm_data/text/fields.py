@@ -44,7 +44,9 @@ def _is_index(step: str, length: int) -> bool:
 def _no_field(name: str, followed: str, value: object) -> BadRecord:
     if isinstance(value, dict):
         choices = [f"{followed}{key}" for key in list(value)[:20]]
-        return BadRecord(f"there is no field {name!r}. Choose --field from {choices}.")
+        is_chat = name == "text" and {"messages", "conversations"} & value.keys()
+        remedy = "For chats, give --task chat. Or choose" if is_chat else "Choose"
+        return BadRecord(f"there is no field {name!r}. {remedy} --field from {choices}.")
     found = f"a list of {len(value)}" if isinstance(value, list | tuple) else f"{value!r:.40}"
     return BadRecord(f"there is no field {name!r}, since {followed[:-1]!r} is {found}.")
 

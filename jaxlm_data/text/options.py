@@ -142,7 +142,8 @@ def _tags(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
 
 
 def _tokens(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
-    name, labels, *_ = [*options.fields.names, "labels"]
+    name, *others = options.fields.names
+    labels = others[0] if others else None
     return {"": tokens.Tokens(name, labels, encoding.tokenizer.vocab_size, _first(reader))}
 
 

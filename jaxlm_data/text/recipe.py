@@ -24,7 +24,15 @@ _REMARKS = {
     "the model to say nothing. Give a --template that renders them.",
     "unrendered_content": "The chat template leaves out the text of {:,} turns. " + _USE_ANOTHER,
     "unrendered_reasoning": "The chat template leaves out the reasoning of {:,} turns. Many keep "
-    "only the last turn's; to train on each, give each a record of its own.",
+    "only the last turn's; to train on each, give each a record of its own. If it keeps none, "
+    "give another --template.",
+    "unused_system": "The field 'system' of {:,} chats is left out, as by transformers. To keep "
+    "it, make it their first turn, with the role 'system'.",
+    "unused_functions": "The field 'functions' of {:,} chats is left out, as by transformers. To "
+    "keep it, rename it 'tools'.",
+    "null_arguments": "{:,} chats have a null among a call's arguments or a tool's parameters. "
+    "Parquet, Arrow and Datasets add one for each key that only other rows have. If these are "
+    "such, keep the turns and the tools as strings of JSON, or read JSON Lines.",
     "unscored_chats": "{:,} chats have no scored turn. Check their roles, and --train-on.",
     "unended_chats": "The chat template puts nothing after the last answer of {:,} chats, so they "
     "do not teach the model to stop. Give --eos TOKEN.",
@@ -56,7 +64,7 @@ class Recipe:
 
 def make_recipe(options: TaskOptions, reader: Reader, given: TokenizerLike | None) -> Recipe:
     if given is None and options.kind != "tokens":
-        raise ValueError("Give a --tokenizer. Only records that have input_ids need none.")
+        raise ValueError("Give a --tokenizer, or --task tokens for records that have input_ids.")
     if isinstance(given, str) and given == "characters":
         given = _characters(options, reader)
     tokenizer = _NoTokenizer() if given is None else load_tokenizer(given)

@@ -160,6 +160,15 @@ def test_the_next_turns_token_ends_an_answer_that_has_no_end():
             "the text of 1 turns",
         ),
         ([said("user", "q"), said("bot", "a")], SIMPLE, "1 chats have no scored turn"),
+        ({"messages": chat("q", "a"), "system": "Be brief."}, SIMPLE, "'system' of 1 chats"),
+        ({"messages": chat("q", "a"), "functions": TOOLS}, SIMPLE, "'functions' of 1 chats"),
+        ([said("assistant", "a", tool_calls=json.dumps([CALL]))], SIMPLE, "1 tool calls"),
+        ([said("assistant", "a", reasoning_content="", thinking="Hm")], SIMPLE, "reasoning of 1"),
+        (
+            [*chat("q", "a"), said("tool", {"degrees": [21]})],
+            SIMPLE.replace("m.content", "m.content if m.content is string"),
+            "the text of 1 turns",
+        ),
     ],
 )
 def test_nothing_is_left_out_without_a_word(record, template, lost):
@@ -189,6 +198,94 @@ def test_nothing_is_left_out_without_a_word(record, template, lost):
 def test_what_cannot_be_rendered_or_masked_is_refused(template, cause):
     with pytest.raises(ValueError, match=cause):
         shown(chat(*"abcd"), template)
+
+
+_COPIES = (
+    "{% set ns = namespace(turns=[]) %}{% for m in messages %}"
+    "{% set ns.turns = ns.turns + [dict(m) if m.content == 'b' else m] %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        SIMPLE.replace("in messages", "in messages recursive"),
+        _COPIES + SIMPLE.replace("in messages", "in ns.turns"),
+        SIMPLE.replace("in messages", "in messages[:-1]").replace(
+            "{% if", "<{{ messages[-1].role }}>{{ messages[-1].content }};{% if"
+        ),
+    ],
+    ids=["recursive", "copies some turns", "writes the last turn apart"],
+)
+def test_answers_are_found_where_no_loop_shows_them(template):
+    assert shown(chat(*"abcd"), template) == "<user>a;<assistant>[b;]<user>c;<assistant>[d;]"
+
+
+def test_a_header_that_varies_is_not_scored():
+    template = SIMPLE.replace("<{{ m.role }}>", "<><{{ m.role }} {{ m.name or loop.index }}>")
+    template = template.replace("<assistant>", "<><assistant {{ messages | length + 1 }}>")
+    assert shown(chat(*"abcd"), template).endswith("c;<><assistant 4>[d;]")
+    with pytest.raises(jd.DataError, match="turn 2 cannot be found: it lacks the header"):
+        shown([said("user", "q"), said("assistant", "a", name="Ann")], template)
+
+
+def test_a_header_is_not_scored_where_the_prompt_spaces_it_otherwise():
+    template = SIMPLE.replace("<{{", "<>\n<{{").replace("<assistant>", "<><assistant>")
+    assert shown(chat("q", "a"), template) == "<>\n<user>q;<>\n<assistant>[a;]"
+
+
+def test_an_answer_with_an_end_does_not_take_the_next_turns_token():
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}"
+        "{% if not loop.last %}<|im_end|>{% endif %}{% endfor %}<|im_end|>"
+    )
+    assert shown(chat(*"abcd"), template, hub_tokenizer(SMOL)) == (
+        "<|im_start|>user:a<|im_end|><|im_start|>assistant:[b<|im_end|>]"
+        "<|im_start|>user:c<|im_end|><|im_start|>assistant:[d<|im_end|>]"
+    )
+
+
+def test_nulls_that_a_table_fills_in_are_reported(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    calls = [{"function": {"name": "f", "arguments": {key: 1}}} for key in "xy"]
+    chats = [[said("user", "q"), said("assistant", "", tool_calls=[call])] for call in calls]
+
+    def prepared(name, column):
+        parquet.write_table(arrow.table({"messages": column}), tmp_path / f"{name}.parquet")
+        options = {"task": "chat", "template": CHATML}
+        jd.prepare(tmp_path / f"{name}.parquet", tmp_path / name, "bytes", **options)
+        return bytes(list(jd.Corpus(tmp_path / name)))
+
+    with pytest.warns(UserWarning, match="2 chats have a null.*strings of JSON"):
+        assert b'{"x": 1, "y": null}' in prepared("structs", chats)
+    assert b'{"x": 1}' in prepared("strings", list(map(json.dumps, chats)))
+
+
+def test_records_in_less_usual_forms():
+    assert shown([said("human", "q"), said("gpt", "a")], train_on=["gpt"]) == "<human>q;<gpt>[a;]"
+    assert shown({"messages": None, "conversations": chat("q", "a")}) == "<user>q;<assistant>[a;]"
+    assert shown([*chat("q", "a"), said("tool", {"x": "é\n1"})]).endswith("{'x': 'é\\n1'};")
+    with pytest.raises(jd.DataError, match="record 1: 'tool_calls' must be a list"):
+        shown([said("assistant", "a", tool_calls=3)])
+    roles = {"user": ("", ""), "assistant": ("", "")}
+    with pytest.raises(jd.DataError, match="has 'system', which roles= cannot render"):
+        shown({"messages": chat("q", "a"), "system": "s"}, None, roles=roles)
+
+
+def test_labels_that_are_named_must_be_there():
+    record = {"input_ids": [5, 6], "meta": {"labels": [-100, 6]}}
+    assert masks(jd.tokenize([record], task="tokens", field="input_ids,meta.labels")) == [[0, 1]]
+    with pytest.raises(jd.DataError, match="no field 'lables'"):
+        jd.tokenize([record], task="tokens", field="input_ids,lables")
+
+
+def test_a_forgotten_task_or_an_unknown_option_is_named():
+    with pytest.raises(jd.DataError, match='For chats, give task="chat"'):
+        jd.tokenize([{"messages": chat("q", "a")}], "bytes")
+    with pytest.raises(ValueError, match='or task="tokens"'):
+        jd.tokenize([{"input_ids": [1]}])
+    with pytest.raises(TypeError, match="takes no vocab=.*jd.load_tokenizer"):
+        jd.tokenize(["a"], "bytes", vocab="vocab.txt")
 
 
 def test_a_template_is_chosen_by_name_by_file_or_for_tools(tmp_path):

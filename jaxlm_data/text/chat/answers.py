@@ -3,25 +3,28 @@
 A header is what the template would put in the prompt, were the model asked for that turn.
 """
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.chat.conversation import Message, content_as_text, text_parts
+from jaxlm_data.text.chat.losses import shows
 from jaxlm_data.text.chat.sandbox import Rendering, Template, TemplateFailure
 from jaxlm_data.text.inputs import BadRecord
 from jaxlm_data.text.marked import Span
 
 _QUESTION, _ANSWER = "Question1729", "Answer1729"
 _BETWEEN_TAGS = re.compile(r"(?=[<\[])|(?<=[>\]\n])|\Z")
+_FIRST_WORD = re.compile(r"\W*\w+")
 
 
 class Renderer:
     """A template with its variables, and what two trial turns show of its ways.
 
     Attributes:
-        ends_answers: Whether anything follows an answer to end it.
+        ends_answers: Whether anything follows the last answer, within its turn, to end it.
     """
 
     def __init__(
@@ -39,9 +42,15 @@ class Renderer:
             raise TemplateFailure("it gives the assistant's answer no place of its own")
         before, _, after = whole.turn(1).partition(_ANSWER)
         self.ends_answers = bool(after.strip())
+        self._ends_earlier_answers = self.ends_answers
+        with contextlib.suppress(TemplateFailure):
+            longer = self.render([*trial, dict(trial[0])], {})
+            self._ends_earlier_answers = bool(longer.turn(1).partition(_ANSWER)[2].strip())
         start, prompt = whole.turns[1][0], self.render(trial[:1], {}, True).text
         self._header = prompt[start:] if prompt.startswith(whole.text[:start]) else ""
-        if not _header_length(self._header, before):  # the template writes no prompt, or another
+        shared = _header_length(self._header, before)
+        unshared = self._header.partition("<think>")[0][shared:].strip()
+        if not shared or (unshared and unshared in before[shared:]):  # no prompt, or another
             self._header = before.rstrip(" ")
 
     def _trial(self, messages: list[Message]) -> str:
@@ -70,9 +79,9 @@ class Renderer:
     ) -> Rendering:
         variables = {**self._variables, **variables, "add_generation_prompt": prompting}
         rendering = self._template.render(messages, variables)
-        if rendering.turns or prompting:
+        if prompting or (rendering.turns and not _has_stray_answer(messages, rendering)):
             return rendering
-        # No loop over the messages writes them, so see how the text grows with each.
+        # No loop over the messages writes them all, so see how the text grows with each.
         turns, before = {}, ""
         for number in range(len(messages)):
             text = self._template.render(messages[: number + 1], variables).text
@@ -119,19 +128,23 @@ class Renderer:
         self, messages: list[Message], variables: Mapping[str, Any], whole: Rendering, number: int
     ) -> list[Span]:
         (start, stop), turn = whole.turns[number], whole.turn(number)
-        header = _header_length(self._header, turn)
-        if not header and self._header:  # as after a tool's result
+        header, is_varied = _header_length(self._header, turn), _is_varied(self._header, turn)
+        if is_varied or (self._header and not header):  # as when numbered, or after a tool's result
             prompt = self.render(messages[:number], variables, True)
             expected = prompt.text[prompt.end_of_turns() :]
             header = _header_length(expected, turn)
-            if not header and _header_length(self._header, expected):
-                raise BadRecord(_unknown(number, f"it lacks the header {expected!r}"))
+            is_lacking = not header and (is_varied or _header_length(self._header, expected))
+            if is_lacking or _is_varied(expected, turn):
+                raise BadRecord(
+                    _unknown(number, f"it lacks the header {expected or self._header!r}")
+                )
         spans = self._own_parts(messages, variables, whole, number)
         spans[0] = start + header, spans[0][1]
-        rest = whole.text[stop:]
-        if stop == whole.end_of_turns() and rest.strip() == self._variables.get("eos_token"):
+        rest, is_last = whole.text[stop:], stop == whole.end_of_turns()
+        is_ended = self.ends_answers if is_last else self._ends_earlier_answers
+        if is_last and rest.strip() == self._variables.get("eos_token"):
             spans.append((stop, len(whole.text)))
-        elif not self.ends_answers and (name := self._tokenizer.special_names.match(rest)):
+        elif not is_ended and (name := self._tokenizer.special_names.match(rest)):
             spans.append((stop, stop + name.end()))  # the next turn's first token ends this one
         return spans
 
@@ -180,6 +193,27 @@ def _said(role: str, content: str) -> Message:
 
 def _in_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _has_stray_answer(messages: Sequence[Message], rendering: Rendering) -> bool:
+    """Whether an answer is written between the turns that were seen, as a copy of it would be."""
+    turns = rendering.turns
+    for number, message in enumerate(messages):
+        if message["role"] == "assistant" and number not in turns:
+            start = max((turns[n][1] for n in turns if n < number), default=0)
+            stop = min((turns[n][0] for n in turns if n > number), default=None)
+            between = rendering.text[start:stop]
+            answer = str(content_as_text(message) or "").rpartition("</think>")[2]
+            if between.strip() and shows(between, answer):
+                return True
+    return False
+
+
+def _is_varied(header: str, turn: str) -> bool:
+    """Whether the turn departs from a header midway, as with a number or a speaker's name."""
+    shared = _header_length(header, turn)
+    word = _FIRST_WORD.match(header.partition("<think>")[0], shared)
+    return word is not None and turn.startswith(word[0], shared)
 
 
 def _header_length(header: str, turn: str) -> int:

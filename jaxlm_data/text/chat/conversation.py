@@ -9,7 +9,7 @@ from jaxlm_data.text.inputs import BadRecord, Record
 
 Message = dict[str, Any]  # JSON
 
-OPTIONAL = ("tools", "documents", "chat_template_kwargs", "system")  # fields beside the turns
+OPTIONAL = ("tools", "documents", "chat_template_kwargs", "system", "functions")  # beside the turns
 REASONING = ("reasoning_content", "thinking", "reasoning")
 BEYOND_TEXT = ("tool_calls", "function_call", *REASONING)  # what else a turn may say
 SHAREGPT_ROLES = {
@@ -23,6 +23,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     weighted: list[bool]  # False for a turn with `weight: 0`
     variables: dict[str, Any]  # for the template: tools, documents and the record's own
+    unused: list[str]  # fields beside the turns that are meant for the model, but do not reach it
 
 
 def read(fields: Fields, record: Record, own_roles: Container[str] = ()) -> Conversation:
@@ -34,7 +35,7 @@ def read(fields: Fields, record: Record, own_roles: Container[str] = ()) -> Conv
         raise BadRecord(f"a chat must be an object, but this is {record!r:.40}.")
     turns, weighted = [], []
     for name in fields.names:
-        is_renamed = name == "messages" and name not in record and "conversations" in record
+        is_renamed = name == "messages" and record.get(name) is None and "conversations" in record
         given = _parsed(name, field(record, "conversations" if is_renamed else name), list)
         if not all(isinstance(turn, dict) for turn in given):
             raise BadRecord(f"each turn in {name!r} must be an object with a role and content.")
@@ -51,7 +52,12 @@ def read(fields: Fields, record: Record, own_roles: Container[str] = ()) -> Conv
     for name in ("tools", "documents"):
         if record.get(name) not in (None, ""):
             variables[name] = _parsed(name, record[name], list)
-    return Conversation(messages, weighted, variables)
+    unused = []
+    if record.get("system") and not any(message["role"] == "system" for message in messages):
+        unused.append("system")
+    if record.get("functions") and "tools" not in variables:
+        unused.append("functions")
+    return Conversation(messages, weighted, variables, unused)
 
 
 def _parsed(name: str, value: object, kind: type) -> Any:
@@ -81,6 +87,8 @@ def _message(turn: Message, own_roles: Container[str]) -> Message:
         raise BadRecord(
             f"a turn needs 'role' and 'content', or 'from' and 'value', but one is {turn!r:.60}."
         )
+    if message.get("tool_calls"):
+        message["tool_calls"] = _parsed("tool_calls", message["tool_calls"], list)
     for key in REASONING:
         if key in message:
             return {"thinking": message[key], **message, "reasoning_content": message[key]}

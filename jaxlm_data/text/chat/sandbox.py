@@ -96,12 +96,19 @@ compiled = functools.lru_cache(maxsize=8)(Template)
 
 
 def _report_passes(parent: nodes.Node) -> None:
-    """Has each outermost loop report the start of each pass, and its own end."""
+    """Has each outermost loop report the start of each pass, and its own end.
+
+    A recursive loop writes nothing until it ends, so its reports would mislead.
+    """
     for _, children in parent.iter_fields():
         for child in list(children) if isinstance(children, list) else ():
             if isinstance(child, nodes.If | nodes.With | nodes.Scope):
                 _report_passes(child)
-            elif isinstance(child, nodes.For) and isinstance(child.target, nodes.Name):
+            elif (
+                isinstance(child, nodes.For)
+                and isinstance(child.target, nodes.Name)
+                and not child.recursive
+            ):
                 child.body.insert(0, _report(nodes.Name(child.target.name, "load"), child.lineno))
                 after = next(i for i, each in enumerate(children, 1) if each is child)
                 children.insert(after, _report(nodes.Const(None), child.lineno))

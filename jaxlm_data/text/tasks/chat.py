@@ -14,7 +14,7 @@ from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.text.base import LITERAL, BaseTokenizer
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.chat.conversation import Conversation
-from jaxlm_data.text.chat.losses import unrendered
+from jaxlm_data.text.chat.losses import has_nulls, unrendered
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import Fields
 from jaxlm_data.text.inputs import BadRecord, Record, whole_text
@@ -104,7 +104,8 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
             except sandbox.TemplateFailure as error:
                 raise BadRecord(
                     f"The chat template cannot be used for one question and its answer: {error}. "
-                    "Give another with --template, or each role's strings with --role."
+                    "Give another with --template, any variable that it lacks with "
+                    "--template-variable, or each role's strings with --role."
                 ) from error
         return self._renderers[key]
 
@@ -127,9 +128,8 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
         for message in messages if self.fields.lowercase else ():
             if "content" in message:
                 message["content"] = conversation.with_strings(message["content"], str.lower)
-        return Conversation(
-            messages, chat.weighted, conversation.with_strings(chat.variables, guarded)
-        )
+        variables = conversation.with_strings(chat.variables, guarded)
+        return chat._replace(messages=messages, variables=variables)
 
     def _marked(self, chat: Conversation) -> Marked:
         data = {
@@ -142,12 +142,16 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
         messages = renderer.adapted(chat.messages)
         whole = renderer.render(messages, data)
         roles = {conversation.SHAREGPT_ROLES.get(role, role) for role in self.train_on}
+        roles.update(self.train_on)
         chosen = [
             i for i, turn in enumerate(messages) if turn["role"] in roles and chat.weighted[i]
         ]
         scored = renderer.scored(messages, data, whole, chosen)
         turns = [whole.turn(number) for number in range(len(messages))]
         remarks = list(unrendered(messages, data, turns, whole.text))
+        remarks += [f"unused_{name}" for name in chat.unused]
+        if has_nulls(messages, data):
+            remarks.append("null_arguments")
         if not scored:
             remarks.append("unscored_chats")
         elif not renderer.ends_answers and max(scored)[1] == whole.end_of_turns():

@@ -115,6 +115,7 @@ class RoleChat(InParts):
         extras = {
             "tools": chat.variables.get("tools"),
             "documents": chat.variables.get("documents"),
+            **dict.fromkeys(chat.unused, True),
         }
         parts = []
         for message, is_weighted in zip(chat.messages, chat.weighted, strict=True):

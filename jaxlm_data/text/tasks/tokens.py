@@ -41,14 +41,18 @@ class _Given(Task[Example]):
 class Tokens(_Given):
     """A record has `input_ids`, and perhaps says which of them are scored, or are padding."""
 
-    def __init__(self, name: str, labels: str, vocab_size: int | None, first: Record) -> None:
-        self.name, self.labels, self.vocab_size = name, labels, vocab_size or 2**31
+    def __init__(
+        self, name: str, labels: str | None, vocab_size: int | None, first: Record
+    ) -> None:
+        self.name, self.labels, self.vocab_size = name, labels or "labels", vocab_size or 2**31
+        self.required = [labels] if labels else []  # the user named it
         self.is_masked = bool(self._masks_in(first))
         self.columns = ("tokens", "loss_mask") if self.is_masked else ("tokens",)
 
     def _masks_in(self, record: Record) -> list[str]:
-        names = (self.labels, *MASKS) if isinstance(record, dict) else ()
-        return [name for name in names if isinstance(record, dict) and record.get(name) is not None]
+        given = record if isinstance(record, dict) else {}
+        usual = MASKS if self.required else (self.labels, *MASKS)
+        return self.required + [name for name in usual if given.get(name) is not None]
 
     def parse(self, record: Record) -> Example | None:
         tokens, masks = _ids(record, self.name), self._masks_in(record)
