@@ -100,7 +100,7 @@ class Masked(Transform):
         places = pick_slots(is_eligible, keys, counts)
         streams, picks = keys.repeat(counts), count_up(0, counts)
         if self._column == "tokens":
-            rows["targets"] = tokens.copy()
+            rows["targets"], rows["mask"] = tokens.copy(), rows["mask"].astype(np.int32, copy=False)
             rows["mask"].fill(0)
             rows["mask"].reshape(-1)[places] = 1
         fates = hashing.below(hashing.combine(streams, 3 * picks + 2), 10)
