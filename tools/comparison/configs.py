@@ -5,7 +5,7 @@ import yaml
 import jaxlm_data as jd
 from comparison import options
 from comparison.reading import state_as_json
-from comparison.record import batch_summary
+from comparison.record import batch_summary, full_repr
 from comparison.sources import SPLITS, SUBSETS, seed, some
 
 LENGTHS = [8, 24, 64]  # those of the stored samples
@@ -92,7 +92,7 @@ def review(sources, folder):
     path.write_text(yaml.safe_dump(random_config(sources), sort_keys=False))
     config = jd.load_config(path, allow_code=True)
     train, step = config.train, rng.randrange(len(config.train))
-    name = repr(train)  # in each label, since it is not the pipeline that the report prints
+    name = full_repr(train)  # in each label, since it is not the pipeline that the report prints
     record.note(f"fact: config {name}", {"len": len(train), "vocab_size": config.vocab_size})
     record.observe(f"batch: {step} of {name}", lambda: batch_summary(train[step]))
     state = record.observe(f"state: {step} of {name}", state_as_json, train, step)
@@ -101,4 +101,4 @@ def review(sources, folder):
     row, ids = rng.choice([None, 0, 1]), rng.random() < 0.3
     record.observe(f"show: {step} of {name}", jd.show, config, step, row, ids=ids)
     for key, held in config.evals.items():
-        record.observe(f"show: 0 of {held!r}", jd.show, config, 0, evaluation=key)
+        record.observe(f"show: 0 of {full_repr(held)}", jd.show, config, 0, evaluation=key)

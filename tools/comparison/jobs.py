@@ -4,7 +4,7 @@ import math
 
 import jaxlm_data as jd
 from comparison import custom, pipelines
-from comparison.record import folder_summary
+from comparison.record import folder_summary, full_repr, without_additions
 from comparison.sources import some
 
 MOST_ROWS = 300
@@ -12,7 +12,7 @@ MOST_ROWS = 300
 
 def note_folder(record, call, folder, manifest):
     files = folder_summary(folder)
-    record.note(f"folder: {call}", {"files": files, "returned": manifest})
+    record.note(f"folder: {call}", {"files": files, "returned": without_additions(manifest)})
 
 
 def note_contents(record, paths, vocab_size=None, **options):
@@ -31,7 +31,9 @@ def write_corpus(sources, folder):
     options = {"compress": rng.random() < 0.5, "shard_size": shard_size(rng, len(corpus))}
     options |= some(rng, 0.5, record_tokens=[7, 64, 500])
     manifest = jd.write(corpus, folder, format, **options)
-    note_folder(sources.record, f"write({corpus!r}, {format}, {options})", folder, manifest)
+    note_folder(
+        sources.record, f"write({full_repr(corpus)}, {format}, {options})", folder, manifest
+    )
     note_contents(sources.record, str(folder))
     sources.noted(jd.Corpus(folder))
 
@@ -56,7 +58,7 @@ def write_rows(sources, folder):
     if format == "hdf5":
         options |= some(rng, 0.3, inverted_mask=[True])
     manifest = jd.write(rows, folder, format, **options)
-    note_folder(sources.record, f"write({rows!r}, {format}, {options})", folder, manifest)
+    note_folder(sources.record, f"write({full_repr(rows)}, {format}, {options})", folder, manifest)
     if readable:
         note_contents(sources.record, str(folder))
         sources.samples({"paths": str(folder), "options": {}, "remote": False})

@@ -5,6 +5,7 @@ import sys
 
 import jaxlm_data as jd
 from comparison import custom, options
+from comparison.record import full_repr
 from comparison.sources import part_of, seed, some
 
 ENDLESS = sys.maxsize
@@ -62,7 +63,7 @@ def packed(sources, form):
     chosen["targets"] = "targets" in form.columns
     chosen["attention_span"] = "attention_span" in form.columns
     rows = jd.Packed(corpus, form.length, **chosen)
-    stats = {"of": repr(rows), "is": repr(rows.stats), "padding": rows.stats.padding}
+    stats = {"of": full_repr(rows), "is": repr(rows.stats), "padding": rows.stats.padding}
     sources.record.note("fact: packing", stats)
     return rows
 

@@ -5,11 +5,11 @@ import math
 import sys
 
 import jaxlm_data as jd
-from comparison.record import batch_summary
+from comparison.record import batch_summary, full_repr
 
 
 def read_rows(rng, record, rows):
-    record.note("fact: rows", {"repr": repr(rows), "len": len(rows), "shapes": rows.shapes})
+    record.note("fact: rows", {"repr": full_repr(rows), "len": len(rows), "shapes": rows.shapes})
     record.attempt("batch: past the last row", rows.take, [len(rows)])
     if len(rows):
         indices = [rng.randrange(min(len(rows), 10**15)) for _ in range(5)]
@@ -30,7 +30,7 @@ def chosen_steps(rng, batches):
 
 
 def read_batches(rng, record, batches, states):
-    record.note("fact: batches", {"repr": repr(batches), "len": len(batches)})
+    record.note("fact: batches", {"repr": full_repr(batches), "len": len(batches)})
     steps = chosen_steps(rng, batches)
     read = [read_step(rng, record, batches, step) for step in steps]
     record.read = all(read)

@@ -68,6 +68,14 @@ def public_type(error):
             return kind.__name__
 
 
+def full_repr(value):
+    """Returns the longest text that grain's DataLoader would take for this source's repr."""
+    text = repr(value)
+    whole = text.full() if hasattr(text, "full") else text
+    assert text == whole
+    return whole
+
+
 def digest(data):
     return hashlib.sha256(data).hexdigest()[:16]
 
@@ -85,6 +93,21 @@ def batch_summary(batch):
     }
 
 
+def without_additions(manifest):
+    """Leaves out the counts that a later release has added to a manifest or a receipt."""
+    if isinstance(manifest, list):
+        return list(map(without_additions, manifest))
+    if isinstance(manifest, dict):
+        return {k: without_additions(v) for k, v in manifest.items() if k != "text_bytes"}
+    return manifest
+
+
 def folder_summary(folder):
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): digest(path.read_bytes()) for path in files}
+    summary = {}
+    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+        data = path.read_bytes()
+        if path.name == "manifest.json" or path.match(".job/shard-*.json"):
+            data = json.dumps(without_additions(json.loads(data))).encode()
+        if path.name not in ("lock", "round.json"):  # these only keep jobs apart
+            summary[str(path.relative_to(folder))] = digest(data)
+    return summary

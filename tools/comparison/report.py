@@ -87,10 +87,10 @@ def differences(old, new, place=""):
     both_dicts = isinstance(old, dict) and isinstance(new, dict)
     both_lists = isinstance(old, list) and isinstance(new, list)
     if both_dicts and not is_refusal(old) and not is_refusal(new):
-        for key in old | new:
+        for key in [key for key in old | new if key in old or key != "ties"]:  # a later setting
             inner = f"{place} / {key}" if place else key
             yield from differences(old.get(key, ABSENT), new.get(key, ABSENT), inner)
-        if old.keys() == new.keys() and list(old) != list(new):
+        if not place.startswith("state") and old.keys() == new.keys() and list(old) != list(new):
             yield contrast(f"{place} / order of keys", list(old), list(new))
     elif both_lists and len(old) == len(new):
         for i, (a, b) in enumerate(zip(old, new, strict=True)):

@@ -3,7 +3,7 @@
 import numpy as np
 
 import jaxlm_data as jd
-from comparison.record import array_summary
+from comparison.record import array_summary, full_repr
 
 SUBSETS = ["0-0.5", "0.1-0.9", "0.25-1", "0.0-0.2,0.5-0.7", "0.6-1,0-0.33", "0-0.3,0.3-0.8"]
 SPLITS = [(1, 1), (7, 3), (0.5, 0.3, 0.2), (2, 1, 1)]
@@ -85,14 +85,14 @@ class Sources:
 
     def samples(self, entry):
         rows = jd.Samples(self.paths(entry), **entry["options"])
-        self.record.note("fingerprint: samples", {"of": repr(rows), "is": rows.fingerprint})
+        self.record.note("fingerprint: samples", {"of": full_repr(rows), "is": rows.fingerprint})
         return rows
 
     def noted(self, corpus):
         start = self.rng.randrange(len(corpus))
         span = slice(start, start + self.rng.choice([1, 100, 3000]))
         facts = {
-            "of": repr(corpus),
+            "of": full_repr(corpus),
             "is": corpus.fingerprint,
             "tokens": len(corpus),
             "documents": corpus.num_documents,
