@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxlm_data import cache as caching
 from jaxlm_data import core
-from jaxlm_data.arrays import Array, Int32s, Ints
+from jaxlm_data.arrays import Array, Int32s, Ints, count_up
 from jaxlm_data.checks import as_int64, position_in, token_id
 from jaxlm_data.corpus import documents, fingerprint
 from jaxlm_data.corpus import labels as labelling
@@ -214,6 +214,32 @@ class Corpus(PicklesWithoutCache):
         if not core.all_below(numbers, len(bounds) - 1):
             raise IndexError(f"Each index must be one of the {len(bounds) - 1} documents, from 0.")
         return bounds[numbers], bounds[numbers + 1]
+
+    @property
+    def whole(self) -> "Corpus":
+        """The corpus as it was opened, of which this may be a view."""
+        return self if self._whole is None else self._whole
+
+    def in_whole(self, start: int, stop: int) -> Ranges:
+        """Returns where a range of these tokens lies in `whole`."""
+        return within(self.ranges, [(start, stop)])
+
+    def from_whole(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """Returns the ranges of these tokens that show some ranges of `whole`, and nothing else.
+
+        The ranges given and those returned are sorted, and neither empty nor overlapping.
+        """
+        if self._whole is None:
+            return starts, stops
+        firsts, lasts = np.array(self.ranges, np.int64).T
+        shifts = np.cumsum(lasts - firsts) - lasts
+        lows = stops.searchsorted(firsts, "right")
+        counts = starts.searchsorted(lasts) - lows
+        which, mine = count_up(lows, counts), np.arange(len(counts)).repeat(counts)
+        return (
+            np.maximum(starts[which], firsts[mine]) + shifts[mine],
+            np.minimum(stops[which], lasts[mine]) + shifts[mine],
+        )
 
     def ids_of(self, indices: Ints) -> Ints:
         """Returns the numbers that some of its documents have in the corpus as it was opened."""

@@ -45,6 +45,14 @@ class IndexRows(Contract):
         """Returns the parent's index and epoch for each row. There is an epoch for each index."""
         raise NotImplementedError(f"{type(self).__name__} must define to_parent.")
 
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[ArrayLike, ArrayLike | None] | None:
+        """May return the index and epoch of every row that is one of these rows of the parent.
+
+        That speeds `locate`, which otherwise follows every row that the run draws. Epochs of None
+        say that those indices are such rows in every epoch.
+        """
+        return None
+
     def parent_draws(self, draws: int) -> int:
         """Returns how many of the parent's draws the first `draws` reach, for `max_epochs`.
 

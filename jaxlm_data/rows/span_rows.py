@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Batch, Ints
 from jaxlm_data.checks import integer
@@ -93,6 +94,14 @@ class SpanRows(Contract):
     def spans(self, indices: Ints, epochs: Ints) -> Spans | Sequence[Spans]:
         """Returns the spans of the given rows, row after row. There is an epoch for each index."""
         raise NotImplementedError(f"{type(self).__name__} must define spans.")
+
+    def rows_showing(self, corpus: Corpus, start: int, stop: int) -> ArrayLike | None:
+        """May return the rows whose spans meet a range of one of `corpora`, which speeds `locate`.
+
+        They must be the same in each epoch, and may include rows that do not meet it. With None,
+        `locate` looks at the spans of every row that the run draws.
+        """
+        return None
 
     def row_values(self, indices: Ints, epochs: Ints) -> Batch:
         """Returns one integer for each of the given rows, in each of `row_columns`."""
