@@ -17,6 +17,7 @@ from .formats.base import StoredArray as StoredArray
 from .formats.registry import register_format as register_format
 from .inspect.files import info as info
 from .inspect.files import verify as verify
+from .inspect.find import find as find
 from .inspect.report import plan as plan
 from .inspect.show import show as show
 from .jobs.prepare import prepare as prepare
@@ -30,6 +31,7 @@ from .rows.examples import Examples as Examples
 from .rows.index_rows import IndexRows as IndexRows
 from .rows.masked import Masked as Masked
 from .rows.mixture import Mixture as Mixture
+from .rows.ngram_filter import NgramFilter as NgramFilter
 from .rows.packed import Packed as Packed
 from .rows.pairs import Pairs as Pairs
 from .rows.samples import Samples as Samples

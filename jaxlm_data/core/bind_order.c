@@ -32,21 +32,22 @@ BINDING(scale_keys) {
 
 BINDING(permute) {
   LOANS;
-  int64_t n, seed, purpose;
+  int64_t n, seed, purpose, backwards;
   Int64s indices, epochs, out;
-  if (!parse(&loans, args, "LLnnnl", &indices, &epochs, &n, &seed, &purpose, &out)) return NULL;
-  RETURN_RESULT(out.size > MANY, permute(indices, epochs, n, seed, purpose, out));
+  if (!parse(&loans, args, "LLnnnnl", &indices, &epochs, &n, &seed, &purpose, &backwards, &out))
+    return NULL;
+  RETURN_RESULT(out.size > MANY, permute(indices, epochs, n, seed, purpose, backwards, out));
 }
 
 BINDING(permute_blocks) {
   LOANS;
-  int64_t n, seed, purpose, block, window;
+  int64_t n, seed, purpose, block, window, backwards;
   Int64s indices, epochs, out;
-  if (!parse(&loans, args, "LLnnnnnl", &indices, &epochs, &n, &seed, &purpose, &block, &window,
-             &out))
+  if (!parse(&loans, args, "LLnnnnnnl", &indices, &epochs, &n, &seed, &purpose, &block, &window,
+             &backwards, &out))
     return NULL;
   RETURN_RESULT(out.size > MANY,
-                permute_blocks(indices, epochs, n, seed, purpose, block, window, out));
+                permute_blocks(indices, epochs, n, seed, purpose, block, window, backwards, out));
 }
 
 BINDING(swap_places) {
@@ -62,6 +63,15 @@ BINDING(pick_slots) {
   Int64s keys, counts, out;
   if (!parse(&loans, args, "BLLl", &eligible, &keys, &counts, &out)) return NULL;
   RETURN_RESULT(eligible.size > MANY, pick_slots(eligible, keys, counts, out));
+}
+
+BINDING(fill_runs) {
+  LOANS;
+  Int32s values;
+  Int64s starts, stops;
+  int64_t value;
+  if (!parse(&loans, args, "iLLn", &values, &starts, &stops, &value)) return NULL;
+  RETURN_RESULT(starts.size > MANY, fill_runs(values, starts, stops, (int32_t)value));
 }
 
 BINDING(all_below) {
@@ -127,10 +137,9 @@ BINDING(pack_bins) {
   return status ? result_of(status) : PyLong_FromLongLong(bins);
 }
 
-PyMethodDef order_methods[] = {METHOD(row_keys),       METHOD(combine_keys),
-                               METHOD(scale_keys),     METHOD(permute),
-                               METHOD(permute_blocks), METHOD(swap_places),
-                               METHOD(pick_slots),     METHOD(all_below),
-                               METHOD(even_locate),    METHOD(even_counts),
-                               METHOD(greedy_advance), METHOD(greedy_locate),
-                               METHOD(pack_bins),      {0}};
+PyMethodDef order_methods[] = {
+    METHOD(row_keys),      METHOD(combine_keys),   METHOD(scale_keys),
+    METHOD(permute),       METHOD(permute_blocks), METHOD(swap_places),
+    METHOD(pick_slots),    METHOD(fill_runs),      METHOD(all_below),
+    METHOD(even_locate),   METHOD(even_counts),    METHOD(greedy_advance),
+    METHOD(greedy_locate), METHOD(pack_bins),      {0}};

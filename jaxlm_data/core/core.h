@@ -73,9 +73,10 @@ static inline Status item_of(Bytes data, Int64s ends, int64_t i, Bytes *item) {
 Status row_keys(int64_t seed, int64_t purpose, Int64s epochs, Int64s indices, Int64s out);
 Status combine_keys(Int64s keys, Int64s values, Int64s out);
 Status scale_keys(Int64s keys, Int64s bounds, Int64s out);
-Status permute(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t purpose, Int64s out);
+Status permute(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t purpose,
+               bool backwards, Int64s out);
 Status permute_blocks(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t purpose,
-                      int64_t block, int64_t window, Int64s out);
+                      int64_t block, int64_t window, bool backwards, Int64s out);
 Status swap_places(Int64s values, Int64s first, Int64s second);
 Status pick_slots(Bytes eligible, Int64s keys, Int64s counts, Int64s out);
 
@@ -175,6 +176,7 @@ typedef struct {
   Int64s start, stop, context; /* without `context`, no slot is only context */
 } Placing;
 Status place(Gather *gather, const Placing *placing);
+Status fill_runs(Int32s values, Int64s starts, Int64s stops, int32_t value);
 
 /* example.c and riegeli.c */
 typedef struct {

@@ -57,43 +57,72 @@ static inline uint64_t permuted(uint64_t index, uint64_t n, uint64_t key) {
   return y * width + x;
 }
 
+static inline uint64_t unpermuted(uint64_t index, uint64_t n, uint64_t key) {
+  uint64_t width = (uint64_t)sqrt((double)n) + 1, height = (n - 1) / width + 1;
+  uint64_t y = index / width, x = index % width, rounds = n < 1 << 16 ? 12 : 3;
+  do {
+    for (uint64_t round = rounds; round-- > 0;) {
+      y = (y + height - below(combine(key, x * 32 + 2 * round + 1), height)) % height;
+      x = (x + width - below(combine(key, y * 32 + 2 * round), width)) % width;
+    }
+  } while (y * width + x >= n);
+  return y * width + x;
+}
+
 Status permute(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t purpose,
-               Int64s out) {
+               bool backwards, Int64s out) {
   REQUIRE(indices.size == out.size && epochs.size == out.size);
   uint64_t key = 0;
   for (int64_t i = 0; i < out.size; i++) {
     REQUIRE(0 <= indices.at[i] && indices.at[i] < n);
     if (i == 0 || epochs.at[i] != epochs.at[i - 1]) key = key_of(seed, purpose, epochs.at[i], n);
-    out.at[i] = permuted(indices.at[i], n, key);
+    out.at[i] = backwards ? unpermuted(indices.at[i], n, key) : permuted(indices.at[i], n, key);
   }
   return OK;
 }
 
 /* The short last block, which may be empty, takes a seeded slot among the whole ones. */
-static uint64_t block_permuted(uint64_t index, uint64_t n, uint64_t key, uint64_t block,
-                               uint64_t window) {
-  uint64_t whole = n / block, tail = n % block, span = window * block, missing = block - tail;
-  uint64_t tail_slot = below(combine(key, 0), whole + 1), tail_window = tail_slot / window;
+typedef struct {
+  uint64_t n, key, block, window, whole, tail, tail_slot;
+} Blocks;
+
+/* Permutes a place within its window of slots. */
+static uint64_t within_window(const Blocks *b, uint64_t index, bool backwards) {
+  uint64_t span = b->window * b->block, missing = b->block - b->tail;
+  uint64_t tail_window = b->tail_slot / b->window;
   bool past_tail = index >= (tail_window + 1) * span - missing;
   uint64_t number = (index + (past_tail ? missing : 0)) / span;
   uint64_t start = number * span - (number > tail_window ? missing : 0);
-  uint64_t stop = LESSER(n, (number + 1) * span - (number >= tail_window ? missing : 0));
-  uint64_t place = start + permuted(index - start, stop - start, combine(key, 2 + number));
-  if (place >= tail_slot * block) {
-    if (place - tail_slot * block < tail) return whole * block + place - tail_slot * block;
-    place -= tail;
+  uint64_t stop = LESSER(b->n, (number + 1) * span - (number >= tail_window ? missing : 0));
+  uint64_t key = combine(b->key, 2 + number);
+  return start + (backwards ? unpermuted : permuted)(index - start, stop - start, key);
+}
+
+static uint64_t row_at(const Blocks *b, uint64_t place) {
+  if (place >= b->tail_slot * b->block) {
+    uint64_t past = place - b->tail_slot * b->block;
+    if (past < b->tail) return b->whole * b->block + past;
+    place -= b->tail;
   }
-  return permuted(place / block, whole, combine(key, 1)) * block + place % block;
+  return permuted(place / b->block, b->whole, combine(b->key, 1)) * b->block + place % b->block;
+}
+
+static uint64_t place_of(const Blocks *b, uint64_t row) {
+  if (row >= b->whole * b->block) return b->tail_slot * b->block + row % b->block;
+  uint64_t slot = unpermuted(row / b->block, b->whole, combine(b->key, 1));
+  return slot * b->block + row % b->block + (slot >= b->tail_slot ? b->tail : 0);
 }
 
 Status permute_blocks(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t purpose,
-                      int64_t block, int64_t window, Int64s out) {
+                      int64_t block, int64_t window, bool backwards, Int64s out) {
   REQUIRE(indices.size == out.size && epochs.size == out.size);
   REQUIRE(0 < block && block <= 1LL << 40 && 0 < window && window <= 1 << 20);
   for (int64_t i = 0; i < out.size; i++) {
     REQUIRE(0 <= indices.at[i] && indices.at[i] < n);
-    uint64_t key = key_of(seed, purpose, epochs.at[i], n);
-    out.at[i] = block_permuted(indices.at[i], n, key, block, window);
+    Blocks b = {n, key_of(seed, purpose, epochs.at[i], n), block, window, n / block, n % block, 0};
+    b.tail_slot = below(combine(b.key, 0), b.whole + 1);
+    out.at[i] = backwards ? within_window(&b, place_of(&b, indices.at[i]), true)
+                          : row_at(&b, within_window(&b, indices.at[i], false));
   }
   return OK;
 }

@@ -153,3 +153,12 @@ Status place(Gather *gather, const Placing *placing) {
   }
   return span == spans ? OK : BAD_SPAN;
 }
+
+Status fill_runs(Int32s values, Int64s starts, Int64s stops, int32_t value) {
+  REQUIRE(starts.size == stops.size);
+  for (int64_t i = 0; i < starts.size; i++) {
+    REQUIRE(0 <= starts.at[i] && starts.at[i] <= stops.at[i] && stops.at[i] <= values.size);
+    write_run(values.at + starts.at[i], stops.at[i] - starts.at[i], value, 0);
+  }
+  return OK;
+}

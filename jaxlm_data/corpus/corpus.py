@@ -18,6 +18,7 @@ from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.column import Stream
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import read
+from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.formats.base import OpenOptions
 from jaxlm_data.io.finding import Paths, StorageOptions
@@ -250,6 +251,16 @@ class Corpus(PicklesWithoutCache):
         starts = self.bounds[indices]
         starts = starts + shifts[np.minimum(ends.searchsorted(starts, "right"), len(ends) - 1)]
         return self._whole.bounds.searchsorted(starts, "right") - 1
+
+    def find(self, ids: ArrayLike) -> Ints:
+        """Returns the positions at which a run of tokens begins, by reading the whole corpus.
+
+        >>> jd.Corpus.from_documents([[7, 7, 7, 1], [7, 7]]).find([7, 7]).tolist()
+        [0, 1, 4]
+        """
+        if isinstance(ids, str) or (pattern := as_int32("ids", ids)).ndim != 1 or not len(pattern):
+            raise ValueError(f"find needs a list of ids, not {ids!r:.40}. For text, call jd.find.")
+        return occurrences(self.streams["tokens"], len(self), [pattern])[0]
 
     def subset(self, spec: str) -> "Corpus":
         """Keeps tokens [int(n * a), int(n * b)) of each range in "a-b,c-d"."""

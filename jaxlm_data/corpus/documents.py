@@ -39,6 +39,12 @@ class Markers(NamedTuple):
 NO_MARKERS = Markers()
 
 
+def documents_meeting(bounds: Ints, start: int, stop: int) -> Ints:
+    """Returns the places of the documents that have a token in a range."""
+    places = np.arange(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop))
+    return places[bounds[places] < bounds[places + 1]]
+
+
 def ends_of(store: Store | MemoryStore, markers: Markers) -> Iterator[Ints]:
     """Yields the ends that shards store, and scans each run of shards that store none."""
     at = 0

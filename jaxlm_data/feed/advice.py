@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-Path = tuple[str, ...]  # a source's name in each mixture on the way to it
+from jaxlm_data.rows.lineage import Path
 
 
 class _Stage(NamedTuple):
@@ -17,6 +17,7 @@ def for_batches(setting: str, step: int) -> str:
     return {
         "size": f"Keep the past sizes, and change it from here on: size={{0: …, {step}: new}}.",
         "length": f"Keep the past lengths, and add one: length={{0: …, {step}: new}}.",
+        "exclude": f"Keep the past exclusions, and add others from here on: exclude={{…, {step}: new}}.",
         "skip": (
             f"Keep the past skips, and add new ones after them from here on: range({step}, …). "
             "Each is numbered by the steps of the run that had the skips before it. A skip brings "

@@ -5,10 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import grain
+from numpy.typing import ArrayLike
 
 from jaxlm_data.checks import position_in
 from jaxlm_data.feed.derived import OfBatches
-from jaxlm_data.feed.schedule import Schedule, Trace
+from jaxlm_data.feed.exclusions import Exclude
+from jaxlm_data.feed.locating import Tokens, locate
+from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.feed.tracing import Trace
 from jaxlm_data.reprs import is_in_full, keywords, shortened
 from jaxlm_data.rows.base import ENDLESS, Rows
 
@@ -31,6 +35,8 @@ class Batches(OfBatches):
         length: {step: n} serves each row as pieces of n tokens from that step on.
         filler: {column: value} says what else a row that fills the last batch clears, such as a
             column of weights that a `map` has made. Built-in kinds need none.
+        exclude: {step: {source: documents}} makes their slots padding from that step on, and moves
+            nothing else. Without a mixture, the value is just the documents.
     """
 
     def __init__(
@@ -44,6 +50,7 @@ class Batches(OfBatches):
         microbatches: int | None = None,
         length: int | Mapping[int, int] | None = None,
         filler: Mapping[str, float] | None = None,
+        exclude: Exclude | None = None,
     ) -> None:
         super().__init__()
         self.schedule = Schedule(
@@ -55,6 +62,7 @@ class Batches(OfBatches):
             microbatches=microbatches,
             length=length,
             filler=filler,
+            exclude=exclude,
         )
         self.rows = self.schedule.rows
 
@@ -92,6 +100,31 @@ class Batches(OfBatches):
         """Returns where a row comes from. `row` counts through all microbatches."""
         return self.schedule.trace(step, row)
 
+    def locate(
+        self,
+        source: str | None = None,
+        *,
+        document: ArrayLike | None = None,
+        tokens: Tokens | None = None,
+        steps: range | None = None,
+    ) -> list[tuple[int, int]]:
+        """Returns the sorted (step, row) pairs that show a document or some tokens. It reads none.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5], [6, 7, 8]])
+        >>> jd.Batches(jd.Examples(corpus, 4).repeat(2), size=2).locate(document=1)
+        [(0, 1), (2, 0)]
+
+        Args:
+            source: A path such as "web/de", if there are several sources.
+            document: Its number in the corpus as it was opened, or several numbers.
+            tokens: A position or a range of them, in the corpus as it was opened.
+            steps: Where to look. An endless run needs it.
+
+        Raises:
+            ValueError: There is no such source, document or token.
+        """
+        return locate(self.schedule, source, document, tokens, steps)
+
     @shortened
     def __repr__(self) -> str:
         schedule, steps = self.schedule, None if len(self) == ENDLESS else len(self)
@@ -106,6 +139,8 @@ class Batches(OfBatches):
         }
         if not gaps and not is_in_full():
             del settings["gaps"]
+        if exclude := schedule.exclusions.describe(ENDLESS):
+            settings["exclude"] = exclude
         if schedule.given_filler:
             settings["filler"] = schedule.given_filler
         return f"Batches({self.rows!r}, {', '.join(keywords(Batches, settings))}){shard}"

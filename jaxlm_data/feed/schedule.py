@@ -1,44 +1,25 @@
 """Which rows each step holds, and reading them. This is `Batches` without grain or JAX."""
 
 import copy
-import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
-from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data.arrays import Batch, Int32s, Ints
 from jaxlm_data.checks import integer, one_of, position_in, token_id
-from jaxlm_data.corpus.column import Place
 from jaxlm_data.feed import state as states
+from jaxlm_data.feed.exclusions import Exclude, Exclusions
+from jaxlm_data.feed.tracing import Served, Trace
 from jaxlm_data.order.steps import Steps, at_step, by_step
 from jaxlm_data.rows.base import ENDLESS, Rows, filler_of, require_rows
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import check_limits, describe, lineage
-from jaxlm_data.rows.origins import Origin, origins
+from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.reading import columns_of, read
-from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.subset import Subset
 from jaxlm_data.rows.zip import Zip
-
-
-@dataclasses.dataclass(frozen=True)
-class Trace:
-    """Where a row comes from."""
-
-    source: str | None  # "web/de" for nested mixtures; None without a mixture
-    epoch: int
-    spans: list[Place]  # (file, start, stop) in tokens, or in ready-made rows
-    padding: bool = False  # the row only fills the last batch, with mask 0
-
-
-class Served(NamedTuple):
-    """One row of a batch, which may be a piece of a longer one."""
-
-    origins: list[Origin]  # one for each side of a `Zip`
-    slots: range
-    is_filler: bool
 
 
 class Schedule:
@@ -62,6 +43,7 @@ class Schedule:
         microbatches: int | None = None,
         length: int | Mapping[int, int] | None = None,
         filler: Mapping[str, float] | None = None,
+        exclude: Exclude | None = None,
     ) -> None:
         self.rows = require_rows(as_rows("rows", rows), "Batches")
         self.steps = Steps(size, skip)
@@ -71,6 +53,7 @@ class Schedule:
         )
         self.lengths = {} if length is None else by_step("length", length)
         self.pieces = self._pieces_by_step()
+        self.exclusions = Exclusions(self.rows, exclude)
         self.host, self.hosts = 0, 1
         endless = len(self.rows) == ENDLESS
         self.available = self.steps.delivered(len(self.rows))
@@ -95,7 +78,7 @@ class Schedule:
         is_padded = self.steps.place(self.stop) > self.available
         self._filler = self._cleared() if is_padded or filler else {}
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
-        self.draws = ENDLESS if self._count == ENDLESS else self._consumed(self._count)
+        self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
 
     def _cleared(self) -> dict[str, float]:
@@ -180,6 +163,10 @@ class Schedule:
     def delivered(self) -> Rows:
         if self._count == ENDLESS:
             raise ValueError("An endless run has no last row. Give it steps.")
+        if self.exclusions.describe(self.stop):
+            raise ValueError(
+                "Rows have no steps to exclude from. Drop the documents from the corpus."
+            )
         steps, end = self.steps, min(self.steps.place(self._count), self.available)
         edges = [0, *(place for place in steps.gaps if 0 < place < end), end]
         ranges = [(steps.row(a), steps.row(a) + b - a) for a, b in itertools.pairwise(edges)]
@@ -194,14 +181,7 @@ class Schedule:
         return step
 
     def trace(self, step: int, row: int) -> Trace:
-        sides, slots, is_filler = self.served(step, row)
-        spans = []
-        for kind, indices, epochs, *_ in sides:
-            if isinstance(kind, SpanRows):
-                spans += kind.places(int(indices[0]), int(epochs[0]), slots)
-        first = sides[0]
-        epoch = int(max(first.epochs[0], first.passes[0]))
-        return Trace("/".join(first.path) or None, epoch, spans, is_filler)
+        return self.served(step, row).trace()
 
     def served(self, step: int, row: int) -> Served:
         step = position_in(step, self.stop, "steps")
@@ -212,7 +192,8 @@ class Schedule:
         index = self.steps.row(min(place, self.available - 1))
         sides = list(origins(self.rows, np.array([index]), np.array([0])))
         length = at_step(self.lengths, step) if self.lengths else ENDLESS
-        return Served(sides, range(piece * length, (piece + 1) * length), place >= self.available)
+        slots = range(piece * length, (piece + 1) * length)
+        return Served(sides, slots, place >= self.available, self.exclusions.at(step))
 
     def leading_shape(self, step: int) -> tuple[int, ...]:
         """The leading axes of a step's global batch."""
@@ -226,7 +207,7 @@ class Schedule:
         numbers = np.arange(self.host * each, (self.host + 1) * each)
         return numbers + count * np.arange(micro[0])[:, None] if micro else numbers
 
-    def read(self, step: int, numbers: Ints | None = None) -> Batch:
+    def read(self, step: int, numbers: Ints | None = None, excluding: bool = True) -> Batch:
         """Reads the given rows of a step's global batch; by default, this shard's."""
         numbers = self.row_numbers(step) if numbers is None else numbers
         pieces = at_step(self.pieces, step)
@@ -237,16 +218,26 @@ class Schedule:
         places = first + wholes
         short = first + size > self.available
         indices = self.steps.rows(np.minimum(places, self.available - 1) if short else places)
-        batch = read(self.rows, indices, np.zeros(len(indices), np.int64), len(indices) / size)
+        excluded = self.exclusions.at(step) if excluding else None
+        batch = read(self.rows, indices, np.zeros_like(indices), len(indices) / size, excluded)
         for name, value in self._filler.items() if short else ():
             batch[name][places >= self.available] = value
         if pieces > 1:
             batch = _cut(batch, pieces, which, numbers.ravel() % pieces)
+            if excluded is not None and "segment_ids" in batch:
+                self._renumber(batch["segment_ids"], step, numbers.ravel())
         if numbers.ndim > 1:
             return {name: v.reshape(*numbers.shape, *v.shape[1:]) for name, v in batch.items()}
         return batch
 
-    def _consumed(self, step: int) -> int:
+    def _renumber(self, segment_ids: Int32s, step: int, numbers: Ints) -> None:
+        """A piece counts its segments from its first slot, even if that has been blanked."""
+        begin_blank = np.flatnonzero((segment_ids[:, 0] == 0) & segment_ids.any(1))
+        if len(begin_blank):
+            plain = self.read(step, numbers[begin_blank], excluding=False)["segment_ids"]
+            segment_ids[begin_blank] = plain * (segment_ids[begin_blank] != 0)
+
+    def consumed(self, step: int) -> int:
         """How many of `rows` lie before `step`, with those skipped on the way."""
         places = min(self.steps.place(step), self.available)
         return self.steps.row(places - 1) + 1 if places else 0
@@ -255,13 +246,15 @@ class Schedule:
         """All that decides the batches before `step`. Microbatches and hosts only reshape them."""
         if not step:
             return {"batches": {}, "rows": {}}
-        end, consumed = min(self.steps.place(step), self.available), self._consumed(step)
-        batches = {
+        end, consumed = min(self.steps.place(step), self.available), self.consumed(step)
+        batches: dict[str, Any] = {
             "size": {str(s): size for s, size in self.steps.sizes.items() if s < step},
             "pieces": {str(s): count for s, count in self.pieces.items() if s < step},
             "skip": [[place, rows] for place, rows in self.steps.gaps.items() if place < end],
             "consumed": consumed,
         }
+        if exclude := self.exclusions.describe(step):
+            batches["exclude"] = exclude
         return {"batches": batches, "rows": describe(self.rows, consumed)}
 
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed import advice
+from jaxlm_data.rows.lineage import Path
 
 MARK, VERSION = "jaxlm_data.state", 1
 _ABSENT = "not there"
 
 
 class Difference(NamedTuple):
-    path: advice.Path  # empty outside any mixture
+    path: Path  # empty outside any mixture
     kind: str
     setting: str
     before: Any
@@ -96,7 +97,7 @@ def _refusal(found: Difference, state: Mapping[str, Any], position: int) -> str:
 def difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> Difference | None:
     """Returns the first difference between two descriptions, causes before their effects."""
     old, new = before["batches"], now["batches"]
-    for key in ("size", "pieces", "skip"):
+    for key in ("size", "pieces", "skip", "exclude"):
         if old.get(key) != new.get(key):
             name = "length (as pieces a row, by step)" if key == "pieces" else key
             return Difference((), "Batches", name, old.get(key), new.get(key))

@@ -24,6 +24,9 @@ class Blend(Protocol):
     def counts(self, position: int) -> Ints:
         """Returns each source's draws before `position`."""
 
+    def position_of(self, source: int, draw: int) -> int:
+        """Returns where a source has a draw that it does have: the inverse of `locate`."""
+
 
 class Even:
     """Sources are the leaves of a Huffman tree, and each node deals its rows to its two sides.
@@ -60,6 +63,17 @@ class Even:
         counts = np.zeros(self.sources + len(self._nodes), np.int64)
         core.even_counts(self._nodes, self.sources, self._root, position, counts)
         return counts[: self.sources]
+
+    def position_of(self, source: int, draw: int) -> int:
+        """Goes up the tree. At each node, the draw is the first row that brings its side that far."""
+        node, one = source, 1 << 128
+        while node != self._root:
+            (number,), (side,) = np.nonzero(self._nodes[:, :2] == node)
+            high, low = self._nodes[number, 2:].tolist()
+            share, reached = high << 64 | low, draw * one + one // 2
+            draw = reached // (one - share) if side else -(-reached // share) - 1
+            node = self.sources + int(number)
+        return draw
 
 
 def ties_depend_on_form(weights: Sequence[Fraction], names: Sequence[str]) -> bool:
@@ -103,6 +117,11 @@ class Random:
         drawn, _ = self.locate(np.arange(start, position))
         return self.even.counts(start) + np.bincount(drawn, minlength=self.even.sources)
 
+    def position_of(self, source: int, draw: int) -> int:
+        start = self.even.position_of(source, draw) // RANDOM_BLOCK * RANDOM_BLOCK
+        sources, draws = self._block(start)
+        return start + int(np.flatnonzero((sources == source) & (draws == draw))[0])
+
 
 def by_source(sources: Ints, count: int) -> Ints:
     """Returns the stable order that sorts positions by source. A narrow type gets a radix sort."""
@@ -121,6 +140,9 @@ class Concat:
 
     def counts(self, position: int) -> Ints:
         return np.clip(position - self.starts, 0, self.runs)
+
+    def position_of(self, source: int, draw: int) -> int:
+        return int(self.starts[source]) + draw
 
 
 class Staged:
@@ -145,3 +167,7 @@ class Staged:
     def counts(self, position: int) -> Ints:
         stage = bisect.bisect_right(self.starts, position) - 1
         return self.offsets[stage] + self.blends[stage].counts(position)
+
+    def position_of(self, source: int, draw: int) -> int:
+        stage = bisect.bisect_right(self.starts, draw, key=lambda at: self.counts(at)[source]) - 1
+        return self.blends[stage].position_of(source, draw - int(self.offsets[stage][source]))

@@ -4,6 +4,7 @@ The rule's whole state is its counts. So a snapshot of them every few thousand r
 a table, and a position is found by running the rule on from the snapshot before it.
 """
 
+import bisect
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -73,3 +74,9 @@ class Greedy(PicklesWithoutCache):
         counts = np.zeros(self.sources, np.int64)
         counts[self.live] = after
         return counts
+
+    def position_of(self, source: int, draw: int) -> int:
+        counts = self._snapshots[:, self.live.searchsorted(source)]
+        start = (bisect.bisect_right(counts, draw) - 1) * self.every
+        sources, draws = self.locate(np.arange(start, min(start + self.every, self.size)))
+        return start + int(np.flatnonzero((sources == source) & (draws == draw))[0])

@@ -8,17 +8,21 @@ from jaxlm_data.arrays import Ints, Keys
 from jaxlm_data.order.hashing import BLOCKS
 
 
-def permute(indices: Ints, epochs: Ints, n: int, seed: int, purpose: int) -> Ints:
+def permute(
+    indices: Ints, epochs: Ints, n: int, seed: int, purpose: int, backwards: bool = False
+) -> Ints:
     """Maps each index through its epoch's permutation."""
     permuted = np.empty(len(indices), np.int64)
-    core.permute(indices, epochs, n, seed, purpose, permuted)
+    core.permute(indices, epochs, n, seed, purpose, backwards, permuted)
     return permuted
 
 
-def permute_blocks(indices: Ints, epochs: Ints, n: int, seed: int, block: int, window: int) -> Ints:
+def permute_blocks(
+    indices: Ints, epochs: Ints, n: int, seed: int, block: int, window: int, backwards: bool = False
+) -> Ints:
     """Permutes blocks of `block` neighbours, then the rows in each `window` of those blocks."""
     permuted = np.empty(len(indices), np.int64)
-    core.permute_blocks(indices, epochs, n, seed, BLOCKS, block, window, permuted)
+    core.permute_blocks(indices, epochs, n, seed, BLOCKS, block, window, backwards, permuted)
     return permuted
 
 

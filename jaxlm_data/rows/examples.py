@@ -9,6 +9,7 @@ from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Batch, Ints
 from jaxlm_data.checks import INT32_MAX, one_of
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Spans
 from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import Settings
@@ -115,6 +116,10 @@ class Examples(SpanRows):
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
         start, stop = self.corpus.document_bounds(self.documents(indices))
         return Spans(start, np.minimum(stop, start + self.length + self.shift))
+
+    def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
+        documents = np.setdiff1d(documents_meeting(corpus.bounds, start, stop), self.dropped)
+        return documents - self.dropped.searchsorted(documents)
 
     def row_values(self, indices: Ints, epochs: Ints) -> Batch:
         return {"index": self.corpus.ids_of(self.documents(indices))}

@@ -9,6 +9,8 @@ import numpy as np
 from jaxlm_data.rows.base import Contract, Parent, Rows, Settings
 from jaxlm_data.rows.foreign import Foreign
 
+Path = tuple[str, ...]  # a source's name in each mixture on the way to it
+
 
 def parents_of(rows: Rows, draws: int) -> list[Parent]:
     return rows.parents(draws) if isinstance(rows, Contract) else []
@@ -19,6 +21,15 @@ def lineage(rows: Rows) -> Iterator[Rows]:
     yield rows
     for parent in parents_of(rows, 0):
         yield from lineage(parent.rows)
+
+
+def branches(rows: Rows, path: Path = ()) -> Iterator[tuple[Path, Rows]]:
+    """Yields the rows that are made from no others, each with its source's path."""
+    parents = parents_of(rows, 0)
+    if not parents:
+        yield path, rows
+    for name, parent, _ in parents:
+        yield from branches(parent, path if name is None else (*path, name))
 
 
 def check_limits(rows: Rows, draws: int) -> None:

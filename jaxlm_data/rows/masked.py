@@ -35,7 +35,8 @@ class Masked(Transform):
         column: "encoder_tokens" corrupts that column of `Pairs`, and changes no other.
     """
 
-    purpose, gives_new_arrays = hashing.MASK, True
+    purpose = hashing.MASK
+    gives_new_arrays = keeps_slots = True
 
     def __init__(
         self,

@@ -186,6 +186,16 @@ class Mixture(Contract):
         runs = [(name, self._sources[name], part) for name, part in zip(names, parts, strict=True)]
         return Draws(order, sources, rows, passes, runs)
 
+    def draws_from(self, name: str, draws: Ints) -> Ints:
+        """Returns which of the mixture's draws are the given draws of one source."""
+        number, found = self.names.index(name), []
+        for draw in draws.tolist():
+            epoch, draw = (
+                (0, draw) if self._size == ENDLESS else divmod(draw, int(self._per_epoch[number]))
+            )
+            found.append(epoch * self._size + self._blend.position_of(number, draw))
+        return np.array(found, np.int64)
+
     def parents(self, draws: int) -> list[Parent]:
         return list(map(Parent, self.names, self._sources.values(), self._counts(draws)))
 

@@ -109,6 +109,18 @@ class Packed(SpanRows):
             self.corpus.store.cache,
         )
 
+    def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
+        packing = self._packing
+        whole, items = packing["whole"], packing["items"]
+        starts = packing.get("starts", corpus.bounds)
+        first = max(0, int(starts.searchsorted(start)) - 1)  # its last target may be at `start`
+        last = int(starts.searchsorted(stop))
+        held = np.flatnonzero((first <= items) & (items < last))
+        rows = whole[-1] + packing["bins"].searchsorted(held, "right") - 1
+        if whole[-1]:
+            rows = np.concatenate([np.arange(whole[first], whole[last]), rows])
+        return permute(rows, 0 * rows, len(self), self._seed, hashing.PACK, backwards=True)
+
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
         packing = self._packing
         whole, bins = packing["whole"], packing["bins"]

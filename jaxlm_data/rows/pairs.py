@@ -8,6 +8,7 @@ from jaxlm_data import cache
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer, one_of, token_ids
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Layout, Spans, checked_corpus
 from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import Settings
@@ -101,6 +102,9 @@ class Pairs(SpanRows):
             else:
                 sides.append(Spans(np.maximum(start, stop - layout.room), stop))
         return sides
+
+    def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
+        return documents_meeting(corpus.bounds, start, stop)
 
     def _options(self) -> Settings:
         encoder, decoder = self.layouts

@@ -5,31 +5,47 @@ import functools
 import numpy as np
 
 from jaxlm_data import arrays
-from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data.arrays import NO_INTS, Batch, Ints
 from jaxlm_data.corpus.gather import BadSpans
 from jaxlm_data.corpus.layout import Layout, Spans, fill
 from jaxlm_data.errors import DataError
 from jaxlm_data.order import hashing
 from jaxlm_data.rows.base import Rows, first_row_columns, has_own_take
 from jaxlm_data.rows.columns import Column, Columns, checked, columns_in, without_labels
+from jaxlm_data.rows.exclusion import Documents, Excluded, Holes, blank, holes_in, within_source
 from jaxlm_data.rows.index_rows import IndexRows, block_cache, parent_rows
+from jaxlm_data.rows.inverse import rows_meeting
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.origins import used_slots
+from jaxlm_data.rows.origins import origins, used_slots
 from jaxlm_data.rows.span_rows import SpanRows, sides_of
 from jaxlm_data.rows.transform import Transform, side_by_side
 
 
-def read(rows: Rows, indices: Ints, epochs: Ints, share: float = 1.0) -> Batch:
+def read(
+    rows: Rows, indices: Ints, epochs: Ints, share: float = 1.0, excluded: Excluded = None
+) -> Batch:
     """Reads valid rows, at least one. This process reads `share` of each global batch."""
+    batch, holes = _read_whole(rows, indices, epochs, share, excluded)
+    for some in holes:
+        blank(batch, some)
+    return batch
+
+
+def _read_whole(
+    rows: Rows, indices: Ints, epochs: Ints, share: float, excluded: Excluded
+) -> tuple[Batch, list[Holes]]:
+    """As `read`, but leaves the blanking to the caller."""
     reader = _BatchReader(len(indices), share)
-    reader.add(rows, indices, epochs, np.arange(len(indices)))
-    return reader.read()
+    reader.add(rows, indices, epochs, np.arange(len(indices)), excluded)
+    batch = reader.read()  # which checks the spans
+    holes = (holes_in(*side, documents) for side, documents in reader.with_exclusions)
+    return batch, list(filter(None, holes))
 
 
 def read_by_contract(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
     """As `read`, for `Rows.take` itself, which an overriding `take` may have called."""
     reader = _BatchReader(len(indices), 1.0)
-    reader.add_by_contract(rows, indices, epochs, np.arange(len(indices)))
+    reader.add_by_contract(rows, indices, epochs, np.arange(len(indices)), None)
     return reader.read()
 
 
@@ -60,48 +76,66 @@ class _BatchReader:
         self.span_rows: list[tuple[SpanRows, Ints]] = []
         self.spans: list[tuple[Layout, Ints, Spans]] = []
         self.values: list[tuple[Rows, Ints, Batch]] = []
+        self.with_exclusions: list[tuple[tuple[Layout, Ints, Spans], Documents]] = []
         self.row_values: list[tuple[Ints, Batch]] = []
         self.mixes_index = False  # then it is -1 for a source that has none
         self.sources: tuple[Ints, Ints] | None = None  # places, and their `source` values
 
-    def add(self, rows: Rows, indices: Ints, epochs: Ints, places: Ints) -> None:
+    def add(
+        self, rows: Rows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
+    ) -> None:
         if has_own_take(rows):
             values = checked(rows, rows.take(indices, epochs), len(indices))
             self.values.append((rows, places, _unshared(values, {})))
         else:
-            self.add_by_contract(rows, indices, epochs, places)
+            self.add_by_contract(rows, indices, epochs, places, excluded)
 
-    def add_by_contract(self, rows: Rows, indices: Ints, epochs: Ints, places: Ints) -> None:
+    def add_by_contract(
+        self, rows: Rows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
+    ) -> None:
         if isinstance(rows, IndexRows):
             indices, epochs = parent_rows(rows, indices, epochs)
-            if not (rows.block and self.add_from_blocks(rows, indices, epochs, places)):
-                self.add(rows.parent, indices, epochs, places)
+            if not (rows.block and self.add_from_blocks(rows, indices, epochs, places, excluded)):
+                self.add(rows.parent, indices, epochs, places, excluded)
         elif isinstance(rows, SpanRows):
             self.span_rows.append((rows, places))
             for layout, spans in sides_of(rows, indices, epochs):
                 self.spans.append((layout, places, spans))
+                if isinstance(excluded, Documents):
+                    self.with_exclusions.append((self.spans[-1], excluded))
             if rows.row_columns:
                 values = checked(rows, rows.row_values(indices, epochs), len(indices))
                 self.row_values.append((places, values))
         elif isinstance(rows, Mixture):
             draws = rows.draws_at(indices, epochs)
             places = places[draws.order]
-            for _, source, mine in draws.runs:
-                self.add(source, draws.indices[mine], draws.epochs[mine], places[mine])
+            for name, source, mine in draws.runs:
+                inner = None if excluded is None else within_source(excluded, name)
+                self.add(source, draws.indices[mine], draws.epochs[mine], places[mine], inner)
             self.mixes_index |= rows.has_index
             self.sources = places, draws.sources  # last, so that the outermost mixture's stand
         elif isinstance(rows, Transform):
-            self.values.append((rows, places, _transformed(rows, indices, epochs, self.share)))
+            values = _transformed(rows, indices, epochs, self.share, excluded)
+            self.values.append((rows, places, values))
         else:
             raise NotImplementedError(f"{type(rows).__name__} must define take.")
 
-    def add_from_blocks(self, rows: IndexRows, indices: Ints, epochs: Ints, places: Ints) -> bool:
+    def add_from_blocks(
+        self, rows: IndexRows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
+    ) -> bool:
         cache = block_cache(rows)
         if not cache.is_worthwhile(rows.parent.shapes, len(indices), self.share):
             return False
         groups = cache.take(indices, epochs, functools.partial(read, rows.parent))
-        self.values += [(rows, places[group], values) for group, values in groups or ()]
-        return groups is not None
+        if groups is None:
+            return False
+        self.values += [(rows, places[group], values) for group, values in groups]
+        if excluded is not None and len(
+            holed := _with_holes(rows.parent, indices, epochs, excluded)
+        ):
+            again = read(rows.parent, indices[holed], epochs[holed], self.share, excluded)
+            self.values.append((rows, places[holed], again))  # the kept blocks are as in the files
+        return True
 
     def read(self) -> Batch:
         if not self.spans and self.sources is None and len(self.values) == 1:
@@ -148,16 +182,38 @@ class _BatchReader:
             rows.finish(batch, places)
 
 
-def _transformed(rows: Transform, indices: Ints, epochs: Ints, share: float) -> Batch:
+def _transformed(
+    rows: Transform, indices: Ints, epochs: Ints, share: float, excluded: Excluded
+) -> Batch:
     keys = hashing.row_keys(rows.seed, rows.purpose, epochs, indices)
-    given = side_by_side(rows, lambda side: read(side, indices.copy(), epochs.copy(), share))
+    holes: list[Holes] = []
+    if rows.keeps_slots and list(rows.sides) == [""]:
+        given, holes = _read_whole(rows.parent, indices.copy(), epochs.copy(), share, excluded)
+    else:
+        given = side_by_side(
+            rows, lambda side: read(side, indices.copy(), epochs.copy(), share, excluded)
+        )
     adds_segments = rows.needs_segment_ids and "segment_ids" not in given
     if adds_segments:
         given["segment_ids"] = used_slots(rows, indices, epochs, given["mask"])
     values = checked(rows, rows.apply(dict(given), keys), len(indices))
     if adds_segments and "segment_ids" in values:
         values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
-    return values if rows.gives_new_arrays else _unshared(values, given)
+    batch = values if rows.gives_new_arrays else _unshared(values, given)
+    for some in holes:
+        blank(batch, some)
+    return batch
+
+
+def _with_holes(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Ints:
+    """Returns the places of the rows that have a token of an excluded document."""
+    found = [NO_INTS]
+    for origin in origins(rows, indices, epochs):
+        documents = within_source(excluded, *origin.path)
+        if isinstance(documents, Documents) and isinstance(origin.rows, SpanRows):
+            meeting = rows_meeting(origin.rows, origin.indices, origin.epochs, documents.intervals)
+            found.append(origin.places[meeting])
+    return np.unique(np.concatenate(found))
 
 
 def _unshared(values: Batch, ours: Batch) -> Batch:

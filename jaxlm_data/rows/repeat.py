@@ -1,5 +1,7 @@
 """`rows.repeat`: several epochs as one."""
 
+import numpy as np
+
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.rows.base import ENDLESS, Rows, finite_length, require_rows
@@ -20,10 +22,12 @@ class Repeat(IndexRows):
         return f"{self.parent!r}.repeat({self._epochs or ''})"
 
     def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
-        passes = (
-            indices // self._count
-        )  # NumPy divides by a constant far faster than it does divmod
+        passes = indices // self._count  # far faster in NumPy than divmod
         return indices - passes * self._count, epochs * (self._epochs or 1) + passes
+
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        own_epochs, passes = np.divmod(epochs, self._epochs or ENDLESS)
+        return indices + passes * self._count, own_epochs
 
     def parent_draws(self, draws: int) -> int:
         return draws

@@ -44,6 +44,10 @@ class Shuffle(_Reordered):
     def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
         return permute(indices, epochs, self._count, self._seed, hashing.SHUFFLE), epochs
 
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        rows = permute(indices, epochs, self._count, self._seed, hashing.SHUFFLE, backwards=True)
+        return rows, epochs
+
 
 class BlockShuffle(_Reordered):
     block: int
@@ -59,6 +63,10 @@ class BlockShuffle(_Reordered):
     def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
         rows = permute_blocks(indices, epochs, self._count, self._seed, self.block, self.window)
         return rows, epochs
+
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        order = self._count, self._seed, self.block, self.window
+        return permute_blocks(indices, epochs, *order, backwards=True), epochs
 
     def settings(self) -> Settings:
         return super().settings() | {"block": self.block, "window": self.window}

@@ -20,6 +20,7 @@ from jaxlm_data.rows.windows import Windows
 
 _ENCODER = ("encoder_tokens", "encoder_mask", "encoder_segment_ids")
 _DECODER = ("tokens", "targets", "mask", "segment_ids", "positions")
+_BLANK = -(2**31)  # no token, so it shows which slots an exclusion has blanked
 
 
 class SpanCorrupted(Transform):
@@ -97,7 +98,7 @@ class SpanCorrupted(Transform):
         needed = noise + spans + 1
         given = max(needed, usual_target) if target_length is None else target_length
         self.target_length = integer("target_length", given, needed, LONGEST)
-        super().__init__(Windows(corpus, self.raw_length, targets=False), seed)
+        super().__init__(Windows(corpus, self.raw_length, targets=False, pad_id=_BLANK), seed)
 
     def _counts(self, tokens: Ints | int) -> tuple[Ints, Ints]:
         """Returns how many of so many tokens are noise, and in how many spans."""
@@ -161,7 +162,18 @@ class SpanCorrupted(Transform):
         stays[starts - 1] = stays[starts] = True
         tokens[starts] = sentinels
         encoder = self._encoder(tokens[stays], sizes - noise + spans)
-        return self._decoder(answers, noise + spans) | encoder
+        batch = self._decoder(answers, noise + spans) | encoder
+        if tokens.min() == _BLANK:
+            self._blank(batch, "targets", "mask")
+            self._blank(batch, "tokens", "segment_ids", "positions", "mask")
+            self._blank(batch, *_ENCODER)
+        return batch
+
+    def _blank(self, batch: Batch, ids: str, *others: str) -> None:
+        is_blank = batch[ids] == _BLANK
+        batch[ids][is_blank] = self._pad_id
+        for name in others:
+            batch[name][is_blank] = 0
 
     def _encoder(self, values: Array, counts: Ints) -> Batch:
         first = len(self._prefix)

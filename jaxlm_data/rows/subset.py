@@ -25,6 +25,12 @@ class Subset(IndexRows):
     def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, int]:
         return indices + self._shifts[self._ends.searchsorted(indices, "right")], 0
 
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, None]:
+        starts, stops = np.array(self.ranges).T
+        firsts = indices[epochs == 0]
+        which, part = np.nonzero((starts <= firsts[:, None]) & (firsts[:, None] < stops))
+        return firsts[which] - self._shifts[part], None
+
     def parent_draws(self, draws: int) -> int:
         return max((stop for _, stop in within(self.ranges, [(0, draws)])), default=0)
 

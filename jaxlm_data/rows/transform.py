@@ -36,10 +36,12 @@ class Transform(Contract):
             They are then 1 in the used slots, and 0 in the padding.
         gives_new_arrays: Set it if `apply` keeps none of its arrays and gives none twice, which
             saves a copy.
+        keeps_slots: Set it if each token stays in its slot. Excluded documents are then blanked
+            after `apply`, so that they change no other slot, and otherwise before it.
         purpose: A number that sets this kind's keys apart from those of other kinds.
     """
 
-    needs_segment_ids = gives_new_arrays = False
+    needs_segment_ids = gives_new_arrays = keeps_slots = False
     purpose: ClassVar[int] = hashing.MAP
 
     def __init__(self, parent: Rows | Mapping[str, Rows], seed: int = 0) -> None:

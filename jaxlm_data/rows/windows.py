@@ -129,6 +129,10 @@ class Windows(_Window):
         stop = np.minimum(start + self._lead + self._reach, self._end)
         return Spans(start, stop, context=np.where(indices == 0, 0, self._lead))
 
+    def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
+        first = max(0, (start - self.length - 1) // self._stride)
+        return np.arange(first, min(len(self), (stop + self._overlap) // self._stride + 1))
+
     def settings(self) -> Settings:
         # `remainder` only decides the number of rows, which is described where it matters.
         return {"kind": "Windows", **self._options}

@@ -1,0 +1,102 @@
+"""Finds runs of tokens in a stream, in one pass on several threads."""
+
+import collections
+import concurrent.futures
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data.corpus.column import Stream
+from jaxlm_data.corpus.gather import read
+from jaxlm_data.terminal import progress
+
+_STRETCH = 1 << 19  # tokens, which stay in the CPU's cache from reading to comparing
+_FEW = 4  # patterns that are looked for one by one
+_DEPTH, _TABLE = 8, 1 << 20  # tokens that are hashed; places in a table of hashes
+
+Matches = Iterator[tuple[int, Ints]]  # a pattern's number, and where it begins
+
+
+def occurrences(stream: Stream, size: int, patterns: Sequence[Int32s]) -> list[Ints]:
+    """Returns the sorted positions at which each pattern begins. They may overlap."""
+    match = _Hashed(patterns).matches if len(patterns) > _FEW else _one_by_one(patterns)
+    reach, threads = max(map(len, patterns)) - 1, min(16, os.cpu_count() or 1)
+
+    def within(start: int) -> list[tuple[int, Ints]]:
+        tokens = read(stream, np.array([start]), np.array([min(start + _STRETCH + reach, size)]))
+        return [(number, start + places[places < _STRETCH]) for number, places in match(tokens)]
+
+    found: list[list[Ints]] = [[np.empty(0, np.int64)] for _ in patterns]
+    starts = range(0, size, _STRETCH)
+    with (
+        progress("Searching", size, "token") as bar,
+        concurrent.futures.ThreadPoolExecutor(threads) as pool,
+    ):
+        for i in range(0, len(starts), 64 * threads):
+            for matches in pool.map(within, starts[i : i + 64 * threads]):
+                bar.update(min(_STRETCH, size - bar.n))
+                for number, places in matches:
+                    found[number].append(places)
+    return [np.concatenate(parts) for parts in found]
+
+
+def _one_by_one(patterns: Sequence[Int32s]) -> Callable[[Int32s], Matches]:
+    def matches(tokens: Int32s) -> Matches:
+        for number, pattern in enumerate(patterns):
+            rarest = int(pattern.argmax())  # in most vocabularies, a later id is rarer
+            count = max(0, len(tokens) - len(pattern) + 1)
+            places = np.flatnonzero(tokens[rarest : rarest + count] == pattern[rarest])
+            if len(places := _confirmed(tokens, places, pattern)):
+                yield number, places
+
+    return matches
+
+
+def _confirmed(tokens: Int32s, places: Ints, pattern: Int32s) -> Ints:
+    places = places[places <= len(tokens) - len(pattern)]
+    for offset, token in enumerate(pattern):
+        if not len(places):
+            break
+        places = places[tokens[places + offset] == token]
+    return places
+
+
+class _Hashed:
+    """Narrows the places token by token, by tables of the hashes of the patterns' starts."""
+
+    def __init__(self, patterns: Sequence[Int32s]) -> None:
+        self._patterns, self._depth = patterns, min(_DEPTH, max(map(len, patterns)))
+        self._tables = np.zeros((self._depth, _TABLE), bool)
+        # The patterns whose hashed start ends at each depth, by that hash.
+        self._ending = [collections.defaultdict[int, list[int]](list) for _ in self._tables]
+        for number, pattern in enumerate(patterns):
+            key = np.zeros(1, np.int64)
+            for depth in range(min(len(pattern), self._depth)):
+                key = _extended(key, pattern[depth : depth + 1])
+                self._tables[depth, key & (_TABLE - 1)] = True
+            self._ending[depth][int(key[0])].append(number)
+        self._keys = [np.array(sorted(ending), np.int64) for ending in self._ending]
+
+    def matches(self, tokens: Int32s) -> Matches:
+        places = np.flatnonzero(self._tables[0].take(tokens & (_TABLE - 1)))
+        keys = np.zeros(len(places), np.int64)
+        for depth, table in enumerate(self._tables):
+            keys = _extended(keys, tokens.take(places + depth, mode="clip"))
+            remain = np.flatnonzero(table.take(keys & (_TABLE - 1)))
+            places, keys = places[remain], keys[remain]
+            if len(known := self._keys[depth]):
+                is_known = known.take(known.searchsorted(keys), mode="clip") == keys
+                yield from self._confirm(tokens, depth, places[is_known], keys[is_known])
+
+    def _confirm(self, tokens: Int32s, depth: int, places: Ints, keys: Ints) -> Matches:
+        for key in np.unique(keys).tolist():
+            candidates = places[keys == key]
+            for number in self._ending[depth][key]:
+                if len(found := _confirmed(tokens, candidates, self._patterns[number])):
+                    yield number, found
+
+
+def _extended(keys: Ints, tokens: Int32s) -> Ints:
+    return keys * 0x2545F4914F6CDD1D + tokens

@@ -1,0 +1,116 @@
+"""`Batches(exclude=…)`: which documents of which sources are blanked at each step."""
+
+import bisect
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxlm_data.arrays import NO_INTS, Ints
+from jaxlm_data.checks import as_int64, integer
+from jaxlm_data.rows.base import Rows, has_own_take
+from jaxlm_data.rows.exclusion import Documents, Excluded
+from jaxlm_data.rows.lineage import Path, branches, lineage
+from jaxlm_data.rows.span_rows import SpanRows
+
+Exclude = Mapping[int, Mapping[str, ArrayLike] | ArrayLike]
+
+
+def source_named(rows: Rows, source: str | int | None) -> tuple[Path, list[SpanRows]]:
+    """Returns the path of a source that reads a corpus, and its rows: several, in a `Zip`."""
+    found: dict[Path, list[Rows]] = {}
+    for path, leaf in branches(rows):
+        found.setdefault(path, []).append(leaf)
+    paths = {"/".join(path): path for path in found}
+    if source is None and len(paths) == 1:
+        (path,) = found
+    elif source is not None and str(source) in paths:
+        path = paths[str(source)]
+    elif list(paths) == [""]:
+        raise ValueError(f"These rows are no mixture, so leave out the source {source!r}.")
+    else:
+        raise ValueError(f"The source must be one of {list(paths)!s:.400}, but is {source!r}.")
+    kinds = [leaf for leaf in found[path] if isinstance(leaf, SpanRows)]
+    if len(kinds) < len(found[path]):
+        raise ValueError(
+            f"{found[path][0]!r:.80} does not say which tokens its rows hold. Write it as SpanRows."
+        )
+    return path, kinds
+
+
+def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
+    """Returns documents of a source, sorted and each once."""
+    listed = list(given) if isinstance(given, set | frozenset) else given
+    if np.asarray(listed).dtype == bool:
+        raise TypeError("Documents are given by number. For a mask, give np.flatnonzero(mask).")
+    numbers = np.sort(as_int64("Documents", listed).ravel())
+    numbers = numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+    for corpus in (corpus for kind in kinds for corpus in kind.corpora):
+        if any(kind.stores_padding for kind in kinds):
+            raise ValueError("Ready-made rows have no documents. Make the rows from a corpus.")
+        corpus.require_documents("Naming a document")
+        count = len(corpus.whole.bounds) - 1
+        if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
+            raise ValueError(
+                f"There is no document {outside[0]}: {corpus.whole!r} has {count:,}, counted from 0."
+            )
+    return numbers
+
+
+class Exclusions:
+    """Each step's documents add to those of the steps before."""
+
+    def __init__(self, rows: Rows, exclude: Exclude | None) -> None:
+        if exclude is not None and not isinstance(exclude, Mapping):
+            raise TypeError("exclude must say from which step on, as in exclude={0: documents}.")
+        self._steps, self._stages = [-1], [dict[Path, Documents]()]
+        self._added: dict[int, dict[str, dict[str, Any]]] = {}
+        given = {integer("each step of exclude", s): value for s, value in (exclude or {}).items()}
+        for step, value in sorted(given.items()):
+            stage = dict(self._stages[-1])
+            sources = value if isinstance(value, Mapping) else {None: value}
+            for source, documents in sources.items():
+                path, kinds = source_named(rows, source)
+                before = stage[path].numbers if path in stage else NO_INTS
+                numbers = document_numbers(documents, kinds)
+                new = numbers[~np.isin(numbers, before, assume_unique=True)]
+                if len(new):
+                    _refuse_own_take(rows, path)
+                    stage[path] = Documents(np.sort(np.concatenate([before, new])))
+                    digest = hashlib.sha256(new.astype("<i8").data).hexdigest()[:16]
+                    added = self._added.setdefault(step, {})
+                    added["/".join(path)] = {"documents": len(new), "digest": digest}
+            self._steps.append(step)
+            self._stages.append(stage)
+        self._trees = [_tree(stage) for stage in self._stages]
+
+    def at(self, step: int) -> Excluded:
+        return self._trees[bisect.bisect_right(self._steps, step) - 1]
+
+    def describe(self, stop: int) -> dict[str, Any]:
+        """Returns a count and a hash of what each step before `stop` adds."""
+        return {str(step): added for step, added in self._added.items() if step < stop}
+
+
+def _refuse_own_take(rows: Rows, path: Path) -> None:
+    if not any(map(has_own_take, lineage(rows))):
+        return
+    for own in (part for part in lineage(rows) if has_own_take(part)):
+        leaves = {id(leaf) for _, leaf in branches(own)}
+        if any(where == path and id(leaf) in leaves for where, leaf in branches(rows)):
+            raise ValueError(
+                f"exclude cannot reach within the take of {type(own).__name__}. Write it as a "
+                "Transform."
+            )
+
+
+def _tree(stage: Mapping[Path, Documents]) -> Excluded:
+    if not stage or () in stage:
+        return stage.get(())
+    names = dict.fromkeys(path[0] for path in stage)
+    return {
+        name: _tree({path[1:]: each for path, each in stage.items() if path[0] == name})
+        for name in names
+    }

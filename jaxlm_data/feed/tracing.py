@@ -1,0 +1,82 @@
+"""Where a row of a batch comes from."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm_data.corpus.column import Place
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.documents import documents_meeting
+from jaxlm_data.rows.exclusion import Documents, Excluded, overlaps, within_source
+from jaxlm_data.rows.lineage import Path
+from jaxlm_data.rows.origins import Origin
+from jaxlm_data.rows.span_rows import SpanRows, sides_of
+
+
+class Served(NamedTuple):
+    """One row of a batch, which may be a piece of a longer one."""
+
+    origins: list[Origin]  # one for each side of a `Zip`
+    slots: range
+    is_filler: bool
+    excluded: Excluded
+
+    def shown(self) -> Iterator[tuple[Path, Corpus, int, int]]:
+        """Yields the ranges of corpora whose tokens it shows, as inputs or as targets."""
+        for kind, indices, epochs, _, path, _ in () if self.is_filler else self.origins:
+            if not isinstance(kind, SpanRows) or kind.stores_padding:
+                continue
+            excluded = within_source(self.excluded, *path)
+            for layout, spans in sides_of(kind, indices, epochs):
+                for _, start, stop in layout.shown(spans, self.slots):
+                    for first, last in _between_holes(layout.corpus, start, stop, excluded):
+                        yield path, layout.corpus, first, last
+
+    def documents(self) -> list[int]:
+        numbers: list[int] = []
+        for _, corpus, start, stop in self.shown():
+            if corpus.has_documents:
+                numbers += corpus.ids_of(documents_meeting(corpus.bounds, start, stop)).tolist()
+        return list(dict.fromkeys(numbers))
+
+    def trace(self) -> "Trace":
+        spans = []
+        for kind, indices, epochs, *_ in self.origins:
+            if isinstance(kind, SpanRows):
+                spans += kind.places(int(indices[0]), int(epochs[0]), self.slots)
+        first = self.origins[0]
+        epoch = int(max(first.epochs[0], first.passes[0]))
+        trace = Trace("/".join(first.path) or None, epoch, spans, self.is_filler)
+        object.__setattr__(trace, "served", self)  # no field, so it is not compared or printed
+        return trace
+
+
+def _between_holes(
+    corpus: Corpus, start: int, stop: int, excluded: Excluded
+) -> list[tuple[int, int]]:
+    if not isinstance(excluded, Documents):
+        return [(start, stop)]
+    _, starts, stops = overlaps(excluded.intervals(corpus), np.array([start]), np.array([stop]))
+    parts = zip([start, *stops.tolist()], [*starts.tolist(), stop], strict=True)
+    return [(first, last) for first, last in parts if first < last]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """Where a row comes from."""
+
+    source: str | None  # "web/de" for nested mixtures; None without a mixture
+    epoch: int
+    spans: list[Place]  # (file, start, stop) in tokens, or in ready-made rows
+    padding: bool = False  # the row only fills the last batch, with mask 0
+
+    @property
+    def documents(self) -> list[int]:
+        """The documents that the row shows, in order, by their numbers in the corpus as opened.
+
+        A filler row shows none. It is worked out when asked for, since that may scan for documents.
+        """
+        served: Served | None = vars(self).get("served")
+        return served.documents() if served else []

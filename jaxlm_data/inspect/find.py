@@ -1,0 +1,141 @@
+"""`find`: the documents that hold a phrase, and the steps that show them."""
+
+import functools
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxlm_data.checks import as_int32, integer
+from jaxlm_data.config.run import Leaf
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.documents import documents_meeting
+from jaxlm_data.corpus.search import occurrences
+from jaxlm_data.errors import python_terms
+from jaxlm_data.feed.locating import locate
+from jaxlm_data.inspect.phrases import Pattern, patterns_of
+from jaxlm_data.inspect.runs import UNMIXED, Run, as_config, tokenizer_of
+from jaxlm_data.rows.base import ENDLESS
+from jaxlm_data.rows.lineage import branches
+from jaxlm_data.rows.span_rows import SpanRows
+from jaxlm_data.terminal import progress
+from jaxlm_data.text.base import BaseTokenizer
+from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
+
+Phrase = str | Sequence[int]
+_Hit = tuple[int | None, tuple[int, int] | None]  # a document; or without those, some tokens
+
+
+@python_terms()
+def find(
+    config: Run,
+    phrases: str | Sequence[Phrase],
+    *,
+    before_step: int | None = None,
+    tokenizer: TokenizerLike | None = None,
+) -> list[dict[str, Any]]:
+    """Returns each document of a run that holds one of some phrases, with the rows that show it.
+
+    >>> corpus = jd.tokenize(["a cat", "a dog", "two cats"], "bytes")
+    >>> jd.find(jd.Batches(jd.Examples(corpus, 8), 2), "two", tokenizer="bytes")
+    [{'source': None, 'document': 2, 'tokens': None, 'phrases': [0], 'seen': [(1, 0)]}]
+
+    Args:
+        config: A `Batches`, a config, or its path.
+        phrases: A text, or a list of texts and of lists of ids. They all share one pass.
+        before_step: Lists only the steps before this one.
+        tokenizer: For the texts, in place of the one that a config or a manifest names.
+
+    Returns:
+        For each document: its `source`, its number, the numbers of the `phrases` in it, and the
+        (step, row) pairs that it is `seen` in. A corpus without documents gives a range of `tokens`.
+
+    Raises:
+        ValueError: A source's tokenizer is unknown, or the run is endless and has no `before_step`.
+    """
+    pipeline = as_config(config).train_pipeline
+    schedule, wanted = pipeline.schedule, _checked(phrases)
+    if before_step is None and len(schedule) == ENDLESS:
+        raise ValueError("This run is endless. Give --before-step STEP.")
+    steps = None if before_step is None else range(integer("before_step", before_step))
+    given = None if tokenizer is None else load_tokenizer(tokenizer)
+    search = functools.cache(functools.partial(_hits, wanted))  # for sources that share a corpus
+    searches = {}
+    for path, kind in branches(schedule.rows):
+        source = "/".join(path)
+        if not isinstance(kind, SpanRows) or kind.stores_padding:
+            warnings.warn(
+                f"Source {source or UNMIXED!r} has no corpus, and is not searched.", stacklevel=3
+            )
+            continue
+        own = _tokenizer(pipeline.leaves[pipeline.leaf_of(source)], source, wanted, given)
+        searches |= {(source, corpus): own for corpus in kind.corpora}
+    found: dict[tuple[str, _Hit], set[int]] = {}
+    for (source, corpus), own in searches.items():
+        for hit, number in search(corpus, own):
+            found.setdefault((source, hit), set()).add(number)
+    results = []
+    with progress("Locating", len(found), "document") as bar:
+        for (source, (document, tokens)), numbers in found.items():
+            seen = locate(schedule, source or None, document, tokens, steps)
+            result = {"source": source or None, "document": document, "tokens": tokens}
+            results.append(result | {"phrases": sorted(numbers), "seen": seen})
+            bar.update()
+    return results
+
+
+def _checked(phrases: str | Sequence[Phrase]) -> list[Phrase]:
+    listed: list[Phrase] = [phrases] if isinstance(phrases, str) else list(phrases)
+    for phrase in listed or [""]:
+        is_sound = (
+            phrase.strip() if isinstance(phrase, str) else np.ndim(phrase) == 1 and len(phrase)
+        )
+        if not is_sound:
+            raise ValueError(
+                f"Each phrase must be some text or a list of ids, but one is {phrase!r}."
+            )
+    return listed
+
+
+def _tokenizer(
+    leaf: Leaf, source: str, phrases: list[Phrase], given: BaseTokenizer | None
+) -> BaseTokenizer | None:
+    if not any(isinstance(phrase, str) for phrase in phrases):
+        return None
+    if known := given or tokenizer_of(leaf):
+        return known
+    raise ValueError(
+        f"The tokenizer of source {source or UNMIXED!r} is not known. Give --tokenizer, or search "
+        "for ids."
+    )
+
+
+def _hits(
+    phrases: list[Phrase], corpus: Corpus, tokenizer: BaseTokenizer | None
+) -> list[tuple[_Hit, int]]:
+    patterns: list[Pattern] = []
+    for number, phrase in enumerate(phrases):
+        if not isinstance(phrase, str):
+            patterns.append(Pattern(number, as_int32("The ids", phrase)))
+        elif tokenizer:
+            patterns += patterns_of(number, phrase, tokenizer)
+    if not patterns:
+        return []
+    every = occurrences(corpus.streams["tokens"], len(corpus), [each.ids for each in patterns])
+    hits = {
+        (hit, pattern.phrase)
+        for pattern, positions in zip(patterns, every, strict=True)
+        for position in positions.tolist()
+        if pattern.is_at(corpus, position, tokenizer)
+        for hit in _holders(corpus, position, position + len(pattern.ids))
+    }
+    return sorted(hits)
+
+
+def _holders(corpus: Corpus, start: int, stop: int) -> Iterator[_Hit]:
+    if not corpus.has_documents:
+        yield from ((None, tokens) for tokens in corpus.in_whole(start, stop))
+        return
+    places = documents_meeting(corpus.bounds, start, stop)
+    yield from ((document, None) for document in corpus.ids_of(places).tolist())

@@ -1,0 +1,112 @@
+"""Runs the order backwards: from some tokens of one source to the draws that show them.
+
+Draw d of some rows is their row `d % len(rows)` in epoch `d // len(rows)`.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxlm_data.arrays import NO_INTS, Ints
+from jaxlm_data.checks import as_int64
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.exclusion import Intervals, overlaps
+from jaxlm_data.rows.index_rows import IndexRows
+from jaxlm_data.rows.lineage import Path
+from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.origins import origins
+from jaxlm_data.rows.span_rows import SpanRows, sides_of
+from jaxlm_data.rows.transform import Transform
+from jaxlm_data.terminal import progress
+
+_AT_ONCE = 1 << 16  # draws of a scan
+
+Sought = Callable[[Corpus], Intervals]  # where the tokens lie in each of the source's corpora
+
+
+def draws_showing(rows: Rows, path: Path, sought: Sought, among: range) -> Ints:
+    """Returns, sorted, those of some draws whose spans meet the tokens."""
+    if not among:
+        return NO_INTS
+    found = None
+    if isinstance(rows, Transform):
+        sides = rows.sides.values()
+        found = np.concatenate([draws_showing(side, path, sought, among) for side in sides])
+    elif isinstance(rows, Mixture):
+        found = _in_mixture(rows, path, sought, among)
+    elif isinstance(rows, IndexRows):
+        found = _in_order(rows, path, sought, among)
+    elif isinstance(rows, SpanRows):
+        found = _in_spans(rows, sought, among)
+    if found is None:
+        return _scanned(rows, path, sought, among)
+    return np.unique(found[(among.start <= found) & (found < among.stop)])
+
+
+def _in_mixture(rows: Mixture, path: Path, sought: Sought, among: range) -> Ints:
+    if not path or path[0] not in rows.names:  # another side of a Zip has this source
+        return NO_INTS
+    number = rows.names.index(path[0])
+    first, last = (rows.parents(draws)[number] for draws in (among.start, among.stop))
+    inner = draws_showing(last.rows, path[1:], sought, range(first.draws, last.draws))
+    return rows.draws_from(path[0], inner)
+
+
+def _in_order(rows: IndexRows, path: Path, sought: Sought, among: range) -> Ints | None:
+    if rows.from_parent(NO_INTS, NO_INTS) is None:
+        return None
+    inner = draws_showing(rows.parent, path, sought, range(rows.parent_draws(among.stop)))
+    parent_epochs, parent_indices = np.divmod(inner, len(rows.parent))
+    inverse = rows.from_parent(parent_indices, parent_epochs)
+    if inverse is None:
+        return None
+    indices = as_int64("The indices from from_parent", inverse[0])
+    if inverse[1] is None:
+        return _in_every_epoch(rows, indices, among)
+    epochs = np.broadcast_to(as_int64("The epochs from from_parent", inverse[1]), indices.shape)
+    is_reached = epochs <= among.stop // len(rows)  # an endless kind has only epoch 0
+    return indices[is_reached] + epochs[is_reached] * len(rows)
+
+
+def _in_spans(rows: SpanRows, sought: Sought, among: range) -> Ints | None:
+    found = [NO_INTS]
+    for corpus in dict.fromkeys(rows.corpora):
+        for start, stop in zip(*(ends.tolist() for ends in sought(corpus)), strict=True):
+            some = rows.rows_showing(corpus, start, stop)
+            if some is None:
+                return None
+            found.append(as_int64("The rows from rows_showing", some))
+    indices = np.unique(np.concatenate(found))
+    if len(indices):
+        indices = indices[rows_meeting(rows, indices, np.zeros_like(indices), sought)]
+    return _in_every_epoch(rows, indices, among)
+
+
+def _in_every_epoch(rows: Rows, indices: Ints, among: range) -> Ints:
+    epochs = range(among.start // len(rows), (among.stop - 1) // len(rows) + 1)
+    if not len(indices):
+        return NO_INTS
+    return (np.arange(epochs.start, epochs.stop)[:, None] * len(rows) + indices).ravel()
+
+
+def rows_meeting(rows: SpanRows, indices: Ints, epochs: Ints, sought: Sought) -> Ints:
+    """Returns the places of those rows whose spans meet the tokens."""
+    places = []
+    for layout, spans in sides_of(rows, indices, epochs):
+        which, _, _ = overlaps(sought(layout.corpus), spans.start, spans.stop)
+        places.append(spans.row_numbers()[which])
+    return np.unique(np.concatenate(places))
+
+
+def _scanned(rows: Rows, path: Path, sought: Sought, among: range) -> Ints:
+    found = [NO_INTS]
+    with progress("Following each row", len(among), "row") as bar:
+        for start in among[::_AT_ONCE]:
+            draws = np.arange(start, min(start + _AT_ONCE, among.stop))
+            for origin in origins(rows, draws % len(rows), draws // len(rows)):
+                if origin.path == path and isinstance(origin.rows, SpanRows):
+                    meeting = rows_meeting(origin.rows, origin.indices, origin.epochs, sought)
+                    found.append(draws[origin.places[meeting]])
+            bar.update(len(draws))
+    return np.unique(np.concatenate(found))
