@@ -143,10 +143,9 @@ def _chat_task(options: TaskOptions, fields: Fields, encoding: Encoding) -> Task
 
 def _preference(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     """Text is taken as a question and an answer only if a template or roles are asked for."""
-    first, fields = _first(reader), Fields(preference.PARTS, options.lowercase)
-    values = [first.get(name) for name in options.fields.names] if isinstance(first, dict) else []
+    fields = Fields(preference.PARTS, options.lowercase)
     asked = options.template, options.template_variables, options.roles
-    is_chat = any(isinstance(value, list | dict) for value in values) or any(asked)
+    is_chat = any(asked) or preference.has_messages(options.fields, _first(reader))
     answer = _chat_task(options, fields, encoding) if is_chat else parts.Completion(fields, None)
     splitter = preference.Splitter(options.fields, _prompt(options), is_chat)
     sides = enumerate(preference.SIDES)

@@ -137,3 +137,37 @@ def test_fim_is_the_same_however_the_job_is_divided(tmp_path, monkeypatch):
     assert main([*command, "--out", "whole", "--fim-rate", "1"]) == 1  # another job
     with pytest.raises(ValueError, match='task="fim" needs fim_tokens= with three'):
         jd.tokenize(["a"], "bytes", task="fim", fim_tokens=[1, 1, 2])
+
+
+@pytest.mark.parametrize("options", [{}, {"template": SIMPLE}])
+def test_a_preference_whose_prompt_has_another_name_is_refused(options):
+    record = {"question": "q", "chosen": "yes", "rejected": "no"}
+    with pytest.raises(jd.DataError, match="no prompt.*question,chosen,rejected"):
+        sides(record, **options)
+    assert "q" in sides(record, field="question,chosen,rejected", **options)[0]
+
+
+def test_preferences_may_have_no_prompt_if_they_say_so():
+    record = {"prompt": "", "chosen": "yes", "rejected": "no"}
+    assert sides(record) == ["", "yes<EOS>", "", "no<EOS>"]
+
+
+@pytest.mark.parametrize("prompt", ["q", chat("q")])
+@pytest.mark.parametrize(
+    ("before", "head"),
+    [([said("system", "s"), *chat("q")], "<system>s;<user>q;"), (chat("So, q"), "<user>So, q;")],
+)
+def test_a_prompt_that_the_answers_hold_is_not_asked_twice(prompt, before, head):
+    record = {"prompt": prompt, "chosen": [*before, GOOD], "rejected": [*before, BAD]}
+    assert sides(record, template=SIMPLE)[:2] == [f"{head}<assistant>", "yes;"]
+
+
+def test_preferences_as_strings_of_json_or_within_a_field():
+    tokenizer = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    def ids(record, **options):
+        return list(map(list, jd.tokenize([record], tokenizer, task="preference", **options)))
+
+    record = {"prompt": chat("q"), "chosen": [GOOD], "rejected": [BAD]}
+    assert ids({name: json.dumps(turns) for name, turns in record.items()}) == ids(record)
+    assert ids({"r": record}, field="r.prompt,r.chosen,r.rejected") == ids(record)

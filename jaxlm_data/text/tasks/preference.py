@@ -1,12 +1,15 @@
 """Preferences: a prompt with a chosen and a rejected answer, as two corpora that stay in step."""
 
+import contextlib
 import dataclasses
 import datetime
+import json
 import os
 import re
 from collections.abc import Iterable
 from typing import Any, Generic, Self
 
+from jaxlm_data.text.chat.conversation import SHAREGPT_ROLES
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import Fields, field
 from jaxlm_data.text.inputs import BadRecord, Record
@@ -31,19 +34,44 @@ class Splitter:
     def split(self, record: Record) -> list[Record]:
         *named, first, second = self.fields.names
         answers = [field(record, first), field(record, second)]
-        prompt: object = None
+        others = record if isinstance(record, dict) else {}
+        given: object = None
         if self.prompt:
-            prompt = self.prompt.text(self.fields, record)
-        elif named and isinstance(record, dict):
-            prompt = field(record, named[0]) if named != PARTS[:1] else record.get(named[0])
+            given = self.prompt.text(self.fields, record)
+        elif named:
+            given = others.get("prompt") if named == ["prompt"] else field(record, named[0])
+        prompt = given
         if self.is_chat:
-            prompt, answers = _as_chats(prompt, answers)
-        elif prompt is None:
+            prompt, answers = _as_chats(given, answers)
+        elif given is None:
             prompt, answers = _shared_text(
                 [self.fields.clean(a, n) for a, n in zip(answers, (first, second), strict=True)]
             )
-        others = record if isinstance(record, dict) else {}
+        if given is None and not prompt and not any(map(_has_question, answers)):
+            raise BadRecord(
+                "there is no prompt, and the answers do not begin with one. Choose --field from "
+                f"{list(others)[:20]}, as in 'question,{first},{second}'. If there is none, give "
+                "the record an empty 'prompt'."
+            )
         return [others | {"prompt": prompt, "completion": answer} for answer in answers]
+
+
+def has_messages(fields: Fields, record: Record) -> bool:
+    """Whether the prompt or an answer is messages, not text."""
+    for name in fields.names:
+        with contextlib.suppress(BadRecord):
+            if isinstance(_unpacked(field(record, name)), list | dict):
+                return True
+    return False
+
+
+def _unpacked(value: object) -> object:
+    """Tables often keep messages as a string of JSON."""
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+        with contextlib.suppress(ValueError, RecursionError):
+            turns = json.loads(value)
+            return turns if all(map(_role, turns)) else value
+    return value
 
 
 def _shared_text(texts: list[str]) -> tuple[str, list[object]]:
@@ -55,6 +83,7 @@ def _shared_text(texts: list[str]) -> tuple[str, list[object]]:
 
 
 def _as_turns(value: object, role: str) -> Turns:
+    value = _unpacked(value)
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list | dict):
@@ -73,11 +102,25 @@ def _as_chats(prompt: object, answers: list[object]) -> tuple[Turns, list[object
     while count + 1 < min(len(chosen), len(rejected)) and chosen[count] == rejected[count]:
         count += 1
     shared, given = chosen[:count], _as_turns(prompt or [], "user")
-    if isinstance(prompt, str):
-        is_repeated = prompt.strip() in (_content(turn).strip() for turn in shared)
-    else:
-        is_repeated = shared[: len(given)] == given
+    is_repeated = shared[: len(given)] == given or _repeats(chosen[:-1], given)
     return shared if is_repeated else given + shared, [chosen[count:], rejected[count:]]
+
+
+def _repeats(turns: Turns, prompt: Turns) -> bool:
+    """Whether the turns ask what the prompt does, perhaps with more, such as a system turn."""
+    texts = [_content(turn) for turn in turns]
+    return _has_question(turns) and all(
+        any(_content(turn).strip() in text for text in texts) for turn in prompt
+    )
+
+
+def _has_question(turns: object) -> bool:
+    return isinstance(turns, list) and "user" in map(_role, turns)
+
+
+def _role(turn: object) -> str:
+    role = str(turn.get("role") or turn.get("from") or "") if isinstance(turn, dict) else ""
+    return SHAREGPT_ROLES.get(role, role)
 
 
 def _content(turn: object) -> str:
