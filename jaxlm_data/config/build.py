@@ -155,6 +155,11 @@ class _Builder:
             with self.at(*place, "sides", side):
                 if keys.sources is not None:
                     raise ValueError("A side cannot be a mixture. Mix the zips instead.")
+                for key in ("shuffle", "block", "window", "sample", "weight"):
+                    if getattr(keys, key):
+                        raise ValueError(
+                            f"A side takes no {key}. Give it to the zip, beside sides."
+                        )
             own = keys.model_copy(update=inherited)
             sides[side] = self.source(own, (*place, "sides", side), name, False, frozenset())
         return sides

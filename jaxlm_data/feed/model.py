@@ -16,11 +16,11 @@ def bidirectional_mask(segment_ids: Any) -> Any:
 
 
 def _crossed(values: Any) -> tuple[Any, Any]:
-    return values[..., None, :, None], _whole_sequences(values)[..., None, None, :]
+    return values[..., None, :, None], whole_sequences(values)[..., None, None, :]
 
 
-def _whole_sequences(values: Any) -> Any:
-    """An explicit mesh axis may shard only one axis of the mask. The queries keep it."""
+def whole_sequences(values: Any) -> Any:
+    """Undoes an explicit sharding of the last axis, which a mask's keys or a gather can't have."""
     if isinstance(values, np.ndarray):
         return values
     import jax

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import integer, token_id
+from jaxlm_data.feed.model import whole_sequences
 
 _SIDES = ("chosen", "rejected")
 
@@ -42,6 +43,8 @@ def to_dpo(
             "rejected=Examples(…))."
         )
     xp, pad_id = batch["chosen_tokens"].__array_namespace__(), token_id("pad_id", pad_id)
+    used = (needed | {f"{side}_targets" for side in _SIDES}) & batch.keys()
+    batch = {name: whole_sequences(batch[name]) for name in used}
     texts = chosen, rejected = [_text(batch, side) for side in _SIDES]
     width = min(text.ids.shape[-1] for text in texts)
     agree = xp.cumprod(chosen.ids[..., :width] == rejected.ids[..., :width], axis=-1)

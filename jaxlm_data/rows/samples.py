@@ -128,6 +128,17 @@ class Samples(SpanRows):
         if self._are_alike("targets", "mask"):
             labels.unscore_negative(batch["targets"], batch["mask"], places)
 
+    def filler(self) -> dict[str, int]:
+        """Stored `Examples`, alone or as the sides of a `Zip`, clear what they did before."""
+        cleared = super().filler()
+        for name in self.shapes:
+            side = name.removesuffix("tokens")
+            if side != name and not side.endswith("encoder_"):
+                cleared[f"{side}mask"] = 0
+                if self.shapes.get(f"{side}index") == ():
+                    cleared[f"{side}index"] = -1
+        return cleared
+
     def places(self, index: int, epoch: int, slots: range) -> list[Place]:
         return self.row_places(index, index + 1)
 

@@ -1,16 +1,21 @@
 """`Zip`: rows side by side."""
 
 import functools
+import warnings
 
 import numpy as np
 
-from jaxlm_data.arrays import Batch, Keys
+from jaxlm_data.arrays import Batch, Ints, Keys
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.examples import Examples
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import lineage
+from jaxlm_data.rows.origins import origins
+from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.transform import Transform
+
+_PROBES = 64  # the first rows, in which the sides' documents are compared
 
 
 class Zip(Transform):
@@ -43,6 +48,7 @@ class Zip(Transform):
                 "same records, with a row for each."
             )
         super().__init__(sides)
+        _warn_if_unmatched(sides, np.arange(min(len(self), _PROBES)))
 
     def __repr__(self) -> str:
         return f"Zip({', '.join(f'{name}={side!r}' for name, side in self.sides.items())})"
@@ -80,6 +86,31 @@ def _together(sides: dict[str, Rows]) -> dict[str, Rows]:
     return sides
 
 
-def _drops(side: Rows) -> tuple[bytes, ...]:
+def _drops(side: Rows) -> frozenset[bytes]:
     found = (rows.dropped for rows in lineage(side) if isinstance(rows, Examples))
-    return tuple(dropped.tobytes() for dropped in found if len(dropped))
+    return frozenset(dropped.tobytes() for dropped in found if len(dropped))
+
+
+def _warn_if_unmatched(sides: dict[str, Rows], indices: Ints) -> None:
+    """To pair different documents of one corpus is no mistake, but of two it usually is."""
+    if len({id(corpus.store) for side in sides.values() for corpus in corpora_of(side)}) < 2:
+        return
+    numbers = {name: _document_numbers(side, indices) for name, side in sides.items()}
+    for row in indices:
+        held = {name: int(each[row]) for name, each in numbers.items() if each[row] >= 0}
+        if len(set(held.values())) > 1:
+            warnings.warn(
+                f"Row {row} of this Zip joins different documents: {held}. If they should match, "
+                "shuffle and split the Zip, not its sides or their corpora.",
+                stacklevel=3,
+            )
+            return
+
+
+def _document_numbers(side: Rows, indices: Ints) -> Ints:
+    """Returns each row's `index` without reading it, or -1 if it is not from `Examples`."""
+    numbers = np.full(len(indices), -1)
+    for origin in origins(side, indices, np.zeros_like(indices)) if len(indices) else ():
+        if isinstance(origin.rows, Examples):
+            numbers[origin.places] = origin.rows.row_values(origin.indices, origin.epochs)["index"]
+    return numbers

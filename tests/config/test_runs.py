@@ -179,3 +179,10 @@ def test_the_kinds_for_fine_tuning_and_t5_have_keys(load, tmp_path):
         load(text % "sides: {x: {lnog: drop}}")
     with pytest.raises(ValueError, match="span_corrupted needs the key sentinel_id"):
         load(text % "path: a.h5, rows: span_corrupted")
+
+
+@pytest.mark.parametrize("key", ["shuffle: true", "sample: true", "block: 4", "weight: 2"])
+def test_a_side_is_not_reordered_or_weighed_alone(load, key):
+    text = "length: 4\nbatch_size: 2\nsources: {a: {sides: {x: {path: a.h5, %s}, y: {path: b.h5}}}}"
+    with pytest.raises(ValueError, match="sides.x: A side takes no .* Give it to the zip"):
+        load(text % key)

@@ -1,6 +1,7 @@
 """`Examples`, `Zip`, filler rows and the DPO columns."""
 
 import json
+import warnings
 
 import jax
 import numpy as np
@@ -180,3 +181,35 @@ def test_the_dpo_columns_under_jit_and_with_microbatches():
     jitted = jax.jit(lambda batch: jd.to_dpo(batch, 2, 4))(jd.Batches(pairs, 4, microbatches=2)[0])
     assert flat["chosen_ids"][0].tolist() == [*b"yes", 256]
     assert all((jitted[name].reshape(4, -1) == flat[name]).all() for name in flat)
+
+
+def test_sides_that_hold_different_documents_get_a_warning():
+    a, b = examples(*[2] * 10), examples(*[3] * 10)
+    with pytest.warns(UserWarning, match="joins different documents"):
+        jd.Zip(a=a.shuffle(0), b=b.shuffle(1))
+    with pytest.warns(UserWarning, match="Row 0.*{'a': 0, 'b': 5}"):
+        jd.Zip(a=jd.Examples(a.corpus.split(1, 1)[0], 4), b=jd.Examples(b.corpus.split(1, 1)[1], 4))
+    with warnings.catch_warnings(action="error"):
+        jd.Zip(a=a.shuffle(0), b=b.shuffle(0))
+        jd.Zip(anchor=a, negative=a.shuffle(1))
+
+
+def test_a_zip_joins_one_of_its_own_sides():
+    pairs = jd.Zip(a=examples(2, 9, 3, long="drop"), b=examples(9, 3, 3, long="drop"))
+    assert jd.Zip(pair=pairs, again=pairs.sides["a"])[0]["again_index"] == 2
+
+
+def test_stored_examples_and_zips_clear_their_filler_rows(tmp_path):
+    rows = examples(2, 3, 4)
+    for name, kind in {"examples": rows, "zip": jd.Zip(a=rows, b=rows)}.items():
+        jd.write(kind, tmp_path / name)
+        assert_same(jd.Batches(jd.Samples(tmp_path / name), 4)[0], jd.Batches(kind, 4)[0])
+
+
+def test_the_dpo_columns_where_an_explicit_axis_shards_the_sequence():
+    batch = jd.Batches(jd.Zip(chosen=examples(3, 4), rejected=examples(3, 5)), 2)[0]
+    mesh = jax.make_mesh((1, 1), ("rows", "slots"), (jax.sharding.AxisType.Explicit,) * 2)
+    sharding = jax.NamedSharding(mesh, jax.P("rows", "slots"))
+    placed = {name: jax.device_put(v, sharding) for name, v in batch.items() if v.ndim > 1}
+    columns = jax.jit(lambda batch: jd.to_dpo(batch, 2, 4))(placed)
+    assert_same(jax.device_get(columns), jd.to_dpo(batch, 2, 4))
