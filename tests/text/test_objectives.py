@@ -171,3 +171,11 @@ def test_preferences_as_strings_of_json_or_within_a_field():
     record = {"prompt": chat("q"), "chosen": [GOOD], "rejected": [BAD]}
     assert ids({name: json.dumps(turns) for name, turns in record.items()}) == ids(record)
     assert ids({"r": record}, field="r.prompt,r.chosen,r.rejected") == ids(record)
+
+
+def test_a_templates_own_system_turn_is_not_scored_before_a_first_answer():
+    tokenizer = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    record = {"prompt": "", "chosen": [GOOD], "rejected": [BAD]}
+    chosen, _ = jd.tokenize([record], tokenizer, task="preference")
+    scored = chosen[:][chosen.read("loss_mask", slice(None)) == 1]
+    assert tokenizer.decode(scored) == "yes<|im_end|>\n"

@@ -128,6 +128,9 @@ class Renderer:
         self, messages: list[Message], variables: Mapping[str, Any], whole: Rendering, number: int
     ) -> list[Span]:
         (start, stop), turn = whole.turns[number], whole.turn(number)
+        if not number:  # a template may write its own system turn within the first
+            preamble = max(turn.find(self._header), 0)
+            start, turn = start + preamble, turn[preamble:]
         header, is_varied = _header_length(self._header, turn), _is_varied(self._header, turn)
         if is_varied or (self._header and not header):  # as when numbered, or after a tool's result
             prompt = self.render(messages[:number], variables, True)
