@@ -92,6 +92,39 @@ def show(config: str, **options: Any) -> int:
     return 0
 
 
+def find(config: str, as_json: bool = False, save: str | None = None, **options: Any) -> int:
+    from jaxlm_data.config.exclusions import save_documents
+    from jaxlm_data.text.inputs import whole_text
+
+    phrases = list(_taken(options, "phrase", "ids").values())
+    if path := options.pop("phrases", None):
+        phrases += [line.strip() for line in whole_text(path).split("\n") if line.strip()]
+    if not phrases:
+        raise ValueError("Give a phrase, --ids, or --phrases with a file that has some.")
+    found = jd.find(jd.load_config(config, **_taken(options, "allow_code")), phrases, **options)
+    if as_json:
+        print(
+            json.dumps(
+                [each | {"phrases": [phrases[i] for i in each["phrases"]]} for each in found]
+            )
+        )
+    else:
+        print("\n".join(_found_text(each, phrases) for each in found) or "No document has it.")
+    if save:
+        save_documents(save, found)
+    return 0
+
+
+def _found_text(found: dict[str, Any], phrases: list[Any]) -> str:
+    place = f"document {found['document']}"
+    if found["tokens"]:
+        place = "tokens [{}, {})".format(*found["tokens"])
+    lines = [f"source {inert(found['source'])}, {place}"]
+    lines += [f"  has {inert(str(phrases[i]))}" for i in found["phrases"] if len(phrases) > 1]
+    lines += [f"  step {step}, row {row}" for step, row in found["seen"]] or ["  in no such step"]
+    return "\n".join(lines)
+
+
 def _cell(value: Any, column: str = "") -> str:
     if value is None:
         return "-"

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from typing import NoReturn
 
 from jaxlm_data import __version__
@@ -28,11 +29,18 @@ def _variable(text: str) -> tuple[str, object]:
         return name, value
 
 
+def _steps(text: str) -> int | range:
+    found = re.fullmatch(r"(-?\d[\d_]*)(?::(\d[\d_]*))?", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"it must be N or START:STOP, but is {text!r}")
+    return range(int(found[1]), int(found[2])) if found[2] else int(found[1])
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxlm-data", description="Prepare, convert and check token corpora.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for build in (_prepare, _convert, _info, _verify, _plan, _show):
+    for build in (_prepare, _convert, _info, _verify, _plan, _show, _find):
         summary, _, example = (build.__doc__ or "").partition("\n\n")
         command = commands.add_parser(
             build.__name__[1:],
@@ -170,10 +178,30 @@ def _show(command: argparse.ArgumentParser) -> None:
     """
     add = command.add_argument
     add("config", metavar="CONFIG", help="the run's YAML file")
-    add("--step", type=int, required=True, metavar="N", help="counted from 0")
+    add("--step", type=_steps, required=True, metavar="N", help="from 0; or A:B, without B")
     add("--row", type=int, metavar="R", help="one row of the batch (default: all)")
     add("--eval", dest="evaluation", metavar="NAME", help="look at an evaluation set")
     add("--ids", action="store_true", help="print ids, even where a tokenizer is known")
+    add("--tokenizer", metavar="T", help="in place of the one that the config or manifest names")
+    add("--summary", action="store_true", help="print one line a row")
+    add("--json", action="store_true", dest="as_json", help="print JSON")
+    _allow_code(command)
+
+
+def _find(command: argparse.ArgumentParser) -> None:
+    """List the documents that hold a phrase, and the steps and rows that show them.
+
+    find run.yaml "a phrase" --before-step 48211 --save found.json
+    """
+    add = command.add_argument
+    add("config", metavar="CONFIG", help="the run's YAML file")
+    add("phrase", nargs="?", metavar="PHRASE", help="the text to look for")
+    add("--ids", nargs="+", type=int, metavar="ID", help="a run of tokens to look for")
+    add("--phrases", metavar="FILE", help="a text file with a phrase on each line")
+    add("--before-step", type=int, metavar="N", help="list only the steps before this one")
+    add("--tokenizer", metavar="T", help="in place of the one that the config or manifest names")
+    add("--save", metavar="FILE", help="write the documents as a JSON file for exclude")
+    add("--json", action="store_true", dest="as_json", help="print JSON")
     _allow_code(command)
 
 

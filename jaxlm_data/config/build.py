@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxlm_data.config import columns, schema
 from jaxlm_data.config.document import Document, Place
+from jaxlm_data.config.exclusions import saved_documents
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.errors import DataError
@@ -16,6 +17,7 @@ from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.masked import Masked
 from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.ngram_filter import NgramFilter
 
 
 def load_config(path: str | os.PathLike[str], *, allow_code: bool = False) -> Config:
@@ -59,7 +61,16 @@ class _Builder:
         if run.repeat or (unweighted and run.steps and run.size is None):
             with self.at("repeat"):
                 rows = rows.repeat(run.repeat)
+        arguments["exclude"] = {step: self.excluded(step) for step in run.exclude or ()}
         return self.pipeline((), rows, arguments)
+
+    def excluded(self, step: int) -> Any:
+        """Reads the files that one step of `exclude` names."""
+        given = (self.run.exclude or {})[step]
+        with self.at("exclude", str(step)):
+            if isinstance(given, str):
+                return saved_documents(self.opener.resolved(given))
+            return given
 
     def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name
@@ -133,6 +144,8 @@ class _Builder:
                 self.leaves[name] = leaf = self.opener.leaf(source, seed, flags, sides)
                 require_rows(leaf.kept, "A source")
                 rows, shuffled = leaf.kept, shuffled and len(leaf.kept) != ENDLESS
+            if source.ngram_filter:
+                rows = NgramFilter(rows, **source.ngram_filter.given(*schema.Ngrams.model_fields))
             if source.masked:
                 options = source.masked.given(*schema.Masking.model_fields)
                 rows = Masked(rows, **{"seed": seed, **options})

@@ -35,7 +35,7 @@ _KINDS: dict[str, Kind] = {
 }
 _FILE_KEYS = ("key", "dtype", "eos_id", "bos_id", "sort", "storage_options")
 _ANY_LEAF = {"path", "rows", "subset", "split"}
-ANY_SOURCE = {"weight", "seed", "tokenizer", "masked", "map", "wrap"}
+ANY_SOURCE = {"weight", "seed", "tokenizer", "ngram_filter", "masked", "map", "wrap"}
 ANY_SOURCE |= {"shuffle", "block", "window", "sample", "repeat"}
 ANY_SOURCE |= schema.Evaluation.model_fields.keys() - schema.Source.model_fields.keys()
 
@@ -45,7 +45,7 @@ class Opener:
 
     def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
         self._run, self._folder, self._allow_code = run, folder, allow_code
-        self.cache = run.cache and self._resolved(run.cache)
+        self.cache = run.cache and self.resolved(run.cache)
         self._corpora: dict[str, Corpus] = {}
 
     def imported(self, name: str) -> Any:
@@ -117,13 +117,13 @@ class Opener:
                 "allow_code=True or --allow-code."
             )
 
-    def _resolved(self, path: str) -> str:
+    def resolved(self, path: str) -> str:
         return path if "://" in path else os.path.join(self._folder, os.path.expanduser(path))
 
     def _paths(self, files: schema.Files | None) -> list[str]:
         if files is None or files.path is None:
             raise ValueError("A source needs a path, and pairs also need target: {path: …}.")
-        return [self._resolved(path) for path in files.path]
+        return [self.resolved(path) for path in files.path]
 
     def _corpus(self, files: schema.Files | None) -> Corpus:
         paths, options = self._paths(files), files.given(*_FILE_KEYS) if files else {}
@@ -134,8 +134,8 @@ class Opener:
 
     def _tokenizer(self, source: schema.Source) -> str | None:
         name = source.tokenizer or self._run.tokenizer
-        if name and os.path.exists(self._resolved(name)):
-            return self._resolved(name)
+        if name and os.path.exists(self.resolved(name)):
+            return self.resolved(name)
         if name and CODE_NAME.fullmatch(name):
             self._check_allowed(name)
         return name

@@ -84,6 +84,12 @@ class Masking(Section):
     seed: Count | None = None
 
 
+class Ngrams(Section):
+    min_period: Positive | None = None
+    max_period: Positive | None = None
+    count: Positive | None = None
+
+
 class Mapped(Section):
     function: str
     seed: Count | None = None
@@ -152,6 +158,7 @@ class Source(Files, Blend):
     target_prefix: list[Int] | None = None
     target_suffix: list[Int] | None = None
     masked: Masking | None = None
+    ngram_filter: Ngrams | None = None
     map: Mapped | None = None
     wrap: list[Wrapper] | None = None
     shuffle: Flag | None = None
@@ -180,6 +187,7 @@ class Run(Blend):
     microbatches: Positive | None = None
     piece_length: Schedule | None = None
     filler: dict[str, int | float] | None = None
+    exclude: Annotated[dict[Count, Any], BeforeValidator(_by_step)] | None = None
     imports: list[str] | None = None
     cache: Word | None = None
     tokenizer: str | None = None
@@ -220,6 +228,7 @@ def _keys_at(place: Place) -> list[str]:
     inner: dict[str, type[Section]] = {
         "split": Split,
         "masked": Masking,
+        "ngram_filter": Ngrams,
         "map": Mapped,
         "target": Files,
     }

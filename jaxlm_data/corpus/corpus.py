@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxlm_data import cache as caching
 from jaxlm_data import core
 from jaxlm_data.arrays import Array, Int32s, Ints, count_up
-from jaxlm_data.checks import as_int64, position_in, token_id
+from jaxlm_data.checks import as_int32, as_int64, position_in, token_id
 from jaxlm_data.corpus import documents, fingerprint
 from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.column import Stream

@@ -17,7 +17,7 @@ def for_batches(setting: str, step: int) -> str:
     return {
         "size": f"Keep the past sizes, and change it from here on: size={{0: …, {step}: new}}.",
         "length": f"Keep the past lengths, and add one: length={{0: …, {step}: new}}.",
-        "exclude": f"Keep the past exclusions, and add others from here on: exclude={{…, {step}: new}}.",
+        "exclude": f"Keep the past exclusions, and add one from here on: {{…, {step}: new}}.",
         "skip": (
             f"Keep the past skips, and add new ones after them from here on: range({step}, …). "
             "Each is numbered by the steps of the run that had the skips before it. A skip brings "

@@ -54,7 +54,7 @@ def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
         count = len(corpus.whole.bounds) - 1
         if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
             raise ValueError(
-                f"There is no document {outside[0]}: {corpus.whole!r} has {count:,}, counted from 0."
+                f"There is no document {outside[0]}: {corpus.whole!r} has {count:,}, from 0 on."
             )
     return numbers
 

@@ -64,8 +64,8 @@ def _range_of_tokens(tokens: Tokens, kinds: list[SpanRows]) -> Sought:
         or not 0 <= bounds[0] < bounds[1] <= size
     ):
         raise ValueError(
-            f"tokens must be a position or a range(start, stop) within the corpus's {size:,}, but is "
-            f"{tokens!r:.60}. For a run of ids, corpus.find(ids) gives its positions."
+            f"tokens must be a position or a range(start, stop) within the corpus's {size:,}, "
+            f"but is {tokens!r:.60}. For a run of ids, corpus.find(ids) gives its positions."
         )
     starts, stops = bounds.astype(np.int64)[:, None]
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
+from jaxlm_data.corpus.layout import Layout
 from jaxlm_data.rows.exclusion import Documents, Excluded, overlaps, within_source
 from jaxlm_data.rows.lineage import Path
 from jaxlm_data.rows.origins import Origin
@@ -31,7 +32,7 @@ class Served(NamedTuple):
             excluded = within_source(self.excluded, *path)
             for layout, spans in sides_of(kind, indices, epochs):
                 for _, start, stop in layout.shown(spans, self.slots):
-                    for first, last in _between_holes(layout.corpus, start, stop, excluded):
+                    for first, last in _between_holes(layout, start, stop, excluded):
                         yield path, layout.corpus, first, last
 
     def documents(self) -> list[int]:
@@ -54,13 +55,16 @@ class Served(NamedTuple):
 
 
 def _between_holes(
-    corpus: Corpus, start: int, stop: int, excluded: Excluded
+    layout: Layout, start: int, stop: int, excluded: Excluded
 ) -> list[tuple[int, int]]:
     if not isinstance(excluded, Documents):
         return [(start, stop)]
-    _, starts, stops = overlaps(excluded.intervals(corpus), np.array([start]), np.array([stop]))
+    _, starts, stops = overlaps(
+        excluded.intervals(layout.corpus), np.array([start]), np.array([stop])
+    )
     parts = zip([start, *stops.tolist()], [*starts.tolist(), stop], strict=True)
-    return [(first, last) for first, last in parts if first < last]
+    # A last token that is only a target goes with the slot before it.
+    return [(first, last) for first, last in parts if first < min(last, stop - layout.shift)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,7 @@ def find(
 
     Returns:
         For each document: its `source`, its number, the numbers of the `phrases` in it, and the
-        (step, row) pairs that it is `seen` in. A corpus without documents gives a range of `tokens`.
+        (step, row) pairs that it is `seen` in. Without documents, it is a range of `tokens`.
 
     Raises:
         ValueError: A source's tokenizer is unknown, or the run is endless and has no `before_step`.
@@ -61,7 +61,7 @@ def find(
     steps = None if before_step is None else range(integer("before_step", before_step))
     given = None if tokenizer is None else load_tokenizer(tokenizer)
     search = functools.cache(functools.partial(_hits, wanted))  # for sources that share a corpus
-    searches = {}
+    searches: dict[tuple[str, Corpus], BaseTokenizer | None] = {}
     for path, kind in branches(schedule.rows):
         source = "/".join(path)
         if not isinstance(kind, SpanRows) or kind.stores_padding:

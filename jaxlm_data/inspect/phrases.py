@@ -9,7 +9,7 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.text.base import BaseTokenizer, Unencodable
 
 _LEAST_CORE = 3  # tokens that must be left when a phrase's edges are taken off
-_AROUND = 16  # tokens on each side of a match that are decoded to confirm it
+_AROUND = 4  # tokens on each side of a match that are decoded to confirm it
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What `plan` and `show` look at: a config, or a `Batches` that is made to look like one."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,7 +14,11 @@ from jaxlm_data.rows.lineage import lineage, parents_of
 from jaxlm_data.rows.map import Map
 from jaxlm_data.rows.masked import Masked
 from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.ngram_filter import NgramFilter
+from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.subset import Subset
+from jaxlm_data.text import tokenizers
+from jaxlm_data.text.base import BaseTokenizer
 
 if TYPE_CHECKING:
     from jaxlm_data.feed.batches import Batches
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
 Run: TypeAlias = "Config | Batches | str | os.PathLike[str]"
 
 UNMIXED = "rows"  # the name of the one source of a run without a mixture
+_WRAPPERS = IndexRows, Map, Masked, NgramFilter
 
 
 def as_config(run: Run) -> Config:
@@ -38,15 +44,29 @@ def as_config(run: Run) -> Config:
     return Config("", Pipeline(schedule, {}, leaves), {})
 
 
+def tokenizer_of(leaf: Leaf) -> BaseTokenizer | None:
+    """Returns the tokenizer that the config names, or else the one in the corpus's manifest."""
+    if leaf.tokenizer:
+        return tokenizers.load_tokenizer(leaf.tokenizer)
+    corpus = next(iter(corpora_of(leaf.rows)), None)
+    if corpus is None or corpus.tokenizer is None:
+        return None
+    try:
+        return tokenizers.recorded(corpus.tokenizer, corpus.store.systems)
+    except ImportError as error:
+        warnings.warn(f"The source's tokenizer is not used. {error}", stacklevel=2)
+        return None
+
+
 def _leaves(rows: Rows, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Leaf]]:
     if any(isinstance(part, Mixture) for part in lineage(rows)):
         for name, parent, _ in parents_of(rows, 0):
             yield from _leaves(parent, path if name is None else (*path, name))
         return
     kept = rows
-    while isinstance(kept, IndexRows | Map | Masked) and not isinstance(kept, Subset):
+    while isinstance(kept, _WRAPPERS) and not isinstance(kept, Subset):
         kept = kept.parent
     kind: Rows = kept
-    while isinstance(kind, IndexRows | Map | Masked):
+    while isinstance(kind, _WRAPPERS):
         kind = kind.parent
     yield path, Leaf(kind, kept, None)

@@ -1,34 +1,37 @@
-"""`show`: the rows of any step, as text that is safe to print."""
+"""`show`: the rows of any step, as text that is safe to print or as data."""
 
+import dataclasses
 import functools
-import itertools
-import re
-import warnings
-from collections.abc import Iterator
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from jaxlm_data.arrays import Array, Batch, Ints
+from jaxlm_data.arrays import Batch
 from jaxlm_data.checks import integer
-from jaxlm_data.config.run import Leaf
-from jaxlm_data.feed.schedule import Served
-from jaxlm_data.inspect.runs import Run, as_config
-from jaxlm_data.rows.origins import Origin
+from jaxlm_data.config.run import Pipeline
+from jaxlm_data.feed.tracing import Served
+from jaxlm_data.inspect.row_text import row_lines, sides_in
+from jaxlm_data.inspect.runs import Run, as_config, tokenizer_of
 from jaxlm_data.rows.samples import Samples
-from jaxlm_data.rows.span_rows import SpanRows, corpora_of, sides_of
-from jaxlm_data.terminal import harmless, inert
-from jaxlm_data.text import tokenizers
+from jaxlm_data.terminal import inert
 from jaxlm_data.text.base import BaseTokenizer
+from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
+
+_LISTED, _GLIMPSE = 8, 48  # documents and characters in a line of the summary
 
 
 def show(
     config: Run,
-    step: int,
+    step: int | range,
     row: int | None = None,
     *,
     evaluation: str | None = None,
     ids: bool = False,
-    tokenizer: tokenizers.TokenizerLike | None = None,
+    tokenizer: TokenizerLike | None = None,
+    summary: bool = False,
+    as_json: bool = False,
 ) -> str:
     """Returns where a step's rows come from, and their text. Marks stand between ⟦ and ⟧.
 
@@ -36,15 +39,18 @@ def show(
     >>> print(jd.show(jd.Batches(rows, 1), step=0, tokenizer="bytes"))
     step 0, row 0: epoch 0
       <memory> tokens [0, 6)
+      documents: 0
       | Hello<EOS>⟦padding: 2⟧
 
     Args:
         config: A `Batches`, a config, or its path.
-        step: The step.
-        row: One row of it; by default all.
+        step: A step, or a range of them.
+        row: One row of each; by default all.
         evaluation: The name of an evaluation set to look at, in place of training.
         ids: Gives ids, even where a tokenizer is known.
         tokenizer: Decodes the ids, in place of the one that a config or a manifest names.
+        summary: Gives one line a row, with its share of distinct tokens and the start of its text.
+        as_json: Gives a JSON list with an object for each row. With `summary`, it has no columns.
     """
     config = as_config(config)
     if evaluation is not None and evaluation not in config.eval_pipelines:
@@ -52,94 +58,112 @@ def show(
             f"There is no evaluation set {evaluation!r}, only {list(config.eval_pipelines)}."
         )
     pipeline = config.train_pipeline if evaluation is None else config.eval_pipelines[evaluation]
+    steps = step if isinstance(step, range) else [step]
+    if not steps:
+        raise ValueError(f"The steps {step} are none, since a range's stop is left out.")
+    for end in (steps[0], steps[-1]):
+        integer("step", end, 0, pipeline.schedule.stop - 1)
+    given = None if tokenizer is None else load_tokenizer(tokenizer)
+    tokenizers = functools.cache(
+        lambda name: None if ids else given or tokenizer_of(pipeline.leaves[name])
+    )
+    rows = (shown for each in steps for shown in _rows(pipeline, int(each), row, tokenizers))
+    if as_json:
+        return json.dumps([shown.facts() if summary else shown.data() for shown in rows])
+    return "\n".join(shown.line() if summary else "\n".join(shown.lines()) for shown in rows)
+
+
+def _rows(
+    pipeline: Pipeline,
+    step: int,
+    row: int | None,
+    tokenizers: Callable[[str], BaseTokenizer | None],
+) -> Iterator["_Shown"]:
     schedule = pipeline.schedule
-    count = schedule.row_numbers(integer("step", step, 0, schedule.stop - 1)).size
-    numbers = np.arange(count) if row is None else np.array([integer("row", row, 0, count - 1)])
-    batch, lines = schedule.read(step, schedule.row_numbers(step).ravel()[numbers]), []
-    given = None if tokenizer is None else tokenizers.load_tokenizer(tokenizer)
-    tokenizer_of = functools.cache(
-        lambda name: None if ids else given or _tokenizer(pipeline.leaves[name])
+    own = schedule.row_numbers(step).ravel()
+    numbers = (
+        np.arange(len(own)) if row is None else np.array([integer("row", row, 0, len(own) - 1)])
     )
+    batch = whole = schedule.read(step, own[numbers])
+    if schedule.exclusions.at(step) is not None:
+        whole = schedule.read(step, own[numbers], excluding=False)
     for i, number in enumerate(numbers.tolist()):
-        trace = schedule.trace(step, number)
-        source = f"source {inert(trace.source)}, " if trace.source else ""
-        filler = ", only fills the last batch" if trace.padding else ""
-        lines.append(f"step {step}, row {number}: {source}epoch {trace.epoch}{filler}")
-        name = pipeline.leaf_of(trace.source or "")
-        leaf = pipeline.leaves[name]
-        unit = "rows" if isinstance(leaf.rows, Samples) else "tokens"
-        lines += [f"  {inert(path)} {unit} [{start}, {stop})" for path, start, stop in trace.spans]
-        values = {name: column[i] for name, column in batch.items()}
-        lines += _texts(values, schedule.served(step, number), tokenizer_of(name))
-    return "\n".join(lines)
+        served = schedule.served(step, number)
+        name = pipeline.leaf_of("/".join(served.origins[0].path))
+        unit = "rows" if isinstance(pipeline.leaves[name].rows, Samples) else "tokens"
+        values, unblanked = ({key: each[key][i] for key in each} for each in (batch, whole))
+        yield _Shown(step, number, served, values, unblanked, unit, tokenizers(name))
 
 
-def _tokenizer(leaf: Leaf) -> BaseTokenizer | None:
-    if leaf.tokenizer:
-        return tokenizers.load_tokenizer(leaf.tokenizer)
-    corpus = next(iter(corpora_of(leaf.rows)), None)
-    if corpus is None or corpus.tokenizer is None:
-        return None
-    try:
-        return tokenizers.recorded(corpus.tokenizer, corpus.store.systems)
-    except ImportError as error:
-        warnings.warn(f"Showing ids. {error}", stacklevel=2)
-        return None
+@dataclasses.dataclass(frozen=True)
+class _Shown:
+    step: int
+    row: int
+    served: Served
+    values: Batch
+    unblanked: Batch  # as it would be without any exclusion
+    unit: str
+    tokenizer: BaseTokenizer | None
 
+    def facts(self) -> dict[str, Any]:
+        trace = self.served.trace()
+        documents, every = trace.documents, self.served._replace(excluded=None).documents()
+        side = next(reversed(sides_in(self.values)), None)
+        tokens = mask = np.empty(0, np.int32)
+        if side is not None:
+            tokens = self.values[f"{side}tokens"]
+            mask = self.values.get(f"{side}mask", np.ones_like(tokens)) != 0
+        scored = self.values.get(f"{side}targets", tokens)[mask != 0]
+        return {
+            "step": self.step,
+            "row": self.row,
+            "source": trace.source,
+            "epoch": trace.epoch,
+            "filler": trace.padding,
+            "spans": trace.spans,
+            "documents": documents,
+            "excluded": [number for number in every if number not in documents],
+            "scored": len(scored),
+            "distinct": len(np.unique(scored)),
+            "start": self._text(scored[:_GLIMPSE].tolist())[:_GLIMPSE],
+        }
 
-def _texts(row: Batch, served: Served, tokenizer: BaseTokenizer | None) -> Iterator[str]:
-    sides = [name.removesuffix("tokens") for name in row if re.fullmatch("(.+_)?tokens", name)]
-    sides = sorted(
-        (side for side in sides if row[f"{side}tokens"].ndim == 1), key=lambda side: not side
-    )
-    is_zip = len(served.origins) == len(sides)
-    for number, side in enumerate(sides):
-        tokens = row[f"{side}tokens"]
-        segments, mask = row.get(f"{side}segment_ids"), row.get(f"{side}mask", np.ones_like(tokens))
-        if segments is None:
-            segments = _segments(
-                tokens, mask, served.origins[number if is_zip else 0], served.slots
+    def data(self) -> dict[str, Any]:
+        columns = {name: column.tolist() for name, column in self.values.items()}
+        names = [f"{side}tokens" for side in sides_in(self.values)] if self.tokenizer else []
+        return self.facts() | {
+            "columns": columns,
+            "text": {n: self._text(columns[n]) for n in names},
+        }
+
+    def _text(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
+
+    def _title(self, facts: dict[str, Any]) -> str:
+        source = f"source {inert(facts['source'])}, " if facts["source"] else ""
+        filler = ", only fills the last batch" if facts["filler"] else ""
+        return f"step {self.step}, row {self.row}: {source}epoch {facts['epoch']}{filler}"
+
+    def line(self) -> str:
+        facts = self.facts()
+        parts = [self._title(facts)]
+        for name in ("documents", "excluded"):
+            if numbers := facts[name]:
+                more = f" and {len(numbers) - _LISTED} more" if len(numbers) > _LISTED else ""
+                parts.append(f"{name} {' '.join(map(str, numbers[:_LISTED]))}{more}")
+        parts.append(f"{facts['scored']} scored")
+        if facts["scored"]:
+            parts.append(
+                f"{facts['distinct'] / facts['scored']:.0%} distinct | {inert(facts['start'])}"
             )
-        if side or "encoder_tokens" in row:
-            yield f"  {inert(side.removesuffix('_')) or 'decoder'}:"
-        for line in "".join(_marked(tokens, mask, segments, tokenizer)).split("\n"):
-            yield f"  | {line}"
+        return ", ".join(parts)
 
-
-def _segments(tokens: Array, mask: Array, origin: Origin, slots: range) -> Ints:
-    """Works out the documents and the padding of a row that has no `segment_ids`."""
-    kind, first = origin.rows, 0
-    begins = np.zeros(len(tokens), np.int64)
-    filled = int(np.flatnonzero(mask).max(initial=-1)) + 1
-    if isinstance(kind, SpanRows) and not kind.stores_padding:
-        layout, spans = sides_of(kind, origin.indices, origin.epochs)[-1]
-        corpus, used = layout.corpus, layout.used(spans)
-        first, filled = used.start - slots.start, used.stop - slots.start
-        if corpus.has_stored_ends:
-            for slot, start, stop in layout.shown(spans, range(layout.length)):
-                inside = corpus.bounds.searchsorted([start + 1, stop - layout.shift])
-                places = corpus.bounds[slice(*inside)] - start + slot - slots.start
-                begins[places[(places >= 0) & (places < len(begins))]] = 1
-        else:
-            begins[corpus.markers.ends_in(tokens)] = 1
-    places = np.arange(len(tokens))
-    return (1 + np.cumsum(begins)) * ((first <= places) & (places < filled))
-
-
-def _marked(
-    tokens: Array, mask: Array, segments: Array, tokenizer: BaseTokenizer | None
-) -> Iterator[str]:
-    scored = mask != 0
-    last = np.flatnonzero(np.diff(segments[segments != 0]))  # its target is the next document's
-    scored[last[last > 0]] |= scored[last[last > 0] - 1]
-    keys = zip(segments.tolist(), (scored & (segments != 0)).tolist(), strict=True)
-    at, before = 0, 0
-    for (segment, counts), run in itertools.groupby(keys):
-        ids = tokens[at : at + len(list(run))].tolist()
-        if not segment:
-            yield f"⟦padding: {len(ids)}⟧"
-        else:
-            yield "\n⟦next document⟧\n" if before not in (0, segment) else ""
-            text = harmless(tokenizer.decode(ids)) if tokenizer else f" {' '.join(map(str, ids))} "
-            yield text if counts else f"⟦context⟧{text}⟦/context⟧"
-        at, before = at + len(ids), segment
+    def lines(self) -> Iterator[str]:
+        facts = self.facts()
+        yield self._title(facts)
+        for path, start, stop in facts["spans"]:
+            yield f"  {inert(path)} {self.unit} [{start}, {stop})"
+        for name in ("documents", "excluded"):
+            if facts[name]:
+                yield f"  {name}: {' '.join(map(str, facts[name]))}"
+        yield from row_lines(self.values, self.unblanked, self.served, self.tokenizer)

@@ -65,7 +65,7 @@ class Even:
         return counts[: self.sources]
 
     def position_of(self, source: int, draw: int) -> int:
-        """Goes up the tree. At each node, the draw is the first row that brings its side that far."""
+        """Goes up the tree. At each node, it is the first row that brings its side that far."""
         node, one = source, 1 << 128
         while node != self._root:
             (number,), (side,) = np.nonzero(self._nodes[:, :2] == node)

@@ -68,6 +68,10 @@ class IndexRows(Contract):
             return max(int(indices.max()) + 1, draws)
         return min(max((int(epochs.max()) + 1) * self._parent_length, draws), ENDLESS)
 
+    def parent_draws_passed(self, draws: int) -> int:
+        """May say how many of the parent's first draws no draw from number `draws` on reaches."""
+        return 0
+
     def parents(self, draws: int) -> list[Parent]:
         return [Parent(None, self.parent, self.parent_draws(draws))]
 

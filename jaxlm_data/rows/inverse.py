@@ -56,7 +56,8 @@ def _in_mixture(rows: Mixture, path: Path, sought: Sought, among: range) -> Ints
 def _in_order(rows: IndexRows, path: Path, sought: Sought, among: range) -> Ints | None:
     if rows.from_parent(NO_INTS, NO_INTS) is None:
         return None
-    inner = draws_showing(rows.parent, path, sought, range(rows.parent_draws(among.stop)))
+    reached = range(rows.parent_draws_passed(among.start), rows.parent_draws(among.stop))
+    inner = draws_showing(rows.parent, path, sought, reached)
     parent_epochs, parent_indices = np.divmod(inner, len(rows.parent))
     inverse = rows.from_parent(parent_indices, parent_epochs)
     if inverse is None:

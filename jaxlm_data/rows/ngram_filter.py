@@ -72,4 +72,4 @@ def _has_run(flags: Array, length: int) -> Array:
     while shown < length:
         step = min(shown, length - shown)
         flags, shown = flags[:, step:] & flags[:, :-step], shown + step
-    return flags.any(1)
+    return np.asarray(flags.any(1))

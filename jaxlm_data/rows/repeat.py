@@ -32,5 +32,8 @@ class Repeat(IndexRows):
     def parent_draws(self, draws: int) -> int:
         return draws
 
+    def parent_draws_passed(self, draws: int) -> int:
+        return draws
+
     def settings_before(self, draws: int) -> None:
         return None  # so a resume may add epochs

@@ -32,6 +32,9 @@ class _Reordered(IndexRows):
         rest_of_epoch = -draws % max(self._count, 1)  # any of its rows may have been drawn
         return min(draws + rest_of_epoch, ENDLESS)
 
+    def parent_draws_passed(self, draws: int) -> int:
+        return draws - draws % self._count
+
     def settings(self) -> Settings:
         return {"kind": self._kind, "seed": self._seed, "rows": self._count}
 

@@ -122,6 +122,13 @@ def test_fim_adds_no_space_under_sentencepiece():
         assert "".join(parts).split() == text.split()
 
 
+@pytest.mark.filterwarnings("ignore:.*unknown token")
+def test_fim_keeps_an_unknown_character_at_a_cut():
+    tokenizer, texts = hub_tokenizer("google-t5/t5-small"), [f"{i}日{i}" for i in range(99)]
+    corpus = jd.tokenize(texts, tokenizer, task="fim", fim_tokens=[32099, 32098, 32097], fim_rate=1)
+    assert list(corpus).count(tokenizer.unknown_id) == 99
+
+
 def test_fim_is_the_same_however_the_job_is_divided(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in.txt").write_text("".join(f"line number {i}\n" for i in range(200)))

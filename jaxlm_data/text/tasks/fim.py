@@ -11,7 +11,7 @@ from jaxlm_data.text.encoding import Counts, Encoding, utf8_size
 from jaxlm_data.text.tasks.base import Encoded, joined
 from jaxlm_data.text.tasks.plain import Text
 
-_ANCHOR = "\u263a"  # a character that merges with nothing
+_ANCHORS = "\u263a\u00a7|"  # characters that merge with next to nothing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +72,13 @@ def _continuing(texts: list[str], encoding: Encoding, counts: Counts) -> list[Ra
     """Encodes texts that go on from another, and so must not gain or lose a leading space."""
     if not encoding.tokenizer.prepends_space:
         return encoding.data(texts, counts)
-    anchor = encoding.tokenizer.encode(_ANCHOR)
-    anchored = encoding.data([_ANCHOR + text for text in texts], counts)
-    counts["text_bytes"] -= len(texts) * utf8_size([_ANCHOR])
+    known = (
+        c for c in _ANCHORS if encoding.tokenizer.unknown_id not in encoding.tokenizer.encode(c)
+    )
+    lead = next(known, _ANCHORS[0])  # an unknown one would fuse with an unknown first character
+    anchor = encoding.tokenizer.encode(lead)
+    anchored = encoding.data([lead + text for text in texts], counts)
+    counts["text_bytes"] -= len(texts) * utf8_size([lead])
     return [
         ids[len(anchor) :]
         if np.array_equal(ids[: len(anchor)], anchor)

@@ -1,0 +1,110 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxlm_data as jd
+from jaxlm_data.cli import main
+from jaxlm_data.corpus import search
+from tests.helpers import hub_tokenizer
+
+IDS = st.lists(st.sampled_from([0, 1, -1, 2**20]), min_size=1, max_size=11)
+
+
+@given(st.lists(IDS, min_size=1, max_size=9), st.lists(IDS, min_size=1, max_size=9))
+def test_a_search_equals_a_plain_loop(docs, patterns):
+    corpus, patterns = jd.Corpus.from_documents(docs), [*patterns, docs[-1], docs[0][:3]]
+    tokens = corpus[:].tolist()
+    wanted = [[i for i in range(len(tokens)) if tokens[i : i + len(p)] == p] for p in patterns]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search, "_STRETCH", 7)
+        found = search.occurrences(
+            corpus.streams["tokens"], len(corpus), list(map(np.int32, patterns))
+        )
+        assert [each.tolist() for each in found] == wanted
+        assert corpus.find(patterns[0]).tolist() == wanted[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"]
+)
+def test_a_phrase_is_found_as_it_may_stand_in_a_text(name):
+    texts = [
+        "So long ago, in a Galaxy",
+        'He said "long ago, in a Galaxy".',
+        "x\nlong ago, in a Galaxy-wide war",
+    ]
+    texts += [
+        "long ago, in a Galaxy",
+        "Not far ago, in a Galaxy",
+        "(Galaxy)",
+        "long ago, in a cave",
+    ]
+    tokenizer = hub_tokenizer(name)
+    train = jd.Batches(jd.Examples(jd.tokenize(texts, tokenizer, bos="none"), 32), 2)
+    found = jd.find(train, ["long ago, in a Galaxy", "Galaxy"], tokenizer=tokenizer)
+    wanted = [(i, [0, 1] if i < 4 else [1], [divmod(i, 2)]) for i in range(6)]
+    assert [(each["document"], each["phrases"], each["seen"]) for each in found] == wanted
+
+
+def test_from_a_phrase_to_its_exclusion(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    jd.prepare(
+        [{"text": text} for text in ["one fish", "the key is 42", "two fish"]], "web", "bytes"
+    )
+    np.save("plain.npy", np.frombuffer(b"no documents, but the key is here", np.uint8))
+    run = "length: 12\nbatch_size: 2\nsteps: 3\nsources:\n"
+    run += "  web: {path: web, shuffle: false, weight: 1}\n"
+    Path("run.yaml").write_text(run)
+
+    def said(*command):
+        assert main(command) == 0
+        return capsys.readouterr().out
+
+    lines = [
+        "source web, document 1",
+        "  step 0, row 0",
+        "  step 0, row 1",
+        "  step 1, row 1",
+        "  step 2, row 0",
+    ]
+    assert said("find", "run.yaml", "key is", "--save", "found.json").splitlines() == lines
+    assert (
+        said("find", "run.yaml", "--ids", "52", "50", "--before-step", "1").splitlines()
+        == lines[:3]
+    )
+    assert said("find", "run.yaml", "nothing") == "No document has it.\n"
+    Path("phrases.txt").write_bytes("\ufefffish\r\n\r\ntwo \r\n".encode())
+    found = json.loads(said("find", "run.yaml", "--phrases", "phrases.txt", "--json"))
+    assert [(each["document"], each["phrases"]) for each in found] == [
+        (0, ["fish"]),
+        (2, ["fish", "two"]),
+    ]
+
+    for documents in ("found.json", "{web: [1]}", "[1]"):
+        Path("run.yaml").write_text(f"{run}exclude: {{1: {documents}}}")
+        assert said("find", "run.yaml", "key is").splitlines() == lines[:3]
+    assert said("show", "run.yaml", "--step", "1", "--row", "1").splitlines()[2:] == [
+        "  documents: 0",
+        "  excluded: 1",
+        "  | one fish<EOS>⟦excluded: 3⟧",
+    ]
+    assert said("show", "run.yaml", "--step", "0:2", "--row", "1", "--summary").splitlines() == [
+        "step 0, row 1: source web, epoch 0, documents 1 2, 12 scored, 92% distinct "
+        "| key is 42<EOS>tw",
+        "step 1, row 1: source web, epoch 1, documents 0, excluded 1, 8 scored, 100% distinct "
+        "| ne fish<EOS>",
+    ]
+    rows = json.loads(said("show", "run.yaml", "--step", "2", "--json"))
+    assert [row["columns"]["mask"] for row in rows] == jd.load_config("run.yaml").train[2][
+        "mask"
+    ].tolist()
+
+    Path("run.yaml").write_text(run + "  plain: {path: plain.npy, weight: 1, shuffle: false}")
+    assert main(["find", "run.yaml", "key"]) == 1 and "Give --tokenizer" in capsys.readouterr().err
+    assert "source plain, tokens [22, 25)\n  step 1, row" in said(
+        "find", "run.yaml", "key", "--tokenizer", "bytes"
+    )
