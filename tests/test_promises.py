@@ -94,6 +94,14 @@ def test_the_spans_and_the_cuts_of_the_objectives():
     assert bytes(cut[:].tolist()) == b"<documen>|t 0;<do>cument 1|;<doc> 2|ument;<>3|document ;"
 
 
+def test_the_order_and_the_fingerprint_of_a_view():
+    assert DOCS.shuffle(1).document_ids.tolist() == [6, 1, 7, 5, 2, 0, 3, 4]
+    many = jd.Corpus.from_documents(np.arange(100_000)[:, None]).shuffle(2)
+    assert many[:6].tolist() == [63201, 50374, 25661, 60828, 43483, 17782]
+    view = DOCS.drop([1]).shuffle(1).subset("0.1-0.9")
+    assert view.fingerprint == "c3f1e7dc4205b866575dc6933d037c6b"
+
+
 def test_a_state_of_version_1_resumes():
     state = json.loads((ROOT / "tests/stored/state.json").read_text())
     batch = next(iter(jd.Loader(pipeline(), state=state)))

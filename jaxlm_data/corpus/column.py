@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxlm_data import core
 from jaxlm_data.arrays import Array, Int32s, Ints
+from jaxlm_data.corpus import runs
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, StoredArray
 from jaxlm_data.io.files import File, truncated
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.order.ranges import Ranges, within
+from jaxlm_data.order.ranges import Ranges
 
 Place = tuple[str, int, int]  # a file, and a range of the values in it
 
@@ -76,26 +77,27 @@ class Column:
 
 
 class Stream:
-    def __init__(self, column: Column, ranges: Ranges) -> None:
-        self.column, self.ranges = column, ranges
+    """Some ranges of a column, or a table of runs in it, joined."""
+
+    def __init__(self, column: Column, ranges: Ranges | Ints) -> None:
+        self.column = column
+        self.table = runs.table_of(ranges) if isinstance(ranges, tuple) else ranges
 
     @cached_property
     def handle(self) -> "core.Stream":
         """This stream, for the core."""
         column = self.column
-        starts = itertools.accumulate((stop - start for start, stop in self.ranges), initial=0)
-        column_starts = [*(start for start, _ in self.ranges), 0]
-        ranges = np.array(list(zip(starts, column_starts, strict=True)), np.int64)
         parts = []
         for part in column.parts:
             is_plain_file = column.memory is None and part.array.encoding == PLAIN
             handle = part.file.handle if is_plain_file and part.file.system.local else None
             parts.append((handle, part.array.dtype, part.is_encoded))
         memory = b"" if column.memory is None else column.memory
-        return core.open_stream(column.number, ranges, column.blocks, tuple(parts), memory)
+        return core.open_stream(column.number, self.table, column.blocks, tuple(parts), memory)
 
     def places(self, start: int, stop: int) -> list[Place]:
-        ranges = within(self.ranges, [(start, stop)])
+        starts, stops = runs.runs_between(self.table, start, stop)
+        ranges = zip(starts.tolist(), stops.tolist(), strict=True)
         return [place for low, high in ranges for place in self.column.places(low, high)]
 
 

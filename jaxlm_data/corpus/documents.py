@@ -96,6 +96,31 @@ def ends_within(bounds: Ints, ranges: Ranges) -> Iterator[Ints]:
             yield np.array([at], np.int64)
 
 
+def in_memory(
+    tokens: Iterable[ArrayLike],
+    labels: Iterable[ArrayLike] | None,
+    loss_mask: Iterable[ArrayLike] | None,
+) -> MemoryStore:
+    """Checks and joins a user's documents."""
+    values, lengths = {}, []
+    for name, column in (("tokens", tokens), ("labels", labels), ("loss_mask", loss_mask)):
+        if column is None:
+            continue
+        parts = checked(name, column)
+        if name == "tokens":
+            lengths = [len(part) for part in parts]
+        for i, (a, b) in enumerate(itertools.zip_longest(lengths, map(len, parts))):
+            if a != b:
+                raise ValueError(
+                    f"{name} needs one value for each token, but document {i} has {a} "
+                    f"tokens and {b} values."
+                )
+        values[name] = np.concatenate([np.empty(0, np.int32), *parts])
+    if "loss_mask" in values and (values["loss_mask"] >> 1).any():
+        raise ValueError("loss_mask must hold only 0 and 1.")
+    return MemoryStore(values, np.cumsum(lengths, dtype=np.int64))
+
+
 def checked(name: str, column: Iterable[ArrayLike]) -> list[Int32s]:
     """Returns a user's documents as arrays, or says what to call for what they are instead."""
     parts = []

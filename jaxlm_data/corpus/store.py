@@ -18,6 +18,7 @@ from jaxlm_data.corpus.discover import CorpusFinder
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest, masks
 from jaxlm_data.formats.base import Format, OpenOptions, Shard, StoredArray
+from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import format_of, formats, register_format
 from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, StorageOptions, Systems
@@ -250,8 +251,13 @@ class MemoryStore:
 
     identity, content, cache, systems = None, "", None, Systems()
 
-    def __init__(self, values: dict[str, Int32s], ends: Ints | None) -> None:
-        self._values, self._ends = values, ends
+    def __init__(
+        self,
+        values: dict[str, Int32s],
+        ends: Ints | None,
+        metadata: dict[str, list[Value]] | None = None,
+    ) -> None:
+        self._values, self._ends, self.metadata = values, ends, metadata or {}
         self.columns = {name: Column.in_memory(column) for name, column in values.items()}
         arrays = {name: column.parts[0].array for name, column in self.columns.items()}
         self.shards = [Shard("<memory>", arrays, None if ends is None else len(ends))]
@@ -263,4 +269,4 @@ class MemoryStore:
             yield self._ends
 
     def __reduce__(self) -> tuple[object, ...]:
-        return MemoryStore, (self._values, self._ends)
+        return MemoryStore, (self._values, self._ends, self.metadata)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import foreign
+from jaxlm_data.formats import foreign, metadata
 from jaxlm_data.formats.base import Shard, check_version
 from jaxlm_data.io.files import System, existing, file_at
 
@@ -76,6 +76,11 @@ def _check(manifest: Manifest) -> None:
             total = sum(_field(shard, key, int) for shard in shards)
             if total != _field(manifest, key, int):
                 raise ValueError(f"it has {manifest[key]} {key}, but its shards have {total}")
+    if "metadata" in manifest:
+        if not all(isinstance(name, str) for name in _field(manifest, "metadata", list)):
+            raise ValueError("its metadata are not names")
+        if not all(f"{shard['files'][0]['name']}{metadata.SUFFIX}" in names for shard in shards):
+            raise ValueError("a shard has no metadata file")
     if "tokenizer" in manifest:
         tokenizer = _field(manifest, "tokenizer", dict)
         _field(tokenizer, "kind", str)

@@ -44,6 +44,8 @@ def info(paths: Paths, **options: Any) -> dict[str, Any]:
         facts["tokens"] = len(opened)
         facts["documents"] = stored if opened.stores_documents else opened.num_documents
         facts["columns"] = list(opened.columns)
+        if opened.metadata_names:
+            facts["metadata"] = list(opened.metadata_names)
         facts["tokenizer"] = (opened.tokenizer or {}).get("name")
     else:
         facts["tokens"] = len(opened) * math.prod(opened.shapes.get("tokens", (0,)))

@@ -1,30 +1,21 @@
 """`plan`: what a run will read, and what looks wrong with it."""
 
 import itertools
-import os
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
-
-import numpy as np
 
 from jaxlm_data.checks import integer
 from jaxlm_data.config import Config
 from jaxlm_data.config.run import Leaf, Pipeline
-from jaxlm_data.corpus.column import Place
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.inspect import extent
 from jaxlm_data.inspect.runs import UNMIXED, Run, as_config
-from jaxlm_data.order.ranges import Ranges, union, within
 from jaxlm_data.rows.base import ENDLESS, Rows
-from jaxlm_data.rows.examples import Examples
 from jaxlm_data.rows.lineage import lineage, parents_of
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.pairs import Pairs
-from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of
-from jaxlm_data.rows.subset import Subset
 from jaxlm_data.rows.windows import RandomWindows
-from jaxlm_data.rows.zip import Zip
 from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
 
 _MANY_EPOCHS = 4
@@ -179,7 +170,7 @@ def _facts(leaf: Leaf) -> dict[str, Any]:
     return {
         "kind": type(leaf.rows).__name__,
         "rows": None if len(leaf.kept) == ENDLESS else len(leaf.kept),
-        "tokens": sum(stop - start for _, start, stop in _extent(leaf)),
+        "tokens": extent.token_count(leaf.kept),
         "padding": leaf.rows.padding_share() if isinstance(leaf.rows, SpanRows) else None,
     }
 
@@ -191,40 +182,6 @@ def _evaluation(pipeline: Pipeline) -> dict[str, Any]:
         "rows": None if rows == ENDLESS else rows,
         "sources": {name: _facts(leaf) for name, leaf in pipeline.leaves.items()},
     }
-
-
-def _extent(leaf: Leaf) -> Iterator[Place]:
-    """Yields the (file, start, stop) ranges of tokens that a source can read."""
-    return _reach(leaf.kept, ((0, len(leaf.kept)),))
-
-
-def _reach(rows: Rows, ranges: Ranges) -> Iterator[Place]:
-    """As `_extent`, for some ranges of rows."""
-    if isinstance(rows, Subset):
-        yield from _reach(rows.parent, within(rows.ranges, ranges))
-    elif isinstance(rows, Zip):
-        for side in rows.sides.values():
-            yield from _reach(side, ranges)
-    elif isinstance(rows, Samples):
-        for path, start, stop in (place for part in ranges for place in rows.row_places(*part)):
-            yield path, start * rows.row_tokens, stop * rows.row_tokens
-    else:
-        documents = np.array(ranges)
-        if isinstance(rows, Examples):
-            documents = rows.documents(documents)
-        for corpus in corpora_of(rows):
-            by_document = isinstance(rows, Pairs | Examples)
-            spans = corpus.bounds[documents].tolist() if by_document else [(0, len(corpus))]
-            for start, stop in spans:
-                yield from corpus.streams["tokens"].places(start, stop)
-
-
-def _by_file(leaf: Leaf) -> dict[str, Ranges]:
-    files: dict[str, list[tuple[int, int]]] = {}
-    for path, start, stop in _extent(leaf):
-        real = path if "://" in path else os.path.realpath(path)
-        files.setdefault(real, []).append((start, stop))
-    return {path: union(ranges) for path, ranges in files.items()}
 
 
 def _warnings(config: Config, report: dict[str, Any]) -> Iterator[str]:
@@ -241,17 +198,14 @@ def _warnings(config: Config, report: dict[str, Any]) -> Iterator[str]:
         for inner, leaf in pipeline.leaves.items()
     }
     trained = {
-        name: _by_file(leaf) for name, leaf in config.train_pipeline.leaves.items() if scored
+        name: extent.by_file(leaf.kept)
+        for name, leaf in config.train_pipeline.leaves.items()
+        if scored
     }
     for name, leaf in scored.items():
-        held_out = _by_file(leaf)
+        held_out = extent.by_file(leaf.kept)
         for source, files in trained.items():
-            shared = sum(
-                max(0, min(b, d) - max(a, c))
-                for path in files.keys() & held_out.keys()
-                for (a, b), (c, d) in itertools.product(files[path], held_out[path])
-            )
-            if shared:
+            if shared := extent.shared(files, held_out):
                 yield f"Source {source!r} and evaluation set {name!r} share {shared:,} tokens."
     makers: dict[str, str] = {}
     for name, leaf in [*config.train_pipeline.leaves.items(), *scored.items()]:

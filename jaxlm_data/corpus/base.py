@@ -1,0 +1,163 @@
+"""A corpus as a stream: reading it, what its manifests say, and what it is known by."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxlm_data import cache
+from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.checks import position_in
+from jaxlm_data.corpus import fingerprint, runs
+from jaxlm_data.corpus.column import Stream
+from jaxlm_data.corpus.documents import NO_MARKERS
+from jaxlm_data.corpus.gather import read
+from jaxlm_data.corpus.views import View
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.order.ranges import Ranges
+
+
+class BaseCorpus(PicklesWithoutCache):
+    """Some columns of a store, through a view. `Corpus` opens the store, and makes the views.
+
+    Attributes:
+        arrays: The store's column behind each of the corpus's.
+    """
+
+    def __init__(self, view: View, arrays: dict[str, str]) -> None:
+        self.view, self.arrays = view, arrays
+        self.store, self.markers = view.opened.store, view.opened.markers
+        self.stores_documents = view.opened.stores_documents
+
+    def __len__(self) -> int:
+        return self.view.size
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self.read("tokens", index)
+
+    def __iter__(self) -> Iterator[np.int32]:
+        for start in range(0, len(self), 1 << 16):
+            yield from self[start : start + (1 << 16)]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def read(self, column: str, index: int | slice) -> Any:
+        """Indexes one of `columns`, as `corpus[index]` does the tokens."""
+        if column not in self.streams:
+            raise ValueError(f"This corpus has no column {column!r}, only {self.columns}.")
+        if not isinstance(index, slice):
+            position = position_in(index, len(self), "tokens")
+            return self.read(column, slice(position, position + 1))[0]
+        wanted = range(len(self))[index]
+        low, high = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
+        return read(self.streams[column], np.array([low]), np.array([high + 1]))[:: wanted.step]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The per-token columns: "tokens", and perhaps "labels" and "loss_mask"."""
+        return tuple(self.arrays)
+
+    @property
+    def files(self) -> list[str]:
+        """The files, in order. Give them to `Corpus` to pin a folder as it is now."""
+        return [shard.path for shard in self.store.shards]
+
+    @property
+    def tokenizer(self) -> dict[str, Any] | None:
+        """The manifest's record of the tokenizer, with the `folder` that it lies in."""
+        return next(iter(self.tokenizers), None)
+
+    @property
+    def tokenizers(self) -> list[dict[str, Any]]:
+        listed = self.store.manifests.items()
+        return [{**m["tokenizer"], "folder": folder} for folder, m in listed if "tokenizer" in m]
+
+    @property
+    def text_bytes(self) -> int | None:
+        """The size in UTF-8 of the text, if this is all of some folders that `prepare` wrote."""
+        manifests = self.store.manifests.values()
+        if not manifests or not all(type(each.get("text_bytes")) is int for each in manifests):
+            return None
+        tokens = sum(each.get("tokens", 0) for each in manifests)
+        homes = {posixpath.dirname(shard.path) for shard in self.store.shards}
+        is_all = self.view.recipe is None and self.view.ranges == ((0, tokens),)
+        is_whole = is_all and homes == self.store.manifests.keys()
+        return sum(each["text_bytes"] for each in manifests) if is_whole else None
+
+    @property
+    def has_documents(self) -> bool:
+        return self.view.opened.has_documents
+
+    @cached_property
+    def bounds(self) -> Ints:
+        """Document i is [bounds[i], bounds[i + 1]). Without documents, each range counts as one."""
+        return self.view.bounds
+
+    @property
+    def has_stored_ends(self) -> bool:
+        """Whether some documents end where the tokens alone do not show it."""
+        stored = any(shard.documents is not None for shard in self.store.shards)
+        return (stored and self.has_documents) or self.view.recipe is not None
+
+    @cached_property
+    def streams(self) -> dict[str, Stream]:
+        columns, table = self.store.columns, self.view.table
+        return {name: Stream(columns[array], table) for name, array in self.arrays.items()}
+
+    @property
+    def ranges(self) -> Ranges:
+        """Where all its tokens lie in `whole`. After `shuffle`, that is a range a document."""
+        return self.view.ranges if self.view.recipe is None else self.in_whole(0, len(self))
+
+    def in_whole(self, start: int, stop: int) -> Ranges:
+        """Returns where a range of these tokens lies in `whole`."""
+        starts, stops = runs.runs_between(self.view.table, start, stop)
+        return tuple(zip(starts.tolist(), stops.tolist(), strict=True))
+
+    def from_whole(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """Returns the ranges of these tokens that show some ranges of `whole`, and nothing else.
+
+        The ranges given and those returned are sorted, and neither empty nor overlapping.
+        """
+        if self.view is self.view.opened:
+            return starts, stops
+        return self.view.from_opened(starts, stops)
+
+    def cache_key(self, kind: str, **settings: object) -> dict[str, Any] | None:
+        """Describes something derived from this corpus. One in memory is never cached.
+
+        The kind "corpus" names stored jobs, which must outlive a chmod, so it has no change times.
+        """
+        return self.view.cache_key(kind, **settings)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the length, of sampled content, and of all of any choice of documents.
+
+        Paths, formats and shards play no part.
+        """
+        return cache.digest(list(self.describe().values()))
+
+    def describe(self, with_documents: bool = True) -> dict[str, Any]:
+        """Returns what a saved state knows this corpus by."""
+        described = {"tokens": len(self), "content": self._content_digest}
+        if with_documents:
+            described["documents"] = self._document_digest
+        if self.view.selection_digest is not None:
+            described["selection"] = self.view.selection_digest
+        return described
+
+    @cached_property
+    def _content_digest(self) -> str:
+        return fingerprint.content_digest(self.streams, len(self))
+
+    @cached_property
+    def _document_digest(self) -> str:
+        tokens = self.streams["tokens"]
+        if self.has_stored_ends:
+            return fingerprint.document_digest(tokens, len(self), self.bounds, NO_MARKERS)
+        range_ends = np.cumsum([stop - start for start, stop in self.ranges])
+        return fingerprint.document_digest(tokens, len(self), range_ends, self.markers)

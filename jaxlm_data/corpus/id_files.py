@@ -1,0 +1,76 @@
+"""Files of document numbers: a `.npy` array, or text with a number a line."""
+
+import codecs
+import re
+
+import numpy as np
+
+from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.errors import DataError
+
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+_ID = re.compile(r"[0-9]{1,18}")
+
+
+def read_ids(path: str, total: int) -> Ints:
+    """Returns the numbers in a file, in order. Each must be one of `total` documents."""
+    try:
+        with open(path, "rb") as file:
+            is_array = file.read(6) == b"\x93NUMPY" or path.endswith(".npy")
+            file.seek(0)
+            ids = _from_array(path, total) if is_array else _from_text(path, file.read())
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {path}: {error.strerror}. Give a local .npy or text file of document "
+            "numbers."
+        ) from error
+    for number in (int(ids.min()), int(ids.max())) if len(ids) else ():
+        if not 0 <= number < total:
+            raise DataError(
+                f"{path} has the number {number}, but the corpus's documents go from 0 to "
+                f"{total - 1}. Check that it was made for this corpus."
+            )
+    return ids.astype(np.int64)
+
+
+def _from_array(path: str, total: int) -> Array:
+    remedy = "Write it with np.save(path, np.array(numbers, np.int64))."
+    try:
+        array = np.lib.format.open_memmap(path, "r")  # which never unpickles
+    except (ValueError, EOFError, SyntaxError, OverflowError) as error:
+        raise DataError(
+            f"{path} is not a whole .npy array of numbers ({error}). {remedy}"
+        ) from error
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "biu"):
+        raise DataError(
+            f"{path} must hold a flat array of integers, but has {array.dtype} of shape "
+            f"{array.shape}. {remedy}"
+        )
+    if array.dtype != bool:
+        return np.asarray(array)
+    if len(array) != total:
+        raise DataError(
+            f"{path} is a mask of {len(array)} values, but the corpus has {total} documents. For a "
+            "mask over a view, save view.document_ids[mask]."
+        )
+    return np.flatnonzero(array)
+
+
+def _from_text(path: str, data: bytes) -> Ints:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    numbers = []
+    for count, line in enumerate(data.decode(encoding, "replace").splitlines(), 1):
+        word = line.partition("#")[0].strip()
+        if _ID.fullmatch(word):
+            numbers.append(int(word))
+        elif word:
+            raise DataError(
+                f"{path}, line {count}: {word!r:.40} is not a document's number. Give one whole "
+                "number a line, from 0, and begin any other line with #."
+            )
+    return np.array(numbers, np.int64)

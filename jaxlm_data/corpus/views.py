@@ -1,0 +1,283 @@
+"""Which of a store's tokens a corpus shows, and where its documents lie.
+
+A view is `Opened`, a `Cut` of another's tokens, or a `Selection` of another's documents. Each
+document of any view is one stretch of one document of the opened corpus. A view pickles as the
+steps that made it, and builds its tables when they are first needed.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm_data import cache
+from jaxlm_data.arrays import Ints, count_up
+from jaxlm_data.corpus import documents, runs
+from jaxlm_data.corpus.choices import Choice
+from jaxlm_data.corpus.documents import NO_MARKERS, Markers
+from jaxlm_data.corpus.store import MemoryStore, Store
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.order import hashing
+from jaxlm_data.order.ranges import Ranges, within
+
+_NO_ID = 1 << 40  # stands for a missing marker in the identities of stored jobs
+_AT_ONCE = 1 << 16  # documents
+
+
+class Extents(NamedTuple):
+    """Some documents' numbers and tokens in the opened corpus."""
+
+    ids: Ints
+    starts: Ints
+    stops: Ints
+
+
+class View(PicklesWithoutCache):
+    """What all views can say.
+
+    Attributes:
+        opened: The view that all others come from.
+        ranges: Its tokens in `opened`, unless it has a recipe.
+        recipe: Names the steps that made it, if any of them chose documents.
+    """
+
+    opened: "Opened"
+    ranges: Ranges
+    recipe: str | None = None
+
+    @cached_property
+    def table(self) -> Ints:
+        """Its runs in the store's columns."""
+        return runs.table_of(self.ranges)
+
+    @cached_property
+    def size(self) -> int:
+        return int(self.table[-1, 0])
+
+    @cached_property
+    def bounds(self) -> Ints:
+        raise NotImplementedError
+
+    @property
+    def count(self) -> int:
+        """How many documents it has."""
+        return len(self.bounds) - 1
+
+    @property
+    def selection_digest(self) -> str | None:
+        """A hash of every document that was chosen, in order, if any were."""
+        return None
+
+    def ids_of(self, indices: Ints) -> Ints:
+        raise NotImplementedError
+
+    def extents(self, indices: Ints) -> Extents:
+        raise NotImplementedError
+
+    def cut(self, ranges: Ranges) -> "Cut":
+        return Cut(self, ranges)
+
+    def cache_key(self, kind: str, **settings: object) -> dict[str, object] | None:
+        opened = self.opened
+        if opened.store.identity is None:
+            return None
+        key: dict[str, object] = {"kind": kind, "corpus": opened.store.identity}
+        key |= {"ranges": self.ranges} if self.recipe is None else {"view": self.recipe}
+        if kind != "corpus":
+            key["content"] = opened.store.content
+        ids = [_NO_ID if marker is None else marker for marker in opened.markers]
+        return key | {"ids": None if opened.stores_documents else ids, **settings}
+
+    def places_of(self, ids: Ints) -> Ints:
+        """Returns every place that shows each of some documents of the opened corpus, in turn."""
+        known, places = self._inverse["ids"], self._inverse["places"]
+        firsts = known.searchsorted(ids)
+        return places[count_up(firsts, known.searchsorted(ids, "right") - firsts)]
+
+    @cached_property
+    def _inverse(self) -> cache.Arrays:
+        def build() -> cache.Pieces:
+            ids = self.ids_of(np.arange(self.count))
+            places = ids.argsort(kind="stable")
+            return [("ids", ids[places]), ("places", places)]
+
+        return cache.cached(self.cache_key("places"), build, self.opened.store.cache, optional=True)
+
+    def from_opened(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """Returns the sorted ranges of this view that show some sorted ranges of `opened`."""
+        if self.recipe is None:
+            at, firsts = self.table[:-1].T
+            lasts = firsts + np.diff(self.table[:, 0])
+        else:
+            bounds = self.opened.bounds
+            lows = bounds.searchsorted(starts, "right") - 1
+            ids = np.unique(count_up(lows, bounds.searchsorted(stops) - lows))
+            places = np.sort(self.places_of(ids))
+            at, (_, firsts, lasts) = self.bounds[places], self.extents(places)
+        owners, starts, stops = runs.overlaps(firsts, lasts, starts, stops)
+        shifts = (at - firsts)[owners]
+        return starts + shifts, stops + shifts
+
+
+class Opened(View):
+    """All the tokens of a store."""
+
+    def __init__(self, store: Store | MemoryStore, markers: Markers, size: int) -> None:
+        self.store, self.markers, self.ranges = store, markers, ((0, size),)
+        self.stores_documents = all(shard.documents is not None for shard in store.shards)
+        self.has_documents = self.stores_documents or markers != NO_MARKERS
+
+    @property
+    def opened(self) -> "Opened":  # type: ignore[override]
+        return self  # as an attribute, it would keep the files open until a garbage collection
+
+    @cached_property
+    def bounds(self) -> Ints:
+        def ends() -> Iterable[Ints]:
+            return documents.ends_of(self.store, self.markers) if self.has_documents else ()
+
+        return cache.cached(
+            self.cache_key("documents"),
+            lambda: documents.closed(ends(), self.size),
+            self.store.cache,
+            optional=self.stores_documents or not self.has_documents,
+        )["bounds"]
+
+    def ids_of(self, indices: Ints) -> Ints:
+        return indices
+
+    def places_of(self, ids: Ints) -> Ints:
+        return ids
+
+    def extents(self, indices: Ints) -> Extents:
+        return Extents(indices, self.bounds[indices], self.bounds[1:][indices])
+
+
+class Cut(View):
+    """Some ranges of the tokens of a view that is not itself a cut. A seam ends a document."""
+
+    def __init__(self, parent: View, ranges: Ranges) -> None:
+        self.parent, self.opened, self.ranges = parent, parent.opened, ranges
+        self.recipe = parent.recipe and cache.digest([parent.recipe, ranges])
+
+    def cut(self, ranges: Ranges) -> "Cut":
+        return Cut(self.parent, within(self.ranges, ranges))
+
+    @cached_property
+    def size(self) -> int:
+        return sum(stop - start for start, stop in self.ranges)
+
+    @cached_property
+    def table(self) -> Ints:
+        if self.recipe is None:
+            return runs.table_of(self.ranges)
+
+        def build() -> cache.Pieces:
+            at = 0
+            for start, stop in self.ranges:
+                starts, stops = runs.runs_between(self.parent.table, start, stop)
+                sizes = stops - starts
+                yield "table", np.stack([at + sizes.cumsum() - sizes, starts], 1)
+                at += stop - start
+            yield "table", np.array([at, 0], np.int64)
+
+        built = cache.cached(self.cache_key("runs"), build, self.opened.store.cache, optional=True)
+        return built["table"].reshape(-1, 2)
+
+    @cached_property
+    def bounds(self) -> Ints:
+        def build() -> cache.Pieces:
+            ends = documents.ends_within(self.parent.bounds, self.ranges)
+            return documents.closed(ends, self.size)
+
+        key = self.cache_key("documents")
+        return cache.cached(key, build, self.opened.store.cache, optional=True)["bounds"]
+
+    @property
+    def selection_digest(self) -> str | None:
+        digest = self.parent.selection_digest
+        return digest and cache.digest([digest, self.ranges])
+
+    @cached_property
+    def _documents(self) -> tuple[Ints, Ints]:
+        """For each range, the place of its first document here, and that in the parent."""
+        bounds, (starts, stops) = self.parent.bounds, np.array(self.ranges, np.int64).T
+        firsts = np.where(starts > 0, bounds.searchsorted(starts, "right") - 1, 0)
+        lasts = bounds.searchsorted(stops, "right") - 1
+        counts = lasts - firsts + (bounds[lasts] != stops)
+        return counts.cumsum() - counts, firsts
+
+    def _in_parent(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Returns the range that each document lies in, and its place in the parent."""
+        mine, theirs = self._documents
+        which = mine.searchsorted(indices, "right") - 1
+        return which, indices + (theirs - mine)[which]
+
+    def ids_of(self, indices: Ints) -> Ints:
+        return self.parent.ids_of(self._in_parent(indices)[1])
+
+    def extents(self, indices: Ints) -> Extents:
+        which, places = self._in_parent(indices)
+        ids, starts, stops = self.parent.extents(places)
+        bounds, (firsts, lasts) = self.parent.bounds, np.array(self.ranges, np.int64).T
+        heads = np.maximum(firsts[which] - bounds[places], 0)
+        tails = np.maximum(bounds[places + 1] - lasts[which], 0)
+        return Extents(ids, starts + heads, stops - tails)
+
+
+class Selection(View):
+    """Some documents of another view. Building it does not build the selections below it."""
+
+    def __init__(self, parent: View, choice: Choice) -> None:
+        self.parent, self.opened, self.choice = parent, parent.opened, choice
+        self.recipe = cache.digest([parent.recipe or parent.ranges, choice.name])
+
+    @property
+    def count(self) -> int:
+        return self.choice.count
+
+    @cached_property
+    def table(self) -> Ints:
+        return self._built["table"].reshape(-1, 2)
+
+    @cached_property
+    def bounds(self) -> Ints:
+        return self._built["bounds"]
+
+    @property
+    def selection_digest(self) -> str:
+        return self._built["digest"].tobytes().hex()
+
+    def ids_of(self, indices: Ints) -> Ints:
+        return self.parent.ids_of(self.choice.places(indices))
+
+    def extents(self, indices: Ints) -> Extents:
+        return self.parent.extents(self.choice.places(indices))
+
+    @cached_property
+    def _built(self) -> cache.Arrays:
+        key = self.cache_key("selection")
+        return cache.cached(key, self._build, self.opened.store.cache, optional=True)
+
+    def _build(self) -> cache.Pieces:
+        """Documents that follow each other in the store share a run, and so a read."""
+        total, at, last_stop = hashlib.sha256(), 0, -1
+        yield "bounds", np.zeros(1, np.int64)
+        for first in range(0, self.count, _AT_ONCE):
+            ids, starts, stops = self.extents(np.arange(first, min(first + _AT_ONCE, self.count)))
+            # Saved states hold this hash.
+            total.update(hashing.combine(hashing.combine(ids.view(np.uint64), starts), stops).data)
+            sizes = stops - starts
+            ends = at + sizes.cumsum()
+            yield "bounds", ends
+            at, rows = int(ends[-1]), np.stack([ends - sizes, starts], 1)
+            if not sizes.all():
+                rows, starts, stops = rows[sizes > 0], starts[sizes > 0], stops[sizes > 0]
+            if len(rows):
+                yield "table", rows.compress(starts != np.append(last_stop, stops[:-1]), 0)
+                last_stop = int(stops[-1])
+        if not at:
+            yield "table", np.zeros(2, np.int64)  # the core wants at least one run
+        yield "table", np.array([at, 0], np.int64)
+        yield "digest", np.frombuffer(total.digest()[:16], np.uint8)

@@ -1,0 +1,61 @@
+"""The `.metadata` file beside a shard of ours, with values for the documents that end in it.
+
+Each line is the JSON `[name, values]`, with the next values of that name. A missing one is null.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from jaxlm_data.errors import DataError
+from jaxlm_data.io.files import File
+
+SUFFIX = ".metadata"
+_STRETCH = 1 << 22  # bytes
+_LONGEST_LINE = 1 << 16  # values
+
+Value = bool | int | float | str | None
+
+
+def path_beside(shard: Path) -> Path:
+    return shard.with_name(shard.name + SUFFIX)
+
+
+def append(path: Path, columns: Mapping[str, Sequence[Value]]) -> None:
+    with open(path, "a", encoding="ascii", newline="\n") as file:
+        for name, values in columns.items():
+            for start in range(0, len(values), _LONGEST_LINE):
+                line = [name, values[start : start + _LONGEST_LINE]]
+                file.write(json.dumps(line, separators=(",", ":")) + "\n")
+
+
+def read(file: File, name: str, checksum: str) -> Iterator[list[Value]]:
+    """Yields the values of one name, and then raises if the file fails its checksum."""
+    prefix, total, rest = f"[{json.dumps(name)},[".encode(), hashlib.sha256(), b""
+    for offset in range(0, file.size, _STRETCH):
+        data = file.read(offset, min(_STRETCH, file.size - offset))
+        total.update(data)
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(prefix):
+                yield _values(file, line)
+    if total.hexdigest() != checksum:
+        raise damaged(file.path, "it does not match the manifest's checksum")
+
+
+def _values(file: File, line: bytes) -> list[Value]:
+    try:
+        _, values = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise damaged(file.path, f"a line is not JSON: {error}") from error
+    if not set(map(type, values)) <= {bool, int, float, str, type(None)}:
+        raise damaged(file.path, "a value is neither a number nor a string")
+    return values
+
+
+def damaged(path: str, fault: str) -> DataError:
+    return DataError(
+        f"{path} is damaged ({fault}). Restore it, or delete it and run the command that wrote the "
+        "folder again."
+    )
