@@ -68,6 +68,7 @@ def _prepare(command: argparse.ArgumentParser) -> None:
     add("--to", choices=["hdf5", "array_record"], help="the output's format (default: hdf5)")
     add = command.add_argument_group("input").add_argument
     add("--field", help="the task's fields in a record, joined by commas (default: text)")
+    add("--keep", metavar="FIELDS", help="to store for each document, joined by commas: id,score")
     formats = ["text", "jsonl", "json", "csv", "tsv", "conll"]
     formats += ["parquet", "arrow", "array_record", "tfrecord"]
     add("--format", choices=formats, help="the input's format (default: by suffix)")

@@ -1,13 +1,16 @@
 """What a job's shards are written as."""
 
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxlm_data.checks import integer
+from jaxlm_data.formats import metadata
 from jaxlm_data.formats.base import WriteOptions, Writer
+from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import formats
 from jaxlm_data.jobs import export
 from jaxlm_data.text.base import BaseTokenizer
@@ -42,6 +45,15 @@ class Output:
         if self._format is None:
             return export.TextWriter(path, self.tokenizer, self.fields)
         return self._format.writer(path, WriteOptions(**self.settings))
+
+
+def add_metadata(writer: Writer, columns: Mapping[str, Sequence[Value]]) -> None:
+    """Appends to the file beside a shard of any format, and makes it one of the shard's files."""
+    if columns:
+        path = metadata.path_beside(writer.paths[0])
+        if path not in writer.paths:
+            writer.paths.append(path)
+        metadata.append(path, columns)
 
 
 def writable_formats() -> list[str]:

@@ -34,6 +34,7 @@ def prepare(
     *,
     task: str = "text",
     field: str | Sequence[str] | None = None,
+    keep: str | Sequence[str] | None = None,
     prompt: str | None = None,
     vocab: str | os.PathLike[str] | None = None,
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
@@ -81,6 +82,7 @@ def prepare(
         tokenizer: What `load_tokenizer` takes, or "characters" to build that from the text.
         task: "text", "pairs", "completion", "chat", "preference", "fim", "tags" or "tokens".
         field: The task's fields in a record, as a list or joined by commas. Dots reach within.
+        keep: Fields, given likewise, whose numbers or strings to store for `Corpus.metadata`.
         prompt: Builds the task's first field from others, as in "{instruction}: {input}".
         vocab: As for `load_tokenizer`.
         extra_tokens: Likewise.
@@ -139,12 +141,19 @@ def prepare(
         fim_rate=fim_rate,
         spm_rate=spm_rate,
         seed=seed,
+        keep=keep,
     )
     reading = ReadOptions(
         format, documents, encoding, skip_bad, options.needed(), options.optional()
     )
     has_fields = field is not None or prompt is not None or options.kind in _ALWAYS_IN_FIELDS
-    with open_reader(inputs, reading, Wanted(task == "tags", has_fields, annotations)) as reader:
+    wanted = Wanted(task == "tags", has_fields or bool(options.kept), annotations)
+    with open_reader(inputs, reading, wanted) as reader:
+        if options.kept and (plain := [f.path for f in reader.files if f.format == "text"]):
+            raise ValueError(
+                f"{plain[0]} is read as plain text, which has no fields for --keep. If it is JSON "
+                "Lines, give --format jsonl."
+            )
         if vocab is not None and tokenizer is not None:
             tokenizer = load_tokenizer(tokenizer, vocab=vocab, extra_tokens=extra_tokens)
         recipe = make_recipe(options, reader, tokenizer)
@@ -186,6 +195,8 @@ def _jobs(
     notes: dict[str, Any] = {"holds": "corpus"}
     if tokenizer.kind:
         notes["tokenizer"] = described
+    if options.kept:
+        notes["metadata"] = list(options.kept)
     dtype = narrowest(0, (described["vocab_size"] or 2**31) - 1)
     output = Output(output.name, output.settings | {"dtype": dtype})
 
@@ -203,7 +214,7 @@ def _jobs(
 
     jobs = {}
     for name, task in recipe.outputs.items():
-        encoder = Encoder(reader, groups, task, recipe.encoding)
+        encoder = Encoder(reader, groups, task, recipe.encoding, options.kept)
         job = Job(output, len(groups), encoder.fill, identity, reader.paths, notes, assets, code)
         job.dated_fill = encoder.fill_as_begun_at
         jobs[name] = job

@@ -58,12 +58,15 @@ def tokenize(
     recipe, corpora, totals = make_recipe(wanted, reader, tokenizer), [], Counts()
     for task in recipe.outputs.values():
         counts = Counts()
-        batches = list(Encoder(reader, [], task, recipe.encoding).encoded(reader.files, counts))
+        encoder = Encoder(reader, [], task, recipe.encoding, wanted.kept)
+        results = list(encoder.encoded(reader.files, counts))
+        batches = [batch for batch, _ in results]
         if not batches:
             raise DataError("The records gave no tokens. Check them, and --field.")
         columns = {n: np.concatenate([batch.columns[n] for batch in batches]) for n in task.columns}
         ends = np.cumsum(np.concatenate([batch.lengths for batch in batches]))
-        corpora.append(corpus_in_memory(columns, ends))
+        metadata = {n: [value for _, kept in results for value in kept[n]] for n in wanted.kept}
+        corpora.append(corpus_in_memory(columns, ends, metadata))
         totals.update(counts)
     report(totals)
     if counts["skipped_bad"] or counts["skipped_empty"]:

@@ -15,10 +15,18 @@ from jaxlm_data.checks import one_of
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import python_terms
 from jaxlm_data.formats.base import Writer
+from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.jobs import export
 from jaxlm_data.jobs.marks import outline
-from jaxlm_data.jobs.output import Output, megabytes, narrowest, writable_formats, writer_settings
+from jaxlm_data.jobs.output import (
+    Output,
+    add_metadata,
+    megabytes,
+    narrowest,
+    writable_formats,
+    writer_settings,
+)
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.rows.base import Rows, finite_length
 from jaxlm_data.rows.columns import columns_in
@@ -156,6 +164,11 @@ def _corpus_job(corpus: Corpus, format: str, settings: dict[str, Any], size: int
     fill = functools.partial(_fill_tokens, corpus, cuts)
     output = Output(format, settings | {"dtype": dtype})
     job = Job(output, len(cuts) - 1, fill, identity, corpus.store.files, {"holds": "corpus"})
+    if corpus.metadata_names:
+        job.notes["metadata"] = list(corpus.metadata_names)
+        identity.append(corpus.whole.stored_metadata.identity())
+        for name in corpus.metadata_names:  # so that a fault shows before the folder is claimed
+            corpus.whole.stored_metadata.values(name)
     if corpus.text_bytes is not None:
         job.notes["text_bytes"] = corpus.text_bytes
     if recorded := corpus.tokenizer:
@@ -177,10 +190,19 @@ def _fill_tokens(corpus: Corpus, cuts: list[int], writer: Writer, number: int) -
         stop, ends = min(start + _STRETCH, cuts[number + 1]), None
         if _has_ends(corpus):
             first, last = corpus.bounds.searchsorted([start, stop], "right")
-            ends = corpus.bounds[first if start else 1 : last] - start
+            first = first if start else 1
+            ends = corpus.bounds[first:last] - start
+            add_metadata(writer, _metadata_of(corpus, first - 1, last - 1))
             counts["documents"] = counts.get("documents", 0) + len(ends)
         writer.add_tokens({n: corpus.read(n, slice(start, stop)) for n in corpus.columns}, ends)
     return counts
+
+
+def _metadata_of(corpus: Corpus, first: int, stop: int) -> dict[str, list[Value]]:
+    if not corpus.metadata_names:
+        return {}
+    stored, ids = corpus.whole.stored_metadata, corpus.ids_of(np.arange(first, stop))
+    return {name: stored.values(name).exact(ids).tolist() for name in stored.names}
 
 
 def _rows_job(rows: Rows, output: Output, size: int) -> Job:

@@ -11,6 +11,7 @@ from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.encoding import Encoding, marker_id
 from jaxlm_data.text.fields import Fields
 from jaxlm_data.text.inputs import Record
+from jaxlm_data.text.kept import kept_names
 from jaxlm_data.text.prompt import Prompt
 from jaxlm_data.text.records import Reader
 from jaxlm_data.text.tasks import chat, fim, parts, plain, preference, tags, tokens
@@ -43,6 +44,7 @@ class TaskOptions:
     fim_rate: float | None = None
     spm_rate: float | None = None
     seed: int | None = None
+    keep: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         one_of("task", self.task, *_TASKS)
@@ -80,6 +82,10 @@ class TaskOptions:
             names = [_TASKS[self.task].fields[0], *names]  # the prompt needs no field
         return Fields(names, self.lowercase)
 
+    @property
+    def kept(self) -> tuple[str, ...]:
+        return kept_names(self.keep)
+
     def needed(self) -> list[str] | None:
         """Returns the fields that each record must have, or None if all are to be read."""
         if self.function or (self.kind in ("chat", "preference") and self.field is None):
@@ -88,7 +94,7 @@ class TaskOptions:
         return names if self.prompt is None else [*Prompt(self.prompt).names, *names[1:]]
 
     def optional(self) -> Sequence[str]:
-        return _TASKS[self.kind].optional
+        return (*_TASKS[self.kind].optional, *self.kept)
 
     def outputs(self, reader: Reader, encoding: Encoding) -> Outputs:
         return _TASKS[self.kind].outputs(self, reader, encoding)

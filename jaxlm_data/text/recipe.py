@@ -8,6 +8,7 @@ from jaxlm_data.errors import in_callers_terms
 from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.characters import Characters
 from jaxlm_data.text.encoding import Encoding, marker_id, no_marker
+from jaxlm_data.text.kept import remarks_on_missing
 from jaxlm_data.text.options import Outputs, TaskOptions
 from jaxlm_data.text.records import Reader
 from jaxlm_data.text.tasks.base import Task
@@ -124,6 +125,7 @@ def _remarks(counts: Mapping[str, int]) -> Iterator[str]:
     for name, remark in _REMARKS.items():
         if counts.get(name):
             yield remark.format(counts[name])
+    yield from remarks_on_missing(counts)
     unknown, tokens = counts.get("unknown_tokens", 0), counts.get("tokens", 0)
     if unknown > _MANY_UNKNOWN * tokens:
         yield (

@@ -1,0 +1,155 @@
+import datetime
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import jaxlm_data as jd
+from jaxlm_data.cli import main
+from tests.helpers import all_documents, array_record, example, flip, folder_bytes
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*no value for")
+RECORDS = [
+    {"text": "word " * (i % 7), "id": f"é\n{i}", "meta": {"score": i / 8}, "n": i}
+    for i in range(300)
+]
+KEPT = [record for record in RECORDS if record["text"]]
+
+
+def lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def exact(corpus, name):
+    values = corpus.whole.stored_metadata.values(name).exact(corpus.document_ids)
+    return list(map(repr, values))
+
+
+@pytest.mark.parametrize("to", ["hdf5", "array_record"])
+def test_values_stay_with_their_documents(tmp_path, to):
+    source, keep = lines(tmp_path / "a.jsonl", RECORDS), "id,meta.score,n"
+    for workers in "12":
+        options = ["--keep", keep, "--to", to, "--shard-size", "0.005", "--workers", workers]
+        out = str(tmp_path / workers)
+        assert main(["prepare", str(source), "--out", out, "--tokenizer", "bytes", *options]) == 0
+    assert folder_bytes(tmp_path / "1") == folder_bytes(tmp_path / "2")
+    corpus = jd.Corpus(tmp_path / "1")
+    assert len(corpus.files) > 2
+    assert jd.Corpus(f"{tmp_path}/1/shard-*").metadata_names == ("id", "meta.score", "n")
+    assert corpus.metadata("id").tolist() == [record["id"] for record in KEPT]
+    assert corpus.metadata("meta.score").tolist() == [r["meta"]["score"] for r in KEPT]
+    assert jd.verify(tmp_path / "1") == []
+    assert jd.info(tmp_path / "1")["metadata"] == keep.split(",")
+
+    view = pickle.loads(pickle.dumps(corpus.select([5, 5, *range(200)]).shuffle(1).subset("0.1-1")))
+    assert view.metadata("n").tolist() == [KEPT[i]["n"] for i in view.document_ids]
+    jd.write(view, tmp_path / "view", to, shard_size=1e-3, workers=2)
+    jd.write(view, tmp_path / "serial", to, shard_size=1e-3)
+    assert folder_bytes(tmp_path / "view") == folder_bytes(tmp_path / "serial")
+    assert main(["convert", str(tmp_path / "view"), str(tmp_path / "again")]) == 0
+    again = jd.Corpus(tmp_path / "again")
+    assert all_documents(again) == all_documents(view)
+    assert all(exact(again, name) == exact(view, name) for name in keep.split(","))
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([1, -(2**63), 2**63 - 1], np.int64),
+        ([True, False], bool),
+        ([1, 0.5, None, float("inf"), -0.0], np.float64),
+        ([None, None], np.float64),
+        ([2**53 + 1, None], object),
+        ([2**53 + 1, 0.5], object),
+        ([2**64, 1], object),
+        (["007", 7, 7.0, True, None, "", "a\0", "\ud800"], object),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:No record has")
+def test_no_value_is_changed(tmp_path, values, dtype):
+    records = [{"text": "long enough to span shards", "v": value} for value in values]
+    jd.prepare(records, tmp_path / "a", "bytes", keep=["v"])
+    memory = jd.tokenize(records, "bytes", keep=["v"])
+    jd.write(memory, tmp_path / "b", "hdf5", shard_size=2e-5)
+    for corpus in (jd.Corpus(tmp_path / "a"), jd.Corpus(tmp_path / "b"), memory):
+        assert exact(corpus, "v") == list(map(repr, values))
+        assert corpus.metadata("v").dtype == corpus.select([0]).metadata("v").dtype == dtype
+        np.testing.assert_array_equal(corpus.metadata("v"), np.array(values, dtype))
+
+
+CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        ({"input": "a", "target": "b"}, {"task": "pairs"}),
+        ({"prompt": "a", "completion": "b"}, {"task": "completion"}),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, {"task": "preference"}),
+        ({"messages": CHAT}, {"task": "chat", "roles": {m["role"]: ["<", ">"] for m in CHAT}}),
+        ({"text": "abc"}, {"task": "fim", "fim_tokens": list("<>|")}),
+        ({"words": ["a"], "spans": [[0, 1, "X"]]}, {"task": "tags"}),
+        ({"input_ids": [1, 2]}, {"task": "tokens"}),
+        ({}, {"function": lambda r, *_: {"tokens": [r.pop("n")], "loss_mask": [1]}}),
+    ],
+)
+def test_every_task(tmp_path, record, options):
+    records = [record | {"n": n} for n in (3, 4)]
+    jd.prepare(records, tmp_path / "out", "bytes", keep=["n"], **options)
+    made = jd.tokenize(records, "bytes", keep=["n"], **options)
+    stored = [jd.Corpus(path.parent) for path in (tmp_path / "out").rglob("manifest.json")]
+    for corpus in [*stored, *(made if isinstance(made, tuple) else [made])]:
+        assert corpus.metadata("n").tolist() == [3, 4]
+
+
+def test_other_inputs(tmp_path):
+    def kept(path, name):
+        jd.prepare(path, tmp_path / "out", "bytes", keep=name, overwrite=True)
+        return jd.Corpus(tmp_path / "out").metadata(name).tolist()
+
+    (tmp_path / "a.csv").write_text("text,id\na,007\n")
+    assert kept(tmp_path / "a.csv", "id") == ["007"]
+    array_record(tmp_path / "a.array_record", [example(text=b"a", n=[5])])
+    assert kept(tmp_path / "a.array_record", "n") == [5]
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table = arrow.table({"text": ["a"], "m": [{"day": datetime.date(2020, 1, 2)}]})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    assert kept(tmp_path / "a.parquet", "m.day") == ["2020-01-02"]
+
+
+def test_what_cannot_be_kept_is_said(tmp_path):
+    with pytest.warns(UserWarning, match="1 documents have no value for 'n'"):
+        jd.tokenize([{"text": "a"}, {"text": "b", "n": 1}], "bytes", keep="n")
+    with pytest.warns(UserWarning, match="No record has a value for 'scor'"):
+        jd.prepare(KEPT, tmp_path / "typo", "bytes", keep="scor")
+    with pytest.raises(jd.DataError, match=r"such as 'meta\.score'"):
+        jd.tokenize(KEPT, "bytes", keep="meta")
+    with pytest.raises(ValueError, match="twice"):
+        jd.tokenize(KEPT, "bytes", keep="n,n")
+    (tmp_path / "a.txt").write_text("a\n")
+    with pytest.raises(ValueError, match="plain text"):
+        jd.prepare(tmp_path / "a.txt", tmp_path / "out", "bytes", keep="id")
+    with pytest.raises(jd.DataError, match="already holds"):
+        jd.prepare(KEPT, tmp_path / "typo", "bytes")
+
+
+def test_folders_with_and_without(tmp_path):
+    jd.prepare(KEPT[:2], tmp_path / "a", "bytes", keep="id")
+    assert "metadata" not in jd.prepare(KEPT[:1], tmp_path / "b", "bytes")
+    assert not list((tmp_path / "b").glob("*.metadata"))
+    both = jd.Corpus([tmp_path / "a", tmp_path / "b"])
+    assert both.metadata("id").tolist() == ["é\n1", "é\n2", None]
+
+
+def test_a_damaged_file_is_named_and_can_be_mended(tmp_path):
+    jd.prepare(KEPT, tmp_path / "a", "bytes", keep="n")
+    (path,) = (tmp_path / "a").glob("*.metadata")
+    flip(path, 40)
+    with pytest.raises(jd.DataError, match=f"{path.name} is damaged"):
+        jd.Corpus(tmp_path / "a").metadata("n")
+    assert path.name in jd.verify(tmp_path / "a")[0]
+    path.unlink()
+    jd.prepare(KEPT, tmp_path / "a", "bytes", keep="n")
+    assert len(jd.Corpus(tmp_path / "a").metadata("n")) == len(KEPT)
