@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlm_data.config import columns, schema
+from jaxlm_data.config import choosing, columns, schema
 from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener
 from jaxlm_data.config.run import Config, Leaf, Pipeline
@@ -155,6 +155,7 @@ class _Builder:
             with self.at(*place, "sides", side):
                 if keys.sources is not None:
                     raise ValueError("A side cannot be a mixture. Mix the zips instead.")
+                inherited |= choosing.inherited(source, keys)
             own = keys.model_copy(update=inherited)
             sides[side] = self.source(own, (*place, "sides", side), name, False, frozenset())
         return sides

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxlm_data.config import schema
+from jaxlm_data.config import choosing, schema
 from jaxlm_data.config.run import Leaf
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.rows.base import Rows
@@ -56,10 +56,10 @@ class Opener:
         """Returns the keys that go with a source's kind of rows."""
         kind = self._kind(source)
         if kind is Zip:
-            return {"sides", "length", *_ANY_LEAF} - {"path"}
+            return {"sides", "length", "documents", *_ANY_LEAF} - {"path"}
         keys = {*_ANY_LEAF, *_arguments(kind)}
         if kind is not Samples:
-            keys |= {"length", *_FILE_KEYS}
+            keys |= {"length", "documents", *_FILE_KEYS}
         if kind is Pairs:
             keys.add("target")
         return keys if kind in _KINDS.values() else keys | {"options"}
@@ -76,6 +76,8 @@ class Opener:
         elif kind is Samples:
             rows = kind(self._paths(source), cache=self.cache, **options)
         elif source.path is None and kind not in _KINDS.values():
+            if source.documents:
+                raise ValueError("documents chooses from a corpus. Give a path, or leave it out.")
             rows = as_rows(f"{source.rows}", kind(**options))
         elif kind is SpanCorrupted:
             rows = self._span_corrupted(source, {"input_length": length, "seed": seed} | options)
@@ -84,7 +86,9 @@ class Opener:
             raise ValueError("length is missing. Give it here, or at the top of the file.")
         elif kind is Pairs:
             options = {"input_length": length, "target_length": length} | options
-            rows = kind(self._corpus(source), self._corpus(source.target), **options)
+            pair = [self._corpus(source), self._corpus(source.target)]
+            inputs, targets = (self._chosen(side, source, pair) for side in pair)
+            rows = kind(inputs, targets, **options)
         else:
             defaults = {"length": length} | dict.fromkeys(
                 flags.intersection(_arguments(kind)), True
@@ -93,7 +97,7 @@ class Opener:
                 defaults["segments"] = "segments" in flags
             if "seed" in _arguments(kind) and kind is not Packed:
                 defaults["seed"] = seed
-            made = kind(_part(self._corpus(source), source), **defaults | options)
+            made = kind(self._view(source), **defaults | options)
             rows = as_rows(f"{source.rows}", made)
             return Leaf(rows, rows, self._tokenizer(source))
         return Leaf(rows, _part(rows, source), self._tokenizer(source))
@@ -102,7 +106,19 @@ class Opener:
         for key in ("input_length", "sentinel_id", "eos_id"):
             if options.get(key) is None:
                 raise ValueError(f"span_corrupted needs the key {key}. Add it.")
-        return SpanCorrupted(_part(self._corpus(source), source), **options)
+        return SpanCorrupted(self._view(source), **options)
+
+    def _view(self, source: schema.Source) -> Corpus:
+        """Documents are chosen after a split, so that no choice moves the split."""
+        sides = source.documents.sides if isinstance(source.documents, choosing.ForSides) else ()
+        together = [_part(self._corpus(side), side) for side in sides or [source]]
+        return self._chosen(_part(self._corpus(source), source), source, together)
+
+    def _chosen(self, corpus: Corpus, source: schema.Source, together: list[Corpus]) -> Corpus:
+        if source.documents is None:
+            return corpus
+        seed = self._run.seed if source.seed is None else source.seed
+        return choosing.chosen(corpus, source.documents, together, seed, self._resolved)
 
     def _kind(self, source: schema.Source) -> Kind:
         name = source.rows or ("windows" if source.sides is None else "zip")
@@ -150,7 +166,7 @@ def _arguments(kind: Kind) -> list[str]:
         names |= set(_arguments(kind.__mro__[1]))
     if kind is Pairs:
         names.remove("targets")  # a corpus there, and a flag in a config
-    names -= (ANY_SOURCE | _ANY_LEAF | {"options"}) - {"seed"}  # these keys mean something else
+    names -= (ANY_SOURCE | _ANY_LEAF | {"options", "documents"}) - {"seed"}  # not arguments
     return sorted(names & schema.Source.model_fields.keys())
 
 

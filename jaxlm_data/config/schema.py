@@ -94,6 +94,14 @@ class Wrapper(Section):
     options: Options | None = None
 
 
+class Documents(Section):
+    select: Word | None = None
+    drop: Paths | None = None
+    where: Paths | None = None
+    missing: Literal["keep", "drop"] | None = None
+    shuffle: Flag | None = None
+
+
 class Files(Section):
     path: Paths | None = None
     key: Word | None = None
@@ -119,6 +127,7 @@ class Source(Files, Blend):
     options: Options | None = None
     subset: str | None = None
     split: Split | None = None
+    documents: Documents | None = None
     tokenizer: str | None = None
     length: Positive | None = None
     seed: Count | None = None
@@ -219,6 +228,7 @@ def _keys_at(place: Place) -> list[str]:
     }
     inner: dict[str, type[Section]] = {
         "split": Split,
+        "documents": Documents,
         "masked": Masking,
         "map": Mapped,
         "target": Files,
