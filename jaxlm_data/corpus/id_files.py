@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import warnings
 
 import numpy as np
 
@@ -63,6 +64,11 @@ def _from_array(path: str, total: int) -> Array:
 
 def _from_text(path: str, data: bytes) -> Ints:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if not data.strip():
+        warnings.warn(
+            f"{path} is empty, so it names no documents. If that is meant, write # in it.",
+            stacklevel=2,
+        )
     numbers = []
     for count, line in enumerate(data.decode(encoding, "replace").splitlines(), 1):
         word = line.partition("#")[0].strip()

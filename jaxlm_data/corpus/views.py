@@ -98,9 +98,14 @@ class View(PicklesWithoutCache):
     @cached_property
     def _inverse(self) -> cache.Arrays:
         def build() -> cache.Pieces:
-            ids = self.ids_of(np.arange(self.count))
-            places = ids.argsort(kind="stable")
-            return [("ids", ids[places]), ("places", places)]
+            places = np.arange(self.count)
+            ids = self.ids_of(places)
+            if self.opened.count * self.count < 2**63:  # a plain sort is several times faster
+                ids, places = np.divmod(np.sort(ids * self.count + places), self.count)
+            else:
+                places = ids.argsort(kind="stable")
+                ids = ids[places]
+            return [("ids", ids), ("places", places)]
 
         return cache.cached(self.cache_key("places"), build, self.opened.store.cache, optional=True)
 

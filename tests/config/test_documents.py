@@ -116,6 +116,12 @@ def test_text_files_as_people_save_them(tmp_path, encoding):
     assert read_ids(str(tmp_path / "a"), 4).tolist() == [3, 1, 2]
 
 
+def test_an_empty_file_may_be_a_failed_export(load, tmp_path):
+    (tmp_path / "none.txt").touch()
+    with pytest.warns(UserWarning, match="none.txt is empty"):
+        assert chosen(load, {"drop": "none.txt"}) == list(range(10))
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

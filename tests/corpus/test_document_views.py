@@ -111,7 +111,7 @@ def check_rows(view, copy):
         try:
             expected = kind(copy)
         except ValueError:
-            with pytest.raises(ValueError):  # noqa: PT011
+            with pytest.raises(ValueError):
                 kind(view)
             continue
         assert len(kind(view)) == len(expected)
@@ -182,8 +182,6 @@ def test_one_document_tells_selections_apart(alike, kind, then):
     one, other = then(alike.drop([70_001])), then(alike.drop([70_002]))
     assert one.fingerprint != other.fingerprint
     assert repr(one) != repr(other)
-    if kind is KINDS[6]:
-        one, other = one.subset("0-0.99"), other.subset("0-0.99")
     steps = iter(jd.Loader(jd.Batches(kind(one), 2)))
     next(steps)
     state = steps.get_state()
