@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlm_data.config import columns, schema
+from jaxlm_data.config import choosing, columns, schema
 from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.exclusions import saved_documents
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener
@@ -173,6 +173,7 @@ class _Builder:
                         raise ValueError(
                             f"A side takes no {key}. Give it to the zip, beside sides."
                         )
+                inherited |= choosing.inherited(source, keys)
             own = keys.model_copy(update=inherited)
             sides[side] = self.source(own, (*place, "sides", side), name, False, frozenset())
         return sides

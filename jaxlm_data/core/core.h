@@ -155,10 +155,12 @@ typedef struct {
   int64_t output_count;
   Piece *pieces;
   int64_t piece_count, room;
+  int64_t last_range; /* of whichever stream; only a hint */
 } Gather;
 Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count, const int32_t *next);
 Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_t count,
                   int64_t output, int64_t at);
+int64_t gather_run_length(Gather *gather, const Stream *stream, int64_t position);
 Status gather_run(Gather *gather, Fault *fault);
 
 /* place.c */

@@ -55,11 +55,27 @@ VECTORIZED Status widen(const uint8_t *source, Type type, int32_t *target, int64
   for (int64_t left = (count); left > 1; left -= left / 2) \
   row += row[left / 2].field <= (value) ? left / 2 : 0
 
-/* Describes as many of the piece's values, from `position` on, as lie together in one block. */
-static Status locate(Piece *piece, int64_t position) {
-  const Stream *stream = piece->stream;
+/* Finds the range that holds a position. Most often that is the one found last, or the next. */
+static const Range *range_at(Gather *gather, const Stream *stream, int64_t position) {
+  for (int64_t i = gather->last_range; i < LESSER(gather->last_range + 2, stream->range_count); i++)
+    if (stream->ranges[i].start <= position && position < stream->ranges[i + 1].start)
+      return &stream->ranges[gather->last_range = i];
   const Range *range = stream->ranges;
   LAST_UP_TO(range, stream->range_count, start, position);
+  gather->last_range = range - stream->ranges;
+  return range;
+}
+
+/* Returns how many values, from `position` on, lie together in the stream's column; at least 1. */
+int64_t gather_run_length(Gather *gather, const Stream *stream, int64_t position) {
+  int64_t stop = range_at(gather, stream, position)[1].start;
+  return 0 <= position && position < stop ? stop - position : 1;
+}
+
+/* Describes as many of the piece's values, from `position` on, as lie together in one block. */
+static Status locate(Gather *gather, Piece *piece, int64_t position) {
+  const Stream *stream = piece->stream;
+  const Range *range = range_at(gather, stream, position);
   REQUIRE(0 <= range->start && range->start <= position && position < range[1].start);
   piece->count = LESSER(piece->count, range[1].start - position);
   REQUIRE(!__builtin_add_overflow(position - range->start, range->column_start, &position));
@@ -99,7 +115,7 @@ Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_
   REQUIRE(at >= 0 && count >= 0 && count <= gather->outputs[output].size - at);
   while (count) {
     Piece piece = {.stream = stream, .count = count, .output = output, .at = at};
-    TRY(locate(&piece, position));
+    TRY(locate(gather, &piece, position));
     position += piece.count, at += piece.count, count -= piece.count;
     if (stream->memory.size) {
       REQUIRE(piece.block.offset + piece.block.size <= stream->memory.size);

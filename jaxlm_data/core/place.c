@@ -63,8 +63,8 @@ static void place_ids(const Row *row, Int32s ids, int64_t at, bool is_scored) {
   }
 }
 
-/* Returns the first bound after `position`, or INT64_MAX. */
-static int64_t next_bound(Int64s bounds, int64_t position) {
+/* Returns how many bounds are at most `position`. */
+static int64_t bounds_up_to(Int64s bounds, int64_t position) {
   int64_t low = 0, high = bounds.size;
   while (low < high) {
     int64_t middle = low + (high - low) / 2;
@@ -73,16 +73,33 @@ static int64_t next_bound(Int64s bounds, int64_t position) {
     else
       high = middle;
   }
-  return low < bounds.size && bounds.at[low] > position ? bounds.at[low] : INT64_MAX;
+  return low;
+}
+
+/* Copies a span's tokens and targets by turns, for each run that lies together in a view, so that
+ * the two share a read. */
+static Status copy_span(const Row *row, int64_t at, int64_t start, int64_t count) {
+  const Placing *placing = row->placing;
+  int64_t shift = placing->shift, size = count ? count + shift : 0;
+  for (int64_t from = 0, to; from < size; from = to) {
+    int64_t together = gather_run_length(row->gather, placing->tokens, start + from);
+    to = from + LESSER(size - from, together);
+    int64_t target = GREATER(from, shift);
+    TRY(copy(row, TOKENS, at + from, LESSER(to, count) - from, placing->tokens, start + from));
+    TRY(copy(row, TARGETS, at + target - shift, to - target, placing->targets, start + target));
+  }
+  return OK;
 }
 
 /* Places `count` tokens from `start` on at slot `at`, with a segment for each document. */
 static Status place_span(Row *row, int64_t at, int64_t start, int64_t count, int64_t context) {
   const Placing *placing = row->placing;
-  TRY(copy(row, TOKENS, at, count, placing->tokens, start));
-  TRY(copy(row, TARGETS, at, count, placing->targets, start + placing->shift));
+  TRY(copy_span(row, at, start, count));
+  Int64s bounds = placing->bounds;
+  int64_t next = bounds_up_to(bounds, start);
   for (int64_t from = 0, to; from < count; from = to) {
-    int64_t bound = next_bound(placing->bounds, start + from) - start;
+    while (next < bounds.size && bounds.at[next] <= start + from) next++;
+    int64_t bound = next < bounds.size ? bounds.at[next] - start : INT64_MAX;
     to = LESSER(bound, count);
     if (at + from > placing->prefix.size) end_segment(row, at + from);
     /* A document's last slot is not scored if its target is the next document's first token. */
