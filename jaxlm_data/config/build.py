@@ -10,6 +10,7 @@ from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.exclusions import saved_documents
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener
 from jaxlm_data.config.run import Config, Leaf, Pipeline
+from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
@@ -70,7 +71,12 @@ class _Builder:
         with self.at("exclude", str(step)):
             if isinstance(given, str):
                 return saved_documents(self.opener.resolved(given))
-            return given
+            if not isinstance(given, dict):
+                return given
+            return {
+                name: read_ids(self.opener.resolved(ids), ENDLESS) if isinstance(ids, str) else ids
+                for name, ids in given.items()
+            }
 
     def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name

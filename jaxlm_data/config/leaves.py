@@ -118,7 +118,7 @@ class Opener:
         if source.documents is None:
             return corpus
         seed = self._run.seed if source.seed is None else source.seed
-        return choosing.chosen(corpus, source.documents, together, seed, self._resolved)
+        return choosing.chosen(corpus, source.documents, together, seed, self.resolved)
 
     def _kind(self, source: schema.Source) -> Kind:
         name = source.rows or ("windows" if source.sides is None else "zip")

@@ -60,14 +60,3 @@ def within(outer: Ranges, inner: Iterable[tuple[int, int]]) -> Ranges:
                 result.append((first + low - at, first + high - at))
             at += last - first
     return tuple(result)
-
-
-def union(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    """Sorts ranges, and joins those that touch."""
-    result: list[tuple[int, int]] = []
-    for start, stop in sorted(ranges):
-        if result and start <= result[-1][1]:
-            result[-1] = (result[-1][0], max(stop, result[-1][1]))
-        else:
-            result.append((start, stop))
-    return tuple(result)

@@ -84,7 +84,8 @@ def test_from_a_phrase_to_its_exclusion(tmp_path, monkeypatch, capsys):
         (2, ["fish", "two"]),
     ]
 
-    for documents in ("found.json", "{web: [1]}", "[1]"):
+    Path("ids.txt").write_text("1\n")
+    for documents in ("found.json", "{web: ids.txt}", "{web: [1]}", "[1]"):
         Path("run.yaml").write_text(f"{run}exclude: {{1: {documents}}}")
         assert said("find", "run.yaml", "key is").splitlines() == lines[:3]
     assert said("show", "run.yaml", "--step", "1", "--row", "1").splitlines()[2:] == [

@@ -52,6 +52,7 @@ KINDS = {
     "heads": lambda c: Heads(c, 4, **SEGMENTED),
 }
 VIEWS = [CORPUS, SCORED, CORPUS.subset("0.6-1,0.1-0.5")]
+VIEWS += [CORPUS.select([8, 2, 3, 1, 5, 2, 4, 0, 10]), SCORED.drop([4]).shuffle(0).subset("0.1-1")]
 ORDERS = [
     lambda rows: rows.shuffle(1),
     lambda rows: rows.shuffle(2, block=3, window=2),
