@@ -1,3 +1,5 @@
+from .compat.cerebras import from_cerebras as from_cerebras
+from .compat.megatron import from_megatron as from_megatron
 from .config import Config as Config
 from .config import load_config as load_config
 from .corpus.corpus import Corpus as Corpus

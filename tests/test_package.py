@@ -16,7 +16,8 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "jaxlm_data"
 # Each layer may import from those after it. The other modules at the top lie just above the core.
-LAYERS = "__main__ cli inspect config jobs text feed rows corpus formats io order top core".split()  # noqa: SIM905
+LAYERS = "__main__ cli inspect config compat jobs text feed rows corpus formats io order".split()  # noqa: SIM905
+LAYERS += ["top", "core"]
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 

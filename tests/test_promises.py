@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from tests.helpers import ROOT, all_documents, counting, documents, numbered
+from tests.helpers import ROOT, all_documents, counting, documents, ids, megatron, numbered
 
 DOCS = jd.Corpus.from_documents(documents([3, 9, 4, 2, 6, 5, 3, 14]))
 TRIO = {"a": numbered(9, 10), "b": numbered(9, 20), "c": numbered(9, 30)}
@@ -92,6 +92,27 @@ def test_the_spans_and_the_cuts_of_the_objectives():
         texts, "bytes", task="fim", fim_tokens=list("<>|"), fim_rate=0.8, seed=1, eos=";"
     )
     assert bytes(cut[:].tolist()) == b"<documen>|t 0;<do>cument 1|;<doc> 2|ument;<>3|document ;"
+
+
+@pytest.mark.parametrize(
+    ("words", "samples", "order"),
+    [
+        ("x", 7, [20, 11, 7, 3, 15, 24, 19, 19, 6, 12, 20, 2]),  # the last epoch is separate
+        ("x", 11, [14, 7, 10, 13, 16, 6, 22, 9, 20, 2, 3, 24]),
+        ("0.7 x 0.3 x", 10, [20, 15, 11, 7, 3, 3, 15, 7, 24, 19]),
+    ],
+)
+def test_megatrons_order_which_numpy_decides(tmp_path, words, samples, order):
+    megatron(tmp_path / "x", [[sequence] for sequence in documents([5, 3, 7, 4, 6])])
+    rows, _, _ = jd.from_megatron(words, 4, samples=(samples, 0, 0), split="1", root=tmp_path)
+    assert ids(rows) == order
+
+
+def test_cerebrass_order_which_numpy_decides():
+    sources = {"a": numbered(3, 10), "b": numbered(2, 20), "c": numbered(3, 30)}
+    plain, dealt = (jd.from_cerebras(sources, WEIGHTS, interleave=i, seed=1) for i in (False, True))
+    assert ids(plain) == [10, 11, 12, 10, 11, 12, 20, 21, 20, 30, 31, 32]
+    assert ids(dealt) == [20, 30, 10, 21, 11, 12, 10, 31, 11, 32, 20, 12]
 
 
 def test_a_state_of_version_1_resumes():

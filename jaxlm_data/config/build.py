@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlm_data.config import columns, schema
+from jaxlm_data.config import columns, other_tools, schema
 from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener
 from jaxlm_data.config.run import Config, Leaf, Pipeline
@@ -90,8 +90,8 @@ class _Builder:
         shuffled: bool,
         flags: frozenset[str],
         stages: dict[int, Any],
-    ) -> Mixture:
-        given = blend.sources or {}
+    ) -> Rows:
+        given, shuffled = blend.sources or {}, shuffled and blend.cerebras is None
         for key in ("stages", "stages_by_row"):
             for start, weights in (getattr(blend, key, None) or {}).items():
                 for unknown in sorted(weights.keys() - given.keys()) if given else ():
@@ -104,6 +104,8 @@ class _Builder:
             for n, s in given.items()
         }
         with self.at(*place or ("sources",)):
+            if blend.cerebras is not None:
+                return other_tools.cerebras(blend, sources, seed, self.opener)
             if stages and blend.stages_by_row:
                 raise ValueError("Give stages or stages_by_row, not both.")
             stages = stages or blend.stages_by_row or {}
@@ -129,7 +131,13 @@ class _Builder:
             rows, shuffled = self.mixture(source, place, name, seed, shuffled, flags, {}), False
         sides = self.sides(source, place, name)
         with self.at(*place):
-            if source.sources is None:
+            if source.megatron is not None:
+                rows, leaves = other_tools.megatron(
+                    source, self.opener, self.run.length, place[0] == "evals", flags
+                )
+                self.leaves |= {f"{name}/{n}".strip("/"): leaf for n, leaf in leaves.items()}
+                shuffled = False
+            elif source.sources is None:
                 self.leaves[name] = leaf = self.opener.leaf(source, seed, flags, sides)
                 require_rows(leaf.kept, "A source")
                 rows, shuffled = leaf.kept, shuffled and len(leaf.kept) != ENDLESS
@@ -162,6 +170,8 @@ class _Builder:
     def check_keys(self, source: schema.Source, place: Place) -> None:
         if source.sources is not None:
             kind, allowed = "a nested mixture", set(schema.Blend.model_fields)
+        elif source.megatron is not None:
+            kind, allowed = "a Megatron run", other_tools.MEGATRON_KEYS
         else:
             with self.at(*place, "rows"):
                 kind = source.rows or ("windows" if source.sides is None else "zip")

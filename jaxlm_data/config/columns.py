@@ -24,7 +24,9 @@ def _leaves(blend: schema.Blend) -> Iterator[schema.Source]:
 def flags_within(blend: schema.Blend) -> frozenset[str]:
     """Windows need segments, to agree with packed rows that they are mixed with."""
     has_packed = any(leaf.rows in ("packed", "examples") for leaf in _leaves(blend))
-    return frozenset({"segments"} if has_packed else ())
+    runs = [leaf.megatron for leaf in _leaves(blend) if leaf.megatron]
+    has_resets = any(run.reset_position_ids or run.reset_attention_mask for run in runs)
+    return frozenset({"segments"} if has_packed or has_resets else ())
 
 
 def flags_like(train: Pipeline, evaluation: schema.Source) -> frozenset[str]:

@@ -44,7 +44,7 @@ class Opener:
     """Opens each corpus once, however many sources read it. Paths are relative to `folder`."""
 
     def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
-        self._run, self._folder, self._allow_code = run, folder, allow_code
+        self._run, self.folder, self._allow_code = run, folder, allow_code
         self.cache = run.cache and self._resolved(run.cache)
         self._corpora: dict[str, Corpus] = {}
 
@@ -79,7 +79,7 @@ class Opener:
             rows = as_rows(f"{source.rows}", kind(**options))
         elif kind is SpanCorrupted:
             rows = self._span_corrupted(source, {"input_length": length, "seed": seed} | options)
-            return Leaf(rows, rows, self._tokenizer(source))
+            return Leaf(rows, rows, self.tokenizer(source))
         elif length is None and not {"input_length", "target_length"} <= options.keys():
             raise ValueError("length is missing. Give it here, or at the top of the file.")
         elif kind is Pairs:
@@ -95,8 +95,8 @@ class Opener:
                 defaults["seed"] = seed
             made = kind(_part(self._corpus(source), source), **defaults | options)
             rows = as_rows(f"{source.rows}", made)
-            return Leaf(rows, rows, self._tokenizer(source))
-        return Leaf(rows, _part(rows, source), self._tokenizer(source))
+            return Leaf(rows, rows, self.tokenizer(source))
+        return Leaf(rows, _part(rows, source), self.tokenizer(source))
 
     def _span_corrupted(self, source: schema.Source, options: dict[str, Any]) -> Rows:
         for key in ("input_length", "sentinel_id", "eos_id"):
@@ -118,7 +118,7 @@ class Opener:
             )
 
     def _resolved(self, path: str) -> str:
-        return path if "://" in path else os.path.join(self._folder, os.path.expanduser(path))
+        return path if "://" in path else os.path.join(self.folder, os.path.expanduser(path))
 
     def _paths(self, files: schema.Files | None) -> list[str]:
         if files is None or files.path is None:
@@ -132,7 +132,7 @@ class Opener:
             self._corpora[key] = Corpus(paths, cache=self.cache, **options)
         return self._corpora[key]
 
-    def _tokenizer(self, source: schema.Source) -> str | None:
+    def tokenizer(self, source: schema.Source) -> str | None:
         name = source.tokenizer or self._run.tokenizer
         if name and os.path.exists(self._resolved(name)):
             return self._resolved(name)

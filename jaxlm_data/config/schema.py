@@ -94,6 +94,27 @@ class Wrapper(Section):
     options: Options | None = None
 
 
+class Megatron(Section):
+    data_path: Any
+    samples: list[Count | None]
+    part: Literal["train", "valid", "test"] | None = None
+    split: Word | None = None
+    seed: Count | None = None
+    surplus: Weight | None = None
+    eod_id: Int | None = None
+    pad_id: Int | None = None
+    eod_mask_loss: Flag | None = None
+    reset_position_ids: Flag | None = None
+    reset_attention_mask: Flag | None = None
+    add_extra_token: Flag | None = None
+    drop_last_partial_validation: Flag | None = None
+
+
+class Cerebras(Section):
+    interleave: Flag | None = None
+    seed: Count | None = None
+
+
 class Files(Section):
     path: Paths | None = None
     key: Word | None = None
@@ -111,6 +132,7 @@ class Blend(Section):
     max_epochs: float | None = None
     stages_by_row: Stages | None = None
     repeat: Positive | None = None
+    cerebras: Cerebras | None = None
 
 
 class Source(Files, Blend):
@@ -158,6 +180,7 @@ class Source(Files, Blend):
     block: Positive | None = None
     window: Positive | None = None
     sample: Flag | None = None
+    megatron: Megatron | None = None
 
 
 class Evaluation(Source):
@@ -222,6 +245,8 @@ def _keys_at(place: Place) -> list[str]:
         "masked": Masking,
         "map": Mapped,
         "target": Files,
+        "megatron": Megatron,
+        "cerebras": Cerebras,
     }
     section: type[Section] = Run
     parts = iter(place)

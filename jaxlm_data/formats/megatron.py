@@ -72,6 +72,12 @@ class Megatron(Format):
             yield ends[numbers]
 
 
+def sequence_lengths(shard: Shard, files: Files) -> Iterator[Ints]:
+    """Yields the lengths of a shard's sequences, of which a document may have several."""
+    start, sequences, _ = shard.notes["table"]
+    return numbers_in(files[shard.notes["index"]], start, sequences, "<i4")
+
+
 def _index_of(file: File, options: OpenOptions) -> File | None:
     return options.beside(file, f"{file.path.removesuffix('.bin')}.idx")
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.checks import integer
+from jaxlm_data.compat.megatron_samples import MegatronSamples
+from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.config import Config
 from jaxlm_data.config.run import Leaf, Pipeline
 from jaxlm_data.corpus.column import Place
@@ -87,7 +89,8 @@ def draws(rows: Rows, n: int, leaves: Container[str], name: str = "") -> dict[st
     if not name and not any(isinstance(part, Mixture) for part in lineage(rows)):
         return {UNMIXED: n}
     counts: dict[str, int] = {}
-    for inner, parent, count in parents_of(rows, n):
+    parents = rows.sources(n) if isinstance(rows, Replayed) else parents_of(rows, n)
+    for inner, parent, count in parents:
         if inner is None:
             counts |= draws(parent, n, leaves, name)
         else:
@@ -172,7 +175,7 @@ def _stage(train: Pipeline, start: int, stop: int | None) -> dict[str, Any]:
 
 def _rows_an_epoch(leaf: Leaf) -> float:
     rows = leaf.kept
-    return rows.rows_an_epoch() if isinstance(rows, RandomWindows) else len(rows)
+    return rows.rows_an_epoch() if isinstance(rows, RandomWindows | MegatronSamples) else len(rows)
 
 
 def _facts(leaf: Leaf) -> dict[str, Any]:

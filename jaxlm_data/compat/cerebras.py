@@ -1,0 +1,130 @@
+"""`from_cerebras`: the mixture of Cerebras's HDF5 reader, with its length and order."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from jaxlm_data import cache as caching
+from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.checks import integer
+from jaxlm_data.compat.replayed import Replayed
+from jaxlm_data.lazy import cached_property
+from jaxlm_data.order.blend import by_source
+from jaxlm_data.order.weights import Stages, Weights
+from jaxlm_data.rows.base import ENDLESS, Settings
+from jaxlm_data.rows.mixture import Mixture
+
+
+def from_cerebras(
+    sources: Mapping[str, object] | Sequence[object],
+    weights: Weights,
+    *,
+    interleave: bool = False,
+    seed: int = 0,
+    cache: caching.Folder = None,
+) -> Replayed:
+    """Returns the mixture of Cerebras's reader, with its exact length and order.
+
+    Every epoch is the same. As a `Mixture` does, the rows have the column `source`, `.names` and
+    `.drawn(row)`. Cerebras's shuffling sampler is not part of it.
+
+    >>> a, b = (jd.Windows(jd.Corpus.from_documents([range(n)]), 4) for n in (9, 13))
+    >>> jd.from_cerebras([a, b], [1, 1]).take(range(6))["source"].tolist()
+    [0, 0, 0, 1, 1, 1]
+    >>> jd.from_cerebras([a, b], [1, 1], interleave=True).take(range(6))["source"].tolist()
+    [1, 0, 1, 1, 0, 0]
+
+    Args:
+        sources: Rows that end, as a dict by name or a list, in the order of Cerebras's `mixture`.
+        weights: In the same form.
+        interleave: Deals the sources' places at random. Each source's rows keep their order.
+        seed: `shuffle_seed`, for `interleave`.
+        cache: The folder for the interleaved order; by default the user's cache.
+    """
+    seed = integer("seed", seed)
+    if weights is None:
+        raise TypeError("from_cerebras needs a weight for each source, but weights is None.")
+    checked = Mixture(sources, weights)
+    by_name = isinstance(sources, Mapping)
+    rows = [source.rows for source in checked.parents(0)]
+    lengths = list(map(len, rows))
+    if ENDLESS in lengths:
+        raise ValueError(
+            f"Source {checked.names[lengths.index(ENDLESS)]!r} is endless, but Cerebras's mixture "
+            "is sized by its sources' lengths. Give it without repeat() or sample()."
+        )
+    slots = _slots(lengths, Stages(checked.names, by_name, weights, {}).floats)
+    if by_name:
+        sources = dict(zip(checked.names, rows, strict=True))
+        weights = dict(zip(checked.names, slots, strict=True))
+    else:
+        sources, weights = rows, slots
+    mixture = Mixture(sources, weights, order="concat", size=sum(slots))
+    return Interleaved(mixture, seed, cache) if interleave else Replayed(mixture)
+
+
+def _slots(lengths: list[int], weights: list[float]) -> list[int]:
+    """Returns each source's rows in an epoch, with Cerebras's rounding at each step."""
+    total = 0.0
+    for weight in weights:  # `sum` rounds differently from Python 3.12 on
+        total += weight
+    shares = [weight / total for weight in weights]
+    # Cerebras drops zeros from the weights but not from the lengths, so the later ones slip.
+    pairs = zip(lengths, filter(None, shares), strict=False)
+    needs = [length / share for length, share in pairs if share > 0.05]
+    if not needs:
+        raise ValueError(
+            f"Cerebras's mixture needs a source that weighs over 5%, but the largest weighs "
+            f"{max(shares):.2%}. Use Mixture(sources, weights, size='epoch')."
+        )
+    size = max(needs)
+    return [int(size * share) for share in shares]
+
+
+class Interleaved(Replayed):
+    """Deals out the places of a mixture whose sources lie end to end, and keeps each in order."""
+
+    def __init__(self, mixture: Mixture, seed: int, cache: caching.Folder) -> None:
+        super().__init__(mixture)
+        self._seed, self._cache = seed, caching.absolute(cache)
+        self._runs = [source.draws for source in mixture.parents(len(mixture))]
+        self._tables  # noqa: B018  (build now, not in a reader thread)
+
+    def __repr__(self) -> str:
+        return f"Interleaved({self.mixture!r}, seed={self._seed})"
+
+    @cached_property
+    def _tables(self) -> caching.Arrays:
+        key = {"kind": "cerebras", "runs": self._runs, "seed": self._seed, "numpy": np.__version__}
+        return caching.cached(key, self._build, self._cache, optional=True)
+
+    def _build(self) -> Iterator[tuple[str, Array]]:
+        """Yields the row at which each of the mixture's `slots` stands, and the reverse."""
+        count = len(self._runs)
+        sources = np.arange(count, dtype=np.min_scalar_type(count)).repeat(self._runs)
+        np.random.default_rng(self._seed).shuffle(sources)  # its swaps do not depend on the values
+        rows = by_source(sources, count).astype(np.min_scalar_type(len(self)))
+        yield "rows", rows
+        slots = np.empty_like(rows)
+        slots[rows] = np.arange(len(rows), dtype=rows.dtype)
+        yield "slots", slots
+
+    def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, int]:
+        return self._tables["slots"][indices].astype(np.int64), 0
+
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, None]:
+        return self._tables["rows"][indices[epochs == 0]].astype(np.int64), None
+
+    def parent_draws(self, draws: int) -> int:
+        return len(self) if draws else 0
+
+    def counts(self, row: int) -> list[int]:
+        rows = self._tables["rows"]
+        edges = itertools.pairwise(itertools.accumulate(self._runs, initial=0))
+        return [int(rows[start:stop].searchsorted(rows.dtype.type(row))) for start, stop in edges]
+
+    def settings(self) -> Settings:
+        # NumPy does not promise that `default_rng` stays the same, so a state records its result.
+        first = caching.digest(self._tables["slots"][:1024].tolist())
+        return {"kind": "Interleaved", "seed": self._seed, "NumPy's shuffle": first}

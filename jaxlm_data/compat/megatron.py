@@ -1,0 +1,199 @@
+"""`from_megatron`: the samples of a Megatron run, in its order."""
+
+import dataclasses
+import math
+import os
+import posixpath
+from collections.abc import Sequence
+from typing import Literal
+
+from jaxlm_data import cache as caching
+from jaxlm_data.checks import integer, one_of, token_id
+from jaxlm_data.compat.megatron_args import PARTS, USUAL_SPLIT, DataPath, Part, parts_of
+from jaxlm_data.compat.megatron_order import shape_of
+from jaxlm_data.compat.megatron_samples import Masks, MegatronSamples, Prefix
+from jaxlm_data.compat.replayed import Replayed
+from jaxlm_data.io.finding import StorageOptions
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.span_rows import LONGEST
+
+
+def from_megatron(
+    data_path: DataPath,
+    length: int,
+    *,
+    samples: Sequence[int | None],
+    split: str = USUAL_SPLIT,
+    seed: int = 1234,
+    surplus: float = 0.005,
+    eod_id: int | None = None,
+    pad_id: int | None = None,
+    eod_mask_loss: bool = False,
+    reset_position_ids: bool = False,
+    reset_attention_mask: bool = False,
+    add_extra_token: bool = True,
+    drop_last_partial_validation: bool = True,
+    segments: bool = False,
+    only: Literal["train", "valid", "test"] | None = None,
+    root: str | os.PathLike[str] = "",
+    cache: caching.Folder = None,
+    storage_options: StorageOptions = None,
+) -> tuple[Rows | None, Rows | None, Rows | None]:
+    """Returns the train, validation and test rows of a Megatron-core run, token for token.
+
+    The rows are shuffled already. A part without data is None. A blend has the column `source`,
+    `.names`, which are its prefixes' last components, and `.drawn(row)`.
+
+    >>> import struct  # to write the sequences [1, 2, 3, 4, 5] and [6, 7, 8, 9] as Megatron does
+    >>> np.arange(1, 10, dtype="<u2").tofile("web.bin")
+    >>> index = struct.pack("<9sQBQQ2i5q", b"MMIDIDX", 1, 8, 2, 3, 5, 4, 0, 10, 0, 1, 2)
+    >>> np.frombuffer(index, np.uint8).tofile("web.idx")
+    >>> train, valid, test = jd.from_megatron("web", 4, samples=(4, 0, 0), split="100,0,0")
+    >>> train.take([0, 1])["tokens"].tolist(), valid
+    ([[5, 6, 7, 8], [9, 1, 2, 3]], None)
+
+    Args:
+        data_path: The words of `--data-path`, as a string or a list. Or the file of
+            `--data-args-path` or `--per-split-data-args-path`. Or a dict like the latter, with
+            the words for "train", "valid" and "test", or None.
+        length: `--seq-length`.
+        samples: How many samples the whole run asked for in each part. The order depends on them.
+            None is one epoch, as with `--full-validation`.
+        split: `--split`: shares of each prefix's sequences. Data given by part is not split.
+        seed: `--seed`.
+        surplus: `--mid-level-dataset-surplus`.
+        eod_id: The tokenizer's EOD, which the three flags below need.
+        pad_id: The tokenizer's pad, if it has one that is no other special token. Where the data
+            holds it, it becomes 0, and has no loss as a target.
+        eod_mask_loss: No loss where the input is an EOD.
+        reset_position_ids: `positions` start again after each EOD.
+        reset_attention_mask: `segment_ids` rise after each EOD.
+        add_extra_token: False cuts samples of `length` tokens, whose last slot has no target.
+        drop_last_partial_validation: False pads the validation set's last sample.
+        segments: Gives `segment_ids` and `positions` without a reset flag too, to mix with rows
+            that have them.
+        only: Builds just this part, and gives None for the others.
+        root: The folder that relative paths begin at; by default the current one.
+        cache: The folder for the indexes; by default the user's cache.
+        storage_options: Passed to fsspec for prefixes that are URLs.
+    """
+    one_of("only", only, None, *PARTS)
+    if isinstance(surplus, bool | str) or not 0 <= surplus < math.inf:
+        raise ValueError(f"surplus must be a share such as 0.005, but is {surplus!r}.")
+    needs_eod = eod_mask_loss or reset_position_ids or reset_attention_mask
+    if needs_eod and eod_id is None:
+        raise ValueError(
+            "eod_mask_loss and the reset flags look for the tokenizer's EOD, which Megatron's "
+            "files do not record. Give eod_id=, such as 50256 for GPT-2."
+        )
+    if pad_id is not None and pad_id == eod_id:
+        raise ValueError(f"Megatron ignores a pad that is the EOD, so leave out pad_id={pad_id}.")
+    masks = Masks(
+        eod_id=token_id("eod_id", eod_id) if needs_eod else None,
+        pad_id=None if pad_id is None else token_id("pad_id", pad_id),
+        eod_mask_loss=bool(eod_mask_loss),
+        reset_position_ids=bool(reset_position_ids),
+        reset_attention_mask=bool(reset_attention_mask),
+        segments=bool(segments or reset_position_ids or reset_attention_mask),
+    )
+    builder = _Builder(
+        length=integer("length", length, 1, LONGEST),
+        extra=1 if add_extra_token else 0,
+        seed=integer("seed", seed, 0, 2**32 - 1),
+        surplus=surplus,
+        keeps_partial=not drop_last_partial_validation,
+        masks=masks,
+        cache=cache,
+        storage_options=storage_options,
+    )
+    counts, parts = _counts(samples), parts_of(data_path, split, os.fspath(root))
+    train, valid, test = (
+        builder.rows(name, part, count) if part and only in (None, name) else None
+        for name, part, count in zip(PARTS, parts, counts, strict=True)
+    )
+    return train, valid, test
+
+
+def _counts(samples: Sequence[int | None]) -> list[int | None]:
+    if isinstance(samples, str) or not hasattr(samples, "__len__") or len(samples) != 3:
+        raise ValueError(
+            "samples must be three counts, for train, validation and test, such as "
+            f"(1000, 20, 0), but is {samples!r:.80}."
+        )
+    return [None if n is None else integer("each of samples", n, 0, 2**40) for n in samples]
+
+
+@dataclasses.dataclass
+class _Builder:
+    length: int
+    extra: int
+    seed: int
+    surplus: float
+    keeps_partial: bool
+    masks: Masks
+    cache: caching.Folder
+    storage_options: StorageOptions
+    opened: dict[str, Prefix] = dataclasses.field(default_factory=dict)
+
+    def rows(self, name: str, part: Part, samples: int | None) -> Rows | None:
+        if part.weights is None and len(part.prefixes) == 1:
+            return self.source(name, part, part.prefixes[0], samples, is_needed=bool(samples))
+        if samples == 0:
+            return None
+        asked: Sequence[int | None] = [None] * len(part.prefixes)
+        if part.weights is not None:
+            if samples is None:
+                raise ValueError(
+                    f"A blend with weights needs a count of {name} samples, not None. Give one in "
+                    "samples, or leave out the weights."
+                )
+            targets = [math.ceil(samples * weight) for weight in part.weights]
+            asked, samples = [math.ceil(n * (1 + self.surplus)) for n in targets], sum(targets)
+        sources = {}
+        for key, path, count in zip(_names(part.prefixes), part.prefixes, asked, strict=True):
+            sources[key] = self.source(name, part, path, count, is_needed=True)
+        lengths = [len(source or ()) for source in sources.values()]
+        weights = None
+        if samples is not None:
+            weights = dict(zip(sources, part.weights or lengths, strict=True))
+            samples = samples if part.weights else min(samples, sum(lengths))
+        mixture = Mixture(sources, weights, order="greedy", size=samples, cache=self.cache)
+        for path, source in zip(part.prefixes, mixture.parents(len(mixture)), strict=True):
+            if source.draws > len(source.rows):
+                remedy = "Raise surplus" if part.weights else "Give None for its count in samples"
+                raise ValueError(
+                    f"The {name} blend draws {source.draws:,} samples from {path}, which has "
+                    f"{len(source.rows):,}. Megatron refuses that too. {remedy}."
+                )
+        return Replayed(mixture)
+
+    def source(
+        self, name: str, part: Part, path: str, samples: int | None, is_needed: bool
+    ) -> MegatronSamples | None:
+        if path not in self.opened:
+            self.opened[path] = Prefix(path, self.cache, self.storage_options)
+        prefix = self.opened[path]
+        count = len(prefix.bounds) - 1
+        first, stop = (round(share * count) for share in part.shares)
+        tokens = int(prefix.bounds[stop] - prefix.bounds[first])
+        if tokens:
+            keeps_partial = self.keeps_partial and name == "valid"
+            shape = shape_of(tokens, samples, self.length, self.extra, self.seed, keeps_partial)
+            if shape.rows:
+                return MegatronSamples(prefix, range(first, stop), shape, self.masks)
+        if is_needed:
+            raise ValueError(
+                f"The {name} part of {path} has {tokens} tokens in {stop - first} of its {count} "
+                "sequences, which make no sample. Give it a larger share in split, or a count of "
+                "0 in samples."
+            )
+        return None
+
+
+def _names(prefixes: list[str]) -> list[str]:
+    """Names sources by their files, with their positions first if two files have one name."""
+    names = [posixpath.basename(prefix) for prefix in prefixes]
+    if len(set(names)) == len(names):
+        return names
+    return [f"{i}-{name}" for i, name in enumerate(names)]

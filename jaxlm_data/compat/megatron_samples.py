@@ -1,0 +1,179 @@
+"""`MegatronSamples`: the rows that Megatron cuts from some sequences of one prefix."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm_data import cache
+from jaxlm_data.arrays import NO_INTS, Batch, Ints
+from jaxlm_data.compat import megatron_order
+from jaxlm_data.compat.megatron_order import Shape
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.layout import Layout, Spans
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats.megatron import sequence_lengths
+from jaxlm_data.io.finding import StorageOptions
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.rows.base import Settings
+from jaxlm_data.rows.span_rows import SpanRows
+
+
+class Masks(NamedTuple):
+    """The arguments of `from_megatron` that change a row's values, but not the order."""
+
+    eod_id: int | None
+    pad_id: int | None
+    eod_mask_loss: bool
+    reset_position_ids: bool
+    reset_attention_mask: bool
+    segments: bool
+
+
+class Prefix(PicklesWithoutCache):
+    """A `.bin` with its `.idx`. Megatron reads it by sequences, and a document may have many."""
+
+    def __init__(self, path: str, folder: cache.Folder, storage_options: StorageOptions) -> None:
+        self.corpus = Corpus(f"{path}.bin", cache=folder, storage_options=storage_options)
+        if [shard.format for shard in self.corpus.store.shards] != ["megatron"]:
+            raise DataError(f"{path} must be the prefix of one .bin and its .idx. Correct it.")
+
+    @cached_property
+    def bounds(self) -> Ints:
+        """Sequence i is [bounds[i], bounds[i + 1])."""
+        key, folder = self.corpus.cache_key("sequences"), self.corpus.store.cache
+        return cache.cached(key, self._bounds, folder, optional=True)["bounds"]
+
+    def _bounds(self) -> Iterator[tuple[str, Ints]]:
+        store, ends = self.corpus.store, np.zeros(1, np.int64)
+        yield "bounds", ends
+        for lengths in sequence_lengths(store.shards[0], store.files):
+            ends = ends[-1] + np.cumsum(lengths)
+            yield "bounds", ends
+
+    def tokens_of(self, sequences: range) -> Corpus:
+        start, stop = self.bounds[[sequences.start, sequences.stop]].tolist()
+        size = len(self.corpus)
+        if stop - start == size:
+            return self.corpus
+        # `subset` rounds down, so half a token more is exact whatever the floats' last digits are.
+        return self.corpus.subset(f"{(start + 0.5) / size}-{min((stop + 0.5) / size, 1)}")
+
+
+class MegatronSamples(SpanRows):
+    """Megatron's `GPTDataset`. One pass over these rows holds all the epochs that it builds."""
+
+    def __init__(self, prefix: Prefix, sequences: range, shape: Shape, masks: Masks) -> None:
+        corpus = prefix.tokens_of(sequences)
+        super().__init__(corpus, shape.length)
+        names = ["tokens", "targets", "mask"]
+        if masks.segments:
+            names += ["segment_ids", "positions"]
+        columns = {name: name for name in names}
+        suffix = () if shape.extra else (0,)  # the last target, which `finish` does not score
+        layout = Layout(corpus, shape.length, columns, suffix=suffix, joined=True, loss_mask=False)
+        self.layouts, self.shift = (layout,), layout.shift
+        self._prefix, self._sequences, self._shape, self._masks = prefix, sequences, shape, masks
+        self._has_partial = shape.rows * shape.length + shape.extra > shape.epochs * len(corpus)
+        self._tables  # noqa: B018  (build now, not in a reader thread)
+
+    def __len__(self) -> int:
+        return self._shape.rows
+
+    def __repr__(self) -> str:
+        masks = {k: v for k, v in self._masks._asdict().items() if v is not None and v is not False}
+        settings = ", ".join(f"{k}={v}" for k, v in (self._shape._asdict() | masks).items())
+        return f"MegatronSamples({self.corpus!r}, {settings})"
+
+    def rows_an_epoch(self) -> float:
+        """Returns how many rows show as many tokens as the corpus has."""
+        return len(self) / self._shape.epochs
+
+    @cached_property
+    def _bounds(self) -> Ints:
+        return self._prefix.bounds[self._sequences.start : self._sequences.stop + 1]
+
+    def _key(self, kind: str) -> dict[str, object] | None:
+        sequences = [self._sequences.start, self._sequences.stop]
+        return self._prefix.corpus.cache_key(kind, sequences=sequences, **self._shape._asdict())
+
+    @cached_property
+    def _tables(self) -> cache.Arrays:
+        return cache.cached(
+            self._key("megatron"),
+            lambda: megatron_order.tables(self._bounds, self._shape),
+            self.corpus.store.cache,
+            optional=True,
+        )
+
+    @cached_property
+    def _inverse(self) -> cache.Arrays:
+        return cache.cached(
+            self._key("megatron-inverse"),
+            lambda: megatron_order.inverse_tables(self._tables),
+            self.corpus.store.cache,
+            optional=True,
+        )
+
+    def spans(self, indices: Ints, epochs: Ints) -> Spans:
+        return megatron_order.spans_of(indices, self._bounds, self._shape, self._tables)
+
+    def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
+        start, stop = max(start, 0), min(stop, len(self.corpus))
+        if start >= stop:
+            return NO_INTS
+        return megatron_order.rows_of(
+            start, stop, self._bounds, self._shape, self._tables, self._inverse
+        )
+
+    def finish(self, batch: Batch, places: Ints) -> None:
+        masks, tokens, mask = self._masks, batch["tokens"], batch["mask"]
+        if self._has_partial or not self._shape.extra:
+            self._finish_ends(batch, places)
+        if masks.eod_mask_loss:
+            mask[places] &= tokens[places] != masks.eod_id
+        if masks.segments:
+            self._finish_segments(batch, places)
+        if masks.pad_id is not None:
+            mask[places] &= batch["targets"][places] != masks.pad_id
+            for column in (tokens, batch["targets"]):
+                values = column[places]
+                column[places] = np.where(values == masks.pad_id, 0, values)
+
+    def _finish_ends(self, batch: Batch, places: Ints) -> None:
+        """Where no token follows a sample's last, that one is an input with no loss."""
+        used = batch["mask"][places].sum(1)
+        if not self._shape.extra:
+            batch["mask"][places, used - 1] = 0
+            return
+        is_short = (used > 0) & (used < self.length)
+        places, used = places[is_short], used[is_short]
+        batch["tokens"][places, used] = batch["targets"][places, used - 1]
+        if self._masks.segments:
+            batch["segment_ids"][places, used] = 1
+
+    def _finish_segments(self, batch: Batch, places: Ints) -> None:
+        """Megatron's segments follow the EOD tokens, wherever the sequences end."""
+        masks, slots = self._masks, np.arange(self.length, dtype=np.int32)
+        is_used = batch["segment_ids"][places] != 0
+        begins = np.zeros(is_used.shape, bool)
+        if masks.eod_id is not None:
+            begins[:, 1:] = batch["tokens"][places, :-1] == masks.eod_id
+        segments, positions = np.ones(1, np.int32), slots
+        if masks.reset_attention_mask:
+            segments = 1 + np.cumsum(begins, 1, np.int32)
+        if masks.reset_position_ids:
+            positions = slots - np.maximum.accumulate(np.where(begins, slots, 0), 1)
+        batch["segment_ids"][places] = np.where(is_used, segments, 0)
+        batch["positions"][places] = np.where(is_used, positions, 0)
+
+    def padding_share(self) -> float:
+        slots = self._shape.epochs * len(self.corpus) - self._shape.extra
+        return max(0.0, 1 - slots / max(1, len(self) * self.length))
+
+    def settings(self) -> Settings:
+        bounds = self._bounds
+        sampled = bounds[:: 1 + len(bounds) // 1024] - bounds[0]
+        sequences = cache.digest([len(bounds), sampled.tolist()])
+        settings = self._shape._asdict() | self._masks._asdict()
+        return {"kind": "MegatronSamples", **settings, "sequences": sequences}

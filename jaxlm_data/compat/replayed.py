@@ -1,0 +1,54 @@
+"""`Replayed`: a mixture whose every epoch is its first, as other tools' blends are."""
+
+from jaxlm_data.arrays import Ints
+from jaxlm_data.checks import integer
+from jaxlm_data.rows.base import Parent, Settings
+from jaxlm_data.rows.index_rows import IndexRows
+from jaxlm_data.rows.mixture import Mixture
+
+
+class Replayed(IndexRows):
+    """A `Mixture` itself would go on through each source in a later epoch.
+
+    Attributes:
+        names: The sources' names. The column `source` counts in them.
+    """
+
+    def __init__(self, mixture: Mixture) -> None:
+        super().__init__(mixture)
+        self.mixture, self.names = mixture, mixture.names
+
+    def __repr__(self) -> str:
+        return f"Replayed({self.mixture!r})"
+
+    def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, int]:
+        return indices, 0
+
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, None]:
+        return indices[epochs == 0], None
+
+    def parent_draws(self, draws: int) -> int:
+        return min(draws, len(self))
+
+    def counts(self, row: int) -> list[int]:
+        """Counts each source's draws before a row of the first epoch, or before its end."""
+        return [source.draws for source in self.mixture.parents(row)]
+
+    def sources(self, draws: int) -> list[Parent]:
+        """Returns each source with its part of so many draws, which run on into later epochs."""
+        epochs, rest = divmod(draws, len(self))
+        whole = self.mixture.parents(len(self))
+        return [
+            source._replace(draws=epochs * source.draws + count)
+            for source, count in zip(whole, self.counts(rest), strict=True)
+        ]
+
+    def drawn(self, row: int) -> dict[str, int] | list[int]:
+        """Counts each source's draws before `row`: a dict or a list, as the sources were."""
+        counts = [source.draws for source in self.sources(integer("row", row))]
+        if isinstance(self.mixture.drawn(0), list):
+            return counts
+        return dict(zip(self.names, counts, strict=True))
+
+    def settings(self) -> Settings:
+        return {"kind": "Replayed"}
