@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent))  # for the tests' peers and web server
 
-from benchmarks import objectives, planning, reading, scale, starting, writing  # noqa: F401  (they list their cases)
+from benchmarks import objectives, planning, reading, scale, starting, takeover, writing  # noqa: F401  (they list their cases)
 from benchmarks.common import CASES, RESULTS
 
 
