@@ -37,7 +37,7 @@ def parts_of(data_path: DataPath, split: str, root: str) -> list[Part | None]:
     if not isinstance(given, Mapping):
         prefixes, weights = _blend(given, origin, root)
         return [shares and Part(prefixes, weights, shares) for shares in _shares(split)]
-    if given.keys() != set(PARTS):
+    if not all(name in given for name in PARTS):
         raise ValueError(
             f"{origin} must have the keys 'train', 'valid' and 'test', but has {list(given)}. "
             "Give null, or None in Python, for a part without data."
@@ -135,8 +135,8 @@ def _prefix(word: str, origin: str, root: str) -> str:
         if "://" not in path and not os.path.isfile(path):
             raise DataError(
                 f"{origin} names {word!r:.200}, but there is no file {path!r:.300}. A prefix is "
-                "the path of a .bin and its .idx, without the ending. Correct it, or give root= "
-                "the folder that relative prefixes begin at."
+                "the path of a .bin and its .idx, without the ending, and a relative one begins "
+                f"at {os.path.abspath(root)}. Correct it."
             )
     return prefix
 

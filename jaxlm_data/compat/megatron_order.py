@@ -5,7 +5,7 @@ begins at token j * length of it, and the samples are shuffled in turn to make t
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.corpus.layout import Spans
 
-_STRETCH = 1 << 18
+_STRETCH = 1 << 16
+_FEW = 32  # values, which `isin` compares one by one if it is told to sort
 
 
 class Shape(NamedTuple):
@@ -51,7 +52,7 @@ def index_type(count: int) -> type[np.uint32] | type[np.int64]:
 def tables(bounds: Ints, shape: Shape) -> Iterator[tuple[str, Array]]:
     """Yields the stream's `sequences`, their `edges` in it, and the `samples` that the rows are."""
     random = np.random.RandomState(shape.seed)
-    lengths = np.diff(bounds).astype(np.int32)
+    lengths = np.subtract(bounds[1:], bounds[:-1], out=np.empty(len(bounds) - 1, np.int32))
     edges = np.zeros(1, np.int64)
     yield "edges", edges
     for epochs in [shape.epochs] if shape.early_rows is None else [shape.epochs - 1, 1]:
@@ -60,7 +61,7 @@ def tables(bounds: Ints, shape: Shape) -> Iterator[tuple[str, Array]]:
         yield "sequences", sequences
         for at in range(0, len(sequences), _STRETCH):
             some = lengths.take(sequences[at : at + _STRETCH])
-            edges = edges[-1] + np.cumsum(some, dtype=np.int64)
+            edges = np.cumsum(some, dtype=np.int64) + edges[-1]
             yield "edges", edges
     samples = np.arange(shape.rows, dtype=index_type(shape.rows))
     for run in [samples] if shape.early_rows is None else np.split(samples, [shape.early_rows]):
@@ -93,12 +94,23 @@ def spans_of(rows: Ints, bounds: Ints, shape: Shape, forward: cache.Arrays) -> S
 
 
 def rows_of(
-    start: int, stop: int, bounds: Ints, shape: Shape, forward: cache.Arrays, inverse: cache.Arrays
+    start: int,
+    stop: int,
+    bounds: Ints,
+    shape: Shape,
+    forward: cache.Arrays,
+    inverse: cache.Arrays | None,
 ) -> Ints:
-    """Returns the sorted rows that hold any of some tokens, counted as in `spans_of`."""
+    """Returns the sorted rows that hold any of some tokens, counted as in `spans_of`.
+
+    Without the inverse tables, it scans the forward ones.
+    """
     start, stop = start + int(bounds[0]), stop + int(bounds[0])
     first, last = int(bounds.searchsorted(start, "right")) - 1, int(bounds.searchsorted(stop))
-    places = inverse["places"][first * shape.epochs : last * shape.epochs].astype(np.int64)
+    if inverse is None:
+        places = np.flatnonzero((forward["sequences"] >= first) & (forward["sequences"] < last))
+    else:
+        places = inverse["places"][first * shape.epochs : last * shape.epochs].astype(np.int64)
     sequences = forward["sequences"][places]
     low, high = bounds[sequences], bounds[sequences + 1]
     shift = forward["edges"][places] - low
@@ -107,4 +119,8 @@ def rows_of(
     beyond = np.minimum((end - 1) // shape.length + 1, shape.rows)
     beyond[end == forward["edges"][-1]] = shape.rows  # with any row that single precision adds
     counts = np.where(begin < end, np.maximum(beyond - lowest, 0), 0)
-    return np.unique(inverse["rows"][count_up(lowest, counts)]).astype(np.int64)
+    samples = count_up(lowest, counts).astype(forward["samples"].dtype)
+    if inverse is None:
+        method: Literal["sort", "table"] = "sort" if len(samples) < _FEW else "table"
+        return np.flatnonzero(np.isin(forward["samples"], samples, kind=method))
+    return np.unique(inverse["rows"][samples]).astype(np.int64)

@@ -1,12 +1,13 @@
 """`MegatronSamples`: the rows that Megatron cuts from some sequences of one prefix."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import NO_INTS, Batch, Ints
+from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
 from jaxlm_data.compat import megatron_order
 from jaxlm_data.compat.megatron_order import Shape
 from jaxlm_data.corpus.corpus import Corpus
@@ -17,6 +18,8 @@ from jaxlm_data.io.finding import StorageOptions
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.rows.base import Settings
 from jaxlm_data.rows.span_rows import SpanRows
+
+_SCANS = 64  # reverse lookups without the inverse tables, which take about as long to build
 
 
 class Masks(NamedTuple):
@@ -48,7 +51,8 @@ class Prefix(PicklesWithoutCache):
         store, ends = self.corpus.store, np.zeros(1, np.int64)
         yield "bounds", ends
         for lengths in sequence_lengths(store.shards[0], store.files):
-            ends = ends[-1] + np.cumsum(lengths)
+            lengths[0] += ends[-1]
+            ends = np.cumsum(lengths, out=lengths)
             yield "bounds", ends
 
     def tokens_of(self, sequences: range) -> Corpus:
@@ -115,6 +119,10 @@ class MegatronSamples(SpanRows):
             optional=True,
         )
 
+    @cached_property
+    def _lookups(self) -> Iterator[int]:
+        return itertools.count()
+
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
         return megatron_order.spans_of(indices, self._bounds, self._shape, self._tables)
 
@@ -122,9 +130,8 @@ class MegatronSamples(SpanRows):
         start, stop = max(start, 0), min(stop, len(self.corpus))
         if start >= stop:
             return NO_INTS
-        return megatron_order.rows_of(
-            start, stop, self._bounds, self._shape, self._tables, self._inverse
-        )
+        inverse = None if next(self._lookups) < _SCANS else self._inverse
+        return megatron_order.rows_of(start, stop, self._bounds, self._shape, self._tables, inverse)
 
     def finish(self, batch: Batch, places: Ints) -> None:
         masks, tokens, mask = self._masks, batch["tokens"], batch["mask"]
@@ -154,18 +161,26 @@ class MegatronSamples(SpanRows):
 
     def _finish_segments(self, batch: Batch, places: Ints) -> None:
         """Megatron's segments follow the EOD tokens, wherever the sequences end."""
-        masks, slots = self._masks, np.arange(self.length, dtype=np.int32)
-        is_used = batch["segment_ids"][places] != 0
-        begins = np.zeros(is_used.shape, bool)
+        masks, shape = self._masks, (len(places), self.length)
+        is_padding = batch["segment_ids"][places] == 0 if self._has_partial else None
+        begins = np.zeros(shape, bool)
+        begins[:, 0] = True
         if masks.eod_id is not None:
             begins[:, 1:] = batch["tokens"][places, :-1] == masks.eod_id
-        segments, positions = np.ones(1, np.int32), slots
+        starts = np.flatnonzero(begins)
+        sizes, slots = np.diff(starts, append=begins.size), starts % self.length
+
+        def spread(values: Ints) -> Array:
+            """Gives each slot the value of its segment."""
+            return values.astype(np.int32).repeat(sizes).reshape(shape)
+
+        segments, positions = np.ones(1, np.int32), np.arange(self.length, dtype=np.int32)
         if masks.reset_attention_mask:
-            segments = 1 + np.cumsum(begins, 1, np.int32)
+            segments = spread(1 + np.arange(len(starts)) - starts.searchsorted(starts - slots))
         if masks.reset_position_ids:
-            positions = slots - np.maximum.accumulate(np.where(begins, slots, 0), 1)
-        batch["segment_ids"][places] = np.where(is_used, segments, 0)
-        batch["positions"][places] = np.where(is_used, positions, 0)
+            positions = positions - spread(slots)
+        for name, values in (("segment_ids", segments), ("positions", positions)):
+            batch[name][places] = values if is_padding is None else np.where(is_padding, 0, values)
 
     def padding_share(self) -> float:
         slots = self._shape.epochs * len(self.corpus) - self._shape.extra

@@ -111,8 +111,8 @@ def _bytes_described(index: File, start: int, sequences: int, width: int) -> int
     offsets = numbers_in(index, start + 4 * sequences, sequences, "<i8")
     size = 0
     for some, where in zip(lengths, offsets, strict=True):
-        ends = size + width * np.cumsum(some)
-        if some.min() < 0 or (where != ends - width * some).any():
+        ends = some * width + where
+        if some.min() < 0 or where[0] != size or (where[1:] != ends[:-1]).any():
             raise DataError(
                 f"{index.path} is damaged: its sequences must follow each other, but their "
                 "lengths and offsets disagree. Restore it."

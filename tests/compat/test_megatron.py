@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import itertools
 import json
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
+from jaxlm_data import cache
 from jaxlm_data.compat import megatron_order
 from tests.helpers import assert_same, documents, everything, megatron
 
@@ -207,10 +209,28 @@ def test_rows_showing_equals_a_scan_of_the_spans(samples, extra):
     options = {"add_extra_token": extra, "drop_last_partial_validation": False}
     _, rows, _ = jd.from_megatron("a", 5, samples=(0, samples, 0), split="1,2,1", **options)
     spans = rows.spans(np.arange(len(rows)), np.zeros(len(rows), int))
-    for start, size in itertools.product(range(len(rows.corpus)), (1, 4, 30)):
+    for start, size in itertools.product(range(len(rows.corpus)), (1, 4, 90)):
         meets = np.maximum(spans.start, start) < np.minimum(spans.stop, start + size)
         expected = np.unique(spans.row_numbers()[meets]).tolist()
-        assert rows.rows_showing(rows.corpus, start, start + size).tolist() == expected
+        for each in (rows, copy.copy(rows)):  # a new one scans, and a much used one has tables
+            assert each.rows_showing(rows.corpus, start, start + size).tolist() == expected
+
+
+def test_a_row_that_single_precision_adds_lies_in_the_stream():
+    rounded = megatron_order.shape_of(2**25 + 4, None, 1, 1, 0, keeps_partial=True)
+    assert rounded.rows == 2**25 + 4  # one more than there are targets
+    bounds, shape = np.array([0, 4, 9]), rounded._replace(rows=3, length=5)
+    tables = cache.cached(None, lambda: megatron_order.tables(bounds, shape))
+    spans = megatron_order.spans_of(tables["samples"].argsort()[-1:], bounds, shape, tables)
+    assert (spans.stop - spans.start).tolist() == [1]
+
+
+def test_an_overdrawn_source_is_refused_and_more_surplus_helps():
+    words = "90 a" + " 1 b" * 10
+    with pytest.raises(ValueError, match=r"from a, which has .* Raise surplus"):
+        jd.from_megatron(words, 30, samples=(10, 0, 0), **ALL)
+    rows = jd.from_megatron(words, 30, samples=(10, 0, 0), surplus=1, **ALL)[0]
+    assert rows.names[:2] == ("0-a", "1-b")
 
 
 def test_a_trace_names_the_source_and_the_tokens_in_its_file():
