@@ -7,6 +7,7 @@ import os
 import pickle
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -196,6 +197,17 @@ def test_bad_arguments_are_named(options, message):
     usual = {"data_path": "a", "length": 4, "samples": (9, 0, 0), **ALL}
     with pytest.raises((ValueError, TypeError), match=message):
         jd.from_megatron(**usual | options)
+
+
+def test_a_prefix_may_be_a_url(tmp_path):
+    store = fsspec.filesystem("memory")
+    for name in ("a.bin", "a.idx"):
+        store.pipe(f"/{tmp_path.name}/{name}", Path(name).read_bytes())
+    far, near = (
+        jd.from_megatron(prefix, 4, samples=(9, 0, 0))[0]
+        for prefix in (f"memory://{tmp_path.name}/a", "a")
+    )
+    assert_same(everything(far), everything(near))
 
 
 def test_empty_parts_are_none():
