@@ -14,7 +14,17 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent))  # for the tests' peers and web server
 
-from benchmarks import documents, objectives, planning, reading, scale, starting, views, writing  # noqa: F401  (they list their cases)
+from benchmarks import (  # noqa: F401  (they list their cases)
+    documents,
+    objectives,
+    planning,
+    reading,
+    scale,
+    starting,
+    takeover,
+    views,
+    writing,
+)
 from benchmarks.common import CASES, RESULTS
 
 

@@ -108,6 +108,27 @@ class Documents(Section):
     shuffle: Flag | None = None
 
 
+class Megatron(Section):
+    data_path: Any
+    samples: list[Count | None]
+    part: Literal["train", "valid", "test"] | None = None
+    split: Word | None = None
+    seed: Count | None = None
+    surplus: Weight | None = None
+    eod_id: Int | None = None
+    pad_id: Int | None = None
+    eod_mask_loss: Flag | None = None
+    reset_position_ids: Flag | None = None
+    reset_attention_mask: Flag | None = None
+    add_extra_token: Flag | None = None
+    drop_last_partial_validation: Flag | None = None
+
+
+class Cerebras(Section):
+    interleave: Flag | None = None
+    seed: Count | None = None
+
+
 class Files(Section):
     path: Paths | None = None
     key: Word | None = None
@@ -125,6 +146,7 @@ class Blend(Section):
     max_epochs: float | None = None
     stages_by_row: Stages | None = None
     repeat: Positive | None = None
+    cerebras: Cerebras | None = None
 
 
 class Source(Files, Blend):
@@ -174,6 +196,7 @@ class Source(Files, Blend):
     block: Positive | None = None
     window: Positive | None = None
     sample: Flag | None = None
+    megatron: Megatron | None = None
 
 
 class Evaluation(Source):
@@ -241,6 +264,8 @@ def _keys_at(place: Place) -> list[str]:
         "ngram_filter": Ngrams,
         "map": Mapped,
         "target": Files,
+        "megatron": Megatron,
+        "cerebras": Cerebras,
     }
     section: type[Section] = Run
     parts = iter(place)

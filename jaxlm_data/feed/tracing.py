@@ -9,7 +9,7 @@ import numpy as np
 from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
-from jaxlm_data.corpus.layout import Layout
+from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.rows.exclusion import Documents, Excluded, overlaps, within_source
 from jaxlm_data.rows.lineage import Path
 from jaxlm_data.rows.origins import Origin
@@ -31,9 +31,8 @@ class Served(NamedTuple):
                 continue
             excluded = within_source(self.excluded, *path)
             for layout, spans in sides_of(kind, indices, epochs):
-                for _, start, stop in layout.shown(spans, self.slots):
-                    for first, last in _between_holes(layout, start, stop, excluded):
-                        yield path, layout.corpus, first, last
+                for start, stop in _unblanked(layout, spans, self.slots, excluded):
+                    yield path, layout.corpus, start, stop
 
     def documents(self) -> list[int]:
         numbers: list[int] = []
@@ -54,17 +53,26 @@ class Served(NamedTuple):
         return trace
 
 
-def _between_holes(
-    layout: Layout, start: int, stop: int, excluded: Excluded
+def _unblanked(
+    layout: Layout, spans: Spans, slots: range, excluded: Excluded
 ) -> list[tuple[int, int]]:
+    """Returns the ranges that some slots of a row show, but for the excluded documents."""
+    shown = layout.shown(spans, slots)
     if not isinstance(excluded, Documents):
-        return [(start, stop)]
-    _, starts, stops = overlaps(
-        excluded.intervals(layout.corpus), np.array([start]), np.array([stop])
-    )
-    parts = zip([start, *stops.tolist()], [*starts.tolist(), stop], strict=True)
-    # A last token that is only a target goes with the slot before it.
-    return [(first, last) for first, last in parts if first < min(last, stop - layout.shift)]
+        return [(start, stop) for _, start, stop in shown]
+    ranges, end, reached = [], min(slots.stop, layout.used(spans).stop), len(layout.prefix)
+    for slot, start, stop in shown:
+        _, starts, stops = overlaps(
+            excluded.intervals(layout.corpus), np.array([start]), np.array([stop])
+        )
+        for first, last in zip([start, *stops.tolist()], [*starts.tolist(), stop], strict=True):
+            # A token that is only a target is blanked with the slot before it.
+            at = slot + first - start
+            is_lost = at == end != reached if layout.joined else first == stop - layout.shift
+            if first < last and not is_lost:
+                ranges.append((first, last))
+                reached = at + last - first
+    return ranges
 
 
 @dataclasses.dataclass(frozen=True)

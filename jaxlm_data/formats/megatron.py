@@ -72,6 +72,12 @@ class Megatron(Format):
             yield ends[numbers]
 
 
+def sequence_lengths(shard: Shard, files: Files) -> Iterator[Ints]:
+    """Yields the lengths of a shard's sequences, of which a document may have several."""
+    start, sequences, _ = shard.notes["table"]
+    return numbers_in(files[shard.notes["index"]], start, sequences, "<i4")
+
+
 def _index_of(file: File, options: OpenOptions) -> File | None:
     return options.beside(file, f"{file.path.removesuffix('.bin')}.idx")
 
@@ -105,8 +111,8 @@ def _bytes_described(index: File, start: int, sequences: int, width: int) -> int
     offsets = numbers_in(index, start + 4 * sequences, sequences, "<i8")
     size = 0
     for some, where in zip(lengths, offsets, strict=True):
-        ends = size + width * np.cumsum(some)
-        if some.min() < 0 or (where != ends - width * some).any():
+        ends = some * width + where
+        if some.min() < 0 or where[0] != size or (where[1:] != ends[:-1]).any():
             raise DataError(
                 f"{index.path} is damaged: its sequences must follow each other, but their "
                 "lengths and offsets disagree. Restore it."

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from jaxlm_data.order.permutation import permute, permute_blocks
-from tests.helpers import assert_same
+from tests.helpers import assert_same, megatron
 
 SIZES = [3, 0, 9, 1, 4, 14, 2, 0, 6, 5, 2, 7]
 PAD = -5
@@ -163,6 +163,33 @@ def test_exclusion_blanks_those_slots_and_no_others(run, documents, start):
         )
         gone = [*(documents if step >= start else ()), *([0] if step >= 5 else ())]
         assert_same(train[step], blanked(batch, gone, is_chosen[:, None]))
+
+
+@pytest.mark.parametrize("gone", [[], [2, 8], [0, 4, 5, 9]])
+def test_other_tools_orders_locate_and_exclude(tmp_path, gone):
+    megatron(tmp_path / "x", [[CORPUS.document(i)] for i in range(len(SIZES))])
+    taken_over, _, _ = jd.from_megatron(
+        "0.7 x 0.3 x", 4, samples=(40, 0, 0), split="1", root=tmp_path
+    )
+    sources = {"0": KINDS["windows"](CORPUS), "1": KINDS["packed"](CORPUS)}
+    for rows in (
+        taken_over,
+        jd.from_cerebras(sources, {"0": 3, "1": 1}, interleave=True).repeat(2),
+    ):
+        plain = jd.Batches(rows, 2, length={0: 2, 5: 4})
+        train = jd.Batches(
+            rows, 2, length={0: 2, 5: 4}, exclude={0: dict.fromkeys(paths_of(plain), gone)}
+        )
+        seen = collections.defaultdict(list)
+        for step, row, trace, tokens in traces(train):
+            wanted = set() if trace.padding else set((tokens[tokens >= 100] // 100 - 1).tolist())
+            assert set(trace.documents) == wanted and not wanted & set(gone)
+            for document in wanted:
+                seen[trace.source, document].append((step, row))
+        for source in paths_of(plain):
+            assert all(
+                train.locate(source, document=i) == seen[source, i] for i in range(len(SIZES))
+            )
 
 
 def test_exclusion_changes_no_other_pick_of_masked_rows():
