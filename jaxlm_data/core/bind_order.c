@@ -65,15 +65,6 @@ BINDING(pick_slots) {
   RETURN_RESULT(eligible.size > MANY, pick_slots(eligible, keys, counts, out));
 }
 
-BINDING(fill_runs) {
-  LOANS;
-  Int32s values;
-  Int64s starts, stops;
-  int64_t value;
-  if (!parse(&loans, args, "iLLn", &values, &starts, &stops, &value)) return NULL;
-  RETURN_RESULT(starts.size > MANY, fill_runs(values, starts, stops, (int32_t)value));
-}
-
 BINDING(all_below) {
   LOANS;
   Int64s values;
@@ -137,9 +128,10 @@ BINDING(pack_bins) {
   return status ? result_of(status) : PyLong_FromLongLong(bins);
 }
 
-PyMethodDef order_methods[] = {
-    METHOD(row_keys),      METHOD(combine_keys),   METHOD(scale_keys),
-    METHOD(permute),       METHOD(permute_blocks), METHOD(swap_places),
-    METHOD(pick_slots),    METHOD(fill_runs),      METHOD(all_below),
-    METHOD(even_locate),   METHOD(even_counts),    METHOD(greedy_advance),
-    METHOD(greedy_locate), METHOD(pack_bins),      {0}};
+PyMethodDef order_methods[] = {METHOD(row_keys),       METHOD(combine_keys),
+                               METHOD(scale_keys),     METHOD(permute),
+                               METHOD(permute_blocks), METHOD(swap_places),
+                               METHOD(pick_slots),     METHOD(all_below),
+                               METHOD(even_locate),    METHOD(even_counts),
+                               METHOD(greedy_advance), METHOD(greedy_locate),
+                               METHOD(pack_bins),      {0}};

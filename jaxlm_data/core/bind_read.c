@@ -135,6 +135,23 @@ BINDING(gather) {
   return Py_BuildValue("iiN", status, fault.error, table);
 }
 
+BINDING(blank) {
+  LOANS;
+  PyObject *output_list, *request;
+  Gather gather = {0};
+  Placing placing = {0};
+  if (!parse(&loans, args, "OOLL", &output_list, &request, &placing.hole_starts,
+             &placing.hole_stops) ||
+      !parse_placing(&loans, request, &placing))
+    return NULL;
+  FREED Int32s *outputs = parse_list(&loans, output_list, 'i', &gather.output_count);
+  if (!outputs) return NULL;
+  Status status;
+  gather.outputs = outputs;
+  RUN(placing.rows.size > 32, status = blank(&gather, &placing));
+  return result_of(status ? BAD_ARGUMENT : OK);
+}
+
 static Status copy_out(void *out, const Read *read, const Read *next UNUSED, const uint8_t *bytes) {
   memcpy((uint8_t *)out + read->stop - read->size, bytes, read->size);
   return OK;
@@ -204,13 +221,9 @@ BINDING(scatter) {
   return status == BAD_ARGUMENT ? result_of(status) : Py_BuildValue("iL", status, (long long)i - 1);
 }
 
-PyMethodDef read_methods[] = {METHOD(open_file),
-                              METHOD(renew_file),
-                              METHOD(open_stream),
-                              METHOD(gather),
-                              METHOD(fetch),
-                              METHOD(scatter),
-                              {0}};
+PyMethodDef read_methods[] = {
+    METHOD(open_file), METHOD(renew_file), METHOD(open_stream), METHOD(gather),
+    METHOD(blank),     METHOD(fetch),      METHOD(scatter),     {0}};
 
 /* A read-only memory map that holds no descriptor. Python's own keep one each. */
 typedef struct {

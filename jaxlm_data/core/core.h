@@ -175,10 +175,11 @@ typedef struct {
   int64_t pads_left;   /* 1 if the padding comes first */
   Int64s outputs;      /* for each of the COLUMNS, the output that it fills, or -1 */
   Int64s rows, counts; /* without `counts`, each row has one span */
-  Int64s start, stop, context; /* without `context`, no slot is only context */
+  Int64s start, stop, context;    /* without `context`, no slot is only context */
+  Int64s hole_starts, hole_stops; /* for `blank`: sorted ranges of positions */
 } Placing;
 Status place(Gather *gather, const Placing *placing);
-Status fill_runs(Int32s values, Int64s starts, Int64s stops, int32_t value);
+Status blank(Gather *gather, const Placing *placing);
 
 /* example.c and riegeli.c */
 typedef struct {

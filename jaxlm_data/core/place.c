@@ -116,10 +116,11 @@ static Status place_span(Row *row, int64_t at, int64_t start, int64_t count, int
   return OK;
 }
 
-static Status place_row(Row *row, int64_t first_span, int64_t stop_span) {
+/* Checks a row's spans, and works out which of its slots they use. */
+static Status measure_row(Row *row, int64_t first_span, int64_t stop_span) {
   const Placing *placing = row->placing;
   int64_t size = placing->tokens->ranges[placing->tokens->range_count].start;
-  int64_t text = placing->prefix.size + placing->suffix.size, at = placing->prefix.size;
+  int64_t text = placing->prefix.size + placing->suffix.size;
   for (int64_t i = first_span; i < stop_span; i++) {
     int64_t start = placing->start.at[i], stop = placing->stop.at[i];
     if (start < 0 || stop < start || stop > size) return BAD_SPAN;
@@ -127,10 +128,14 @@ static Status place_row(Row *row, int64_t first_span, int64_t stop_span) {
       return BAD_SPAN;
   }
   row->used = GREATER(text - placing->joined, 0);
-  int64_t padding = placing->length - row->used;
-  if (padding < 0) return BAD_SPAN;
-  if (placing->pads_left) row->first += padding;
+  if (row->used > placing->length) return BAD_SPAN;
+  if (placing->pads_left) row->first += placing->length - row->used;
+  return OK;
+}
 
+static Status place_row(Row *row, int64_t first_span, int64_t stop_span) {
+  const Placing *placing = row->placing;
+  int64_t at = placing->prefix.size, padding = placing->length - row->used;
   place_ids(row, placing->prefix, 0, false);
   for (int64_t i = first_span; i < stop_span; i++) {
     int64_t count = GREATER(placing->stop.at[i] - placing->start.at[i] - placing->shift, 0);
@@ -147,8 +152,33 @@ static Status place_row(Row *row, int64_t first_span, int64_t stop_span) {
   return OK;
 }
 
-/* Sees that every slot of each row is written once, in each column that has an output. */
-Status place(Gather *gather, const Placing *placing) {
+/* Makes padding of the slots whose tokens lie in holes, and clears each target that does. */
+static Status blank_row(Row *row, int64_t first_span, int64_t stop_span) {
+  const Placing *placing = row->placing;
+  Int64s starts = placing->hole_starts, stops = placing->hole_stops;
+  int64_t at = placing->prefix.size, shift = placing->shift;
+  for (int64_t i = first_span; i < stop_span; i++) {
+    int64_t start = placing->start.at[i], stop = placing->stop.at[i];
+    int64_t count = GREATER(stop - start - shift, 0), hole = bounds_up_to(stops, start);
+    for (; count && hole < starts.size && starts.at[hole] < stop; hole++) {
+      REQUIRE(stops.at[hole] > start);
+      int64_t from = GREATER(starts.at[hole], start) - start;
+      int64_t to = LESSER(stops.at[hole] - start, count), before = GREATER(from - shift, 0);
+      for (int column = 0; column < COLUMNS; column++) {
+        int32_t value = column <= TARGETS ? (int32_t)placing->pad : 0;
+        if (column == TARGETS || column == MASK)
+          fill(row, column, at + before, to - before + placing->joined, value, 0);
+        else
+          fill(row, column, at + from, to - from, value, 0);
+      }
+    }
+    at += count;
+  }
+  return OK;
+}
+
+static Status each_row(Gather *gather, const Placing *placing,
+                       Status (*visit)(Row *, int64_t, int64_t)) {
   REQUIRE(placing->tokens && placing->outputs.size == COLUMNS && placing->length > 0);
   REQUIRE((placing->shift | placing->joined) >> 1 == 0);
   int64_t rows = INT64_MAX / placing->length, spans = placing->start.size, span = 0;
@@ -165,17 +195,19 @@ Status place(Gather *gather, const Placing *placing) {
     REQUIRE(0 <= number && number < rows);
     if (count < 0 || count > spans - span) return BAD_SPAN;
     Row row = {.gather = gather, .placing = placing, .first = number * placing->length};
-    TRY(place_row(&row, span, span + count));
+    TRY(measure_row(&row, span, span + count));
+    TRY(visit(&row, span, span + count));
     span += count;
   }
   return span == spans ? OK : BAD_SPAN;
 }
 
-Status fill_runs(Int32s values, Int64s starts, Int64s stops, int32_t value) {
-  REQUIRE(starts.size == stops.size);
-  for (int64_t i = 0; i < starts.size; i++) {
-    REQUIRE(0 <= starts.at[i] && starts.at[i] <= stops.at[i] && stops.at[i] <= values.size);
-    write_run(values.at + starts.at[i], stops.at[i] - starts.at[i], value, 0);
-  }
-  return OK;
+/* Sees that every slot of each row is written once, in each column that has an output. */
+Status place(Gather *gather, const Placing *placing) {
+  return each_row(gather, placing, place_row);
+}
+
+Status blank(Gather *gather, const Placing *placing) {
+  REQUIRE(placing->hole_starts.size == placing->hole_stops.size);
+  return each_row(gather, placing, blank_row);
 }

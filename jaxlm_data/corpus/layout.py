@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data import core
+from jaxlm_data.arrays import Batch, Int32s, Ints
 from jaxlm_data.checks import as_int64, integer, one_of, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
@@ -187,6 +188,27 @@ def fill(batch: Batch, rows: Sequence[tuple[Layout, Ints, Spans]]) -> None:
             _, targets, mask, *_ = layout.names
             if targets in batch and mask in batch:
                 unscore_negative(batch[targets], batch[mask], places)
+
+
+def blank(
+    batch: Batch, layout: Layout, places: Ints, spans: Spans, holes: tuple[Ints, Ints]
+) -> None:
+    """Makes padding of the slots of filled rows that lie in some sorted ranges of the corpus.
+
+    It also blanks the usual columns that a transform has added to that side of the rows.
+    """
+    side = (layout.names[0] or "").removesuffix("tokens")
+    outputs: list[Int32s] = []
+    numbers = []
+    for column, name in zip(COLUMNS, layout.names, strict=True):
+        values = batch.get(name or side + column)
+        if values is not None and values.shape[1:] == (layout.length,):
+            numbers.append(len(outputs))
+            outputs.append(values.view(np.int32))  # a float's zero has the same bits
+        else:
+            numbers.append(-1)
+    fields = spans.counts, spans.start, spans.stop, spans.context
+    core.blank(outputs, (layout._for_core, np.array(numbers), places, *fields), *holes)
 
 
 def checked_corpus(name: str, corpus: object) -> Corpus:

@@ -13,7 +13,7 @@ from jaxlm_data.feed.exclusions import document_numbers, source_named
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import at_step
 from jaxlm_data.rows.base import ENDLESS
-from jaxlm_data.rows.exclusion import Documents, Intervals, overlaps
+from jaxlm_data.rows.exclusion import Documents, Intervals
 from jaxlm_data.rows.inverse import Sought, draws_showing
 from jaxlm_data.rows.span_rows import SpanRows
 
@@ -40,13 +40,14 @@ def locate(
     for step, row in _rows_of(schedule, draws_showing(schedule.rows, path, sought, among).tolist()):
         # A piece of the row may lack the tokens, and an exclusion may have blanked them.
         shown = schedule.served(step, row).shown() if step in steps else ()
-        for where, corpus, start, stop in shown:
-            if where == path and len(
-                overlaps(sought(corpus), np.array([start]), np.array([stop]))[0]
-            ):
-                found.append((step, row))
-                break
+        if any(where == path and _meets(sought(corpus), *part) for where, corpus, *part in shown):
+            found.append((step, row))
     return found
+
+
+def _meets(intervals: Intervals, start: int, stop: int) -> bool:
+    starts, stops = intervals
+    return bool(stops.searchsorted(start, "right") < starts.searchsorted(stop))
 
 
 def _range_of_tokens(tokens: Tokens, kinds: list[SpanRows]) -> Sought:

@@ -10,7 +10,8 @@ from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Layout, Spans
-from jaxlm_data.rows.exclusion import Documents, Excluded, overlaps, within_source
+from jaxlm_data.corpus.runs import overlaps
+from jaxlm_data.rows.exclusion import Documents, Excluded, within_source
 from jaxlm_data.rows.lineage import Path
 from jaxlm_data.rows.origins import Origin
 from jaxlm_data.rows.span_rows import SpanRows, sides_of
@@ -60,11 +61,10 @@ def _unblanked(
     shown = layout.shown(spans, slots)
     if not isinstance(excluded, Documents):
         return [(start, stop) for _, start, stop in shown]
+    holes = excluded.intervals(layout.corpus)
     ranges, end, reached = [], min(slots.stop, layout.used(spans).stop), len(layout.prefix)
     for slot, start, stop in shown:
-        _, starts, stops = overlaps(
-            excluded.intervals(layout.corpus), np.array([start]), np.array([stop])
-        )
+        _, starts, stops = overlaps(np.array([start]), np.array([stop]), *holes)
         for first, last in zip([start, *stops.tolist()], [*starts.tolist(), stop], strict=True):
             # A token that is only a target is blanked with the slot before it.
             at = slot + first - start

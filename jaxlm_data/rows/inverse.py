@@ -10,8 +10,9 @@ import numpy as np
 from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.checks import as_int64
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.runs import overlaps
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.exclusion import Intervals, overlaps
+from jaxlm_data.rows.exclusion import Intervals
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import Path
 from jaxlm_data.rows.mixture import Mixture
@@ -95,7 +96,7 @@ def rows_meeting(rows: SpanRows, indices: Ints, epochs: Ints, sought: Sought) ->
     """Returns the places of those rows whose spans meet the tokens."""
     places = []
     for layout, spans in sides_of(rows, indices, epochs):
-        which, _, _ = overlaps(sought(layout.corpus), spans.start, spans.stop)
+        which, _, _ = overlaps(spans.start, spans.stop, *sought(layout.corpus))
         places.append(spans.row_numbers()[which])
     return np.unique(np.concatenate(places))
 

@@ -7,12 +7,12 @@ import numpy as np
 from jaxlm_data import arrays
 from jaxlm_data.arrays import NO_INTS, Batch, Ints
 from jaxlm_data.corpus.gather import BadSpans
-from jaxlm_data.corpus.layout import Layout, Spans, fill
+from jaxlm_data.corpus.layout import Layout, Spans, blank, fill
 from jaxlm_data.errors import DataError
 from jaxlm_data.order import hashing
 from jaxlm_data.rows.base import Rows, first_row_columns, has_own_take
 from jaxlm_data.rows.columns import Column, Columns, checked, columns_in, without_labels
-from jaxlm_data.rows.exclusion import Documents, Excluded, Holes, blank, holes_in, within_source
+from jaxlm_data.rows.exclusion import Documents, Excluded, Holes, within_source
 from jaxlm_data.rows.index_rows import IndexRows, block_cache, parent_rows
 from jaxlm_data.rows.inverse import rows_meeting
 from jaxlm_data.rows.mixture import Mixture
@@ -27,7 +27,7 @@ def read(
     """Reads valid rows, at least one. This process reads `share` of each global batch."""
     batch, holes = _read_whole(rows, indices, epochs, share, excluded)
     for some in holes:
-        blank(batch, some)
+        blank(batch, *some)
     return batch
 
 
@@ -37,9 +37,7 @@ def _read_whole(
     """As `read`, but leaves the blanking to the caller."""
     reader = _BatchReader(len(indices), share)
     reader.add(rows, indices, epochs, np.arange(len(indices)), excluded)
-    batch = reader.read()  # which checks the spans
-    holes = (holes_in(*side, documents) for side, documents in reader.with_exclusions)
-    return batch, list(filter(None, holes))
+    return reader.read(), reader.holes
 
 
 def read_by_contract(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
@@ -76,7 +74,7 @@ class _BatchReader:
         self.span_rows: list[tuple[SpanRows, Ints]] = []
         self.spans: list[tuple[Layout, Ints, Spans]] = []
         self.values: list[tuple[Rows, Ints, Batch]] = []
-        self.with_exclusions: list[tuple[tuple[Layout, Ints, Spans], Documents]] = []
+        self.holes: list[Holes] = []
         self.row_values: list[tuple[Ints, Batch]] = []
         self.mixes_index = False  # then it is -1 for a source that has none
         self.sources: tuple[Ints, Ints] | None = None  # places, and their `source` values
@@ -102,7 +100,9 @@ class _BatchReader:
             for layout, spans in sides_of(rows, indices, epochs):
                 self.spans.append((layout, places, spans))
                 if isinstance(excluded, Documents):
-                    self.with_exclusions.append((self.spans[-1], excluded))
+                    self.holes.append(
+                        Holes(layout, places, spans, excluded.intervals(layout.corpus))
+                    )
             if rows.row_columns:
                 values = checked(rows, rows.row_values(indices, epochs), len(indices))
                 self.row_values.append((places, values))
@@ -201,7 +201,7 @@ def _transformed(
         values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
     batch = values if rows.gives_new_arrays else _unshared(values, given)
     for some in holes:
-        blank(batch, some)
+        blank(batch, *some)
     return batch
 
 

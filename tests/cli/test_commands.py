@@ -114,6 +114,7 @@ def test_show_marks_rows_and_disarms_the_text(cli, tmp_path):
     assert cli("show run.yaml --step 0 --row 0").splitlines() == [
         "step 0, row 0: source web, epoch 0",
         f"  {tmp_path}/web/shard-00000-of-00001.h5 tokens [0, 9)",
+        "  documents: 0 1",
         "  | ab\\x1b[2J<EOS>",
         "  | ⟦next document⟧",
         "  | \\xe2",

@@ -121,6 +121,10 @@ def calls(path):
         handle, out = core.open_stream(*stream), [np.empty(16, np.int32) for _ in range(6)]
         return core.gather(out, (((handle, handle, handle, *layout), *spans),))
 
+    def blank(stream, layout, spans, *holes):
+        handle, out = core.open_stream(*stream), [np.empty(16, np.int32) for _ in range(6)]
+        return core.blank(out, ((handle, handle, handle, *layout), *spans), *holes)
+
     def scatter(*arrays):
         return core.scatter([np.empty(8, np.int32)], [bytes(16)], "<u2", *arrays)
 
@@ -134,12 +138,15 @@ def calls(path):
     spans = np.arange(6), ints(1, 0), ints(2, 1), ints(0, 8, 20), ints(3, 12, 27), ints(0, 1, 2)
     for source, memory in ((file, b""), (None, bytes(80)), (None, b"")):
         yield gather, ((0, ranges, blocks, ((source, "<u2", 0),), memory), layout, *spans)
+    yield (
+        blank,
+        ((0, ranges, blocks, ((None, "<u2", 0),), b""), layout, spans, ints(1, 9), ints(2, 22)),
+    )
     yield scatter, (ints(0, 0, 0, 0, 8, 2, 4, 0, 1), ints(0), ints(2))
     yield core.fetch, ((file,), ints(2), ints(8), ints(0), np.empty(8, np.uint8))
     yield encode, (np.int32([1, -2, 3]), ints(1, 3), np.empty(200, np.uint8), ints(0, 0, 0))
     yield core.permute, (ints(0, 4), ints(0, 1), 5, 1, 1, 1, ints(0, 0))
     yield core.permute_blocks, (ints(0, 9), ints(0, 1), 10, 1, 1, 3, 2, 1, ints(0, 0))
-    yield core.fill_runs, (np.zeros(9, np.int32), ints(0, 4), ints(2, 9), 7)
     yield core.swap_places, (ints(5, 6), ints(0), ints(1))
     yield core.pick_slots, (np.array([1, 0, 1, 1], bool), ints(5, 6), ints(1, 2), ints(0, 0, 0))
     yield core.even_locate, (ints(0, 1, 2**62, 0), 2, 2, ints(7), ints(0), ints(0))

@@ -3,7 +3,7 @@
 import numpy as np
 
 import jaxlm_data as jd
-from benchmarks.common import case, hdf5, line, medians, rate, ratio, seconds, tokens
+from benchmarks.common import case, hdf5, line, medians, rate, ratio, seconds, speed, tokens
 from jaxlm_data.corpus.search import occurrences
 
 
@@ -13,20 +13,28 @@ def with_short_documents(scratch, count, each):
     return jd.Corpus(hdf5(scratch / "data", values), eos_id=50256)
 
 
+def loading(batches):
+    runs = iter(range(99))
+    return lambda: rate(jd.Loader(batches, start=next(runs) * 10**6), 256 * 2048)
+
+
 @case
 def exclude(scratch):
-    """A million of four million documents is the hard case: nearly every row has several holes."""
-    corpus = with_short_documents(scratch, 1 << 22, 64)
-    rows = jd.Windows(corpus, 2048, segments=True).shuffle(0).repeat()
-
-    def loading(count):
-        documents = np.random.default_rng(0).permutation(1 << 22)[:count]
-        batches, runs = jd.Batches(rows, 256, exclude={0: documents}), iter(range(99))
-        return lambda: rate(jd.Loader(batches, start=next(runs) * 10**6), 256 * 2048)
-
-    plain, *others = medians(*map(loading, (0, 10**4, 10**6)), rounds=9)
-    for name, mine in zip(["10,000", "a million"], others, strict=True):
-        ratio(f"Excluding {name} of 4 million documents", mine, "none", plain, 0.9)
+    """The first corpus ends in a million tiny documents, so that as many can be excluded."""
+    long = tokens(250_000 * 1000)
+    long[999::1000] = 50256
+    values = np.concatenate([long, np.full(10**6, 50256, long.dtype)])
+    usual = jd.Corpus(hdf5(scratch / "usual", values), eos_id=50256)
+    rng, short = np.random.default_rng(0), with_short_documents(scratch, 4 * 10**6, 64)
+    one_in_20 = np.r_[rng.permutation(250_000)[:12_500], 250_000 : 250_000 + 987_500]
+    for corpus, documents, which in [
+        (usual, one_in_20, "5% of the tokens, in documents of 1,000"),
+        (short, rng.permutation(4 * 10**6)[: 10**6], "25% of the tokens, in documents of 64"),
+    ]:
+        rows = jd.Windows(corpus, 2048, segments=True).shuffle(0).repeat()
+        runs = (jd.Batches(rows, 256, exclude=given) for given in ({0: documents}, None))
+        mine, plain = medians(*map(loading, runs), rounds=9)
+        ratio(f"Excluding a million documents: {which}", mine, "none", plain, 0.9)
 
 
 @case
@@ -69,4 +77,4 @@ def search(scratch):
         rounds=3,
     )
     ratio("Searching for a phrase", one, "reading in order", max(peers), 0.5)
-    ratio("Searching for 10,000 phrases", many, "reading in order", max(peers))
+    line("Searching for 10,000 phrases", speed(many), "", "", "")

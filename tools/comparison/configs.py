@@ -1,5 +1,7 @@
 """Random YAML configs, with what `load_config`, `plan` and `show` make of them."""
 
+import re
+
 import yaml
 
 import jaxlm_data as jd
@@ -86,6 +88,11 @@ def random_config(sources):
     return keys
 
 
+def shown(*arguments, **options):
+    """Leaves out the line that a later release has added."""
+    return re.sub(r"\n  documents: .*", "", jd.show(*arguments, **options))
+
+
 def review(sources, folder):
     rng, record, path = sources.rng, sources.record, folder / "run.yaml"
     folder.mkdir(parents=True)
@@ -99,6 +106,6 @@ def review(sources, folder):
     chosen = some(rng, 0.5, hosts=[1, 2, 3], resume=[state])
     record.observe(f"plan: {name}", jd.plan, config, **chosen)
     row, ids = rng.choice([None, 0, 1]), rng.random() < 0.3
-    record.observe(f"show: {step} of {name}", jd.show, config, step, row, ids=ids)
+    record.observe(f"show: {step} of {name}", shown, config, step, row, ids=ids)
     for key, held in config.evals.items():
-        record.observe(f"show: 0 of {full_repr(held)}", jd.show, config, 0, evaluation=key)
+        record.observe(f"show: 0 of {full_repr(held)}", shown, config, 0, evaluation=key)
