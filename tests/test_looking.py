@@ -39,7 +39,7 @@ def test_a_run_without_a_mixture_and_with_another_tokenizer(tmp_path):
         n: jd.Examples(jd.Corpus(tmp_path / "p" / n), 5, pad="left") for n in ("chosen", "rejected")
     }
     train = jd.Batches(jd.Zip(**sides).shuffle(0).repeat(), 1, steps=3)
-    assert jd.show(train, 0).splitlines()[3:] == [
+    assert jd.show(train, 0).splitlines()[4:] == [
         "  chosen:",
         "  | ⟦padding: 1⟧Qyes",
         "  rejected:",
