@@ -79,9 +79,8 @@ class Exclusions:
                 if len(new):
                     _refuse_own_take(rows, path)
                     stage[path] = Documents(np.sort(np.concatenate([before, new])))
-                    digest = hashlib.sha256(new.astype("<i8").data).hexdigest()[:16]
                     added = self._added.setdefault(step, {})
-                    added["/".join(path)] = {"documents": len(new), "digest": digest}
+                    added["/".join(path)] = {"documents": len(new), "digest": _digest(new, kinds)}
             self._steps.append(step)
             self._stages.append(stage)
         self._trees = [_tree(stage) for stage in self._stages]
@@ -92,6 +91,15 @@ class Exclusions:
     def describe(self, stop: int) -> dict[str, Any]:
         """Returns a count and a hash of what each step before `stop` adds."""
         return {str(step): added for step, added in self._added.items() if step < stop}
+
+
+def _digest(numbers: Ints, kinds: list[SpanRows]) -> str:
+    """Hashes where the documents lie too, since another eos_id gives the numbers other tokens."""
+    digest = hashlib.sha256(numbers.astype("<i8").data)
+    for corpus in (corpus for kind in kinds for corpus in kind.corpora):
+        for ends in corpus.whole.document_bounds(numbers):
+            digest.update(ends.astype("<i8").data)
+    return digest.hexdigest()[:16]
 
 
 def _refuse_own_take(rows: Rows, path: Path) -> None:

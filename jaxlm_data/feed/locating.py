@@ -66,7 +66,7 @@ def _range_of_tokens(tokens: Tokens, kinds: list[SpanRows]) -> Sought:
     ):
         raise ValueError(
             f"tokens must be a position or a range(start, stop) within the corpus's {size:,}, "
-            f"but is {tokens!r:.60}. For a run of ids, corpus.find(ids) gives its positions."
+            f"but is {tokens!r:.60}. For a run of ids, corpus.whole.find(ids) gives positions."
         )
     starts, stops = bounds.astype(np.int64)[:, None]
 

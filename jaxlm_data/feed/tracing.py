@@ -91,4 +91,9 @@ class Trace:
         A filler row shows none. It is worked out when asked for, since that may scan for documents.
         """
         served: Served | None = vars(self).get("served")
-        return served.documents() if served else []
+        return served.documents() if served else list(vars(self).get("listed", ()))
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle holds the documents' numbers, and not the rows and corpora behind them."""
+        state = {name: value for name, value in vars(self).items() if name != "served"}
+        return state | {"listed": self.documents}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxlm_data.arrays import Array, Batch, Ints
+from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.feed.tracing import Served
 from jaxlm_data.rows.origins import Origin
 from jaxlm_data.rows.span_rows import SpanRows, sides_of
@@ -64,14 +65,23 @@ def _segments(tokens: Array, mask: Array, origin: Origin, slots: range) -> Ints:
         corpus, used = layout.corpus, layout.used(spans)
         first, filled = used.start - slots.start, used.stop - slots.start
         if corpus.has_stored_ends:
-            for slot, start, stop in layout.shown(spans, range(layout.length)):
-                inside = corpus.bounds.searchsorted([start + 1, stop - layout.shift])
-                places = corpus.bounds[slice(*inside)] - start + slot - slots.start
-                begins[places[(places >= 0) & (places < len(begins))]] = 1
+            places = np.fromiter(_document_starts(layout, spans), np.int64) - slots.start
+            begins[places[(places >= 0) & (places < len(begins))]] = 1
         else:
             begins[corpus.markers.ends_in(tokens)] = 1
     places = np.arange(len(tokens))
     return (1 + np.cumsum(begins)) * ((first <= places) & (places < filled))
+
+
+def _document_starts(layout: Layout, spans: Spans) -> Iterator[int]:
+    """Yields the slots at which a row goes on to another document, within a span or between two."""
+    bounds, before = layout.corpus.bounds, None
+    for slot, start, stop in layout.shown(spans, range(layout.length)):
+        first, last = bounds.searchsorted([start + 1, stop - layout.shift]).tolist()
+        if before is not None and (first != before or start == bounds[first - 1]):
+            yield slot
+        yield from (bounds[first:last] - start + slot).tolist()
+        before = last
 
 
 def _marked(

@@ -115,10 +115,16 @@ class _BatchReader:
             self.mixes_index |= rows.has_index
             self.sources = places, draws.sources  # last, so that the outermost mixture's stand
         elif isinstance(rows, Transform):
-            values = _transformed(rows, indices, epochs, self.share, excluded)
-            self.values.append((rows, places, values))
+            self.add_values(
+                rows, places, *_transformed(rows, indices, epochs, self.share, excluded)
+            )
         else:
             raise NotImplementedError(f"{type(rows).__name__} must define take.")
+
+    def add_values(self, rows: Rows, places: Ints, values: Batch, holes: list[Holes]) -> None:
+        """Their holes wait for ours, so that a transform further out sees whole rows too."""
+        self.values.append((rows, places, values))
+        self.holes += [some._replace(places=places[some.places]) for some in holes]
 
     def add_from_blocks(
         self, rows: IndexRows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
@@ -130,11 +136,10 @@ class _BatchReader:
         if groups is None:
             return False
         self.values += [(rows, places[group], values) for group, values in groups]
-        if excluded is not None and len(
-            holed := _with_holes(rows.parent, indices, epochs, excluded)
-        ):
-            again = read(rows.parent, indices[holed], epochs[holed], self.share, excluded)
-            self.values.append((rows, places[holed], again))  # the kept blocks are as in the files
+        holed = NO_INTS if excluded is None else _with_holes(rows.parent, indices, epochs, excluded)
+        if len(holed):  # the kept blocks are as in the files
+            again = _read_whole(rows.parent, indices[holed], epochs[holed], self.share, excluded)
+            self.add_values(rows, places[holed], *again)
         return True
 
     def read(self) -> Batch:
@@ -184,7 +189,7 @@ class _BatchReader:
 
 def _transformed(
     rows: Transform, indices: Ints, epochs: Ints, share: float, excluded: Excluded
-) -> Batch:
+) -> tuple[Batch, list[Holes]]:
     keys = hashing.row_keys(rows.seed, rows.purpose, epochs, indices)
     holes: list[Holes] = []
     if rows.keeps_slots and list(rows.sides) == [""]:
@@ -199,10 +204,7 @@ def _transformed(
     values = checked(rows, rows.apply(dict(given), keys), len(indices))
     if adds_segments and "segment_ids" in values:
         values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
-    batch = values if rows.gives_new_arrays else _unshared(values, given)
-    for some in holes:
-        blank(batch, *some)
-    return batch
+    return values if rows.gives_new_arrays else _unshared(values, given), holes
 
 
 def _with_holes(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Ints:

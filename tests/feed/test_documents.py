@@ -1,6 +1,7 @@
 """`trace.documents`, `locate` and `exclude`, against plain scans."""
 
 import collections
+import itertools
 import json
 import pickle
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from jaxlm_data.order.permutation import permute, permute_blocks
+from jaxlm_data.rows.blocks import BlockCache
 from tests.helpers import assert_same, megatron
 
 SIZES = [3, 0, 9, 1, 4, 14, 2, 0, 6, 5, 2, 7]
@@ -192,12 +194,22 @@ def test_other_tools_orders_locate_and_exclude(tmp_path, gone):
             )
 
 
-def test_exclusion_changes_no_other_pick_of_masked_rows():
-    windows = jd.Windows(CORPUS, 8, targets=False, pad_id=PAD)
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda rows: rows,
+        jd.NgramFilter,
+        lambda rows: jd.Mixture([jd.NgramFilter(rows).shuffle(1, block=2)]),
+    ],
+)
+def test_exclusion_changes_no_other_pick_of_masked_rows(between, monkeypatch):
+    monkeypatch.setattr(BlockCache, "is_worthwhile", lambda *_: True)
+    windows = between(jd.Windows(CORPUS, 8, targets=False, pad_id=PAD))
     rows = jd.Masked(windows, mask_id=1, vocab_size=50, seed=0, rate=0.5).shuffle(0, block=2)
     plain, batch = jd.Batches(rows, 7)[0], jd.Batches(rows, 7, exclude={0: [2, 5]})[0]
     is_gone = np.isin(plain["targets"] // 100 - 1, [2, 5])
-    for name, values in plain.items():
+    for name in ("tokens", "targets", "mask", "segment_ids"):
+        values = plain[name]
         assert (batch[name] == np.where(is_gone, PAD if name[0] == "t" else 0, values)).all()
 
 
@@ -240,6 +252,35 @@ def test_an_exclusion_can_be_added_at_a_resume_and_keeps_the_state_small():
     assert_same(pickle.loads(pickle.dumps(run(s0=[1])))[0], run(s0=[1])[0])
 
 
+def test_a_resume_is_refused_if_the_excluded_numbers_mean_other_tokens(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(99) % 7)
+    before, now = (
+        jd.Batches(jd.Windows(jd.Corpus(tmp_path / "a.npy", eos_id=eos), 8), 2, exclude={1: [1]})
+        for eos in (2, 5)
+    )
+    assert now.check(before.state(1)) == 1
+    with pytest.raises(jd.ResumeError, match="exclude"):
+        now.check(before.state(2))
+
+
+def test_a_pickled_trace_keeps_its_documents_but_not_the_corpus():
+    corpus = jd.Corpus.from_documents(np.ones((10**4, 3), int))
+    trace = jd.Batches(jd.Windows(corpus, 8), 2, exclude={0: [3]}).trace(0, 1)
+    again = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(trace))))
+    assert again == trace and again.documents == [2, 4, 5] and len(pickle.dumps(trace)) < 400
+
+
+def test_show_marks_the_documents_of_a_megatron_row(tmp_path):
+    docs = [CORPUS.document(i) for i in range(len(SIZES))]
+    megatron(tmp_path / "x", [[doc[:2], doc[2:]] for doc in docs])
+    rows, _, _ = jd.from_megatron("x", 12, samples=(4, 0, 0), split="1", root=tmp_path)
+    for row in range(4):
+        lines = jd.show(jd.Batches(rows, 4), 0, row).split("  |", 1)[1].replace("|", "")
+        pieces = [list(map(int, text.split())) for text in lines.split("⟦next document⟧")]
+        runs = itertools.groupby(rows[row]["tokens"].tolist(), lambda token: token // 100)
+        assert pieces == [list(run) for _, run in runs]
+
+
 @pytest.mark.parametrize("order", ["even", "random", "greedy"])
 def test_locate_far_into_a_run(order):
     corpus = jd.Corpus.from_documents(np.arange(10**5).reshape(-1, 100))
@@ -277,7 +318,7 @@ def test_the_permutations_run_backwards(n, block, window):
         (lambda b: b.locate("a"), "either document= or tokens="),
         (lambda b: b.locate("a", document=12), "no document 12"),
         (lambda b: b.locate("a", document=0), "endless.*steps="),
-        (lambda b: b.locate("a", tokens=[1, 2, 3]), "corpus.find"),
+        (lambda b: b.locate("a", tokens=[1, 2, 3]), "corpus.whole.find"),
         (lambda b: jd.Batches(b.rows, 1, exclude={0: {"a": [-1]}}), "no document -1"),
         (lambda b: jd.Batches(b.rows, 1, exclude={0: {"b/c": [0]}}), "Pass eos_id="),
         (lambda b: jd.Batches(b.rows, 1, exclude={0: {"a": [True]}}), "np.flatnonzero"),
