@@ -58,7 +58,7 @@ def info(paths: list[str], as_json: bool = False, **options: Any) -> int:
         print(json.dumps(facts, indent=1))
         return 0
     for name, value in facts.items():
-        print(f"{name + ':':<11}{_cell(', '.join(value) if name == 'columns' else value)}")
+        print(f"{name + ':':<11}{_cell(', '.join(value) if isinstance(value, list) else value)}")
     return 0
 
 
@@ -93,7 +93,7 @@ def show(config: str, **options: Any) -> int:
 
 
 def find(config: str, as_json: bool = False, save: str | None = None, **options: Any) -> int:
-    from jaxlm_data.config.exclusions import save_documents
+    from jaxlm_data.config.exclusions import check_destination, save_documents
     from jaxlm_data.text.inputs import whole_text
 
     phrases = list(_taken(options, "phrase", "ids").values())
@@ -101,6 +101,8 @@ def find(config: str, as_json: bool = False, save: str | None = None, **options:
         phrases += [line.strip() for line in whole_text(path).split("\n") if line.strip()]
     if not phrases:
         raise ValueError("Give a phrase, --ids, or --phrases with a file that has some.")
+    if save:
+        check_destination(save)
     found = jd.find(jd.load_config(config, **_taken(options, "allow_code")), phrases, **options)
     if as_json:
         print(

@@ -74,7 +74,7 @@ class _Builder:
             if not isinstance(given, dict):
                 return given
             return {
-                name: read_ids(self.opener.resolved(ids), ENDLESS) if isinstance(ids, str) else ids
+                name: read_ids(self.opener.resolved(ids)) if isinstance(ids, str) else ids
                 for name, ids in given.items()
             }
 

@@ -13,6 +13,20 @@ from jaxlm_data.text.inputs import whole_text
 MARK, VERSION = "jaxlm_data.documents", 1
 
 
+def check_destination(path: str) -> None:
+    """Fails before a long search, and keeps a slip from replacing a config or a list of phrases."""
+    file = Path(path)
+    if not file.parent.is_dir():
+        raise ValueError(f"There is no folder {file.parent} to save in. Make it first.")
+    if file.exists():
+        try:
+            saved_documents(path)
+        except DataError:
+            raise ValueError(
+                f"{path} exists, and is not a file that find saved. Give --save another name."
+            ) from None
+
+
 def save_documents(path: str, found: Iterable[Mapping[str, Any]]) -> None:
     sources: dict[str, list[int]] = {}
     for each in found:

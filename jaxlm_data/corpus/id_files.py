@@ -18,8 +18,8 @@ _MARKS = [
 _ID = re.compile(r"[0-9]{1,18}")
 
 
-def read_ids(path: str, total: int) -> Ints:
-    """Returns the numbers in a file, in order. Each must be one of `total` documents."""
+def read_ids(path: str, total: int | None = None) -> Ints:
+    """Returns the numbers in a file, in order. Each must be one of `total`, if that is known."""
     try:
         with open(path, "rb") as file:
             is_array = file.read(6) == b"\x93NUMPY" or path.endswith(".npy")
@@ -31,7 +31,7 @@ def read_ids(path: str, total: int) -> Ints:
             "numbers."
         ) from error
     for number in (int(ids.min()), int(ids.max())) if len(ids) else ():
-        if not 0 <= number < total:
+        if total is not None and not 0 <= number < total:
             raise DataError(
                 f"{path} has the number {number}, but the corpus's documents go from 0 to "
                 f"{total - 1}. Check that it was made for this corpus."
@@ -39,7 +39,7 @@ def read_ids(path: str, total: int) -> Ints:
     return ids.astype(np.int64)
 
 
-def _from_array(path: str, total: int) -> Array:
+def _from_array(path: str, total: int | None) -> Array:
     remedy = "Write it with np.save(path, np.array(numbers, np.int64))."
     try:
         array = np.lib.format.open_memmap(path, "r")  # which never unpickles
@@ -54,6 +54,8 @@ def _from_array(path: str, total: int) -> Array:
         )
     if array.dtype != bool:
         return np.asarray(array)
+    if total is None:
+        raise DataError(f"{path} must hold numbers here, not a mask. Save np.flatnonzero(mask).")
     if len(array) != total:
         raise DataError(
             f"{path} is a mask of {len(array)} values, but the corpus has {total} documents. For a "

@@ -84,6 +84,15 @@ def test_from_a_phrase_to_its_exclusion(tmp_path, monkeypatch, capsys):
         (2, ["fish", "two"]),
     ]
 
+    for path, remedy in (("run.yaml", "another name"), ("no/found.json", "Make it first")):
+        assert main(["find", "run.yaml", "key is", "--save", path]) == 1
+        assert remedy in capsys.readouterr().err and Path("run.yaml").read_text() == run
+    said("find", "run.yaml", "the key", "--save", "found.json")
+
+    np.save("mask.npy", [False, True, False])
+    Path("run.yaml").write_text(run + "exclude: {1: {web: mask.npy}}")
+    assert main(["plan", "run.yaml"]) == 1 and "np.flatnonzero(mask)" in capsys.readouterr().err
+
     Path("ids.txt").write_text("1\n")
     for documents in ("found.json", "{web: ids.txt}", "{web: [1]}", "[1]"):
         Path("run.yaml").write_text(f"{run}exclude: {{1: {documents}}}")

@@ -22,6 +22,12 @@ def lines(path, records):
     return path
 
 
+def test_the_info_command_lists_the_metadata(tmp_path, capsys):
+    jd.prepare(KEPT[:3], tmp_path / "a", "bytes", keep=["id", "n"])
+    assert main(["info", str(tmp_path / "a")]) == 0
+    assert "\nmetadata:  id, n\n" in capsys.readouterr().out
+
+
 def exact(corpus, name):
     values = corpus.whole.stored_metadata.values(name).exact(corpus.document_ids)
     return list(map(repr, values))
