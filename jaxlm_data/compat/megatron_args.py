@@ -1,6 +1,5 @@
 """Megatron's `--data-path` in all its forms, and its `--split`."""
 
-import json
 import math
 import numbers
 import os
@@ -11,7 +10,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.text.inputs import whole_text
+from jaxlm_data.io.finding import resolved
+from jaxlm_data.text.inputs import json_object, whole_text
 
 PARTS = ("train", "valid", "test")
 USUAL_SPLIT = "969,30,1"
@@ -53,15 +53,11 @@ def parts_of(data_path: DataPath, split: str, root: str) -> list[Part | None]:
     return parts
 
 
-def _resolved(path: str, root: str) -> str:
-    return path if "://" in path else os.path.join(root, os.path.expanduser(path))
-
-
 def _args_file(data_path: DataPath, root: str) -> str | None:
     """Returns the file of arguments that `data_path` names, unless it is anything else."""
     if not isinstance(data_path, str | os.PathLike):
         return None
-    path = _resolved(os.fspath(data_path), root)
+    path = resolved(os.fspath(data_path), root)
     is_data = path.endswith((".bin", ".idx")) or os.path.exists(f"{path}.idx")
     return path if os.path.isfile(path) and not is_data else None
 
@@ -70,13 +66,7 @@ def _contents(path: str) -> object:
     text = whole_text(path)
     if not path.lower().endswith(".json") and not text.lstrip().startswith("{"):
         return text
-    try:
-        parts = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not valid JSON: {error}. Correct it.") from None
-    if not isinstance(parts, dict):
-        raise DataError(f"{path} must hold one JSON object with the keys {PARTS}. Correct it.")
-    return parts
+    return json_object(path, text, f"Correct it, so that it has the keys {PARTS}.")
 
 
 def _words(given: object, origin: str) -> list[str]:
@@ -111,7 +101,7 @@ def _blend(given: object, origin: str, root: str) -> tuple[list[str], list[float
     weights = [weight for weight in map(_number, words[::2]) if weight is not None]
     if 2 * len(weights) != len(words):
         for word in words:
-            if _number(word) is not None and not os.path.exists(_resolved(f"{word}.idx", root)):
+            if _number(word) is not None and not os.path.exists(resolved(f"{word}.idx", root)):
                 raise ValueError(
                     f"{origin} has the weight {word}, but is not pairs of a weight and a prefix: "
                     f"{' '.join(words)!r:.200}. Give every prefix a weight before it, or none."
@@ -128,7 +118,7 @@ def _blend(given: object, origin: str, root: str) -> tuple[list[str], list[float
 
 
 def _prefix(word: str, origin: str, root: str) -> str:
-    prefix = _resolved(word, root)
+    prefix = resolved(word, root)
     if not os.path.exists(f"{prefix}.idx"):
         prefix = re.sub(r"\.(bin|idx)$", "", prefix)
     for path in (f"{prefix}.idx", f"{prefix}.bin"):

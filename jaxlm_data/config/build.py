@@ -8,7 +8,7 @@ from typing import Any
 from jaxlm_data.config import choosing, columns, other_tools, schema
 from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.exclusions import saved_documents
-from jaxlm_data.config.leaves import ANY_SOURCE, Opener
+from jaxlm_data.config.leaves import ANY_SOURCE, Opener, kind_name
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.errors import DataError
@@ -199,7 +199,7 @@ class _Builder:
             kind, allowed = "a Megatron run", other_tools.MEGATRON_KEYS
         else:
             with self.at(*place, "rows"):
-                kind = source.rows or ("windows" if source.sides is None else "zip")
+                kind = kind_name(source)
                 allowed = self.opener.keys_of(source)
         for key in sorted(source.model_fields_set - allowed - ANY_SOURCE):
             with self.at(*place, key):

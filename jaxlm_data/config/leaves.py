@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from jaxlm_data.config import choosing, schema
 from jaxlm_data.config.run import Leaf
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.io import finding
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.examples import Examples
 from jaxlm_data.rows.foreign import as_rows
@@ -110,9 +111,11 @@ class Opener:
 
     def _view(self, source: schema.Source) -> Corpus:
         """Documents are chosen after a split, so that no choice moves the split."""
-        sides = source.documents.sides if isinstance(source.documents, choosing.ForSides) else ()
-        together = [_part(self._corpus(side), side) for side in sides or [source]]
-        return self._chosen(_part(self._corpus(source), source), source, together)
+        corpus = _part(self._corpus(source), source)
+        together = [corpus]
+        if isinstance(source.documents, choosing.ForSides):
+            together = [_part(self._corpus(side), side) for side in source.documents.sides]
+        return self._chosen(corpus, source, together)
 
     def _chosen(self, corpus: Corpus, source: schema.Source, together: list[Corpus]) -> Corpus:
         if source.documents is None:
@@ -121,7 +124,7 @@ class Opener:
         return choosing.chosen(corpus, source.documents, together, seed, self.resolved)
 
     def _kind(self, source: schema.Source) -> Kind:
-        name = source.rows or ("windows" if source.sides is None else "zip")
+        name = kind_name(source)
         if name not in _KINDS and not CODE_NAME.fullmatch(name):
             raise ValueError(f"it must be one of {list(_KINDS)} or module:name, but is {name!r}.")
         return _KINDS.get(name) or self.imported(name)
@@ -134,7 +137,7 @@ class Opener:
             )
 
     def resolved(self, path: str) -> str:
-        return path if "://" in path else os.path.join(self.folder, os.path.expanduser(path))
+        return finding.resolved(path, self.folder)
 
     def _paths(self, files: schema.Files | None) -> list[str]:
         if files is None or files.path is None:
@@ -168,6 +171,10 @@ def _arguments(kind: Kind) -> list[str]:
         names.remove("targets")  # a corpus there, and a flag in a config
     names -= (ANY_SOURCE | _ANY_LEAF | {"options", "documents"}) - {"seed"}  # not arguments
     return sorted(names & schema.Source.model_fields.keys())
+
+
+def kind_name(source: schema.Source) -> str:
+    return source.rows or ("windows" if source.sides is None else "zip")
 
 
 def _part(whole: Whole, source: schema.Source) -> Whole:

@@ -217,8 +217,8 @@ def _scanned(file: File, feature: TokenFeature, folder: cache.Folder) -> cache.A
         yield "starts", starts
         yield "chunks", riegeli.chunk_bounds(file.path, len(numbers))
 
-    stamp = [file.path, file.size, file.version, file.change_time, file.take_sample()]
-    return cache.cached({"kind": "records", "file": stamp, "feature": feature}, scan, folder)
+    description = {"kind": "records", "file": file.content_key(), "feature": feature}
+    return cache.cached(description, scan, folder)
 
 
 def _record_starts(array: StoredArray, files: Files) -> Ints:

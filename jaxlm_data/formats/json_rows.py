@@ -97,8 +97,7 @@ def _columns(file: File, keys: Sequence[str], folder: cache.Folder) -> Batch:
     """Returns the arrays of `keys`, or else of all columns, each with a row an entry."""
     if not file.size:  # as mead's last file may be
         return _without_rows(keys)
-    stamp = [file.path, file.size, file.version, file.change_time, file.take_sample()]
-    description = {"kind": "json-rows", "file": stamp, "keys": list(keys)}
+    description = {"kind": "json-rows", "file": file.content_key(), "keys": list(keys)}
     arrays = cache.cached(description, lambda: _parse(file, keys), folder)
     shapes = json.loads(arrays["shapes"].tobytes())
     columns = {name: arrays[str(i)].reshape(shapes[name]) for i, name in enumerate(shapes)}

@@ -146,6 +146,10 @@ class File:
             self.size, lambda spots: self.system.read_many([(self, *spot) for spot in spots])
         )
 
+    def content_key(self) -> list[object]:
+        """Returns what the cache knows this file by, as it is now."""
+        return [self.path, self.size, self.version, self.change_time, self.take_sample()]
+
     def changed(self, now: Stamp | None) -> DataError:
         what = "was replaced"
         if now is None:

@@ -43,6 +43,11 @@ def normalised(paths: Paths) -> list[str]:
     return [n.rstrip("/") if "://" in n else os.path.abspath(os.path.expanduser(n)) for n in names]
 
 
+def resolved(path: str, root: str) -> str:
+    """Takes a relative path from `root`. A URL stays as it is."""
+    return path if "://" in path else os.path.join(root, os.path.expanduser(path))
+
+
 def path_order(path: str) -> list[str]:
     return path.split("/")
 

@@ -191,7 +191,7 @@ def _jobs(
     groups = grouped(reader.cut(group_size), group_size) or [[]]
 
     tokenizer, assets = recipe.encoding.tokenizer, recipe.assets()
-    described = _tokenizer_record(recipe, options.lowercase)
+    described = _tokenizer_record(recipe, options.lowercase, list(assets))
     notes: dict[str, Any] = {"holds": "corpus"}
     if tokenizer.kind:
         notes["tokenizer"] = described
@@ -221,7 +221,7 @@ def _jobs(
     return jobs
 
 
-def _tokenizer_record(recipe: Recipe, lowercase: bool) -> dict[str, Any]:
+def _tokenizer_record(recipe: Recipe, lowercase: bool, files: list[str]) -> dict[str, Any]:
     tokenizer, bos, eos = recipe.encoding.tokenizer, recipe.encoding.bos, recipe.encoding.eos
     added = [bos or 0, eos or 0, *(i for task in recipe.outputs.values() for i in task.own_ids)]
     vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, max(added) + 1)
@@ -229,7 +229,7 @@ def _tokenizer_record(recipe: Recipe, lowercase: bool) -> dict[str, Any]:
         "vocab_size": vocab_size,
         "eos_id": eos,
         "lowercase": bool(lowercase),
-        "files": list(recipe.assets()),  # so that a conversion carries the labels too
+        "files": files,  # so that a conversion carries the labels too
     }
     return record if bos is None else record | {"bos_id": bos}
 

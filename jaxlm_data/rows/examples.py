@@ -67,7 +67,7 @@ class Examples(SpanRows):
         corpus.require_documents("Examples")
         if len(corpus.bounds) > INT32_MAX:
             raise ValueError("Examples takes fewer than 2^31 documents. Split the corpus, and mix.")
-        self._long = one_of("long", long, None, "truncate", "drop")
+        one_of("long", long, None, "truncate", "drop")
         self._options = {"length": self.length, "long": long, "pad": pad, "targets": bool(targets)}
         self._options["pad_id"] = self.layouts[0].pad_id
         sizes = np.diff(corpus.bounds)

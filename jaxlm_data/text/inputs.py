@@ -4,10 +4,11 @@ import codecs
 import contextlib
 import dataclasses
 import io
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
@@ -216,3 +217,14 @@ def whole_text(path: str | os.PathLike[str], keep_newlines: bool = False) -> str
     if isinstance(text, BadRecord):
         raise DataError(f"{path}:{number}: this must be UTF-8 of under 2^30 characters. Resave it.")
     return text
+
+
+def json_object(path: str | os.PathLike[str], text: str, remedy: str) -> dict[str, Any]:
+    """Parses the text of a file that must hold one JSON object."""
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON: {error}. {remedy}") from error
+    if not isinstance(found, dict):
+        raise DataError(f"{path} must hold one JSON object. {remedy}")
+    return found

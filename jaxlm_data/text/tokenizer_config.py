@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.text.inputs import whole_text
+from jaxlm_data.text.inputs import json_object, whole_text
 
 Json = dict[str, Any]
 
@@ -152,11 +151,4 @@ def _json(path: Path) -> Json:
     """Returns the object in a file, or an empty one if there is no such file."""
     if not path.exists():
         return {}
-    text = whole_text(path)
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not JSON: {error}. Mend it or fetch it again.") from error
-    if not isinstance(found, dict):
-        raise DataError(f"{path} must hold a JSON object. Mend it or fetch it again.")
-    return found
+    return json_object(path, whole_text(path), "Mend it or fetch it again.")

@@ -28,6 +28,10 @@ class Encoded(NamedTuple):
         """Begins the documents that are `wanted` with an unscored token."""
         return self._with(bos, np.cumsum(self.lengths) - self.lengths, wanted, 0)
 
+    def with_missing_bos(self, bos: int | None) -> "Encoded":
+        """As `with_bos`, for the documents that do not begin with it already."""
+        return self if bos is None else self.with_bos(bos, self.firsts() != bos)
+
     def with_eos(
         self, eos: int | None, wanted: np.ndarray | bool = True, scored: Sequence[int] | int = 0
     ) -> "Encoded":

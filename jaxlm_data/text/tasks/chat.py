@@ -168,7 +168,7 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
     def encode(self, documents: list[Marked], encoding: Encoding, counts: Counts) -> Encoded:
         tokens, masks = encode_marked(documents, encoding.tokenizer, counts)
         encoded = Encoded.of(tokens, loss_mask=masks)
-        encoded = encoded.with_bos(encoding.bos, encoded.firsts() != encoding.bos)
+        encoded = encoded.with_missing_bos(encoding.bos)
         if encoding.eos is not None:
             del counts["unended_chats"]
         scored = encoded.lasts("loss_mask").clip(0).tolist()

@@ -42,7 +42,7 @@ class InParts(Task[list[Part]]):
     def encode(self, documents: list[list[Part]], encoding: Encoding, counts: Counts) -> Encoded:
         encode = _encode_whole if encoding.tokenizer.prepends_space else _encode_parts
         encoded = encode(documents, encoding, counts)
-        encoded = encoded.with_bos(encoding.bos, encoded.firsts() != encoding.bos)
+        encoded = encoded.with_missing_bos(encoding.bos)
         lacks_eos = self.lacks_eos(documents, encoded, encoding)
         return encoded.with_eos(encoding.eos, lacks_eos, [parts[-1].scored for parts in documents])
 

@@ -39,7 +39,7 @@ class Text(Task[str]):
         texts = encoding.data(documents, counts)
         if encoding.parses:  # then a text may have its own BOS and EOS
             encoded = Encoded.of(texts)
-            encoded = encoded.with_bos(encoding.bos, encoded.firsts() != encoding.bos)
+            encoded = encoded.with_missing_bos(encoding.bos)
             return encoded.with_eos(encoding.eos, encoded.lasts() != encoding.eos)
         if encoding.eos is None:
             return Encoded.of(texts).with_bos(encoding.bos)

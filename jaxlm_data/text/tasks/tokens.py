@@ -33,7 +33,7 @@ class _Given(Task[Example]):
         masks = [document.mask for document in documents if document.mask is not None]
         columns = {"loss_mask": masks} if masks else {}
         encoded = Encoded.of([document.tokens for document in documents], **columns)
-        encoded = encoded.with_bos(encoding.bos, encoded.firsts() != encoding.bos)
+        encoded = encoded.with_missing_bos(encoding.bos)
         scored = encoded.lasts("loss_mask").tolist() if masks else 0
         return encoded.with_eos(encoding.eos, encoded.lasts() != encoding.eos, scored)
 
