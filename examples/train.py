@@ -1,9 +1,11 @@
 """Trains a small transformer on a blend of corpora, data-parallel, and scores held-out text.
 
+It reports the loss, the tokens seen and the bits per byte of each leaf of the blend.
 With no data it makes its own. `launch.py` runs it as several processes.
 """
 
 import argparse
+import functools
 import json
 import math
 import tempfile
@@ -28,7 +30,7 @@ optimizer = optax.adamw(3e-3)
 def load_data(args: argparse.Namespace) -> tuple[jd.Batches, dict[str, jd.Batches], int | None]:
     """Returns the training batches, the held-out sets by name, and the vocabulary's size."""
     if args.data[0].suffix in (".yaml", ".yml"):
-        config = jd.load_config(args.data[0])
+        config = jd.load_config(args.data[0], leaf=True)
         return config.train, config.evals, args.vocab_size or config.vocab_size
     vocab_size = args.vocab_size or 1 + max(int(jd.Corpus(path)[:].max()) for path in args.data)
     sources, held_out = [], {}
@@ -38,25 +40,57 @@ def load_data(args: argparse.Namespace) -> tuple[jd.Batches, dict[str, jd.Batche
         sources.append(kind(corpus.subset("0-0.99"), args.length).shuffle(seed=0))
         windows = jd.Windows(corpus.subset("0.99-1"), args.length, overlap=args.length // 4)
         held_out[path.name] = jd.Batches(windows, args.batch_size)  # scores each token once
-    mix = jd.Mixture(sources, weights=[math.sqrt(len(rows)) for rows in sources])
+    mix = jd.Mixture(sources, weights=[math.sqrt(len(rows)) for rows in sources], leaf=True)
     return jd.Batches(mix, args.batch_size, steps=args.steps), held_out, vocab_size
 
 
-@jax.jit
-def train_step(state: dict, batch: dict) -> tuple[dict, jax.Array, jax.Array]:
-    def mean_loss(params: dict) -> jax.Array:
-        return model.token_losses(params, batch).sum() / batch["mask"].sum().clip(1)
+@functools.partial(jax.jit, static_argnums=2)
+def train_step(state: dict, batch: dict, leaves: int) -> tuple[dict, jax.Array, jax.Array]:
+    """Also returns the summed loss and the scored tokens of each leaf, and a checksum."""
 
-    loss, grads = jax.value_and_grad(mean_loss)(state["params"])
+    def mean_loss(params: dict) -> tuple[jax.Array, jax.Array]:
+        losses = model.token_losses(params, batch)
+        return losses.sum() / batch["mask"].sum().clip(1), losses
+
+    grads, losses = jax.grad(mean_loss, has_aux=True)(state["params"])
     updates, moments = optimizer.update(grads, state["moments"], state["params"])
     state = {"params": optax.apply_updates(state["params"], updates), "moments": moments}
+    by_row = jax.numpy.stack([losses.sum(-1), batch["mask"].sum(-1)], -1)
+    by_leaf = jax.ops.segment_sum(by_row, batch["leaf"], leaves)
     checksum = batch["tokens"].ravel() @ jax.numpy.arange(batch["tokens"].size)
-    return state, loss, checksum
+    return state, by_leaf, checksum
 
 
 @jax.jit
 def score(params: dict, batch: dict) -> jax.Array:
     return jax.numpy.stack([model.token_losses(params, batch).sum(), batch["mask"].sum()])
+
+
+def bytes_per_token(batches: jd.Batches) -> dict[str, float | None]:
+    """For each leaf, as `prepare` counted it. Other corpora do not record their text's size."""
+    return {leaf: facts["bytes_per_token"] for leaf, facts in jd.plan(batches)["sources"].items()}
+
+
+def measures(loss: float, tokens: float, token_bytes: float | None) -> dict[str, float]:
+    """Turns a summed loss into a mean, and into bits per byte where the bytes are known."""
+    mean = float(loss / tokens)
+    bits = {"bits_per_byte": mean / math.log(2) / token_bytes} if token_bytes else {}
+    return {"loss": mean, **bits}
+
+
+def evaluate(params: dict, held_out: dict[str, jd.Batches], sharding: NamedSharding) -> dict:
+    results = {}
+    for name, valid in held_out.items():
+        loss, tokens = sum(np.float64(score(params, b)) for b in jd.Loader(valid, sharding))
+        sizes = set(bytes_per_token(valid).values())
+        results[name] = measures(loss, tokens, sizes.pop() if len(sizes) == 1 else None)
+        bits = results[name].get("bits_per_byte")
+        if jax.process_index() == 0:
+            tqdm.write(
+                f"{name}: perplexity {math.exp(loss / tokens):.2f} on {tokens:.0f} held-out tokens"
+                + (f", {bits:.3f} bits per byte" if bits else "")
+            )
+    return results
 
 
 def main(args: argparse.Namespace) -> None:
@@ -81,26 +115,28 @@ def main(args: argparse.Namespace) -> None:
             state = saved.model
             batches.set_state(saved.data)  # refuses if the past would differ
 
+    if batches.step == len(train):
+        evaluate(state["params"], held_out, by_rows)
+    leaves = bytes_per_token(train)
     bar = tqdm(batches, total=len(train), initial=batches.step, disable=not leader, mininterval=1)
     for batch in bar:
-        state, loss, checksum = train_step(state, batch)
-        bar.set_postfix(loss=f"{float(loss):.3f}", refresh=False)
+        state, by_leaf, checksum = train_step(state, batch, len(leaves))
+        by_leaf, seen = np.float64(by_leaf), batches.batches.tokens_seen(batches.step)
+        loss = by_leaf[:, 0].sum() / max(by_leaf[:, 1].sum(), 1)
+        bar.set_postfix(loss=f"{loss:.3f}", tokens=f"{sum(seen.values()):,}", refresh=False)
+        line = {"step": batches.step - 1, "loss": loss, "checksum": int(checksum), "leaves": {}}
+        for (leaf, token_bytes), (summed, scored) in zip(leaves.items(), by_leaf, strict=True):
+            in_batch = measures(summed, scored, token_bytes) if scored else {}
+            line["leaves"][leaf] = {"tokens_seen": seen[leaf], **in_batch}
+        if batches.step == len(train) or (args.eval_every and batches.step % args.eval_every == 0):
+            line["evals"] = evaluate(state["params"], held_out, by_rows)
         if args.log and leader:
             with args.log.open("a") as log:
-                line = {"step": batches.step - 1, "loss": float(loss), "checksum": int(checksum)}
                 print(json.dumps(line), file=log)
         if saver and batches.step % args.save_every == 0:
             data = ocp.args.JsonSave(batches.get_state())
             items = {"model": ocp.args.StandardSave(state), "data": data}
             saver.save(batches.step, args=ocp.args.Composite(**items))
-
-    for name, valid in held_out.items():
-        sums = (np.float64(score(state["params"], b)) for b in jd.Loader(valid, by_rows))
-        loss, tokens = sum(sums)
-        if leader:
-            print(
-                f"{name}: perplexity {math.exp(loss / tokens):.2f} on {tokens:.0f} held-out tokens"
-            )
 
 
 if __name__ == "__main__":
@@ -113,7 +149,8 @@ if __name__ == "__main__":
     parser.add_argument("--vocab-size", type=int, help="saves reading the corpora to find it")
     parser.add_argument("--checkpoints", type=Path, help="a folder to save to and resume from")
     parser.add_argument("--save-every", type=int, default=100)
-    parser.add_argument("--log", type=Path, help="appends each step's loss and batch checksum")
+    parser.add_argument("--eval-every", type=int, help="steps (default: only at the end)")
+    parser.add_argument("--log", type=Path, help="appends a line of JSON for each step")
     arguments = parser.parse_args()
     launch.join()
     with tempfile.TemporaryDirectory() as scratch:

@@ -28,6 +28,7 @@ from .jobs.write import write as write
 from .order.hashing import random_floats as random_floats
 from .order.hashing import random_integers as random_integers
 from .order.hashing import random_keys as random_keys
+from .order.weights import Ramp as Ramp
 from .rows.base import Rows as Rows
 from .rows.examples import Examples as Examples
 from .rows.index_rows import IndexRows as IndexRows
@@ -40,6 +41,8 @@ from .rows.samples import Samples as Samples
 from .rows.span_corrupted import SpanCorrupted as SpanCorrupted
 from .rows.span_rows import SpanRows as SpanRows
 from .rows.transform import Transform as Transform
+from .rows.weight_rules import temperature_weights as temperature_weights
+from .rows.weight_rules import unimax_weights as unimax_weights
 from .rows.windows import RandomWindows as RandomWindows
 from .rows.windows import Windows as Windows
 from .rows.zip import Zip as Zip

@@ -1,7 +1,12 @@
 """The argument checks that every layer shares. Each returns the value, or names what is wrong."""
 
+import difflib
+import math
+import numbers
 import operator
+import re
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import SupportsIndex, TypeVar
 
 import numpy as np
@@ -13,6 +18,10 @@ INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 _INT64 = np.dtype(np.int64)
 T = TypeVar("T")
 
+_TOKENS = re.compile(r"(\d[\d_]{0,24}(?:\.\d{1,18})?) ?([KMBGT]?)(?: ?tokens)?", re.ASCII | re.I)
+_POWERS = {"": 0, "K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
+_NEAR = 0.65  # difflib's likeness, from which one word is taken as a slip for another
+
 
 def integer(name: str, value: object, least: int = 0, most: int = 2**63 - 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -23,6 +32,38 @@ def integer(name: str, value: object, least: int = 0, most: int = 2**63 - 1) -> 
     if number > most:
         raise ValueError(f"{name} must be at most {most}, but is {number}.")
     return number
+
+
+def positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a positive number, but is {value!r:.60}.")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, but is {value!r}.")
+    return float(value)
+
+
+def token_count(name: str, value: object, least: int = 1) -> int:
+    """Reads a whole number, which may be written as 2e12, "2T", "1.5B", "300M" or "64K"."""
+    exact = None
+    if isinstance(value, str) and (found := _TOKENS.fullmatch(value.strip())):
+        exact = Fraction(found[1].replace("_", "")) * 10 ** _POWERS[found[2].upper()]
+    elif isinstance(value, float) and math.isfinite(value):
+        exact = Fraction(str(value))
+    elif not isinstance(value, str | float):
+        return integer(name, value, least)
+    if exact is None or exact.denominator > 1:
+        raise ValueError(
+            f"{name} must be a whole number of tokens, such as 2e12, 2T or 300B, but is "
+            f"{value!r:.60}."
+        )
+    return integer(name, exact.numerator, least)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Returns a sentence, with a space before it, that names a very similar choice; or nothing."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word.lower(), by_lower, 1, _NEAR)
+    return f" The nearest is {by_lower[near[0]]!r}." if near else ""
 
 
 def token_id(name: str, value: object) -> int:

@@ -21,10 +21,17 @@ def logged(path):
 
 
 def test_the_demo_learns_with_packed_rows(tmp_path):
-    output = python(TRAIN, "--packed", "--steps", 60, "--log", tmp_path / "log")
-    losses = [line["loss"] for line in logged(tmp_path / "log")]
+    output = python(TRAIN, "--packed", "--steps", 60, "--eval-every", 40, "--log", tmp_path / "log")
+    lines = logged(tmp_path / "log")
+    losses = [line["loss"] for line in lines]
+    assert [line["step"] for line in lines if "evals" in line] == [39, 59]
+    leaves = lines[-1]["leaves"].values()
+    assert sum(leaf["tokens_seen"] for leaf in leaves) == 60 * 16 * 64
+    assert min(leaf["loss"] for leaf in leaves) < losses[-1] < max(leaf["loss"] for leaf in leaves)
+    for each in [*leaves, *lines[-1]["evals"].values()]:  # a token is a byte, but for EOS
+        assert each["bits_per_byte"] == pytest.approx(each["loss"] / math.log(2), rel=0.01)
     assert len(losses) == 60 and np.mean(losses[-10:]) < losses[0] - 1.5
-    assert [float(p) < math.exp(4) for p in re.findall(r"perplexity (\S+)", output)] == [True] * 2
+    assert [float(p) < math.exp(4) for p in re.findall(r"perplexity (\S+)", output)] == [True] * 4
 
 
 def test_a_run_killed_on_two_hosts_goes_on_exactly_on_four(tmp_path):

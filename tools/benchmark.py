@@ -21,6 +21,7 @@ from benchmarks import (  # noqa: F401  (they list their cases)
     reading,
     scale,
     starting,
+    steering,
     takeover,
     views,
     writing,

@@ -1,10 +1,10 @@
 """Each command calls one function, prints its result, and returns the exit status."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import jaxlm_data as jd
+from jaxlm_data.cli.tables import cell, report_text
 from jaxlm_data.terminal import inert
 
 _CORPUS_OPTIONS = ("dtype", "key", "eos_id", "bos_id", "cache")
@@ -58,7 +58,7 @@ def info(paths: list[str], as_json: bool = False, **options: Any) -> int:
         print(json.dumps(facts, indent=1))
         return 0
     for name, value in facts.items():
-        print(f"{name + ':':<11}{_cell(', '.join(value) if isinstance(value, list) else value)}")
+        print(f"{name + ':':<11}{cell(', '.join(value) if isinstance(value, list) else value)}")
     return 0
 
 
@@ -68,26 +68,32 @@ def verify(paths: list[str], **options: Any) -> int:
     return 1 if problems else 0
 
 
-def plan(config: str, as_json: bool = False, plot: str | None = None, **options: Any) -> int:
+def _read_state(options: dict[str, Any], name: str) -> None:
     from jaxlm_data.text.inputs import whole_text
 
-    if path := options.get("resume"):
+    if path := options.get(name):
         text = whole_text(path)
         try:
-            options["resume"] = json.loads(text) or {}
+            options[name] = json.loads(text) or {}
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not a state: it is not JSON ({error}).") from error
+
+
+def plan(config: str, as_json: bool = False, plot: str | None = None, **options: Any) -> int:
+    _read_state(options, "resume")
     loaded = jd.load_config(config, **_taken(options, "allow_code"))
     report = jd.plan(loaded, **options)
     if plot:
         from jaxlm_data.inspect.plot import plot as draw
 
-        draw(loaded, report, plot)
-    print(json.dumps(report, indent=1) if as_json else _report_text(report, options.get("hosts")))
+        state = options["resume"] if report["reweights"] else None
+        draw(loaded.train_pipeline.replayed(state), plot)
+    print(json.dumps(report, indent=1) if as_json else report_text(report, options.get("hosts")))
     return 1 if report["errors"] else 0
 
 
 def show(config: str, **options: Any) -> int:
+    _read_state(options, "state")
     print(jd.show(jd.load_config(config, **_taken(options, "allow_code")), **options))
     return 0
 
@@ -96,6 +102,7 @@ def find(config: str, as_json: bool = False, save: str | None = None, **options:
     from jaxlm_data.config.exclusions import check_destination, save_documents
     from jaxlm_data.text.inputs import whole_text
 
+    _read_state(options, "state")
     phrases = list(_taken(options, "phrase", "ids").values())
     if path := options.pop("phrases", None):
         phrases += [line.strip() for line in whole_text(path).split("\n") if line.strip()]
@@ -125,43 +132,3 @@ def _found_text(found: dict[str, Any], phrases: list[Any]) -> str:
     lines += [f"  has {inert(str(phrases[i]))}" for i in found["phrases"] if len(phrases) > 1]
     lines += [f"  step {step}, row {row}" for step, row in found["seen"]] or ["  in no such step"]
     return "\n".join(lines)
-
-
-def _cell(value: Any, column: str = "") -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, float):
-        return f"{value:.2%}" if column in ("share", "padding") else f"{value:,.2f}"
-    return f"{value:,}" if isinstance(value, int) else inert(value)
-
-
-def _table(title: str, rows: dict[str, dict[str, Any]], columns: Sequence[str]) -> str:
-    cells = [[title, *columns]]
-    cells += [[inert(name), *(_cell(row[c], c) for c in columns)] for name, row in rows.items()]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
-    )
-
-
-def _report_text(report: dict[str, Any], hosts: int | None) -> str:
-    size = f"{_cell(report['steps'])} steps, {_cell(report['rows'])} rows"
-    columns = ("kind", "rows", "tokens", "share", "drawn", "epochs", "padding")
-    parts = [
-        "endless" if report["steps"] is None else size,
-        _table("source", report["sources"], columns),
-    ]
-    for stage in report["stages"] if len(report["stages"]) > 1 else ():
-        parts.append(_table(f"from step {stage['start']:,}", stage["sources"], columns[3:6]))
-    if evals := report["evals"]:
-        tokens = {n: sum(s["tokens"] for s in e["sources"].values()) for n, e in evals.items()}
-        rows = {name: {**facts, "tokens": tokens[name]} for name, facts in evals.items()}
-        parts.append(_table("evaluation", rows, ("rows", "tokens", "steps")))
-    notes = [
-        f"{kind}: {inert(text)}" for kind in ("warning", "error") for text in report[f"{kind}s"]
-    ]
-    if hosts and not report["errors"]:
-        notes.append(f"ok: every batch divides among {hosts} hosts")
-    if report.get("resume", {}).get("ok"):
-        notes.append(f"ok: this file can continue the run from step {report['resume']['step']:,}")
-    return "\n\n".join([*parts, "\n".join(notes)]).rstrip()

@@ -185,6 +185,7 @@ def _show(command: argparse.ArgumentParser) -> None:
     add("--ids", action="store_true", help="print ids, even where a tokenizer is known")
     add("--tokenizer", metavar="T", help="in place of the one that the config or manifest names")
     add("--summary", action="store_true", help="print one line a row")
+    add("--state", metavar="STATE.json", help="replay the reweights that a loader's state records")
     add("--json", action="store_true", dest="as_json", help="print JSON")
     _allow_code(command)
 
@@ -202,6 +203,7 @@ def _find(command: argparse.ArgumentParser) -> None:
     add("--before-step", type=int, metavar="N", help="list only the steps before this one")
     add("--tokenizer", metavar="T", help="in place of the one that the config or manifest names")
     add("--save", metavar="FILE", help="write the documents as a JSON file for exclude")
+    add("--state", metavar="STATE.json", help="replay the reweights that a loader's state records")
     add("--json", action="store_true", dest="as_json", help="print JSON")
     _allow_code(command)
 

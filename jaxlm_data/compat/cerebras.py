@@ -11,7 +11,7 @@ from jaxlm_data.checks import integer
 from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.blend import by_source
-from jaxlm_data.order.weights import Stages, Weights
+from jaxlm_data.order.weights import Weights, by_name
 from jaxlm_data.rows.base import ENDLESS, Settings
 from jaxlm_data.rows.mixture import Mixture
 
@@ -23,6 +23,7 @@ def from_cerebras(
     interleave: bool = False,
     seed: int = 0,
     cache: caching.Folder = None,
+    leaf: bool = False,
 ) -> Replayed:
     """Returns the mixture of Cerebras's reader, with its exact length and order.
 
@@ -41,12 +42,13 @@ def from_cerebras(
         interleave: Deals the sources' places at random. Each source's rows keep their order.
         seed: `shuffle_seed`, for `interleave`.
         cache: The folder for the interleaved order; by default the user's cache.
+        leaf: Adds that column, as for `Mixture`.
     """
     seed = integer("seed", seed)
     if weights is None:
         raise TypeError("from_cerebras needs a weight for each source, but weights is None.")
     checked = Mixture(sources, weights)
-    by_name = isinstance(sources, Mapping)
+    are_named = isinstance(sources, Mapping)
     rows = [source.rows for source in checked.parents(0)]
     lengths = list(map(len, rows))
     if ENDLESS in lengths:
@@ -54,13 +56,14 @@ def from_cerebras(
             f"Source {checked.names[lengths.index(ENDLESS)]!r} is endless, but Cerebras's mixture "
             "is sized by its sources' lengths. Give it without repeat() or sample()."
         )
-    slots = _slots(lengths, Stages(checked.names, by_name, weights, {}).floats)
-    if by_name:
+    named = by_name(weights, checked.names, are_named)
+    slots = _slots(lengths, [float(named[name]) for name in checked.names])
+    if are_named:
         sources = dict(zip(checked.names, rows, strict=True))
         weights = dict(zip(checked.names, slots, strict=True))
     else:
         sources, weights = rows, slots
-    mixture = Mixture(sources, weights, order="concat", size=sum(slots))
+    mixture = Mixture(sources, weights, order="concat", size=sum(slots), leaf=leaf)
     return Interleaved(mixture, seed, cache) if interleave else Replayed(mixture)
 
 

@@ -34,7 +34,7 @@ class Replayed(IndexRows):
         """Counts each source's draws before a row of the first epoch, or before its end."""
         return [source.draws for source in self.mixture.parents(row)]
 
-    def sources(self, draws: int) -> list[Parent]:
+    def source_draws(self, draws: int) -> list[Parent]:
         """Returns each source with its part of so many draws, which run on into later epochs."""
         epochs, rest = divmod(draws, len(self))
         whole = self.mixture.parents(len(self))
@@ -45,7 +45,7 @@ class Replayed(IndexRows):
 
     def drawn(self, row: int) -> dict[str, int] | list[int]:
         """Counts each source's draws before `row`: a dict or a list, as the sources were."""
-        counts = [source.draws for source in self.sources(integer("row", row))]
+        counts = [source.draws for source in self.source_draws(integer("row", row))]
         if isinstance(self.mixture.drawn(0), list):
             return counts
         return dict(zip(self.names, counts, strict=True))

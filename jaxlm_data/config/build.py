@@ -3,9 +3,11 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from jaxlm_data.config import choosing, columns, other_tools, schema
+from jaxlm_data.checks import suggestion
+from jaxlm_data.config import blends, choosing, columns, other_tools, schema
+from jaxlm_data.config.budget import Budget, Timing, amount
 from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.exclusions import saved_documents
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener, kind_name
@@ -14,16 +16,28 @@ from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
+from jaxlm_data.order.weights import Ramp, Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.masked import Masked
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.ngram_filter import NgramFilter
+from jaxlm_data.rows.slots import required_slots
 
 
-def load_config(path: str | os.PathLike[str], *, allow_code: bool = False) -> Config:
-    """Reads a YAML file, and opens its data. It may name code to import only with `allow_code`."""
+def load_config(
+    path: str | os.PathLike[str], *, allow_code: bool = False, leaf: bool = False
+) -> Config:
+    """Reads a YAML file, and opens its data.
+
+    Args:
+        path: The file.
+        allow_code: Lets it name code to import.
+        leaf: Adds the column `leaf`, as `leaf: true` in the file would.
+    """
     builder = _Builder(Document(os.fspath(path)), allow_code)
+    if leaf:
+        builder.run.leaf = True
     evals = builder.run.evals or {}
     train = builder.train()
     return Config(
@@ -31,11 +45,31 @@ def load_config(path: str | os.PathLike[str], *, allow_code: bool = False) -> Co
     )
 
 
+class _Context(NamedTuple):
+    """Where a source stands, and what it takes from the mixtures that it lies in."""
+
+    place: Place
+    name: str  # such as "web/de"
+    shuffled: bool = False
+    flags: frozenset[str] = frozenset()
+    weights_by: str = "rows"
+    share: float | None = 1.0  # of the run at its start; None while that is not known
+
+    def within(self, source: str, share: float | None) -> "_Context":
+        name = f"{self.name}/{source}" if self.name else source
+        return self._replace(place=(*self.place, "sources", source), name=name, share=share)
+
+
 class _Builder:
     def __init__(self, document: Document, allow_code: bool) -> None:
         self.document, self.run = document, schema.validated(document)
         self.opener = Opener(self.run, os.path.dirname(os.path.abspath(document.path)), allow_code)
         self.leaves: dict[str, Leaf] = {}
+        self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
+        self._budget: Budget | None = None
+        self.skips = [range(*steps) for steps in self.run.skip or ()]
+        with self.at("skip") if self.skips else self.at():
+            self.steps = Steps(self.run.batch_size, self.skips)
         with self.at("imports"):
             for module in self.run.imports or ():
                 self.opener.imported(f"{module}:__name__")
@@ -51,19 +85,29 @@ class _Builder:
 
     def train(self) -> Pipeline:
         run = self.run
-        arguments = run.given("steps", "remainder", "microbatches", "filler")
-        arguments |= {"size": run.batch_size, "length": run.piece_length}
-        arguments["skip"] = [range(*steps) for steps in run.skip or ()]
-        with self.at("skip") if run.skip else self.at():
-            steps = Steps(run.batch_size, arguments["skip"])
-        stages = {steps.row(steps.place(step)): w for step, w in (run.stages or {}).items()}
-        rows: Rows = self.mixture(run, (), "", run.seed, True, columns.flags_within(run), stages)
+        arguments = run.given("steps", "tokens", "remainder", "microbatches", "filler")
+        arguments |= {"size": run.batch_size, "length": run.piece_length, "skip": self.skips}
+        if run.steps is not None and run.tokens is not None:
+            with self.at("tokens"):
+                raise ValueError("Give steps or tokens, not both.")
+        rows = self.mixture(run, _Context((), "", True, columns.flags_within(run)), run.seed)
         unweighted = isinstance(rows, Mixture) and not rows.is_weighted
-        if run.repeat or (unweighted and run.steps and run.size is None):
+        if run.repeat or (unweighted and (run.steps or run.tokens) and run.size is None):
             with self.at("repeat"):
                 rows = rows.repeat(run.repeat)
         arguments["exclude"] = {step: self.excluded(step) for step in run.exclude or ()}
-        return self.pipeline((), rows, arguments)
+        pipeline = self.pipeline((), rows, arguments)
+        if self._budget and (self._budget.shared or self._budget.unimax):
+            pipeline.schedule.budget = self._budget
+        return pipeline
+
+    def budget(self, sources: dict[str, Rows]) -> Budget:
+        """All sources have rows of one size, so any of them will do."""
+        if self._budget is None:
+            slots, run = required_slots(next(iter(sources.values()))), self.run
+            tokens = run.tokens if run.steps is None else self.steps.place(run.steps) * slots
+            self._budget = Budget(self.steps, slots, tokens)
+        return self._budget
 
     def excluded(self, step: int) -> Any:
         """Reads the files that one step of `exclude` names."""
@@ -81,9 +125,9 @@ class _Builder:
     def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name
         flags, own_flags = columns.flags_like(train, source), columns.flags_within(source)
-        rows = as_written = self.source(source, place, "", False, flags)
+        rows = as_written = self.source(source, _Context(place, "", flags=flags))
         if flags != own_flags:
-            as_written = self.source(source, place, "", False, own_flags)
+            as_written = self.source(source, _Context(place, "", flags=own_flags))
         with self.at(*place):
             require_rows(rows, "An evaluation set")
             rows = columns.like_training(rows, as_written, name, train)
@@ -94,58 +138,111 @@ class _Builder:
         )
 
     def pipeline(self, place: Place, rows: Rows, arguments: dict[str, Any]) -> Pipeline:
-        leaves, self.leaves = self.leaves, {}
+        leaves, self.leaves, self._made = self.leaves, {}, {}
         with self.at(*place):
-            return Pipeline(Schedule(rows, **arguments), arguments, leaves)
+            return Pipeline(Schedule(rows, **arguments), leaves)
 
-    def mixture(
-        self,
-        blend: schema.Blend,
-        place: Place,
-        name: str,
-        seed: int,
-        shuffled: bool,
-        flags: frozenset[str],
-        stages: dict[int, Any],
-    ) -> Rows:
-        given, shuffled = blend.sources or {}, shuffled and blend.cerebras is None
-        for key in ("stages", "stages_by_row"):
-            for start, weights in (getattr(blend, key, None) or {}).items():
-                for unknown in sorted(weights.keys() - given.keys()) if given else ():
-                    with self.at(*place, key, str(start), unknown):
-                        raise ValueError(
-                            f"no such source. The nearest is {schema.nearest(unknown, given)!r}."
-                        )
-        sources = {
-            n: self.source(s, (*place, "sources", n), f"{name}/{n}" if name else n, shuffled, flags)
-            for n, s in given.items()
-        }
+    def mixture(self, blend: schema.Blend, context: _Context, seed: int) -> Rows:
+        context = context._replace(
+            shuffled=context.shuffled and blend.cerebras is None,
+            weights_by=blend.weights_by or context.weights_by,
+        )
+        place, given = context.place, blend.sources or {}
+        sources = {n: self.source(each, context.within(n, None)) for n, each in given.items()}
+        weights = self.weights(blend, context, sources) if sources else None
+        for name, source in given.items() if context.share is not None else ():
+            if blends.has_unimax(source):  # which needs its share, and that may need its size
+                with self.at(*place, "sources", name):
+                    share = (context.share or 0) * blends.share_of(name, weights)
+                sources[name] = self.source(source, context.within(name, share))
+        stages = self.stages(blend, place, sources) if sources else {}
         with self.at(*place or ("sources",)):
             if blend.cerebras is not None:
                 return other_tools.cerebras(blend, sources, seed, self.opener)
-            if stages and blend.stages_by_row:
-                raise ValueError("Give stages or stages_by_row, not both.")
-            stages = stages or blend.stages_by_row or {}
-            # A source that only a stage weighs has weight zero before it.
-            weights = {n: 0.0 for n in given if any(n in stage for stage in stages.values())}
-            stated = {n: source.weight for n, source in given.items() if source.weight is not None}
             return Mixture(
                 sources,
-                weights | stated if stated else None,
+                weights,
                 stages_by_row=stages,
+                max_epochs=blends.limits(blend),
                 seed=seed,
                 cache=self.opener.cache,
-                **blend.given("order", "size", "max_epochs"),
+                weights_by=context.weights_by,
+                **blend.given("order", "size", "leaf"),
             )
 
-    def source(
-        self, source: schema.Source, place: Place, name: str, shuffled: bool, flags: frozenset[str]
-    ) -> Rows:
+    def weights(
+        self, blend: schema.Blend, context: _Context, sources: dict[str, Rows]
+    ) -> dict[str, float] | None:
+        staged = {name for stage in (blend.stages_by_row or {}).values() for name in stage.weights}
+        if context.place[:1] != ("evals",):
+            own = f"{context.name}/" if context.name else ""
+            outer = (name for stage in (self.run.stages or {}).values() for name in stage.weights)
+            staged |= {name.removeprefix(own) for name in outer if name.startswith(own)}
+        stated = blends.stated_weights(blend, staged)
+        if blend.weights is None:
+            return stated
+        place = *context.place, "weights"
+
+        def run_rows() -> int:
+            if place[0] == "evals":
+                raise ValueError("In an evaluation set, unimax needs rows: N beside it.")
+            return self.budget(sources).rows_for(".".join(place))
+
+        with self.at(*place):
+            if stated:
+                raise ValueError("Give weights here, or a weight in each source, not both.")
+            return blends.weights_by_rule(
+                blend.weights, sources, context.weights_by, context.share, run_rows
+            )
+
+    def stages(
+        self, blend: schema.Blend, place: Place, sources: dict[str, Rows]
+    ) -> dict[int, Weights | Ramp]:
+        by_step = blend.stages if isinstance(blend, schema.Run) else None
+        if by_step and blend.stages_by_row:
+            with self.at("stages"):
+                raise ValueError("Give stages or stages_by_row, not both.")
+        key, given = ("stages", by_step) if by_step else ("stages_by_row", blend.stages_by_row)
+        stages: dict[int, Weights | Ramp] = {}
+        for start, stage in (given or {}).items():
+            for name in stage.weights:
+                with self.at(*place, key, str(start), name):
+                    blends.check_stage_name(name, sources)
+            with self.at(*place, key, str(start), "ramp"):
+                ramp = None if stage.ramp is None else amount(stage.ramp)
+                if ramp and not by_step and not str(stage.ramp).isdecimal():
+                    raise ValueError("in stages_by_row, it must be a whole number of rows.")
+            with self.at(*place, key, str(start)):
+                if isinstance(start, int):
+                    row, rows = start, int(ramp.value) if ramp else 0
+                else:
+                    row, rows = self.placed(Timing(amount(start), ramp), sources)
+                if row in stages:
+                    raise ValueError("duplicate key: another stage begins at the same step.")
+                stages[row] = Ramp(stage.weights, rows) if rows else stage.weights
+        return stages
+
+    def placed(self, timing: Timing, sources: dict[str, Rows]) -> tuple[int, int]:
+        """Returns a stage's row, and the rows of its ramp."""
+        in_steps = all(each is None or each.unit == "steps" for each in timing)
+        budget = Budget(self.steps, 1, None) if in_steps else self.budget(sources)
+        step, rows = budget.placed(timing)
+        return self.steps.row(self.steps.place(step)), rows
+
+    def source(self, source: schema.Source, context: _Context) -> Rows:
+        """Makes each source once, but for one that must be made again when its share is known."""
+        key = context.place, context.flags
+        if key not in self._made or blends.has_unimax(source):
+            self._made[key] = self.new_source(source, context)
+        return self._made[key]
+
+    def new_source(self, source: schema.Source, context: _Context) -> Rows:
+        place, name, shuffled, flags, *_ = context
         seed = self.run.seed if source.seed is None else source.seed
         self.check_keys(source, place)
         rows: Rows
         if source.sources is not None:
-            rows, shuffled = self.mixture(source, place, name, seed, shuffled, flags, {}), False
+            rows, shuffled = self.mixture(source, context, seed), False
         sides = self.sides(source, place, name)
         with self.at(*place):
             if source.megatron is not None:
@@ -189,7 +286,7 @@ class _Builder:
                         )
                 inherited |= choosing.inherited(source, keys)
             own = keys.model_copy(update=inherited)
-            sides[side] = self.source(own, (*place, "sides", side), name, False, frozenset())
+            sides[side] = self.source(own, _Context((*place, "sides", side), name))
         return sides
 
     def check_keys(self, source: schema.Source, place: Place) -> None:
@@ -203,5 +300,9 @@ class _Builder:
                 allowed = self.opener.keys_of(source)
         for key in sorted(source.model_fields_set - allowed - ANY_SOURCE):
             with self.at(*place, key):
-                near = schema.nearest(key, allowed | ANY_SOURCE)
-                raise ValueError(f"this key does not apply to {kind}. The nearest is {near!r}.")
+                near = suggestion(key, allowed | ANY_SOURCE)
+                raise ValueError(f"this key does not apply to {kind}.{near}")
+        if source.sources is None and source.max_epochs is not None:
+            with self.at(*place, "max_epochs"):
+                if place[-2] != "sources" or isinstance(source.max_epochs, dict):
+                    raise ValueError("it must be one number, on a source of a mixture.")

@@ -1,11 +1,10 @@
 """Gives a config's sources the same columns, and its evaluation sets those of training."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.config import schema
+from jaxlm_data.config.blends import sources_within
 from jaxlm_data.config.run import Pipeline
 from jaxlm_data.rows.base import Parent, Rows
 from jaxlm_data.rows.columns import Column, Columns
@@ -16,9 +15,8 @@ from jaxlm_data.rows.transform import Transform
 _SEGMENTED = (None, "windows", "random_windows", "packed", "examples")
 
 
-def _leaves(blend: schema.Blend) -> Iterator[schema.Source]:
-    for source in (blend.sources or {}).values():
-        yield from [source] if source.sources is None else _leaves(source)
+def _leaves(blend: schema.Blend) -> list[schema.Source]:
+    return [source for _, source in sources_within(blend) if source.sources is None]
 
 
 def flags_within(blend: schema.Blend) -> frozenset[str]:
@@ -32,7 +30,7 @@ def flags_within(blend: schema.Blend) -> frozenset[str]:
 def flags_like(train: Pipeline, evaluation: schema.Source) -> frozenset[str]:
     """Returns the flags that add training's columns, unless a mixture's leaves would disagree."""
     trained = {name for leaf in train.leaves.values() for name in leaf.rows.shapes}
-    flags, leaves = flags_within(evaluation), list(_leaves(evaluation))
+    flags, leaves = flags_within(evaluation), _leaves(evaluation)
     can_segment = all(s.rows in _SEGMENTED and s.segments is not False for s in leaves)
     if can_segment and {"segment_ids", "positions"} <= trained:
         flags |= {"segments"}
@@ -43,14 +41,16 @@ def flags_like(train: Pipeline, evaluation: schema.Source) -> frozenset[str]:
 
 
 def like_training(rows: Rows, as_written: Rows, name: str, train: Pipeline) -> Rows:
-    """Adds `source`, the number of the training source that has this name, and training's `index`.
+    """Adds `source`, the number of the training source that has this name, and so `leaf`.
 
-    Each is -1 where there is none.
+    With `index`, each is -1 where there is none.
     """
     mixture = next(part for part in lineage(train.schedule.rows) if isinstance(part, Mixture))
     labels = {"source": mixture.names.index(name) if name in mixture.names else -1}
-    if mixture.has_index:
+    if "index" in mixture.labels:
         labels["index"] = -1
+    if "leaf" in mixture.labels:
+        labels["leaf"] = mixture.leaves.index(name) if name in mixture.leaves else -1
     labels = {column: value for column, value in labels.items() if column not in rows.shapes}
     return _LikeTraining(rows, as_written, labels) if labels or rows is not as_written else rows
 

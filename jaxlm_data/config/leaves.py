@@ -37,7 +37,7 @@ _KINDS: dict[str, Kind] = {
 _FILE_KEYS = ("key", "dtype", "eos_id", "bos_id", "sort", "storage_options")
 _ANY_LEAF = {"path", "rows", "subset", "split"}
 ANY_SOURCE = {"weight", "seed", "tokenizer", "ngram_filter", "masked", "map", "wrap"}
-ANY_SOURCE |= {"shuffle", "block", "window", "sample", "repeat"}
+ANY_SOURCE |= {"shuffle", "block", "window", "sample", "repeat", "max_epochs"}
 ANY_SOURCE |= schema.Evaluation.model_fields.keys() - schema.Source.model_fields.keys()
 
 

@@ -6,12 +6,20 @@ from jaxlm_data.compat.cerebras import from_cerebras
 from jaxlm_data.compat.megatron import from_megatron
 from jaxlm_data.compat.megatron_args import PARTS
 from jaxlm_data.compat.replayed import Replayed
-from jaxlm_data.config import schema
+from jaxlm_data.config import blends, schema
 from jaxlm_data.config.leaves import Opener
 from jaxlm_data.config.run import Leaf
 from jaxlm_data.rows.base import Rows
 
 MEGATRON_KEYS = {"megatron", "length", "segments", "storage_options"}
+_NOT_WITH_CEREBRAS = (
+    "order",
+    "size",
+    "max_epochs",
+    "weights",
+    "weights_by",
+    "stages_by_row",
+)
 
 
 def megatron(
@@ -34,18 +42,23 @@ def megatron(
     tokenizer = opener.tokenizer(source)
     if not isinstance(rows, Replayed):
         return rows, {"": Leaf(rows, rows, tokenizer)}
-    return rows, {name or "": Leaf(each, each, tokenizer) for name, each, _ in rows.sources(0)}
+    sources = rows.source_draws(0)
+    return rows, {name or "": Leaf(each, each, tokenizer) for name, each, _ in sources}
 
 
 def cerebras(blend: schema.Blend, sources: Mapping[str, Rows], seed: int, opener: Opener) -> Rows:
     assert blend.cerebras is not None
-    for key in ("order", "size", "max_epochs", "stages", "stages_by_row"):
+    for key in (*_NOT_WITH_CEREBRAS, "stages"):
         if getattr(blend, key, None) is not None:
             raise ValueError(
                 f"{key} does not apply beside cerebras, which decides the order and the size. "
                 f"Make this mixture a source of another, and give {key} there."
             )
+    if limits := blends.limits(blend):
+        raise ValueError(
+            f"max_epochs does not apply to {list(limits)}, since cerebras decides their epochs."
+        )
     weights = {n: s.weight for n, s in (blend.sources or {}).items() if s.weight is not None}
-    options = blend.cerebras.given("interleave", "seed")
+    options = blend.cerebras.given("interleave", "seed") | blend.given("leaf")
     options.setdefault("seed", seed)
     return from_cerebras(sources, weights, cache=opener.cache, **options)

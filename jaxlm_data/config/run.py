@@ -1,6 +1,7 @@
 """What a config file gives."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxlm_data.feed.schedule import Schedule
@@ -24,7 +25,6 @@ class Leaf:
 @dataclasses.dataclass
 class Pipeline:
     schedule: Schedule
-    arguments: dict[str, Any]  # of `Batches`
     leaves: dict[str, Leaf]  # by "web/de"
 
     def leaf_of(self, source: str) -> str:
@@ -35,7 +35,10 @@ class Pipeline:
     def batches(self) -> "Batches":
         from jaxlm_data.feed.batches import Batches
 
-        return Batches(self.schedule.rows, **self.arguments)
+        return Batches.of(self.schedule)
+
+    def replayed(self, state: Mapping[str, Any] | None) -> "Pipeline":
+        return self if state is None else Pipeline(self.schedule.replay(state), self.leaves)
 
 
 class Config:

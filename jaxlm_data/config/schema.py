@@ -1,14 +1,14 @@
 """The keys of a config file. A key that is left out takes the default of the Python argument."""
 
-import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import ErrorDetails
 
+from jaxlm_data.checks import suggestion, token_count
 from jaxlm_data.config.document import Document, Place, SpelledInt, scalar
 
 _YES_NO = {"yes": True, "on": True, "no": False, "off": False}
@@ -49,6 +49,31 @@ def _size(value: object) -> object:
     return _whole_number(value)
 
 
+def _tokens(value: object) -> object:
+    if not isinstance(value, str | int | float) or isinstance(value, bool):
+        return value
+    try:
+        return token_count("it", value)
+    except ValueError:
+        raise ValueError("it must be a positive whole number, such as 2e12, 2T or 300B") from None
+
+
+def _stage(value: object) -> object:
+    """A stage without a ramp may be just its weights."""
+    if not isinstance(value, dict) or isinstance(value.get("weights"), dict):
+        return value
+    if isinstance(value.get("ramp"), str):
+        raise ValueError("a stage with a ramp is written {weights: {…}, ramp: …}")
+    return {"weights": value}
+
+
+def _limit(value: object) -> object:
+    each = value.values() if isinstance(value, dict) else [value]
+    if not all(isinstance(n, int | float) and not isinstance(n, bool) and n > 0 for n in each):
+        raise ValueError("it must be a positive number, or one for each of some sources")
+    return {name: float(n) for name, n in value.items()} if isinstance(value, dict) else value
+
+
 Int = Annotated[int, BeforeValidator(_whole_number)]
 Count = Annotated[Int, Field(ge=0)]
 Positive = Annotated[Int, Field(ge=1)]
@@ -57,7 +82,7 @@ Flag = Annotated[bool, BeforeValidator(_flag)]
 Word = Annotated[str, BeforeValidator(_word)]
 Paths = Annotated[list[Word], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
 Schedule = Annotated[dict[Count, Positive], BeforeValidator(_schedule)]
-Stages = Annotated[dict[Count, dict[str, Weight]], BeforeValidator(_by_step)]
+AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Options = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
 
 
@@ -68,6 +93,20 @@ class Section(pydantic.BaseModel):
         """Returns those of the keys that the file sets."""
         values = dict(self)
         return {name: values[name] for name in names if values[name] is not None}
+
+
+class StageKeys(Section):
+    weights: dict[str, Weight]
+    ramp: Any = None
+
+
+Stage = Annotated[StageKeys, BeforeValidator(_stage)]
+
+
+class Rule(Section):
+    temperature: AboveZero | None = None
+    unimax: AboveZero | None = None
+    rows: Positive | None = None
 
 
 class Split(Section):
@@ -143,8 +182,11 @@ class Blend(Section):
     sources: dict[str, "Source"] | None = None
     order: Literal["even", "random", "greedy", "concat"] | None = None
     size: Annotated[Any, BeforeValidator(_size)] = None
-    max_epochs: float | None = None
-    stages_by_row: Stages | None = None
+    max_epochs: Annotated[float | dict[str, float], BeforeValidator(_limit)] | None = None
+    weights: Rule | None = None
+    weights_by: Literal["rows", "tokens"] | None = None
+    leaf: Flag | None = None
+    stages_by_row: Annotated[dict[Count, Stage], BeforeValidator(_by_step)] | None = None
     repeat: Positive | None = None
     cerebras: Cerebras | None = None
 
@@ -213,7 +255,8 @@ class Run(Blend):
     length: Positive | None = None
     steps: Count | None = None
     seed: Count = 0
-    stages: Stages | None = None
+    tokens: Annotated[int, BeforeValidator(_tokens)] | None = None
+    stages: dict[str, Stage] | None = None
     remainder: Literal["pad", "drop"] | None = None
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
     microbatches: Positive | None = None
@@ -238,7 +281,7 @@ def _message(document: Document, fault: ErrorDetails) -> str:
     place = tuple(str(part) for part in fault["loc"] if part != "[key]")
     where = document.where(place)
     if fault["type"] == "extra_forbidden":
-        return f"{where}: unknown key. The nearest is {nearest(place[-1], _keys_at(place[:-1]))!r}."
+        return f"{where}: unknown key.{hint(place[-1], _keys_at(place[:-1]))}"
     if fault["type"] == "missing":
         return f"{where}: this key is required. Add it."
     rule = "it must be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
@@ -246,8 +289,12 @@ def _message(document: Document, fault: ErrorDetails) -> str:
     return f"{where}: {rule}, but is {fault['input']!r:.60}."
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(word.lower(), list(choices), 1, 0)[0]
+def hint(key: str, known: Collection[str]) -> str:
+    """Says what may have been meant, after a space."""
+    if key in ("temperature", "unimax") and "weights" in known:
+        return f" Beside sources, write weights: {{{key}: …}}."
+    listed = f" The keys here are {', '.join(known)}." if len(known) < 8 else ""
+    return suggestion(key, known) or listed or " docs/config.md lists the keys."
 
 
 def _keys_at(place: Place) -> list[str]:
@@ -256,9 +303,12 @@ def _keys_at(place: Place) -> list[str]:
         "sides": Source,
         "evals": Evaluation,
         "wrap": Wrapper,
+        "stages": StageKeys,
+        "stages_by_row": StageKeys,
     }
     inner: dict[str, type[Section]] = {
         "split": Split,
+        "weights": Rule,
         "documents": Documents,
         "masked": Masking,
         "ngram_filter": Ngrams,

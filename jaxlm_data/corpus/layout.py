@@ -152,6 +152,25 @@ class Layout(PicklesWithoutCache):
         np.add.at(filled, spans.row_numbers(), self.slots_of(spans))
         return np.maximum(filled - 1, 0) if self.joined else filled
 
+    @property
+    def has_stored_mask(self) -> bool:
+        """Whether the files, and not the spans alone, say which slots are scored."""
+        return self._has_loss_mask or self._has_labels
+
+    def scored(self, spans: Spans, rows: int) -> int:
+        """Counts the scored slots of some rows, for a corpus without a stored mask.
+
+        A slot before a document's start counts as scored where only a scan would find those.
+        """
+        count = self.slots_of(spans).sum() + rows * len(self.suffix) * self.joined
+        context = 0 if spans.context is None else spans.context
+        count -= np.minimum(context, self.slots_of(spans)).sum()
+        if self.cut_at_documents and self.shift and self.corpus.has_stored_ends:
+            first = np.minimum(spans.start + context + 1, spans.stop)
+            bounds = self.corpus.bounds
+            count -= (bounds.searchsorted(spans.stop) - bounds.searchsorted(first)).sum()
+        return int(count)
+
     def used(self, spans: Spans) -> range:
         """Returns the slots of one row that are not padding."""
         filled = int(self.filled(spans, 1)[0])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxlm_data.rows.lineage import Path
+from jaxlm_data.order.weights import Path
 
 
 class _Stage(NamedTuple):

@@ -37,6 +37,8 @@ class Batches(OfBatches):
             column of weights that a `map` has made. Built-in kinds need none.
         exclude: {step: {source: documents}} makes their slots padding from that step on, and moves
             nothing else. Without a mixture, the value is just the documents.
+        tokens: In place of `steps`: the fewest steps whose rows hold this many slots, padding
+            included. It may be written as 2e12 or "2T".
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Batches(OfBatches):
         length: int | Mapping[int, int] | None = None,
         filler: Mapping[str, float] | None = None,
         exclude: Exclude | None = None,
+        tokens: float | str | None = None,
     ) -> None:
         super().__init__()
         self.schedule = Schedule(
@@ -63,6 +66,7 @@ class Batches(OfBatches):
             length=length,
             filler=filler,
             exclude=exclude,
+            tokens=tokens,
         )
         self.rows = self.schedule.rows
 
@@ -80,9 +84,43 @@ class Batches(OfBatches):
 
     def shard(self, host: int, hosts: int) -> Self:
         """Returns one host's contiguous rows of each batch, or of each microbatch."""
-        part = copy.copy(self)
-        part.schedule = self.schedule.shard(host, hosts)
-        return part
+        return self.following(self.schedule.shard(host, hosts))
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> Self:
+        batches = cls.__new__(cls)
+        OfBatches.__init__(batches)
+        return batches.following(schedule)
+
+    def following(self, schedule: Schedule) -> Self:
+        changed = copy.copy(self)
+        changed.schedule, changed.rows = schedule, schedule.rows
+        return changed
+
+    def tokens_seen(self, step: int) -> dict[str, int]:
+        """Counts the slots that all hosts get before `step`, by the path of each leaf.
+
+        Skipped and filler rows do not count. Without a mixture, the one path is "rows".
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
+        >>> train = jd.Batches(jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 3}), 8, tokens=1000)
+        >>> len(train), train.tokens_seen(10)
+        (32, {'a': 80, 'b': 240})
+        """
+        return self.schedule.tokens_seen(step)
+
+    def replay(self, state: Mapping[str, Any]) -> Self:
+        """Returns these batches as a run had them, with each `reweight` that its state records.
+
+        Raises:
+            ResumeError: The state's past is not this run's.
+        """
+        return self.following(self.schedule.replay(state))
+
+    @property
+    def reweights(self) -> dict[int, dict[str, float]]:
+        """The weights of each `reweight` that these batches follow, by step, without the zeros."""
+        return {step: dict(weights) for step, weights in self.schedule.history.reweights}
 
     def delivered(self) -> Rows:
         """Returns the whole rows that the steps deliver, in order."""
@@ -141,6 +179,8 @@ class Batches(OfBatches):
             del settings["gaps"]
         if exclude := schedule.exclusions.describe(ENDLESS):
             settings["exclude"] = exclude
+        if schedule.history.reweights:
+            settings["reweights"] = schedule.history.digest[:16]
         if schedule.given_filler:
             settings["filler"] = schedule.given_filler
         return f"Batches({self.rows!r}, {', '.join(keywords(Batches, settings))}){shard}"

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.checks import as_int64, integer
+from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, has_own_take
 from jaxlm_data.rows.exclusion import Documents, Excluded
-from jaxlm_data.rows.lineage import Path, branches, lineage
+from jaxlm_data.rows.lineage import branches, lineage
 from jaxlm_data.rows.span_rows import SpanRows
 
 Exclude = Mapping[int, Mapping[str, ArrayLike] | ArrayLike]

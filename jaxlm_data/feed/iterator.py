@@ -34,7 +34,7 @@ class StepIterator(grain.DatasetIterator):
 
     def __next__(self) -> Any:
         while True:
-            step, began = self.step, time.perf_counter()
+            step, read, began = self.step, self._read, time.perf_counter()
             if self._done:
                 raise ValueError("This iterator is closed. Make a new one with iter(loader).")
             if step >= self.stop:
@@ -44,7 +44,7 @@ class StepIterator(grain.DatasetIterator):
             waited = time.perf_counter() - began
             # Python raises an interrupt, or switches threads, only at a call or at a loop's end.
             # There is neither from here to the return, so one caller gets the step, and keeps it.
-            if batch is not _AGAIN and self.step == step:
+            if batch is not _AGAIN and self.step == step and self._read is read:
                 self.step = step + 1
                 self.waited += waited
                 if batch is not None:  # grain's `filter` leaves None
@@ -76,6 +76,8 @@ class StepIterator(grain.DatasetIterator):
 
     def _reader(self) -> ReadAhead:
         ahead = self._ahead
+        if ahead.read is not self._read:
+            ahead.stop()
         if not self._done and (ahead.is_stopped or ahead.process != os.getpid()):
             fresh = ReadAhead(self._read, self._threads)
             if self._ahead is ahead:  # unless another thread was quicker
@@ -87,10 +89,19 @@ class StepIterator(grain.DatasetIterator):
         if not self._done:
             self._reader().begin(self.step, min(self.step + self._prefetch, self.stop))
 
-    def move_to(self, step: int) -> None:
-        if step != self.step:
-            self.step = step
+    def move_to(self, step: int, read: Callable[[int], Any] | None = None) -> None:
+        read = read or self._read
+        if step != self.step or read is not self._read:
+            self.step, self._read = step, read
             self._stop_threads()
+
+    def switch(self, step: int, read: Callable[[int], Any]) -> None:
+        """Has `read` give the batches from `step` on. It does not wait for the reads it drops."""
+        if step != self.step:
+            raise RuntimeError(f"Another thread took step {step} while its weights were changed.")
+        self._read = read
+        if self._ahead.is_alive():
+            self.start_prefetch()
 
     def close(self) -> None:
         """Stops the threads, and waits up to two seconds for the reads that have begun."""

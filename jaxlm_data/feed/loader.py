@@ -1,16 +1,22 @@
 """`Loader`: batches read ahead on threads, on the devices, with a state that resumes them."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import grain
+import jax
 from jax.sharding import PartitionSpec, Sharding
 
 from jaxlm_data.checks import integer
+from jaxlm_data.feed import reweights
 from jaxlm_data.feed.batches import Batches
+from jaxlm_data.feed.hosts import View, disagreeing, spans_hosts
 from jaxlm_data.feed.iterator import StepIterator
 from jaxlm_data.feed.placement import Placement
+from jaxlm_data.order.weights import Weights
 
 
 class Loader(grain.IterDataset):
@@ -61,14 +67,14 @@ class Loader(grain.IterDataset):
         self.batches, self._prefetch = batches, integer("prefetch", prefetch)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4
         self._threads = min(cores, 4) if threads is None else integer("threads", threads, 1)
-        self._read: Callable[[int], Any] = batches.schedule.read
-        if sharding is not None:
-            placement = Placement(batches.schedule, sharding)
-            placement.check_hosts_agree(state.get("step") if isinstance(state, Mapping) else start)
-            self._read = placement.read
+        placement = None if sharding is None else Placement(batches.schedule, sharding)
+        if placement:
+            saved = state if isinstance(state, Mapping) else {"step": start}
+            placement.check_hosts_agree(saved.get("step"), saved.get("reweights"))
         self._start = integer("start", start, 0, batches.schedule.stop)
         if state is not None:
-            self._start = batches.check(state)
+            batches, self._start = batches.replay(state), state["step"]
+        self._read = _Reader(batches, placement)
 
     def __iter__(self) -> "LoaderIterator":
         return LoaderIterator(self)
@@ -81,15 +87,93 @@ class Loader(grain.IterDataset):
         return grain.experimental.get_element_spec(self.batches)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    batches: Batches
+    placement: Placement | None
+
+    def __call__(self, step: int) -> Any:
+        schedule = self.batches.schedule
+        return self.placement.read(schedule, step) if self.placement else schedule.read(step)
+
+
 class LoaderIterator(StepIterator):
+    _read: _Reader
+
     def __init__(self, loader: Loader) -> None:
-        self._batches, stop = loader.batches, loader.batches.schedule.stop
+        self._given, stop = loader.batches, loader.batches.schedule.stop
         super().__init__(loader._read, loader._start, stop, loader._prefetch, loader._threads)
+
+    @property
+    def batches(self) -> Batches:
+        """The batches with every `reweight` so far: for `trace`, `locate` and `tokens_seen`."""
+        return self._read.batches
 
     def get_state(self) -> dict[str, Any]:
         """Returns a small JSON dict, the same on every host, that resumes at `step`."""
-        return self._batches.state(self.step)
+        return self.batches.state(self.step)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Moves to a state's step, or raises `ResumeError` and stays where it is."""
-        self.move_to(self._batches.check(state))
+        """Moves to a state's step and weights, or raises `ResumeError` and stays where it is."""
+        batches, read = self._given.replay(state), self._read
+        if batches.schedule.history.digest != read.batches.schedule.history.digest:
+            read = _Reader(batches, read.placement)
+        self.move_to(state["step"], read)
+
+    def reweight(self, weights: Weights) -> None:
+        """Changes the mixture's weights from the next step to be consumed, as a stage there would.
+
+        Each source goes on from its own place, and the state keeps the history. On several hosts,
+        all must call it at the same step.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
+        >>> mix = jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 0})
+        >>> with iter(jd.Loader(jd.Batches(mix, 2))) as batches:
+        ...     first = next(batches)
+        ...     batches.reweight({"b": 1})
+        ...     first["source"].tolist(), next(batches)["source"].tolist()
+        ([0, 0], [1, 1])
+
+        Raises:
+            ValueError: The weights do not fit the sources, would pass `max_epochs` if they held to
+                the end, or differ between hosts. Every host then raises, and nothing changes.
+        """
+        step, read = self.step, self._read
+        schedule = read.batches.schedule
+        try:
+            reweight = reweights.checked(schedule.rows, step, weights)
+            changed = schedule.reweighted([reweight])
+        except Exception as error:
+            self._compare_hosts({"error": str(error)})
+            raise
+        view = {"step": step, "weights": reweight.weights, "history": schedule.history.digest}
+        if views := self._compare_hosts(view):
+            raise ValueError(_disagreement(views))
+        self.switch(step, _Reader(read.batches.following(changed), read.placement))
+
+    def _compare_hosts(self, view: View) -> dict[int, View]:
+        batches, placement = self.batches, self._read.placement
+        devices: Collection[Any] = placement.sharding.device_set if placement else ()
+        if batches.schedule.hosts > 1:
+            if jax.distributed.is_initialized() and batches.schedule.hosts == jax.process_count():
+                devices = jax.devices()
+            else:
+                warnings.warn(
+                    "reweight cannot compare these shards' weights, since they are not one for "
+                    "each JAX process. Give every shard the same, or give the Loader a sharding.",
+                    stacklevel=3,
+                )
+        return disagreeing(devices, view) if spans_hosts(devices) else {}
+
+
+def _disagreement(views: dict[int, View]) -> str:
+    for host, view in views.items():
+        if "error" in view:
+            return f"No host has changed its weights, since host {host} could not: {view['error']}"
+    (a, first), (b, second) = views.items()
+    key = next(key for key in ("step", "weights", "history") if first[key] != second[key])
+    return (
+        f"No host has changed its weights, since they disagree: {key} is {first[key]!s:.400} on "
+        f"host {a}, but {second[key]!s:.400} on host {b}. Call reweight at the same steps on all, "
+        "with weights from a replicated array or from multihost_utils.broadcast_one_to_all."
+    )

@@ -1,10 +1,7 @@
 """From a JAX sharding to the rows that this process reads, and from those to global arrays."""
 
-import hashlib
-import json
 import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,8 +9,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.cache import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed import state as states
+from jaxlm_data.feed.hosts import disagreeing, spans_hosts
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import at_step
 
@@ -79,13 +78,14 @@ class Placement:
             )
         return self._rows[leading]
 
-    def read(self, step: int) -> dict[str, jax.Array]:
+    def read(self, schedule: Schedule, step: int) -> dict[str, jax.Array]:
+        """`schedule` differs from this one's in its weights at most."""
         if os.getpid() != self._process:
             raise RuntimeError(
                 f"This Loader was made with a sharding in process {self._process}, and JAX does "
                 "not survive a fork. In the child, use Loader(batches), which gives NumPy arrays."
             )
-        leading = self.schedule.leading_shape(step)
+        leading = schedule.leading_shape(step)
         axes, numbers = self._local_rows(leading)
 
         def to_devices(values: Array) -> jax.Array:
@@ -100,32 +100,23 @@ class Placement:
             shape = (*leading, *values.shape[len(leading) :])
             return jax.make_array_from_callback(shape, self._for_rank(len(shape)), part)
 
-        batch = self.schedule.read(step, numbers)
+        batch = schedule.read(step, numbers)
         with jax.transfer_guard_host_to_device("allow"):  # the caller asked for this transfer
             return {name: to_devices(values) for name, values in batch.items()}
 
-    def check_hosts_agree(self, start: object) -> None:
+    def check_hosts_agree(self, start: object, reweights: object) -> None:
         """Compares what all processes are about to read. They all raise, or none does."""
-        devices: list[Any] = list(self.sharding.device_set)
-        devices.sort(key=lambda d: (d.process_index, d.id))
-        if len({device.process_index for device in devices}) == 1:
+        if not spans_hosts(self.sharding.device_set):
             return
         schedule = self.schedule
         mine: dict[str, Any] = {"steps": len(schedule), "microbatches": schedule.microbatches}
+        mine["reweights"] = digest([reweights, schedule.history.digest])
         try:
             mine |= {"start": start, **schedule.describe(schedule.stop)}
         except DataError as error:
             mine["error"] = str(error)
-        text = json.dumps(mine, sort_keys=True).encode()
-        summary = len(text).to_bytes(8) + hashlib.sha256(text).digest()
-        summaries = _exchange(devices, summary, len(summary))
-        odd = [host for host, theirs in summaries.items() if theirs != summaries[min(summaries)]]
-        if not odd and "error" not in mine:
-            return
-        pair = [min(summaries), *odd[:1]]
-        longest = max(int.from_bytes(theirs[:8]) for theirs in summaries.values())
-        texts = _exchange(devices, text, longest, senders=pair)
-        raise DataError(_disagreement({host: json.loads(texts[host]) for host in pair}))
+        if views := disagreeing(self.sharding.device_set, mine):
+            raise DataError(_disagreement(views))
 
 
 def _current_mesh() -> Mesh:
@@ -138,30 +129,13 @@ def _current_mesh() -> Mesh:
     return mesh
 
 
-def _exchange(
-    devices: list[Any], data: bytes, size: int, senders: Sequence[int] = ()
-) -> dict[int, bytes]:
-    """Returns the bytes of each process, or of `senders`, to all of them."""
-    mesh = Mesh(np.array(devices), ("all",))
-    firsts = {device.process_index: i for i, device in reversed(list(enumerate(devices)))}
-    hosts = sorted(senders or firsts)
-    mine = np.frombuffer(data.ljust(size), np.uint8)[None]
-    sharded = NamedSharding(mesh, PartitionSpec("all"))
-    with jax.set_mesh(mesh), jax.transfer_guard("allow"):
-        every = jax.make_array_from_callback((len(devices), size), sharded, lambda index: mine)
-        rows = np.array([firsts[host] for host in hosts])
-        gather = jax.jit(lambda x: x[rows], out_shardings=NamedSharding(mesh, PartitionSpec()))
-        gathered = np.asarray(gather(every).addressable_data(0))
-    return {host: row.tobytes() for host, row in zip(hosts, gathered, strict=True)}
-
-
 def _disagreement(views: dict[int, dict[str, Any]]) -> str:
     for host, view in views.items():
         if "error" in view:
             return f"Host {host} cannot read its data: {view['error']}"
     (a, first), (b, second) = views.items()
     found = states.difference(first, second) if first["rows"] and second["rows"] else None
-    for key in ("steps", "microbatches", "start"):
+    for key in ("steps", "microbatches", "start", "reweights"):
         if found is None and first[key] != second[key]:
             found = states.Difference((), "Loader", key, first[key], second[key])
     cause = found.phrase(f"on host {a}", f"on host {b}") if found else "their pipelines differ"

@@ -41,7 +41,7 @@ class ReadAhead:
 
     def __init__(self, read: Callable[[int], Any], threads: int) -> None:
         self.process, self.is_stopped = os.getpid(), False
-        self._read, self._most_threads = read, threads
+        self.read, self._most_threads = read, threads
         self._reads: dict[int, Read] = {}
         self._first = 0
         self._queue: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
@@ -72,7 +72,7 @@ class ReadAhead:
         while read := self._queue.get():
             try:
                 if not self.is_stopped:
-                    read.batch = self._read(read.step)
+                    read.batch = self.read(read.step)
             except BaseException as error:
                 read.error = error
             read.unfinished.release()

@@ -2,24 +2,29 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Int32s, Ints
-from jaxlm_data.checks import integer, one_of, position_in, token_id
+from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
+from jaxlm_data.errors import DataError, ResumeError
+from jaxlm_data.feed import reweights
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.exclusions import Exclude, Exclusions
+from jaxlm_data.feed.pieces import cut, pieces_by_step
+from jaxlm_data.feed.reweights import History, Reweight
 from jaxlm_data.feed.tracing import Served, Trace
 from jaxlm_data.order.steps import Steps, at_step, by_step
 from jaxlm_data.rows.base import ENDLESS, Rows, filler_of, require_rows
+from jaxlm_data.rows.counting import leaf_draws
 from jaxlm_data.rows.foreign import as_rows
-from jaxlm_data.rows.lineage import check_limits, describe, lineage
+from jaxlm_data.rows.lineage import check_limits, describe
 from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.reading import columns_of, read
+from jaxlm_data.rows.slots import required_slots
 from jaxlm_data.rows.subset import Subset
-from jaxlm_data.rows.zip import Zip
 
 
 class Schedule:
@@ -30,6 +35,8 @@ class Schedule:
         stop: The step after the last. An endless run ends at row 2^63.
         draws: How many of the rows the run goes through, those that it skips included.
         pieces: Into how many pieces a row is cut, from each step on.
+        history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
+        budget: A config's, if its stages or weights depend on the length of the run.
     """
 
     def __init__(
@@ -44,15 +51,18 @@ class Schedule:
         length: int | Mapping[int, int] | None = None,
         filler: Mapping[str, float] | None = None,
         exclude: Exclude | None = None,
+        tokens: float | str | None = None,
     ) -> None:
-        self.rows = require_rows(as_rows("rows", rows), "Batches")
+        self.rows = self._given_rows = require_rows(as_rows("rows", rows), "Batches")
+        self.history = History()
+        self.budget: states.Budget | None = None
         self.steps = Steps(size, skip)
         one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
             None if microbatches is None else integer("microbatches", microbatches, 1)
         )
         self.lengths = {} if length is None else by_step("length", length)
-        self.pieces = self._pieces_by_step()
+        self.pieces = pieces_by_step(self.rows, self.lengths)
         self.exclusions = Exclusions(self.rows, exclude)
         self.host, self.hosts = 0, 1
         endless = len(self.rows) == ENDLESS
@@ -67,6 +77,10 @@ class Schedule:
                 f"There is no batch: {self.available} rows are left for a size of "
                 f"{self.steps.size(0)}. Use more data, a smaller size, or remainder='pad'."
             )
+        if tokens is not None:
+            if steps is not None:
+                raise ValueError("Give steps or tokens, not both.")
+            steps = self._steps_for(token_count("tokens", tokens))
         if steps is not None and integer("steps", steps) > most:
             raise ValueError(
                 f"steps={steps} is more than the {most} that {len(self.rows)} rows fill. "
@@ -97,24 +111,14 @@ class Schedule:
             )
         return own | self.given_filler
 
-    def _pieces_by_step(self) -> dict[int, int]:
-        if not self.lengths:
-            return {0: 1}
-        shapes = self.rows.shapes
-        widths = {shape for shape in shapes.values() if shape}
-        has_sides = "encoder_tokens" in shapes or any(
-            isinstance(r, Zip) for r in lineage(self.rows)
-        )
-        if len(widths) != 1 or len(whole := widths.pop()) != 1 or has_sides:
+    def _steps_for(self, tokens: int) -> int:
+        slots = required_slots(self.rows)
+        if tokens > self.available * slots:
             raise ValueError(
-                f"length= cuts rows with one sequence in them, but these have {shapes}."
+                f"tokens={tokens:,} is more than the {self.available * slots:,} slots in the rows. "
+                "Use rows.repeat(), or fewer tokens."
             )
-        for length in self.lengths.values():
-            if whole[0] % length:
-                raise ValueError(
-                    f"Each length must divide the rows' {whole[0]}, but one is {length}."
-                )
-        return {step: whole[0] // length for step, length in self.lengths.items()}
+        return self.steps.holding(-(-tokens // slots))
 
     def shape_changes(self) -> list[int]:
         """The steps of this run at which the batch's shape may change."""
@@ -167,18 +171,66 @@ class Schedule:
             raise ValueError(
                 "Rows have no steps to exclude from. Drop the documents from the corpus."
             )
-        steps, end = self.steps, min(self.steps.place(self._count), self.available)
-        edges = [0, *(place for place in steps.gaps if 0 < place < end), end]
-        ranges = [(steps.row(a), steps.row(a) + b - a) for a, b in itertools.pairwise(edges)]
-        return Subset(self.rows, tuple(ranges))
+        return Subset(self.rows, tuple(self._row_ranges(0, self._count)))
+
+    def _row_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Returns the rows that some steps deliver, as runs between the skips."""
+        steps = self.steps
+        first, last = (min(steps.place(step), self.available) for step in (start, stop))
+        edges = [first, *(place for place in steps.gaps if first < place < last), last]
+        return [(steps.row(a), steps.row(a) + b - a) for a, b in itertools.pairwise(edges)]
+
+    def leaf_rows(
+        self, start: int, stop: int, *, exact: bool = True, leaves: Container[str] = ()
+    ) -> dict[str, int]:
+        """Counts each leaf's rows in some steps. The options are those of `leaf_draws`."""
+        counts: dict[str, int] = {}
+        for run in self._row_ranges(start, stop):
+            before, after = (leaf_draws(self.rows, n, exact=exact, leaves=leaves) for n in run)
+            counts = {leaf: counts.get(leaf, 0) + after[leaf] - before[leaf] for leaf in after}
+        return counts
+
+    def tokens_seen(self, step: int) -> dict[str, int]:
+        slots, rows = (
+            required_slots(self.rows),
+            self.leaf_rows(0, integer("step", step, 0, self.stop)),
+        )
+        return {leaf: count * slots for leaf, count in rows.items()}
+
+    def reweighted(self, later: Sequence[Reweight]) -> Self:
+        """Returns a copy in which these replace any reweights from the first one's step on."""
+        changed = copy.copy(self)
+        if later:
+            by_row = {self.position(step): weights for step, weights in later}
+            changed.rows = reweights.reweighted(self.rows, by_row)
+            changed.history = self.history.followed_by(later)
+            check_limits(changed.rows, self.draws)
+        return changed
 
     def state(self, step: int) -> dict[str, Any]:
-        return states.stamped(integer("step", step, 0, self.stop), self.describe(int(step)))
+        step = integer("step", step, 0, self.stop)
+        return states.stamped(step, self.describe(step), self.history.before(step + 1), self.budget)
+
+    def replay(self, state: Mapping[str, Any]) -> Self:
+        step, past = states.step_of(state), reweights.from_json(state)
+        ours, replayed = self.history.reweights, self
+        own_past = self.history.before(max(step, past[-1].step + 1) if past else step)
+        if past != own_past:
+            replayed = copy.copy(self)
+            replayed.rows, replayed.history = self._given_rows, History()
+            try:
+                replayed = replayed.reweighted([*past, *ours[len(own_past) :]])
+            except DataError:
+                raise
+            except (TypeError, ValueError) as error:
+                raise ResumeError(f"Cannot replay the state's reweights: {error}") from error
+        now = replayed.describe(min(step, self.stop))
+        states.compare(state, now, self.stop, self.position, self.budget)
+        return replayed
 
     def check(self, state: Mapping[str, Any]) -> int:
-        step = states.step_of(state)
-        states.compare(state, self.describe(min(step, self.stop)), self.stop, self.position)
-        return step
+        self.replay(state)
+        return states.step_of(state)
 
     def trace(self, step: int, row: int) -> Trace:
         return self.served(step, row).trace()
@@ -223,7 +275,7 @@ class Schedule:
         for name, value in self._filler.items() if short else ():
             batch[name][places >= self.available] = value
         if pieces > 1:
-            batch = _cut(batch, pieces, which, numbers.ravel() % pieces)
+            batch = cut(batch, pieces, which, numbers.ravel() % pieces)
             if excluded is not None and "segment_ids" in batch:
                 self._renumber(batch["segment_ids"], step, numbers.ravel())
         if numbers.ndim > 1:
@@ -256,23 +308,3 @@ class Schedule:
         if exclude := self.exclusions.describe(step):
             batches["exclude"] = exclude
         return {"batches": batches, "rows": describe(self.rows, consumed)}
-
-
-def _cut(batch: Batch, pieces: int, row: Ints, piece: Ints) -> Batch:
-    """Returns the given piece of each given row, with its segments counted from its own start."""
-    out = {}
-    for name, values in batch.items():
-        is_sequence = values.ndim > 1
-        out[name] = (
-            values.reshape(len(values), pieces, -1)[row, piece] if is_sequence else values[row]
-        )
-    if "positions" in out:  # only the first segment can have begun earlier
-        positions = out["positions"]
-        np.minimum(positions, np.arange(positions.shape[1], dtype=np.int32), out=positions)
-    if "attention_span" in out:
-        spans = out["attention_span"]
-        np.minimum(spans, np.arange(spans.shape[1], dtype=np.int32)[::-1], out=spans)
-    if "segment_ids" in out:
-        ids = out["segment_ids"]
-        ids -= np.maximum(ids[:, :1] - 1, 0) * (ids != 0)
-    return out

@@ -1,16 +1,27 @@
 """The loader's state: a step, and a description of all that decided the steps before it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed import advice
-from jaxlm_data.rows.lineage import Path
+from jaxlm_data.feed.reweights import Reweight, as_json
+from jaxlm_data.order.weights import Path
 
-MARK, VERSION = "jaxlm_data.state", 1
+MARK, VERSION = "jaxlm_data.state", 2
 _ABSENT = "not there"
+
+
+class Budget(Protocol):
+    """The length of a run whose stages or weights depend on it."""
+
+    def describe(self) -> dict[str, int]:
+        """Returns what a state keeps of it."""
+
+    def pins(self, saved: Mapping[str, int], step: int) -> str:
+        """Says what to write to keep the first `step` steps of a run that had the saved length."""
 
 
 class Difference(NamedTuple):
@@ -37,8 +48,16 @@ def _decimals(shares: Any, digits: int) -> Any:
     return shares if shares == _ABSENT else float(f"{float(Fraction(shares)):.{digits}g}")
 
 
-def stamped(step: int, description: dict[str, Any]) -> dict[str, Any]:
-    return {"format": MARK, "version": VERSION, "step": step, **description}
+def stamped(
+    step: int, description: dict[str, Any], reweights: Sequence[Reweight], budget: Budget | None
+) -> dict[str, Any]:
+    """Version 2 adds `reweights`. A state without any has version 1, which every release reads."""
+    state = {"format": MARK, "version": 1, "step": step, **description}
+    if reweights:
+        state |= {"version": 2, "reweights": as_json(reweights)}
+    if budget is not None:
+        state["budget"] = budget.describe()
+    return state
 
 
 def step_of(state: Any) -> int:
@@ -60,13 +79,17 @@ def step_of(state: Any) -> int:
 
 
 def compare(
-    state: Mapping[str, Any], now: Mapping[str, Any], steps: int, position: Callable[[int], int]
+    state: Mapping[str, Any],
+    now: Mapping[str, Any],
+    steps: int,
+    position: Callable[[int], int],
+    budget: Budget | None,
 ) -> None:
     """Raises `ResumeError` unless `now` describes the same past as `state`."""
     step = state["step"]
     try:
         found = difference(state, now) if now["rows"] else None
-        refusal = found and _refusal(found, state, position(step))
+        refusal = found and _refusal(found, state, position(step), budget)
     except (
         AttributeError,
         LookupError,
@@ -82,10 +105,20 @@ def compare(
         raise ResumeError(refusal)
 
 
-def _refusal(found: Difference, state: Mapping[str, Any], position: int) -> str:
+def _refusal(
+    found: Difference, state: Mapping[str, Any], position: int, budget: Budget | None
+) -> str:
     step = state["step"]
+    is_of_blend = found.kind == "Mixture" and found.setting in ("weights", "drawn")
     if found.kind == "Batches":
         remedy = advice.for_batches(found.setting, step)
+    elif (
+        is_of_blend
+        and budget
+        and "budget" in state
+        and (pins := budget.pins(state["budget"], step))
+    ):
+        remedy = pins
     else:
         remedy = advice.for_rows(found.setting, found.path, state, position)
     return (

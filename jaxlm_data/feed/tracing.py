@@ -11,8 +11,8 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.corpus.runs import overlaps
+from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.exclusion import Documents, Excluded, within_source
-from jaxlm_data.rows.lineage import Path
 from jaxlm_data.rows.origins import Origin
 from jaxlm_data.rows.span_rows import SpanRows, sides_of
 

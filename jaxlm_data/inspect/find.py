@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,10 @@ from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.errors import python_terms
 from jaxlm_data.feed.locating import locate
 from jaxlm_data.inspect.phrases import Pattern, patterns_of
-from jaxlm_data.inspect.runs import UNMIXED, Run, as_config, tokenizer_of
+from jaxlm_data.inspect.runs import Run, as_config, tokenizer_of
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.lineage import branches
+from jaxlm_data.rows.sources import UNMIXED
 from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.terminal import progress
 from jaxlm_data.text.base import BaseTokenizer
@@ -34,6 +35,7 @@ def find(
     *,
     before_step: int | None = None,
     tokenizer: TokenizerLike | None = None,
+    state: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """Returns each document of a run that holds one of some phrases, with the rows that show it.
 
@@ -46,6 +48,7 @@ def find(
         phrases: A text, or a list of texts and of lists of ids. They all share one pass.
         before_step: Lists only the steps before this one.
         tokenizer: For the texts, in place of the one that a config or a manifest names.
+        state: A loader's state, whose reweights are replayed.
 
     Returns:
         For each document: its `source`, its number, the numbers of the `phrases` in it, and the
@@ -54,7 +57,7 @@ def find(
     Raises:
         ValueError: A source's tokenizer is unknown, or the run is endless and has no `before_step`.
     """
-    pipeline = as_config(config).train_pipeline
+    pipeline = as_config(config).train_pipeline.replayed(state)
     schedule, wanted = pipeline.schedule, _checked(phrases)
     if before_step is None and len(schedule) == ENDLESS:
         raise ValueError("This run is endless. Give --before-step STEP.")

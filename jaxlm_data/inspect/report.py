@@ -1,21 +1,21 @@
 """`plan`: what a run will read, and what looks wrong with it."""
 
-import itertools
-from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from jaxlm_data.checks import integer
 from jaxlm_data.compat.megatron_samples import MegatronSamples
-from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.config import Config
 from jaxlm_data.config.run import Leaf, Pipeline
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.inspect import extent
-from jaxlm_data.inspect.runs import UNMIXED, Run, as_config
+from jaxlm_data.inspect.runs import Run, as_config
 from jaxlm_data.rows.base import ENDLESS, Rows
 from jaxlm_data.rows.lineage import lineage, parents_of
 from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.slots import real_share, scored_share, slots_in_a_row
+from jaxlm_data.rows.sources import sources_in
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of
 from jaxlm_data.rows.windows import RandomWindows
 from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
@@ -31,7 +31,7 @@ def plan(
     resume: Mapping[str, Any] | None = None,
     tokenizer: TokenizerLike | None = None,
 ) -> dict[str, Any]:
-    """Returns a JSON report on a run, without reading its rows.
+    """Returns a JSON report on a run. It reads a few rows only where their masks are stored.
 
     >>> rows = jd.Windows(jd.Corpus.from_documents([range(41)]), 4).repeat()
     >>> jd.plan(jd.Batches(rows, 2, steps=10))["sources"]["rows"]["epochs"]
@@ -40,19 +40,31 @@ def plan(
     Args:
         config: A `Batches`, a config, or its path.
         hosts: Checks that every batch divides among this many.
-        resume: A loader's state. Checks that the run can continue from it.
+        resume: A loader's state. Checks that the run can continue from it, and counts the
+            steps by its reweights.
         tokenizer: The model's. Warns of each source whose manifest names another.
     """
     config = as_config(config)
-    train, schedule = config.train_pipeline, config.train_pipeline.schedule
+    train, resumed = config.train_pipeline, None
+    if resume is not None:
+        try:
+            train, resumed = train.replayed(resume), {"ok": True, "step": resume["step"]}
+        except ResumeError as error:
+            resumed = {"ok": False, "reason": str(error)}
+    schedule, fills = train.schedule, _fills(train)
     steps = None if len(schedule) == ENDLESS else len(schedule)
-    whole = _stage(train, 0, steps)
-    starts = [step for step in _stage_starts(schedule) if not step or steps is None or step < steps]
+    whole, ramps = _stage(train, fills, 0, steps), ramps_of(schedule)
+    edges = sorted({*ramps, *ramps.values()})
+    starts = [step for step in edges if not step or steps is None or step < steps]
     report = {
         "steps": steps,
-        "rows": whole["rows"],
+        **{key: whole[key] for key in ("rows", "tokens", "real_tokens", "scored_tokens")},
         "sources": {n: _facts(leaf) | whole["sources"][n] for n, leaf in train.leaves.items()},
-        "stages": [_stage(train, a, b) for a, b in zip(starts, [*starts[1:], steps], strict=True)],
+        "stages": [
+            _stage(train, fills, start, stop) | {"ramp": ramps.get(start, start) > start}
+            for start, stop in zip(starts, [*starts[1:], steps], strict=True)
+        ],
+        "reweights": len(schedule.history.reweights),
         "evals": {name: _evaluation(pipeline) for name, pipeline in config.eval_pipelines.items()},
         "errors": [],
     }
@@ -64,37 +76,23 @@ def plan(
             pipeline.schedule.shard(0, integer("hosts", hosts, 1))
         except ValueError as error:
             report["errors"].append(f"evals.{name}: {error}" if name else str(error))
-    if resume is not None:
-        try:
-            report["resume"] = {"ok": True, "step": schedule.check(resume)}
-        except ResumeError as error:
-            report["resume"] = {"ok": False, "reason": str(error)}
-            report["errors"].append(str(error))
+    if resumed:
+        report["resume"] = resumed
+        if not resumed["ok"]:
+            report["errors"].append(resumed["reason"])
     return report
 
 
-def draws(rows: Rows, n: int, leaves: Container[str], name: str = "") -> dict[str, int]:
-    """Counts the draws from each of the config's sources, by its path, in the first `n` rows."""
-    if name in leaves:
-        return {name: n}
-    if not name and not any(isinstance(part, Mixture) for part in lineage(rows)):
-        return {UNMIXED: n}
-    counts: dict[str, int] = {}
-    parents = rows.sources(n) if isinstance(rows, Replayed) else parents_of(rows, n)
-    for inner, parent, count in parents:
-        if inner is None:
-            counts |= draws(parent, n, leaves, name)
-        else:
-            counts |= draws(parent, count, leaves, f"{name}/{inner}" if name else inner)
-    return counts
-
-
-def _stage_starts(schedule: Schedule) -> list[int]:
+def ramps_of(schedule: Schedule) -> dict[int, int]:
+    """Returns the step at which each planned stage begins, with the step at which its ramp ends."""
     mixture = next((rows for rows in lineage(schedule.rows) if isinstance(rows, Mixture)), None)
-    if mixture is None:
-        return [0]
-    rows = [row for row in mixture.stage_starts if row < len(mixture)]
-    return sorted({schedule.steps.step_of(schedule.steps.delivered(row)) for row in rows})
+    steps, ramps = schedule.steps, {0: 0}
+    for change in mixture.changes if mixture else ():
+        if mixture and change.row < len(mixture):
+            start = steps.step_of(steps.delivered(change.row))
+            ramps[start] = steps.holding(steps.delivered(change.end)) if change.ramp else start
+    nexts = [*list(ramps)[1:], schedule.stop]
+    return {start: min(end, n) for (start, end), n in zip(ramps.items(), nexts, strict=True)}
 
 
 def _mixtures(rows: Rows, n: int, path: str = "") -> Iterator[tuple[str, Mixture, int]]:
@@ -108,7 +106,7 @@ def _mixtures(rows: Rows, n: int, path: str = "") -> Iterator[tuple[str, Mixture
 def _unreached_stages(schedule: Schedule) -> Iterator[str]:
     steps = schedule.steps
     for path, mixture, drawn in _mixtures(schedule.rows, schedule.draws):
-        starts, end = mixture.stage_starts, min(drawn, len(mixture))
+        starts, end = [change.row for change in mixture.changes], min(drawn, len(mixture))
         for row, stop in zip(starts[1:], [*starts[2:], ENDLESS], strict=False):
             if path:
                 stage = f"The stage at row {row:,} of source {path!r}"
@@ -137,31 +135,61 @@ def _made_by_others(train: Pipeline, tokenizer: TokenizerLike) -> Iterator[str]:
             yield f"Source {name!r} has the tokenizer {other['name']}, not {wanted['name']}."
 
 
-def delivered(train: Pipeline, start: int, stop: int) -> dict[str, int]:
-    """Counts each source's rows in some steps, less those that are skipped."""
-    schedule, steps = train.schedule, train.schedule.steps
-    first, last = (min(steps.place(step), schedule.available) for step in (start, stop))
-    counts = dict.fromkeys(draws(schedule.rows, 0, train.leaves), 0)
-    for a, b in itertools.pairwise([first, *(p for p in steps.gaps if first < p < last), last]):
-        before, after = (draws(schedule.rows, steps.row(a) + n, train.leaves) for n in (0, b - a))
-        counts = {name: count + after[name] - before[name] for name, count in counts.items()}
-    return counts
+class _Fill(NamedTuple):
+    """Tokens in a row of one source, on average."""
+
+    real: float | None
+    scored: float | None
 
 
-def _stage(train: Pipeline, start: int, stop: int | None) -> dict[str, Any]:
-    far = start + _FAR // train.schedule.steps.size(start)
-    counts = delivered(train, start, far if stop is None else stop)
-    total, sources = sum(counts.values()), {}
+def _fills(train: Pipeline) -> dict[str, _Fill]:
+    sources = {"/".join(path): rows for path, rows in sources_in(train.schedule.rows)}
+    fills, slots = {}, slots_in_a_row(train.schedule.rows)
+    for name in train.leaves:
+        rows = sources.get(name, train.schedule.rows)
+        shares = (real_share(rows), scored_share(rows)) if slots else (None, None)
+        fills[name] = _Fill(*(None if s is None else s * (slots or 0) for s in shares))
+    return fills
+
+
+def _stage(
+    train: Pipeline, fills: dict[str, _Fill], start: int, stop: int | None
+) -> dict[str, Any]:
+    schedule, is_endless = train.schedule, stop is None
+    if stop is None:
+        stop = start + _FAR // schedule.steps.size(start)
+    counts = schedule.leaf_rows(start, stop, exact=False, leaves=train.leaves)
+    total, slots = sum(counts.values()), slots_in_a_row(schedule.rows)
+    real = {name: _times(count, fills[name].real) for name, count in counts.items()}
+    all_real = _sum(real.values())
+    sources: dict[str, dict[str, Any]] = {}
     for name, count in counts.items():
-        epochs = count / _rows_an_epoch(train.leaves[name])
-        known = {"drawn": count, "epochs": epochs} if stop is not None else {}
-        sources[name] = {"share": count / max(total, 1), "drawn": None, "epochs": None} | known
-    return {
-        "start": start,
-        "stop": stop,
-        "rows": None if stop is None else total,
-        "sources": sources,
-    }
+        amounts = {
+            "drawn": count,
+            "epochs": count / _rows_an_epoch(train.leaves[name]),
+            "real_tokens": real[name],
+            "scored_tokens": _times(count, fills[name].scored),
+        }
+        sources[name] = {
+            "share": count / max(total, 1),
+            "token_share": (real[name] or 0) / all_real if all_real else None,
+            **(dict.fromkeys(amounts) if is_endless else amounts),
+        }
+    totals = {"stop": stop, "rows": total, "tokens": _times(total, slots)}
+    for key in ("real_tokens", "scored_tokens"):
+        totals[key] = _sum(source[key] for source in sources.values())
+    return {"start": start, **(dict.fromkeys(totals) if is_endless else totals), "sources": sources}
+
+
+def _times(rows: int, tokens: float | None) -> int | None:
+    if not rows:
+        return 0
+    return None if tokens is None else round(rows * tokens)
+
+
+def _sum(counts: Iterable[int | None]) -> int | None:
+    listed = list(counts)
+    return None if None in listed else sum(filter(None, listed))
 
 
 def _rows_an_epoch(leaf: Leaf) -> float:
@@ -175,7 +203,15 @@ def _facts(leaf: Leaf) -> dict[str, Any]:
         "rows": None if len(leaf.kept) == ENDLESS else len(leaf.kept),
         "tokens": extent.token_count(leaf.kept),
         "padding": leaf.rows.padding_share() if isinstance(leaf.rows, SpanRows) else None,
+        "bytes_per_token": _bytes_per_token(leaf.rows),
     }
+
+
+def _bytes_per_token(rows: Rows) -> float | None:
+    """Of the whole folders that the rows are a part of, by what `prepare` has counted."""
+    wholes = [corpus.whole for corpus in corpora_of(rows)]
+    size = _sum(whole.text_bytes for whole in wholes)
+    return size / sum(map(len, wholes)) if size else None
 
 
 def _evaluation(pipeline: Pipeline) -> dict[str, Any]:

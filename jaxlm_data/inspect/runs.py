@@ -10,11 +10,11 @@ from jaxlm_data.config.run import Leaf, Pipeline
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.index_rows import IndexRows
-from jaxlm_data.rows.lineage import lineage, parents_of
+from jaxlm_data.rows.lineage import parents_of
 from jaxlm_data.rows.map import Map
 from jaxlm_data.rows.masked import Masked
-from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.ngram_filter import NgramFilter
+from jaxlm_data.rows.sources import UNMIXED, holds_mixture
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.subset import Subset
 from jaxlm_data.text import tokenizers
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 Run: TypeAlias = "Config | Batches | str | os.PathLike[str]"
 
-UNMIXED = "rows"  # the name of the one source of a run without a mixture
 _WRAPPERS = IndexRows, Map, Masked, NgramFilter
 
 
@@ -41,7 +40,7 @@ def as_config(run: Run) -> Config:
             "jd.Batches(rows, size)."
         )
     leaves = {"/".join(path) or UNMIXED: leaf for path, leaf in _leaves(schedule.rows, ())}
-    return Config("", Pipeline(schedule, {}, leaves), {})
+    return Config("", Pipeline(schedule, leaves), {})
 
 
 def tokenizer_of(leaf: Leaf) -> BaseTokenizer | None:
@@ -59,7 +58,7 @@ def tokenizer_of(leaf: Leaf) -> BaseTokenizer | None:
 
 
 def _leaves(rows: Rows, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Leaf]]:
-    if any(isinstance(part, Mixture) for part in lineage(rows)):
+    if holds_mixture(rows):
         for name, parent, _ in parents_of(rows, 0):
             yield from _leaves(parent, path if name is None else (*path, name))
         return

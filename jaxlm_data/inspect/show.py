@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ def show(
     tokenizer: TokenizerLike | None = None,
     summary: bool = False,
     as_json: bool = False,
+    state: Mapping[str, Any] | None = None,
 ) -> str:
     """Returns where a step's rows come from, and their text. Marks stand between ⟦ and ⟧.
 
@@ -51,6 +52,7 @@ def show(
         tokenizer: Decodes the ids, in place of the one that a config or a manifest names.
         summary: Gives one line a row, with its share of distinct tokens and the start of its text.
         as_json: Gives a JSON list with an object for each row. With `summary`, it has no columns.
+        state: A loader's state, whose reweights are replayed.
     """
     config = as_config(config)
     if evaluation is not None and evaluation not in config.eval_pipelines:
@@ -58,6 +60,7 @@ def show(
             f"There is no evaluation set {evaluation!r}, only {list(config.eval_pipelines)}."
         )
     pipeline = config.train_pipeline if evaluation is None else config.eval_pipelines[evaluation]
+    pipeline = pipeline.replayed(state)
     steps = step if isinstance(step, range) else [step]
     if not steps:
         raise ValueError(f"The steps {step} are none, since a range's stop is left out.")

@@ -1,6 +1,5 @@
 """Blends: which source fills each position of a mixture, and with which of its draws."""
 
-import bisect
 import heapq
 import itertools
 import math
@@ -12,6 +11,7 @@ import numpy as np
 
 from jaxlm_data import core
 from jaxlm_data.arrays import Ints, count_up, run_starts
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import hashing
 
 RANDOM_BLOCK = 4096
@@ -108,9 +108,7 @@ class Random:
         key = hashing.row_keys(self.seed, hashing.BLEND, np.array([0]), np.array([start]))
         others = hashing.below(hashing.combine(key.repeat(len(places)), places), places + 1)
         core.swap_places(sources, places, others)
-        draws, counts = np.empty_like(sources), np.bincount(sources, minlength=self.even.sources)
-        draws[by_source(sources, self.even.sources)] = count_up(self.even.counts(start), counts)
-        return sources, draws
+        return sources, numbered(sources, self.even.counts(start))
 
     def counts(self, position: int) -> Ints:
         start = position - position % RANDOM_BLOCK
@@ -126,6 +124,13 @@ class Random:
 def by_source(sources: Ints, count: int) -> Ints:
     """Returns the stable order that sorts positions by source. A narrow type gets a radix sort."""
     return sources.astype(np.min_scalar_type(count)).argsort(kind="stable")
+
+
+def numbered(sources: Ints, before: Ints) -> Ints:
+    """Returns the draw at each of a run of positions, given each source's draws before the run."""
+    draws, counts = np.empty_like(sources), np.bincount(sources, minlength=len(before))
+    draws[by_source(sources, len(before))] = count_up(before, counts)
+    return draws
 
 
 class Concat:
@@ -145,29 +150,26 @@ class Concat:
         return int(self.starts[source]) + draw
 
 
-class Staged:
-    """One blend after another. A stage from row a adds its own blend's C(i) - C(a)."""
+class Repeated:
+    """A blend's first `size` positions again and again, while each source goes on."""
 
-    def __init__(self, stages: dict[int, Blend]) -> None:
-        self.starts, self.blends = list(stages), list(stages.values())
-        self.offsets = [self.blends[0].counts(0)]
-        for i, start in enumerate(self.starts[1:]):
-            before = self.offsets[i] + self.blends[i].counts(start)
-            self.offsets.append(before - self.blends[i + 1].counts(start))
+    def __init__(self, blend: Blend, size: int) -> None:
+        self.blend, self.size = blend, size
+
+    @cached_property
+    def _per_epoch(self) -> Ints:
+        return self.blend.counts(self.size)
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        stages = np.searchsorted(self.starts, positions, "right") - 1
-        source, draw = np.empty_like(positions), np.empty_like(positions)
-        for stage in np.unique(stages):
-            here = stages == stage
-            chosen, count = self.blends[stage].locate(positions[here])
-            source[here], draw[here] = chosen, count + self.offsets[stage][chosen]
-        return source, draw
+        epochs = positions // self.size
+        sources, draws = self.blend.locate(positions - epochs * self.size)
+        return sources, draws + epochs * self._per_epoch[sources]
 
     def counts(self, position: int) -> Ints:
-        stage = bisect.bisect_right(self.starts, position) - 1
-        return self.offsets[stage] + self.blends[stage].counts(position)
+        epochs, rest = divmod(position, self.size)
+        counts = self.blend.counts(rest)
+        return counts + epochs * self._per_epoch if epochs else counts
 
     def position_of(self, source: int, draw: int) -> int:
-        stage = bisect.bisect_right(self.starts, draw, key=lambda at: self.counts(at)[source]) - 1
-        return self.blends[stage].position_of(source, draw - int(self.offsets[stage][source]))
+        epoch, draw = divmod(draw, int(self._per_epoch[source]))
+        return epoch * self.size + self.blend.position_of(source, draw)

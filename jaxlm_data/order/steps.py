@@ -92,6 +92,10 @@ class Steps:
         i = bisect.bisect_right(self._places, place) - 1
         return self._starts[i] + (place - self._places[i]) // self.sizes[self._starts[i]]
 
+    def holding(self, rows: int) -> int:
+        """Returns the fewest steps that deliver so many rows."""
+        return self.step_of(rows - 1) + 1 if rows else 0
+
     def row(self, place: int) -> int:
         return place + self._gaps.left_out[bisect.bisect_right(self._gaps.places, place)]
 

@@ -1,8 +1,9 @@
-"""Weights as exact shares, stage by stage."""
+"""Weights as exact shares of a mixture's sources, or of the sources within them."""
 
+import dataclasses
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -10,6 +11,30 @@ import numpy as np
 from jaxlm_data.checks import integer
 
 Weights = Mapping[str, float] | Sequence[float]
+Path = tuple[str, ...]  # a source's name in each mixture on the way to it
+Shares = dict[Path, Fraction]  # positive, with a sum of 1; no path lies within another
+
+_LONGEST_RAMP = 1 << 44
+
+
+@dataclasses.dataclass(frozen=True)
+class Ramp:
+    """A stage whose shares of rows move linearly to `weights` over `rows` rows, and then stay.
+
+    >>> a = b = jd.Windows(jd.Corpus.from_documents([range(9)]), 4)
+    >>> mix = jd.Mixture([a, b], [1, 0], stages_by_row={100: jd.Ramp([0, 1], 200)})
+    >>> mix.drawn(100), mix.drawn(200), mix.drawn(300), mix.drawn(400)
+    ([100, 0], [175, 25], [200, 100], [200, 200])
+
+    Raises:
+        ValueError: `rows` is not between 1 and 2^44.
+    """
+
+    weights: Weights
+    rows: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rows", integer("A ramp's rows", self.rows, 1, _LONGEST_RAMP))
 
 
 def exact_weight(name: str, weight: object) -> Fraction:
@@ -35,56 +60,48 @@ def _shown(weights: object) -> str:
     return str(weights) if hasattr(weights, "dtype") else repr(weights)
 
 
-class Stages:
-    """Checks a mixture's weights, which are dicts if its sources are named `by_name`, else lists.
+def by_name(weights: Weights, names: Sequence[str], are_named: bool) -> Mapping[str, float]:
+    """Returns weights as a dict. Sources that were given as a list are named "0", "1", …"""
+    if isinstance(weights, Mapping):
+        if are_named or all(isinstance(key, str) and key[:1].isdecimal() for key in weights):
+            return weights
+    elif not are_named and hasattr(weights, "__len__"):
+        if len(weights) != len(names):
+            raise ValueError(f"There are {len(names)} sources but {len(weights)} weights.")
+        return dict(zip(names, weights, strict=True))
+    raise ValueError(
+        f"sources and weights must both be dicts or both be lists, but the sources "
+        f"{list(names)} have weights {_shown(weights)}."
+    )
 
-    Attributes:
-        shares: Each source's share from each row on. A stage that changes nothing is left out.
-        floats: The weights from row 0, as they were given.
-        count: How many stages were given.
-    """
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        by_name: bool,
-        first: Weights | None,
-        later: Mapping[int, Weights],
-    ) -> None:
-        self._names, self._by_name = names, by_name
-        given = {integer("each row of stages_by_row", row): stage for row, stage in later.items()}
-        if first is not None:
-            if 0 in given:
-                raise ValueError("Row 0 has both weights and a stage in stages_by_row. Keep one.")
-            given[0] = first
-        elif 0 not in given:
-            raise ValueError("Stages need weights for row 0: pass weights, or a stage at row 0.")
-        self.count = len(given)
-        self.shares: dict[int, list[Fraction]] = {}
-        before = None
-        for row in sorted(given):
-            listed = self._listed(given[row], may_omit=row in later)
-            exact = [exact_weight(repr(n), weight) for n, weight in zip(names, listed, strict=True)]
-            if not (total := sum(exact)):
-                raise ValueError(f"The weights from row {row} are all zero. Make one positive.")
-            if (shares := [weight / total for weight in exact]) != before:
-                self.shares[row] = before = shares
-            if not row:
-                self.floats = [float(weight) for weight in listed]
+def by_path(weights: Mapping[str, float], find: Callable[[str], Path]) -> dict[Path, Fraction]:
+    """Returns each weight, exactly, by the path that `find` gives for its name."""
+    exact = {find(name): exact_weight(repr(name), weight) for name, weight in weights.items()}
+    for path in exact:
+        for outer in (path[:depth] for depth in range(1, len(path))):
+            if outer in exact:
+                raise ValueError(
+                    f"The weights name both {'/'.join(outer)!r} and {'/'.join(path)!r}, which is "
+                    "part of it. Weigh either the whole or each of its parts."
+                )
+    return exact
 
-    def _listed(self, weights: Weights, may_omit: bool) -> list[float]:
-        names = list(self._names)
-        if isinstance(weights, Mapping) != self._by_name or not hasattr(weights, "__len__"):
-            raise ValueError(
-                f"sources and weights must both be dicts or both be lists, but the sources "
-                f"{names} have weights {_shown(weights)}."
-            )
-        if not isinstance(weights, Mapping):
-            if len(weights) != len(names):
-                raise ValueError(f"There are {len(names)} sources but {len(weights)} weights.")
-            return list(weights)
-        if unknown := sorted(weights.keys() - set(names), key=str):
-            raise ValueError(f"The weights name {unknown}, but the sources are {names}.")
-        if not may_omit and (missing := [name for name in names if name not in weights]):
-            raise ValueError(f"Sources {missing} have no weight. Give 0 to one that is not drawn.")
-        return [weights.get(name, 0) for name in names]
+
+def normalized(weights: Mapping[Path, Fraction]) -> Shares:
+    total = sum(weights.values())
+    return {path: weight / total for path, weight in weights.items() if weight}
+
+
+def of_sources(shares: Shares, names: Sequence[str]) -> list[Fraction]:
+    """Returns the share of each of a mixture's own sources, with all that lies within it."""
+    sums = dict.fromkeys(names, Fraction(0))
+    for path, share in shares.items():
+        sums[path[0]] = sums[path[0]] + share if len(path) > 1 else share
+    return list(sums.values())
+
+
+def within(shares: Shares | None, name: str) -> Shares | None:
+    """Returns the shares within a nested mixture, or None if they leave it its own weights."""
+    inner = {path[1:]: s for path, s in (shares or {}).items() if path[0] == name and path[1:]}
+    return normalized(inner) or None

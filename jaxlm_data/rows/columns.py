@@ -1,6 +1,6 @@
 """The columns of rows, and checking those that a user's code gives."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,10 +29,13 @@ def columns_in(batch: Batch) -> Columns:
     return {name: Column(values.shape[1:], values.dtype) for name, values in batch.items()}
 
 
-def without_labels(columns: Columns) -> Columns:
-    """A mixture's sources need not agree in `source`, which it replaces, or in having `index`."""
-    labels = ("source", "index") if columns.get("index") == Column(()) else ("source",)
-    return {name: column for name, column in columns.items() if name not in labels}
+def without_labels(columns: Columns, labels: Container[str]) -> Columns:
+    """A mixture's sources need not agree in the columns that it sets, nor in having `index`."""
+    return {
+        name: column
+        for name, column in columns.items()
+        if name not in labels or (name == "index" and column != Column(()))
+    }
 
 
 def checked(origin: object, values: object, count: int) -> Batch:

@@ -1,14 +1,48 @@
 """How many epochs a mixture draws from each of its sources, however deeply they are nested."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 
+from jaxlm_data.checks import positive
+from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS, Rows
 from jaxlm_data.rows.lineage import parents_of
 from jaxlm_data.rows.windows import RandomWindows
 
+MaxEpochs = float | Mapping[str, float] | None
 
-def epochs_drawn(rows: Rows, draws: int, path: str = "") -> Iterator[tuple[str, Fraction]]:
+
+class Limits:
+    """A mixture's `max_epochs`. A source has the limit of the longest path that leads to it."""
+
+    def __init__(self, max_epochs: MaxEpochs, find: Callable[[str], Path]) -> None:
+        self._limits: dict[Path, float] = {}
+        if isinstance(max_epochs, Mapping):
+            self._limits = {find(name): limit for name, limit in max_epochs.items()}
+        elif max_epochs is not None:
+            self._limits = {(): max_epochs}
+        for path, limit in self._limits.items():
+            positive(f"max_epochs of {'/'.join(path)!r}" if path else "max_epochs", float(limit))
+
+    def check(self, mixture: Rows, draws: int) -> None:
+        for path, epochs in _epochs_drawn(mixture, draws, ()) if self._limits else ():
+            outwards = (path[:depth] for depth in range(len(path), -1, -1))
+            limit = next((self._limits[at] for at in outwards if at in self._limits), None)
+            if limit is None or epochs <= Fraction(str(limit)):
+                continue
+            name = "/".join(path)
+            if draws == ENDLESS:
+                raise ValueError(
+                    f"An endless run would pass max_epochs={limit!s} of source {name!r}. "
+                    "Give Batches steps= or tokens=."
+                )
+            raise ValueError(
+                f"{draws} rows draw {float(epochs):.4g} epochs from source {name!r}, over "
+                f"max_epochs={limit!s}. Lower its weight, or shorten the run."
+            )
+
+
+def _epochs_drawn(rows: Rows, draws: int, path: Path) -> Iterator[tuple[Path, Fraction]]:
     """Yields each source below these rows by its path, with its epochs in so many draws.
 
     An endless source counts the epochs of what it repeats. `repeat(n)` is one epoch of a longer
@@ -16,12 +50,11 @@ def epochs_drawn(rows: Rows, draws: int, path: str = "") -> Iterator[tuple[str, 
     """
     for name, parent, count in parents_of(rows, draws):
         if name is not None:
-            inner = f"{path}/{name}" if path else name
-            yield from epochs_drawn(parent, count, inner)
-            yield inner, _epochs(parent, count)
+            yield from _epochs_drawn(parent, count, (*path, name))
+            yield (*path, name), _epochs(parent, count)
         else:
             repeats = max(1, len(rows) // max(len(parent), 1)) if len(rows) != ENDLESS else 1
-            for inner, epochs in epochs_drawn(parent, min(count, draws), path):
+            for inner, epochs in _epochs_drawn(parent, min(count, draws), path):
                 yield inner, epochs / repeats
 
 

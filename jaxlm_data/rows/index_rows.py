@@ -29,10 +29,14 @@ class IndexRows(Contract):
         block: Set it if the parent's rows are wanted in aligned runs of this many neighbours. Each
             run is then read whole, once, and kept for its other rows.
         window: How many such runs are in use at a time.
+        is_permutation: Set it if each epoch holds each row of that epoch of the parent once.
+        keeps_order: Set it if each draw is the same draw of the parent. A mixture below can then
+            be weighed from above.
     """
 
     block: int | None = None
     window = 1
+    is_permutation = keeps_order = False
 
     def __init__(self, parent: Rows) -> None:
         self.parent = as_rows("parent", parent)
@@ -71,6 +75,10 @@ class IndexRows(Contract):
     def parent_draws_passed(self, draws: int) -> int:
         """May say how many of the parent's first draws no draw from number `draws` on reaches."""
         return 0
+
+    def source_draws(self, draws: int) -> list[Parent] | None:
+        """Over a mixture, may say how many of the first `draws` come from each of its sources."""
+        return None
 
     def parents(self, draws: int) -> list[Parent]:
         return [Parent(None, self.parent, self.parent_draws(draws))]

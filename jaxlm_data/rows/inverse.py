@@ -11,10 +11,10 @@ from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.checks import as_int64
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.runs import overlaps
+from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.exclusion import Intervals
 from jaxlm_data.rows.index_rows import IndexRows
-from jaxlm_data.rows.lineage import Path
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.span_rows import SpanRows, sides_of

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Contract, Parent, Rows, Settings
 from jaxlm_data.rows.foreign import Foreign
-
-Path = tuple[str, ...]  # a source's name in each mixture on the way to it
 
 
 def parents_of(rows: Rows, draws: int) -> list[Parent]:

@@ -1,8 +1,9 @@
 """`Mixture`: a weighted blend of sources."""
 
 import bisect
+import copy
+import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -15,13 +16,20 @@ from jaxlm_data.checks import integer, one_of
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
 from jaxlm_data.order.greedy import Greedy
-from jaxlm_data.order.weights import Stages, Weights
+from jaxlm_data.order.stages import Change, Stage, effective, stages_of, steer
+from jaxlm_data.order.weights import Ramp, Shares, Weights, of_sources
 from jaxlm_data.reprs import brief_sources, is_in_full, keywords
-from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings, require_rows
-from jaxlm_data.rows.columns import Column, without_labels
-from jaxlm_data.rows.epochs import epochs_drawn
-from jaxlm_data.rows.foreign import as_rows
+from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings
+from jaxlm_data.rows.epochs import Limits, MaxEpochs
 from jaxlm_data.rows.lineage import check_limits
+from jaxlm_data.rows.sources import (
+    checked_labels,
+    holds_mixture,
+    leaves_of,
+    named_sources,
+    rewrapped,
+)
+from jaxlm_data.rows.weighing import Weighing
 
 
 class Draws(NamedTuple):
@@ -45,13 +53,26 @@ class Mixture(Contract):
     Args:
         sources: Rows, or anything with `len` and indexing, as a dict by name or a list.
         weights: In the same form. Without, the mixture is every row of every source once.
-        stages_by_row: {row: weights} from that row on. A name left out has weight zero.
+        stages_by_row: {row: weights or a `Ramp`} from that row on. A name left out has weight
+            zero. A path such as "web/de" weighs a source within a nested mixture.
         order: "even", "random" (even, shuffled locally), "greedy" (Megatron's) or "concat".
         size: A count; None for endless; or "epoch", the fewest rows that show all of every
             source that weighs over 5%.
-        max_epochs: Refuses to draw more than this many epochs from any source, at any depth.
+        max_epochs: Refuses to draw more than this many epochs from any source, at any depth; or
+            {path: epochs}, for some of them.
         seed: For the "random" order.
         cache: Where the "greedy" order keeps its snapshots.
+        weights_by: Whether weights are shares of "rows", or of real "tokens" without padding.
+        leaf: Adds the column `leaf`, which counts in `leaves` as `source` does in `names`.
+
+    Attributes:
+        names: The sources' names, which are "0", "1", … for a list.
+        labels: The columns that it adds to its sources' rows.
+        planned: The first shares and the stages, as they were given.
+
+    Raises:
+        ValueError: The sources differ in their columns, the weights do not fit the sources, or
+            `size` rows would pass `max_epochs`.
     """
 
     def __init__(
@@ -59,39 +80,68 @@ class Mixture(Contract):
         sources: Mapping[str, object] | Sequence[object],
         weights: Weights | None = None,
         *,
-        stages_by_row: Mapping[int, Weights] | None = None,
+        stages_by_row: Mapping[int, Weights | Ramp] | None = None,
         order: str = "even",
         size: int | str | None = None,
-        max_epochs: float | None = None,
+        max_epochs: MaxEpochs = None,
         seed: int = 0,
         cache: caching.Folder = None,
+        weights_by: str = "rows",
+        leaf: bool = False,
     ) -> None:
         self._order = one_of("order", order, "even", "random", "greedy", "concat")
         self._seed, self._cache = integer("seed", seed), caching.absolute(cache)
-        if max_epochs is not None and not 0 < max_epochs < math.inf:
-            raise ValueError(f"max_epochs must be a positive number, but is {max_epochs!r}.")
-        self._max_epochs = max_epochs
-        self._by_name, self._sources = isinstance(sources, Mapping), _checked_sources(sources)
-        self.has_index = any(map(_has_index, self._sources.values()))
+        self._by_name, self._sources = isinstance(sources, Mapping), named_sources(sources)
         self.names: tuple[str, ...] = tuple(self._sources)
+        self.labels = checked_labels(self._sources, leaf)
+        self.weighing = Weighing(self._sources, self._by_name, weights_by)
+        self._limits = Limits(
+            max_epochs, functools.partial(self.weighing.find, role="max_epochs names")
+        )
         self._lengths = np.array([len(source) for source in self._sources.values()], np.int64)
         self.is_weighted = weights is not None or bool(stages_by_row)
-        if not self.is_weighted:
-            if (self._lengths == ENDLESS).any():
-                name = self.names[self._lengths.argmax()]
-                raise ValueError(f"Source {name!r} is endless, so the mixture needs weights.")
-            weights = self._shaped(self._lengths.tolist())
-        stages = Stages(self.names, self._by_name, weights, stages_by_row or {})
-        self._stages, self._floats, self.is_staged = stages.shares, stages.floats, stages.count > 1
+        self.planned = self._plan(weights, stages_by_row or {})
+        self.changes = effective(self.planned)
+        self.first_shares = of_sources(self.planned[0].shares, self.names)
+        names_paths = any(path[1:] for change in self.planned for path in change.shares)
+        self.is_staged = len(self.planned) > 1 or names_paths
         if self.is_staged and (order in ("greedy", "concat") or size == "epoch"):
             raise ValueError(
                 f"Stages need order 'even' or 'random' and a size that is a count or None, but "
                 f"order is {order!r} and size is {size!r}."
             )
+        if names_paths and size is not None:
+            raise ValueError(
+                "A mixture whose weights name a path cannot have a size. Leave it out."
+            )
+        self._floats = self._as_floats(weights, stages_by_row or {}) if order == "greedy" else []
         self._size = self._size_of(size)
-        self._blend = self._make_blend(self._size)
+        self._first_blend = self._make_blend(self._size)
+        self._blend = self._own_blend = self._first_blend
+        self._steered: set[str] = set()  # the nested mixtures that follow this one's stages
+        if len(self.changes) > 1 or names_paths:
+            self._steer(stages_of(self.changes))
         if self._size != ENDLESS:
+            self._blend = self._own_blend = blend.Repeated(self._blend, self._size)
             check_limits(self, self._size)
+
+    def _plan(self, weights: Weights | None, stages: Mapping[int, Weights | Ramp]) -> list[Change]:
+        if self.is_weighted:
+            return self.weighing.changes(weights, stages)
+        if (self._lengths == ENDLESS).any():
+            name = self.names[self._lengths.argmax()]
+            raise ValueError(f"Source {name!r} is endless, so the mixture needs weights.")
+        by_rows = Weighing(self._sources, self._by_name, "rows")
+        return by_rows.changes(self._shaped(self._lengths.tolist()), {})
+
+    def _as_floats(self, weights: Weights | None, stages: Mapping[int, Any]) -> list[float]:
+        """Megatron's rule depends on the last bits of the weights as they were given."""
+        if not self.is_weighted:
+            return list(map(float, self._lengths))
+        if self.weighing.by_tokens:
+            return list(map(float, self.first_shares))
+        named = self.weighing.named(stages[0] if weights is None else weights)
+        return [float(named.get(name, 0)) for name in self.names]
 
     def _shaped(self, values: list[int]) -> Any:
         return dict(zip(self.names, values, strict=True)) if self._by_name else values
@@ -106,7 +156,7 @@ class Mixture(Contract):
         if not isinstance(size, str):
             return integer("size", size, 1, ENDLESS - 1)
         one_of("size, unless it is a count or None,", size, "epoch")
-        shares = self._stages[0]
+        shares = self.first_shares
         needed = [i for i, share in enumerate(shares) if share > Fraction(1, 20)]
         needed = needed or [i for i, share in enumerate(shares) if share]
         for i in needed:
@@ -135,48 +185,80 @@ class Mixture(Contract):
             return Greedy(
                 self._floats, size, self._lengths.tolist() if exact else None, self._cache
             )
-        evens = {row: self._even(shares) for row, shares in self._stages.items()}
+        even = self._even(self.first_shares)
         if self._order == "concat":
-            return blend.Concat(evens[0].counts(size))
-        blends: dict[int, blend.Blend] = dict(evens)
+            return blend.Concat(even.counts(size))
         if self._order == "random":
-            end = size if exact else ENDLESS
-            blends = {row: blend.Random(even, self._seed, end) for row, even in evens.items()}
-        return blend.Staged(blends) if len(blends) > 1 else blends[0]
+            return blend.Random(even, self._seed, size if exact else ENDLESS)
+        return even
+
+    def _blend_of(self, shares: Shares | None) -> blend.Blend:
+        if shares is None:
+            return self._own_blend
+        even = self._even(of_sources(shares, self.names))
+        return blend.Random(even, self._seed, ENDLESS) if self._order == "random" else even
+
+    def _steer(self, stages: Sequence[Stage]) -> None:
+        """Follows these stages from the first one's draw on, and has nested mixtures do so too."""
+        paths = (path for stage in stages for path in stage.paths())
+        self._steered = self._steered | {path[0] for path in paths if path[1:]}
+        numbers = {name: self.names.index(name) for name in self._steered}
+        self._blend, inner = steer(self._blend, stages, self._blend_of, numbers)
+        self._sources = self._sources | {
+            name: rewrapped(self._sources[name], functools.partial(_steered, stages=its))
+            for name, its in inner.items()
+        }
+
+    def steered(self, stages: Sequence[Stage]) -> "Mixture":
+        changed = copy.copy(self)
+        changed._steer(stages)
+        return changed
+
+    def reweighted(self, live: Sequence[Change]) -> "Mixture":
+        """Returns a copy with more stages, in order. Later planned ones still take effect."""
+        later = {each.row: each for each in self.planned if live[0].row < each.row < self._size}
+        merged = later | {change.row: change for change in live}
+        return self.steered(stages_of(effective(merged[row] for row in sorted(merged))))
 
     def __len__(self) -> int:
         return self._size
 
     def __repr__(self) -> str:
         spelled: Callable[[Fraction], object] = str if is_in_full() else _decimal
-        stages = {row: list(map(spelled, shares)) for row, shares in self._stages.items()}
+        stages: dict[int | str, object] = {}
+        for change in self.changes:
+            if any(path[1:] for path in change.shares):
+                stages[change.rows] = {"/".join(p): spelled(s) for p, s in change.shares.items()}
+            else:
+                stages[change.rows] = list(map(spelled, of_sources(change.shares, self.names)))
         size = None if self._size == ENDLESS else self._size
         settings = {"stages": stages, "order": self._order, "size": size, "seed": self._seed}
+        if "leaf" in self.labels:
+            settings["leaf"] = True
         return f"Mixture({', '.join([brief_sources(self._sources), *keywords(Mixture, settings)])})"
 
-    @property
-    def stage_starts(self) -> list[int]:
-        """The rows at which the weights change, and row 0."""
-        return list(self._stages)
+    @cached_property
+    def leaves(self) -> tuple[str, ...]:
+        """The paths, such as "web/de", of the sources at any depth that are no mixtures."""
+        return tuple(leaves_of(self))
 
-    def drawn(self, row: int) -> Any:
-        """Counts each source's draws before `row`: a dict or a list, as the sources were."""
-        return self._shaped(self._counts(integer("row", row)))
+    def drawn(self, row: int, leaves: bool = False) -> Any:
+        """Counts each source's draws before `row`: a dict or a list, as the sources were.
+
+        With `leaves`, it is a dict by the path of each leaf.
+        """
+        from jaxlm_data.rows.counting import leaf_draws
+
+        row = integer("row", row)
+        return leaf_draws(self, row) if leaves else self._shaped(self._counts(row))
 
     def _counts(self, n: int) -> list[int]:
-        epochs, rest = divmod(n, self._size)
-        counts = self._blend.counts(rest)
-        return (counts + epochs * self._per_epoch if epochs else counts).tolist()
-
-    @cached_property
-    def _per_epoch(self) -> Ints:
-        return self._blend.counts(self._size)
+        return self._blend.counts(n).tolist()
 
     def draws_at(self, indices: Ints, epochs: Ints) -> Draws:
         """Returns which row of which source each of the given rows is."""
-        sources, draws = self._blend.locate(indices)
-        if self._size != ENDLESS:
-            draws = draws + epochs * self._per_epoch[sources]
+        positions = indices if self._size == ENDLESS else indices + epochs * self._size
+        sources, draws = self._blend.locate(positions)
         order = blend.by_source(sources, len(self.names))
         sources = sources[order]
         passes, rows = np.divmod(draws[order], self._lengths[sources])
@@ -186,15 +268,33 @@ class Mixture(Contract):
         runs = [(name, self._sources[name], part) for name, part in zip(names, parts, strict=True)]
         return Draws(order, sources, rows, passes, runs)
 
+    def leaves_at(self, draws: Draws) -> Ints:
+        """Returns the `leaf` of each of those rows."""
+        from jaxlm_data.rows.counting import leaf_numbers
+
+        own, nested = self._leaf_numbers
+        numbers = own[draws.sources]
+        for name, source, mine in draws.runs if nested else ():
+            if name in nested:
+                rows = draws.indices[mine], draws.epochs[mine]
+                numbers[mine] = leaf_numbers(source, *rows, nested[name])
+        return numbers
+
+    @cached_property
+    def _leaf_numbers(self) -> tuple[Ints, dict[str, dict[str, int]]]:
+        """The number of each source that is a leaf, and of each leaf within the others."""
+        numbers = {leaf: number for number, leaf in enumerate(self.leaves)}
+        nested = {
+            name: {leaf: numbers[f"{name}/{leaf}"] for leaf in leaves_of(source)}
+            for name, source in self._sources.items()
+            if holds_mixture(source)
+        }
+        return np.array([numbers.get(name, -1) for name in self.names]), nested
+
     def draws_from(self, name: str, draws: Ints) -> Ints:
         """Returns which of the mixture's draws are the given draws of one source."""
-        number, found = self.names.index(name), []
-        for draw in draws.tolist():
-            epoch, draw = (
-                (0, draw) if self._size == ENDLESS else divmod(draw, int(self._per_epoch[number]))
-            )
-            found.append(epoch * self._size + self._blend.position_of(number, draw))
-        return np.array(found, np.int64)
+        number = self.names.index(name)
+        return np.array([self._blend.position_of(number, d) for d in draws.tolist()], np.int64)
 
     def parents(self, draws: int) -> list[Parent]:
         return list(map(Parent, self.names, self._sources.values(), self._counts(draws)))
@@ -204,9 +304,9 @@ class Mixture(Contract):
 
     def settings_before(self, draws: int) -> Settings:
         stages = {
-            str(row): {name: str(s) for name, s in zip(self.names, shares, strict=True) if s}
-            for row, shares in self._stages.items()
-            if row < draws
+            str(change.rows): {"/".join(path): str(s) for path, s in change.shares.items()}
+            for change in self.changes
+            if change.row < draws
         }
         drawn = enumerate(zip(self.names, self._counts(draws), strict=True))
         sources = {name: {"index": i, "drawn": count} for i, (name, count) in drawn if count}
@@ -216,10 +316,10 @@ class Mixture(Contract):
             last_block = self._size - self._size % blend.RANDOM_BLOCK
             if self._is_exact(self._size) and draws > last_block:
                 settings["rows"] = self._size
-        elif isinstance(self._blend, Greedy):  # rounding decides picks, and position breaks ties
-            names = [self.names[i] for i in self._blend.live]
+        elif isinstance(greedy := self._first_blend, Greedy):
+            names = [self.names[i] for i in greedy.live]  # rounding and position decide picks
             settings["spent sources drop out"] = self._is_exact(self._size)
-            settings["float weights"] = caching.digest([names, self._blend.weights.tolist()])
+            settings["float weights"] = caching.digest([names, greedy.weights.tolist()])
         if self._order in ("even", "random") and self._first_tie_by_form < draws:
             settings["ties"] = "by name" if self._by_name else "by position"
         settings["sources"] = sources
@@ -230,66 +330,26 @@ class Mixture(Contract):
     @cached_property
     def _first_tie_by_form(self) -> int:
         """The first stage that would differ if a list of sources became a dict, or the reverse."""
-        stages = self._stages.items()
+        stages = ((c.row, of_sources(c.shares, self.names)) for c in self.changes)
         return next((r for r, s in stages if blend.ties_depend_on_form(s, self.names)), ENDLESS)
 
     def _repeats_seamlessly(self) -> bool:
         """Whether a later epoch is just what a longer mixture would have given."""
-        shares = self._stages[0]
+        shares = self.first_shares
         whole_counts = all((share * self._size).denominator == 1 for share in shares)
-        return len(self._stages) == 1 and (
+        return len(self.changes) == 1 and (
             max(shares) == 1 or (self._order == "even" and whole_counts)
         )
 
     def check_draws(self, draws: int) -> None:
-        if self._max_epochs is None:
-            return
-        limit = Fraction(str(self._max_epochs))
-        for name, epochs in epochs_drawn(self, draws):
-            if epochs <= limit:
-                continue
-            if draws == ENDLESS:
-                raise ValueError(
-                    f"An endless run would pass max_epochs={self._max_epochs!s} of source "
-                    f"{name!r}. Give Batches steps=."
-                )
-            raise ValueError(
-                f"{draws} rows draw {float(epochs):.4g} epochs from source {name!r}, over "
-                f"max_epochs={self._max_epochs!s}. Lower its weight, or shorten the run."
-            )
+        self._limits.check(self, draws)
 
 
-def _has_index(rows: Rows) -> bool:
-    from jaxlm_data.rows.reading import columns_of
-
-    return columns_of(rows).get("index") == Column(())
+def _steered(rows: Rows, stages: Sequence[Stage]) -> Rows:
+    assert isinstance(rows, Mixture)
+    return rows.steered(stages)
 
 
 def _decimal(share: Fraction) -> float | str:
     rounded = f"{float(share):.4g}"
     return float(rounded) if Fraction(rounded) == share else f"{rounded}…"
-
-
-def _checked_sources(sources: Mapping[str, object] | Sequence[object]) -> dict[str, Rows]:
-    from jaxlm_data.rows.reading import columns_of
-
-    if not isinstance(sources, Mapping | Sequence) or isinstance(sources, str):
-        raise TypeError(f"sources must be a dict or a list, not {type(sources).__name__}.")
-    if not sources:
-        raise ValueError("A mixture needs at least one source, but sources is empty.")
-    if not isinstance(sources, Mapping):
-        sources = {str(i): source for i, source in enumerate(sources)}
-    if not all(isinstance(name, str) for name in sources):
-        raise TypeError(f"Sources must be named by strings, but the names are {list(sources)}.")
-    named = {name: as_rows(f"Source {name!r}", source) for name, source in sources.items()}
-    first = next(iter(named))
-    for name, source in named.items():
-        require_rows(source, f"Source {name!r} is empty. A mixture")
-        columns, expected = columns_of(source), columns_of(named[first])
-        if without_labels(columns) != without_labels(expected):
-            raise ValueError(
-                f"Sources must agree in their columns, but {name!r} has {columns} and {first!r} "
-                f"has {expected}. Use one length and type, and segments=True to mix Windows with "
-                "Packed."
-            )
-    return named

@@ -59,8 +59,7 @@ def declared_columns(rows: Rows) -> Columns | None:
     if isinstance(rows, IndexRows):
         return columns_of(rows.parent)
     if isinstance(rows, Mixture):
-        labels = ("index", "source") if rows.has_index else ("source",)
-        return columns_of(rows.parents(0)[0].rows) | dict.fromkeys(labels, Column(()))
+        return columns_of(rows.parents(0)[0].rows) | dict.fromkeys(rows.labels, Column(()))
     if isinstance(rows, Transform) and type(rows).columns_from is not Transform.columns_from:
         return rows.columns_from(side_by_side(rows, columns_of))
     return None
@@ -77,7 +76,7 @@ class _BatchReader:
         self.holes: list[Holes] = []
         self.row_values: list[tuple[Ints, Batch]] = []
         self.mixes_index = False  # then it is -1 for a source that has none
-        self.sources: tuple[Ints, Ints] | None = None  # places, and their `source` values
+        self.labels: dict[str, tuple[Ints, Ints]] = {}  # places, and their `source` or `leaf`
 
     def add(
         self, rows: Rows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
@@ -112,8 +111,10 @@ class _BatchReader:
             for name, source, mine in draws.runs:
                 inner = None if excluded is None else within_source(excluded, name)
                 self.add(source, draws.indices[mine], draws.epochs[mine], places[mine], inner)
-            self.mixes_index |= rows.has_index
-            self.sources = places, draws.sources  # last, so that the outermost mixture's stand
+            self.mixes_index |= "index" in rows.labels
+            self.labels["source"] = places, draws.sources  # last, so that the outermost's stand
+            if "leaf" in rows.labels:
+                self.labels["leaf"] = places, rows.leaves_at(draws)
         elif isinstance(rows, Transform):
             self.add_values(
                 rows, places, *_transformed(rows, indices, epochs, self.share, excluded)
@@ -143,7 +144,7 @@ class _BatchReader:
         return True
 
     def read(self) -> Batch:
-        if not self.spans and self.sources is None and len(self.values) == 1:
+        if not self.spans and not self.labels and len(self.values) == 1:
             _, places, values = self.values[0]
             if (np.diff(places) == 1).all():
                 return values
@@ -163,13 +164,14 @@ class _BatchReader:
         if self.span_rows:
             self._fill(batch)
         for rows, places, values in self.values:
-            if without_labels(given := columns_in(values)) != without_labels(columns):
+            given, labels = columns_in(values), ("source", "index", *self.labels)
+            if without_labels(given, labels) != without_labels(columns, labels):
                 raise DataError(f"All rows must have columns {columns}, but {rows!r} gave {given}.")
             for name in values.keys() & batch.keys():
                 batch[name][places] = values[name]
-        if self.sources is not None:
-            batch["source"] = np.empty(self.size, np.int32)
-            batch["source"][self.sources[0]] = self.sources[1]
+        for name, (places, numbers) in self.labels.items():
+            batch[name] = np.empty(self.size, np.int32)
+            batch[name][places] = numbers
         return batch
 
     def _fill(self, batch: Batch) -> None:

@@ -9,6 +9,8 @@ from jaxlm_data.rows.index_rows import IndexRows
 
 
 class Repeat(IndexRows):
+    keeps_order = True
+
     def __init__(self, parent: Rows, epochs: int | None) -> None:
         super().__init__(parent)
         self._count = finite_length(require_rows(parent, "repeat"), "repeat")

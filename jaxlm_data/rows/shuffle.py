@@ -40,6 +40,8 @@ class _Reordered(IndexRows):
 
 
 class Shuffle(_Reordered):
+    is_permutation = True
+
     def __init__(self, parent: Rows, seed: int) -> None:
         super().__init__(parent, seed, "shuffle")
         warn_of_chunks(parent)
@@ -54,6 +56,7 @@ class Shuffle(_Reordered):
 
 class BlockShuffle(_Reordered):
     block: int
+    is_permutation = True
 
     def __init__(self, parent: Rows, seed: int, block: int, window: int) -> None:
         super().__init__(parent, seed, "shuffle")

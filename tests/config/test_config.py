@@ -104,7 +104,7 @@ def test_it_reaches_every_option():
     ]
     arguments = {name for kind in kinds for name in inspect.signature(kind.__init__).parameters}
     keys = {*schema.Run.model_fields, *schema.Source.model_fields, *schema.Masking.model_fields}
-    assert arguments - keys == {"self", "paths", "corpus", "inputs", "weights"}
+    assert arguments - keys == {"self", "paths", "corpus", "inputs"}
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))

@@ -116,7 +116,7 @@ def test_a_corpus_is_known_by_content_not_by_files(tmp_path):
     "change",
     [
         {"format": None},
-        {"version": 2},
+        {"version": 3},
         {"version": "1"},
         {"step": -1},
         {"step": 4},

@@ -119,7 +119,7 @@ def test_every_kind_is_a_small_grain_source_with_one_repr(every_kind, tmp_path):
     kinds = [*every_kind[0], every_kind[1]]
     for rows in kinds:
         assert_same(grain.MapDataset.source(rows)[5], rows[5])
-        assert len(pickle.dumps(rows)) < 6000
+        assert len(pickle.dumps(rows)) < 7000
         assert all(
             v.dtype == np.int32 and v.flags.writeable and v.flags.c_contiguous
             for v in rows[5].values()

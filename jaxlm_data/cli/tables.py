@@ -1,0 +1,60 @@
+"""The report of `plan`, as text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlm_data.terminal import inert
+
+_HOLDS = ("kind", "rows", "tokens", "padding")
+_GIVES = ("share", "drawn", "epochs", "token_share", "real_tokens", "scored_tokens")
+
+
+def cell(value: Any, column: str = "") -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.2%}" if column in ("share", "token_share", "padding") else f"{value:,.2f}"
+    return f"{value:,}" if isinstance(value, int) else inert(value)
+
+
+def _table(title: str, rows: dict[str, dict[str, Any]], columns: Sequence[str]) -> str:
+    cells = [[title, *(column.replace("_", " ") for column in columns)]]
+    cells += [[inert(name), *(cell(row[c], c) for c in columns)] for name, row in rows.items()]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
+    )
+
+
+def _size(part: dict[str, Any]) -> str:
+    size = f"{part['rows']:,} rows"
+    if part["tokens"] is not None:
+        size += f", {part['tokens']:,} tokens"
+    known = [kind for kind in ("real", "scored") if part[f"{kind}_tokens"] is not None]
+    counts = ", ".join(f"{part[f'{kind}_tokens']:,} {kind}" for kind in known)
+    return f"{size} ({counts})" if counts else size
+
+
+def report_text(report: dict[str, Any], hosts: int | None) -> str:
+    parts = [
+        "endless" if report["steps"] is None else f"{report['steps']:,} steps, {_size(report)}",
+        _table("source", report["sources"], _HOLDS),
+        _table("whole run", report["sources"], _GIVES),
+    ]
+    for stage in report["stages"] if len(report["stages"]) > 1 else ():
+        title = f"{'ramp ' if stage['ramp'] else ''}from step {stage['start']:,}"
+        parts.append(_table(title, stage["sources"], _GIVES))
+    if evals := report["evals"]:
+        tokens = {n: sum(s["tokens"] for s in e["sources"].values()) for n, e in evals.items()}
+        rows = {name: {**facts, "tokens": tokens[name]} for name, facts in evals.items()}
+        parts.append(_table("evaluation", rows, ("rows", "tokens", "steps")))
+    notes = [
+        f"{kind}: {inert(text)}" for kind in ("warning", "error") for text in report[f"{kind}s"]
+    ]
+    if hosts and not report["errors"]:
+        notes.append(f"ok: every batch divides among {hosts} hosts")
+    if report.get("resume", {}).get("ok"):
+        notes.append(f"ok: this file can continue the run from step {report['resume']['step']:,}")
+    if report["reweights"]:
+        notes.append(f"The counts follow the state's reweights: {report['reweights']:,}.")
+    return "\n\n".join([*parts, "\n".join(notes)]).rstrip()

@@ -1,0 +1,82 @@
+"""The weights and limits of a config's mixtures."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+from jaxlm_data.checks import suggestion
+from jaxlm_data.config import schema
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.sources import sources_in
+from jaxlm_data.rows.weight_rules import temperature_weights, unimax_weights
+
+
+def sources_within(blend: schema.Blend, path: str = "") -> Iterator[tuple[str, schema.Source]]:
+    """Yields each source at any depth with its path, before those within it."""
+    for name, source in (blend.sources or {}).items():
+        yield f"{path}{name}", source
+        yield from sources_within(source, f"{path}{name}/")
+
+
+def has_unimax(blend: schema.Blend) -> bool:
+    blends = [blend, *(source for _, source in sources_within(blend))]
+    return any(each.weights and each.weights.unimax for each in blends)
+
+
+def check_stage_name(name: str, sources: Mapping[str, Rows]) -> None:
+    if name in sources:
+        return
+    inner = (path for own, rows in sources.items() for path, _ in sources_in(rows, (own,)))
+    paths = [*sources, *map("/".join, inner)]
+    if name == "ramp":
+        raise ValueError("no such source. For a ramp, write {weights: {…}, ramp: …}.")
+    if name not in paths:
+        hint = suggestion(name, paths) or f" The sources are {paths!s:.400}."
+        raise ValueError(f"no such source.{hint}")
+
+
+def stated_weights(blend: schema.Blend, staged: set[str]) -> dict[str, float] | None:
+    """A source that only stages weigh, by a `staged` path, has weight zero before them."""
+    given = blend.sources or {}
+    stated = {name: source.weight for name, source in given.items() if source.weight is not None}
+    weighed = staged | {path.partition("/")[0] for path in staged}
+    return {name: 0.0 for name in given if name in weighed} | stated if stated else None
+
+
+def weights_by_rule(
+    rule: schema.Rule,
+    sources: Mapping[str, Rows],
+    weights_by: str,
+    share: float | None,
+    run_rows: Callable[[], int],
+) -> dict[str, float]:
+    """The mixture has `share` of the run's rows. None says that only its size is wanted so far."""
+    if (rule.temperature is None) == (rule.unimax is None) or (rule.rows and not rule.unimax):
+        raise ValueError("it must be {temperature: T}, or {unimax: EPOCHS} and perhaps rows.")
+    if rule.unimax is None or share is None:
+        weights = temperature_weights(sources, rule.temperature or 1, weights_by=weights_by)
+    else:
+        rows = math.ceil(round((rule.rows or run_rows()) * share, 3))
+        weights = unimax_weights(sources, max(rows, 1), rule.unimax, weights_by=weights_by)
+    assert isinstance(weights, dict)
+    return weights
+
+
+def share_of(name: str, weights: Mapping[str, float] | None) -> float:
+    if not weights or not weights.get(name):
+        raise ValueError(
+            f"unimax within {name!r} needs it to have a weight above zero from step 0."
+        )
+    return weights[name] / math.fsum(weights.values())
+
+
+def limits(blend: schema.Blend) -> dict[str, float] | None:
+    """A leaf's own `max_epochs` replaces that of each mixture that it lies in."""
+    own = blend.max_epochs
+    if own is not None and not isinstance(own, dict):
+        own = dict.fromkeys(blend.sources or {}, own)
+    leaves = {
+        path: source.max_epochs
+        for path, source in sources_within(blend)
+        if source.sources is None and isinstance(source.max_epochs, int | float)
+    }
+    return (own or {}) | leaves or None

@@ -1,0 +1,65 @@
+"""Which leaf each row comes from, and how many rows come from each."""
+
+from collections.abc import Container, Mapping
+
+import numpy as np
+
+from jaxlm_data.arrays import Ints
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.index_rows import IndexRows
+from jaxlm_data.rows.lineage import parents_of
+from jaxlm_data.rows.origins import origins
+from jaxlm_data.rows.sources import UNMIXED, holds_mixture, leaves_of
+
+_AT_ONCE = 1 << 16
+
+
+def leaf_numbers(rows: Rows, indices: Ints, epochs: Ints, numbers: Mapping[str, int]) -> Ints:
+    """Returns the number of each row's leaf. For a `Zip`, that is the first side's that has one."""
+    found = np.full(len(indices), -1)
+    for origin in reversed(list(origins(rows, indices, epochs))):
+        if (path := "/".join(origin.path)) in numbers:
+            found[origin.places] = numbers[path]
+    return found
+
+
+def leaf_draws(
+    rows: Rows, draws: int, *, exact: bool = True, leaves: Container[str] = (), path: str = ""
+) -> dict[str, int]:
+    """Counts each leaf's rows among the first `draws`.
+
+    Args:
+        exact: Where a mixture is itself shuffled or cut, follows each row. Without, it counts as
+            if that mixture were read in order.
+        leaves: Paths to count as one, whatever they hold.
+    """
+    if path in leaves or not holds_mixture(rows):
+        return {path or UNMIXED: draws}
+    parents = parents_of(rows, draws)
+    if isinstance(rows, IndexRows):
+        if known := rows.source_draws(draws):
+            parents = known
+        elif exact and not rows.keeps_order:
+            return _followed(rows, draws, path)
+    counts: dict[str, int] = {}
+    for name, parent, count in parents:
+        if name is not None:
+            counts |= leaf_draws(parent, count, exact=exact, leaves=leaves, path=_at(path, name))
+        elif holds_mixture(parent):
+            counts |= leaf_draws(parent, draws, exact=exact, leaves=leaves, path=path)
+    return counts
+
+
+def _followed(rows: IndexRows, draws: int, path: str) -> dict[str, int]:
+    in_whole_epochs = draws - draws % len(rows) if rows.is_permutation else 0
+    numbers = {leaf: number for number, leaf in enumerate(leaves_of(rows))}
+    earlier = leaf_draws(rows.parent, in_whole_epochs)
+    counts = np.array([earlier[leaf] for leaf in numbers])
+    for start in range(in_whole_epochs, draws, _AT_ONCE):
+        epochs, indices = np.divmod(np.arange(start, min(start + _AT_ONCE, draws)), len(rows))
+        counts += np.bincount(leaf_numbers(rows, indices, epochs, numbers), minlength=len(numbers))
+    return {_at(path, leaf): int(count) for leaf, count in zip(numbers, counts, strict=True)}
+
+
+def _at(path: str, name: str) -> str:
+    return f"{path}/{name}" if path else name

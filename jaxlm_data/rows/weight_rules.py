@@ -1,0 +1,127 @@
+"""Weights from the sizes of the sources: by temperature, and by UniMax."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+
+from jaxlm_data.checks import integer, one_of, positive
+from jaxlm_data.order.blend import Even
+from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.foreign import as_rows
+from jaxlm_data.rows.lineage import parents_of
+from jaxlm_data.rows.sources import is_mixture
+from jaxlm_data.rows.weighing import known_real_share
+from jaxlm_data.rows.windows import RandomWindows
+
+Sources = Mapping[str, object] | Sequence[object]
+_UNEVENNESS = 2  # rows by which an even blend may pass a source's share
+
+
+def temperature_weights(
+    sources: Sources, temperature: float, *, weights_by: str = "rows"
+) -> dict[str, float] | list[float]:
+    """Returns shares in proportion to size ** (1 / temperature): a dict or a list, as `sources` is.
+
+    >>> jd.temperature_weights({"en": 900, "de": 100}, 2)
+    {'en': 0.75, 'de': 0.25}
+
+    Args:
+        sources: Rows, or their sizes. The size of endless rows is that of what they repeat.
+        temperature: 1 follows the sizes, and a higher one evens them out.
+        weights_by: Whether a size counts "rows" or real "tokens". Give the mixture the same.
+
+    Raises:
+        ValueError: A source has no size, or with "tokens", its padding is unknown.
+    """
+    exponent, sizes = 1 / positive("temperature", temperature), _sizes(sources, weights_by)
+    largest = max(sizes.values())
+    return _shares(sources, {name: (size / largest) ** exponent for name, size in sizes.items()})
+
+
+def unimax_weights(
+    sources: Sources, rows: int, max_epochs: float, *, weights_by: str = "rows"
+) -> dict[str, float] | list[float]:
+    """Returns the most even shares that repeat no source more than `max_epochs` times in `rows`.
+
+    If the sources are too small for that, it warns, and the shares follow their sizes.
+
+    >>> jd.unimax_weights({"en": 9000, "de": 800, "sw": 50}, 1000, max_epochs=4)
+    {'en': 0.4, 'de': 0.4, 'sw': 0.2}
+
+    Args:
+        sources: Rows, or their sizes. The size of endless rows is that of what they repeat.
+        rows: How many rows the run draws from these sources.
+        max_epochs: The most epochs of any source.
+        weights_by: Whether to even out "rows" or real "tokens". Give the mixture the same.
+
+    Raises:
+        ValueError: A source has no size, or with "tokens", its padding is unknown.
+    """
+    budget, max_epochs = integer("rows", rows, 1), positive("max_epochs", max_epochs)
+    caps = {name: max_epochs * size for name, size in _sizes(sources, weights_by).items()}
+    if sum(caps.values()) < budget:
+        warnings.warn(
+            f"UniMax cannot hold {list(caps)!s:.200} to {max_epochs:g} epochs: {budget:,} rows are "
+            f"{max_epochs * budget / sum(caps.values()):.4g} epochs of them all. The weights "
+            "follow their sizes.",
+            stacklevel=2,
+        )
+        return _shares(sources, caps)
+    given = _spread(budget, caps)
+    labels = list(caps) if isinstance(sources, Mapping) else range(len(caps))
+    drawn = Even([Fraction(rows) for rows in given.values()], labels).counts(budget)
+    if (drawn > list(caps.values())).any():  # by rounding, which would break a `max_epochs`
+        lower = {name: max(math.floor(cap) - _UNEVENNESS, cap / 2) for name, cap in caps.items()}
+        given = _spread(budget, lower) if sum(lower.values()) >= budget else given
+    return _shares(sources, given)
+
+
+def _spread(budget: float, caps: dict[str, float]) -> dict[str, float]:
+    """From the smallest up, each source gets its cap, or an equal part of what is left."""
+    given = dict(caps)
+    by_size = sorted(caps, key=caps.__getitem__)
+    for served, name in enumerate(by_size):
+        part = budget / (len(caps) - served)
+        if part <= caps[name]:
+            return given | dict.fromkeys(by_size[served:], part)
+        budget -= caps[name]
+    return given
+
+
+def _shares(sources: Sources, weights: dict[str, float]) -> dict[str, float] | list[float]:
+    """Rounds, since the last bits of a power differ between machines, and hosts must agree."""
+    total = math.fsum(weights.values())
+    shares = {name: float(f"{weight / total:.12g}") for name, weight in weights.items()}
+    return shares if isinstance(sources, Mapping) else list(shares.values())
+
+
+def _sizes(sources: Sources, weights_by: str) -> dict[str, float]:
+    """Returns sizes in rows. By tokens, those are rows without any padding."""
+    by_tokens = one_of("weights_by", weights_by, "rows", "tokens") == "tokens"
+    if not isinstance(sources, Mapping | Sequence) or isinstance(sources, str) or not sources:
+        raise ValueError(f"sources must be a dict or a list of some, but is {sources!r:.60}.")
+    named = sources if isinstance(sources, Mapping) else {str(i): s for i, s in enumerate(sources)}
+    sizes = {}
+    for name, source in named.items():
+        if not isinstance(source, numbers.Real):
+            source = _size(name, as_rows(f"Source {name!r}", source), by_tokens)
+        sizes[name] = positive(f"The size of source {name!r}", source)
+    return sizes
+
+
+def _size(name: str, rows: Rows, by_tokens: bool) -> float:
+    count: float = len(rows)
+    if isinstance(rows, RandomWindows):
+        count = rows.rows_an_epoch()
+    elif count == ENDLESS:
+        parents = parents_of(rows, 0)
+        if not parents:
+            raise ValueError(
+                f"Source {name!r} is endless, so it has no size. Give a number for it."
+            )
+        if is_mixture(rows):
+            return sum(_size(f"{name}/{inner}", each, by_tokens) for inner, each, _ in parents)
+        return _size(name, parents[0].rows, by_tokens)
+    return count * known_real_share(name, rows) if by_tokens and count else count
