@@ -64,7 +64,8 @@ def test_trace_show_locate_and_plan_replay_the_history():
         assert replayed.trace(step, row).source == LEAVES[leaf]
         assert replayed.locate(LEAVES[leaf], tokens=draw) == [(step, row)]
         assert jd.show(first, step, row, state=state).split()[-1] == str(seen[step][row])
-    assert jd.find(first, [[int(seen[9][2])]], state=state)[0]["seen"] == [(9, 2)]
+    (found,) = jd.find(first, [[APART]], state=state)  # which is in the one document of a leaf
+    assert found["seen"] == list(zip(*np.nonzero(np.array(seen) // APART == 1), strict=True))
     drawn = [source["drawn"] for source in jd.plan(first, resume=state)["sources"].values()]
     assert drawn == np.bincount(np.ravel(seen) // APART).tolist()
 
