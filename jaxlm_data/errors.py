@@ -32,6 +32,14 @@ class NotACorpus(DataError):
     """The files hold ready-made rows."""
 
 
+class Forbidden(DataError):
+    """A store refuses access."""
+
+
+class Unreachable(DataError):
+    """A store has failed for as long as we wait."""
+
+
 class ResumeError(ValueError):
     """A saved state does not continue exactly with this pipeline."""
 

@@ -5,7 +5,10 @@ import hypothesis
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Without these, the clouds' clients may ask a metadata service who they are.
+os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
+os.environ["GCSFS_NO_TELEMETRY"] = "1"
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 _cache = tempfile.TemporaryDirectory()
 os.environ["JAXLM_DATA_CACHE"] = _cache.name
 

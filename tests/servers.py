@@ -1,9 +1,13 @@
-"""A small web server on 127.0.0.1 that honours ranges, and can be slow or faulty."""
+"""Small servers on 127.0.0.1 that honour ranges, and can be slow or faulty."""
 
 import contextlib
+import hashlib
 import http.server
+import json
+import re
 import threading
 import time
+import urllib.parse
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -21,7 +25,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def do_GET(self):
-        server, path = self.server, self.server.root / self.path.lstrip("/")
+        server, url = self.server, urllib.parse.urlsplit(self.path)  # whole, when it is a proxy
         server.requests.append(self.path)
         fault = server.faults.pop() if server.faults else None
         fault = server.broken.get(self.path.rstrip("/"), fault)
@@ -29,28 +33,110 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if fault == "reset":
             self.close_connection = True
             return None
+        if isinstance(fault, dict):
+            return self.reply(**fault)
+        if fault == "busy":
+            return self.reply(503)
         if fault == "gone":
             return self.reply(404)
         if fault == "page":
             return self.reply(200, b"<html>Please sign in</html>", Content_Type="text/html")
-        if fault == "busy" or not path.exists():
-            return self.reply(503 if fault else 404)
+        return self.answer(urllib.parse.unquote(url.path), url.query, fault)
+
+    def answer(self, name, query, fault):
+        server, path = self.server, self.server.root / name.lstrip("/")
+        if (server.hides_list and not path.is_file()) or server.signature not in (None, query):
+            return self.reply(403)
+        if not path.exists():
+            return self.reply(404)
         if path.is_dir():
             names = (file.name + server.folder_mark * file.is_dir() for file in path.iterdir())
             links = "".join(f'<a href="{name}">x</a>' for name in names)
             return self.reply(200, links.encode(), Content_Type="text/html")
-        size, version = path.stat().st_size, f'"{path.stat().st_mtime_ns}"'
+        return self.send(path, fault, ETag=f'"{path.stat().st_mtime_ns}"')
+
+    def send(self, path, fault=None, **headers):
+        size = path.stat().st_size
         if self.command == "HEAD":
-            return self.reply(200, Content_Length=size, ETag=version)
+            return self.reply(200, Content_Length=size, **headers)
         if fault == "whole" or "Range" not in self.headers:
-            return self.reply(200, path.read_bytes(), ETag=version)
+            return self.reply(200, path.read_bytes(), **headers)
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         with open(path, "rb") as file:
             file.seek(first)
             body = file.read(last + 1 - first - (fault == "short"))
-        self.reply(206, body, ETag=version, Content_Range=f"bytes {first}-{last}/{size}")
+        self.server.sent.append(len(body))
+        return self.reply(206, body, Content_Range=f"bytes {first}-{last}/{size}", **headers)
+
+    def json(self, value, status=200, **headers):
+        self.reply(status, json.dumps(value).encode(), Content_Type="application/json", **headers)
 
     do_HEAD = do_GET
+
+
+class Gcs(Handler):
+    """Google Cloud Storage's JSON API. A bucket is a folder, and a generation is a file's mtime."""
+
+    def answer(self, name, query, fault):
+        query = dict(urllib.parse.parse_qsl(query))
+        bucket, key = re.fullmatch(r"(?:/download)?/storage/v1/b/([^/]+)/o/?(.*)", name).groups()
+        bucket = self.server.root / bucket
+        if self.server.hides_list and not (bucket / key).is_file():
+            return self.json({"error": {"message": "no storage.objects.list access"}}, 403)
+        if not key:
+            return self.page(bucket, query.get("prefix", ""), int(query.get("pageToken", 0)))
+        facts = (bucket / key).is_file() and self.facts(bucket, bucket / key)
+        if not facts or query.get("generation", facts["generation"]) != facts["generation"]:
+            return self.json({"error": {"message": "No such object"}}, 404)
+        if query.get("alt") != "media":
+            return self.json(facts)
+        tags = {"ETag": facts["etag"], "x_goog_generation": facts["generation"]}
+        return self.send(bucket / key, fault, **tags)
+
+    def facts(self, bucket, path):
+        status = path.stat()  # a chmod stands for an update of the metadata
+        versions = {"generation": str(status.st_mtime_ns), "etag": str(status.st_ctime_ns)}
+        return {"name": str(path.relative_to(bucket)), "size": str(status.st_size), **versions}
+
+    def page(self, bucket, prefix, first):
+        paths = sorted((bucket / prefix).iterdir()) if (bucket / prefix).is_dir() else []
+        some = paths[first : first + 2]
+        more = {"nextPageToken": str(first + 2)} if paths[first + 2 :] else {}
+        items = [self.facts(bucket, path) for path in some if path.is_file()]
+        prefixes = [f"{prefix}{path.name}/" for path in some if path.is_dir()]
+        self.json({"kind": "storage#objects", "items": items, "prefixes": prefixes, **more})
+
+
+class Hub(Handler):
+    """The Hugging Face Hub, with the one data set a/b. It redirects to a `.bin` by its hash."""
+
+    def answer(self, name, query, fault):
+        root = self.server.root
+        if name.startswith("/cdn/"):
+            path = root.parent / name.removeprefix("/cdn/")
+            return self.send(path, ETag='"cdn"') if path.exists() else self.reply(403)
+        if found := re.fullmatch(r"/datasets/a/b/resolve/main/(.*)", name):
+            facts = self.facts(path := root / found[1])
+            if "lfs" not in facts:
+                return self.send(path, ETag=f'"{facts["oid"]}"')
+            (root.parent / (tag := facts["lfs"]["oid"])).write_bytes(path.read_bytes())
+            link = f"{self.server.cdn}/cdn/{tag}?Signature=a%2Fb"
+            return self.reply(302, Location=link, X_Linked_ETag=f'"{tag}"')
+        if found := re.fullmatch(r"/api/datasets/a/b/tree/main/?(.*)", name):
+            if not (root / found[1]).is_dir():
+                return self.json({}, 404, X_Error_Code="EntryNotFound")
+            return self.json([self.facts(path) for path in (root / found[1]).iterdir()])
+        return self.json({"id": "a/b", "sha": "0" * 40})
+
+    def facts(self, path):
+        facts = {"path": str(path.relative_to(self.server.root)), "oid": "0", "type": "directory"}
+        if path.is_file():
+            data = path.read_bytes()
+            facts |= {"type": "file", "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+        if path.suffix == ".bin":
+            tag = hashlib.sha256(data).hexdigest()
+            facts["lfs"] = {"oid": tag, "size": len(data), "pointerSize": 130}
+        return facts
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -61,10 +147,11 @@ class Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def serve(root, delay=0.0):
-    with Server(("127.0.0.1", 0), Handler) as server:
+def serve(root, delay=0.0, kind=Handler):
+    with Server(("127.0.0.1", 0), kind) as server:
         server.root, server.delay, server.faults, server.requests = root, delay, [], []
         server.broken, server.folder_mark = {}, "/"  # the lasting fault of each path
+        server.hides_list, server.signature, server.sent = False, None, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

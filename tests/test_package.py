@@ -57,7 +57,7 @@ def private_reach(tree):
         elif isinstance(node, ast.Attribute):
             is_own = isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
             (defined if is_own else used).add(node.attr)
-    documented = {"_asdict", "_replace", "_exit", "_typeshed", "_jaxlm_data_core"}
+    documented = {"_asdict", "_fields", "_replace", "_exit", "_typeshed", "_jaxlm_data_core"}
     documented.add("_fingerprint")  # of a datasets.Dataset
     return {name for name in used - defined - documented if re.match("_[^_]", name)}
 

@@ -1,10 +1,11 @@
 """`Loader`: batches read ahead on threads, on the devices, with a state that resumes them."""
 
 import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 import jax
@@ -16,7 +17,11 @@ from jaxlm_data.feed.batches import Batches
 from jaxlm_data.feed.hosts import View, disagreeing, spans_hosts
 from jaxlm_data.feed.iterator import StepIterator
 from jaxlm_data.feed.placement import Placement
+from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.io.stores.base import IN_FLIGHT
+from jaxlm_data.order.steps import at_step
 from jaxlm_data.order.weights import Weights
+from jaxlm_data.rows.span_rows import corpora_of
 
 
 class Loader(grain.IterDataset):
@@ -36,7 +41,9 @@ class Loader(grain.IterDataset):
         start: The first step, unchecked.
         state: A state to resume from, checked against `batches`.
         prefetch: How many batches to read ahead. With 0, they are read as they are asked for.
-        threads: How many of those are read at once; by default the cores, up to 4.
+            By default it is 4, or for URLs twice the threads.
+        threads: How many of those are read at once. By default it is the cores, up to 4, or for
+            URLs as many as keep 64 requests in flight.
     """
 
     def __init__(
@@ -46,7 +53,7 @@ class Loader(grain.IterDataset):
         *,
         start: int = 0,
         state: Mapping[str, Any] | None = None,
-        prefetch: int = 4,
+        prefetch: int | None = None,
         threads: int | None = None,
     ) -> None:
         super().__init__()
@@ -64,9 +71,7 @@ class Loader(grain.IterDataset):
             )
         if start and state is not None:
             raise ValueError("Pass start or state, not both: a state names its own step.")
-        self.batches, self._prefetch = batches, integer("prefetch", prefetch)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4
-        self._threads = min(cores, 4) if threads is None else integer("threads", threads, 1)
+        self.batches = batches
         placement = None if sharding is None else Placement(batches.schedule, sharding)
         if placement:
             saved = state if isinstance(state, Mapping) else {"step": start}
@@ -75,6 +80,11 @@ class Loader(grain.IterDataset):
         if state is not None:
             batches, self._start = batches.replay(state), state["step"]
         self._read = _Reader(batches, placement)
+        usual = _usual_depth(
+            batches.schedule, placement, max(min(self._start, batches.schedule.stop - 1), 0)
+        )
+        self._threads = usual.threads if threads is None else integer("threads", threads, 1)
+        self._prefetch = usual.prefetch if prefetch is None else integer("prefetch", prefetch)
 
     def __iter__(self) -> "LoaderIterator":
         return LoaderIterator(self)
@@ -85,6 +95,24 @@ class Loader(grain.IterDataset):
     @property
     def _element_spec(self) -> Any:  # what grain's `get_element_spec` reads
         return grain.experimental.get_element_spec(self.batches)
+
+
+class _Depth(NamedTuple):
+    threads: int
+    prefetch: int
+
+
+def _usual_depth(schedule: Schedule, placement: Placement | None, step: int) -> _Depth:
+    """A pod's host reads few rows a step, each with a request that spends its time waiting."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4
+    threads = min(cores, 4)
+    stores = {corpus.store for corpus in corpora_of(schedule.rows)}
+    if all(file.system.local for store in stores for file in store.files.values()):
+        return _Depth(threads, 4)
+    numbers = placement.row_numbers(step) if placement else schedule.row_numbers(step)
+    rows = max(numbers.size // at_step(schedule.pieces, step), 1)
+    threads = max(threads, math.ceil(IN_FLIGHT / rows))
+    return _Depth(threads, max(4, 2 * threads))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -78,6 +78,10 @@ class Placement:
             )
         return self._rows[leading]
 
+    def row_numbers(self, step: int) -> Ints:
+        """This process's rows of a step's global batch."""
+        return self._local_rows(self.schedule.leading_shape(step))[1]
+
     def read(self, schedule: Schedule, step: int) -> dict[str, jax.Array]:
         """`schedule` differs from this one's in its weights at most."""
         if os.getpid() != self._process:

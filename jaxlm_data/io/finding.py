@@ -1,5 +1,6 @@
 """From the user's files, folders, globs and URLs to a list of files, for corpora and text alike."""
 
+import collections
 import itertools
 import os
 import re
@@ -7,33 +8,71 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.io import globbing
 from jaxlm_data.io.files import LOCAL, Entry, File, System, existing, file_at
+from jaxlm_data.io.urls import is_in_archive, unchained, unsigned
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 StorageOptions = Mapping[str, Any] | None
 
+_SIGNED = "signed_urls"  # the storage option that takes those to other processes
 _OF_N = re.compile(r"(.*\D)(\d+)-of-(\d+)(\D*|\.h(?:df)?5)")
 _TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?i)(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
 
 
 class Systems:
-    """Gives the file system of each path."""
+    """Gives the file system of each path.
+
+    Attributes:
+        options: The storage options, with all that another process needs to open the same paths.
+    """
 
     def __init__(self, options: StorageOptions = None) -> None:
-        self.options = options
+        self._given = dict(options or {})
+        self._signed: dict[str, str] = dict(self._given.pop(_SIGNED, {}))
         self._remote: dict[str, System] = {}
 
-    def __call__(self, path: str) -> System:
-        protocol, is_url, _ = path.partition("://")
-        if is_url and protocol not in self._remote:
-            from jaxlm_data.io.remote import Remote
+    @property
+    def options(self) -> StorageOptions:
+        return {**self._given, _SIGNED: self._signed} if self._signed else self._given or None
 
-            self._remote[protocol] = Remote(protocol, self.options)
-        return self._remote[protocol] if is_url else LOCAL
+    def __call__(self, path: str) -> System:
+        protocols, is_url, _ = path.partition("://")
+        if not is_url:
+            return LOCAL
+        if is_in_archive(path):
+            raise DataError(f"{path} lies in an archive, which is not read in place. Unpack it.")
+        if protocols not in self._remote:
+            self._remote[protocols] = self._open(*protocols.split("::"))
+        return self._remote[protocols]
+
+    def _open(self, *chain: str) -> System:
+        """Options may be given as they are, or under their protocol's name as fsspec has them."""
+        from jaxlm_data.io.kept import CACHES, Kept
+        from jaxlm_data.io.remote import Remote
+
+        *caches, protocol = chain
+        if not caches:
+            return Remote(protocol, self._given, self._signed)
+        if len(caches) > 1 or caches[0] not in CACHES:
+            raise DataError(f"A chained URL must begin with one of {CACHES}, not {caches}.")
+        flat = {key: value for key, value in self._given.items() if key not in chain}
+        for_cache = {key: flat.pop(key) for key in ["cache_storage"] if key in flat}
+        inner = Remote(protocol, flat | self._given.get(protocol, {}), self._signed)
+        return Kept(caches[0], inner, for_cache | self._given.get(caches[0], {}))
+
+    def without_signatures(self, names: list[str]) -> list[str]:
+        """Keeps the secret in a pre-signed URL out of names, errors and cache keys."""
+        bare = list(map(unsigned, names))
+        counts = collections.Counter(bare)  # a query may be all that tells files apart
+        bare = [b if counts[b] == 1 else name for b, name in zip(bare, names, strict=True)]
+        for short, name in zip(bare, names, strict=True):
+            if short != name:
+                self._signed[unchained(short)] = unchained(name)
+        return bare
 
 
 def normalised(paths: Paths) -> list[str]:
@@ -71,7 +110,7 @@ class Finder:
 
     def find(self, paths: Paths) -> list[list[File]]:
         """Returns the files of each path."""
-        names = normalised(paths)
+        names = self.systems.without_signatures(normalised(paths))
         if not names:
             raise DataError("There are no files: the list of paths is empty.")
         return [self._files_of(self.systems(name), name) for name in names]
@@ -80,7 +119,10 @@ class Finder:
         if file := file_at(system, name, may_be_folder=True):
             other = self.stands_for(name, is_file=True)
             return [existing(system, other, f"{name} needs it.") if other else file]
-        (listing,) = system.list_many([name])
+        try:
+            (listing,) = system.list_many([name])
+        except Forbidden as refusal:
+            return self._unlisted(system, name, refusal)
         if listing is not None:
             paths = self.in_folder(system, name, listing)
         elif (other := self.stands_for(name, is_file=False)) and (file := file_at(system, other)):
@@ -98,6 +140,14 @@ class Finder:
         _check_sets(paths, name)
         _warn_of_splits(paths, name)
         return _once_each([existing(system, path, "Restore it.") for path in paths])
+
+    def _unlisted(self, system: System, name: str, refusal: Forbidden) -> list[File]:
+        """A folder with a manifest, and a Megatron prefix, open without permission to list."""
+        try:
+            paths = self.in_folder(system, name, [])
+        except DataError as error:
+            raise refusal from error
+        return [existing(system, path, "Restore it.") for path in paths]
 
     def _matches(self, system: System, pattern: str) -> list[str]:
         matches = sorted(globbing.matches(system, pattern), key=lambda e: path_order(e.path))

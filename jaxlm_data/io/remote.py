@@ -1,161 +1,155 @@
-"""Object stores and web servers, through fsspec: concurrent range requests, checked and retried."""
+"""Object stores and web servers: concurrent range requests, retried and held to one version."""
 
 import asyncio
 import functools
 import io
 import os
-import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, ClassVar
+import urllib.request
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
 
 from jaxlm_data import cache
-from jaxlm_data.errors import DataError, install_hint, optional
+from jaxlm_data.errors import DataError, Forbidden, optional
 from jaxlm_data.io.cancel import cancellable
 from jaxlm_data.io.files import Entry, File, Stamp
+from jaxlm_data.io.retrying import Limits, Retrier
+from jaxlm_data.io.stores.base import Listed, Store
+from jaxlm_data.io.stores.gcs import Gcs
+from jaxlm_data.io.stores.hub import Hub
+from jaxlm_data.io.stores.s3 import S3
+from jaxlm_data.io.stores.web import Web, WebPage, ignores_ranges, is_within
 
-_CONCURRENCY = 64  # requests in flight for each store
-_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # seconds before each retry
-_PATIENCE = 60  # seconds for one request
-_VERSIONS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "mtime", "created")
-_EMPTY_INDEX = re.compile(rb"(?i)index of|directory listing|href=.\.\./|\A(\s|<[^>]*>)*\Z")
+T = TypeVar("T")
 
-
-class _WebPage(OSError):
-    """A server sent a page: a folder's index, or an error with the status of a success."""
+_STORES = {"http": Web, "https": Web, "gs": Gcs, "gcs": Gcs, "s3": S3, "s3a": S3, "hf": Hub}
 
 
 class Remote:
-    """One opening's view of a store. Views with the same settings share their connections."""
+    """One opening's view of a store. Views with the same settings share their connections.
+
+    Args:
+        signed: The pre-signed URL of each file that has one. It may grow later.
+    """
 
     local = False
-    _clients: ClassVar[dict[tuple[int, str], tuple[Any, asyncio.Semaphore]]] = {}
+    _clients: ClassVar[dict[tuple[int, str], tuple[Store, Retrier]]] = {}
 
-    def __init__(self, protocol: str, options: Mapping[str, Any] | None) -> None:
-        self.fsspec = optional("fsspec", "remote", f"Reading {protocol}:// URLs")
-        self.protocol, self.web = protocol, protocol in ("http", "https")
-        self.options = {**self.fsspec.config.conf.get(protocol, {}), **(options or {})}
+    def __init__(
+        self, protocol: str, options: Mapping[str, Any], signed: Mapping[str, str]
+    ) -> None:
+        fsspec = optional("fsspec", "remote", f"Reading {protocol}:// URLs")
+        options = {**fsspec.config.conf.get(protocol, {}), **options}
+        self._protocol, self._limits, self._signed = protocol, Limits.of(options), signed
+        self._options = {key: value for key, value in options.items() if key not in Limits._fields}
         environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        self._key = cache.digest([protocol, repr(self.options), environment])
+        proxies = urllib.request.getproxies()
+        self._key = cache.digest([protocol, repr(self._options), environment, proxies])
         self._stamps: dict[str, Stamp] = {}  # from listings, which saves a request a file
         self._listed: set[str] = set()
+        self._may_list: dict[str, bool] = {}
+        self._refused: dict[str, Forbidden] = {}
+        self._store.forget()
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Remote) and self._key == other._key
+        return isinstance(other, Remote) and self._settings() == other._settings()
+
+    def _settings(self) -> tuple[object, ...]:
+        return self._key, self._limits, self._signed
 
     @property
-    def _client(self) -> tuple[Any, asyncio.Semaphore]:
-        """This process's file system, and its limit on requests. Neither survives a fork."""
+    def _client(self) -> tuple[Store, Retrier]:
+        """This process's, since neither survives a fork."""
         key = os.getpid(), self._key
         if key not in self._clients:
-            options = {"use_listings_cache": False, "skip_instance_cache": True, **self.options}
-            if self.protocol in ("s3", "s3a"):  # botocore would allow ten connections
-                given = options.get("config_kwargs") or {}
-                options["config_kwargs"] = {"max_pool_connections": _CONCURRENCY, **given}
-            try:
-                system = self.fsspec.filesystem(self.protocol, **options)
-            except (ImportError, ValueError) as error:
-                hint = install_hint("remote")
-                raise DataError(f"Cannot open {self.protocol}:// URLs: {error}. {hint}") from error
-            self._clients.setdefault(key, (system, asyncio.Semaphore(_CONCURRENCY)))
+            store = _STORES.get(self._protocol, Store)(self._protocol, self._options)
+            self._clients.setdefault(key, (store, Retrier()))
         return self._clients[key]
 
-    def _run(self, work: Callable[[], Awaitable[Any]]) -> Any:
+    @property
+    def _store(self) -> Store:
+        return self._client[0]
+
+    def _run(self, work: Callable[[], Awaitable[T]]) -> T:
         from fsspec import asyn
 
         self._client  # noqa: B018  (it cannot be made inside the event loop)
         return asyn.sync(asyn.get_loop(), cancellable, work)
 
-    async def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        system = self._client[0]
-        if system.async_impl:
-            return await getattr(system, f"_{method}")(*args, **kwargs)
-        return await asyncio.to_thread(getattr(system, method), *args, **kwargs)
-
-    async def _retried(self, url: str, attempt: Callable[[], Awaitable[Any]]) -> Any:
-        """Returns the first attempt that works, or None if there is no such object."""
-        for tries, pause in enumerate((*_PAUSES, None), 1):
-            try:
-                async with self._client[1]:
-                    return await asyncio.wait_for(attempt(), _PATIENCE)
-            except FileNotFoundError:
-                return None
-            except DataError:
-                raise
-            except Exception as error:  # each client library has its own kinds
-                if pause is None or isinstance(error, PermissionError):
-                    raise DataError(
-                        f"{url} could not be read in {tries} tries ({type(error).__name__}: "
-                        f"{error}). Check the network and your access, then try again."
-                    ) from error
-                await asyncio.sleep(pause)
+    async def _retried(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T | None:
+        """Returns None if there is no such object."""
+        try:
+            return await self._client[1].run(url, attempt, self._limits)
+        except FileNotFoundError:
+            return None
 
     def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
-        if path in self._stamps or path.rpartition("/")[0] in self._listed:
+        folder = path.rpartition("/")[0]
+        if path in self._stamps or folder in self._listed:
             return self._stamps.get(path)
-        return self._run(functools.partial(self._stamp, path, may_be_folder))
+        is_unsigned = not may_be_folder and path not in self._signed
+        if is_unsigned and any(url.rpartition("/")[0] == folder for url in self._signed):
+            return None  # a signature opens one object, and none beside it
+        try:
+            return self._run(functools.partial(self._stamp, path, may_be_folder))
+        except Forbidden as refusal:
+            if path in self._signed or self._can_list(folder):
+                raise
+            self._refused[path] = refusal
+            return None  # a store that hides its list refuses what is not there
+
+    def _can_list(self, folder: str) -> bool:
+        if folder not in self._may_list and "://" in folder:
+            try:
+                self.list_many([folder])
+                self._may_list[folder] = True
+            except DataError as error:
+                self._may_list[folder] = not isinstance(error, Forbidden)
+        return self._may_list.get(folder, True)
 
     async def _stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
         async def attempt() -> Stamp | None:
-            if not self.web:
-                facts = await self._call("info", path)
-                return _stamp_of(facts) if facts["type"] == "file" else None
             try:
-                return None if "*" in path else (await self._get(path, 0, 1))[0]
-            except _WebPage:
+                return await self._store.stamp(self._signed.get(path, path))
+            except WebPage as error:
                 if may_be_folder:
                     return None
-                raise
+                raise _not_a_file(path, error) from error
 
         return await self._retried(path, attempt)
 
     def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
-        async def list_all() -> Sequence[Sequence[Entry] | None]:
-            return await _all(self._retried(f, functools.partial(self._list, f)) for f in folders)
-
-        return self._run(list_all)
+        return self._run(lambda: _all(map(self._list, folders)))
 
     async def _list(self, folder: str) -> Sequence[Entry] | None:
-        if "*" in folder or folder in self._stamps:
+        async def attempt() -> list[Listed] | None:
+            try:
+                return await self._store.list(folder)
+            except WebPage as error:
+                raise _not_a_file(folder, error) from error
+
+        if "*" in folder or folder in self._stamps or folder in self._signed:
             return None
-        listing = await self._call("ls", folder + "/" * self.web, detail=True)
+        if (listing := await self._retried(folder, attempt)) is None:
+            if folder in self._refused:
+                raise self._refused[folder]
+            return None
         entries: dict[str, Entry] = {}
-        for facts in listing:
-            path, is_file = self._url(facts["name"]), facts["type"] == "file"
-            if path == folder and is_file and not self.web:
-                return None
-            if path.rstrip("/") == folder or path.rstrip("/").endswith(("/.", "/..")):
-                continue
-            if is_file and not self.web:  # an index page gives only names
-                self._stamps[path] = _stamp_of(facts)
-            entries[path] = Entry(path.rstrip("/"), not is_file or path.endswith("/"))
-        if self.web:
-            if not entries:
-                await self._check_is_index(folder)
-        elif listing:
+        for url, is_folder, stamp in listing:
+            if is_within(url, folder):
+                entries[url] = Entry(url.rstrip("/"), is_folder)
+                if stamp and not is_folder:
+                    self._stamps[url] = stamp
+        if not isinstance(self._store, Web):  # an index page need not be complete
             self._listed.add(folder)
-        else:
-            return None
         return list(entries.values())
-
-    async def _check_is_index(self, folder: str) -> None:
-        """A page without links is an empty folder only if it looks like an index."""
-        system = self._client[0]
-        session = await system.set_session()
-        async with session.get(system.encode_url(f"{folder}/"), **system.kwargs) as response:
-            response.raise_for_status()
-            if not _EMPTY_INDEX.search(await response.content.read(1 << 16)):
-                raise _WebPage("the server sent a page that is no listing")
-
-    def _url(self, name: str) -> str:
-        return name if "://" in name else f"{self.protocol}://{name.lstrip('/')}"
 
     def read_many(self, requests: Sequence[tuple[File, int, int]]) -> Sequence[bytes]:
         async def fetch_all() -> Sequence[bytes]:
             results = await _all(self._range(*request) for request in requests)
-            if not self.web:  # asked after reading, so that no new bytes can pass for old ones
+            if not self._store.pins:  # asked after reading, so no new bytes can pass for old ones
                 await _all(self._check(file) for file in {file for file, _, _ in requests})
             return results
 
@@ -166,15 +160,14 @@ class Remote:
             raise file.changed(now)
 
     async def _range(self, file: File, offset: int, size: int) -> bytes:
+        url, stamp = self._signed.get(file.path, file.path), (file.size, file.version)
+
         async def attempt() -> bytes:
-            if self.web:
-                now, data = await self._get(file.path, offset, size)
-                if now != (file.size, file.version):
-                    raise file.changed(now)
-            else:
-                data = await self._cat(file, offset, size)
+            now, data = await self._store.read(url, stamp, offset, size)
+            if now != stamp:
+                raise file.changed(now)
             if len(data) > size:
-                raise _ignores_ranges(file.path)
+                raise ignores_ranges(file.path)
             if len(data) < size:
                 raise OSError(f"a short read, {len(data)} of {size} bytes")
             return data
@@ -184,45 +177,12 @@ class Remote:
             raise file.changed(None)
         return data
 
-    async def _cat(self, file: File, offset: int, size: int) -> bytes:
-        data = b""
-        try:
-            data = await self._call("cat_file", file.path, start=offset, end=offset + size)
-        finally:
-            if len(data) != size:  # a smaller object may have taken its place
-                facts = await self._call("info", file.path)
-                if _stamp_of(facts) != (file.size, file.version):
-                    raise file.changed(_stamp_of(facts))
-        return data
 
-    async def _get(self, url: str, offset: int, size: int) -> tuple[Stamp | None, bytes]:
-        """One HTTP request. fsspec's own would hide the status, and download whole objects."""
-        system = self._client[0]
-        options = dict(system.kwargs)
-        wanted = f"{offset}-{offset + size - 1}"
-        headers = {"Range": f"bytes={wanted}", "Accept-Encoding": "identity"}
-        options["headers"] = {**options.get("headers", {}), **headers}
-        session = await system.set_session()
-        async with session.get(system.encode_url(url), **options) as response:
-            if response.status in (401, 403):
-                raise PermissionError(f"HTTP {response.status}")
-            if response.status in (404, 410):
-                return None, b""
-            if response.ok and (
-                response.content_type == "text/html" or response.url.path.endswith("/")
-            ):
-                raise _WebPage("the server sent a web page, where it must send the file or 404")
-            version = response.headers.get("ETag") or response.headers.get("Last-Modified")
-            given, _, total = response.headers.get("Content-Range", "").partition("/")
-            if response.status == 416 or (response.ok and response.content_length == 0):
-                return (int(total or 0), version), b""
-            response.raise_for_status()
-            if response.status != 206 or not given.startswith(f"bytes {offset}-"):
-                raise _ignores_ranges(url)
-            return (int(total), version), await response.read()
+def _not_a_file(url: str, error: WebPage) -> DataError:
+    return DataError(f"{url} could not be read: {error}. Check the URL and your access.")
 
 
-async def _all(jobs: Any) -> list[Any]:
+async def _all(jobs: Iterable[Awaitable[T]]) -> list[T]:
     """Runs jobs at once. The first to fail stops the rest."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
@@ -230,17 +190,6 @@ async def _all(jobs: Any) -> list[Any]:
     finally:
         for task in tasks:
             task.cancel()
-
-
-def _stamp_of(facts: Mapping[str, Any]) -> Stamp:
-    return facts["size"], next((str(facts[key]) for key in _VERSIONS if facts.get(key)), None)
-
-
-def _ignores_ranges(url: str) -> DataError:
-    return DataError(
-        f"The server of {url} ignores range requests, so a part of the file cannot be read. "
-        "Use a server that honours them, or copy the files to a disk."
-    )
 
 
 class Reader(io.RawIOBase):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Ints, count_up, run_starts
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, Unreachable
 from jaxlm_data.rows.columns import Shapes
 
 _MOST_KEPT = 1 << 30  # bytes, for all the caches of a process together
@@ -30,6 +30,7 @@ class BlockCache:
         self._kept: Blocks = {}  # the longest unused first
         self._lock, self._row_bytes = threading.Lock(), 0
         self._room = 0  # in rows
+        self._outage: Unreachable | None = None  # the latest
 
     def is_worthwhile(self, shapes: Shapes, count: int, share: float) -> bool:
         """Whether to read whole blocks, for `count` rows that are `share` of a batch's."""
@@ -57,13 +58,19 @@ class BlockCache:
         keys = [(int(epochs[group[0]]), int(numbers[group[0]])) for group in groups]
         if len(keys) > 2 * self._window + len(indices) // self._block:  # no consecutive rows
             return None
+        outage = self._outage
         with self._lock:
+            if self._outage and self._outage is not outage:  # this thread has waited it out too
+                raise self._outage
             found = {key: self._kept[key] for key in keys if key in self._kept}
             missing = [key for key in keys if key not in found]
             if missing:
                 self._keep(found, spare=sum(self._size(number) for _, number in missing))
                 try:
                     found |= self._load(missing, read)
+                except Unreachable as error:
+                    self._outage = error
+                    raise
                 except DataError:  # it may lie in a later step's row
                     return None
                 self._keep({key: found[key] for key in keys}, spare=0)

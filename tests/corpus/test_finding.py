@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.io import globbing, remote
+from jaxlm_data.io import globbing
 from jaxlm_data.io.files import LOCAL
 from tests.helpers import all_documents, h5, megatron
 from tests.servers import serve
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.fixture(autouse=True)
 def brief_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "_PAUSES", (0.001,))
+    monkeypatch.setenv("JAXLM_DATA_RETRY_SECONDS", "0")
 
 
 @pytest.fixture

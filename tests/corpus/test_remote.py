@@ -6,16 +6,16 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import jaxlm_data as jd
-from jaxlm_data.io import remote
 from tests.helpers import array_record, assert_same, everything, example, h5, megatron, shards
-from tests.servers import serve
+from tests.servers import Gcs, serve
 
 TOKENS = np.random.default_rng(0).integers(0, 5000, 120_000).astype("u2")
 
 
 @pytest.fixture(autouse=True)
 def brief_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "_PAUSES", (0.001,) * 3)
+    monkeypatch.setenv("JAXLM_DATA_RETRY_SECONDS", "0.9")
+    monkeypatch.setattr("jaxlm_data.io.retrying._FIRST_PAUSE", 0.002)
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +52,15 @@ def bucket(files):
 @pytest.mark.parametrize(
     "name", ["plain", "plain/*.h5", "gzip", "lzf", "pair", "flat.npy", "records"]
 )
-def test_s3_and_http_give_the_local_rows(files, bucket, name):
+def test_every_store_gives_the_local_rows(files, bucket, name):
     local = jd.Corpus(files / name)
-    with serve(files) as server:
-        for url, options in [(f"s3://data/{name}", bucket[1]), (f"{server.url}/{name}", None)]:
+    with serve(files) as server, serve(files.parent, kind=Gcs) as gcs:
+        for url, options in [
+            (f"s3://data/{name}", bucket[1]),
+            (f"{server.url}/{name}", None),
+            (f"gs://{files.name}/{name}", {"token": "anon", "endpoint_url": gcs.url}),
+            (f"simplecache::s3://data/{name}", {"s3": bucket[1]}),
+        ]:
             corpus = pickle.loads(pickle.dumps(jd.Corpus(url, storage_options=options)))
             assert corpus.num_documents == local.num_documents
             assert_same(*(jd.Windows(c, 64).shuffle(0).take(range(20)) for c in (corpus, local)))
@@ -83,7 +88,7 @@ def test_faults_are_retried_and_then_named(tmp_path):
         server.faults = ["busy", "short", "busy"]
         assert (corpus[:100] == TOKENS[:100]).all() and not server.faults
         for fault, cause in [("busy", "503"), ("short", "short read"), ("whole", "ignores range")]:
-            server.faults = [fault] * 9
+            server.faults = [fault] * 999
             with pytest.raises(jd.DataError, match=f"{server.url}/a.h5.*{cause}"):
                 corpus[:100]
         server.faults = []

@@ -16,7 +16,7 @@ import numpy as np
 import jaxlm_data as jd
 from benchmarks.common import case, hdf5, line, medians, ours, ratio, seconds, tokens
 from benchmarks.reading import BATCH, TOKENS, shuffled
-from tests.servers import serve
+from tests.servers import Gcs, serve
 
 
 def proc(name, field):
@@ -175,3 +175,21 @@ def compare_steps(name, run, loader, held):
         result = f"{mine:.2f} ms, {fed.waited / (fed.step - first) * 1e3:.2f} in `next`"
     slower = mine / peer - 1
     line(name, result, f"a held batch: {peer:.2f} ms", f"{slower:+.1%}", "+2%", slower < 0.02)
+
+
+@case
+def bucket(scratch):
+    for name, value in [("GCSFS_NO_TELEMETRY", "1"), ("NO_GCE_CHECK", "true")]:
+        os.environ[name] = value  # or gcsfs may ask a metadata service who it is
+    os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
+    hdf5(scratch / "data", tokens(TOKENS))
+    with serve(scratch, delay=0.05, kind=Gcs) as server:
+        options = {"token": "anon", "endpoint_url": server.url}
+        rows = jd.Windows(jd.Corpus("gs://data", storage_options=options), 2048).shuffle(0)
+        server.requests.clear(), server.sent.clear()
+        singly = ours(rows, 1, prefetch=0)
+        mine, peer = medians(ours(rows, 8, period=2), singly, rounds=3)
+        ratio("GCS at 50 ms a request, 8 x 2048 a step", mine, "one request at a time", peer, 24)
+        time.sleep(0.5)  # for the requests under way
+        share = len(server.sent) / len(server.requests)
+        line("Its requests that carry data", f"{share:.0%}", "", "", "95%", share > 0.95)
