@@ -3,10 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from jaxlm_data.checks import suggestion
 from jaxlm_data.config import schema
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.sources import sources_in
 from jaxlm_data.rows.weight_rules import temperature_weights, unimax_weights
 
 
@@ -20,18 +18,6 @@ def sources_within(blend: schema.Blend, path: str = "") -> Iterator[tuple[str, s
 def has_unimax(blend: schema.Blend) -> bool:
     blends = [blend, *(source for _, source in sources_within(blend))]
     return any(each.weights and each.weights.unimax for each in blends)
-
-
-def check_stage_name(name: str, sources: Mapping[str, Rows]) -> None:
-    if name in sources:
-        return
-    inner = (path for own, rows in sources.items() for path, _ in sources_in(rows, (own,)))
-    paths = [*sources, *map("/".join, inner)]
-    if name == "ramp":
-        raise ValueError("no such source. For a ramp, write {weights: {…}, ramp: …}.")
-    if name not in paths:
-        hint = suggestion(name, paths) or f" The sources are {paths!s:.400}."
-        raise ValueError(f"no such source.{hint}")
 
 
 def stated_weights(blend: schema.Blend, staged: set[str]) -> dict[str, float] | None:

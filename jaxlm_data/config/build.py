@@ -1,28 +1,23 @@
 """From a config file to the same objects that Python would make."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import suggestion
 from jaxlm_data.config import blends, choosing, columns, other_tools, schema
-from jaxlm_data.config.budget import Budget, Timing, amount
 from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.exclusions import saved_documents
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener, kind_name
 from jaxlm_data.config.run import Config, Leaf, Pipeline
+from jaxlm_data.config.stages import Stages
 from jaxlm_data.corpus.id_files import read_ids
-from jaxlm_data.errors import DataError
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
-from jaxlm_data.order.weights import Ramp, Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.masked import Masked
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.ngram_filter import NgramFilter
-from jaxlm_data.rows.slots import required_slots
 
 
 def load_config(
@@ -63,25 +58,16 @@ class _Context(NamedTuple):
 class _Builder:
     def __init__(self, document: Document, allow_code: bool) -> None:
         self.document, self.run = document, schema.validated(document)
+        self.at = document.at
         self.opener = Opener(self.run, os.path.dirname(os.path.abspath(document.path)), allow_code)
         self.leaves: dict[str, Leaf] = {}
         self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
-        self._budget: Budget | None = None
         self.skips = [range(*steps) for steps in self.run.skip or ()]
         with self.at("skip") if self.skips else self.at():
-            self.steps = Steps(self.run.batch_size, self.skips)
+            self.stages = Stages(document, self.run, Steps(self.run.batch_size, self.skips))
         with self.at("imports"):
             for module in self.run.imports or ():
                 self.opener.imported(f"{module}:__name__")
-
-    @contextlib.contextmanager
-    def at(self, *place: str) -> Iterator[None]:
-        """Gives any error its place in the file."""
-        try:
-            yield
-        except (ValueError, TypeError) as error:
-            kind = DataError if isinstance(error, DataError) else ValueError
-            raise kind(f"{self.document.where(place)}: {error}") from error
 
     def train(self) -> Pipeline:
         run = self.run
@@ -97,17 +83,8 @@ class _Builder:
                 rows = rows.repeat(run.repeat)
         arguments["exclude"] = {step: self.excluded(step) for step in run.exclude or ()}
         pipeline = self.pipeline((), rows, arguments)
-        if self._budget and (self._budget.shared or self._budget.unimax):
-            pipeline.schedule.budget = self._budget
+        pipeline.schedule.budget = self.stages.used_budget()
         return pipeline
-
-    def budget(self, sources: dict[str, Rows]) -> Budget:
-        """All sources have rows of one size, so any of them will do."""
-        if self._budget is None:
-            slots, run = required_slots(next(iter(sources.values()))), self.run
-            tokens = run.tokens if run.steps is None else self.steps.place(run.steps) * slots
-            self._budget = Budget(self.steps, slots, tokens)
-        return self._budget
 
     def excluded(self, step: int) -> Any:
         """Reads the files that one step of `exclude` names."""
@@ -155,7 +132,7 @@ class _Builder:
                 with self.at(*place, "sources", name):
                     share = (context.share or 0) * blends.share_of(name, weights)
                 sources[name] = self.source(source, context.within(name, share))
-        stages = self.stages(blend, place, sources) if sources else {}
+        stages = self.stages.by_row(blend, place, sources) if sources else {}
         with self.at(*place or ("sources",)):
             if blend.cerebras is not None:
                 return other_tools.cerebras(blend, sources, seed, self.opener)
@@ -186,7 +163,7 @@ class _Builder:
         def run_rows() -> int:
             if place[0] == "evals":
                 raise ValueError("In an evaluation set, unimax needs rows: N beside it.")
-            return self.budget(sources).rows_for(".".join(place))
+            return self.stages.budget(sources).rows_for(".".join(place))
 
         with self.at(*place):
             if stated:
@@ -194,40 +171,6 @@ class _Builder:
             return blends.weights_by_rule(
                 blend.weights, sources, context.weights_by, context.share, run_rows
             )
-
-    def stages(
-        self, blend: schema.Blend, place: Place, sources: dict[str, Rows]
-    ) -> dict[int, Weights | Ramp]:
-        by_step = blend.stages if isinstance(blend, schema.Run) else None
-        if by_step and blend.stages_by_row:
-            with self.at("stages"):
-                raise ValueError("Give stages or stages_by_row, not both.")
-        key, given = ("stages", by_step) if by_step else ("stages_by_row", blend.stages_by_row)
-        stages: dict[int, Weights | Ramp] = {}
-        for start, stage in (given or {}).items():
-            for name in stage.weights:
-                with self.at(*place, key, str(start), name):
-                    blends.check_stage_name(name, sources)
-            with self.at(*place, key, str(start), "ramp"):
-                ramp = None if stage.ramp is None else amount(stage.ramp)
-                if ramp and not by_step and not str(stage.ramp).isdecimal():
-                    raise ValueError("in stages_by_row, it must be a whole number of rows.")
-            with self.at(*place, key, str(start)):
-                if isinstance(start, int):
-                    row, rows = start, int(ramp.value) if ramp else 0
-                else:
-                    row, rows = self.placed(Timing(amount(start), ramp), sources)
-                if row in stages:
-                    raise ValueError("duplicate key: another stage begins at the same step.")
-                stages[row] = Ramp(stage.weights, rows) if rows else stage.weights
-        return stages
-
-    def placed(self, timing: Timing, sources: dict[str, Rows]) -> tuple[int, int]:
-        """Returns a stage's row, and the rows of its ramp."""
-        in_steps = all(each is None or each.unit == "steps" for each in timing)
-        budget = Budget(self.steps, 1, None) if in_steps else self.budget(sources)
-        step, rows = budget.placed(timing)
-        return self.steps.row(self.steps.place(step)), rows
 
     def source(self, source: schema.Source, context: _Context) -> Rows:
         """Makes each source once, but for one that must be made again when its share is known."""

@@ -9,11 +9,13 @@ beside a `<<`.
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from typing import Any, Self, TypeAlias
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from jaxlm_data.errors import DataError
 from jaxlm_data.text.inputs import whole_text
 
 _MAX_BYTES, _MAX_DEPTH = 1 << 20, 32
@@ -37,6 +39,15 @@ class Document:
         self.lines: dict[Place, int] = {}
         root = _compose(path)
         self.data = None if root is None else self._value(root, ())
+
+    @contextlib.contextmanager
+    def at(self, *place: str) -> Iterator[None]:
+        """Gives any error its place in the file."""
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            kind = DataError if isinstance(error, DataError) else ValueError
+            raise kind(f"{self.where(place)}: {error}") from error
 
     def where(self, place: Place) -> str:
         """Returns "run.yaml:7: sources.web", by the nearest key that is in the file."""

@@ -1,0 +1,78 @@
+"""From a config's stages, in steps, tokens or shares of the run, to a mixture's, in rows."""
+
+from collections.abc import Mapping
+
+from jaxlm_data.checks import suggestion
+from jaxlm_data.config import schema
+from jaxlm_data.config.budget import Budget, Timing, amount
+from jaxlm_data.config.document import Document, Place
+from jaxlm_data.order.steps import Steps
+from jaxlm_data.order.weights import Ramp, Weights
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.slots import required_slots
+from jaxlm_data.rows.sources import sources_in
+
+
+class Stages:
+    def __init__(self, document: Document, run: schema.Run, steps: Steps) -> None:
+        self._at, self._run, self._steps = document.at, run, steps
+        self._budget: Budget | None = None
+
+    def budget(self, sources: Mapping[str, Rows]) -> Budget:
+        """All sources have rows of one size, so any of them will do."""
+        if self._budget is None:
+            slots, run = required_slots(next(iter(sources.values()))), self._run
+            tokens = run.tokens if run.steps is None else self._steps.place(run.steps) * slots
+            self._budget = Budget(self._steps, slots, tokens)
+        return self._budget
+
+    def used_budget(self) -> Budget | None:
+        """Returns the budget, if any stage or weight depends on it."""
+        budget = self._budget
+        return budget if budget and (budget.shared or budget.unimax) else None
+
+    def by_row(
+        self, blend: schema.Blend, place: Place, sources: Mapping[str, Rows]
+    ) -> dict[int, Weights | Ramp]:
+        by_step = blend.stages if isinstance(blend, schema.Run) else None
+        if by_step and blend.stages_by_row:
+            with self._at("stages"):
+                raise ValueError("Give stages or stages_by_row, not both.")
+        key, given = ("stages", by_step) if by_step else ("stages_by_row", blend.stages_by_row)
+        stages: dict[int, Weights | Ramp] = {}
+        for start, stage in (given or {}).items():
+            for name in stage.weights:
+                with self._at(*place, key, str(start), name):
+                    _check_name(name, sources)
+            with self._at(*place, key, str(start), "ramp"):
+                ramp = None if stage.ramp is None else amount(stage.ramp)
+                if ramp and not by_step and not str(stage.ramp).isdecimal():
+                    raise ValueError("in stages_by_row, it must be a whole number of rows.")
+            with self._at(*place, key, str(start)):
+                if isinstance(start, int):
+                    row, rows = start, int(ramp.value) if ramp else 0
+                else:
+                    row, rows = self._placed(Timing(amount(start), ramp), sources)
+                if row in stages:
+                    raise ValueError("duplicate key: another stage begins at the same step.")
+                stages[row] = Ramp(stage.weights, rows) if rows else stage.weights
+        return stages
+
+    def _placed(self, timing: Timing, sources: Mapping[str, Rows]) -> tuple[int, int]:
+        """Returns a stage's row, and the rows of its ramp."""
+        in_steps = all(each is None or each.unit == "steps" for each in timing)
+        budget = Budget(self._steps, 1, None) if in_steps else self.budget(sources)
+        step, rows = budget.placed(timing)
+        return self._steps.row(self._steps.place(step)), rows
+
+
+def _check_name(name: str, sources: Mapping[str, Rows]) -> None:
+    if name in sources:
+        return
+    inner = (path for own, rows in sources.items() for path, _ in sources_in(rows, (own,)))
+    paths = [*sources, *map("/".join, inner)]
+    if name == "ramp":
+        raise ValueError("no such source. For a ramp, write {weights: {…}, ramp: …}.")
+    if name not in paths:
+        hint = suggestion(name, paths) or f" The sources are {paths!s:.400}."
+        raise ValueError(f"no such source.{hint}")
