@@ -40,6 +40,7 @@ class Stages:
                 raise ValueError("Give stages or stages_by_row, not both.")
         key, given = ("stages", by_step) if by_step else ("stages_by_row", blend.stages_by_row)
         stages: dict[int, Weights | Ramp] = {}
+        rounded: set[int] = set()  # the rows of ramps that need not end where a step does
         for start, stage in (given or {}).items():
             for name in stage.weights:
                 with self._at(*place, key, str(start), name):
@@ -56,7 +57,29 @@ class Stages:
                 if row in stages:
                     raise ValueError("duplicate key: another stage begins at the same step.")
                 stages[row] = Ramp(stage.weights, rows) if rows else stage.weights
-        return stages
+                if ramp and ramp.unit != "steps":
+                    rounded.add(row)
+        return self._end_to_end(stages, rounded) if rounded else stages
+
+    def _end_to_end(
+        self, stages: dict[int, Weights | Ramp], rounded: set[int]
+    ) -> dict[int, Weights | Ramp]:
+        """Has a ramp wait for the last one, if that ends within its first step.
+
+        Starts are rounded up to steps, so 30% plus 20% may lie a little past 50%. The later ramp
+        gives way, since the earlier one may have begun before a resume added it.
+        """
+        moved, end = {}, 0
+        for row, stage in sorted(stages.items()):
+            if not isinstance(stage, Ramp):
+                moved[row], end = stage, 0
+                continue
+            size = self._steps.size(self._steps.step_of(self._steps.delivered(row)))
+            waits = 0 < end - row <= min(size, stage.rows - 1) and end not in stages
+            start = end if waits else row
+            moved[start] = Ramp(stage.weights, row + stage.rows - start)
+            end = row + stage.rows if row in rounded else 0
+        return moved
 
     def _placed(self, timing: Timing, sources: Mapping[str, Rows]) -> tuple[int, int]:
         """Returns a stage's row, and the rows of its ramp."""

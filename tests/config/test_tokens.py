@@ -187,3 +187,14 @@ def test_show_and_find_take_a_state(load, folder, capsys):
 def test_errors(load, old, new, message):
     with pytest.raises(ValueError, match=message):
         load(old, new)
+
+
+@pytest.mark.parametrize("tokens", range(160_000, 160_900, 100))
+def test_ramps_that_meet_are_not_refused_for_their_rounding(load, tokens):
+    first = "160K", str(tokens), "90%", "73%", "ramp: 5%", "ramp: 17%"
+    second = "evals:", "  90%: {weights: {math: 1}, ramp: 5%}\nevals:"
+    train = load(*first, *second).train
+    assert set(train[len(train) - 1]["leaf"]) == {3}
+    assert train.check(load(*first).train.state(1100)) == 1100
+    with pytest.raises(ValueError, match="begins within"):
+        load(*first, *second, "17%", "18%")
