@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 from jaxlm_data.config import schema
+from jaxlm_data.order.weights import Ramp, Weights
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.weight_rules import temperature_weights, unimax_weights
 
@@ -47,10 +48,11 @@ def weights_by_rule(
     return weights
 
 
-def share_of(name: str, weights: Mapping[str, float] | None) -> float:
-    if not weights or not weights.get(name):
+def share_of(name: str, weights: Weights | Ramp | None) -> float:
+    if not isinstance(weights, Mapping) or not weights.get(name):
         raise ValueError(
-            f"unimax within {name!r} needs it to have a weight above zero from step 0."
+            f"unimax within {name!r} needs it to have a weight above zero from step 0. Give it "
+            "one, or weigh its sources by temperature or by number."
         )
     return weights[name] / math.fsum(weights.values())
 

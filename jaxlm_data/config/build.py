@@ -127,12 +127,18 @@ class _Builder:
         place, given = context.place, blend.sources or {}
         sources = {n: self.source(each, context.within(n, None)) for n, each in given.items()}
         weights = self.weights(blend, context, sources) if sources else None
+        stages = self.stages.by_row(blend, place, sources) if sources else {}
         for name, source in given.items() if context.share is not None else ():
             if blends.has_unimax(source):  # which needs its share, and that may need its size
                 with self.at(*place, "sources", name):
-                    share = (context.share or 0) * blends.share_of(name, weights)
-                sources[name] = self.source(source, context.within(name, share))
-        stages = self.stages.by_row(blend, place, sources) if sources else {}
+                    share = (
+                        blends.share_of(name, weights or stages.get(0))
+                        if given.keys() - {name}
+                        else 1
+                    )
+                sources[name] = self.source(
+                    source, context.within(name, (context.share or 0) * share)
+                )
         with self.at(*place or ("sources",)):
             if blend.cerebras is not None:
                 return other_tools.cerebras(blend, sources, seed, self.opener)
