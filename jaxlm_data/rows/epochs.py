@@ -13,7 +13,10 @@ MaxEpochs = float | Mapping[str, float] | None
 
 
 class Limits:
-    """A mixture's `max_epochs`. A source has the limit of the longest path that leads to it."""
+    """A mixture's `max_epochs`. A source has the limit of the longest path that leads to it.
+
+    A nested mixture's own epochs do not count if a source within it has a limit of its own.
+    """
 
     def __init__(self, max_epochs: MaxEpochs, find: Callable[[str], Path]) -> None:
         self._limits: dict[Path, float] = {}
@@ -21,6 +24,7 @@ class Limits:
             self._limits = {find(name): limit for name, limit in max_epochs.items()}
         elif max_epochs is not None:
             self._limits = {(): max_epochs}
+        self._outer = {path[:depth] for path in self._limits for depth in range(len(path))}
         for path, limit in self._limits.items():
             positive(f"max_epochs of {'/'.join(path)!r}" if path else "max_epochs", float(limit))
 
@@ -28,7 +32,7 @@ class Limits:
         for path, epochs in _epochs_drawn(mixture, draws, ()) if self._limits else ():
             outwards = (path[:depth] for depth in range(len(path), -1, -1))
             limit = next((self._limits[at] for at in outwards if at in self._limits), None)
-            if limit is None or epochs <= Fraction(str(limit)):
+            if limit is None or path in self._outer or epochs <= Fraction(str(limit)):
                 continue
             name = "/".join(path)
             if draws == ENDLESS:

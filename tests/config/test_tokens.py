@@ -206,3 +206,11 @@ def test_unimax_takes_its_share_from_a_stage_at_step_0_or_from_being_alone(load,
     assert staged.train.state(1300) == load().train.state(1300)
     alone = load(RUN[RUN.index("  code:") :], "", "    weight: 0.8\n", "")
     assert jd.plan(alone)["sources"]["web/de"]["epochs"] == pytest.approx(4, abs=0.01)
+
+
+def test_a_leafs_limit_replaces_that_of_a_finite_mixture_too(load):
+    finite = "    weights: {unimax: 4}\n", "", "leaf: true", "max_epochs: 1"
+    de = "de: {path: de}\n  code", "de: {path: de, max_epochs: 2}\n  code"
+    load(*finite, *de, "en: {path: en}", "en: {path: en, max_epochs: 2}", "160K", "200K")
+    with pytest.raises(ValueError, match="source 'web/en', over max_epochs=1"):
+        load(*finite, *de, "160K", "200K")
