@@ -121,9 +121,12 @@ def _refusal(
         remedy = pins
     else:
         remedy = advice.for_rows(found.setting, found.path, state, position)
+    unchecked = f"Loader(start={step}) goes on without this check"
+    if "reweights" in state:
+        unchecked += ", but forgets the reweights, so each source would repeat or miss rows"
     return (
         f"Cannot resume at step {step}: {found.phrase('in the state', 'now')}, which changes rows "
-        f"that were already consumed. {remedy} Loader(start={step}) goes on without this check."
+        f"that were already consumed. {remedy} {unchecked}."
     )
 
 

@@ -156,3 +156,16 @@ def test_a_run_that_reweights_is_killed_on_two_hosts_and_goes_on_exactly_on_four
     broken, whole = logged("broken"), logged("whole")
     assert broken[:25] == whole[:25] and broken[25:] == whole[20:] and len(whole) == 40
     assert len({tuple(np.bincount(line["leaf"], minlength=3)) for line in whole}) > 5
+
+
+def test_a_refusal_says_that_an_unchecked_start_forgets_the_reweights():
+    with iter(jd.Loader(jd.Batches(nested(), 4), start=5, prefetch=0)) as batches:
+        plain = saved(batches)
+        batches.reweight({"code": 1})
+        next(batches)
+        state = saved(batches)
+    changed = jd.Batches(nested({1: {"web": 1}}), 4)
+    with pytest.raises(jd.ResumeError, match="forgets the reweights"):
+        changed.check(state)
+    with pytest.raises(jd.ResumeError, match=r"without this check\.$"):
+        changed.check(plain)
