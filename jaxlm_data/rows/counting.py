@@ -8,13 +8,35 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import parents_of
+from jaxlm_data.rows.mixture import Draws, Mixture
 from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.sources import UNMIXED, holds_mixture, leaves_of
 
 _AT_ONCE = 1 << 16
 
 
-def leaf_numbers(rows: Rows, indices: Ints, epochs: Ints, numbers: Mapping[str, int]) -> Ints:
+class LeafColumn:
+    """Numbers a mixture's rows by their place in its `leaves`."""
+
+    def __init__(self, mixture: Mixture) -> None:
+        numbers = {leaf: number for number, leaf in enumerate(mixture.leaves)}
+        self._own = np.array([numbers.get(name, -1) for name in mixture.names])
+        self._nested = {
+            name: {leaf: numbers[f"{name}/{leaf}"] for leaf in leaves_of(source)}
+            for name, source, _ in mixture.parents(0)
+            if holds_mixture(source)
+        }
+
+    def at(self, draws: Draws) -> Ints:
+        numbers = self._own[draws.sources]
+        for name, source, mine in draws.runs if self._nested else ():
+            if name in self._nested:
+                rows = draws.indices[mine], draws.epochs[mine]
+                numbers[mine] = _leaf_numbers(source, *rows, self._nested[name])
+        return numbers
+
+
+def _leaf_numbers(rows: Rows, indices: Ints, epochs: Ints, numbers: Mapping[str, int]) -> Ints:
     """Returns the number of each row's leaf. For a `Zip`, that is the first side's that has one."""
     found = np.full(len(indices), -1)
     for origin in reversed(list(origins(rows, indices, epochs))):
@@ -57,7 +79,7 @@ def _followed(rows: IndexRows, draws: int, path: str) -> dict[str, int]:
     counts = np.array([earlier[leaf] for leaf in numbers])
     for start in range(in_whole_epochs, draws, _AT_ONCE):
         epochs, indices = np.divmod(np.arange(start, min(start + _AT_ONCE, draws)), len(rows))
-        counts += np.bincount(leaf_numbers(rows, indices, epochs, numbers), minlength=len(numbers))
+        counts += np.bincount(_leaf_numbers(rows, indices, epochs, numbers), minlength=len(numbers))
     return {_at(path, leaf): int(count) for leaf, count in zip(numbers, counts, strict=True)}
 
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,14 +22,11 @@ from jaxlm_data.reprs import brief_sources, is_in_full, keywords
 from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings
 from jaxlm_data.rows.epochs import Limits, MaxEpochs
 from jaxlm_data.rows.lineage import check_limits
-from jaxlm_data.rows.sources import (
-    checked_labels,
-    holds_mixture,
-    leaves_of,
-    named_sources,
-    rewrapped,
-)
+from jaxlm_data.rows.sources import checked_labels, leaves_of, named_sources, rewrapped
 from jaxlm_data.rows.weighing import Weighing
+
+if TYPE_CHECKING:
+    from jaxlm_data.rows.counting import LeafColumn
 
 
 class Draws(NamedTuple):
@@ -268,28 +265,11 @@ class Mixture(Contract):
         runs = [(name, self._sources[name], part) for name, part in zip(names, parts, strict=True)]
         return Draws(order, sources, rows, passes, runs)
 
-    def leaves_at(self, draws: Draws) -> Ints:
-        """Returns the `leaf` of each of those rows."""
-        from jaxlm_data.rows.counting import leaf_numbers
-
-        own, nested = self._leaf_numbers
-        numbers = own[draws.sources]
-        for name, source, mine in draws.runs if nested else ():
-            if name in nested:
-                rows = draws.indices[mine], draws.epochs[mine]
-                numbers[mine] = leaf_numbers(source, *rows, nested[name])
-        return numbers
-
     @cached_property
-    def _leaf_numbers(self) -> tuple[Ints, dict[str, dict[str, int]]]:
-        """The number of each source that is a leaf, and of each leaf within the others."""
-        numbers = {leaf: number for number, leaf in enumerate(self.leaves)}
-        nested = {
-            name: {leaf: numbers[f"{name}/{leaf}"] for leaf in leaves_of(source)}
-            for name, source in self._sources.items()
-            if holds_mixture(source)
-        }
-        return np.array([numbers.get(name, -1) for name in self.names]), nested
+    def leaf_column(self) -> "LeafColumn":
+        from jaxlm_data.rows.counting import LeafColumn
+
+        return LeafColumn(self)
 
     def draws_from(self, name: str, draws: Ints) -> Ints:
         """Returns which of the mixture's draws are the given draws of one source."""

@@ -114,7 +114,7 @@ class _BatchReader:
             self.mixes_index |= "index" in rows.labels
             self.labels["source"] = places, draws.sources  # last, so that the outermost's stand
             if "leaf" in rows.labels:
-                self.labels["leaf"] = places, rows.leaves_at(draws)
+                self.labels["leaf"] = places, rows.leaf_column.at(draws)
         elif isinstance(rows, Transform):
             self.add_values(
                 rows, places, *_transformed(rows, indices, epochs, self.share, excluded)
