@@ -66,7 +66,8 @@ def leaf_draws(
     counts: dict[str, int] = {}
     for name, parent, count in parents:
         if name is not None:
-            counts |= leaf_draws(parent, count, exact=exact, leaves=leaves, path=_at(path, name))
+            inner = leaf_draws(parent, count, exact=exact, leaves=leaves, path=_at(path, name))
+            counts |= {leaf: counts.get(leaf, 0) + n for leaf, n in inner.items()}  # "a/b" or a's b
         elif holds_mixture(parent):
             counts |= leaf_draws(parent, draws, exact=exact, leaves=leaves, path=path)
     return counts

@@ -282,3 +282,8 @@ def test_unimax_is_the_papers_and_its_cap_holds(sizes, fullness):
 def test_unimax_warns_where_it_cannot_hold():
     with pytest.warns(UserWarning, match="1,000 rows are 2.5 epochs"):
         assert jd.unimax_weights([100, 300], 1000, 2) == [0.25, 0.75]
+
+
+def test_two_leaves_with_one_path_are_counted_together():
+    sources = {"web": jd.Mixture({"en": numbered(9)}), "web/en": numbered(9)}
+    assert jd.Mixture(sources, dict.fromkeys(sources, 1)).drawn(10, leaves=True) == {"web/en": 10}
