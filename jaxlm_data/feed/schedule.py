@@ -1,7 +1,6 @@
 """Which rows each step holds, and reading them. This is `Batches` without grain or JAX."""
 
 import copy
-import itertools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -55,6 +54,7 @@ class Schedule:
     ) -> None:
         self.rows = self._given_rows = require_rows(as_rows("rows", rows), "Batches")
         self.history = History()
+        self._last_seen: tuple[Rows, int, dict[str, int]] = self.rows, 0, {}
         self.budget: states.Budget | None = None
         self.steps = Steps(size, skip)
         one_of("remainder", remainder, "pad", "drop")
@@ -175,10 +175,7 @@ class Schedule:
 
     def _row_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Returns the rows that some steps deliver, as runs between the skips."""
-        steps = self.steps
-        first, last = (min(steps.place(step), self.available) for step in (start, stop))
-        edges = [first, *(place for place in steps.gaps if first < place < last), last]
-        return [(steps.row(a), steps.row(a) + b - a) for a, b in itertools.pairwise(edges)]
+        return self.steps.runs(*(min(self.steps.place(s), self.available) for s in (start, stop)))
 
     def leaf_rows(
         self, start: int, stop: int, *, exact: bool = True, leaves: Container[str] = ()
@@ -191,11 +188,15 @@ class Schedule:
         return counts
 
     def tokens_seen(self, step: int) -> dict[str, int]:
-        slots, rows = (
-            required_slots(self.rows),
-            self.leaf_rows(0, integer("step", step, 0, self.stop)),
-        )
-        return {leaf: count * slots for leaf, count in rows.items()}
+        """Counts on from the last call, so that one at each step does not go over every skip."""
+        step, slots = integer("step", step, 0, self.stop), required_slots(self.rows)
+        rows, start, before = self._last_seen
+        if rows is not self.rows or start > step:
+            start, before = 0, {}
+        since = self.leaf_rows(start, step)
+        seen = {leaf: before.get(leaf, 0) + count * slots for leaf, count in since.items()}
+        self._last_seen = self.rows, step, seen
+        return dict(seen)
 
     def reweighted(self, later: Sequence[Reweight]) -> Self:
         """Returns a copy in which these replace any reweights from the first one's step on."""

@@ -111,6 +111,13 @@ class Steps:
         starts = np.array([min(place, most) for place in self._gaps.places])
         return starts, np.array([min(rows, most) for rows in self._gaps.left_out])
 
+    def runs(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Returns the rows at a range of places, as ranges between the skips."""
+        gaps = self._gaps.places
+        inside = gaps[bisect.bisect_right(gaps, start) : bisect.bisect_left(gaps, stop)]
+        edges = itertools.pairwise([start, *inside, stop])
+        return [(self.row(a), self.row(a) + b - a) for a, b in edges]
+
     def delivered(self, rows: int) -> int:
         """Counts how many of the first `rows` rows no skip leaves out."""
         return self._gaps.delivered(rows)

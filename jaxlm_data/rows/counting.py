@@ -74,13 +74,20 @@ def leaf_draws(
 
 
 def _followed(rows: IndexRows, draws: int, path: str) -> dict[str, int]:
-    in_whole_epochs = draws - draws % len(rows) if rows.is_permutation else 0
+    """Counts on from the last call, if that is nearer than the last whole epoch."""
     numbers = {leaf: number for number, leaf in enumerate(leaves_of(rows))}
-    earlier = leaf_draws(rows.parent, in_whole_epochs)
-    counts = np.array([earlier[leaf] for leaf in numbers])
-    for start in range(in_whole_epochs, draws, _AT_ONCE):
+    first = draws - draws % len(rows) if rows.is_permutation else 0
+    last = rows.leaves_counted
+    if last and first <= last[0] <= draws:
+        first, counts = last
+    else:
+        earlier = leaf_draws(rows.parent, first)
+        counts = np.array([earlier[leaf] for leaf in numbers])
+    for start in range(first, draws, _AT_ONCE):
         epochs, indices = np.divmod(np.arange(start, min(start + _AT_ONCE, draws)), len(rows))
-        counts += np.bincount(_leaf_numbers(rows, indices, epochs, numbers), minlength=len(numbers))
+        found = _leaf_numbers(rows, indices, epochs, numbers)
+        counts = counts + np.bincount(found, minlength=len(numbers))
+    rows.leaves_counted = draws, counts
     return {_at(path, leaf): int(count) for leaf, count in zip(numbers, counts, strict=True)}
 
 

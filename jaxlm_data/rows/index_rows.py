@@ -37,6 +37,7 @@ class IndexRows(Contract):
     block: int | None = None
     window = 1
     is_permutation = keeps_order = False
+    leaves_counted: tuple[int, Ints] | None = None  # some draws, and each leaf's rows among them
 
     def __init__(self, parent: Rows) -> None:
         self.parent = as_rows("parent", parent)

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
+from jaxlm_data.rows import counting
 from tests.helpers import documents, everything, ids, numbered
 
 LEAVES = ("web/en", "web/eu/de", "web/eu/fr", "code")
@@ -287,3 +288,25 @@ def test_unimax_warns_where_it_cannot_hold():
 def test_two_leaves_with_one_path_are_counted_together():
     sources = {"web": jd.Mixture({"en": numbered(9)}), "web/en": numbered(9)}
     assert jd.Mixture(sources, dict.fromkeys(sources, 1)).drawn(10, leaves=True) == {"web/en": 10}
+
+
+def test_tokens_seen_at_each_step_counts_on_from_the_last(monkeypatch):
+    web = jd.Mixture({"en": numbered(300), "de": numbered(200)}).shuffle(0)
+    mix = jd.Mixture({"web": web, "code": numbered(99)}, {"web": 3, "code": 1}, leaf=True)
+    train = jd.Batches(mix, 8, steps=100, skip=[range(s, s + 1) for s in range(5, 100, 5)])
+    leaves = np.concatenate([train[step]["leaf"] for step in range(100)])
+    slots, followed, follow = mix.shapes["tokens"][0], [], counting._leaf_numbers
+
+    def check(steps):
+        for step in steps:
+            counts = np.bincount(leaves[: step * 8], minlength=3) * slots
+            assert list(train.tokens_seen(step).values()) == counts.tolist()
+
+    def spy(rows, indices, *others):
+        followed.append(len(indices))
+        return follow(rows, indices, *others)
+
+    monkeypatch.setattr(counting, "_leaf_numbers", spy)
+    check(range(101))
+    assert sum(followed) <= train.position(100)
+    check([50, 3, 3, 99, 0, 100])
