@@ -168,7 +168,7 @@ def test_show_and_find_take_a_state(load, folder, capsys):
     [
         ("160K", "160 kilo", ":3: tokens: .*such as 2e12"),
         ("leaf: true", "steps: 5", ":3: tokens: .*not both"),
-        ("tokens: 160K", "seed: 0", ":9: sources.web.weights: unimax needs the run's length"),
+        ("tokens: 160K", "seed: 0", ":16: stages.90%: A share of the run needs the run's length"),
         ("90%", "190%", ":16: stages.190%: .*up to 100%"),
         ("90%", "0.9", ":16: stages.0.9: .*whole number of steps"),
         ("ramp: 5%", "ramp: soon", ":16: stages.90%.ramp: "),
@@ -200,12 +200,14 @@ def test_ramps_that_meet_are_not_refused_for_their_rounding(load, tokens):
         load(*first, *second, "17%", "18%")
 
 
-def test_unimax_takes_its_share_from_a_stage_at_step_0_or_from_being_alone(load, folder):
+def test_unimax_takes_its_share_from_a_stage_at_step_0_or_from_being_alone(load):
     unweighted = "    weight: 0.8\n", "", "weight: 0.15, ", "", ", weight: 0.05", ""
     staged = load(*unweighted, "stages:", "stages:\n  0: {web: 0.8, code: 0.15, math: 0.05}")
     assert staged.train.state(1300) == load().train.state(1300)
     alone = load(RUN[RUN.index("  code:") :], "", "    weight: 0.8\n", "")
     assert jd.plan(alone)["sources"]["web/de"]["epochs"] == pytest.approx(4, abs=0.01)
+    with pytest.raises(ValueError, match=r":9: sources\.web\.weights: unimax needs the run's"):
+        load("tokens: 160K", "seed: 0", "90%", "900", "5%", "50")
 
 
 def test_a_leafs_limit_replaces_that_of_a_finite_mixture_too(load):
