@@ -80,6 +80,11 @@ def rejected_states(states, values):
     ]
 
 
+def is_added(place, key):
+    """A plan may gain keys, and states have gained one setting."""
+    return key == "ties" or place.startswith("plan: ")
+
+
 def differences(old, new, place=""):
     """Yields a line for each smallest part that differs. Order and JSON types count."""
     if json.dumps(old) == json.dumps(new):
@@ -87,7 +92,7 @@ def differences(old, new, place=""):
     both_dicts = isinstance(old, dict) and isinstance(new, dict)
     both_lists = isinstance(old, list) and isinstance(new, list)
     if both_dicts and not is_refusal(old) and not is_refusal(new):
-        for key in [key for key in old | new if key in old or key != "ties"]:  # a later setting
+        for key in [key for key in old | new if key in old or not is_added(place, key)]:
             inner = f"{place} / {key}" if place else key
             yield from differences(old.get(key, ABSENT), new.get(key, ABSENT), inner)
         if not place.startswith("state") and old.keys() == new.keys() and list(old) != list(new):
