@@ -80,7 +80,7 @@ class Schedule:
         if tokens is not None:
             if steps is not None:
                 raise ValueError("Give steps or tokens, not both.")
-            steps = self._steps_for(token_count("tokens", tokens))
+            steps = self._steps_for(token_count("tokens", tokens), most)
         if steps is not None and integer("steps", steps) > most:
             raise ValueError(
                 f"steps={steps} is more than the {most} that {len(self.rows)} rows fill. "
@@ -111,11 +111,11 @@ class Schedule:
             )
         return own | self.given_filler
 
-    def _steps_for(self, tokens: int) -> int:
+    def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
-        if tokens > self.available * slots:
+        if tokens > (held := min(self.available, self.steps.place(most)) * slots):
             raise ValueError(
-                f"tokens={tokens:,} is more than the {self.available * slots:,} slots in the rows. "
+                f"tokens={tokens:,} is more than the {held:,} slots in the rows' batches. "
                 "Use rows.repeat(), or fewer tokens."
             )
         return self.steps.holding(-(-tokens // slots))

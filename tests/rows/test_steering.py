@@ -310,3 +310,9 @@ def test_tokens_seen_at_each_step_counts_on_from_the_last(monkeypatch):
     check(range(101))
     assert sum(followed) <= train.position(100)
     check([50, 3, 3, 99, 0, 100])
+
+
+def test_too_many_tokens_are_refused_in_tokens_when_a_remainder_is_dropped():
+    rows = jd.Windows(jd.Corpus.from_documents([range(41)]), 4)
+    with pytest.raises(ValueError, match="tokens=40 is more than the 32 slots"):
+        jd.Batches(rows, 4, tokens=40, remainder="drop")
