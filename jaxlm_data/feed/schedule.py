@@ -7,16 +7,17 @@ from typing import Any, Self
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Int32s, Ints
-from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
+from jaxlm_data.checks import integer, one_of, position_in, token_count
 from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import reweights
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.exclusions import Exclude, Exclusions
+from jaxlm_data.feed.filler import cleared
 from jaxlm_data.feed.pieces import cut, pieces_by_step
 from jaxlm_data.feed.reweights import History, Reweight
 from jaxlm_data.feed.tracing import Served, Trace
 from jaxlm_data.order.steps import Steps, at_step, by_step
-from jaxlm_data.rows.base import ENDLESS, Rows, filler_of, require_rows
+from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.counting import leaf_draws
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import check_limits, describe
@@ -90,26 +91,10 @@ class Schedule:
         self._count = ENDLESS if endless and steps is None else self.stop
         self.given_filler = dict(filler or {})
         is_padded = self.steps.place(self.stop) > self.available
-        self._filler = self._cleared() if is_padded or filler else {}
+        self._filler = cleared(self.rows, self.given_filler) if is_padded or filler else {}
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
-
-    def _cleared(self) -> dict[str, float]:
-        """Returns the value of each column that a filler row clears."""
-        columns = columns_of(self.rows)
-        for name, value in self.given_filler.items():
-            if name not in columns:
-                raise ValueError(f"filler names {name!r}, but the columns are {list(columns)}.")
-            if columns[name].dtype == np.int32:
-                token_id(f"filler[{name!r}]", value)
-        own = {name: value for name, value in filler_of(self.rows).items() if name in columns}
-        if not self.given_filler and 0 not in own.values():
-            raise ValueError(
-                "A padded last batch needs a mask column. Name yours, as in filler={'weights': 0}, "
-                "or pass remainder='drop'."
-            )
-        return own | self.given_filler
 
     def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
