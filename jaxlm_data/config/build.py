@@ -131,14 +131,8 @@ class _Builder:
         for name, source in given.items() if context.share is not None else ():
             if blends.has_unimax(source):  # which needs its share, and that may need its size
                 with self.at(*place, "sources", name):
-                    share = (
-                        blends.share_of(name, weights or stages.get(0))
-                        if given.keys() - {name}
-                        else 1
-                    )
-                sources[name] = self.source(
-                    source, context.within(name, (context.share or 0) * share)
-                )
+                    share = (context.share or 0) * blends.share_of(name, weights or stages.get(0))
+                sources[name] = self.source(source, context.within(name, share))
         with self.at(*place or ("sources",)):
             if blend.cerebras is not None:
                 return other_tools.cerebras(blend, sources, seed, self.opener)

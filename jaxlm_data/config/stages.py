@@ -69,7 +69,8 @@ class Stages:
         Starts are rounded up to steps, so 30% plus 20% may lie a little past 50%. The later ramp
         gives way, since the earlier one may have begun before a resume added it.
         """
-        moved, end = {}, 0
+        moved: dict[int, Weights | Ramp] = {}
+        end = 0
         for row, stage in sorted(stages.items()):
             if not isinstance(stage, Ramp):
                 moved[row], end = stage, 0

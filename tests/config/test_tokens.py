@@ -200,12 +200,10 @@ def test_ramps_that_meet_are_not_refused_for_their_rounding(load, tokens):
         load(*first, *second, "17%", "18%")
 
 
-def test_unimax_takes_its_share_from_a_stage_at_step_0_or_from_being_alone(load):
+def test_unimax_takes_its_share_from_a_stage_at_step_0(load):
     unweighted = "    weight: 0.8\n", "", "weight: 0.15, ", "", ", weight: 0.05", ""
     staged = load(*unweighted, "stages:", "stages:\n  0: {web: 0.8, code: 0.15, math: 0.05}")
     assert staged.train.state(1300) == load().train.state(1300)
-    alone = load(RUN[RUN.index("  code:") :], "", "    weight: 0.8\n", "")
-    assert jd.plan(alone)["sources"]["web/de"]["epochs"] == pytest.approx(4, abs=0.01)
     with pytest.raises(ValueError, match=r":9: sources\.web\.weights: unimax needs the run's"):
         load("tokens: 160K", "seed: 0", "90%", "900", "5%", "50")
 
