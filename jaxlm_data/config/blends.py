@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-from jaxlm_data.checks import suggestion
 from jaxlm_data.config import schema
+from jaxlm_data.order.weights import Ramp, Weights
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.sources import sources_in
 from jaxlm_data.rows.weight_rules import temperature_weights, unimax_weights
 
 
@@ -20,18 +19,6 @@ def sources_within(blend: schema.Blend, path: str = "") -> Iterator[tuple[str, s
 def has_unimax(blend: schema.Blend) -> bool:
     blends = [blend, *(source for _, source in sources_within(blend))]
     return any(each.weights and each.weights.unimax for each in blends)
-
-
-def check_stage_name(name: str, sources: Mapping[str, Rows]) -> None:
-    if name in sources:
-        return
-    inner = (path for own, rows in sources.items() for path, _ in sources_in(rows, (own,)))
-    paths = [*sources, *map("/".join, inner)]
-    if name == "ramp":
-        raise ValueError("no such source. For a ramp, write {weights: {…}, ramp: …}.")
-    if name not in paths:
-        hint = suggestion(name, paths) or f" The sources are {paths!s:.400}."
-        raise ValueError(f"no such source.{hint}")
 
 
 def stated_weights(blend: schema.Blend, staged: set[str]) -> dict[str, float] | None:
@@ -61,10 +48,11 @@ def weights_by_rule(
     return weights
 
 
-def share_of(name: str, weights: Mapping[str, float] | None) -> float:
-    if not weights or not weights.get(name):
+def share_of(name: str, weights: Weights | Ramp | None) -> float:
+    if not isinstance(weights, Mapping) or not weights.get(name):
         raise ValueError(
-            f"unimax within {name!r} needs it to have a weight above zero from step 0."
+            f"unimax within {name!r} needs it to have a weight above zero from step 0. Give it "
+            "one, or weigh its sources by temperature or by number."
         )
     return weights[name] / math.fsum(weights.values())
 

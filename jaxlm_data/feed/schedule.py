@@ -1,23 +1,23 @@
 """Which rows each step holds, and reading them. This is `Batches` without grain or JAX."""
 
 import copy
-import itertools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Int32s, Ints
-from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
+from jaxlm_data.checks import integer, one_of, position_in, token_count
 from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import reweights
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.exclusions import Exclude, Exclusions
+from jaxlm_data.feed.filler import cleared
 from jaxlm_data.feed.pieces import cut, pieces_by_step
 from jaxlm_data.feed.reweights import History, Reweight
 from jaxlm_data.feed.tracing import Served, Trace
 from jaxlm_data.order.steps import Steps, at_step, by_step
-from jaxlm_data.rows.base import ENDLESS, Rows, filler_of, require_rows
+from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.counting import leaf_draws
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import check_limits, describe
@@ -55,6 +55,7 @@ class Schedule:
     ) -> None:
         self.rows = self._given_rows = require_rows(as_rows("rows", rows), "Batches")
         self.history = History()
+        self._last_seen: tuple[Rows, int, dict[str, int]] = self.rows, 0, {}
         self.budget: states.Budget | None = None
         self.steps = Steps(size, skip)
         one_of("remainder", remainder, "pad", "drop")
@@ -80,7 +81,7 @@ class Schedule:
         if tokens is not None:
             if steps is not None:
                 raise ValueError("Give steps or tokens, not both.")
-            steps = self._steps_for(token_count("tokens", tokens))
+            steps = self._steps_for(token_count("tokens", tokens), most)
         if steps is not None and integer("steps", steps) > most:
             raise ValueError(
                 f"steps={steps} is more than the {most} that {len(self.rows)} rows fill. "
@@ -90,32 +91,16 @@ class Schedule:
         self._count = ENDLESS if endless and steps is None else self.stop
         self.given_filler = dict(filler or {})
         is_padded = self.steps.place(self.stop) > self.available
-        self._filler = self._cleared() if is_padded or filler else {}
+        self._filler = cleared(self.rows, self.given_filler) if is_padded or filler else {}
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
 
-    def _cleared(self) -> dict[str, float]:
-        """Returns the value of each column that a filler row clears."""
-        columns = columns_of(self.rows)
-        for name, value in self.given_filler.items():
-            if name not in columns:
-                raise ValueError(f"filler names {name!r}, but the columns are {list(columns)}.")
-            if columns[name].dtype == np.int32:
-                token_id(f"filler[{name!r}]", value)
-        own = {name: value for name, value in filler_of(self.rows).items() if name in columns}
-        if not self.given_filler and 0 not in own.values():
-            raise ValueError(
-                "A padded last batch needs a mask column. Name yours, as in filler={'weights': 0}, "
-                "or pass remainder='drop'."
-            )
-        return own | self.given_filler
-
-    def _steps_for(self, tokens: int) -> int:
+    def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
-        if tokens > self.available * slots:
+        if tokens > (held := min(self.available, self.steps.place(most)) * slots):
             raise ValueError(
-                f"tokens={tokens:,} is more than the {self.available * slots:,} slots in the rows. "
+                f"tokens={tokens:,} is more than the {held:,} slots in the rows' batches. "
                 "Use rows.repeat(), or fewer tokens."
             )
         return self.steps.holding(-(-tokens // slots))
@@ -175,10 +160,7 @@ class Schedule:
 
     def _row_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Returns the rows that some steps deliver, as runs between the skips."""
-        steps = self.steps
-        first, last = (min(steps.place(step), self.available) for step in (start, stop))
-        edges = [first, *(place for place in steps.gaps if first < place < last), last]
-        return [(steps.row(a), steps.row(a) + b - a) for a, b in itertools.pairwise(edges)]
+        return self.steps.runs(*(min(self.steps.place(s), self.available) for s in (start, stop)))
 
     def leaf_rows(
         self, start: int, stop: int, *, exact: bool = True, leaves: Container[str] = ()
@@ -191,11 +173,15 @@ class Schedule:
         return counts
 
     def tokens_seen(self, step: int) -> dict[str, int]:
-        slots, rows = (
-            required_slots(self.rows),
-            self.leaf_rows(0, integer("step", step, 0, self.stop)),
-        )
-        return {leaf: count * slots for leaf, count in rows.items()}
+        """Counts on from the last call, so that one at each step does not go over every skip."""
+        step, slots = integer("step", step, 0, self.stop), required_slots(self.rows)
+        rows, start, before = self._last_seen
+        if rows is not self.rows or start > step:
+            start, before = 0, {}
+        since = self.leaf_rows(start, step)
+        seen = {leaf: before.get(leaf, 0) + count * slots for leaf, count in since.items()}
+        self._last_seen = self.rows, step, seen
+        return dict(seen)
 
     def reweighted(self, later: Sequence[Reweight]) -> Self:
         """Returns a copy in which these replace any reweights from the first one's step on."""

@@ -168,7 +168,7 @@ def test_show_and_find_take_a_state(load, folder, capsys):
     [
         ("160K", "160 kilo", ":3: tokens: .*such as 2e12"),
         ("leaf: true", "steps: 5", ":3: tokens: .*not both"),
-        ("tokens: 160K", "seed: 0", ":9: sources.web.weights: unimax needs the run's length"),
+        ("tokens: 160K", "seed: 0", ":16: stages.90%: A share of the run needs the run's length"),
         ("90%", "190%", ":16: stages.190%: .*up to 100%"),
         ("90%", "0.9", ":16: stages.0.9: .*whole number of steps"),
         ("ramp: 5%", "ramp: soon", ":16: stages.90%.ramp: "),
@@ -187,3 +187,30 @@ def test_show_and_find_take_a_state(load, folder, capsys):
 def test_errors(load, old, new, message):
     with pytest.raises(ValueError, match=message):
         load(old, new)
+
+
+@pytest.mark.parametrize("tokens", range(160_000, 160_900, 100))
+def test_ramps_that_meet_are_not_refused_for_their_rounding(load, tokens):
+    first = "160K", str(tokens), "90%", "73%", "ramp: 5%", "ramp: 17%"
+    second = "evals:", "  90%: {weights: {math: 1}, ramp: 5%}\nevals:"
+    train = load(*first, *second).train
+    assert set(train[len(train) - 1]["leaf"]) == {3}
+    assert train.check(load(*first).train.state(1100)) == 1100
+    with pytest.raises(ValueError, match="begins within"):
+        load(*first, *second, "17%", "18%")
+
+
+def test_unimax_takes_its_share_from_a_stage_at_step_0(load):
+    unweighted = "    weight: 0.8\n", "", "weight: 0.15, ", "", ", weight: 0.05", ""
+    staged = load(*unweighted, "stages:", "stages:\n  0: {web: 0.8, code: 0.15, math: 0.05}")
+    assert staged.train.state(1300) == load().train.state(1300)
+    with pytest.raises(ValueError, match=r":9: sources\.web\.weights: unimax needs the run's"):
+        load("tokens: 160K", "seed: 0", "90%", "900", "5%", "50")
+
+
+def test_a_leafs_limit_replaces_that_of_a_finite_mixture_too(load):
+    finite = "    weights: {unimax: 4}\n", "", "leaf: true", "max_epochs: 1"
+    de = "de: {path: de}\n  code", "de: {path: de, max_epochs: 2}\n  code"
+    load(*finite, *de, "en: {path: en}", "en: {path: en, max_epochs: 2}", "160K", "200K")
+    with pytest.raises(ValueError, match="source 'web/en', over max_epochs=1"):
+        load(*finite, *de, "160K", "200K")
