@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
 CORE = $(wildcard jaxlm_data/core/*.[ch])
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 BUILD_CORE = $(BIN)/python setup.py -q build_ext --build-temp build/objects --build-lib
 
-.PHONY: demo test sanitize benchmark
+.PHONY: demo test pytest test-lowest test-newest sanitize benchmark
 
 demo: $(VENV)/examples-installed
 	$(BIN)/python examples/train.py
@@ -17,7 +18,21 @@ test: $(VENV)/all-installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CORE)
 	CFLAGS='-Wall -Wextra -Werror' $(BUILD_CORE) build/strict
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(PYTEST)
+
+pytest: $(VENV)/all-installed
+	$(PYTEST)
+
+# Runs the tests with each dependency at its lower bound. PYTHON should be the oldest supported.
+test-lowest:
+	mkdir -p build
+	$(PYTHON) tools/lowest_versions.py > build/lowest.txt
+	$(MAKE) pytest VENV=build/lowest CONSTRAINTS='-c build/lowest.txt'
+
+# Runs them with today's releases, in a fresh environment: make test-newest PYTHON=python3.14
+test-newest:
+	rm -rf build/newest
+	$(MAKE) pytest VENV=build/newest
 
 # Runs the core's tests under AddressSanitizer and UndefinedBehaviorSanitizer. It needs GCC on Linux.
 sanitize: $(VENV)/all-installed
@@ -41,7 +56,7 @@ $(VENV)/examples-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
 
 # The tests also run transformers, with the older tokenizers that it needs, from a folder of its own.
 $(VENV)/all-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[all]' --group dev
+	$(BIN)/python -m pip install -q -e '.[all]' --group dev $(CONSTRAINTS)
 	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(VENV)/old-tokenizers \
 	    'tokenizers<0.24' 'transformers>=5,<6'
 	touch $@
