@@ -128,6 +128,12 @@ class Hub(Handler):
             return self.json([self.facts(path) for path in (root / found[1]).iterdir()])
         return self.json({"id": "a/b", "sha": "0" * 40})
 
+    def do_POST(self):
+        """Older clients ask for single paths."""
+        asked = urllib.parse.parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        paths = (self.server.root / name for name in asked["paths"])
+        self.json([self.facts(path) for path in paths if path.exists()])
+
     def facts(self, path):
         facts = {"path": str(path.relative_to(self.server.root)), "oid": "0", "type": "directory"}
         if path.is_file():

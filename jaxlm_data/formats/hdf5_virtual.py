@@ -74,10 +74,20 @@ def _is_all(selection: h5py.h5s.SpaceID) -> bool:
 def _covered(selections: list[h5py.h5s.SpaceID], may_overlap: bool) -> int:
     if not may_overlap or any(map(_is_all, selections)):
         return sum(selection.get_select_npoints() for selection in selections)
-    union = selections[0]
-    for selection in selections[1:]:
-        union = union.combine_select(selection, h5py.h5s.SELECT_OR)
+    union = selections[0].copy()
+    for selection in selections[1:]:  # `combine_select` would need h5py 3.16
+        for start, stride, count, block in _slabs(selection):
+            union.select_hyperslab(start, count, stride, block, h5py.h5s.SELECT_OR)
     return union.get_select_npoints()
+
+
+def _slabs(selection: h5py.h5s.SpaceID) -> list[tuple[tuple[int, ...], ...]]:
+    """Returns the start, stride, count and block of each regular part of a selection."""
+    if selection.is_regular_hyperslab():
+        return [selection.get_regular_hyperslab()]
+    ones = (1,) * len(selection.shape)
+    corners = selection.get_select_hyper_blocklist()
+    return [(tuple(first), ones, ones, tuple(last - first + 1)) for first, last in corners]
 
 
 def _unsupported(file: File, what: str) -> DataError:
