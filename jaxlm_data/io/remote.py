@@ -4,6 +4,7 @@ import asyncio
 import functools
 import io
 import os
+import sys
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -176,6 +177,15 @@ class Remote:
         if data is None:
             raise file.changed(None)
         return data
+
+
+def _forget_loop() -> None:
+    """A forked child has no thread to run fsspec's loop. Newer versions see to that themselves."""
+    if asyn := sys.modules.get("fsspec.asyn"):
+        asyn.loop[0] = asyn.iothread[0] = None
+
+
+os.register_at_fork(after_in_child=_forget_loop)
 
 
 def _not_a_file(url: str, error: WebPage) -> DataError:

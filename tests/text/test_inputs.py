@@ -201,6 +201,7 @@ def test_saved_data_sets(tmp_path):
     assert texts("three") == MANY
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this version of datasets has no Json")
 def test_values_that_datasets_keeps_as_json():
     rows = [{"messages": [{"content": "a"}, {"calls": [{"n": 1}]}]}]
     features = datasets.Features({"messages": datasets.List(datasets.Json())})

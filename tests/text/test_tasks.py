@@ -90,7 +90,8 @@ def test_special_names_are_counted_over_all_workers_or_parsed(tmp_path):
         manifest = jd.prepare(
             tmp_path / "a.txt", tmp_path / "o", tokenizer, shard_size=2e-4, workers=2
         )
-    assert len(warnings) == 1 and len(manifest["shards"]) > 1 and manifest["tokens"] == 30 * 10
+    assert sum("stay text" in str(warning.message) for warning in warnings) == 1
+    assert len(manifest["shards"]) > 1 and manifest["tokens"] == 30 * 10
     parsed = jd.tokenize(["One<|endoftext|>Two"], tokenizer, special_tokens="parse")
     assert list(parsed) == [3198, 50256, 7571, 50256]
     ended = jd.tokenize(["One<|endoftext|>", "Two"], tokenizer, special_tokens="parse")

@@ -261,8 +261,9 @@ def test_a_failure_of_the_hub_is_not_a_missing_file(tmp_path, monkeypatch):
 def test_a_tokenizers_object():
     theirs = tokenizers.Tokenizer.from_str(json.dumps(like_llama()))
     assert jd.load_tokenizer(theirs).encode("a b").tolist() == [14, 3, 5]
-    with pytest.raises(ValueError, match="compile"):
-        jd.load_tokenizer(theirs.compile())
+    if not tokenizers.__version__.startswith("0."):
+        with pytest.raises(ValueError, match="compile"):
+            jd.load_tokenizer(theirs.compile())
 
 
 @pytest.mark.parametrize("form", ["file", "folder", "processor"])

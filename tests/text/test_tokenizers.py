@@ -1,4 +1,5 @@
 import collections
+import importlib.metadata
 import json
 import os
 import sys
@@ -57,6 +58,8 @@ def test_subwords_on_the_makers_files(shared, tmp_path):
 @pytest.mark.parametrize("version", ["0", "1"])
 @pytest.mark.parametrize("kind", ["BPE", "Unigram"])
 def test_hugging_face_adds_and_cuts_nothing(tmp_path, version, kind):
+    if version == "1" and importlib.metadata.version("tokenizers").startswith("0."):
+        pytest.skip("tokenizers 1 is not installed")
     old = Path(sys.prefix, "old-tokenizers")
     if version == "0" and not old.is_dir():
         pytest.skip("tokenizers 0.2x is installed by `make test`")
