@@ -1,20 +1,14 @@
 """Files of document numbers: a `.npy` array, or text with a number a line."""
 
-import codecs
 import re
 import warnings
 
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.byte_order import marked_encoding
 from jaxlm_data.errors import DataError
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 _ID = re.compile(r"[0-9]{1,18}")
 
 
@@ -65,14 +59,14 @@ def _from_array(path: str, total: int | None) -> Array:
 
 
 def _from_text(path: str, data: bytes) -> Ints:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    text = data.decode(marked_encoding(data) or "utf-8", "replace").removeprefix("\ufeff")
     if not data.strip():
         warnings.warn(
             f"{path} is empty, so it names no documents. If that is meant, write # in it.",
             stacklevel=2,
         )
     numbers = []
-    for count, line in enumerate(data.decode(encoding, "replace").splitlines(), 1):
+    for count, line in enumerate(text.splitlines(), 1):
         word = line.partition("#")[0].strip()
         if _ID.fullmatch(word):
             numbers.append(int(word))

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
+from jaxlm_data.byte_order import marked_encoding
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
 from jaxlm_data.text import compression
@@ -21,13 +22,6 @@ LONGEST = 1 << 26  # characters in a line or a document
 MEMORY = "memory"  # the format of records that lie in no file of the user's
 _WITHOUT_LINES = ("json", "parquet", "arrow", "array_record", "tfrecord")
 _WIDE = ("utf-16", "utf-32")
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 class BadRecord(ValueError):
@@ -114,9 +108,9 @@ def grouped(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
 def _encoding_of(path: str, head: bytes, encoding: str) -> str:
     """A byte-order mark settles the encoding."""
     foreign.refuse_as_text(path, head)
-    name = next((name for mark, name in _BOMS.items() if head.startswith(mark)), None)
-    name = name or codecs.lookup(encoding).name.removesuffix("-sig")
-    if name in _WIDE and not head.startswith(tuple(_BOMS)) and head:
+    marked = marked_encoding(head)
+    name = marked or codecs.lookup(encoding).name.removesuffix("-sig")
+    if name in _WIDE and not marked and head:
         raise DataError(f"{path} has no byte-order mark. Give --encoding {name}-le or {name}-be.")
     if not name.startswith(_WIDE) and head.count(0) > max(1, len(head) // 8):
         raise DataError(
