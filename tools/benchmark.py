@@ -17,6 +17,7 @@ sys.path.append(str(Path(__file__).parent.parent))  # for the tests' peers and w
 from benchmarks import (  # noqa: F401  (they list their cases)
     documents,
     objectives,
+    other_formats,
     planning,
     reading,
     scale,

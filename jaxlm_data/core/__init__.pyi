@@ -114,7 +114,7 @@ def scatter(
 ) -> tuple[int, int]:
     """Fills piece i from values[which[i]][starts[i]:]. Returns a status, and which failed."""
 
-# Records: see example.c and riegeli.c.
+# Records: see example.c, riegeli.c and tfrecord.c.
 def wire_fields(message: bytes, /) -> list[tuple[int, bytes]] | None:
     """Returns the tag and value of each field of a protobuf message, or None if it is malformed."""
 
@@ -132,6 +132,11 @@ def unwrap_chunks(
     """Joins the chunks' records in `out`. Returns whether every chunk is whole."""
 
 def chunk_bounds(window: bytes, offset: int, bounds: _Ints, /) -> int: ...
+def record_checksum(data: _Bytes, /) -> int:
+    """Returns TFRecord's masked CRC-32C."""
+
+def unwrap_records(data: _Bytes, out: _Bytes, ends: _Ints, /) -> tuple[int, int]:
+    """Joins the whole records of a TFRecord file in `out`. Returns a status, and their number."""
 
 # See bind_inflate.c.
 def borrow_libdeflate(path: bytes, /) -> bool:

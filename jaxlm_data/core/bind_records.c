@@ -1,4 +1,4 @@
-/* Bindings of the parsers of ArrayRecord files and tf.train.Example. */
+/* Bindings of the parsers of ArrayRecord and TFRecord files, and of tf.train.Example. */
 #include "bind.h"
 
 BINDING(wire_fields) {
@@ -91,6 +91,24 @@ BINDING(chunk_bounds) {
   return PyLong_FromLongLong(riegeli_bounds(window, offset, bounds));
 }
 
-PyMethodDef record_methods[] = {METHOD(wire_fields),     METHOD(parse_examples),
-                                METHOD(encode_examples), METHOD(unwrap_chunks),
-                                METHOD(chunk_bounds),    {0}};
+BINDING(record_checksum) {
+  LOANS;
+  Bytes data;
+  if (!parse(&loans, args, "B", &data)) return NULL;
+  return PyLong_FromUnsignedLong(tfrecord_checksum(data));
+}
+
+BINDING(unwrap_records) {
+  LOANS;
+  Bytes data, out;
+  Int64s ends;
+  int64_t count = 0;
+  if (!parse(&loans, args, "Bbl", &data, &out, &ends)) return NULL;
+  Status status;
+  RUN(true, status = tfrecord_unwrap(data, out, ends, &count));
+  return status == BAD_ARGUMENT ? result_of(status) : Py_BuildValue("iL", status, (long long)count);
+}
+
+PyMethodDef record_methods[] = {
+    METHOD(wire_fields),  METHOD(parse_examples),  METHOD(encode_examples), METHOD(unwrap_chunks),
+    METHOD(chunk_bounds), METHOD(record_checksum), METHOD(unwrap_records),  {0}};

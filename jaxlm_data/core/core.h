@@ -181,7 +181,7 @@ typedef struct {
 Status place(Gather *gather, const Placing *placing);
 Status blank(Gather *gather, const Placing *placing);
 
-/* example.c and riegeli.c */
+/* example.c, riegeli.c and tfrecord.c */
 typedef struct {
   const uint8_t *at, *end;
 } Wire;
@@ -192,3 +192,5 @@ Status example_encode(const Bytes *keys, int64_t key_count, Int32s values, Int64
                       Int64s starts);
 Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes out, int64_t *stored, int64_t *decoded);
 int64_t riegeli_bounds(Bytes window, int64_t offset, Int64s bounds);
+uint32_t tfrecord_checksum(Bytes data);
+Status tfrecord_unwrap(Bytes data, Bytes out, Int64s ends, int64_t *count);

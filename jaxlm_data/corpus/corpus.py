@@ -64,7 +64,9 @@ class Corpus(BaseCorpus):
         )
         code = None if dtype is None else np.dtype(dtype).str
         options = OpenOptions(key, code, cache=caching.absolute(cache))
-        self._open(Store(paths, options, sort, storage_options), markers)
+        store = Store(paths, options, sort, storage_options)
+        store.give_warnings()
+        self._open(store, markers)
         kinds = {shard.documents is None: shard.path for shard in self.store.shards}
         if len(kinds) > 1 and not self.has_documents:
             warnings.warn(

@@ -1,5 +1,7 @@
 """Which files make up a corpus."""
 
+import fnmatch
+import glob
 import os
 import posixpath
 import warnings
@@ -9,7 +11,7 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, json_rows, manifest, masks
 from jaxlm_data.formats.registry import data_files, formats
 from jaxlm_data.io.files import Entry, File, System, file_at
-from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, path_order
+from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, normalised, path_order
 
 
 class CorpusFinder(Finder):
@@ -19,15 +21,19 @@ class CorpusFinder(Finder):
         super().__init__(systems, whole)
         self.manifests: dict[str, manifest.Manifest] = {}  # by folder
         self.folders: set[str] = set()  # those that were named whole
+        self._places: dict[str, list[str]] = {}  # how the files that an index lists are sorted
 
     def files(self, paths: Paths, sort: bool = True) -> list[File]:
         if isinstance(paths, File):  # found already, so its folder's manifest has been read
             return [paths]
-        files = [file for found in self.find(_checked_paths(paths)) for file in found]
+        names = normalised(_checked_paths(paths))
+        named = set(names)  # a shell's * names both an index and its data
+        names = [name for name in names if self.stands_for(name, is_file=True) not in named]
+        files = _without_side_files([file for found in self.find(names) for file in found])
         beside = masks.paired(file.path for file in files)  # as when a shell expands the glob
         files = [file for file in files if file.path not in beside]
         if sort:
-            files.sort(key=lambda file: path_order(file.path))
+            files.sort(key=lambda file: self._places.get(file.path) or path_order(file.path))
         seen: set[str] = set()
         for file in files:
             if file.path in seen:
@@ -47,7 +53,25 @@ class CorpusFinder(Finder):
         if self.whole:
             for folder in dict.fromkeys(map(posixpath.dirname, matches)):
                 manifest.read_whole(system, folder)
-        return data_files(pattern, matches) or json_rows.select(system, matches) or matches
+        if chosen := data_files(pattern, matches) or json_rows.select(system, matches):
+            return chosen
+        by_folder: dict[str, list[str]] = {}
+        for path in data_files(pattern, matches, last_resort=True):
+            by_folder.setdefault(posixpath.dirname(path), []).append(path)
+        for folder, paths in by_folder.items():
+            listed = self._indexed(system, folder, paths) or ()
+            wanted = f"{glob.escape(folder)}/{posixpath.basename(pattern)}"
+            chosen += [path for path in listed if fnmatch.fnmatchcase(path, wanted)] or paths
+        return chosen or matches
+
+    def _indexed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
+        """Returns the files that another tool's index of a folder lists, and notes their order."""
+        for format in formats().values():
+            if format.last_resort and (listed := format.listed(system, folder, paths)):
+                for place, path in enumerate(listed):
+                    self._places[path] = [*path_order(folder), f"{place:09}"]
+                return listed
+        return None
 
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
         self.folders.add(folder)
@@ -63,10 +87,34 @@ class CorpusFinder(Finder):
             return [other]
         if chosen := json_rows.select(system, paths):
             return chosen
+        if indexed := self._indexed(system, folder, paths):
+            _warn_of_unlisted(folder, indexed, paths)
+            return indexed
+        if chosen := data_files(folder, paths, last_resort=True):
+            return chosen
         raise DataError(
-            f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds). "
+            f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds, "
+            ".tfrecord, .arrow, .parquet, .mds). "
             f"Subfolders are not searched: name them, or use a glob.{_what_else(system, paths)}"
         )
+
+
+def _without_side_files(files: list[File]) -> list[File]:
+    side_files: set[str] = set()
+    for format in formats().values():
+        if format.side_files and any(format.matches(file.path) for file in files):
+            side_files.update(format.side_files)
+    return [file for file in files if posixpath.basename(file.path) not in side_files]
+
+
+def _warn_of_unlisted(folder: str, listed: Sequence[str], paths: Sequence[str]) -> None:
+    for format in formats().values():
+        if format.matches(listed[0]) and (unlisted := format.select(paths) - set(listed)):
+            warnings.warn(
+                f"{min(unlisted)} is not in the index of {folder}, and is not read. Put new "
+                "shards in a folder of their own.",
+                stacklevel=2,
+            )
 
 
 def _checked_paths(paths: Paths) -> list[PathLike]:
@@ -109,9 +157,10 @@ def _listed_shards(folder: str, listed: manifest.Manifest, listing: Sequence[str
             "again as jsonl, hdf5 or array_record."
         )
     shards = [f"{folder}/{shard['files'][0]['name']}" for shard in listed["shards"]]
+    usual = [format for format in formats().values() if not format.last_resort]
     for path in sorted(set(listing) - set(shards)):
         hidden = posixpath.basename(path).startswith(".")
-        if not hidden and any(format.matches(path) for format in formats().values()):
+        if not hidden and any(format.matches(path) for format in usual):
             warnings.warn(
                 f"{path} is not in the folder's {manifest.NAME}, and is not read. "
                 "Put new shards in a folder of their own.",

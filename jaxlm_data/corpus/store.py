@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import json
 import posixpath
+import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -83,6 +84,14 @@ class Store:
             name: Column([self._part(shard, name) for shard in self.shards], arrays[f"blocks{i}"])
             for i, name in enumerate(self.shards[0].arrays)
         }
+
+    def give_warnings(self) -> None:
+        """Gives the first of the shards' cautions on each subject."""
+        cautions: dict[str, str] = {}
+        for shard in self.shards:
+            cautions = shard.cautions | cautions
+        for message in cautions.values():
+            warnings.warn(message, stacklevel=3)
 
     def _part(self, shard: Shard, name: str) -> Part:
         return Part(shard.arrays[name], self._formats[shard.format], self.files)
@@ -213,7 +222,7 @@ class _BlockTables:
 def _inspect(file: File, options: OpenOptions) -> Shard:
     format = format_of(file, options)
     if options.rows and not format.holds_rows:
-        raise DataError(f"{file.path} is a {format.name} corpus, not rows. Read it with Corpus.")
+        raise DataError(f"{file.path} is a corpus ({format.name}), not rows. Read it with Corpus.")
     shard = format.inspect(file, options)
     shard.format = format.name
     return shard

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Array, Batch, Ints
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.files import File, file_at
+from jaxlm_data.io.files import File, System, file_at
 
 VERSION = 1  # of the shards that we write
 PLAIN, LIBRARY = "plain", "library"
@@ -78,6 +78,7 @@ class Shard:
         notes: JSON for the format's own use.
         ours: Whether jaxlm_data wrote it.
         format: The name of its format, which is filled in for it.
+        cautions: Warnings by subject. Opening many files gives the first on each subject.
     """
 
     path: str
@@ -86,6 +87,7 @@ class Shard:
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
     ours: bool = False
     format: str = ""
+    cautions: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -165,6 +167,9 @@ class Format:
         version: Raise it when `inspect` changes, since its results are cached.
         generic: Whether other files often have such names, so that in a folder they count only
             where no other format has any.
+        last_resort: Whether such files often hold other things than tokens, so that they count
+            only where no other format, even a generic one, has any.
+        side_files: The names of files that lie beside its data, and that a shell's * names too.
         holds_rows: Whether `inspect` heeds `options.rows`, for `Samples`.
         suffix: Of the files that `writer` writes, if there is one.
     """
@@ -174,6 +179,8 @@ class Format:
     magic = b""
     version = 1
     generic = False
+    last_resort = False
+    side_files: tuple[str, ...] = ()
     holds_rows = False
     suffix = ""
 
@@ -212,6 +219,13 @@ class Format:
     def select(self, paths: Sequence[str]) -> set[str]:
         """Returns this format's data files, given all the files in a folder or a glob."""
         return set(filter(self.matches, paths))
+
+    def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
+        """Returns the data files that a folder's own index lists, in order, if it has one.
+
+        Only a format of last resort is asked. `paths` are the folder's files, or a glob's matches.
+        """
+        return None
 
     def stands_for(self, name: str, is_file: bool) -> str | None:
         """Returns the data file that another name may mean, such as that of its index."""

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlm_data import core
 from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import example, foreign
+from jaxlm_data.formats import example, foreign, tables
 from jaxlm_data.formats.base import Buffer, OpenOptions
 
 USUAL = "text"  # MaxText's default name
@@ -36,8 +36,8 @@ class TokenFeature(NamedTuple):
         return np.frombuffer(b"".join(parts), self.dtype), ends
 
 
-def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeature:
-    """Goes by a file's first records: `key`, else the usual name, else the only candidate."""
+def _sampled(path: str, records: list[bytes]) -> tuple[dict[str, str], dict[str, list[bytes]]]:
+    """Returns the kind of each feature of the first record, and the values of those of bytes."""
     try:
         examples = [example.features(record, i) for i, record in enumerate(records)]
     except example.BadExample as error:
@@ -48,6 +48,23 @@ def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeatur
         for name, kind in kinds.items()
         if kind == "bytes"
     }
+    return kinds, strings
+
+
+def kinds_in(path: str, records: list[bytes]) -> dict[str, str]:
+    """Returns the features of a file's first records as a `Table`'s kinds of column."""
+    kinds, strings = _sampled(path, records)
+    for name, kind in kinds.items():
+        if kind == "bytes" and _is_text(b"".join(strings[name])):
+            kinds[name] = tables.TEXT
+        elif kind != "float":
+            kinds[name] = tables.IDS
+    return kinds or {USUAL: tables.TEXT}  # records that are no Examples are bare text
+
+
+def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeature:
+    """Goes by a file's first records: `key`, else the usual name, else the only candidate."""
+    kinds, strings = _sampled(path, records)
     numeric = [name for name, kind in kinds.items() if kind == "int64"]
     binary = [name for name, values in strings.items() if not _is_text(b"".join(values))]
     likely = numeric or binary

@@ -1,6 +1,5 @@
 """Flat files: `.npy`, llm.c's `.bin`, datatrove's `.ds`, and bare tokens (nanoGPT, OLMo)."""
 
-import io
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,17 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.errors import DataError
-from jaxlm_data.formats import foreign, masks
-from jaxlm_data.formats.base import (
-    Files,
-    Format,
-    OpenOptions,
-    Shard,
-    StoredArray,
-    integer_dtype,
-    numbers_in,
-)
+from jaxlm_data.errors import DataError, NotACorpus
+from jaxlm_data.formats import foreign, masks, npy
+from jaxlm_data.formats.base import Files, Format, OpenOptions, Shard, StoredArray, numbers_in
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File
 
@@ -28,7 +19,7 @@ _LLM_C_EVALUATION = 20240522
 
 @register_format
 class Flat(Format):
-    name, pattern, magic, generic = "flat", r".*\.(bin|npy|ds)", b"\x93NUMPY", True
+    name, pattern, magic, generic = "flat", r".*\.(bin|npy|ds)", npy.MAGIC, True
     version = 2
 
     def select(self, paths: Sequence[str]) -> set[str]:
@@ -117,21 +108,14 @@ def _mask(file: File, tokens: StoredArray) -> StoredArray:
 
 
 def _npy(file: File, is_mask: bool = False) -> Shard:
-    head = io.BytesIO(file.head(1 << 14))
-    try:
-        if np.lib.format.read_magic(head) == (1, 0):
-            shape, _, dtype = np.lib.format.read_array_header_1_0(head)
-        else:
-            shape, _, dtype = np.lib.format.read_array_header_2_0(head)
-    except Exception as error:  # NumPy lets its tokenizer's errors through
-        raise DataError(f"{file.path} has a damaged .npy header ({error}). Restore it.") from error
-    if len(shape) != 1:
-        raise DataError(
-            f"{file.path}: a corpus must have rank 1, but its shape is {shape}. Save it flattened."
+    array = npy.array_in(file, is_mask)
+    if len(array.shape) != 1:
+        error = NotACorpus if array.shape and not is_mask else DataError
+        raise error(
+            f"{file.path}: a corpus must have rank 1, but its shape is {array.shape}. Read rows "
+            "with Samples, or save it flattened."
         )
-    if is_mask and dtype.kind == "b":
-        dtype = np.dtype("u1")
-    return _shard(file, "npy", integer_dtype(file.path, dtype), head.tell(), shape[0])
+    return Shard(file.path, {"tokens": array}, notes={"kind": "npy"})
 
 
 def _datatrove(file: File, index: File, options: OpenOptions) -> Shard:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import tfrecord
+from jaxlm_data.formats import framing
 from jaxlm_data.io.files import File
 
 HEAD = 4096  # bytes that tell a kind
@@ -15,7 +15,7 @@ CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # which text does not 
 
 _PREPARE = "Tokenize it with `jaxlm-data prepare`."
 _IDS = "load them with its own library, and pass them to Corpus.from_documents."
-_TABLE = "Give it to `jaxlm-data prepare`, which takes its text, or ids that it holds already."
+_TABLE = "If it holds ids, rename it to end in .{}. If it holds text, use `jaxlm-data prepare`."
 _EXPORT = "Save its text as JSON Lines or Parquet, and give that to `jaxlm-data prepare`."
 _EXPORT_OR_IDS = f"{_EXPORT} If it holds ids, {_IDS}"
 _TOKENS = "If it holds ids, open it with Corpus, or give it to `jaxlm-data convert`."
@@ -72,15 +72,22 @@ TOKENIZER = Kind(
     None,
 )
 TEXT = Kind("text", is_text, f"{_PREPARE} To take each byte as a token, read it as uint8.", None)
+PARQUET = Kind(
+    "a Parquet file", _begins(rb"PAR1\x15"), _TABLE.format("parquet"), "Pass --format parquet."
+)
+TFRECORD = Kind(
+    "a TFRecord file", framing.is_any_tfrecord, _TABLE.format("tfrecord"), "Pass --format tfrecord."
+)
+ARROW = Kind(
+    "an Arrow file",
+    _begins(rb"ARROW1\0\0|\xff{4}...\0[\x10\x14]\0{5}[\x0a\x0c]\0"),
+    _TABLE.format("arrow"),
+    "Pass --format arrow.",
+)
 _KINDS = (
-    Kind("a Parquet file", _begins(rb"PAR1\x15"), _TABLE, "Pass --format parquet."),
-    Kind("a TFRecord file", tfrecord.is_tfrecord, _TABLE, "Pass --format tfrecord."),
-    Kind(
-        "an Arrow file",
-        _begins(rb"ARROW1\0\0|\xff{4}...\0[\x10\x14]\0{5}[\x0a\x0c]\0"),
-        _TABLE,
-        "Pass --format arrow.",
-    ),
+    PARQUET,
+    TFRECORD,
+    ARROW,
     Kind(
         "an ArrayRecord file",
         _begins(rb"\x83\xafp\xd1\r\x88J\?"),

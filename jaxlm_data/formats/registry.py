@@ -14,7 +14,8 @@ from jaxlm_data.io.finding import path_order
 
 F = TypeVar("F", bound=type[Format])
 
-_BUILT_IN = ("hdf5", "array_record", "megatron", "flat", "json_rows")
+_BUILT_IN: tuple[str, ...] = ("hdf5", "array_record", "megatron", "npy", "flat", "json_rows")
+_BUILT_IN += ("tfrecord", "arrow", "parquet", "mds")
 _formats: dict[str, Format] = {}
 
 
@@ -59,21 +60,25 @@ def format_of(file: File, options: OpenOptions) -> Format:
     """Tells a file's format from its name, else from its first bytes."""
     known = formats()
     for format in known.values():
-        if format.claims(file, options):
+        if not format.last_resort and format.claims(file, options):
             return format
     head = file.head(max(len(format.magic) for format in known.values()))
     for format in known.values():
         if format.magic and head.startswith(format.magic):
             return format
-    if options.dtype and not head.startswith(b"\x89HDF\r\n\x1a\n"):
-        return known["flat"]
-    return known["hdf5"]  # its signature need not come first
+    if head.startswith(b"\x89HDF\r\n\x1a\n"):
+        return known["hdf5"]
+    for format in known.values():
+        if format.last_resort and format.claims(file, options):
+            return format
+    return known["flat" if options.dtype else "hdf5"]  # HDF5's signature need not come first
 
 
-def data_files(where: str, paths: Sequence[str]) -> list[str]:
+def data_files(where: str, paths: Sequence[str], last_resort: bool = False) -> list[str]:
     """Returns the files of tokens among `paths`. Hidden and stray files are left out."""
     visible = [path for path in paths if not posixpath.basename(path).startswith(".")]
-    selected = {format: files for format in formats().values() if (files := format.select(visible))}
+    asked = [format for format in formats().values() if format.last_resort == last_resort]
+    selected = {format: files for format in asked if (files := format.select(visible))}
     specific = {format.name: files for format, files in selected.items() if not format.generic}
     chosen = set().union(*(specific or selected).values())
     kinds = set(specific) or {path.rpartition(".")[2] for path in chosen}

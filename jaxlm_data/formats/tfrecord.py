@@ -1,56 +1,127 @@
-"""TFRecord's framing: each record is a length, its checksum, the data, and the data's checksum."""
+"""TFRecord files of `tf.train.Example`, plain or in one gzip or zlib stream.
 
-import functools
-import struct
+Both checksums of a record are checked by the scan, and again whenever it is read.
+"""
+
+import zlib
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxlm_data.arrays import Array
+from jaxlm_data.arrays import Array, Ints, run_starts
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats import example, features, foreign, framing, tables
+from jaxlm_data.formats.base import Blocks, Buffer, OpenOptions
+from jaxlm_data.formats.features import TokenFeature
+from jaxlm_data.formats.registry import register_format
+from jaxlm_data.formats.table_format import TableFormat
+from jaxlm_data.formats.tables import Lists, Run
+from jaxlm_data.io.files import File, truncated
 
-HEADER, FOOTER = struct.Struct("<QI"), struct.Struct("<I")
-
-_WIDTH = 512  # bytes in a block
-_PLACES = np.arange(_WIDTH) * 256
-_AT_ONCE = 1024  # blocks
-_START = b"\x54\x64\x1f\x64"  # takes a register of zeros to the ones that a CRC begins with
-
-
-@functools.cache
-def _shares() -> tuple[Array, list[list[int]]]:
-    """Returns what each byte adds to the CRC from each place in a block; the first 4 as lists."""
-    last = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        last = last >> 1 ^ (last & 1) * np.uint32(0x82F63B78)
-    shares = [last]
-    while len(shares) < _WIDTH:
-        shares.append(shares[-1] >> 8 ^ last[shares[-1] & 255])
-    table = np.array(shares[::-1])
-    return table.ravel(), table[:4].tolist()
+_BLOCK = 512  # records that begin within so many bytes are read together
+_SAMPLED = 4  # records that tell the kinds of the features
 
 
-def checksum(data: bytes) -> int:
-    """Returns the masked CRC-32C. A CRC is linear, so NumPy can sum each block on its own."""
-    table, (first, second, third, fourth) = _shares()
-    padding = bytes(-(len(_START) + len(data)) % _WIDTH)
-    blocks = np.frombuffer(padding + _START + data, np.uint8).reshape(-1, _WIDTH)
-    crc = 0
-    for start in range(0, len(blocks), _AT_ONCE):
-        shares = table.take(blocks[start : start + _AT_ONCE] + _PLACES)
-        for block in np.bitwise_xor.reduce(shares, axis=1).tolist():
-            carried = first[crc & 255] ^ second[crc >> 8 & 255] ^ third[crc >> 16 & 255]
-            crc = block ^ carried ^ fourth[crc >> 24]
-    crc ^= 0xFFFFFFFF
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+@register_format
+class TFRecord(TableFormat):
+    name, title = "tfrecord", foreign.TFRECORD.name
+    pattern = r".*\.(tfrecords?|tfrec)(\.gz)?([-_]\d+(-of-\d+)?)?(\.gz|\.zlib)?"
+
+    def table(self, file: File, dtype: str | None) -> "_Records":
+        return _Records(file, dtype)
+
+    def encoding(self, column: str, dtype: str | None) -> str:
+        return f"{dtype or ''}:{column}"
+
+    def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
+        """An encoding here is the user's dtype, for ids in a bytes feature, and a name."""
+        given, _, name = encoding.partition(":")
+        records, record_ends = framing.unwrap(blocks.data)
+        frame_ends, expected = framing.frame_ends(record_ends), blocks.counts.cumsum()
+        if not len(frame_ends) or frame_ends[-1] != len(blocks.data):
+            raise ValueError("a record's length is not what it was")
+        feature = _feature(name, given, records, record_ends)
+        values, ends = feature.decode(records, record_ends, int(expected[-1]))
+        if not np.array_equal(ends[frame_ends.searchsorted(blocks.ends)], expected):
+            raise ValueError("a record's length is not what it was")
+        return [values]
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def length_in(header: bytes) -> int | None:
-    """Returns the length that a record's header gives, or None if this is no header."""
-    if len(header) != HEADER.size:
-        return None
-    length, expected = HEADER.unpack(header)
-    return length if checksum(header[:8]) == expected else None
+def _feature(name: str, dtype: str | None, records: Array, ends: Ints) -> TokenFeature:
+    """`dtype` applies only to a feature of bytes."""
+    first = example.features(records[: ends[0]].tobytes()).get(name) if dtype else None
+    return TokenFeature(name, dtype if dtype and first and first.kind == "bytes" else "")
 
 
-def is_tfrecord(head: bytes) -> bool:
-    return length_in(head[: HEADER.size]) is not None
+class _Records:
+    streams = 1
+
+    def __init__(self, file: File, dtype: str | None) -> None:
+        self.file, self.dtype = file, dtype
+        head = file.head(foreign.HEAD)
+        self.in_place = framing.is_tfrecord(head) or not framing.is_deflated(head)
+        self.sample: list[bytes] = []
+        for _, _, records, ends in self._unwrapped(1 << 16):
+            self.sample = [part.tobytes() for part in np.split(records, ends[:_SAMPLED])[:-1]]
+            break
+        self.kinds = features.kinds_in(file.path, self.sample) if self.sample else {}
+
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+        options = (OpenOptions(name, self.dtype) for name in names)
+        chosen = [features.choose(self.file.path, self.sample, each) for each in options]
+        for before, offset, records, record_ends in self._unwrapped(tables.RUN):
+            run, bounds = {}, offset + np.r_[0, framing.frame_ends(record_ends)]
+            edges = run_starts(bounds[:-1] // _BLOCK)
+            for feature in chosen:
+                try:
+                    values, ends = feature.decode(records, record_ends, len(records))
+                except example.BadExample as error:
+                    raise DataError(
+                        f"{self.file.path}: record {before + error.number + 1} {error}. Write the "
+                        "file again."
+                    ) from error
+                firsts = np.r_[0, ends][edges[:-1]]
+                blocks = np.c_[firsts, bounds[edges[:-1]], np.diff(bounds[edges])]
+                run[feature.name] = Lists.of(values.copy(), ends, blocks if self.in_place else None)
+            yield run
+
+    def _unwrapped(self, step: int) -> Iterator[tuple[int, int, Array, Ints]]:
+        """Yields runs of records and their ends, after the records and bytes that precede each."""
+        path, pending, number, offset = self.file.path, bytearray(), 0, 0
+        for data in self._stored(step) if self.in_place else self._inflated(step):
+            pending += data
+            length = framing.length_in(bytes(pending[: framing.HEADER.size])) or 0
+            if length > framing.LARGEST:
+                raise DataError(f"{path} has a record of {length} bytes. Cut it up.")
+            if len(pending) < length + framing.FRAME:
+                continue
+            try:
+                records, ends = framing.unwrap(pending)
+            except example.BadExample as error:
+                raise tables.damaged(path, f"record {number + error.number + 1} {error}") from error
+            yield number, offset, records, ends
+            used = int(framing.frame_ends(ends)[-1])
+            del pending[:used]
+            number, offset = number + len(ends), offset + used
+        if pending:
+            raise truncated(path)
+
+    def _stored(self, step: int) -> Iterator[bytes]:
+        for offset in range(0, self.file.size, step):
+            yield self.file.read(offset, min(step, self.file.size - offset))
+
+    def _inflated(self, step: int) -> Iterator[bytes]:
+        """Takes gzip or zlib streams end to end, as `cat` joins them."""
+        stream = zlib.decompressobj(framing.GZIP_OR_ZLIB)
+        try:
+            for data in self._stored(step):
+                while data:
+                    if stream.eof:
+                        stream = zlib.decompressobj(framing.GZIP_OR_ZLIB)
+                    yield stream.decompress(data, step)
+                    data = stream.unused_data if stream.eof else stream.unconsumed_tail
+            yield stream.flush()
+        except zlib.error as error:
+            raise tables.damaged(self.file.path, error) from error
+        if not stream.eof:
+            raise truncated(self.file.path)

@@ -26,7 +26,7 @@ _SAMPLED = 32  # rows that a fingerprint reads; part of the state format
 
 
 class Samples(SpanRows):
-    """Rows stored by Cerebras's tools, mead or `write`, or in any HDF5 datasets or JSON Lines.
+    """Rows stored by Cerebras's tools, mead or `write`, or in any HDF5, .npy or JSON Lines.
 
     >>> manifest = jd.write(jd.Windows(jd.Corpus.from_documents([range(9)]), 4), "rows")
     >>> jd.Samples("rows")[1]["targets"].tolist()
@@ -36,7 +36,8 @@ class Samples(SpanRows):
         paths: As for `Corpus`.
         columns: For layouts other than [n, L], [n, 3, L] and [n, 5, L]. A list names the rows
             of `data`'s second axis, with None to skip one. A dict maps each name to such a row's
-            number, to another dataset, or to (dataset, row); in JSON Lines, to a key.
+            number, to another dataset, or to (dataset, row); in JSON Lines, to a key; beside
+            `input_ids.npy`, which is `data`, to a file such as `labels` for `labels.npy`.
         inverted_mask: Whether 1 means ignore. By default, what `data_params.json` says.
         cache: As for `Corpus`.
         storage_options: As for `Corpus`.
@@ -54,6 +55,7 @@ class Samples(SpanRows):
         storage_options: StorageOptions = None,
     ) -> None:
         self._stored = stored = StoredRows(paths, columns, caching.absolute(cache), storage_options)
+        stored.store.give_warnings()
         self._fields = {name: field for name, field in stored.fields.items() if field.size}
         self._arrays = {name: corpus_of_array(stored.store, name) for name in stored.store.columns}
         self.layouts = [

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import tfrecord
+from jaxlm_data.formats import framing
 from jaxlm_data.io.files import readable
 
 if sys.version_info >= (3, 14):
@@ -78,7 +78,7 @@ class _Streams(io.RawIOBase):
 def decompressed(file: io.BufferedReader) -> Stream:
     """Returns `file` itself if it is not compressed."""
     head = file.peek()
-    if tfrecord.is_tfrecord(head):  # it begins with a length, which can spell any signature
+    if framing.is_tfrecord(head):  # it begins with a length, which can spell any signature
         return file
     if head.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file)

@@ -1,16 +1,15 @@
 """The folders that Hugging Face's `save_to_disk` and TFDS write: which files are data, in order."""
 
-import json
 import os
 import re
 import warnings
 from collections.abc import Sequence
 
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats.saved_datasets import INFO, SPLITS, STATE, files_in
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.text.inputs import whole_text
 
-_INFO, _STATE, _SPLITS = "dataset_info.json", "state.json", "dataset_dict.json"
 _METADATA = re.compile(
     r"(dataset_info|state|features|metadata|nondeterministic_order)\.json|LICENSE|cache-.*\.arrow"
     r"|.*\.(labels|vocab)\.txt|.*\.(lock|subwords|tokens)|.*-of-\d+_index\.json"
@@ -30,20 +29,20 @@ class DatasetFolders:
         """Whether a file lies in such a folder."""
         folder = os.path.dirname(path)
         if folder not in self._is_dataset:
-            names = _names(folder) if os.path.isfile(f"{folder}/{_INFO}") else []
+            names = _names(folder) if os.path.isfile(f"{folder}/{INFO}") else []
             shards = (n.endswith(".arrow") or _TFDS_SHARD.fullmatch(n) for n in names)
-            self._is_dataset[folder] = _STATE in names or any(shards)
+            self._is_dataset[folder] = STATE in names or any(shards)
         return self._is_dataset[folder]
 
     def is_metadata(self, path: str) -> bool:
         name = os.path.basename(path)
-        return name == _SPLITS or (bool(_METADATA.fullmatch(name)) and self.holds(path))
+        return name == SPLITS or (bool(_METADATA.fullmatch(name)) and self.holds(path))
 
     def _order(self, path: str) -> dict[str, int] | None:
         """Returns the place of each data file of the folder, if `save_to_disk` wrote it."""
         folder = os.path.dirname(path)
         if folder not in self._orders:
-            is_saved = self.holds(path) and os.path.isfile(f"{folder}/{_STATE}")
+            is_saved = self.holds(path) and os.path.isfile(f"{folder}/{STATE}")
             self._orders[folder] = _saved_files(folder) if is_saved else None
         return self._orders[folder]
 
@@ -61,7 +60,7 @@ class DatasetFolders:
         for path in {os.path.dirname(path): path for path in paths}.values():
             for listed in self._order(path) or ():
                 if not LOCAL.stamp(listed):
-                    raise DataError(f"{listed} is missing, but {_STATE} lists it. Restore it.")
+                    raise DataError(f"{listed} is missing, but {STATE} lists it. Restore it.")
 
     def check_splits(self, where: str, paths: Sequence[str]) -> None:
         """Refuses to join a `DatasetDict`'s splits, and warns of joining those of TFDS."""
@@ -73,7 +72,7 @@ class DatasetFolders:
             if shard := _TFDS_SHARD.fullmatch(name):
                 shards[folder, shard[1]] = f"{path[: path.rindex('.')]}.*"
         for parent, folders in saved.items():
-            if len(folders) > 1 and os.path.isfile(f"{parent}/{_SPLITS}"):
+            if len(folders) > 1 and os.path.isfile(f"{parent}/{SPLITS}"):
                 splits = sorted(map(os.path.basename, folders))
                 example = "train" if "train" in splits else splits[0]
                 raise DataError(
@@ -96,19 +95,5 @@ def _names(folder: str) -> list[str]:
 
 
 def _saved_files(folder: str) -> dict[str, int]:
-    path = f"{folder}/{_STATE}"
-    text = whole_text(path)
-    try:
-        state = json.loads(text)
-        names = [os.path.basename(file["filename"]) for file in state["_data_files"]]
-    except (ValueError, RecursionError, KeyError, TypeError) as error:
-        raise DataError(
-            f"{path} does not list the data files ({error!r}). Restore it, or save the data set "
-            "again."
-        ) from error
-    if state.get("_indices_data_files"):
-        raise DataError(
-            f"{folder} keeps its order apart from its rows, as datasets 1.x did. Load it with "
-            "that version, call flatten_indices(), and save it again."
-        )
-    return {f"{folder}/{name}": place for place, name in enumerate(names)}
+    paths = files_in(folder, whole_text(f"{folder}/{STATE}"))
+    return {path: place for place, path in enumerate(paths)}

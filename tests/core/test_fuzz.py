@@ -13,9 +13,10 @@ from google.protobuf.message import DecodeError
 import jaxlm_data as jd
 from jaxlm_data import core
 from jaxlm_data.formats import example as wire
-from jaxlm_data.formats import riegeli
+from jaxlm_data.formats import framing, riegeli
 from jaxlm_data.formats.base import Blocks
 from tests.helpers import array_record, example, megatron, parsed
+from tests.table_writers import frame
 
 ROUNDS = int(os.environ.get("JAXLM_DATA_FUZZ_ROUNDS", 2000))
 EXTREMES = [0, 1, -1, 2, 63, 64, 2**31 - 1, 2**31, -(2**31), 2**62, 2**63 - 1, -(2**63)]
@@ -99,6 +100,31 @@ def test_a_damaged_index_or_header_is_a_data_error(tmp_path):
                 assert sum(map(len, documents)) == len(corpus[:]) <= 6
 
 
+def test_tfrecords_checksum_is_the_crc_32c_of_a_plain_loop():
+    data, crc = np.random.default_rng(0).bytes(99), 0xFFFFFFFF
+    for size, byte in enumerate(data):
+        plain = crc ^ 0xFFFFFFFF
+        masked = ((plain >> 15 | plain << 17) + 0xA282EAD8) & 0xFFFFFFFF
+        assert core.record_checksum(data[:size]) == masked
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (crc & 1) * 0x82F63B78
+
+
+def test_damaged_frames_give_only_true_records():
+    rng, refused = np.random.default_rng(0), 0
+    for _ in range(ROUNDS):
+        records = [rng.bytes(int(size)) for size in rng.integers(1, 40, 4)]
+        data = np.frombuffer(damaged(rng, b"".join(map(frame, records))), np.uint8).copy()
+        try:
+            joined, ends = framing.unwrap(data.data)
+        except wire.BadExample:
+            refused += 1
+        else:
+            assert {part.tobytes() for part in np.split(joined, ends)[:-1]} <= set(records)
+    assert refused > ROUNDS // 2
+
+
 def spoiled(rng, value):
     """Changes one number somewhere in nested arguments, or the size of an array."""
     if isinstance(value, tuple) and value:
@@ -145,6 +171,8 @@ def calls(path):
     yield scatter, (ints(0, 0, 0, 0, 8, 2, 4, 0, 1), ints(0), ints(2))
     yield core.fetch, ((file,), ints(2), ints(8), ints(0), np.empty(8, np.uint8))
     yield encode, (np.int32([1, -2, 3]), ints(1, 3), np.empty(200, np.uint8), ints(0, 0, 0))
+    frames = np.frombuffer(frame(b"abc") * 2, np.uint8)
+    yield core.unwrap_records, (frames, np.empty(len(frames), np.uint8), ints(0, 0))
     yield core.permute, (ints(0, 4), ints(0, 1), 5, 1, 1, 1, ints(0, 0))
     yield core.permute_blocks, (ints(0, 9), ints(0, 1), 10, 1, 1, 3, 2, 1, ints(0, 0))
     yield core.swap_places, (ints(5, 6), ints(0), ints(1))

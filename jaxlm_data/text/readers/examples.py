@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterator
 
+from jaxlm_data import core
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import array_record, example, foreign, tfrecord
+from jaxlm_data.formats import array_record, example, foreign, framing
 from jaxlm_data.io.files import truncated
 from jaxlm_data.text import compression, inputs
 from jaxlm_data.text.inputs import BadRecord, Piece, Record, Records
 from jaxlm_data.text.readers.options import ReadOptions
-
-_LARGEST = 1 << 30  # bytes in a TFRecord record
 
 
 def _record(data: bytes, options: ReadOptions) -> Record | BadRecord:
@@ -51,23 +50,25 @@ def _lengths(piece: Piece, stream: compression.Stream) -> Iterator[tuple[int, in
     """Yields each record's number and length. The caller then moves past its data and footer."""
     number = piece.before
     while piece.stop is None or stream.tell() < piece.stop:
-        header = stream.read(tfrecord.HEADER.size)
+        header = stream.read(framing.HEADER.size)
         if not header:
             return
         number += 1
-        length = tfrecord.length_in(header)
+        length = framing.length_in(header)
         if length is None and number == 1:
             kind = foreign.kind_of(header + stream.read(foreign.HEAD))
             raise DataError(
                 f"{piece.path} is {kind.name if kind else 'damaged or of an unknown kind'}, not a "
                 "TFRecord file. Copy it again, or name its format with --format."
             )
-        if len(header) < tfrecord.HEADER.size:
+        if len(header) < framing.HEADER.size:
             raise truncated(piece.path)
         if length is None:
             raise _damaged(piece, number)
-        if length > _LARGEST:
-            raise DataError(f"{piece.place(number)} has more than {_LARGEST} bytes. Cut it up.")
+        if length > framing.LARGEST:
+            raise DataError(
+                f"{piece.place(number)} has more than {framing.LARGEST} bytes. Cut it up."
+            )
         yield number, length
 
 
@@ -76,10 +77,10 @@ def read_tfrecord(piece: Piece, options: ReadOptions) -> Records:
         if piece.start:
             file.seek(piece.start)
         for number, length in _lengths(piece, stream):
-            data, footer = stream.read(length), stream.read(tfrecord.FOOTER.size)
-            if len(footer) < tfrecord.FOOTER.size:
+            data, footer = stream.read(length), stream.read(framing.FOOTER.size)
+            if len(footer) < framing.FOOTER.size:
                 raise truncated(piece.path)
-            if (tfrecord.checksum(data),) != tfrecord.FOOTER.unpack(footer):
+            if (core.record_checksum(data),) != framing.FOOTER.unpack(footer):
                 raise _damaged(piece, number)
             yield number, _record(data, options)
 
@@ -89,7 +90,7 @@ def cut_tfrecord(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
         if stream is not raw:
             return [file]
         ends = (
-            raw.seek(length + tfrecord.FOOTER.size, os.SEEK_CUR)
+            raw.seek(length + framing.FOOTER.size, os.SEEK_CUR)
             for _, length in _lengths(file, stream)
         )
         return inputs.cut_at(file, size, ends)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlm_data.checks import as_int32
+from jaxlm_data.formats.tables import MASKS
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs import BadRecord, Record
 from jaxlm_data.text.tasks.base import Encoded, Task
 
-MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # ours, and two of TRL's
 OPTIONAL = ("labels", "attention_mask", *MASKS)
 _IGNORED = -100
 

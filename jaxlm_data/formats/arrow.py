@@ -1,0 +1,218 @@
+"""Arrow IPC files and streams, such as those of Hugging Face's `save_to_disk`.
+
+In each batch of rows, a column of lists has all its values in one run, which is read in place.
+pyarrow does not tell where that lies in the file, so the messages are parsed here.
+"""
+
+import contextlib
+import posixpath
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm_data.arrays import Array
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats import foreign, saved_datasets, tables
+from jaxlm_data.formats.flatbuffer import Node
+from jaxlm_data.formats.registry import register_format
+from jaxlm_data.formats.table_format import TableFormat
+from jaxlm_data.formats.tables import Lists, Run
+from jaxlm_data.io.files import File, System, file_at
+
+_FILE_MAGIC, _MESSAGE_MARK = b"ARROW1", b"\xff" * 4
+_AHEAD = 4096  # bytes that hold most messages, less their bodies
+_MOST_FIELDS = 1 << 14  # in one column
+# The numbers below are those of Arrow's Message.fbs and Schema.fbs.
+_SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+_INT, _LIST, _STRUCT, _UNION, _FIXED_LIST, _LARGE_LIST = 2, 12, 13, 14, 16, 21
+_STRINGS, _VIEWS = (5, 20, 24), (23, 24)
+_BUFFERS = {1: 0, 22: 0, _STRUCT: 1, _FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 25: 3, 26: 3}  # or 2
+
+
+@register_format
+class Arrow(TableFormat):
+    name, pattern, title = "arrow", r".*\.arrows?", foreign.ARROW.name
+    side_files = (saved_datasets.STATE, saved_datasets.INFO, saved_datasets.SPLITS)
+
+    def table(self, file: File, dtype: str | None) -> "_Batches":
+        return _Batches(file)
+
+    def select(self, paths: Sequence[str]) -> set[str]:
+        """`datasets` keeps the results of `map` beside the data that it was called on."""
+        files = super().select(paths)
+        return {path for path in files if not saved_datasets.is_cache(path)} or files
+
+    def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
+        if f"{folder}/{saved_datasets.SPLITS}" in paths:
+            raise DataError(
+                f"{folder} holds a DatasetDict. Name the folder of one split, such as "
+                f"{folder}/{_a_split(system, folder)}."
+            )
+        if not self.select(paths) and f"{folder}/{saved_datasets.INFO}" not in paths:
+            return None
+        state = file_at(system, f"{folder}/{saved_datasets.STATE}")
+        return saved_datasets.files_in(folder, state.head(state.size)) if state else None
+
+
+def _a_split(system: System, folder: str) -> str:
+    (listing,) = system.list_many([folder])
+    names = sorted(posixpath.basename(entry.path) for entry in listing or () if entry.is_folder)
+    return names[0] if names and "train" not in names else "train"
+
+
+class _Column(NamedTuple):
+    """How a column lies in each batch."""
+
+    kind: str
+    nodes: int  # one for each field, nested ones included
+    buffers: int
+    views: int  # fields that have more buffers, whose number each batch gives
+    dtype: str = ""  # of its ids
+    offsets: str = ""  # their type, if its lists have any
+    width: int = 0  # of each list, if they have none
+
+
+def _column(field: Node) -> _Column:
+    nodes = buffers = views = 0
+    waiting = [field]
+    while waiting:
+        each, nodes = waiting.pop(), nodes + 1
+        if nodes + len(waiting) > _MOST_FIELDS:
+            raise ValueError("its schema has no end")
+        code = _INT if each.has(4) else each.number(2, "<B")  # a dictionary's indices are integers
+        buffers += 1 + each.node(3).number(0, "<h") if code == _UNION else _BUFFERS.get(code, 2)
+        views += code in _VIEWS
+        waiting += [] if each.has(4) else each.nodes(5)
+    code = field.number(2, "<B")
+    is_list = code in (_LIST, _LARGE_LIST, _FIXED_LIST) and not field.has(4)
+    (item,) = field.nodes(5) if is_list else [field]
+    if item.number(2, "<B") in (*_STRINGS, _STRUCT):
+        return _Column(tables.TEXT, nodes, buffers, views)
+    if not is_list or item.number(2, "<B") != _INT or item.has(4):
+        return _Column("no lists of integers", nodes, buffers, views)
+    bits, is_signed = item.node(3).number(0, "<i"), item.node(3).number(1, "<B")
+    if bits not in (8, 16, 32, 64):
+        raise ValueError(f"it has integers of {bits} bits")
+    dtype = np.dtype(f"<{'i' if is_signed else 'u'}{bits // 8}").str
+    column = _Column(tables.IDS, nodes, buffers, views, dtype)
+    if code == _FIXED_LIST:
+        return column._replace(width=field.node(3).number(0, "<i"))
+    return column._replace(offsets="<i4" if code == _LIST else "<i8")
+
+
+class _Message(NamedTuple):
+    kind: int
+    header: Node
+    start: int  # of its body
+    stop: int
+
+
+class _Batches:
+    streams, in_place = 1, True
+
+    def __init__(self, file: File) -> None:
+        self.file, self.has_footer = file, file.head(len(_FILE_MAGIC)) == _FILE_MAGIC
+        with self._parsing():
+            schema = self._message(8 if self.has_footer else 0)
+            if schema is None or schema.kind != _SCHEMA or schema.header.number(0, "<h"):
+                raise ValueError("it does not begin with a little-endian schema")
+            self.columns = [(field.text(0), _column(field)) for field in schema.header.nodes(1)]
+            if not self.columns and self._message(schema.stop):
+                raise ValueError("it has rows but no columns")
+        self.first, self.kinds = schema.stop, {name: each.kind for name, each in self.columns}
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            raise
+        except (ValueError, IndexError, struct.error) as error:
+            raise tables.damaged(self.file.path, error) from error
+
+    def _message(self, at: int) -> _Message | None:
+        """Returns None at the mark that ends the stream."""
+        data = self.file.read(at, max(8, min(_AHEAD, self.file.size - at)))
+        mark, size = struct.unpack_from("<4sI", data)
+        if mark != _MESSAGE_MARK:
+            raise ValueError(f"there is no Arrow message at byte {at}")
+        if not size:
+            return None
+        message = Node(
+            data[8 : 8 + size] if 8 + size <= len(data) else self.file.read(at + 8, size)
+        )
+        start = at + 8 + size
+        stop = start + message.number(3, "<Q")
+        return _Message(message.number(1, "<B"), message.node(2), start, stop)
+
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+        at, file = self.first, self.file
+        with self._parsing():
+            while message := self._message(at):
+                if message.kind not in (_BATCH, _DICTIONARY) or message.stop > file.size:
+                    raise ValueError(f"there is no whole batch at byte {at}")
+                if message.kind == _BATCH:
+                    yield self._run(message, names)
+                at = message.stop
+        if self.has_footer:
+            footer, magic = struct.unpack("<I6s", file.read(file.size - 10, 10))
+            at += footer + 10 if magic == _FILE_MAGIC else file.size
+        if at + 8 != file.size:
+            raise tables.damaged(file.path, "it does not end where its last batch does")
+
+    def _run(self, message: _Message, names: Sequence[str]) -> Run:
+        batch = message.header
+        if batch.has(3):
+            raise DataError(
+                f"{self.file.path} has compressed buffers, which cannot be read in place. Write it "
+                "without compression, or give it to `jaxlm-data prepare --task tokens`."
+            )
+        nodes, buffers = batch.structs(1, "<QQ"), batch.structs(2, "<QQ")
+        more = [count for (count,) in batch.structs(4, "<Q")]
+        run, node, buffer, view = {}, 0, 0, 0
+        for name, column in self.columns:
+            if name in names:
+                (rows, null_rows), (count, null_values) = nodes[node : node + 2]
+                if null_rows or null_values:
+                    raise tables.has_nulls(self.file.path, name)
+                if rows != batch.number(0, "<Q") or max(rows, count) > self.file.size:
+                    raise ValueError(f"its column {name!r} has the wrong length")
+                mine = buffers[buffer : buffer + column.buffers]
+                run[name] = self._lists(message, column, rows, count, mine)
+            node += column.nodes
+            buffer += column.buffers + sum(more[view : view + column.views])
+            view += column.views
+        if (node, buffer) != (len(nodes), len(buffers)):
+            raise ValueError("a batch does not fit its schema")
+        return run
+
+    def _lists(
+        self,
+        message: _Message,
+        column: _Column,
+        rows: int,
+        count: int,
+        buffers: list[tuple[int, ...]],
+    ) -> Lists:
+        def start_of(buffer: tuple[int, ...], needed: int) -> int:
+            offset, size = buffer
+            if offset % 8 or size < needed or message.start + offset + size > message.stop:
+                raise ValueError("a buffer does not fit its batch")
+            return message.start + offset
+
+        bounds = np.arange(rows + 1) * column.width
+        if column.offsets and rows:
+            size = (rows + 1) * np.dtype(column.offsets).itemsize
+            stored = self.file.read(start_of(buffers[1], size), size)
+            bounds = np.frombuffer(stored, column.offsets).astype(np.int64)
+        if bounds[0] or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
+            raise ValueError("the offsets of its lists do not cover their values")
+        size = count * np.dtype(column.dtype).itemsize
+        start = start_of(buffers[-1], size)
+
+        def values() -> Array:
+            return np.frombuffer(self.file.read(start, size), column.dtype)
+
+        return Lists(bounds[1:], column.dtype, values, np.array([[0, start, size]]))

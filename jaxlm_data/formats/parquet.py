@@ -1,0 +1,84 @@
+"""Parquet files, through pyarrow. Their pages are encoded, so each row group is a stream."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxlm_data.errors import DataError, optional
+from jaxlm_data.formats import foreign, tables
+from jaxlm_data.formats.registry import register_format
+from jaxlm_data.formats.table_format import TableFormat
+from jaxlm_data.formats.tables import Lists, Run
+from jaxlm_data.io.files import File
+
+if TYPE_CHECKING:
+    import pyarrow
+
+_AT_ONCE = 1 << 19  # values
+
+
+@register_format
+class Parquet(TableFormat):
+    name, title = "parquet", foreign.PARQUET.name
+    pattern = r".*\.(parquet|parq|pq)(-\d+-of-\d+)?"
+
+    def table(self, file: File, dtype: str | None) -> "_RowGroups":
+        return _RowGroups(file)
+
+
+class _RowGroups:
+    in_place = False
+
+    def __init__(self, file: File) -> None:
+        parquet = optional("pyarrow.parquet", "parquet", f"Reading {file.path}")
+        self.path, self.arrow = file.path, optional("pyarrow", "parquet", f"Reading {file.path}")
+        with self._reading():
+            self.reader = parquet.ParquetFile(
+                tables.FileStream(file),
+                buffer_size=tables.RUN,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            self.kinds = {field.name: self._kind(field.type) for field in self.reader.schema_arrow}
+            self.streams, metadata = self.reader.num_row_groups, self.reader.metadata
+            rows = sum(metadata.row_group(i).num_rows for i in range(self.streams))
+        if rows != metadata.num_rows or (rows and not self.kinds):
+            raise tables.damaged(self.path, "its row groups do not add up")
+
+    def _kind(self, type: "pyarrow.DataType") -> str:
+        types = self.arrow.types
+        is_list = types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type)
+        item = type.value_type if is_list else type
+        if is_list and types.is_integer(item):
+            return tables.IDS
+        if types.is_string(item) or types.is_large_string(item) or types.is_struct(item):
+            return tables.TEXT
+        return str(type)
+
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+        with self._reading():
+            group, rows = self.reader.metadata.row_group(stream), 0
+            most = max(group.column(i).num_values for i in range(group.num_columns))
+            step = max(1, min(_AT_ONCE * group.num_rows // max(1, most), 1 << 16))
+            for batch in self.reader.iter_batches(step, [stream], list(names), use_threads=False):
+                rows += len(batch)
+                yield {name: self._lists(name, batch[name]) for name in names}
+        if rows != group.num_rows:
+            raise tables.damaged(self.path, f"row group {stream} lacks some of its rows")
+
+    def _lists(self, name: str, column: "pyarrow.Array") -> Lists:
+        values = column.flatten()
+        if column.null_count or values.null_count:
+            raise tables.has_nulls(self.path, name)
+        return Lists.of(values.to_numpy(), np.cumsum(column.value_lengths(), dtype=np.int64))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError:
+            raise
+        except (self.arrow.ArrowException, OSError, ValueError, KeyError) as error:
+            raise tables.damaged(self.path, str(error).strip()) from error

@@ -1,0 +1,145 @@
+"""What the formats of `tables.Table` share: each record is a document, found by one scan."""
+
+import json
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxlm_data import cache
+from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats import decoded, foreign, tables
+from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, OpenOptions, Shard, StoredArray
+from jaxlm_data.formats.tables import Choice, Table
+from jaxlm_data.io.files import File
+from jaxlm_data.terminal import progress
+
+
+class TableFormat(Format):
+    """A subclass opens a file as a `Table`.
+
+    Attributes:
+        title: What messages call a file of it.
+        for_text: The remedy for a file of text.
+        for_columns: The remedy for a column that is not read.
+    """
+
+    last_resort = True
+    title: str
+    for_text = "Tokenize it with `jaxlm-data prepare`"
+    for_columns = (
+        "`jaxlm-data prepare --task tokens` drops the padding that attention_mask shows, and makes "
+        "a loss_mask of the other masks and of labels of -100. key= reads any column by itself."
+    )
+
+    def table(self, file: File, dtype: str | None) -> Table:
+        raise NotImplementedError
+
+    def encoding(self, column: str, dtype: str | None) -> str:
+        """Returns the encoding of the blocks of a table that is read in place."""
+        return PLAIN
+
+    def begins(self, head: bytes) -> bool:
+        """Whether a file's first bytes show it to be of this format."""
+        kind = foreign.kind_of(head)
+        return kind is not None and kind.name == self.title
+
+    def claims(self, file: File, options: OpenOptions) -> bool:
+        return self.matches(file.path) or self.begins(file.head(foreign.HEAD))
+
+    def inspect(self, file: File, options: OpenOptions) -> Shard:
+        if not self.begins(file.head(foreign.HEAD)):
+            foreign.refuse_as_tokens(file)
+        table = self.table(file, options.dtype)
+        if not table.kinds:  # a writer's shard that got no records
+            return Shard(file.path, {"tokens": StoredArray(file.path, "<i4", (0,))}, 0)
+        what = f"{file.path} is {self.title}"
+        choice = tables.choose(what, table.kinds, options.key, self.for_text)
+        # All that the scan depends on, which is thus its name in the cache.
+        scan = {"kind": self.name, "version": self.version, "file": file.content_key()}
+        scan |= {"choice": choice, "dtype": options.dtype}
+        index = cache.cached(scan, lambda: _scan(file, table, choice), options.cache)
+        facts, documents = json.loads(index["facts"].tobytes()), len(index["ends"])
+        shard = Shard(file.path, {}, documents, {"scan": scan, "cache": options.cache})
+        starts = facts["starts"]
+        for name, column in choice.arrays.items():
+            array = StoredArray(file.path, facts["dtypes"][name], starts[-1:], name=column)
+            if table.in_place:
+                array.encoding = self.encoding(column, options.dtype)
+                array.blocks = index[name].reshape(-1, 3)
+                array.unit = 0 if array.encoding == PLAIN else array.size // max(1, documents)
+            else:
+                array.encoding, array.unit = LIBRARY, int(np.diff(starts).max(initial=0))
+                array.notes = {"starts": starts, "scan": cache.digest(scan), "dtype": options.dtype}
+                array.notes["columns"] = list(choice.arrays.values())
+            shard.arrays[name] = array
+        for name in facts["lost"]:
+            effect = "its padding counts as tokens" if "attention" in name else "it has no effect"
+            shard.cautions[name] = (
+                f"{file.path} has a column {name!r} beside {choice.tokens!r} that is not read, so "
+                f"{effect}. {self.for_columns}"
+            )
+        return shard
+
+    def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
+        if not shard.documents:
+            return []
+        file, scan = files[shard.path], shard.notes["scan"]
+
+        def again() -> cache.Pieces:
+            return _scan(file, self.table(file, scan["dtype"]), Choice(*scan["choice"]))
+
+        return [cache.cached(scan, again, shard.notes["cache"])["ends"]]
+
+    def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
+        notes = array.notes
+
+        def chunks(stream: int) -> Iterator[Batch]:
+            for run in self.table(files[array.path], notes["dtype"]).runs(notes["columns"], stream):
+                yield {name: lists.values() for name, lists in run.items()}
+
+        source = decoded.Source(array.path, notes["scan"], notes["starts"], chunks)
+        return [decoded.read(source, array.name, start, stop) for start, stop in ranges]
+
+
+def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
+    """Yields the documents' ends, each array's blocks, and last the other facts as JSON."""
+    watched = [name for name in choice.others if table.kinds[name] == tables.IDS]
+    lost = set(choice.others) - set(watched)
+    dtypes: dict[str, str] = {}
+    starts, size = [0], 0
+    yield from ((name, NO_INTS) for name in ("ends", *choice.arrays))
+    with progress(f"Indexing {posixpath.basename(file.path)}", 0, "record") as bar:
+        bar.leave = False
+        for stream in range(table.streams):
+            for run in table.runs([*choice.arrays.values(), *watched], stream):
+                tokens = run[choice.tokens]
+                for name, column in choice.arrays.items():
+                    lists = run[column]
+                    _check(file, column, lists, tokens, dtypes.setdefault(name, lists.dtype))
+                    if lists.blocks is not None:
+                        yield name, lists.blocks + np.array([size, 0, 0])
+                unsure = set(watched) - lost
+                lost |= {name for name in unsure if not tables.adds_nothing(name, run, choice)}
+                yield "ends", tokens.ends + size
+                size += tokens.size
+                bar.update(len(tokens.ends))
+            starts.append(size)
+    facts: dict[str, Any] = {"starts": starts, "lost": sorted(lost)}
+    facts["dtypes"] = dict.fromkeys(choice.arrays, "<i4") | dtypes
+    yield "facts", np.frombuffer(json.dumps(facts).encode(), np.uint8)
+
+
+def _check(file: File, name: str, lists: tables.Lists, tokens: tables.Lists, dtype: str) -> None:
+    if not np.array_equal(lists.ends, tokens.ends):
+        raise DataError(
+            f"{file.path}: {name!r} must have a value for each token, but in some records their "
+            "numbers differ. Write it again."
+        )
+    if lists.dtype != dtype:
+        raise DataError(
+            f"{file.path}: {name!r} must have one type, but has both {np.dtype(dtype)} and "
+            f"{np.dtype(lists.dtype)}. Write it again."
+        )
