@@ -84,7 +84,7 @@ def open_stream(
     number: int,
     ranges: _Ints,
     blocks: _Ints,
-    parts: tuple[tuple[File | None, str, bool], ...],
+    parts: tuple[tuple[File | None, str, bool, bytes], ...],
     memory: _Bytes,
     /,
 ) -> Stream: ...

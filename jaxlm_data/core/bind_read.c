@@ -65,11 +65,13 @@ static bool fill_stream(OwnedStream *owned) {
   if (!(stream->parts = calloc(stream->part_count + 1, sizeof(Part)))) return PyErr_NoMemory();
   for (int64_t i = 0; i < stream->part_count; i++) {
     Part *part = &stream->parts[i];
-    if (!parse(NULL, PyTuple_GetItem(parts, i), "OOn", &file, &type, &part->is_encoded))
+    if (!parse(&owned->loans, PyTuple_GetItem(parts, i), "OOnB", &file, &type, &part->is_encoded,
+               &part->feature))
       return false;
     if (file != Py_None && !(part->file = PyCapsule_GetPointer(file, "File"))) return false;
     if (!parse_type(type, &part->type)) return false;
-    if (part->is_encoded && (part->file || stream->memory.size)) return result_of(BAD_ARGUMENT);
+    bool is_undecodable = stream->memory.size || (part->file && !part->feature.size);
+    if (part->is_encoded && is_undecodable) return result_of(BAD_ARGUMENT);
   }
   return true;
 }

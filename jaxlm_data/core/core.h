@@ -20,6 +20,11 @@
 
 #define INLINED inline __attribute__((always_inline)) /* so that it is vectorized too */
 
+static INLINED uint64_t word_at(const uint8_t *bytes) {
+  uint64_t word;
+  return memcpy(&word, bytes, 8), word;
+}
+
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 
@@ -126,9 +131,10 @@ typedef struct {
   bool is_signed, big_endian;
 } Type;
 typedef struct {
-  File *file; /* NULL unless the values lie plainly in a local file */
+  File *file; /* NULL unless the core can read the values from a local file */
   Type type;
   int64_t is_encoded; /* its blocks are decoded whole */
+  Bytes feature; /* if not empty, its blocks are TFRecord frames, end to end, with this feature */
 } Part;
 typedef struct {
   int64_t first, offset, size, part; /* a last block only marks the column's end */
@@ -155,7 +161,7 @@ typedef struct {
   int64_t output_count;
   Piece *pieces;
   int64_t piece_count, room;
-  int64_t last_range; /* of whichever stream; only a hint */
+  int64_t last_range, last_block; /* of whichever stream; only hints */
 } Gather;
 Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count, const int32_t *next);
 Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_t count,
@@ -188,9 +194,16 @@ typedef struct {
 bool read_varint(Wire *wire, uint64_t *value);
 bool read_field(Wire *wire, uint64_t *tag, Wire *value);
 Status example_parse(Bytes record, Bytes key, Int32s out, int64_t *count);
+/* Takes values until `out` is full, after passing over `skip` of them. */
+typedef struct {
+  Int32s out;
+  int64_t skip, count;
+} Excerpt;
+Status example_excerpt(Bytes record, Bytes key, Excerpt *excerpt);
 Status example_encode(const Bytes *keys, int64_t key_count, Int32s values, Int64s ends, Bytes out,
                       Int64s starts);
 Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes out, int64_t *stored, int64_t *decoded);
 int64_t riegeli_bounds(Bytes window, int64_t offset, Int64s bounds);
 uint32_t tfrecord_checksum(Bytes data);
+Status tfrecord_excerpt(Bytes frames, Bytes key, Excerpt *excerpt);
 Status tfrecord_unwrap(Bytes data, Bytes out, Int64s ends, int64_t *count);

@@ -39,11 +39,6 @@ __attribute__((constructor)) static void list_places_of_bits(void) {
       if (bits >> place & 1) places_of_bits[bits][count++] = place;
 }
 
-static INLINED uint64_t word_at(const uint8_t *bytes) {
-  uint64_t word;
-  return memcpy(&word, bytes, 8), word;
-}
-
 /* Takes varints of up to 3 bytes, 8 bytes at a time. A branch on each length would be
  * unpredictable, so it works out what would end at every byte, and then keeps the true ends. The
  * two bytes before `wire` lie in the record, and the last of them ends a varint. */
@@ -85,8 +80,24 @@ VECTORIZED static Status unpack(Wire wire, Int32s out, int64_t *count) {
   return OK;
 }
 
-/* Appends a Feature's integers. One of bytes or floats gives NO_FEATURE. */
-static Status parse_feature(Wire feature, Int32s out, int64_t *count) {
+/* Passes up to `count` varints, and lowers that by as many. It counts their last bytes. */
+VECTORIZED static const uint8_t *pass_varints(Wire wire, int64_t *count) {
+  int64_t left = *count;
+  for (; wire.end - wire.at >= 128 && left > 128; wire.at += 128) {
+    uint8_t ends = 0;
+    for (int i = 0; i < 128; i++) ends += wire.at[i] < 128;
+    left -= ends;
+  }
+  for (; wire.end - wire.at >= 8 && left > 8; wire.at += 8)
+    left -= __builtin_popcountll(~word_at(wire.at) & 0x8080808080808080);
+  while (wire.at < wire.end && left > 0) left -= *wire.at++ < 128;
+  *count = left;
+  return wire.at;
+}
+
+/* Appends a Feature's integers. One of bytes or floats gives NO_FEATURE. With `skip`, it passes
+ * over that many first, and stops when `out` is full. */
+static Status parse_feature(Wire feature, Int32s out, int64_t *count, int64_t *skip) {
   uint64_t tag;
   Wire list, values;
   while (feature.at < feature.end) {
@@ -95,36 +106,64 @@ static Status parse_feature(Wire feature, Int32s out, int64_t *count) {
     while (list.at < list.end) {
       if (!read_field(&list, &tag, &values) || (tag != FIRST && tag != FIRST_VARINT))
         return DAMAGED;
+      int64_t room = out.size - *count;
+      if (skip) values.at = pass_varints(values, skip);
+      if (skip && room < values.end - values.at) values.end = pass_varints(values, &room);
       TRY(unpack(values, out, count));
     }
   }
   return OK;
 }
 
+/* What is left of a record, and of the map that is being read in it. */
+typedef struct {
+  Wire example, entries;
+} Walk;
+
+/* Finds the next feature named `key`, or of any name if that is empty, or gives NO_FEATURE. */
+static Status next_feature(Walk *walk, Bytes key, Wire *feature) {
+  uint64_t tag;
+  Wire entry, value;
+  while (walk->entries.at < walk->entries.end || walk->example.at < walk->example.end) {
+    if (walk->entries.at == walk->entries.end) {
+      if (!read_field(&walk->example, &tag, &value)) return DAMAGED;
+      if (tag == FIRST) walk->entries = value;
+      continue;
+    }
+    if (!read_field(&walk->entries, &tag, &entry) || tag != FIRST) return DAMAGED;
+    Wire name = *feature = (Wire){entry.at, entry.at};
+    while (entry.at < entry.end) {
+      if (!read_field(&entry, &tag, &value) || (tag != FIRST && tag != SECOND)) return DAMAGED;
+      *(tag == FIRST ? &name : feature) = value;
+    }
+    if (!key.size || (name.end - name.at == key.size && !memcmp(name.at, key.at, key.size)))
+      return OK;
+  }
+  return NO_FEATURE;
+}
+
 /* Appends to `out` the feature named `key`, or every feature if `key` is empty. */
 Status example_parse(Bytes record, Bytes key, Int32s out, int64_t *count) {
   REQUIRE(0 <= *count && *count <= out.size);
   int64_t before = *count;
-  uint64_t tag;
-  Status result = NO_FEATURE;
-  Wire example = {record.at, record.at + record.size}, entries, entry, value;
-  while (example.at < example.end) {
-    if (!read_field(&example, &tag, &entries)) return DAMAGED;
-    for (bool is_map = tag == FIRST; is_map && entries.at < entries.end;) {
-      if (!read_field(&entries, &tag, &entry) || tag != FIRST) return DAMAGED;
-      Wire name = {entry.at, entry.at}, feature = name;
-      while (entry.at < entry.end) {
-        if (!read_field(&entry, &tag, &value) || (tag != FIRST && tag != SECOND)) return DAMAGED;
-        *(tag == FIRST ? &name : &feature) = value;
-      }
-      if (key.size && (name.end - name.at != key.size || memcmp(name.at, key.at, key.size)))
-        continue;
-      if (key.size) *count = before; /* of two entries with one key, the last counts */
-      result = parse_feature(feature, out, count);
-      if (result != OK && result != NO_FEATURE) return result;
-    }
+  Status result = NO_FEATURE, found;
+  Walk walk = {{record.at, record.at + record.size}, {record.at, record.at}};
+  for (Wire feature; (found = next_feature(&walk, key, &feature)) == OK;) {
+    if (key.size) *count = before; /* of two entries with one key, the last counts */
+    result = parse_feature(feature, out, count, NULL);
+    if (result != OK && result != NO_FEATURE) return result;
   }
-  return result;
+  return found == DAMAGED ? DAMAGED : result;
+}
+
+/* Adds to an excerpt from the feature named `key`, and decodes no other values. */
+Status example_excerpt(Bytes record, Bytes key, Excerpt *excerpt) {
+  Status found;
+  Walk walk = {{record.at, record.at + record.size}, {record.at, record.at}};
+  Wire feature, last = {0};
+  while ((found = next_feature(&walk, key, &feature)) == OK) last = feature;
+  if (found == DAMAGED || !last.at) return found;
+  return parse_feature(last, excerpt->out, &excerpt->count, &excerpt->skip);
 }
 
 /* Records are written from their ends, so that each size is known when it has to be written. */

@@ -2,6 +2,8 @@
 #include "core.h"
 
 enum { LONGEST_PIECE = 1 << 15, LONGEST_READ = 1 << 18 }; /* values; bytes */
+enum { NEAR = 8 };          /* blocks on each side of the last one found, which are tried first */
+enum { WIDEST_GAP = 4096 }; /* bytes between pieces that cost less than another read */
 
 /* Stored values need not be aligned. */
 #define WIDEN_AS(type)                                       \
@@ -50,10 +52,13 @@ VECTORIZED Status widen(const uint8_t *source, Type type, int32_t *target, int64
   return widen_some(source + at * type.width, type, target + at, count - at);
 }
 
-/* Finds the last of `count` rows whose `field` is at most `value`, or else the first row. */
-#define LAST_UP_TO(row, count, field, value)               \
-  for (int64_t left = (count); left > 1; left -= left / 2) \
-  row += row[left / 2].field <= (value) ? left / 2 : 0
+/* Finds the last of `count` rows whose `field` is at most `value`, or else the first row. A large
+ * table is seldom in the cache, so it asks ahead for the rows that may come two steps later. */
+#define LAST_UP_TO(row, count, field, value)                                            \
+  for (int64_t left = (count); left > 1; left -= left / 2) {                            \
+    for (int i = 1; left > 64 && i < 8; i += 2) __builtin_prefetch(&row[left / 8 * i]); \
+    row += row[left / 2].field <= (value) ? left / 2 : 0;                               \
+  }
 
 /* Finds the range that holds a position. Most often that is the one found last, or the next. */
 static const Range *range_at(Gather *gather, const Stream *stream, int64_t position) {
@@ -81,7 +86,12 @@ static Status locate(Gather *gather, Piece *piece, int64_t position) {
   REQUIRE(!__builtin_add_overflow(position - range->start, range->column_start, &position));
 
   const Block *block = stream->blocks;
-  LAST_UP_TO(block, stream->block_count, first, position);
+  int64_t count = stream->block_count, near = gather->last_block - NEAR;
+  bool is_near = near >= 0 && near + 2 * NEAR <= count && block[near].first <= position &&
+                 position < block[near + 2 * NEAR].first;
+  if (is_near) block += near, count = 2 * NEAR;
+  LAST_UP_TO(block, count, first, position);
+  gather->last_block = block - stream->blocks;
   piece->block = *block;
   REQUIRE(stream->block_count > 0 && 0 <= block->first && block->first <= position);
   REQUIRE(position < block[1].first && 0 <= block->part && block->part < stream->part_count);
@@ -134,9 +144,34 @@ Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_
   return OK;
 }
 
+/* Decodes the values that a read's pieces span, once, and copies each piece from them. */
+static Status deliver_frames(const Gather *gather, const Read *read, const Read *next,
+                             const uint8_t *bytes) {
+  const Piece *first = &gather->pieces[read->first], *stop = &gather->pieces[read->stop];
+  int64_t low = INT64_MAX, high = 0;
+  for (const Piece *piece = first; piece < stop; piece++) {
+    low = LESSER(low, piece->block.first + piece->skip);
+    high = GREATER(high, piece->block.first + piece->skip + piece->count);
+  }
+  if (low < first->block.first || high - low > read->size) return DAMAGED; /* a byte a value */
+  FREED int32_t *values = malloc((high - low) * sizeof(int32_t));
+  if (!values) return NO_MEMORY;
+  Excerpt excerpt = {{values, high - low}, .skip = low - first->block.first};
+  TRY(tfrecord_excerpt((Bytes){(uint8_t *)bytes, read->size}, part_of(first)->feature, &excerpt));
+  for (const Piece *piece = first; piece < stop; piece++) {
+    const Piece *after = piece + 1 < stop ? piece + 1 : &gather->pieces[next->first];
+    const int32_t *source = values + (piece->block.first + piece->skip - low);
+    TRY(widen((const uint8_t *)source, (Type){4, .is_signed = true}, target_of(gather, piece),
+              piece->count, target_of(gather, after)));
+  }
+  return OK;
+}
+
 static Status deliver_pieces(void *context, const Read *read, const Read *next,
                              const uint8_t *bytes) {
   const Gather *gather = context;
+  if (part_of(&gather->pieces[read->first])->is_encoded)
+    return deliver_frames(gather, read, next, bytes);
   for (int64_t i = read->first; i < read->stop; i++) {
     const Piece *piece = &gather->pieces[i];
     const Piece *after = &gather->pieces[i + 1 < read->stop ? i + 1 : next->first];
@@ -147,8 +182,20 @@ static Status deliver_pieces(void *context, const Read *read, const Read *next,
   return OK;
 }
 
-/* Fills the pieces that lie plainly in local files, and keeps only the others. Pieces that follow
- * each other and touch, as tokens and their targets do, share a read. A fault names a piece. */
+/* Whether a piece can share the read before it. Frames are decoded for one part, without a break.
+ */
+static bool can_join(const Gather *gather, const Read *last, int64_t i) {
+  const Part *part = part_of(&gather->pieces[i]), *other = part_of(&gather->pieces[last->first]);
+  const Block *block = &gather->pieces[i].block;
+  int64_t start = block->offset - last->offset;
+  if (last->file != part->file || start < 0) return false;
+  if (start + block->size > GREATER(LONGEST_READ, last->size)) return false;
+  if (!part->is_encoded && !other->is_encoded) return start - last->size <= WIDEST_GAP;
+  return part == other && last->stop == i && start <= last->size;
+}
+
+/* Fills the pieces that it can read from local files, and keeps only the others. Pieces that follow
+ * each other and lie close, as tokens and their targets do, share a read. A fault names a piece. */
 Status gather_run(Gather *gather, Fault *fault) {
   FREED Read *reads = malloc((gather->piece_count + 1) * sizeof(Read));
   if (!reads) return NO_MEMORY;
@@ -159,8 +206,7 @@ Status gather_run(Gather *gather, Fault *fault) {
     if (!file) continue;
     int64_t start = piece->block.offset, stop = start + piece->block.size;
     Read *last = count ? &reads[count - 1] : NULL;
-    if (last && last->file == file && last->offset <= start && start <= last->offset + last->size &&
-        stop - last->offset <= LONGEST_READ) {
+    if (last && can_join(gather, last, i)) {
       last->size = GREATER(last->size, stop - last->offset);
       last->stop = i + 1;
     } else {

@@ -13,7 +13,7 @@ from jaxlm_data import core
 from jaxlm_data.arrays import Array, Int32s, Ints
 from jaxlm_data.corpus import runs
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, StoredArray
+from jaxlm_data.formats.base import FRAMES, LIBRARY, PLAIN, Files, Format, StoredArray
 from jaxlm_data.io.files import File, truncated
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import Ranges
@@ -89,9 +89,11 @@ class Stream:
         column = self.column
         parts = []
         for part in column.parts:
-            is_plain_file = column.memory is None and part.array.encoding == PLAIN
-            handle = part.file.handle if is_plain_file and part.file.system.local else None
-            parts.append((handle, part.array.dtype, part.is_encoded))
+            encoding = part.array.encoding
+            feature = encoding.removeprefix(FRAMES) if encoding.startswith(FRAMES) else ""
+            is_for_core = column.memory is None and (encoding == PLAIN or feature)
+            handle = part.file.handle if is_for_core and part.file.system.local else None
+            parts.append((handle, part.array.dtype, part.is_encoded, feature.encode()))
         memory = b"" if column.memory is None else column.memory
         return core.open_stream(column.number, self.table, column.blocks, tuple(parts), memory)
 

@@ -35,7 +35,7 @@ class Corpus(BaseCorpus):
 
     Args:
         paths: A file, folder, glob or URL, or a list of these. The files tell their format.
-        key: The HDF5 dataset or ArrayRecord feature, if it is not the usual or only one.
+        key: The dataset, feature or column of the tokens, if it is not the usual or only one.
         dtype: The type of the tokens in files without a header.
         eos_id: The id that ends a document, where the files store no documents.
         bos_id: The id that begins one, likewise.

@@ -4,6 +4,7 @@ Each process keeps a few decoders where they stopped, so that reading in order d
 once, and the latest chunks that they gave, so that a block shuffle decodes it only a few times.
 """
 
+import atexit
 import bisect
 import collections
 import os
@@ -80,6 +81,7 @@ os.register_at_fork(
 _passing, _kept = _Pool(), _Pool()
 _decoders: dict[_Key, _Decoder] = {}
 _begun: set[_Key] = set()
+atexit.register(_decoders.clear)  # while the libraries that they are in can still close them
 
 
 def read(source: Source, column: str, start: int, stop: int) -> Array:

@@ -37,10 +37,6 @@ class TableFormat(Format):
     def table(self, file: File, dtype: str | None) -> Table:
         raise NotImplementedError
 
-    def encoding(self, column: str, dtype: str | None) -> str:
-        """Returns the encoding of the blocks of a table that is read in place."""
-        return PLAIN
-
     def begins(self, head: bytes) -> bool:
         """Whether a file's first bytes show it to be of this format."""
         kind = foreign.kind_of(head)
@@ -67,7 +63,7 @@ class TableFormat(Format):
         for name, column in choice.arrays.items():
             array = StoredArray(file.path, facts["dtypes"][name], starts[-1:], name=column)
             if table.in_place:
-                array.encoding = self.encoding(column, options.dtype)
+                array.encoding = facts["encodings"].get(name, PLAIN)
                 array.blocks = index[name].reshape(-1, 3)
                 array.unit = 0 if array.encoding == PLAIN else array.size // max(1, documents)
             else:
@@ -109,6 +105,7 @@ def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
     watched = [name for name in choice.others if table.kinds[name] == tables.IDS]
     lost = set(choice.others) - set(watched)
     dtypes: dict[str, str] = {}
+    encodings: dict[str, str] = {}
     starts, size = [0], 0
     yield from ((name, NO_INTS) for name in ("ends", *choice.arrays))
     with progress(f"Indexing {posixpath.basename(file.path)}", 0, "record") as bar:
@@ -120,6 +117,7 @@ def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
                     lists = run[column]
                     _check(file, column, lists, tokens, dtypes.setdefault(name, lists.dtype))
                     if lists.blocks is not None:
+                        encodings[name] = lists.encoding
                         yield name, lists.blocks + np.array([size, 0, 0])
                 unsure = set(watched) - lost
                 lost |= {name for name in unsure if not tables.adds_nothing(name, run, choice)}
@@ -127,7 +125,7 @@ def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
                 size += tokens.size
                 bar.update(len(tokens.ends))
             starts.append(size)
-    facts: dict[str, Any] = {"starts": starts, "lost": sorted(lost)}
+    facts: dict[str, Any] = {"starts": starts, "lost": sorted(lost), "encodings": encodings}
     facts["dtypes"] = dict.fromkeys(choice.arrays, "<i4") | dtypes
     yield "facts", np.frombuffer(json.dumps(facts).encode(), np.uint8)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats.base import PLAIN
 from jaxlm_data.io.files import File
 
 if TYPE_CHECKING:
@@ -33,16 +34,18 @@ class Lists(NamedTuple):
         dtype: Of the values.
         values: Returns them, joined. A format that reads in place need not fetch them before.
         blocks: As in `StoredArray`, with values counted from the start of the run.
+        encoding: Of those blocks.
     """
 
     ends: Ints
     dtype: str
     values: Callable[[], Array]
     blocks: Ints | None = None
+    encoding: str = PLAIN
 
     @classmethod
-    def of(cls, values: Array, ends: Ints, blocks: Ints | None = None) -> "Lists":
-        return cls(ends, values.dtype.str, lambda: values, blocks)
+    def of(cls, values: Array, ends: Ints) -> "Lists":
+        return cls(ends, values.dtype.str, lambda: values)
 
     @property
     def size(self) -> int:

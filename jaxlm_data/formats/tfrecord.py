@@ -11,7 +11,7 @@ import numpy as np
 from jaxlm_data.arrays import Array, Ints, run_starts
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import example, features, foreign, framing, tables
-from jaxlm_data.formats.base import Blocks, Buffer, OpenOptions
+from jaxlm_data.formats.base import FRAMES, Blocks, Buffer, OpenOptions
 from jaxlm_data.formats.features import TokenFeature
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.table_format import TableFormat
@@ -30,27 +30,18 @@ class TFRecord(TableFormat):
     def table(self, file: File, dtype: str | None) -> "_Records":
         return _Records(file, dtype)
 
-    def encoding(self, column: str, dtype: str | None) -> str:
-        return f"{dtype or ''}:{column}"
-
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
-        """An encoding here is the user's dtype, for ids in a bytes feature, and a name."""
-        given, _, name = encoding.partition(":")
+        """An encoding here is "tfrecord:", or "bytes:" for ids in a bytes feature, and a name."""
+        kind, _, name = encoding.partition(":")
         records, record_ends = framing.unwrap(blocks.data)
         frame_ends, expected = framing.frame_ends(record_ends), blocks.counts.cumsum()
         if not len(frame_ends) or frame_ends[-1] != len(blocks.data):
             raise ValueError("a record's length is not what it was")
-        feature = _feature(name, given, records, record_ends)
+        feature = TokenFeature(name, dtype if kind == "bytes" else "")
         values, ends = feature.decode(records, record_ends, int(expected[-1]))
         if not np.array_equal(ends[frame_ends.searchsorted(blocks.ends)], expected):
             raise ValueError("a record's length is not what it was")
         return [values]
-
-
-def _feature(name: str, dtype: str | None, records: Array, ends: Ints) -> TokenFeature:
-    """`dtype` applies only to a feature of bytes."""
-    first = example.features(records[: ends[0]].tobytes()).get(name) if dtype else None
-    return TokenFeature(name, dtype if dtype and first and first.kind == "bytes" else "")
 
 
 class _Records:
@@ -80,9 +71,13 @@ class _Records:
                         f"{self.file.path}: record {before + error.number + 1} {error}. Write the "
                         "file again."
                     ) from error
-                firsts = np.r_[0, ends][edges[:-1]]
-                blocks = np.c_[firsts, bounds[edges[:-1]], np.diff(bounds[edges])]
-                run[feature.name] = Lists.of(values.copy(), ends, blocks if self.in_place else None)
+                lists = Lists.of(values.copy(), ends)
+                if self.in_place:
+                    starts = bounds[edges[:-1]]
+                    blocks = np.c_[np.r_[0, ends][edges[:-1]], starts, np.diff(bounds[edges])]
+                    encoding = ("bytes:" if feature.dtype else FRAMES) + feature.name
+                    lists = lists._replace(blocks=blocks, encoding=encoding)
+                run[feature.name] = lists
             yield run
 
     def _unwrapped(self, step: int) -> Iterator[tuple[int, int, Array, Ints]]:

@@ -101,7 +101,7 @@ def test_a_damaged_index_or_header_is_a_data_error(tmp_path):
 
 
 def test_tfrecords_checksum_is_the_crc_32c_of_a_plain_loop():
-    data, crc = np.random.default_rng(0).bytes(99), 0xFFFFFFFF
+    data, crc = np.random.default_rng(0).bytes(999), 0xFFFFFFFF
     for size, byte in enumerate(data):
         plain = crc ^ 0xFFFFFFFF
         masked = ((plain >> 15 | plain << 17) + 0xA282EAD8) & 0xFFFFFFFF
@@ -123,6 +123,22 @@ def test_damaged_frames_give_only_true_records():
         else:
             assert {part.tobytes() for part in np.split(joined, ends)[:-1]} <= set(records)
     assert refused > ROUNDS // 2
+
+
+def test_any_range_of_a_tfrecord_file_is_what_its_scan_parsed(tmp_path):
+    """The damaged records have true checksums, so that they reach the parser."""
+    rng, records, expected = np.random.default_rng(0), [example(text=[1])] * 4, [[1]] * 4
+    for _ in range(ROUNDS):
+        values = rng.integers(0, 2 ** rng.integers(1, 32), rng.integers(600))
+        record = damaged(rng, example(text=values, url=b"abc"))
+        with contextlib.suppress(wire.BadExample):
+            expected.append(wire.decode(record, np.array([len(record)]), "text", len(record))[0])
+            records.append(record)
+    (tmp_path / "a.tfrecord").write_bytes(b"".join(map(frame, records)))
+    corpus, ids = jd.Corpus(tmp_path), np.concatenate(expected)
+    assert np.array_equal(corpus[:], ids)
+    for start, size in rng.integers(0, (len(ids), 999), (ROUNDS, 2)).tolist():
+        assert np.array_equal(corpus[start : start + size], ids[start : start + size])
 
 
 def spoiled(rng, value):
@@ -163,10 +179,21 @@ def calls(path):
     layout = ints(0, 5, 9, 30), np.int32([7]), np.int32([8]), 8, 0, 1, 0, 1
     spans = np.arange(6), ints(1, 0), ints(2, 1), ints(0, 8, 20), ints(3, 12, 27), ints(0, 1, 2)
     for source, memory in ((file, b""), (None, bytes(80)), (None, b"")):
-        yield gather, ((0, ranges, blocks, ((source, "<u2", 0),), memory), layout, *spans)
+        yield gather, ((0, ranges, blocks, ((source, "<u2", 0, b""),), memory), layout, *spans)
+    framed = path.with_suffix(".tfrecord")
+    half = framed.write_bytes(frame(example(a=range(100, 120))) * 2) // 2
+    file_of_frames = core.open_file(bytes(framed), 2 * half, framed.stat().st_mtime_ns, 0)
+    records = ints(0, 0, half, 0, 20, half, half, 0, 40, 0, 0, 0)
+    yield gather, ((0, ranges, records, ((file_of_frames, "<i4", 1, b"a"),), b""), layout, *spans)
     yield (
         blank,
-        ((0, ranges, blocks, ((None, "<u2", 0),), b""), layout, spans, ints(1, 9), ints(2, 22)),
+        (
+            (0, ranges, blocks, ((None, "<u2", 0, b""),), b""),
+            layout,
+            spans,
+            ints(1, 9),
+            ints(2, 22),
+        ),
     )
     yield scatter, (ints(0, 0, 0, 0, 8, 2, 4, 0, 1), ints(0), ints(2))
     yield core.fetch, ((file,), ints(2), ints(8), ints(0), np.empty(8, np.uint8))

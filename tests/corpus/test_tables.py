@@ -1,5 +1,6 @@
 """TFRecord, Arrow, Parquet and MDS files: what they hold is what a corpus gives."""
 
+import functools
 import json
 import os
 import pickle
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 import jaxlm_data as jd
 from jaxlm_data.formats import decoded, table_format, tables
 from tests import table_writers as writers
-from tests.helpers import ROOT, all_documents, example, h5, megatron, parsed
+from tests.helpers import ROOT, all_documents, assert_same, example, h5, megatron, parsed
 from tests.servers import serve
 from tests.table_writers import WRITERS, write
 
@@ -58,6 +59,10 @@ def test_files_of_the_real_writers(real, name, tmp_path):
     assert (facts["tokens"], facts["documents"]) == (len(IDS), len(DOCUMENTS))
     assert jd.verify(real / name, vocab_size=60_000) == []
     assert "outside 0 to 99" in jd.verify(real / name, vocab_size=100)[0]
+    memory = jd.Corpus.from_documents(DOCUMENTS, loss_mask=MASKS)
+    for kind in (jd.Windows, functools.partial(jd.Packed, long="fold")):
+        rows = (kind(each, 16) for each in (corpus, memory))
+        assert_same(*(each.take(np.arange(len(each))[::-1]) for each in rows))
     batches = jd.Batches(jd.Examples(corpus, 300), 2)
     assert list(batches.trace(1, 1).documents) == [3]
     assert sorted(real.rglob("*")) == before
