@@ -35,7 +35,7 @@ class Corpus(BaseCorpus):
 
     Args:
         paths: A file, folder, glob or URL, or a list of these. The files tell their format.
-        key: The HDF5 dataset or ArrayRecord feature, if it is not the usual or only one.
+        key: The dataset, feature or column of the tokens, if it is not the usual or only one.
         dtype: The type of the tokens in files without a header.
         eos_id: The id that ends a document, where the files store no documents.
         bos_id: The id that begins one, likewise.
@@ -64,7 +64,9 @@ class Corpus(BaseCorpus):
         )
         code = None if dtype is None else np.dtype(dtype).str
         options = OpenOptions(key, code, cache=caching.absolute(cache))
-        self._open(Store(paths, options, sort, storage_options), markers)
+        store = Store(paths, options, sort, storage_options)
+        store.give_warnings()
+        self._open(store, markers)
         kinds = {shard.documents is None: shard.path for shard in self.store.shards}
         if len(kinds) > 1 and not self.has_documents:
             warnings.warn(
