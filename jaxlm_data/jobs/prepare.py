@@ -11,7 +11,13 @@ from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.formats.manifest import JOB
 from jaxlm_data.jobs.encode import Encoder
 from jaxlm_data.jobs.marks import code_digest, outline
-from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
+from jaxlm_data.jobs.output import (
+    Output,
+    megabytes,
+    narrowest,
+    warn_of_unread_columns,
+    writer_settings,
+)
 from jaxlm_data.jobs.preview import preview_text
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.text.encoding import Counts
@@ -161,6 +167,8 @@ def prepare(
             print(preview_text(reader, recipe, integer("preview", preview, 1)))
             return None
         jobs = _jobs(options, reader, recipe, output, megabytes(shard_size))
+        columns = [name for each in recipe.outputs.values() for name in each.columns]
+        warn_of_unread_columns(to, columns)
         manifests = run(_in_folder(out, jobs), execution)
     totals = Counts()
     for manifest in filter(None, manifests):

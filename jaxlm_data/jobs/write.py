@@ -24,6 +24,7 @@ from jaxlm_data.jobs.output import (
     add_metadata,
     megabytes,
     narrowest,
+    warn_of_unread_columns,
     writable_formats,
     writer_settings,
 )
@@ -68,7 +69,8 @@ def write(
         format: "array_record" or "hdf5"; for rows also "jsonl" or "tsv".
         shard_size: About how many megabytes a shard has, before compression.
         compress: zstd for ArrayRecord, gzip for HDF5.
-        record_tokens: The longest ArrayRecord record of a corpus.
+        record_tokens: The longest ArrayRecord record of a corpus. Other readers take a record for
+            a document, so for MaxText's own pipeline make it the length of a row.
         inverted_mask: Stores HDF5 rows' mask with 1 for ignore.
         tokenizer: For text formats, adds the tokens' strings beside their ids.
         fields: The columns of rows to write, in order, as a list or joined by commas. With
@@ -104,6 +106,7 @@ def write(
         raise ValueError(f"There is nothing to write: {source!r} is empty.")
     if isinstance(source, Corpus):
         job = _corpus_job(source, format, settings, megabytes(shard_size))
+        warn_of_unread_columns(format, source.columns)
     else:
         spelling = None if tokenizer is None else tokenizers.load_tokenizer(tokenizer)
         rows = as_rows("source", source)

@@ -189,7 +189,7 @@ def test_a_negative_label_is_never_scored(tmp_path):
 def test_labels_that_repeat_the_tokens(tmp_path):
     tokens, labels = [5, 6, 7, 8], np.array([-100, -100, 7, 8])
     with pytest.warns(UserWarning, match="repeat its tokens.*loss_mask"):
-        jd.write(jd.Corpus.from_documents([tokens], labels=[labels]), tmp_path / "corpus")
+        jd.write(jd.Corpus.from_documents([tokens], labels=[labels]), tmp_path / "corpus", "hdf5")
     with pytest.warns(UserWarning, match="shard-00000.* repeat its tokens"):
         jd.Corpus(tmp_path / "corpus")
     with pytest.warns(UserWarning, match="a.h5 repeat its tokens"):
