@@ -16,8 +16,8 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "jaxlm_data"
 # Each layer may import from those after it. The other modules at the top lie just above the core.
-LAYERS = "__main__ cli inspect config compat jobs text feed rows corpus formats io order".split()  # noqa: SIM905
-LAYERS += ["top", "core"]
+LAYERS = "__main__ cli inspect trainers config compat jobs text feed rows corpus formats".split()  # noqa: SIM905
+LAYERS += ["io", "order", "top", "core"]
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 
@@ -42,7 +42,7 @@ def test_imports_point_down():
         for name in imports(tree):
             if name[0] == "jaxlm_data":
                 assert depth(name[1]) >= depth(layer) if name[1:] else layer == "cli", (path, name)
-            assert name[0] not in ("jax", "grain") or layer == "feed", (path, name)
+            assert name[0] not in ("jax", "grain") or layer in ("feed", "trainers"), (path, name)
             assert name[0] != "ctypes", path
 
 

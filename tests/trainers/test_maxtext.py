@@ -1,0 +1,230 @@
+"""The adapter's own logic, against a stand-in. `test_maxtext_runs.py` has the real MaxText."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import jaxlm_data as jd
+from jaxlm_data.trainers.maxtext import train
+from jaxlm_data.trainers.maxtext.command import main
+from tests.helpers import assert_same, counting, documents, h5
+from tests.trainers.stand_in import MaxText
+
+ROWS = jd.Windows(counting(101), 4)
+PACKED = jd.Packed(jd.Corpus.from_documents(documents([2, 3, 2, 4] * 20)), 4)
+
+
+@pytest.fixture
+def maxtext(monkeypatch, tmp_path):
+    return MaxText(monkeypatch, tmp_path)
+
+
+def firsts(batches):
+    return [int(batch["inputs"][0, 0]) for batch in batches]
+
+
+def test_step_s_gets_batch_s_and_maxtext_is_left_as_it_was(maxtext):
+    batches, before = jd.Batches(PACKED.shuffle(seed=0), 2), maxtext.trainer.get_first_step
+    train(batches, ["model.yml", "dataset_type=grain"])
+    for step in range(6):
+        assert_same(maxtext.trained[step], jd.to_maxtext(batches[step]))
+    assert maxtext.arguments == ["model.yml", "dataset_type=grain", "dataset_type=olmo_grain"]
+    assert maxtext.trainer.get_first_step is before and maxtext.inputs.create_data_iterator is None
+
+
+def test_a_plain_window_is_one_segment_and_spare_rows_come_last(maxtext):
+    maxtext.set(global_batch_size_to_load=3)
+    train(jd.Batches(ROWS, 2), [])
+    batch = {name: column.tolist() for name, column in maxtext.trained[0].items()}
+    assert batch["targets"] == [[1, 2, 3, 4], [5, 6, 7, 8], [0] * 4]
+    assert batch["inputs_position"] == [[0, 1, 2, 3], [0, 1, 2, 3], [0] * 4]
+    assert batch["inputs_segmentation"] == [[1] * 4, [1] * 4, [0] * 4]
+    assert batch["targets_segmentation"] == batch["inputs_segmentation"]
+
+
+@pytest.mark.parametrize(("most", "expected"), [(-1, [0, 8, 16]), (2, [0, 8]), (9, [0, 8, 16])])
+def test_each_evaluation_begins_at_the_start(maxtext, most, expected):
+    maxtext.set(eval_interval=3, eval_steps=most)
+    train(jd.Batches(ROWS, 2), [], evaluation=jd.Batches(jd.Windows(counting(21), 4), 2))
+    assert [firsts(batches) for batches in maxtext.evaluated] == [expected] * 2
+
+
+def test_a_state_without_its_checkpoint_is_not_used(maxtext, tmp_path):
+    maxtext.dies_saving = 4
+    with pytest.raises(KeyboardInterrupt):
+        train(jd.Batches(ROWS, 2), [])
+    left = tmp_path / "run/checkpoints-jaxlm-data/4.json"
+    assert json.loads(left.read_text()) == jd.Batches(ROWS, 2).state(5)
+    maxtext.dies_saving, skipping = None, jd.Batches(ROWS, 2, skip=[range(3, 4)])
+    train(skipping, [])
+    assert list(maxtext.trained) == [3, 4, 5] and firsts(maxtext.trained.values()) == [32, 40, 48]
+    assert json.loads(left.read_text()) == skipping.state(5)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("other rows", "Cannot resume at step 5: .*data"),
+        ("missing", "no state of its data at .*4.json"),
+        ("cut", "4.json is damaged"),
+        ("swapped", "must be at step 5, but is at step 3"),
+    ],
+)
+def test_a_past_that_cannot_be_confirmed_is_refused(maxtext, tmp_path, fault, message):
+    batches, state = jd.Batches(ROWS, 2), tmp_path / "run/checkpoints-jaxlm-data/4.json"
+    train(batches, [])
+    if fault == "other rows":
+        batches = jd.Batches(jd.Windows(counting(101, 7), 4), 2)
+    elif fault == "missing":
+        state.unlink()
+    else:
+        state.write_text("{" if fault == "cut" else state.with_name("2.json").read_text())
+    with pytest.raises(jd.ResumeError, match=f"{message}.*unchecked_resume=True") as refusal:
+        train(batches, [])
+    assert not maxtext.trained and "Loader(" not in str(refusal.value)
+    train(batches, [], unchecked_resume=True)
+    assert list(maxtext.trained) == [5]
+    np.testing.assert_array_equal(maxtext.trained[5]["inputs"], batches[5]["tokens"])
+
+
+def test_a_run_begun_from_anothers_checkpoint_is_checked_against_that_run(maxtext, tmp_path):
+    train(jd.Batches(ROWS, 2), [])
+    maxtext.set(
+        checkpoint_dir=f"{tmp_path}/new/checkpoints/",
+        load_full_state_path=f"{tmp_path}/run/checkpoints/4/items/",
+    )
+    with pytest.raises(jd.ResumeError, match="Cannot resume at step 5"):
+        train(jd.Batches(ROWS.shuffle(seed=0), 2), [])
+    train(jd.Batches(ROWS, 2), [])
+    assert firsts(maxtext.trained.values()) == [40]
+
+
+def test_a_ramp_is_refused_but_can_be_run_in_parts(maxtext):
+    ramp = jd.Batches(ROWS, {0: 2, 3: 4})
+    with pytest.raises(ValueError, match=r"from \(2, 4\) to \(4, 4\) at step 3.*Set steps=3"):
+        train(ramp, [])
+    maxtext.set(steps=3)
+    train(ramp, [])
+    maxtext.set(steps=6)
+    with pytest.raises(ValueError, match="Set per_device_batch_size=4,"):
+        train(ramp, [])
+    maxtext.set(global_batch_size_to_train_on=4, global_batch_size_to_load=4)
+    train(ramp, [])
+    assert firsts(maxtext.trained.values()) == [24, 40, 56]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_target_length": 8}, "Set max_target_length=4"),
+        ({"global_batch_size_to_train_on": 4, "num_target_devices": 4}, "batch_size=0.5, or"),
+        ({"global_batch_size_to_train_on": 3, "num_target_devices": 3}, "devices that divides 2"),
+        ({"vocab_size": 8}, "in the first training rows, but MaxText has vocab_size=8"),
+        ({"steps": 999}, "steps=999, but the training batches end after"),
+        ({"enable_rampup_batch_size": True}, "Set enable_rampup_batch_size=false"),
+        ({"expansion_factor_real_data": 2.0}, "Set expansion_factor_real_data=-1"),
+        ({"packing": False}, "Set packing=true"),
+        ({"max_segments_per_seq": 1}, "max_segments_per_seq=1. Raise it"),
+        ({"eval_interval": 1}, "nothing to evaluate on"),
+    ],
+)
+def test_settings_that_do_not_fit_are_refused_at_the_start(maxtext, settings, message):
+    maxtext.set(**settings)
+    with pytest.raises(ValueError, match=message):
+        train(jd.Batches(jd.Windows(PACKED.corpus, 4, segments=True), 2), [])
+    assert not maxtext.trained
+
+
+def halved(rows):
+    return rows | {"mask": rows["mask"] / 2}
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        (jd.Batches(ROWS, 2, microbatches=2), "gradient_accumulation_steps=2"),
+        (jd.Batches(ROWS, 2).shard(0, 2), r"Leave out \.shard"),
+        (jd.Batches(ROWS, 2, length={0: 2, 3: 4}), r"from \(4, 2\) to \(2, 4\)"),
+        (jd.Batches(jd.Windows(counting(96), 4, targets=False), 2), "with their targets"),
+        (jd.Batches(ROWS.map(halved), 2), "no fractional weights"),
+        (jd.Batches(jd.Windows(counting(101, -5), 4), 2), "negative id -5"),
+    ],
+)
+def test_batches_that_cannot_work_are_refused(maxtext, batches, message):
+    with pytest.raises(ValueError, match=message):
+        train(batches, [])
+
+
+def test_masked_rows_are_refused(maxtext):
+    plain = jd.Windows(counting(96), 4, targets=False)
+    with pytest.raises(ValueError, match="are Masked"):
+        train(jd.Batches(jd.Masked(plain, mask_id=99, vocab_size=100, seed=0), 2), [])
+
+
+@pytest.mark.parametrize(
+    ("evaluation", "message"),
+    [
+        (jd.Batches(ROWS, 3), "Set eval_per_device_batch_size=3"),
+        (jd.Batches(jd.Windows(counting(99), 8), 2), "evaluation rows have length 8"),
+        (jd.Batches(ROWS.repeat(), 2), "never end"),
+        (jd.Batches(jd.Windows(counting(99, 995), 4), 2), "first evaluation rows"),
+    ],
+)
+def test_an_evaluation_that_does_not_fit_is_refused(maxtext, evaluation, message):
+    maxtext.set(eval_interval=5)
+    with pytest.raises(ValueError, match=message):
+        train(jd.Batches(ROWS, 2), [], evaluation=evaluation)
+    assert not maxtext.trained
+
+
+def test_a_recorded_vocabulary_must_fit_though_no_id_shows_it(maxtext, tmp_path):
+    jd.prepare([{"text": "a" * 999}], tmp_path / "data", "bytes")
+    maxtext.set(vocab_size=256)
+    with pytest.raises(ValueError, match="vocabulary of 257, but MaxText has vocab_size=256"):
+        train(jd.Batches(jd.Windows(jd.Corpus(tmp_path / "data"), 4), 2), [])
+
+
+def test_a_late_id_beyond_the_vocabulary_is_not_trained_on(maxtext):
+    maxtext.set(vocab_size=200, steps=30)
+    with pytest.raises(ValueError, match="id 200 in step 24 of the training batches"):
+        train(jd.Batches(jd.Windows(counting(999), 4), 2), [])
+    assert max(maxtext.trained) == 23
+
+
+def test_a_data_error_is_not_the_end_of_the_data(maxtext):
+    def fail(rows):
+        if (rows["tokens"] == 200).any():
+            raise jd.DataError("the disk is gone")
+        return rows
+
+    maxtext.set(steps=30)
+    with pytest.raises(jd.DataError, match="the disk is gone"):
+        train(jd.Batches(jd.Windows(counting(999), 4).map(fail), 2), [])
+    assert max(maxtext.trained) == 24 and maxtext.waited
+
+
+def test_wrong_arguments_and_a_missing_or_changed_maxtext(maxtext, monkeypatch):
+    with pytest.raises(TypeError, match="must be Batches, not Windows"):
+        train(ROWS, [])
+    with pytest.raises(TypeError, match="a list of strings"):
+        train(jd.Batches(ROWS, 2), "model.yml steps=3")
+    del maxtext.saving.save_checkpoint
+    with pytest.raises(ImportError, match=r"has no common\.checkpointing\.save_checkpoint"):
+        train(jd.Batches(ROWS, 2), [])
+    monkeypatch.setitem(sys.modules, "maxtext.trainers.pre_train.train", None)
+    with pytest.raises(ImportError, match="pip install 'maxtext"):
+        train(jd.Batches(ROWS, 2), [])
+
+
+def test_the_command(maxtext, tmp_path, capsys):
+    h5(tmp_path / "a.h5", np.arange(101))
+    (config := tmp_path / "run.yaml").write_text("""{length: 4, batch_size: 2,
+        sources: {a: {path: a.h5}}, evals: {x: {path: a.h5}, y: {path: a.h5, subset: 0.5-1}}}""")
+    maxtext.set(eval_interval=9, eval_steps=1)
+    for options, message in [([], "Choose one, as in --eval x"), (["--eval", "z"], "is 'z'")]:
+        assert main([str(config), *options]) == 1 and message in capsys.readouterr().err
+    assert main([str(config), "model.yml", "--eval", "y", "steps=6"]) == 0
+    assert maxtext.arguments[:2] == ["model.yml", "steps=6"]
+    assert firsts(maxtext.evaluated[0]) == [50]
