@@ -7,7 +7,7 @@ CORE = $(wildcard jaxlm_data/core/*.[ch])
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 BUILD_CORE = $(BIN)/python setup.py -q build_ext --build-temp build/objects --build-lib
 
-.PHONY: demo test pytest test-lowest test-newest sanitize benchmark
+.PHONY: demo test pytest test-lowest test-newest test-maxtext sanitize benchmark
 
 demo: $(VENV)/examples-installed
 	$(BIN)/python examples/train.py
@@ -33,6 +33,10 @@ test-lowest:
 test-newest:
 	rm -rf build/newest
 	$(MAKE) pytest VENV=build/newest
+
+# Trains with the real MaxText and Tunix, in environments of their own. It is too slow for CI.
+test-maxtext:
+	tools/test_maxtext.sh
 
 # Runs the core's tests under AddressSanitizer and UndefinedBehaviorSanitizer. It needs GCC on Linux.
 sanitize: $(VENV)/all-installed
