@@ -215,7 +215,7 @@ def _allow_code(command: argparse.ArgumentParser) -> None:
 def _corpus_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("reading a corpus").add_argument
     add("--dtype", metavar="D", help="the type of tokens in files without a header, such as uint16")
-    add("--key", help="the HDF5 dataset or ArrayRecord feature")
+    add("--key", help="the dataset, feature or column of the tokens")
     add("--eos-id", type=int, metavar="N", help="ends a document, where the files store none")
     add("--bos-id", type=int, metavar="N", help="begins one, likewise")
     add("--cache", metavar="DIR", help="the cache (default: ~/.cache/jaxlm_data)")

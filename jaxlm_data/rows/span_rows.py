@@ -21,6 +21,7 @@ from jaxlm_data.rows.lineage import lineage
 
 LONGEST = 1 << 24  # slots in a row
 
+_LARGEST_KEPT_CHUNK = 12_000_000  # values: a block shuffle keeps about 80 chunks in 4 GiB
 _warned: weakref.WeakSet[StoredColumn] = weakref.WeakSet()
 
 
@@ -185,9 +186,14 @@ def warn_of_chunks(rows: Rows) -> None:
         row = sum(layout.length for layout in part.layouts if layout.corpus is corpus)
         if chunk >= max(8 * row, 1 << 15) and column not in _warned:
             _warned.add(column)
+            remedy = "Rewrite it with `jaxlm-data convert`."
+            if chunk <= _LARGEST_KEPT_CHUNK:
+                remedy = (
+                    f"Use shuffle(seed, block={4 * chunk // row}), or rewrite it with "
+                    "`jaxlm-data convert`."
+                )
             warnings.warn(
                 f"{worst.path} is stored in chunks of {chunk} values, so a full shuffle reads "
-                f"about {chunk // row} times what it needs. Use shuffle(seed, "
-                f"block={4 * chunk // row}), or rewrite it with `jaxlm-data convert`.",
+                f"about {chunk // row} times what it needs. {remedy}",
                 stacklevel=2,
             )
