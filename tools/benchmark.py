@@ -34,7 +34,7 @@ def chart(path):
     from matplotlib.figure import Figure
 
     rates = dict(sorted(RESULTS["chart"].items(), key=lambda item: item[1]))
-    figure = Figure((7.5, 2.3), layout="constrained")
+    figure = Figure((7.5, 2.8), layout="constrained")
     axes = figure.subplots()
     colours = ["#1f6feb" if name.startswith("jaxlm") else "#9aa4af" for name in rates]
     bars = axes.barh(list(rates), [rate / 1e6 for rate in rates.values()], color=colours)
@@ -60,7 +60,7 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.cases) - CASES.keys():
         parser.error(f"there is no case {unknown.pop()!r}")
-    print("| Case | jaxlm_data | Peer | Result | Target |\n|---|---|---|---|---|")
+    print("| Case | jaxlm_data | Peer | Result |\n|---|---|---|---|")
     sys.stdout.flush()
     for name in args.cases or CASES:  # each in a process of its own, so that none slows another
         process = multiprocessing.get_context("spawn").Process(target=run, args=(name, args.chart))

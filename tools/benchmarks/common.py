@@ -75,19 +75,15 @@ def medians(*measures, rounds=5):
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
-def line(name, mine, peer, result, target, met=True):
-    print(
-        f"| {name} | {mine} | {peer} | {result} | {target}{'' if met else ' (missed)'} |",
-        flush=True,
-    )
+def line(name, mine, peer="", result=""):
+    print(f"| {name} | {mine} | {peer} | {result} |", flush=True)
 
 
 def speed(value):
     return f"{value / 1e6:,.0f} M/s" if value >= 1e7 else f"{value / 1e6:.2g} M/s"
 
 
-def ratio(name, mine, peer, theirs, target=None):
-    form = "{:.0%}" if target and target < 1 else "{:.1f} times"
-    goal = "" if target is None else f"{target:.0%}" if target < 1 else f"{target} times"
-    met = mine / theirs >= (target or 0)
-    line(name, speed(mine), f"{peer}: {speed(theirs)}", form.format(mine / theirs), goal, met)
+def ratio(name, mine, peer, theirs):
+    share = mine / theirs
+    result = f"{share:.0%}" if share < 1.2 else f"{share:.1f} times"
+    line(name, speed(mine), f"{peer}: {speed(theirs)}", result)

@@ -34,7 +34,7 @@ def exclude(scratch):
         rows = jd.Windows(corpus, 2048, segments=True).shuffle(0).repeat()
         runs = (jd.Batches(rows, 256, exclude=given) for given in ({0: documents}, None))
         mine, plain = medians(*map(loading, runs), rounds=9)
-        ratio(f"Excluding a million documents: {which}", mine, "none", plain, 0.9)
+        ratio(f"Excluding a million documents: {which}", mine, "none", plain)
 
 
 @case
@@ -55,7 +55,7 @@ def locate(scratch):
             lambda n=name, i=numbers: seconds(lambda: train.locate(n, document=next(i)))
         )
         title = f"Locating a document in {kind}: 10^12 tokens, 100 sources"
-        line(title, f"{took * 1000:.0f} ms", "", "", "100 ms", took < 0.1)
+        line(title, f"{took * 1000:.0f} ms")
 
 
 @case
@@ -76,5 +76,5 @@ def search(scratch):
         lambda: size / seconds(lambda: sum(1 for _ in jd.Loader(in_order))),
         rounds=3,
     )
-    ratio("Searching for a phrase", one, "reading in order", max(peers), 0.5)
-    line("Searching for 10,000 phrases", speed(many), "", "", "")
+    ratio("Searching for a phrase", one, "reading in order", max(peers))
+    line("Searching for 10,000 phrases", speed(many))

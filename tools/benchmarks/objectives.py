@@ -32,7 +32,7 @@ def examples(scratch):
 
     mine = ours(jd.Examples(corpus, length, long="truncate").shuffle(0))
     mine, *peers = medians(mine, by_grain(0), by_grain(2))
-    ratio("Examples, 256 x 1024", mine, "grain padding row by row", max(peers), 20)
+    ratio("Examples, 256 x 1024", mine, "grain padding row by row", max(peers))
 
 
 @case
@@ -71,4 +71,4 @@ def span_corruption(scratch):
         lambda: rate(map(batches.__getitem__, itertools.count()), size),
         lambda: rate(by_loop(), size),
     )
-    ratio("Span corruption, 256 x 512, on one thread", mine, "a NumPy loop over rows", peer, 10)
+    ratio("Span corruption, 256 x 512, on one thread", mine, "a NumPy loop over rows", peer)

@@ -68,7 +68,7 @@ def plain_formats(folder):
         peers = {"HDF5 rows": stored} if suffix == "npy" else {"HDF5": peer, "uint16 HDF5": narrow}
         mine, *theirs = medians(*(ours(each, prefetch=0) for each in (rows, *peers.values())))
         for name, rate in zip(peers, theirs, strict=True):
-            ratio(f"{suffix}, shuffled, one thread", mine, name, rate, 0.5)
+            ratio(f"{suffix}, shuffled, one thread", mine, name, rate)
 
 
 @case
@@ -83,4 +83,4 @@ def compressed_formats(folder):
         rates = {"first opening": TOKENS / scan, "convert": TOKENS / convert}
         rates["block shuffle, once decoded"] = medians(ours(rows, prefetch=0))[0]
         for name, rate in rates.items():
-            line(f"{suffix}, {name}", speed(rate), "", "", "")
+            line(f"{suffix}, {name}", speed(rate))

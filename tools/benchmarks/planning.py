@@ -54,8 +54,6 @@ def packing_plan(scratch):
         result,
         "1 million",
         f"{growth:.0f} times the time",
-        "3 s, 40 bytes, 20 times",
-        worst < 3 and each < 40 and growth < 20,
     )
 
 
@@ -79,16 +77,9 @@ def packing(scratch):
             return rows.stats.real_slots / (time.perf_counter() - began)
 
         mine, peer = medians(ours(rows.shuffle(0)), by_grain, rounds=3)
-        ratio("Packed rows", mine * (1 - rows.stats.padding), f"grain's {name}", peer, 40)
+        ratio("Packed rows", mine * (1 - rows.stats.padding), f"grain's {name}", peer)
         padding = 1 - rows.stats.real_slots / (counts[0] * 2048)
-        line(
-            "Their padding",
-            f"{rows.stats.padding:.2%}",
-            f"grain's {name}: {padding:.2%}",
-            "",
-            "less",
-            rows.stats.padding < padding,
-        )
+        line("Their padding", f"{rows.stats.padding:.2%}", f"grain's {name}: {padding:.2%}")
 
 
 def megatron_helpers():
@@ -106,7 +97,7 @@ def megatron_helpers():
 @case
 def greedy(scratch):
     if not (helpers := megatron_helpers()):
-        return line("Megatron's order", "", "megatron-core is not installed", "", "")
+        return line("Megatron's order", "", "megatron-core is not installed")
     for count, size in [(3, 30_000_000), (32, 10_000_000), (1000, 500_000)]:
         weights = np.random.default_rng(0).dirichlet(np.ones(count))
 
@@ -126,6 +117,4 @@ def greedy(scratch):
             f"{mine:.0f} ns a row",
             f"its C++: {peer:.0f} ns",
             f"{mine / peer:.1f} times the time",
-            "1.5 times",
-            mine < 1.5 * peer,
         )

@@ -12,7 +12,6 @@ from benchmarks.common import (
     RESULTS,
     case,
     hdf5,
-    line,
     medians,
     ours,
     rate,
@@ -34,6 +33,19 @@ def plain_copy(values):
         targets[:] = values[start + 1 : start + BATCH + 1]
         mask[:] = 1
         yield batch
+
+
+def by_numpy(arrays):
+    """A hand-written loader: one thread gathers random windows straight from memory maps."""
+    views = [np.lib.stride_tricks.sliding_window_view(each, 2049)[::2048] for each in arrays]
+    random = np.random.default_rng()
+    for inputs, targets, mask in itertools.cycle(np.zeros((2, 3, 256, 2048), np.int32)):
+        files, rows = random.integers(0, [[len(views)], [len(views[0])]], (2, 256)).tolist()
+        for at, (file, row) in enumerate(zip(files, rows, strict=True)):
+            window = views[file][row]
+            inputs[at], targets[at] = window[:-1], window[1:]
+        mask[:] = 1
+        yield inputs, targets, mask
 
 
 def one_thread(rows, size=256):
@@ -86,20 +98,28 @@ def warm(scratch):
     files = sorted(hdf5(scratch / "i4", values).iterdir())
     datasets = [h5py.File(path)["data"] for path in files]
     maps = [np.memmap(d.file.filename, "i4", "r", d.id.get_offset(), d.shape) for d in datasets]
-    mine, single, short, copy, by_h5py, by_map = medians(
+    maps = [np.asarray(each) for each in maps]  # slicing np.memmap itself is slow
+    mine, single, short, copy, by_hand, by_h5py, by_map = medians(
         ours(shuffled(files)),
         one_thread(shuffled(files)),
         one_thread(shuffled(files, 128), 4096),
         lambda: rate(plain_copy(values), BATCH),
+        lambda: rate(by_numpy(maps), BATCH),
         over_files(datasets),
-        over_files([np.asarray(each) for each in maps]),  # slicing np.memmap itself is slow
+        over_files(maps),
     )
-    ratio("Warm, 256 x 2048, int32 files", mine, "grain with h5py", by_h5py, 15)
-    ratio("The same", mine, "grain over memory maps", by_map, 5)
-    ratio("The same, on one thread", single, "plain copy", copy, 0.35)
-    ratio("4096 x 128, on one thread", short, "plain copy", copy, 0.25)
-    names = ["jaxlm_data", "grain with h5py", "grain over memory maps"]
-    RESULTS["chart"] = dict(zip(names, [mine, by_h5py, by_map], strict=True))
+    ratio("Warm, 256 x 2048, int32 files", mine, "grain with h5py", by_h5py)
+    ratio("The same", mine, "grain over memory maps", by_map)
+    ratio("The same, on one thread", single, "NumPy over memory maps", by_hand)
+    ratio("The same, on one thread", single, "plain copy", copy)
+    ratio("4096 x 128, on one thread", short, "plain copy", copy)
+    RESULTS["chart"] = {
+        "jaxlm_data, two threads": mine,
+        "jaxlm_data, one thread": single,
+        "hand-written NumPy over memory maps": by_hand,
+        "grain over memory maps": by_map,
+        "grain with h5py": by_h5py,
+    }
 
 
 @case
@@ -112,15 +132,12 @@ def narrow(scratch):
     mine, spread, copy = medians(
         one_thread(few), one_thread(many), lambda: rate(plain_copy(values), BATCH), rounds=9
     )
-    ratio("Warm uint16 files, on one thread", mine, "plain copy", copy, 0.7)
-    ratio("The same from 1,000 files", spread, "plain copy", copy, 0.45)
+    ratio("Warm uint16 files, on one thread", mine, "plain copy", copy)
+    ratio("The same from 1,000 files", spread, "plain copy", copy)
 
 
 @case
 def own_kind(scratch):
-    if not hasattr(jd, "SpanRows"):
-        return line("A user's own SpanRows", "", "this release has none", "", "")
-
     class Strided(jd.SpanRows):
         def __len__(self):
             return (len(self.corpus) - 1) // self.length
@@ -132,7 +149,7 @@ def own_kind(scratch):
     mine, peer = medians(
         *(one_thread(kind(corpus, 2048).shuffle(0)) for kind in (Strided, jd.Windows))
     )
-    ratio("A user's own SpanRows", mine, "Windows", peer, 0.8)
+    ratio("A user's own SpanRows", mine, "Windows", peer)
 
 
 @case
@@ -149,13 +166,6 @@ def formats(scratch):
     mine, pairs, flat = medians(*measures)
     ratio("Megatron files", pairs, "our HDF5", mine)
     ratio("Flat files", flat, "our HDF5", mine)
-    try:
-        from megatron.core.datasets.indexed_dataset import IndexedDataset
-    except ImportError:
-        return line("Megatron files", "", "megatron-core is not installed", "", "")
-    theirs = IndexedDataset(str(scratch / "megatron/00"))
-    (peer,) = medians(with_grain(len(theirs), lambda i: theirs.get(i, 0, 2049)))
-    ratio("Megatron files", pairs, "grain over IndexedDataset", peer)
 
 
 @case
@@ -167,8 +177,8 @@ def mixtures(scratch):
         for some in (few, files)
     ]
     one, some, many = medians(ours(shuffled(few)), *map(ours, blends))
-    ratio("A mixture of 32 sources", some, "one source", one, 0.5)
-    ratio("A mixture of 1,000 sources", many, "one source", one, 0.1)
+    ratio("A mixture of 32 sources", some, "one source", one)
+    ratio("A mixture of 1,000 sources", many, "one source", one)
 
 
 @case
@@ -185,13 +195,13 @@ def gzip(scratch):
     mine, peer = medians(
         ours(jd.Samples(folder).shuffle(0), threads=2), lambda: rate(by_h5py(), BATCH)
     )
-    ratio("gzip [n,3,L], on two threads", mine, "h5py row by row", peer, 4)
+    ratio("gzip [n,3,L], on two threads", mine, "h5py row by row", peer)
 
 
 @case
 def array_record(scratch):
     corpus = jd.Corpus(hdf5(scratch / "data", with_documents(1 << 25)), eos_id=50256)
-    for compress, target in [(False, 5), (True, 4)]:
+    for compress in (False, True):
         jd.write(corpus, folder := scratch / str(compress), compress=compress, shard_size=16)
         source = grain.sources.ArrayRecordDataSource(
             sorted(map(str, folder.glob("*.array_record")))
@@ -206,6 +216,4 @@ def array_record(scratch):
         mine, peer = medians(
             ours(shuffled(folder)), with_grain(len(corpus) // 2049, window), rounds=3
         )
-        ratio(
-            f"ArrayRecord windows{', zstd' * compress}", mine, "grain with protobuf", peer, target
-        )
+        ratio(f"ArrayRecord windows{', zstd' * compress}", mine, "grain with protobuf", peer)

@@ -27,19 +27,12 @@ def first_batch(scratch):
 
     def started(script):
         empty = tempfile.mkdtemp(dir=scratch)
-        caches = dict.fromkeys(["JAXLM_DATA_CACHE", "NUMBA_CACHE_DIR"], empty)  # for old releases
+        caches = {"JAXLM_DATA_CACHE": empty}
         command = [sys.executable, "-c", script, path]
         return seconds(
             lambda: subprocess.run(command, cwd=empty, env=os.environ | caches, check=True)
         )
 
     mine, peer = medians(lambda: started(OURS), lambda: started(GRAIN), rounds=3)
-    result, met = f"{mine / peer:.2f} times the time", mine < 1.3 * peer
-    line(
-        "The first batch",
-        f"{mine:.1f} s",
-        f"grain with h5py: {peer:.1f} s",
-        result,
-        "1.3 times",
-        met,
-    )
+    result = f"{mine / peer:.2f} times the time"
+    line("The first batch", f"{mine:.1f} s", f"grain with h5py: {peer:.1f} s", result)

@@ -21,7 +21,7 @@ def steering(scratch):
 
     blend(2, True)
     took = seconds(lambda: jd.Batches(blend(200, True), 256, tokens="2T"))
-    line("Building 200 sources with a ramp", f"{took:.2f} s", "", "", "1 s", took < 1)
+    line("Building 200 sources with a ramp", f"{took:.2f} s")
     within, without = medians(ours(blend(20, True)), ours(blend(20, False)))
     ratio("20 sources, within a ramp", within, "without one", without)
 
@@ -34,5 +34,5 @@ def steering(scratch):
     median, worst = statistics.median(times[-100:]), max(times[-100:])
     size, replay = len(json.dumps(state)) / 1e6, seconds(lambda: train.replay(state))
     result = f"{median:.1f} ms, at worst {worst:.0f}"
-    line("The last 100 of 1,000 reweights of 20 sources", result, "", "", "20 ms", worst < 20)
-    line("Their state; replaying it", f"{size:.2f} MB; {replay:.1f} s", "", "", "1 MB", size < 1)
+    line("The last 100 of 1,000 reweights of 20 sources", result)
+    line("Their state; replaying it", f"{size:.2f} MB; {replay:.1f} s")

@@ -1,5 +1,6 @@
-"""The time to build a Megatron run's indexes with an empty cache, from opening its files on."""
+"""A Megatron run, beside megatron-core: building its indexes, and reading its samples."""
 
+import itertools
 import shutil
 import struct
 import types
@@ -8,7 +9,7 @@ import warnings
 import numpy as np
 
 import jaxlm_data as jd
-from benchmarks.common import case, lengths, line, medians, seconds
+from benchmarks.common import case, lengths, line, medians, ours, rate, ratio, seconds, tokens
 
 NAME = "Megatron's indexes"
 
@@ -43,21 +44,22 @@ def megatrons_builder():
             reset_position_ids=False,
             reset_attention_mask=False,
             eod_mask_loss=False,
+            create_attention_mask=False,
         )
         builder = blended_megatron_dataset_builder.BlendedMegatronDatasetBuilder
-        builder(gpt_dataset.GPTDataset, samples, lambda: True, config).build()
+        return builder(gpt_dataset.GPTDataset, samples, lambda: True, config).build()
 
     return build
 
 
 def our_builder(prefix, samples, folder):
-    jd.from_megatron(prefix, 2048, samples=samples, cache=folder)
+    return jd.from_megatron(prefix, 2048, samples=samples, cache=folder)
 
 
 @case
 def megatron_indexes(scratch):
     if not (their_builder := megatrons_builder()):
-        return line(NAME, "", "megatron-core with PyTorch is not installed", "", "")
+        return line(NAME, "", "megatron-core with PyTorch is not installed")
     for count, epochs in [(1_000_000, 0.9), (10_000_000, 0.9), (2_000_000, 4.5)]:
         prefix = str(scratch / str(count))
         samples = [int(sparse_prefix(prefix, count) * epochs / 2048), 1000, 100]
@@ -72,6 +74,25 @@ def megatron_indexes(scratch):
             f"{mine:.2f} s",
             f"megatron-core: {peer:.2f} s",
             f"{mine / peer:.1f} times the time",
-            "1.5 times",
-            mine < 1.5 * peer,
         )
+
+
+@case
+def megatron_samples(scratch):
+    """Both sides give the same samples in the same order, on one thread."""
+    if not (their_builder := megatrons_builder()):
+        return line("Megatron's samples", "", "megatron-core with PyTorch is not installed")
+    from torch.utils.data import DataLoader
+
+    prefix, samples = str(scratch / "data"), [50_000, 100, 100]
+    tokens(sparse_prefix(prefix, 130_000)).tofile(f"{prefix}.bin")
+    rows = our_builder(prefix, samples, scratch / "ours")[0]
+    theirs = their_builder(prefix, samples, scratch / "theirs")[0]
+    assert np.array_equal(rows[7]["tokens"], theirs[7]["tokens"])
+
+    def by_megatron():
+        epochs = itertools.repeat(DataLoader(theirs, batch_size=256, drop_last=True))
+        return rate(itertools.chain.from_iterable(epochs), 256 * 2048)
+
+    mine, peer = medians(ours(rows, prefetch=0), by_megatron)
+    ratio("Megatron's samples, on one thread", mine, "megatron-core's GPTDataset", peer)

@@ -43,8 +43,7 @@ def _building(name, make, count):
     each = (_cache_size() - before + tracemalloc.get_traced_memory()[0]) / count
     tracemalloc.stop()
     result = f"{first:.1f} s, {each:.0f} bytes each; {again:.2f} s"
-    met = first < 3 and round(each) <= 24
-    line(f"10 million documents, {name}; again", result, "", "", "3 s, 24 bytes", met)
+    line(f"10 million documents, {name}; again", result)
 
 
 def _reading(title, corpus):
@@ -54,7 +53,7 @@ def _reading(title, corpus):
         measures = [ours(kind(each, 2048).shuffle(0)) for each in (corpus, *made.values())]
         plain, *rates = medians(*measures, rounds=3)
         for name, mine in zip(made, rates, strict=True):
-            ratio(f"{kind.__name__}, {title}, {name}", mine, "the plain corpus", plain, 0.7)
+            ratio(f"{kind.__name__}, {title}, {name}", mine, "the plain corpus", plain)
 
 
 @case

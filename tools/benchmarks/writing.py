@@ -35,13 +35,13 @@ def convert(scratch):
         jd.write(jd.Corpus(folder, eos_id=50256), tempfile.mkdtemp(dir=scratch), compress=compress)
 
     os.sched_setaffinity(0, {min(cores)})
-    for compress, options, target in [(False, "uncompressed", 5), (True, "zstd:1", 2.5)]:
+    for compress, options in [(False, "uncompressed"), (True, "zstd:1")]:
         mine, peer = medians(
             lambda compress=compress: count / seconds(lambda: by_us(compress)),
             lambda options=options: count / seconds(lambda: by_protobuf(f"group_size:1,{options}")),
             rounds=3,
         )
-        ratio(f"Converting on one core{', zstd' * compress}", mine, "a protobuf loop", peer, target)
+        ratio(f"Converting on one core{', zstd' * compress}", mine, "a protobuf loop", peer)
     os.sched_setaffinity(0, cores)
 
 
@@ -49,7 +49,7 @@ def convert(scratch):
 def prepare(scratch):
     """200 MB of Python's own source, in documents of 3 KB. It downloads GPT-2's tokenizer."""
     if not importlib.util.find_spec("tokenizers"):
-        return line("Tokenizing", "", "tokenizers is not installed", "", "")
+        return line("Tokenizing", "", "tokenizers is not installed")
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     source = " ".join("".join(path.read_text(errors="replace") for path in paths).split())
     some = [source[i : i + 3000] for i in range(0, len(source), 3000)]
@@ -81,7 +81,7 @@ def prepare(scratch):
         *mine, peer = medians(*(lambda run=run: seconds(run) for run in runs), rounds=3)
     for name, took in zip(["text", "JSON Lines"], mine, strict=True):
         bare_name = f"bare encode_batch {version}"
-        ratio(f"Tokenizing 200 MB of {name}", counts[0] / took, bare_name, counts[0] / peer, 0.7)
+        ratio(f"Tokenizing 200 MB of {name}", counts[0] / took, bare_name, counts[0] / peer)
 
 
 _CHATS = """
@@ -118,7 +118,7 @@ def chat(scratch):
     """20,000 chats of six turns. The peer gives no mask, and its reading is not timed."""
     old = Path(sys.prefix, "old-tokenizers")
     if not old.is_dir():
-        return line("Chats", "", "transformers is installed by `make test`", "", "")
+        return line("Chats", "", "transformers is installed by `make test`")
     words = " ".join(topics.values()).split()
     starts = iter(np.random.default_rng(0).integers(0, len(words) - 99, 120_000).tolist())
     with open(scratch / "in.jsonl", "w") as file:
@@ -139,5 +139,5 @@ def chat(scratch):
     cores = len(os.sched_getaffinity(0))
     peer, *mine = medians(*(functools.partial(measure, *side, cores) for side in sides), rounds=3)
     for version, rate in zip(["0.2x", "1.x"], mine, strict=True):
-        ratio(f"Chats, tokenizers {version}", rate, "datasets.map, apply_chat_template", peer, 1)
+        ratio(f"Chats, tokenizers {version}", rate, "datasets.map, apply_chat_template", peer)
     assert len(counts) == 1, counts
