@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install -q
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
 CORE = $(wildcard jaxlm_data/core/*.[ch])
@@ -24,10 +25,13 @@ pytest: $(VENV)/all-installed
 	$(PYTEST)
 
 # Runs the tests with each dependency at its lower bound. PYTHON should be the oldest supported.
+# pip backtracks for ever on these pins, so uv installs them.
 test-lowest:
-	mkdir -p build
+	$(PYTHON) -m venv build/lowest
+	build/lowest/bin/python -m pip install -q uv
 	$(PYTHON) tools/lowest_versions.py > build/lowest.txt
-	$(MAKE) pytest VENV=build/lowest CONSTRAINTS='-c build/lowest.txt'
+	$(MAKE) pytest VENV=build/lowest CONSTRAINTS='-c build/lowest.txt' \
+	    INSTALL='build/lowest/bin/uv pip install -q --native-tls --python build/lowest/bin/python'
 
 # Runs them with today's releases, in a fresh environment: make test-newest PYTHON=python3.14
 test-newest:
@@ -55,12 +59,12 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q 'pip>=25.1'
 
 $(VENV)/examples-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[examples]'
+	$(INSTALL) -e '.[examples]'
 	touch $@
 
 # The tests also run transformers, with the older tokenizers that it needs, from a folder of its own.
 $(VENV)/all-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[all]' --group dev $(CONSTRAINTS)
-	$(BIN)/python -m pip install -q --upgrade --no-deps --target $(VENV)/old-tokenizers \
+	$(INSTALL) -e '.[all]' --group dev $(CONSTRAINTS)
+	$(INSTALL) --upgrade --no-deps --target $(VENV)/old-tokenizers \
 	    'tokenizers<0.24' 'transformers>=5,<6'
 	touch $@
