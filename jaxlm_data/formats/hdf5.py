@@ -86,10 +86,12 @@ class Hdf5(Format):
         group = hdf5_virtual.MOST_OPEN // array.notes["at_once"] if cuts else len(runs)
         parts: list[list[Array]] = [[] for _ in ranges]
         for at in range(0, len(runs), group):
-            with _ONE_READER, opened(files[array.path]) as handle:
-                dataset = handle[array.name]
-                for i, first, last in runs[at : at + group]:
-                    parts[i].append(dataset[first:last].reshape(-1))
+            with _ONE_READER:
+                with opened(files[array.path]) as handle:
+                    dataset = handle[array.name]
+                    for i, first, last in runs[at : at + group]:
+                        parts[i].append(dataset[first:last].reshape(-1))
+                del dataset, handle  # freeing them takes h5py's lock, which no fork may inherit
         return [
             np.concatenate(rows)[start % width :][: stop - start]
             for rows, (start, stop) in zip(parts, ranges, strict=True)
