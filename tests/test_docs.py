@@ -1,38 +1,117 @@
-"""Runs the Python and the `jaxlm-data` commands of each page, in order, in an empty folder."""
+"""Runs each page of the manual, block by block, in a folder of its own.
 
+A block whose first line is a comment with a file's name is saved under that name. Other Python is
+run, and other YAML is checked against the schema. Each `jaxlm-data` command is run too.
+"""
+
+import contextlib
 import re
 import shlex
+import shutil
+import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
 from jaxlm_data.cli import main
+from jaxlm_data.config.document import Document
+from jaxlm_data.config.schema import validated
 from jaxlm_data.formats import registry
-from tests.helpers import ROOT, h5, hub_tokenizer
+from tests.helpers import ROOT, h5, hub_tokenizer, python
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
+REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FIRST = ROOT / "docs/guides/pretrain.md"
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_formats", registry.formats())
-    (tmp_path / "book.txt").write_text("\n".join(topics.values()), encoding="utf-8")
-    for seed, name in enumerate(["web", "code", "math", "web-new"] * (page.name != "README.md")):
-        h5(tmp_path / f"{name}.h5", np.random.default_rng(seed).integers(0, 500, 300_000))
+def named(page):
+    return page.stem
+
+
+def follow(page):
     text, names = page.read_text(), {}
     for name in re.findall(r"--tokenizer (\w[\w-]*/[\w.-]+)", text):
         hub_tokenizer(name)  # which skips the page where the hub cannot be reached
-    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.M | re.S):
-        if language == "python":
+    for language, code in BLOCK.findall(text):
+        if file := re.match(r"# (\w+\.(yaml|py))\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "python":
             exec(compile(code, page.name, "exec"), names)
         elif language == "yaml":
-            (tmp_path / "run.yaml").write_text(code)
+            Path("unnamed.yaml").write_text(code)
+            validated(Document("unnamed.yaml"))
         for command in re.findall(r"^jaxlm-data (.*)", code, re.M):
             assert main(shlex.split(command, comments=True)) == 0
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", text):
-        assert (page.parent / target).exists()
-        if anchor:
-            headings = (page.parent / target).read_text().lower()
-            assert f"# {anchor.replace('-', ' ')}\n" in headings
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "_formats", registry.formats())
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def after_pretraining(tmp_path_factory):
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("pretraining")):
+        follow(FIRST)
+    return folder
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=named)
+def test_a_guide_needs_nothing_but_its_text(page, folder, request):
+    """Its folder is empty, unless its opening says that it goes on from the first guide."""
+    if page == FIRST:
+        assert (request.getfixturevalue("after_pretraining") / "blend.png").exists()
+        return
+    if FIRST.name in page.read_text().partition("```python")[0]:
+        shutil.copytree(request.getfixturevalue("after_pretraining"), folder, dirs_exist_ok=True)
+    follow(page)
+
+
+@pytest.mark.parametrize("page", REFERENCE, ids=named)
+def test_a_reference_page(page, folder):
+    (folder / "book.txt").write_text("\n".join(topics.values()), encoding="utf-8")
+    for seed, name in enumerate(["web", "code", "math", "web-new"]):
+        h5(folder / f"{name}.h5", np.random.default_rng(seed).integers(0, 500, 300_000))
+    follow(page)
+
+
+def test_the_readme(folder):
+    follow(Path(shutil.copy(ROOT / "README.md", folder)))
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=named)
+def test_its_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path), (target, anchor)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_pages_that_messages_name_exist():
+    sources = "".join(path.read_text() for path in ROOT.glob("jaxlm_data/**/*.py"))
+    pages = set(re.findall(r"docs/[\w/-]+\.md", sources))
+    assert pages and all((ROOT / page).exists() for page in pages)
+
+
+def test_the_api_page_is_up_to_date():
+    made = python(ROOT / "tools/api_page.py")
+    stored = (ROOT / "docs/reference/api.md").read_text()
+    assert stored == made, "Run: python tools/api_page.py > docs/reference/api.md"

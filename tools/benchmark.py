@@ -1,6 +1,6 @@
 """Measures jaxlm_data beside its peers, in one run, and prints a Markdown table.
 
-python tools/benchmark.py [CASE ...] [--chart docs/speed.png]
+python tools/benchmark.py [CASE ...] [--chart docs/reference/speed.png]
 
 Run it on an idle machine, with TMPDIR on a real disk with 8 GB free.
 """

@@ -13,10 +13,11 @@ env/bin/pip install -q build
 env/bin/python -m build --outdir . clone > /dev/null
 for source in ./*-abi3-*.whl ./*.tar.gz "git+file://$root"; do
     env/bin/pip install -q "$source"
+    env/bin/jaxlm-data prepare clone/README.md --out data/readme --tokenizer bytes --overwrite
     env/bin/python example.py
-    env/bin/jaxlm-data info web.h5
     env/bin/pip uninstall -q -y jaxlm-data
 done
 cd clone
 ../env/bin/pip install -q .
+../env/bin/jaxlm-data prepare README.md --out data/readme --tokenizer bytes
 ../env/bin/python - < ../example.py

@@ -294,7 +294,7 @@ def hint(key: str, known: Collection[str]) -> str:
     if key in ("temperature", "unimax") and "weights" in known:
         return f" Beside sources, write weights: {{{key}: …}}."
     listed = f" The keys here are {', '.join(known)}." if len(known) < 8 else ""
-    return suggestion(key, known) or listed or " docs/config.md lists the keys."
+    return suggestion(key, known) or listed or " docs/reference/config.md lists the keys."
 
 
 def _keys_at(place: Place) -> list[str]:

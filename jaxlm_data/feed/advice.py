@@ -48,7 +48,7 @@ def for_rows(setting: str, path: Path, state: Mapping[str, Any], position: int) 
             "The data is not what the run read. If new shards have arrived, pin the old list of "
             f"files, and add the new ones as a new source with {how} That mixture's "
             f"drawn({stage.row}) helps to weigh them. See 'When new shards arrive' in "
-            "docs/resuming.md."
+            "docs/guides/resume.md."
         )
     if setting == "weights" and stage.path == path:
         return f"Keep the past weights, and change them from here on with {how}"

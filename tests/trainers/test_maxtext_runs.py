@@ -211,7 +211,7 @@ def test_the_documented_command_reads_our_records_through_maxtexts_own_pipeline(
     lengths = np.random.default_rng(0).integers(5, 200, 100)  # most are longer than a row
     corpus = jd.Corpus.from_documents([np.arange(n) % 5 + 10 for n in lengths])
     jd.write(corpus, tmp_path / "records")
-    page = (ROOT / "docs/maxtext.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/guides/maxtext.md").read_text().replace("\\\n", "")
     (line,) = re.findall(r"^python (-m maxtext\.trainers.*)", page, re.M)
     tokenizer = Path(MAXTEXT.origin).parent / "assets/tokenizers/tokenizer.llama2"
     if not tokenizer.exists():
