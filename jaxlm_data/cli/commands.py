@@ -58,7 +58,9 @@ def info(paths: list[str], as_json: bool = False, **options: Any) -> int:
         print(json.dumps(facts, indent=1))
         return 0
     for name, value in facts.items():
-        print(f"{name + ':':<11}{cell(', '.join(value) if isinstance(value, list) else value)}")
+        if isinstance(value, list | dict):  # the names of columns or of metadata
+            value = ", ".join(value)
+        print(f"{name + ':':<11}{cell(value)}")
     return 0
 
 

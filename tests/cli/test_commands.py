@@ -58,6 +58,7 @@ def test_convert_info_and_verify(cli, tmp_path):
     batches = [batch["tokens"] for batch in jd.load_config("run.yaml").train]
     assert (everything(jd.Samples("frozen"))["tokens"] == np.concatenate(batches)).all()
     assert json.loads(cli("info frozen --json"))["rows"] == 200
+    assert "columns:   tokens, targets, mask, source\n" in cli("info frozen")
 
 
 @pytest.mark.parametrize(
