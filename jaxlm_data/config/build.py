@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from jaxlm_data.checks import suggestion
 from jaxlm_data.config import blends, choosing, columns, other_tools, schema
 from jaxlm_data.config.document import Document, Place
-from jaxlm_data.config.exclusions import saved_documents
+from jaxlm_data.config.exclusions import excluded_documents
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener, kind_name
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.config.stages import Stages
-from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
@@ -88,16 +87,8 @@ class _Builder:
 
     def excluded(self, step: int) -> Any:
         """Reads the files that one step of `exclude` names."""
-        given = (self.run.exclude or {})[step]
         with self.at("exclude", str(step)):
-            if isinstance(given, str):
-                return saved_documents(self.opener.resolved(given))
-            if not isinstance(given, dict):
-                return given
-            return {
-                name: read_ids(self.opener.resolved(ids)) if isinstance(ids, str) else ids
-                for name, ids in given.items()
-            }
+            return excluded_documents((self.run.exclude or {})[step], self.opener.resolved)
 
     def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxlm_data.arrays import NO_INTS
 from jaxlm_data.config import schema
 from jaxlm_data.config.conditions import Condition
 from jaxlm_data.corpus.corpus import Corpus
@@ -50,7 +51,8 @@ def chosen(
         is_kept[view.places_of(read_ids(resolved(path), total))] = False
     listed = None
     if keys.select is not None:
-        listed = view.places_of(read_ids(resolved(keys.select), total))
+        numbers = [read_ids(resolved(path), total) for path in keys.select]
+        listed = view.places_of(np.concatenate([NO_INTS, *numbers]))
         is_listed = np.zeros(view.count, bool)
         is_listed[listed] = True
         is_kept &= is_listed

@@ -1,16 +1,52 @@
-"""The JSON file of documents by source, which `find` saves and a config's `exclude` reads."""
+"""A config's `exclude`, and the JSON file of documents by source that `find` saves for it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jaxlm_data.arrays import Ints
+from jaxlm_data.checks import as_int64
+from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import check_version
 from jaxlm_data.io.atomic import write_json
 from jaxlm_data.text.inputs import whole_text
 
 MARK, VERSION = "jaxlm_data.documents", 1
+
+
+def excluded_documents(given: Any, resolved: Callable[[str], str]) -> Any:
+    """Returns one step of `exclude` as `Batches` takes it, with its files read."""
+    if isinstance(given, dict):
+        return {source: _numbers(listed, resolved) for source, listed in given.items()}
+    items = _as_list(given)
+    if not any(isinstance(item, str) for item in items):
+        return given
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(
+            f"it must be all files or all numbers, but is {given!r:.60}. To mix them, name the "
+            "source, as in {web: [3, numbers.txt]}."
+        )
+    sources: dict[str, list[Any]] = {}
+    for path in items:
+        for source, documents in saved_documents(resolved(path)).items():
+            sources.setdefault(source, []).extend(_as_list(documents))
+    return sources
+
+
+def _numbers(given: Any, resolved: Callable[[str], str]) -> Ints:
+    """Reads one source's documents: a number, a file of numbers, or a list of either."""
+    items = _as_list(given)
+    listed = as_int64("Documents", [item for item in items if not isinstance(item, str)])
+    read = [read_ids(resolved(item)) for item in items if isinstance(item, str)]
+    return np.concatenate([listed.ravel(), *read])
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def check_destination(path: str) -> None:

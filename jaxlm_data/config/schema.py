@@ -140,7 +140,7 @@ class Wrapper(Section):
 
 
 class Documents(Section):
-    select: Word | None = None
+    select: Paths | None = None
     drop: Paths | None = None
     where: Paths | None = None
     missing: Literal["keep", "drop"] | None = None

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import yaml
@@ -37,6 +39,7 @@ def chosen(load, documents, **keys):
     ("documents", "expected"),
     [
         ({"select": "ids.txt"}, [7, 2, 2, 9]),
+        ({"select": ["ids.txt", "bad.npy"]}, [7, 2, 2, 9, 0, 9]),
         ({"select": "ids.txt", "drop": "bad.npy", "where": "score < 0.5"}, [2, 2]),
         ({"drop": ["ids.txt", "bad.npy"]}, [1, 3, 4, 5, 6, 8]),
         ({"drop": "mask.npy"}, [0, 1]),
@@ -64,6 +67,27 @@ def test_numbers_are_those_of_the_whole_corpus_and_move_no_split(load):
     assert chosen(load, {}, split=split) == [7, 8, 9]
     assert chosen(load, {"drop": "bad.npy"}, split=split) == [7, 8]
     assert chosen(load, {"select": "ids.txt"}, split=split) == [7, 9]
+
+
+@pytest.mark.parametrize(
+    ("documents", "expected"),
+    [
+        (["a.json", "b.json"], [1, 3, 8]),
+        ({"web": ["ids.txt", "bad.npy"]}, [0, 2, 7, 9]),
+        ({"web": [4, "bad.npy"]}, [0, 4, 9]),
+        ({"web": 4}, [4]),
+        ({"web": []}, []),
+        ([], []),
+    ],
+)
+def test_exclude_takes_lists_of_files(load, tmp_path, documents, expected):
+    for name, numbers in (("a.json", [1, 3]), ("b.json", [3, 8])):
+        (tmp_path / name).write_text(json.dumps({"version": 1, "sources": {"web": numbers}}))
+    source = {"path": "web", "rows": "examples", "shuffle": False}
+    train = load(source, exclude={0: documents}).train
+    assert [step for step, batch in enumerate(train) if not batch["mask"].any()] == expected
+    with pytest.raises(ValueError, match=r"run.yaml:\d+: exclude.0: .*all files or all numbers"):
+        load(source, exclude={0: ["a.json", 4]})
 
 
 def test_sides_stay_together(load, tmp_path):
