@@ -1,5 +1,6 @@
 """`find`: the documents that hold a phrase, and the steps that show them."""
 
+import collections
 import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.checks import as_int32, integer
-from jaxlm_data.config.run import Leaf
+from jaxlm_data.config.run import Pipeline
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.errors import python_terms
-from jaxlm_data.feed.locating import locate
 from jaxlm_data.inspect.phrases import Pattern, patterns_of
 from jaxlm_data.inspect.runs import Run, as_config, tokenizer_of
+from jaxlm_data.inspect.sightings import Hit, sightings
+from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.lineage import branches
 from jaxlm_data.rows.sources import UNMIXED
@@ -25,7 +27,6 @@ from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
 
 Phrase = str | Sequence[int]
-_Hit = tuple[int | None, tuple[int, int] | None]  # a document; or without those, some tokens
 
 
 @python_terms()
@@ -60,30 +61,30 @@ def find(
     pipeline = as_config(config).train_pipeline.replayed(state)
     schedule, wanted = pipeline.schedule, _checked(phrases)
     if before_step is None and len(schedule) == ENDLESS:
-        raise ValueError("This run is endless. Give --before-step STEP.")
-    steps = None if before_step is None else range(integer("before_step", before_step))
+        raise ValueError("This run is infinite. Give --before-step STEP.")
+    stop = schedule.stop
+    if before_step is not None:
+        stop = min(stop, integer("before_step", before_step))
     given = None if tokenizer is None else load_tokenizer(tokenizer)
     search = functools.cache(functools.partial(_hits, wanted))  # for sources that share a corpus
-    searches: dict[tuple[str, Corpus], BaseTokenizer | None] = {}
-    for path, kind in branches(schedule.rows):
-        source = "/".join(path)
-        if not isinstance(kind, SpanRows) or kind.stores_padding:
-            warnings.warn(
-                f"Source {source or UNMIXED!r} has no corpus, and is not searched.", stacklevel=3
-            )
-            continue
-        own = _tokenizer(pipeline.leaves[pipeline.leaf_of(source)], source, wanted, given)
-        searches |= {(source, corpus): own for corpus in kind.corpora}
-    found: dict[tuple[str, _Hit], set[int]] = {}
-    for (source, corpus), own in searches.items():
+    numbers: dict[tuple[Path, Hit], set[int]] = collections.defaultdict(set)  # of the phrases
+    holders: dict[tuple[Path, Hit], set[Corpus]] = collections.defaultdict(set)
+    for (path, corpus), own in _searches(pipeline, wanted, given).items():
         for hit, number in search(corpus, own):
-            found.setdefault((source, hit), set()).add(number)
+            numbers[path, hit].add(number)
+            holders[path, hit].add(corpus.whole)
     results = []
-    with progress("Locating", len(found), "document") as bar:
-        for (source, (document, tokens)), numbers in found.items():
-            seen = locate(schedule, source or None, document, tokens, steps)
-            result = {"source": source or None, "document": document, "tokens": tokens}
-            results.append(result | {"phrases": sorted(numbers), "seen": seen})
+    with progress("Locating", len(holders), "document") as bar:
+        for (path, hit), wholes in holders.items():
+            results.append(
+                {
+                    "source": "/".join(path) or None,
+                    "document": hit.document,
+                    "tokens": hit.tokens,
+                    "phrases": sorted(numbers[path, hit]),
+                    "seen": sightings(schedule, path, hit, wholes, stop),
+                }
+            )
             bar.update()
     return results
 
@@ -91,9 +92,10 @@ def find(
 def _checked(phrases: str | Sequence[Phrase]) -> list[Phrase]:
     listed: list[Phrase] = [phrases] if isinstance(phrases, str) else list(phrases)
     for phrase in listed or [""]:
-        is_sound = (
-            phrase.strip() if isinstance(phrase, str) else np.ndim(phrase) == 1 and len(phrase)
-        )
+        if isinstance(phrase, str):
+            is_sound = bool(phrase.strip())
+        else:
+            is_sound = np.ndim(phrase) == 1 and len(phrase) > 0
         if not is_sound:
             raise ValueError(
                 f"Each phrase must be some text or a list of ids, but one is {phrase!r}."
@@ -101,22 +103,35 @@ def _checked(phrases: str | Sequence[Phrase]) -> list[Phrase]:
     return listed
 
 
-def _tokenizer(
-    leaf: Leaf, source: str, phrases: list[Phrase], given: BaseTokenizer | None
-) -> BaseTokenizer | None:
-    if not any(isinstance(phrase, str) for phrase in phrases):
-        return None
-    if known := given or tokenizer_of(leaf):
-        return known
-    raise ValueError(
-        f"The tokenizer of source {source or UNMIXED!r} is not known. Give --tokenizer, or search "
-        "for ids."
-    )
+def _searches(
+    pipeline: Pipeline, phrases: list[Phrase], given: BaseTokenizer | None
+) -> dict[tuple[Path, Corpus], BaseTokenizer | None]:
+    """Returns each corpus of each source, with its tokenizer if any phrase needs one."""
+    has_text = any(isinstance(phrase, str) for phrase in phrases)
+    searches: dict[tuple[Path, Corpus], BaseTokenizer | None] = {}
+    for path, kind in branches(pipeline.schedule.rows):
+        source = "/".join(path)
+        if not isinstance(kind, SpanRows) or kind.stores_padding:
+            warnings.warn(
+                f"Source {source or UNMIXED!r} has no corpus, and is not searched.",
+                stacklevel=4,  # the caller of `find`, beyond its decorator
+            )
+            continue
+        leaf = pipeline.leaves[pipeline.leaf_of(source)]
+        for corpus in kind.corpora:
+            own = (given or tokenizer_of(leaf, corpus)) if has_text else None
+            if has_text and own is None:
+                raise ValueError(
+                    f"The tokenizer of source {source or UNMIXED!r} is not known. Give "
+                    "--tokenizer, or search for ids."
+                )
+            searches[path, corpus] = own
+    return searches
 
 
 def _hits(
     phrases: list[Phrase], corpus: Corpus, tokenizer: BaseTokenizer | None
-) -> list[tuple[_Hit, int]]:
+) -> list[tuple[Hit, int]]:
     patterns: list[Pattern] = []
     for number, phrase in enumerate(phrases):
         if not isinstance(phrase, str):
@@ -131,14 +146,14 @@ def _hits(
         for pattern, positions in zip(patterns, every, strict=True)
         for position in positions.tolist()
         if pattern.is_at(corpus, position, tokenizer)
-        for hit in _holders(corpus, position, position + len(pattern.ids))
+        for hit in _hits_at(corpus, position, position + len(pattern.ids))
     }
     return sorted(hits)
 
 
-def _holders(corpus: Corpus, start: int, stop: int) -> Iterator[_Hit]:
+def _hits_at(corpus: Corpus, start: int, stop: int) -> Iterator[Hit]:
     if not corpus.has_documents:
-        yield from ((None, tokens) for tokens in corpus.in_whole(start, stop))
+        yield from (Hit(None, tokens) for tokens in corpus.in_whole(start, stop))
         return
     places = documents_meeting(corpus.bounds, start, stop)
-    yield from ((document, None) for document in corpus.ids_of(places).tolist())
+    yield from (Hit(document, None) for document in corpus.ids_of(places).tolist())

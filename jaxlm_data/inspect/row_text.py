@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -24,23 +24,21 @@ def sides_in(row: Batch) -> list[str]:
 
 
 def row_lines(
-    row: Batch, unblanked: Batch, served: Served, tokenizer: BaseTokenizer | None
+    row: Batch, unblanked: Batch, served: Served, tokenizers: Mapping[str, BaseTokenizer | None]
 ) -> Iterator[str]:
     sides = sides_in(row)
     is_zip = len(served.origins) == len(sides)
     for number, side in enumerate(sides):
         tokens = unblanked[f"{side}tokens"]
-        segments, mask = (
-            unblanked.get(f"{side}segment_ids"),
-            row.get(f"{side}mask", np.ones_like(tokens)),
-        )
+        segments = unblanked.get(f"{side}segment_ids")
+        mask = row.get(f"{side}mask", np.ones_like(tokens))
         if segments is None:
             origin = served.origins[number if is_zip else 0]
             segments = _segments(tokens, unblanked.get(f"{side}mask", mask), origin, served.slots)
         segments = np.where(_blanked(row, unblanked, side), _EXCLUDED, segments)
         if side or "encoder_tokens" in row:
             yield f"  {inert(side.removesuffix('_')) or 'decoder'}:"
-        for line in "".join(_marked(tokens, mask, segments, tokenizer)).split("\n"):
+        for line in "".join(_marked(tokens, mask, segments, tokenizers[side])).split("\n"):
             yield f"  | {line}"
 
 
@@ -88,8 +86,10 @@ def _marked(
     tokens: Array, mask: Array, segments: Array, tokenizer: BaseTokenizer | None
 ) -> Iterator[str]:
     scored = mask != 0
-    last = np.flatnonzero(np.diff(segments[segments != 0]))  # its target is the next document's
-    scored[last[last > 0]] |= scored[last[last > 0] - 1]
+    # A document's last token has no loss, as its target is the next document's. It is no context.
+    lasts = np.flatnonzero(np.diff(segments[segments != 0]))
+    lasts = lasts[lasts > 0]
+    scored[lasts] |= scored[lasts - 1]
     keys = zip(segments.tolist(), (scored & (segments > 0)).tolist(), strict=True)
     at, before = 0, 0
     for (segment, counts), run in itertools.groupby(keys):
@@ -99,7 +99,8 @@ def _marked(
         elif segment == _EXCLUDED:
             yield f"⟦excluded: {len(ids)}⟧"
         else:
-            yield "\n⟦next document⟧\n" if before not in (0, _EXCLUDED, segment) else ""
+            if before not in (0, _EXCLUDED, segment):
+                yield "\n⟦next document⟧\n"
             text = harmless(tokenizer.decode(ids)) if tokenizer else f" {' '.join(map(str, ids))} "
             yield text if counts else f"⟦context⟧{text}⟦/context⟧"
         at, before = at + len(ids), segment

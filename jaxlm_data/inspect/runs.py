@@ -1,4 +1,4 @@
-"""What `plan` and `show` look at: a config, or a `Batches` that is made to look like one."""
+"""What `plan`, `show` and `find` look at: a config, or a `Batches` made to look like one."""
 
 import os
 import warnings
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from jaxlm_data.config import Config, load_config
 from jaxlm_data.config.run import Leaf, Pipeline
+from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.index_rows import IndexRows
@@ -43,11 +44,15 @@ def as_config(run: Run) -> Config:
     return Config("", Pipeline(schedule, leaves), {})
 
 
-def tokenizer_of(leaf: Leaf) -> BaseTokenizer | None:
-    """Returns the tokenizer that the config names, or else the one in the corpus's manifest."""
+def tokenizer_of(leaf: Leaf, own: Corpus | None) -> BaseTokenizer | None:
+    """Returns the tokenizer that the config names, or else the one in a corpus's manifest.
+
+    The sides of pairs may have different ones, so `own` comes before the leaf's other corpora.
+    """
     if leaf.tokenizer:
         return tokenizers.load_tokenizer(leaf.tokenizer)
-    corpus = next(iter(corpora_of(leaf.rows)), None)
+    corpora = [own, *corpora_of(leaf.rows)]
+    corpus = next((each for each in corpora if each is not None and each.tokenizer), None)
     if corpus is None or corpus.tokenizer is None:
         return None
     try:

@@ -11,10 +11,12 @@ import numpy as np
 from jaxlm_data.arrays import Batch
 from jaxlm_data.checks import integer
 from jaxlm_data.config.run import Pipeline
+from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.tracing import Served
 from jaxlm_data.inspect.row_text import row_lines, sides_in
 from jaxlm_data.inspect.runs import Run, as_config, tokenizer_of
 from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.terminal import inert
 from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
@@ -67,10 +69,12 @@ def show(
     for end in (steps[0], steps[-1]):
         integer("step", end, 0, pipeline.schedule.stop - 1)
     given = None if tokenizer is None else load_tokenizer(tokenizer)
-    tokenizers = functools.cache(
-        lambda name: None if ids else given or tokenizer_of(pipeline.leaves[name])
-    )
-    rows = (shown for each in steps for shown in _rows(pipeline, int(each), row, tokenizers))
+
+    @functools.cache
+    def tokenizer_for(leaf: str, corpus: Corpus | None) -> BaseTokenizer | None:
+        return None if ids else given or tokenizer_of(pipeline.leaves[leaf], corpus)
+
+    rows = (shown for each in steps for shown in _rows(pipeline, int(each), row, tokenizer_for))
     if as_json:
         return json.dumps([shown.facts() if summary else shown.data() for shown in rows])
     return "\n".join(shown.line() if summary else "\n".join(shown.lines()) for shown in rows)
@@ -80,13 +84,13 @@ def _rows(
     pipeline: Pipeline,
     step: int,
     row: int | None,
-    tokenizers: Callable[[str], BaseTokenizer | None],
+    tokenizer_for: Callable[[str, Corpus | None], BaseTokenizer | None],
 ) -> Iterator["_Shown"]:
     schedule = pipeline.schedule
     own = schedule.row_numbers(step).ravel()
-    numbers = (
-        np.arange(len(own)) if row is None else np.array([integer("row", row, 0, len(own) - 1)])
-    )
+    numbers = np.arange(len(own))
+    if row is not None:
+        numbers = np.array([integer("row", row, 0, len(own) - 1)])
     batch = whole = schedule.read(step, own[numbers])
     if schedule.exclusions.at(step) is not None:
         whole = schedule.read(step, own[numbers], excluding=False)
@@ -95,7 +99,18 @@ def _rows(
         name = pipeline.leaf_of("/".join(served.origins[0].path))
         unit = "rows" if isinstance(pipeline.leaves[name].rows, Samples) else "tokens"
         values, unblanked = ({key: each[key][i] for key in each} for each in (batch, whole))
-        yield _Shown(step, number, served, values, unblanked, unit, tokenizers(name))
+        corpora = _corpus_of_each_side(values, served)
+        tokenizers = {side: tokenizer_for(name, corpus) for side, corpus in corpora.items()}
+        yield _Shown(step, number, served, values, unblanked, unit, tokenizers)
+
+
+def _corpus_of_each_side(row: Batch, served: Served) -> dict[str, Corpus | None]:
+    """It is known for `Pairs`, and for a `Zip` whose sides each read one corpus."""
+    sides = sides_in(row)
+    corpora = [corpus for origin in served.origins for corpus in corpora_of(origin.rows)]
+    if len(corpora) == len(sides) and len(served.origins) in (1, len(sides)):
+        return dict(zip(sides, corpora, strict=True))
+    return dict.fromkeys(sides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,17 +121,18 @@ class _Shown:
     values: Batch
     unblanked: Batch  # as it would be without any exclusion
     unit: str
-    tokenizer: BaseTokenizer | None
+    tokenizers: dict[str, BaseTokenizer | None]  # by side, such as "encoder_"
 
     def facts(self) -> dict[str, Any]:
         trace = self.served.trace()
         documents, every = trace.documents, self.served._replace(excluded=None).documents()
-        side = next(reversed(sides_in(self.values)), None)
-        tokens = mask = np.empty(0, np.int32)
-        if side is not None:
+        scored, start = np.empty(0, np.int32), ""
+        if sides := sides_in(self.values):
+            side = sides[-1]  # the decoder's, if there is one
             tokens = self.values[f"{side}tokens"]
-            mask = self.values.get(f"{side}mask", np.ones_like(tokens)) != 0
-        scored = self.values.get(f"{side}targets", tokens)[mask != 0]
+            mask = self.values.get(f"{side}mask", np.ones_like(tokens))
+            scored = self.values.get(f"{side}targets", tokens)[mask != 0]
+            start = self._text(side, scored[:_GLIMPSE].tolist())[:_GLIMPSE]
         return {
             "step": self.step,
             "row": self.row,
@@ -128,19 +144,21 @@ class _Shown:
             "excluded": [number for number in every if number not in documents],
             "scored": len(scored),
             "distinct": len(np.unique(scored)),
-            "start": self._text(scored[:_GLIMPSE].tolist())[:_GLIMPSE],
+            "start": start,
         }
 
     def data(self) -> dict[str, Any]:
         columns = {name: column.tolist() for name, column in self.values.items()}
-        names = [f"{side}tokens" for side in sides_in(self.values)] if self.tokenizer else []
-        return self.facts() | {
-            "columns": columns,
-            "text": {n: self._text(columns[n]) for n in names},
+        texts = {
+            f"{side}tokens": self._text(side, columns[f"{side}tokens"])
+            for side, tokenizer in self.tokenizers.items()
+            if tokenizer
         }
+        return self.facts() | {"columns": columns, "text": texts}
 
-    def _text(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
+    def _text(self, side: str, ids: list[int]) -> str:
+        tokenizer = self.tokenizers[side]
+        return tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
 
     def _title(self, facts: dict[str, Any]) -> str:
         source = f"source {inert(facts['source'])}, " if facts["source"] else ""
@@ -169,4 +187,4 @@ class _Shown:
         for name in ("documents", "excluded"):
             if facts[name]:
                 yield f"  {name}: {' '.join(map(str, facts[name]))}"
-        yield from row_lines(self.values, self.unblanked, self.served, self.tokenizer)
+        yield from row_lines(self.values, self.unblanked, self.served, self.tokenizers)

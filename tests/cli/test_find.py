@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import jaxlm_data as jd
 from jaxlm_data.cli import main
 from jaxlm_data.corpus import search
+from jaxlm_data.corpus.corpus import corpus_of_tokens
 from tests.helpers import hub_tokenizer
 
 IDS = st.lists(st.sampled_from([0, 1, -1, 2**20]), min_size=1, max_size=11)
@@ -48,6 +49,67 @@ def test_a_phrase_is_found_as_it_may_stand_in_a_text(name):
     found = jd.find(train, ["long ago, in a Galaxy", "Galaxy"], tokenizer=tokenizer)
     wanted = [(i, [0, 1] if i < 4 else [1], [divmod(i, 2)]) for i in range(6)]
     assert [(each["document"], each["phrases"], each["seen"]) for each in found] == wanted
+
+
+SIDES = {
+    "fewer documents": lambda: jd.tokenize(["abcdefghijkl", "mn"], "bytes"),
+    "as many, elsewhere": lambda: jd.tokenize(["a", "b", "c", "defghijkl"], "bytes"),
+    "no documents": lambda: corpus_of_tokens(np.int32(list(b"abcdefghijklmnop"))),
+}
+
+
+@pytest.mark.parametrize("other", SIDES)
+def test_a_phrase_is_located_in_the_side_that_holds_it(other):
+    corpora = {"a": jd.tokenize(["one", "two", "six", "key"], "bytes"), "b": SIDES[other]()}
+    sides = {name: jd.Windows(corpus, 4, targets=False) for name, corpus in corpora.items()}
+    rows = jd.Zip(**sides).shuffle(0).repeat()
+    train = jd.Batches(rows, 2, steps=6, skip=[range(1, 2)])
+
+    def showing(column, letters):
+        batches = enumerate(batch[column] for batch in train)
+        pairs = ((step, i, row) for step, rows in batches for i, row in enumerate(rows))
+        return [(step, i) for step, i, row in pairs if set(row) & set(letters)]
+
+    (key,) = jd.find(train, "key", tokenizer="bytes")
+    seen = showing("a_tokens", b"ky")
+    assert (key["document"], key["seen"]) == (3, seen) and seen
+    if other == "no documents":
+        (found,) = jd.find(train, "fgh", tokenizer="bytes")
+        assert (found["tokens"], found["seen"]) == ((5, 8), showing("b_tokens", b"fgh"))
+
+
+def test_find_gives_the_rows_that_locate_does():
+    corpus = jd.tokenize([f"page {i} " * (1 + i % 3) for i in range(9)], "bytes")
+    windows = jd.Windows(corpus.shuffle(1), 8, segments=True).shuffle(0)
+    sources = {"a": windows, "b": jd.Packed(corpus, 8)}
+    train = jd.Batches(
+        jd.Mixture(sources, {"a": 1, "b": 1}),
+        {0: 2, 3: 4},
+        steps=30,
+        skip=[range(4, 6)],
+        length={0: 4, 9: 8},
+        microbatches=2,
+        exclude={7: {"a": [2]}},
+    )
+    for part in (train, train.shard(1, 2)):
+        found = jd.find(part, "page", before_step=20, tokenizer="bytes")
+        assert len(found) == 18
+        for each in found:
+            located = part.locate(each["source"], document=each["document"], steps=range(20))
+            assert each["seen"] == located
+
+
+def test_each_side_is_read_by_its_own_tokenizer(tmp_path):
+    jd.prepare([{"text": "dog"}], tmp_path / "en", "characters", eos="none")
+    jd.prepare([{"text": "hund"}], tmp_path / "de", "characters", eos="none")
+    en, de = jd.Corpus(tmp_path / "en"), jd.Corpus(tmp_path / "de")
+    examples = {"en": jd.Examples(en, 4, targets=False), "de": jd.Examples(de, 4, targets=False)}
+    for rows in (jd.Pairs(en, de, 4, 5, target_prefix=[0]), jd.Zip(**examples)):
+        train = jd.Batches(rows, 1)
+        (found,) = jd.find(train, ["dog", "hund"])
+        assert (found["phrases"], found["seen"]) == ([0, 1], [(0, 0)])
+        shown = jd.show(train, 0)
+        assert "dog" in shown and "hun" in shown
 
 
 def test_from_a_phrase_to_its_exclusion(tmp_path, monkeypatch, capsys):
