@@ -35,22 +35,32 @@ def _size(part: dict[str, Any]) -> str:
     return f"{size} ({counts})" if counts else size
 
 
+def _exclusions_text(exclusions: list[dict[str, Any]]) -> str:
+    lines = []
+    for each in exclusions:
+        documents = f"{each['documents']:,} document{'' if each['documents'] == 1 else 's'}"
+        lines.append(f"excluded from step {each['step']:,}: {documents} of {inert(each['source'])}")
+    return "\n".join([*lines, "Their slots become padding, but the tables above still count them."])
+
+
 def report_text(report: dict[str, Any], hosts: int | None) -> str:
     parts = [
-        "endless" if report["steps"] is None else f"{report['steps']:,} steps, {_size(report)}",
+        "infinite" if report["steps"] is None else f"{report['steps']:,} steps, {_size(report)}",
         _table("source", report["sources"], _HOLDS),
         _table("whole run", report["sources"], _GIVES),
     ]
-    for stage in report["stages"] if len(report["stages"]) > 1 else ():
-        title = f"{'ramp ' if stage['ramp'] else ''}from step {stage['start']:,}"
-        parts.append(_table(title, stage["sources"], _GIVES))
+    if len(report["stages"]) > 1:
+        for stage in report["stages"]:
+            title = f"{'ramp ' if stage['ramp'] else ''}from step {stage['start']:,}"
+            parts.append(_table(title, stage["sources"], _GIVES))
+    if report["exclusions"]:
+        parts.append(_exclusions_text(report["exclusions"]))
     if evals := report["evals"]:
         tokens = {n: sum(s["tokens"] for s in e["sources"].values()) for n, e in evals.items()}
         rows = {name: {**facts, "tokens": tokens[name]} for name, facts in evals.items()}
         parts.append(_table("evaluation", rows, ("rows", "tokens", "steps")))
-    notes = [
-        f"{kind}: {inert(text)}" for kind in ("warning", "error") for text in report[f"{kind}s"]
-    ]
+    notes = [f"warning: {inert(text)}" for text in report["warnings"]]
+    notes += [f"error: {inert(text)}" for text in report["errors"]]
     if hosts and not report["errors"]:
         notes.append(f"ok: every batch divides among {hosts} hosts")
     if report.get("resume", {}).get("ok"):

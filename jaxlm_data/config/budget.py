@@ -51,7 +51,7 @@ class Budget:
 
     Attributes:
         slots: In a row.
-        tokens: The run's, unless it is endless.
+        tokens: The run's, unless it is infinite.
     """
 
     steps: Steps

@@ -3,25 +3,24 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxlm_data.checks import integer
 from jaxlm_data.compat.megatron_samples import MegatronSamples
 from jaxlm_data.config import Config
 from jaxlm_data.config.run import Leaf, Pipeline
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.inspect import extent
+from jaxlm_data.inspect.plan_warnings import warnings_for
 from jaxlm_data.inspect.runs import Run, as_config
 from jaxlm_data.rows.base import ENDLESS, Rows
-from jaxlm_data.rows.lineage import lineage, parents_of
+from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.slots import real_share, scored_share, slots_in_a_row
-from jaxlm_data.rows.sources import sources_in
+from jaxlm_data.rows.sources import UNMIXED, sources_in
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of
 from jaxlm_data.rows.windows import RandomWindows
-from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
+from jaxlm_data.text.tokenizers import TokenizerLike
 
-_MANY_EPOCHS = 4
-_FAR = 10**12  # rows that stand in for an endless stage, to work out its shares
+_FAR = 10**12  # rows that stand in for an infinite stage, to work out its shares
 
 
 def plan(
@@ -64,18 +63,12 @@ def plan(
             _stage(train, fills, start, stop) | {"ramp": ramps.get(start, start) > start}
             for start, stop in zip(starts, [*starts[1:], steps], strict=True)
         ],
+        "exclusions": _exclusions(schedule),
         "reweights": len(schedule.history.reweights),
         "evals": {name: _evaluation(pipeline) for name, pipeline in config.eval_pipelines.items()},
-        "errors": [],
+        "errors": [] if hosts is None else list(_indivisible(config, hosts)),
     }
-    report["warnings"] = list(_warnings(config, report))
-    if tokenizer is not None:
-        report["warnings"] += _made_by_others(train, tokenizer)
-    for name, pipeline in {"": train, **config.eval_pipelines}.items() if hosts is not None else ():
-        try:
-            pipeline.schedule.shard(0, integer("hosts", hosts, 1))
-        except ValueError as error:
-            report["errors"].append(f"evals.{name}: {error}" if name else str(error))
+    report["warnings"] = list(warnings_for(config, report, tokenizer))
     if resumed:
         report["resume"] = resumed
         if not resumed["ok"]:
@@ -87,52 +80,31 @@ def ramps_of(schedule: Schedule) -> dict[int, int]:
     """Returns the step at which each planned stage begins, with the step at which its ramp ends."""
     mixture = next((rows for rows in lineage(schedule.rows) if isinstance(rows, Mixture)), None)
     steps, ramps = schedule.steps, {0: 0}
-    for change in mixture.changes if mixture else ():
-        if mixture and change.row < len(mixture):
+    if mixture is None:
+        return ramps
+    for change in mixture.changes:
+        if change.row < len(mixture):
             start = steps.step_of(steps.delivered(change.row))
             ramps[start] = steps.holding(steps.delivered(change.end)) if change.ramp else start
     nexts = [*list(ramps)[1:], schedule.stop]
     return {start: min(end, n) for (start, end), n in zip(ramps.items(), nexts, strict=True)}
 
 
-def _mixtures(rows: Rows, n: int, path: str = "") -> Iterator[tuple[str, Mixture, int]]:
-    """Yields each mixture with its path, and with its draws in the first `n` rows."""
-    if isinstance(rows, Mixture):
-        yield path, rows, n
-    for name, parent, count in parents_of(rows, n):
-        yield from _mixtures(parent, count, "/".join(filter(None, (path, name))))
+def _exclusions(schedule: Schedule) -> list[dict[str, Any]]:
+    """Returns how many documents each step of `exclude` adds, for each source."""
+    return [
+        {"step": int(step), "source": source or UNMIXED, "documents": added["documents"]}
+        for step, sources in schedule.exclusions.describe(schedule.stop).items()
+        for source, added in sources.items()
+    ]
 
 
-def _unreached_stages(schedule: Schedule) -> Iterator[str]:
-    steps = schedule.steps
-    for path, mixture, drawn in _mixtures(schedule.rows, schedule.draws):
-        starts, end = [change.row for change in mixture.changes], min(drawn, len(mixture))
-        for row, stop in zip(starts[1:], [*starts[2:], ENDLESS], strict=False):
-            if path:
-                stage = f"The stage at row {row:,} of source {path!r}"
-            else:
-                stage = f"The stage at step {steps.step_of(steps.delivered(row)):,} (row {row:,})"
-            if row >= end:
-                yield f"{stage} is never reached: the run uses {end:,} rows of its mixture."
-            elif (
-                not path and drawn <= len(mixture) and steps.delivered(row) == steps.delivered(stop)
-            ):
-                yield f"{stage} is never reached: all its rows are skipped."
-
-
-def _missing_columns(config: Config) -> Iterator[str]:
-    trained = config.train_pipeline.schedule.rows.shapes
-    for name, pipeline in config.eval_pipelines.items():
-        if missing := sorted(trained.keys() - pipeline.schedule.rows.shapes.keys()):
-            yield f"Evaluation set {name!r} lacks the training set's columns {missing}."
-
-
-def _made_by_others(train: Pipeline, tokenizer: TokenizerLike) -> Iterator[str]:
-    wanted = load_tokenizer(tokenizer).record()
-    for name, leaf in train.leaves.items():
-        records = (record for corpus in corpora_of(leaf.rows) for record in corpus.tokenizers)
-        if other := next((r for r in records if r["digest"] != wanted["digest"]), None):
-            yield f"Source {name!r} has the tokenizer {other['name']}, not {wanted['name']}."
+def _indivisible(config: Config, hosts: int) -> Iterator[str]:
+    for name, pipeline in {"": config.train_pipeline, **config.eval_pipelines}.items():
+        try:
+            pipeline.schedule.shard(0, hosts)
+        except ValueError as error:
+            yield f"evals.{name}: {error}" if name else str(error)
 
 
 class _Fill(NamedTuple):
@@ -155,7 +127,7 @@ def _fills(train: Pipeline) -> dict[str, _Fill]:
 def _stage(
     train: Pipeline, fills: dict[str, _Fill], start: int, stop: int | None
 ) -> dict[str, Any]:
-    schedule, is_endless = train.schedule, stop is None
+    schedule, is_infinite = train.schedule, stop is None
     if stop is None:
         stop = start + _FAR // schedule.steps.size(start)
     counts = schedule.leaf_rows(start, stop, exact=False, leaves=train.leaves)
@@ -173,12 +145,14 @@ def _stage(
         sources[name] = {
             "share": count / max(total, 1),
             "token_share": (real[name] or 0) / all_real if all_real else None,
-            **(dict.fromkeys(amounts) if is_endless else amounts),
+            **(dict.fromkeys(amounts) if is_infinite else amounts),
         }
     totals = {"stop": stop, "rows": total, "tokens": _times(total, slots)}
     for key in ("real_tokens", "scored_tokens"):
         totals[key] = _sum(source[key] for source in sources.values())
-    return {"start": start, **(dict.fromkeys(totals) if is_endless else totals), "sources": sources}
+    if is_infinite:
+        totals = dict.fromkeys(totals)
+    return {"start": start, **totals, "sources": sources}
 
 
 def _times(rows: int, tokens: float | None) -> int | None:
@@ -221,35 +195,3 @@ def _evaluation(pipeline: Pipeline) -> dict[str, Any]:
         "rows": None if rows == ENDLESS else rows,
         "sources": {name: _facts(leaf) for name, leaf in pipeline.leaves.items()},
     }
-
-
-def _warnings(config: Config, report: dict[str, Any]) -> Iterator[str]:
-    for name, source in report["sources"].items():
-        if not any(stage["sources"][name]["share"] for stage in report["stages"]):
-            yield f"Source {name!r} is never drawn."
-        elif (source["epochs"] or 0) > _MANY_EPOCHS:
-            yield f"Source {name!r} is repeated {source['epochs']:.1f} times."
-    yield from _unreached_stages(config.train_pipeline.schedule)
-    yield from _missing_columns(config)
-    scored = {
-        f"{name}/{inner}".rstrip("/"): leaf
-        for name, pipeline in config.eval_pipelines.items()
-        for inner, leaf in pipeline.leaves.items()
-    }
-    trained = {
-        name: extent.by_file(leaf.kept)
-        for name, leaf in config.train_pipeline.leaves.items()
-        if scored
-    }
-    for name, leaf in scored.items():
-        held_out = extent.by_file(leaf.kept)
-        for source, files in trained.items():
-            if shared := extent.shared(files, held_out):
-                yield f"Source {source!r} and evaluation set {name!r} share {shared:,} tokens."
-    makers: dict[str, str] = {}
-    for name, leaf in [*config.train_pipeline.leaves.items(), *scored.items()]:
-        for corpus in corpora_of(leaf.rows):
-            for record in corpus.tokenizers:
-                makers.setdefault(record["digest"], f"{name!r} by {record['name']}")
-    if len(makers) > 1:
-        yield f"The sources were made by different tokenizers: {', '.join(makers.values())}."

@@ -111,6 +111,22 @@ def test_plan_counts_what_is_delivered(cli, tmp_path):
     assert "weights" in cli("plan run.yaml --resume state.json", 1)
 
 
+def test_plan_lists_the_exclusions(cli, tmp_path):
+    assert "excluded" not in cli("plan run.yaml")
+    exclude = "exclude: {20: {web: [2, 3]}, 5: {web: [1, 2], tiny: [0]}, 50: {web: [9]}}"
+    (tmp_path / "run.yaml").write_text(RUN + exclude)
+    report = json.loads(cli("plan run.yaml --json"))
+    assert report["exclusions"] == [
+        {"step": 5, "source": "web", "documents": 2},
+        {"step": 5, "source": "tiny", "documents": 1},
+        {"step": 20, "source": "web", "documents": 1},
+    ]
+    assert "The exclusion at step 50 is never reached: the run has 50 steps." in report["warnings"]
+    assert "\nexcluded from step 5: 2 documents of web\n" in cli("plan run.yaml")
+    unmixed = jd.Batches(jd.Windows(jd.Corpus("web"), 8).repeat(), 2, exclude={3: [7]})
+    assert jd.plan(unmixed)["exclusions"] == [{"step": 3, "source": "rows", "documents": 1}]
+
+
 def test_show_marks_rows_and_disarms_the_text(cli, tmp_path):
     assert cli("show run.yaml --step 0 --row 0").splitlines() == [
         "step 0, row 0: source web, epoch 0",
