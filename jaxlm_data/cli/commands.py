@@ -42,14 +42,12 @@ def convert(source: str, destination: str, to: str = "array_record", **options: 
 
     reading, code = _taken(options, *_CORPUS_OPTIONS), _taken(options, "allow_code")
     if not source.endswith((".yaml", ".yml")):
-        return _written(
-            destination, jd.write(open_any(source, **reading), destination, to, **options)
-        )
-    if reading:
+        manifest = jd.write(open_any(source, **reading), destination, to, **options)
+    elif reading:
         raise ValueError(f"With a config, {', '.join(reading)} belongs in the file.")
-    return _written(
-        destination, jd.write(jd.load_config(source, **code).rows, destination, to, **options)
-    )
+    else:
+        manifest = jd.write(jd.load_config(source, **code).rows, destination, to, **options)
+    return _written(destination, manifest)
 
 
 def info(paths: list[str], as_json: bool = False, **options: Any) -> int:
@@ -114,11 +112,8 @@ def find(config: str, as_json: bool = False, save: str | None = None, **options:
         check_destination(save)
     found = jd.find(jd.load_config(config, **_taken(options, "allow_code")), phrases, **options)
     if as_json:
-        print(
-            json.dumps(
-                [each | {"phrases": [phrases[i] for i in each["phrases"]]} for each in found]
-            )
-        )
+        spelled = [each | {"phrases": [phrases[i] for i in each["phrases"]]} for each in found]
+        print(json.dumps(spelled))
     else:
         print("\n".join(_found_text(each, phrases) for each in found) or "No document has it.")
     if save:
@@ -131,6 +126,7 @@ def _found_text(found: dict[str, Any], phrases: list[Any]) -> str:
     if found["tokens"]:
         place = "tokens [{}, {})".format(*found["tokens"])
     lines = [f"source {inert(found['source'])}, {place}"]
-    lines += [f"  has {inert(str(phrases[i]))}" for i in found["phrases"] if len(phrases) > 1]
+    if len(phrases) > 1:
+        lines += [f"  has {inert(str(phrases[i]))}" for i in found["phrases"]]
     lines += [f"  step {step}, row {row}" for step, row in found["seen"]] or ["  in no such step"]
     return "\n".join(lines)

@@ -1,10 +1,13 @@
 import json
+import re
+import shlex
 
 import numpy as np
 import pytest
 
 import jaxlm_data as jd
 from jaxlm_data.cli import main
+from jaxlm_data.cli.parser import make_parser
 from tests.helpers import everything, h5, python
 
 RUN = """\
@@ -151,3 +154,13 @@ def test_commands_do_not_import_jax(cli):
             assert main(line.split()) == 0
         print({"jax", "grain"} & sys.modules.keys())"""
     assert python("-c", script).endswith("set()\n")
+
+
+@pytest.mark.parametrize(
+    "command", ["prepare", "convert", "info", "verify", "plan", "show", "find"]
+)
+def test_the_examples_in_the_help_parse(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    examples = re.findall(r"^  jaxlm-data (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert {make_parser().parse_args(shlex.split(line)).command for line in examples} == {command}
