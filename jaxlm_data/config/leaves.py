@@ -19,7 +19,7 @@ from jaxlm_data.rows.span_corrupted import SpanCorrupted
 from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.windows import RandomWindows, Windows
 from jaxlm_data.rows.zip import Zip
-from jaxlm_data.text.tokenizers import CODE_NAME, import_named
+from jaxlm_data.text.user_code import CODE_NAME, import_named
 
 Kind = Callable[..., Rows]
 Whole = TypeVar("Whole", Corpus, Rows)

@@ -1,89 +1,30 @@
 """The keys of a config file. A key that is left out takes the default of the Python argument."""
 
-import json
 from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 from pydantic_core import ErrorDetails
 
-from jaxlm_data.checks import suggestion, token_count
-from jaxlm_data.config.document import Document, Place, SpelledInt, scalar
-
-_YES_NO = {"yes": True, "on": True, "no": False, "off": False}
-
-
-def _flag(value: object) -> object:
-    return _YES_NO.get(value.lower(), value) if isinstance(value, str) else value
-
-
-def _word(value: object) -> object:
-    return value.spelling if isinstance(value, SpelledInt) else value
-
-
-def _whole_number(value: object) -> object:
-    """Lets `1e5` stand for an integer."""
-    if isinstance(value, SpelledInt) or (isinstance(value, float) and value.is_integer()):
-        return int(value)
-    return value
-
-
-def _by_step(value: object) -> object:
-    """Reads a mapping's keys as steps, where `1000` and `1_000` are the same."""
-    if not isinstance(value, dict):
-        return value
-    steps = {_whole_number(scalar(key)): item for key, item in value.items()}
-    if len(steps) < len(value):
-        raise ValueError("duplicate key: one step is given twice")
-    return steps
-
-
-def _schedule(value: object) -> object:
-    return _by_step(value) if isinstance(value, dict) else {0: value}
-
-
-def _size(value: object) -> object:
-    if value not in (None, "epoch") and type(_whole_number(value)) is not int:
-        raise ValueError("it must be a count or 'epoch'")
-    return _whole_number(value)
-
-
-def _tokens(value: object) -> object:
-    if not isinstance(value, str | int | float) or isinstance(value, bool):
-        return value
-    try:
-        return token_count("it", value)
-    except ValueError:
-        raise ValueError("it must be a positive whole number, such as 2e12, 2T or 300B") from None
-
-
-def _stage(value: object) -> object:
-    """A stage without a ramp may be just its weights."""
-    if not isinstance(value, dict) or isinstance(value.get("weights"), dict):
-        return value
-    if isinstance(value.get("ramp"), str):
-        raise ValueError("a stage with a ramp is written {weights: {…}, ramp: …}")
-    return {"weights": value}
-
-
-def _limit(value: object) -> object:
-    each = value.values() if isinstance(value, dict) else [value]
-    if not all(isinstance(n, int | float) and not isinstance(n, bool) and n > 0 for n in each):
-        raise ValueError("it must be a positive number, or one for each of some sources")
-    return {name: float(n) for name, n in value.items()} if isinstance(value, dict) else value
-
-
-Int = Annotated[int, BeforeValidator(_whole_number)]
-Count = Annotated[Int, Field(ge=0)]
-Positive = Annotated[Int, Field(ge=1)]
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Flag = Annotated[bool, BeforeValidator(_flag)]
-Word = Annotated[str, BeforeValidator(_word)]
-Paths = Annotated[list[Word], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
-Schedule = Annotated[dict[Count, Positive], BeforeValidator(_schedule)]
-AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Options = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
+from jaxlm_data.checks import suggestion
+from jaxlm_data.config.document import Document, Place
+from jaxlm_data.config.values import (
+    BY_STEP,
+    AboveZero,
+    Count,
+    CountsByStep,
+    Flag,
+    Int,
+    Limit,
+    Options,
+    Positive,
+    Size,
+    Tokens,
+    Weight,
+    Word,
+    Words,
+)
 
 
 class Section(pydantic.BaseModel):
@@ -98,6 +39,15 @@ class Section(pydantic.BaseModel):
 class StageKeys(Section):
     weights: dict[str, Weight]
     ramp: Any = None
+
+
+def _stage(value: object) -> object:
+    """A stage without a ramp may be just its weights."""
+    if not isinstance(value, dict) or isinstance(value.get("weights"), dict):
+        return value
+    if isinstance(value.get("ramp"), str):
+        raise ValueError("a stage with a ramp is written {weights: {…}, ramp: …}")
+    return {"weights": value}
 
 
 Stage = Annotated[StageKeys, BeforeValidator(_stage)]
@@ -140,9 +90,9 @@ class Wrapper(Section):
 
 
 class Documents(Section):
-    select: Paths | None = None
-    drop: Paths | None = None
-    where: Paths | None = None
+    select: Words | None = None
+    drop: Words | None = None
+    where: Words | None = None
     missing: Literal["keep", "drop"] | None = None
     shuffle: Flag | None = None
 
@@ -169,7 +119,7 @@ class Cerebras(Section):
 
 
 class Files(Section):
-    path: Paths | None = None
+    path: Words | None = None
     key: Word | None = None
     dtype: str | None = None
     eos_id: Int | None = None
@@ -181,12 +131,12 @@ class Files(Section):
 class Blend(Section):
     sources: dict[str, "Source"] | None = None
     order: Literal["even", "random", "greedy", "concat"] | None = None
-    size: Annotated[Any, BeforeValidator(_size)] = None
-    max_epochs: Annotated[float | dict[str, float], BeforeValidator(_limit)] | None = None
+    size: Size = None
+    max_epochs: Limit | None = None
     weights: Rule | None = None
     weights_by: Literal["rows", "tokens"] | None = None
     leaf: Flag | None = None
-    stages_by_row: Annotated[dict[Count, Stage], BeforeValidator(_by_step)] | None = None
+    stages_by_row: Annotated[dict[Count, Stage], BY_STEP] | None = None
     repeat: Positive | None = None
     cerebras: Cerebras | None = None
 
@@ -251,18 +201,18 @@ class Evaluation(Source):
 
 class Run(Blend):
     sources: dict[str, Source]
-    batch_size: Schedule
+    batch_size: CountsByStep
     length: Positive | None = None
     steps: Count | None = None
     seed: Count = 0
-    tokens: Annotated[int, BeforeValidator(_tokens)] | None = None
+    tokens: Tokens | None = None
     stages: dict[str, Stage] | None = None
     remainder: Literal["pad", "drop"] | None = None
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
     microbatches: Positive | None = None
-    piece_length: Schedule | None = None
+    piece_length: CountsByStep | None = None
     filler: dict[str, int | float] | None = None
-    exclude: Annotated[dict[Count, Any], BeforeValidator(_by_step)] | None = None
+    exclude: Annotated[dict[Count, Any], BY_STEP] | None = None
     imports: list[str] | None = None
     cache: Word | None = None
     tokenizer: str | None = None

@@ -16,7 +16,7 @@ from jaxlm_data.text.prompt import Prompt
 from jaxlm_data.text.records import Reader
 from jaxlm_data.text.tasks import chat, fim, parts, plain, preference, tags, tokens
 from jaxlm_data.text.tasks.base import Task
-from jaxlm_data.text.tokenizers import import_named
+from jaxlm_data.text.user_code import import_named
 
 Outputs = dict[str, Task]  # by subfolder, where "" is the output folder itself
 

@@ -1,9 +1,7 @@
 """The byte tokenizer, and choosing a tokenizer by its name, its file or its record."""
 
-import importlib
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,6 @@ from jaxlm_data.io.finding import Systems
 from jaxlm_data.text import hub, hugging_face
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.characters import Characters
-from jaxlm_data.text.custom import Custom as Custom
 from jaxlm_data.text.custom import Tokenizer as Tokenizer
 from jaxlm_data.text.hugging_face import HuggingFace
 from jaxlm_data.text.inputs import whole_text
@@ -25,10 +22,10 @@ from jaxlm_data.text.sentence_piece import SentencePiece
 from jaxlm_data.text.subword import Subwords
 from jaxlm_data.text.tik_token import Tiktoken
 from jaxlm_data.text.tokenizer_config import TokenizerConfig
+from jaxlm_data.text.user_code import CODE_NAME, import_named
 from jaxlm_data.text.word_piece import is_word_piece, word_piece
 
 _SENTENCEPIECE_NAME = re.compile(r".*\.(spm|model(\.v\d+)?)")
-CODE_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
 TokenizerLike = str | os.PathLike[str] | Tokenizer | BaseTokenizer
@@ -47,22 +44,6 @@ class Bytes(BaseTokenizer):
         special = {256: b"<EOS>"}
         parts = (bytes([i]) if 0 <= i < 256 else special.get(i, b"<%d>" % i) for i in ids)
         return b"".join(parts).decode(errors="backslashreplace")
-
-
-def import_named(name: str) -> Any:
-    """Imports "module:name", looking in the current folder last."""
-    if not CODE_NAME.fullmatch(name):
-        raise ValueError(f"Code is named as module:name, not {name!r}.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    module, _, attributes = name.partition(":")
-    try:
-        found = importlib.import_module(module)
-        for attribute in attributes.split("."):
-            found = getattr(found, attribute)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"Cannot import {name}: {error}. Check it and PYTHONPATH.") from error
-    return found
 
 
 @python_terms()

@@ -1,0 +1,88 @@
+"""The jobs that `prepare` runs: how their input is divided, and what names them in a folder."""
+
+from typing import Any
+
+from jaxlm_data.jobs.encode import Encoder
+from jaxlm_data.jobs.marks import code_digest, outline
+from jaxlm_data.jobs.output import Output, narrowest
+from jaxlm_data.jobs.run import Job
+from jaxlm_data.text.custom import Custom
+from jaxlm_data.text.inputs import grouped
+from jaxlm_data.text.options import TaskOptions
+from jaxlm_data.text.recipe import Recipe
+from jaxlm_data.text.records import Reader, ReadOptions
+from jaxlm_data.text.tasks.tokens import Function
+
+
+def text_jobs(
+    options: TaskOptions, reader: Reader, recipe: Recipe, output: Output, shard_size: int
+) -> dict[str, Job]:
+    """Returns a job for each subfolder."""
+    # Small inputs are cut finer, so that they too are spread over workers.
+    total = sum(file.size for file in reader.files)
+    group_size = min(shard_size, max(1 << 20, total // 16))
+    groups = grouped(reader.cut(group_size), group_size) or [[]]
+
+    tokenizer, assets = recipe.encoding.tokenizer, recipe.assets()
+    described = _tokenizer_record(recipe, options.lowercase, list(assets))
+    notes: dict[str, Any] = {"holds": "corpus"}
+    if tokenizer.kind:
+        notes["tokenizer"] = described
+    if options.kept:
+        notes["metadata"] = list(options.kept)
+    dtype = narrowest(0, (described["vocab_size"] or 2**31) - 1)
+    output = Output(output.name, output.settings | {"dtype": dtype})
+
+    first = next(iter(recipe.outputs.values()))
+    function = first.function if isinstance(first, Function) else None
+    code = [function, type(tokenizer.inner) if isinstance(tokenizer, Custom) else None]
+    # This names the job in its folder. With any change, an interrupted job cannot be finished.
+    identity = [
+        reader.identity,
+        _option_values(options, reader.options, group_size),
+        [outline(function), tokenizer.sample_ids(), str(assets.get("labels.json"))],
+    ]
+    if later := _later_options(options, recipe) | first.identity(recipe.encoding):
+        identity.append([code_digest(later)])
+
+    jobs = {}
+    for name, task in recipe.outputs.items():
+        encoder = Encoder(reader, groups, task, recipe.encoding, options.kept)
+        job = Job(output, len(groups), encoder.fill, identity, reader.paths, notes, assets, code)
+        job.dated_fill = encoder.fill_as_begun_at
+        jobs[name] = job
+    return jobs
+
+
+def _tokenizer_record(recipe: Recipe, lowercase: bool, files: list[str]) -> dict[str, Any]:
+    tokenizer, bos, eos = recipe.encoding.tokenizer, recipe.encoding.bos, recipe.encoding.eos
+    added = [bos or 0, eos or 0, *(i for task in recipe.outputs.values() for i in task.own_ids)]
+    vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, max(added) + 1)
+    record = tokenizer.record() | {
+        "vocab_size": vocab_size,
+        "eos_id": eos,
+        "lowercase": bool(lowercase),
+        "files": files,  # so that a conversion carries the labels too
+    }
+    return record if bos is None else record | {"bos_id": bos}
+
+
+def _option_values(options: TaskOptions, reading: ReadOptions, group_size: int) -> list[object]:
+    """Returns the options that decide the output, but for those that the manifest holds."""
+    return [
+        *(options.task, options.fields.names),
+        *(reading.format, reading.documents, reading.encoding, reading.skip_bad),
+        *(options.last_turn, options.roles, list(options.train_on), group_size),
+    ]
+
+
+def _later_options(options: TaskOptions, recipe: Recipe) -> dict[str, object]:
+    """Returns those that the first release lacked, if they are used, so that its jobs go on."""
+    encoding = recipe.encoding
+    later = {
+        "prompt": options.prompt,
+        "parses": encoding.parses,
+        "variables": options.template_variables,
+        "markers": None if encoding.tokenizer.kind else [encoding.bos, encoding.eos],
+    }
+    return {name: value for name, value in later.items() if value}
