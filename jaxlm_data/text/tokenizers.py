@@ -123,6 +123,11 @@ def _definition(name: str) -> str:
                 "the tokenizer's own file."
             )
         return str(found[0])
+    if name == "characters":
+        raise ValueError(
+            "Only prepare and tokenize take 'characters', as they build it from their text. Give "
+            "the vocab.json in the corpus's folder, or call jd.Characters.from_text(text)."
+        )
     if name.endswith((".json", ".model", ".txt")) or name.startswith(("/", ".")):
         raise DataError(f"The tokenizer {name} does not exist. Check the path.")
     hugging_face.library()

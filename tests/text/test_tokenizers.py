@@ -99,3 +99,11 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(ImportError, match=r"\[tokenizers\]"):
         jd.load_tokenizer("some/name")
+
+
+def test_characters_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="Give the vocab.json in the corpus's folder"):
+        jd.load_tokenizer("characters")
+    jd.prepare([{"text": "ba"}], "letters", "characters", eos="none")
+    assert jd.load_tokenizer("letters/vocab.json").encode("ba").tolist() == [1, 0]
