@@ -25,8 +25,10 @@ def stated_weights(blend: schema.Blend, staged: set[str]) -> dict[str, float] | 
     """A source that only stages weigh, by a `staged` path, has weight zero before them."""
     given = blend.sources or {}
     stated = {name: source.weight for name, source in given.items() if source.weight is not None}
+    if not stated:
+        return None
     weighed = staged | {path.partition("/")[0] for path in staged}
-    return {name: 0.0 for name in given if name in weighed} | stated if stated else None
+    return {name: 0.0 for name in given if name in weighed} | stated
 
 
 def weights_by_rule(
@@ -67,4 +69,4 @@ def limits(blend: schema.Blend) -> dict[str, float] | None:
         for path, source in sources_within(blend)
         if source.sources is None and isinstance(source.max_epochs, int | float)
     }
-    return (own or {}) | leaves or None
+    return {**(own or {}), **leaves} or None

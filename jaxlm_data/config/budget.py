@@ -83,12 +83,15 @@ class Budget:
 
     def _placed(self, timing: Timing, tokens: int) -> tuple[int, int]:
         def rows_in(part: Amount) -> int:
-            return math.ceil(part.value * (tokens if part.unit == "share" else 1) / self.slots)
+            count = part.value * tokens if part.unit == "share" else part.value
+            return math.ceil(count / self.slots)
 
         start, ramp = timing
         step = int(start.value) if start.unit == "steps" else self.steps.holding(rows_in(start))
-        if ramp is None or ramp.unit != "steps":
-            return step, rows_in(ramp) if ramp else 0
+        if ramp is None:
+            return step, 0
+        if ramp.unit != "steps":
+            return step, rows_in(ramp)
         return step, self.steps.place(step + int(ramp.value)) - self.steps.place(step)
 
     def describe(self) -> dict[str, int]:

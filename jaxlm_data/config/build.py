@@ -32,11 +32,9 @@ def load_config(
     builder = _Builder(Document(os.fspath(path)), allow_code)
     if leaf:
         builder.run.leaf = True
-    evals = builder.run.evals or {}
-    train = builder.train()
-    return Config(
-        os.fspath(path), train, {n: builder.evaluation(n, e, train) for n, e in evals.items()}
-    )
+    train, given = builder.train(), builder.run.evals or {}
+    evals = {name: builder.evaluation(name, source, train) for name, source in given.items()}
+    return Config(os.fspath(path), train, evals)
 
 
 class _Context(NamedTuple):
@@ -119,10 +117,11 @@ class _Builder:
         sources = {n: self.source(each, context.within(n, None)) for n, each in given.items()}
         weights = self.weights(blend, context, sources) if sources else None
         stages = self.stages.by_row(blend, place, sources) if sources else {}
-        for name, source in given.items() if context.share is not None else ():
-            if blends.has_unimax(source):  # which needs its share, and that may need its size
+        for name, source in given.items():
+            # UniMax needs its mixture's share, and that may need the size found above.
+            if context.share is not None and blends.has_unimax(source):
                 with self.at(*place, "sources", name):
-                    share = (context.share or 0) * blends.share_of(name, weights or stages.get(0))
+                    share = context.share * blends.share_of(name, weights or stages.get(0))
                 sources[name] = self.source(source, context.within(name, share))
         with self.at(*place or ("sources",)):
             if blend.cerebras is not None:
@@ -171,7 +170,7 @@ class _Builder:
         return self._made[key]
 
     def new_source(self, source: schema.Source, context: _Context) -> Rows:
-        place, name, shuffled, flags, *_ = context
+        place, name, shuffled, flags = context.place, context.name, context.shuffled, context.flags
         seed = self.run.seed if source.seed is None else source.seed
         self.check_keys(source, place)
         rows: Rows
@@ -189,21 +188,25 @@ class _Builder:
                 self.leaves[name] = leaf = self.opener.leaf(source, seed, flags, sides)
                 require_rows(leaf.kept, "A source")
                 rows, shuffled = leaf.kept, shuffled and len(leaf.kept) != ENDLESS
-            if source.ngram_filter:
-                rows = NgramFilter(rows, **source.ngram_filter.given(*schema.Ngrams.model_fields))
-            if source.masked:
-                options = source.masked.given(*schema.Masking.model_fields)
-                rows = Masked(rows, **{"seed": seed, **options})
-            if source.map:
-                rows = rows.map(self.opener.imported(source.map.function), seed=source.map.seed)
-            for wrapper in source.wrap or ():
-                wrapped = self.opener.imported(wrapper.kind)(rows, **wrapper.options or {})
-                rows = as_rows(wrapper.kind, wrapped)
+            rows = self.transformed(rows, source, seed)
             if source.sample:
                 rows = rows.sample(seed)
             elif source.shuffle or source.block or (shuffled and source.shuffle is None):
                 rows = rows.shuffle(seed, **source.given("block", "window"))
             return rows.repeat(source.repeat) if source.repeat else rows
+
+    def transformed(self, rows: Rows, source: schema.Source, seed: int) -> Rows:
+        if source.ngram_filter:
+            rows = NgramFilter(rows, **source.ngram_filter.given(*schema.Ngrams.model_fields))
+        if source.masked:
+            options = source.masked.given(*schema.Masking.model_fields)
+            rows = Masked(rows, **{"seed": seed, **options})
+        if source.map:
+            rows = rows.map(self.opener.imported(source.map.function), seed=source.map.seed)
+        for wrapper in source.wrap or ():
+            wrapped = self.opener.imported(wrapper.kind)(rows, **wrapper.options or {})
+            rows = as_rows(wrapper.kind, wrapped)
+        return rows
 
     def sides(self, source: schema.Source, place: Place, name: str) -> dict[str, Rows]:
         """Each side takes the length and seed of the zip, unless it has its own."""

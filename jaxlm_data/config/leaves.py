@@ -91,15 +91,8 @@ class Opener:
             inputs, targets = (self._chosen(side, source, pair) for side in pair)
             rows = kind(inputs, targets, **options)
         else:
-            defaults = {"length": length} | dict.fromkeys(
-                flags.intersection(_arguments(kind)), True
-            )
-            if "segments" in _arguments(kind):
-                defaults["segments"] = "segments" in flags
-            if "seed" in _arguments(kind) and kind is not Packed:
-                defaults["seed"] = seed
-            made = kind(self._view(source), **defaults | options)
-            rows = as_rows(f"{source.rows}", made)
+            options = {"length": length} | _defaults(kind, seed, flags) | options
+            rows = as_rows(f"{source.rows}", kind(self._view(source), **options))
             return Leaf(rows, rows, self.tokenizer(source))
         return Leaf(rows, _part(rows, source), self.tokenizer(source))
 
@@ -171,6 +164,17 @@ def _arguments(kind: Kind) -> list[str]:
         names.remove("targets")  # a corpus there, and a flag in a config
     names -= (ANY_SOURCE | _ANY_LEAF | {"options", "documents"}) - {"seed"}  # not arguments
     return sorted(names & schema.Source.model_fields.keys())
+
+
+def _defaults(kind: Kind, seed: int, flags: frozenset[str]) -> dict[str, Any]:
+    """Returns the arguments that a kind gets from the run, unless its source gives them."""
+    taken = _arguments(kind)
+    defaults: dict[str, Any] = {flag: True for flag in flags if flag in taken}
+    if "segments" in taken:
+        defaults["segments"] = "segments" in flags
+    if "seed" in taken and kind is not Packed:
+        defaults["seed"] = seed
+    return defaults
 
 
 def kind_name(source: schema.Source) -> str:

@@ -12,14 +12,7 @@ from jaxlm_data.config.run import Leaf
 from jaxlm_data.rows.base import Rows
 
 MEGATRON_KEYS = {"megatron", "length", "segments", "storage_options"}
-_NOT_WITH_CEREBRAS = (
-    "order",
-    "size",
-    "max_epochs",
-    "weights",
-    "weights_by",
-    "stages_by_row",
-)
+_NOT_WITH_CEREBRAS = ("order", "size", "max_epochs", "weights", "weights_by", "stages_by_row")
 
 
 def megatron(

@@ -78,7 +78,9 @@ class Execution:
             try:
                 yield pool
             except concurrent.futures.BrokenExecutor as error:
-                raise OSError("a worker was killed, perhaps for want of memory") from error
+                raise OSError(
+                    "a worker was killed, perhaps because it ran out of memory"
+                ) from error
             finally:
                 pool.shutdown(kill_workers=True)
         else:
@@ -154,7 +156,7 @@ def _advising(fault: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(f"{fault}: {error.strerror or error}. Mend that and {remedy}.") from error
+        raise OSError(f"{fault}: {error.strerror or error}. Fix that and {remedy}.") from error
 
 
 def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.Manifest | None:

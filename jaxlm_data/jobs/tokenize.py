@@ -55,7 +55,8 @@ def tokenize(
     wanted = TaskOptions(**options)
     reading = ReadOptions(None, "line", "utf-8", skip_bad, wanted.needed(), wanted.optional())
     reader = memory_reader(records, reading)
-    recipe, corpora, totals = make_recipe(wanted, reader, tokenizer), [], Counts()
+    recipe = make_recipe(wanted, reader, tokenizer)
+    corpora, totals = [], Counts()
     for task in recipe.outputs.values():
         counts = Counts()
         encoder = Encoder(reader, [], task, recipe.encoding, wanted.kept)

@@ -118,9 +118,7 @@ def write(
 def _checked_fields(fields: str | Sequence[str] | None, known: list[str]) -> list[str] | None:
     if fields is None:
         return None
-    names = (
-        [name.strip() for name in fields.split(",")] if isinstance(fields, str) else list(fields)
-    )
+    names = list(map(str.strip, fields.split(",")) if isinstance(fields, str) else fields)
     if not names or len(set(names)) < len(names) or not set(names) <= set(known):
         raise ValueError(
             f"fields must be distinct names among {known}, but is {fields!r}. The tokens' strings, "
@@ -150,7 +148,8 @@ def _dtype_for(corpus: Corpus) -> str:
 
 
 def _has_ends(corpus: Corpus) -> bool:
-    return corpus.has_documents or len(corpus.ranges) > 1  # a seam ends a document
+    """Where a view joins two ranges of tokens, a document ends, even if the files have none."""
+    return corpus.has_documents or len(corpus.ranges) > 1
 
 
 def _corpus_job(corpus: Corpus, format: str, settings: dict[str, Any], size: int) -> Job:
@@ -161,7 +160,10 @@ def _corpus_job(corpus: Corpus, format: str, settings: dict[str, Any], size: int
     while cuts[-1] + each < len(corpus):  # between documents, unless that leaves half a shard
         cut = cuts[-1] + each
         before = int(bounds[bounds.searchsorted(cut, "right") - 1])
-        cuts.append(before if before > cut - (each + 1) // 2 else cut - (cut - before) % record)
+        if before > cut - (each + 1) // 2:
+            cuts.append(before)
+        else:  # within a long document, after a whole record
+            cuts.append(cut - (cut - before) % record)
     cuts.append(len(corpus))
     identity = [corpus.fingerprint, corpus.cache_key("corpus") or _in_memory(corpus), cuts]
     fill = functools.partial(_fill_tokens, corpus, cuts)

@@ -51,6 +51,16 @@ def _no_field(name: str, followed: str, value: object) -> BadRecord:
     return BadRecord(f"there is no field {name!r}, since {followed[:-1]!r} is {found}.")
 
 
+def checked_text(text: object, name: str) -> str:
+    if not isinstance(text, str):
+        raise BadRecord(f"the field {name!r} must be text, but is {text!r:.40}.")
+    if len(text) > inputs.LONGEST:
+        raise inputs.too_long()
+    if not inputs.is_unicode(text):
+        raise BadRecord(f"the field {name!r} has half of a surrogate pair, which is not text.")
+    return text
+
+
 @dataclasses.dataclass(frozen=True)
 class Fields:
     """The names of a task's fields, and how their text is checked and cleaned."""
@@ -62,10 +72,5 @@ class Fields:
         return self.clean(field(record, name), name)
 
     def clean(self, text: object, name: str) -> str:
-        if not isinstance(text, str):
-            raise BadRecord(f"the field {name!r} must be text, but is {text!r:.40}.")
-        if len(text) > inputs.LONGEST:
-            raise inputs.too_long()
-        if not inputs.is_unicode(text):
-            raise BadRecord(f"the field {name!r} has half of a surrogate pair, which is not text.")
+        text = checked_text(text, name)
         return text.lower() if self.lowercase else text

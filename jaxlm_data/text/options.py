@@ -66,21 +66,20 @@ class TaskOptions:
     @property
     def kind(self) -> str:
         """The task, which the field `input_ids` also settles."""
-        names = self.field.split(",") if isinstance(self.field, str) else self.field or ()
-        has_ids = self.task == "text" and "input_ids" in names[:1] and self.function is None
+        has_ids = self.task == "text" and self._named[:1] == ["input_ids"] and self.function is None
         return "tokens" if has_ids else self.task
 
     @property
     def fields(self) -> Fields:
-        names = _TASKS[self.task].fields if self.field is None else self.field
-        names = list(names.split(",") if isinstance(names, str) else names)
-        if (
-            self.prompt is not None
-            and self.field is not None
-            and len(names) + 1 == len(_TASKS[self.task].fields)
-        ):
-            names = [_TASKS[self.task].fields[0], *names]  # the prompt needs no field
+        usual = _TASKS[self.task].fields
+        names = list(usual) if self.field is None else self._named
+        if self.prompt is not None and len(names) == len(usual) - 1:
+            names = [usual[0], *names]  # the prompt needs no field
         return Fields(names, self.lowercase)
+
+    @property
+    def _named(self) -> list[str]:
+        return self.field.split(",") if isinstance(self.field, str) else list(self.field or ())
 
     @property
     def kept(self) -> tuple[str, ...]:
@@ -126,9 +125,8 @@ def _pairs(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
 
 def _completion(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     first = _first(reader)
-    if isinstance(first, dict) and all(
-        isinstance(first.get(n), list) for n in options.fields.names
-    ):
+    names = options.fields.names
+    if isinstance(first, dict) and all(isinstance(first.get(name), list) for name in names):
         return _chat(options, reader, encoding)
     if options.template is not None or options.template_variables is not None:
         raise ValueError("--template needs a prompt and a completion that are lists of messages.")
@@ -167,10 +165,8 @@ def _fim(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
             "--task fim needs --fim-tokens with three different tokens or ids, for the prefix, the "
             f"suffix and the middle, but got {options.fim_tokens!r}."
         )
-    rates = {"fim_rate": options.fim_rate, "spm_rate": options.spm_rate}
-    fim_rate, spm_rate = (
-        0.5 if rate is None else share(name, rate) for name, rate in rates.items()
-    )
+    fim_rate = 0.5 if options.fim_rate is None else share("fim_rate", options.fim_rate)
+    spm_rate = 0.5 if options.spm_rate is None else share("spm_rate", options.spm_rate)
     seed = integer("seed", options.seed or 0)
     return {
         "": fim.FillInTheMiddle(options.fields, _prompt(options), ids, fim_rate, spm_rate, seed)

@@ -151,4 +151,4 @@ def _json(path: Path) -> Json:
     """Returns the object in a file, or an empty one if there is no such file."""
     if not path.exists():
         return {}
-    return json_object(path, whole_text(path), "Mend it or fetch it again.")
+    return json_object(path, whole_text(path), "Fix it or fetch it again.")

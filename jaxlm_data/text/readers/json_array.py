@@ -52,7 +52,7 @@ class _Scanner:
         line, column = self._position(self._at if at is None else at)
         return DataError(
             f"{self._path}:{line}, column {column}: {fault}. Nothing after it can be read, so "
-            "mend the file or copy it again."
+            "fix the file or copy it again."
         )
 
     def peek(self) -> str:

@@ -16,7 +16,7 @@ from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.chat.conversation import Conversation
 from jaxlm_data.text.chat.losses import has_nulls, unrendered
 from jaxlm_data.text.encoding import Counts, Encoding
-from jaxlm_data.text.fields import Fields
+from jaxlm_data.text.fields import Fields, checked_text
 from jaxlm_data.text.inputs import BadRecord, Record, whole_text
 from jaxlm_data.text.marked import Marked, encode_marked
 from jaxlm_data.text.tasks.base import Encoded, Task
@@ -125,8 +125,8 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
     def _cleaned(self, chat: Conversation) -> Conversation:
         guarded = self.encoding.guarded
         messages = conversation.with_strings(chat.messages, guarded)
-        for message in messages if self.fields.lowercase else ():
-            if "content" in message:
+        for message in messages:
+            if self.fields.lowercase and "content" in message:
                 message["content"] = conversation.with_strings(message["content"], str.lower)
         variables = conversation.with_strings(chat.variables, guarded)
         return chat._replace(messages=messages, variables=variables)
@@ -156,7 +156,7 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
             remarks.append("unscored_chats")
         elif not renderer.ends_answers and max(scored)[1] == whole.end_of_turns():
             remarks.append("unended_chats")
-        Fields([], lowercase=False).clean(whole.text, self.fields.names[-1])
+        checked_text(whole.text, self.fields.names[-1])
         return Marked(whole.text, scored, remarks)
 
     def size(self, document: Marked) -> int:
@@ -172,5 +172,6 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
         if encoding.eos is not None:
             del counts["unended_chats"]
         scored = encoded.lasts("loss_mask").clip(0).tolist()
-        lacks_eos = np.array([encoding.eos not in ids[-2:] for ids in tokens])  # or a newline
+        # A template may put a newline after its EOS.
+        lacks_eos = np.array([encoding.eos not in ids[-2:] for ids in tokens])
         return encoded.with_eos(encoding.eos, lacks_eos, scored)

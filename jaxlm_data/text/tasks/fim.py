@@ -70,18 +70,15 @@ def _outside_names(text: str, cuts: tuple[int, int], encoding: Encoding) -> list
 
 def _continuing(texts: list[str], encoding: Encoding, counts: Counts) -> list[RawIds]:
     """Encodes texts that go on from another, and so must not gain or lose a leading space."""
-    if not encoding.tokenizer.prepends_space:
+    tokenizer = encoding.tokenizer
+    if not tokenizer.prepends_space:
         return encoding.data(texts, counts)
-    known = (
-        c for c in _ANCHORS if encoding.tokenizer.unknown_id not in encoding.tokenizer.encode(c)
-    )
+    known = (c for c in _ANCHORS if tokenizer.unknown_id not in tokenizer.encode(c))
     lead = next(known, _ANCHORS[0])  # an unknown one would fuse with an unknown first character
-    anchor = encoding.tokenizer.encode(lead)
+    anchor = tokenizer.encode(lead)
     anchored = encoding.data([lead + text for text in texts], counts)
     counts["text_bytes"] -= len(texts) * utf8_size([lead])
     return [
-        ids[len(anchor) :]
-        if np.array_equal(ids[: len(anchor)], anchor)
-        else encoding.tokenizer.encode(text)
+        ids[len(anchor) :] if np.array_equal(ids[: len(anchor)], anchor) else tokenizer.encode(text)
         for text, ids in zip(texts, anchored, strict=True)
     ]

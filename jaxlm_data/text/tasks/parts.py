@@ -90,8 +90,10 @@ class Completion(InParts):
 
     def parse(self, record: Record) -> list[Part]:
         first, second = self.fields.names
-        prompt = self.prompt.text(self.fields, record) if self.prompt else None
-        prompt = self.fields.text(record, first) if prompt is None else prompt
+        if self.prompt:
+            prompt = self.prompt.text(self.fields, record)
+        else:
+            prompt = self.fields.text(record, first)
         return [Part(prompt, False), Part(self.fields.text(record, second), True)]
 
 

@@ -44,9 +44,7 @@ class Splitter:
         if self.is_chat:
             prompt, answers = _as_chats(given, answers)
         elif given is None:
-            prompt, answers = _shared_text(
-                [self.fields.clean(a, n) for a, n in zip(answers, (first, second), strict=True)]
-            )
+            prompt, answers = _shared_text([self.fields.text(record, n) for n in (first, second)])
         if given is None and not prompt and not any(map(_has_question, answers)):
             raise BadRecord(
                 "there is no prompt, and the answers do not begin with one. Choose --field from "

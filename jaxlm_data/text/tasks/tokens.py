@@ -62,9 +62,10 @@ class Tokens(_Given):
             raise BadRecord(f"either all records or none must have {self.labels!r} or a mask.")
         scored = np.ones(len(tokens), np.int32)
         for name in masks:
-            scored &= (
-                self._scored(record, tokens) if name == self.labels else _mask(record, name, tokens)
-            )
+            if name == self.labels:
+                scored &= self._scored(record, tokens)
+            else:
+                scored &= _mask(record, name, tokens)
         kept: slice | np.ndarray = slice(None)
         if isinstance(record, dict) and record.get("attention_mask") is not None:
             kept = _mask(record, "attention_mask", tokens) == 1
