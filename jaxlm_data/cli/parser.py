@@ -247,7 +247,7 @@ def _job_options(command: argparse.ArgumentParser) -> None:
         "--shard-size",
         type=float,
         metavar="MB",
-        help="roughly how many megabytes go into each output file (default: 256)",
+        help="roughly how many megabytes of data go into each output file (default: 256)",
     )
     add("--compress", action="store_true", help="use zstd for ArrayRecord, or gzip for HDF5")
     add(

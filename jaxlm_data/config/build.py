@@ -1,5 +1,7 @@
 """From a config file to the same objects that Python would make."""
 
+from __future__ import annotations
+
 import os
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from jaxlm_data.config.leaves import ANY_SOURCE, Opener, kind_name
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.config.stages import Stages
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.io.finding import PathLike
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.foreign import as_rows
@@ -19,15 +22,31 @@ from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.ngram_filter import NgramFilter
 
 
-def load_config(
-    path: str | os.PathLike[str], *, allow_code: bool = False, leaf: bool = False
-) -> Config:
-    """Reads a YAML file, and opens its data.
+def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False) -> Config:
+    """Reads a training run from a YAML config file, and opens its data. The result's `train` and
+    `evals` are the same `Batches` that Python code would build.
+
+    >>> _ = jd.prepare([{"text": "Hello, world"}], "web", "bytes")
+    >>> with open("run.yaml", "w") as file:
+    ...     print("length: 4", file=file)
+    ...     print("batch_size: 2", file=file)
+    ...     print("steps: 100", file=file)
+    ...     print("sources: {web: {path: web}}", file=file)
+    >>> train = jd.load_config("run.yaml").train
+    >>> len(train), train[0]["tokens"].shape
+    (100, (2, 4))
 
     Args:
-        path: The file.
-        allow_code: Lets it name code to import.
-        leaf: Adds the column `leaf`, as `leaf: true` in the file would.
+        path: The local YAML file. Paths within it are relative to its folder.
+        allow_code: Lets the file import the Python code that it names as "module:name". Allow that
+            only for a file that you trust.
+        leaf: Adds the column `leaf`, as `leaf: true` in the file would. It numbers each row's
+            source among those of all nested mixtures.
+
+    Raises:
+        DataError: The config, or a file that it names, is missing or damaged.
+        ValueError: The YAML, a key or a value is invalid, or it names code without `allow_code`.
+            The message gives the line.
     """
     builder = _Builder(Document(os.fspath(path)), allow_code)
     if leaf:
@@ -47,7 +66,7 @@ class _Context(NamedTuple):
     weights_by: str = "rows"
     share: float | None = 1.0  # of the run at its start; None while that is not known
 
-    def within(self, source: str, share: float | None) -> "_Context":
+    def within(self, source: str, share: float | None) -> _Context:
         name = f"{self.name}/{source}" if self.name else source
         return self._replace(place=(*self.place, "sources", source), name=name, share=share)
 

@@ -1,5 +1,7 @@
 """What a config file gives."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -32,37 +34,65 @@ class Pipeline:
         within = (name for name in self.leaves if f"{source}/".startswith(f"{name}/"))
         return max(within, key=len, default=next(iter(self.leaves)))
 
-    def batches(self) -> "Batches":
+    def batches(self) -> Batches:
         from jaxlm_data.feed.batches import Batches
 
         return Batches.of(self.schedule)
 
-    def replayed(self, state: Mapping[str, Any] | None) -> "Pipeline":
+    def replayed(self, state: Mapping[str, Any] | None) -> Pipeline:
         return self if state is None else Pipeline(self.schedule.replay(state), self.leaves)
 
 
 class Config:
-    """A run. `train` and `evals` load grain and JAX when first used."""
+    r"""A training run as `load_config` reads it from a YAML file: its training batches, and its
+    evaluation sets.
+
+    Get one from `load_config`, and do not construct it yourself. `plan`, `show` and `find` take it.
+    JAX and grain are imported only when `train` or `evals` is first used.
+
+    >>> _ = jd.prepare([{"text": "Hello, world"}], "web", "bytes")
+    >>> with open("run.yaml", "w") as file:
+    ...     print("length: 4\nbatch_size: 2\nsteps: 100", file=file)
+    ...     print("sources: {web: {path: web, subset: 0-0.6}}", file=file)
+    ...     print("evals: {held_out: {path: web, subset: 0.6-1}}", file=file)
+    >>> config = jd.load_config("run.yaml")
+    >>> config.train[0]["tokens"].shape, len(config.evals["held_out"])
+    ((2, 4), 1)
+    >>> config.vocab_size, len(config.rows)
+    (257, 200)
+
+    Attributes:
+        path: The YAML file.
+    """
 
     def __init__(self, path: str, train: Pipeline, evals: dict[str, Pipeline]) -> None:
         self.path, self.train_pipeline, self.eval_pipelines = path, train, evals
 
     @cached_property
-    def train(self) -> "Batches":
+    def train(self) -> Batches:
+        """The training batches, indexed by step. Pass them to a `Loader`."""
         return self.train_pipeline.batches()
 
     @cached_property
-    def evals(self) -> dict[str, "Batches"]:
+    def evals(self) -> dict[str, Batches]:
+        """The batches of each evaluation set, by its name in the file."""
         return {name: pipeline.batches() for name, pipeline in self.eval_pipelines.items()}
 
     @property
     def vocab_size(self) -> int | None:
-        """The largest vocabulary that the training sources' manifests record, if any does."""
+        """The largest vocabulary size among the tokenizers that made the training sources. It is
+        None if no source records one, as for files that `prepare` did not write.
+        """
         corpora = corpora_of(self.train_pipeline.schedule.rows)
         records = (record for corpus in corpora for record in corpus.tokenizers)
         return max(filter(None, (record["vocab_size"] for record in records)), default=None)
 
     @property
     def rows(self) -> Rows:
-        """The rows that training delivers, in order."""
+        """All the rows of the training run, in the order that its batches hold them. Pass them to
+        `write` to store the run.
+
+        Raises:
+            ValueError: The run is infinite, or it excludes documents.
+        """
         return self.train_pipeline.schedule.delivered()

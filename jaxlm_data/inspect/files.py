@@ -1,5 +1,7 @@
 """`info` and `verify`: what some files hold, and whether all of it can be read."""
 
+from __future__ import annotations
+
 import collections
 import hashlib
 import math
@@ -33,7 +35,29 @@ def open_any(paths: Paths, **options: Any) -> Corpus | Samples:
 
 
 def info(paths: Paths, **options: Any) -> dict[str, Any]:
-    """Describes files, from metadata alone where they have it. `options` are `Corpus`'s."""
+    """Returns the format, size, columns and tokenizer of tokenized files. It reads only their
+    headers and indexes, where the format has those.
+
+    >>> _ = jd.prepare([{"text": "Hello"}, {"text": "world"}], "web", "bytes")
+    >>> facts = jd.info("web")
+    >>> facts["format"], facts["tokens"], facts["documents"], facts["tokenizer"]
+    ('hdf5', 12, 2, 'bytes')
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of these. They may hold a corpus, which is a
+            stream of tokens, or ready-made rows, which are sequences of a fixed length.
+        **options: The keyword arguments of `Corpus`, such as `dtype`, `key` and `eos_id`.
+
+    Returns:
+        A dict of `format`, `files` (their number), `tokens`, `documents`, `columns` and `dtype`. A
+        corpus also has `tokenizer`, and `metadata` if it stores any. Ready-made rows also have
+        `rows`, and their `columns` give each column's shape. What is unknown is None.
+
+    Raises:
+        DataError: A file is missing, damaged, or in no known format.
+        ValueError: An option has an invalid value.
+        TypeError: An option is unknown.
+    """
     opened = open_any(paths, **options)
     shards = (opened if isinstance(opened, Corpus) else opened.corpora[0]).store.shards
     kinds = {shard.notes.get("kind", shard.format) for shard in shards}
@@ -55,7 +79,27 @@ def info(paths: Paths, **options: Any) -> dict[str, Any]:
 
 
 def verify(paths: Paths, *, vocab_size: int | None = None, **options: Any) -> list[str]:
-    """Reads everything, and returns a message for each bad file. `options` are `Corpus`'s."""
+    """Reads every token of some files, and returns a message for each file that is missing or
+    damaged. An empty list means that all are sound.
+
+    It checks the checksums of a folder that `prepare` or `write` made, the structure of each file,
+    and the range of the token ids.
+
+    >>> _ = jd.prepare([{"text": "Hello"}], "web", "bytes")
+    >>> jd.verify("web")
+    []
+    >>> jd.verify("web", vocab_size=200)  # doctest: +ELLIPSIS
+    ['...h5 holds id 256, outside 0 to 199. Check the tokenizer and dtype.']
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of these, with a corpus or ready-made rows.
+        vocab_size: If given, every token id must be below it.
+        **options: The keyword arguments of `Corpus`, such as `dtype`, `key` and `eos_id`.
+
+    Raises:
+        ValueError: `vocab_size` or an option has an invalid value. A bad file raises nothing.
+        TypeError: An option is unknown.
+    """
     limit = 2**31 if vocab_size is None else integer("vocab_size", vocab_size, 1)
     systems = Systems(options.get("storage_options"))
     finder = CorpusFinder(systems, whole=False)

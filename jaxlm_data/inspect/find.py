@@ -1,9 +1,11 @@
 """`find`: the documents that hold a phrase, and the steps that show them."""
 
+from __future__ import annotations
+
 import collections
 import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.errors import python_terms
 from jaxlm_data.inspect.phrases import Pattern, patterns_of
-from jaxlm_data.inspect.runs import Run, as_config, tokenizer_of
+from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config, tokenizer_of
 from jaxlm_data.inspect.sightings import Hit, sightings
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
@@ -31,32 +33,46 @@ Phrase = str | Sequence[int]
 
 @python_terms()
 def find(
-    config: Run,
+    config: RunLike,
     phrases: str | Sequence[Phrase],
     *,
     before_step: int | None = None,
     tokenizer: TokenizerLike | None = None,
-    state: Mapping[str, Any] | None = None,
+    state: LoaderState | None = None,
 ) -> list[dict[str, Any]]:
-    """Returns each document of a run that holds one of some phrases, with the rows that show it.
+    """Searches a run's training data for phrases, and returns each document that holds one, with
+    the steps and rows in which the model sees it. Use it to check for benchmark contamination.
+
+    The match is exact, in case and spacing too. Evaluation sets are not searched, and a source of
+    ready-made rows is skipped with a warning.
 
     >>> corpus = jd.tokenize(["a cat", "a dog", "two cats"], "bytes")
-    >>> jd.find(jd.Batches(jd.Examples(corpus, 8), 2), "two", tokenizer="bytes")
+    >>> train = jd.Batches(jd.Examples(corpus, length=8), size=2)
+    >>> jd.find(train, "two", tokenizer="bytes")
     [{'source': None, 'document': 2, 'tokens': None, 'phrases': [0], 'seen': [(1, 0)]}]
 
     Args:
-        config: A `Batches`, a config, or its path.
-        phrases: A text, or a list of texts and of lists of ids. They all share one pass.
-        before_step: Lists only the steps before this one.
-        tokenizer: For the texts, in place of the one that a config or a manifest names.
-        state: A loader's state, whose reweights are replayed.
+        config: The run: a `Batches`, a `Config`, or the path of a YAML config. For a file that
+            names Python code, pass `load_config(path, allow_code=True)`.
+        phrases: One text, or a list in which each phrase is a text or a list of token ids. All of
+            them are found in one pass over the data.
+        before_step: Lists only the steps before this one. An infinite run needs it.
+        tokenizer: Encodes the texts. It may be anything that `load_tokenizer` takes. By default it
+            is the config's, or else the one that made the corpus.
+        state: A saved loader state, needed only if the run changed its weights with `reweight`.
 
     Returns:
-        For each document: its `source`, its number, the numbers of the `phrases` in it, and the
-        (step, row) pairs that it is `seen` in. Without documents, it is a range of `tokens`.
+        A dict for each document. `source` is its source's path, such as "web/de", or None without a
+        mixture. `document` is its number, `phrases` has the indexes of the phrases in it, and
+        `seen` has its (step, row) pairs. If the corpus has no document boundaries, `document` is
+        None and `tokens` is the match's (start, stop).
 
     Raises:
-        ValueError: A source's tokenizer is unknown, or the run is endless and has no `before_step`.
+        ValueError: A phrase is empty, a source's tokenizer is unknown, or the run is infinite and
+            there is no `before_step`.
+        TypeError: `config` is not a run.
+        DataError: A file is missing or damaged.
+        ResumeError: `state` is not from this run.
     """
     pipeline = as_config(config).train_pipeline.replayed(state)
     schedule, wanted = pipeline.schedule, _checked(phrases)

@@ -1,6 +1,8 @@
 """`plan`: what a run will read, and what looks wrong with it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxlm_data.compat.megatron_samples import MegatronSamples
@@ -10,7 +12,7 @@ from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.inspect import extent
 from jaxlm_data.inspect.plan_warnings import warnings_for
-from jaxlm_data.inspect.runs import Run, as_config
+from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config
 from jaxlm_data.rows.base import ENDLESS, Rows
 from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.mixture import Mixture
@@ -24,24 +26,48 @@ _FAR = 10**12  # rows that stand in for an infinite stage, to work out its share
 
 
 def plan(
-    config: Run,
+    config: RunLike,
     *,
     hosts: int | None = None,
-    resume: Mapping[str, Any] | None = None,
+    resume: LoaderState | None = None,
     tokenizer: TokenizerLike | None = None,
 ) -> dict[str, Any]:
-    """Returns a JSON report on a run. It reads a few rows only where their masks are stored.
+    """Returns a report on what a run will read: the tokens, share and epochs of each source, with
+    warnings about likely mistakes. Call it before training starts.
 
-    >>> rows = jd.Windows(jd.Corpus.from_documents([range(41)]), 4).repeat()
-    >>> jd.plan(jd.Batches(rows, 2, steps=10))["sources"]["rows"]["epochs"]
-    2.0
+    >>> corpus = jd.Corpus.from_documents([range(41)])
+    >>> train = jd.Batches(jd.Windows(corpus, length=4).repeat(), size=2, steps=25)
+    >>> report = jd.plan(train)
+    >>> report["tokens"], report["sources"]["rows"]["epochs"]
+    (200, 5.0)
+    >>> report["warnings"]
+    ["Source 'rows' is repeated 5.0 times."]
 
     Args:
-        config: A `Batches`, a config, or its path.
-        hosts: Checks that every batch divides among this many.
-        resume: A loader's state. Checks that the run can continue from it, and counts the
-            steps by its reweights.
-        tokenizer: The model's. Warns of each source whose manifest names another.
+        config: The run: a `Batches`, a `Config`, or the path of a YAML config. For a file that
+            names Python code, pass `load_config(path, allow_code=True)`.
+        hosts: Checks that every batch divides evenly among this many hosts.
+        resume: A saved loader state. Checks that the run can resume from it, and follows any
+            `reweight` calls that it records.
+        tokenizer: The model's tokenizer. Warns of each source that another one made.
+
+    Returns:
+        A dict that JSON can hold. A count is None if it is unknown, or if the run is infinite.
+
+        - `steps`, `rows`, `tokens`: the size of the run, padding included.
+        - `real_tokens`, `scored_tokens`: those that are not padding, and those that count in the
+          loss. Both come from each source's average row, and take no account of `exclude`.
+        - `sources`: by path, such as "web/de". Without a mixture, the one source is "rows".
+        - `stages`: the same counts for each range of steps that has its own weights.
+        - `exclusions`: the `step`, the `source` and the number of `documents` of each exclusion.
+        - `evals`: the size of each evaluation set.
+        - `warnings`, `errors`: messages. A failed check of `hosts` or `resume` is an error.
+        - `resume`, `reweights`: the outcome of that check, and the state's `reweight` count.
+
+    Raises:
+        TypeError: `config` is not a run.
+        ValueError: The config file is invalid.
+        DataError: A file is missing or damaged.
     """
     config = as_config(config)
     train, resumed = config.train_pipeline, None

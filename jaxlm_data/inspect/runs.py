@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jaxlm_data.config import Config, load_config
 from jaxlm_data.config.run import Leaf, Pipeline
@@ -24,12 +24,13 @@ from jaxlm_data.text.base import BaseTokenizer
 if TYPE_CHECKING:
     from jaxlm_data.feed.batches import Batches
 
-Run: TypeAlias = "Config | Batches | str | os.PathLike[str]"
+RunLike: TypeAlias = "Config | Batches | str | os.PathLike[str]"
+LoaderState = Mapping[str, Any]
 
 _WRAPPERS = IndexRows, Map, Masked, NgramFilter
 
 
-def as_config(run: Run) -> Config:
+def as_config(run: RunLike) -> Config:
     if isinstance(run, str | os.PathLike):
         return load_config(run)
     if isinstance(run, Config):

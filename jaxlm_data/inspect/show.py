@@ -1,9 +1,11 @@
 """`show`: the rows of any step, as text that is safe to print or as data."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from jaxlm_data.config.run import Pipeline
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.tracing import Served
 from jaxlm_data.inspect.row_text import row_lines, sides_in
-from jaxlm_data.inspect.runs import Run, as_config, tokenizer_of
+from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config, tokenizer_of
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.terminal import inert
@@ -25,7 +27,7 @@ _LISTED, _GLIMPSE = 8, 48  # documents and characters in a line of the summary
 
 
 def show(
-    config: Run,
+    config: RunLike,
     step: int | range,
     row: int | None = None,
     *,
@@ -34,27 +36,44 @@ def show(
     tokenizer: TokenizerLike | None = None,
     summary: bool = False,
     as_json: bool = False,
-    state: Mapping[str, Any] | None = None,
+    state: LoaderState | None = None,
 ) -> str:
-    """Returns where a step's rows come from, and their text. Marks stand between ⟦ and ⟧.
+    """Returns the text of a step's batch, with the source, files and documents of each row. The
+    result is a string to print, in which control characters are escaped.
 
-    >>> rows = jd.Examples(jd.tokenize(["Hello"], "bytes"), 8, targets=False)
-    >>> print(jd.show(jd.Batches(rows, 1), step=0, tokenizer="bytes"))
+    Marks stand between ⟦ and ⟧: `context` is text that does not count in the loss, and `padding`
+    and `excluded` give a number of tokens.
+
+    >>> corpus = jd.tokenize(["Hello"], "bytes")
+    >>> train = jd.Batches(jd.Examples(corpus, length=8, targets=False), size=1)
+    >>> print(jd.show(train, step=0, tokenizer="bytes"))
     step 0, row 0: epoch 0
       <memory> tokens [0, 6)
       documents: 0
       | Hello<EOS>⟦padding: 2⟧
+    >>> print(jd.show(train, step=0, tokenizer="bytes", summary=True))
+    step 0, row 0: epoch 0, documents 0, 6 scored, 83% distinct | Hello<EOS>
 
     Args:
-        config: A `Batches`, a config, or its path.
-        step: A step, or a range of them.
-        row: One row of each; by default all.
-        evaluation: The name of an evaluation set to look at, in place of training.
-        ids: Gives ids, even where a tokenizer is known.
-        tokenizer: Decodes the ids, in place of the one that a config or a manifest names.
-        summary: Gives one line a row, with its share of distinct tokens and the start of its text.
-        as_json: Gives a JSON list with an object for each row. With `summary`, it has no columns.
-        state: A loader's state, whose reweights are replayed.
+        config: The run: a `Batches`, a `Config`, or the path of a YAML config. For a file that
+            names Python code, pass `load_config(path, allow_code=True)`.
+        step: A step, counted from 0, or a `range` of steps.
+        row: One row of each batch, counted from 0. By default, all rows.
+        evaluation: The name of one of a config's evaluation sets, to show instead of training.
+        ids: Gives token ids instead of text. That is also what you get if no tokenizer is known.
+        tokenizer: Decodes the ids. It may be anything that `load_tokenizer` takes. By default it is
+            the config's, or else the one that made the corpus.
+        summary: Gives one line for each row, with the share of its targets that are distinct. A low
+            share is a sign of repetitive text.
+        as_json: Gives a JSON string, with an object for each row. Unless `summary` is set, that has
+            the row's columns too.
+        state: A saved loader state, needed only if the run changed its weights with `reweight`.
+
+    Raises:
+        ValueError: The step or the row is out of range, or there is no such evaluation set.
+        TypeError: `config` is not a run.
+        DataError: A file is missing or damaged.
+        ResumeError: `state` is not from this run.
     """
     config = as_config(config)
     if evaluation is not None and evaluation not in config.eval_pipelines:
@@ -85,7 +104,7 @@ def _rows(
     step: int,
     row: int | None,
     tokenizer_for: Callable[[str, Corpus | None], BaseTokenizer | None],
-) -> Iterator["_Shown"]:
+) -> Iterator[_Shown]:
     schedule = pipeline.schedule
     own = schedule.row_numbers(step).ravel()
     numbers = np.arange(len(own))

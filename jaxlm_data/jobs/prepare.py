@@ -1,14 +1,16 @@
 """`prepare`: text to a corpus."""
 
-import concurrent.futures
-import os
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
 from jaxlm_data.checks import integer, one_of
 from jaxlm_data.errors import DataError, python_terms
-from jaxlm_data.formats.manifest import JOB
+from jaxlm_data.formats.manifest import JOB, Manifest
+from jaxlm_data.io.finding import PathLike
 from jaxlm_data.jobs.output import (
     Output,
     megabytes,
@@ -18,7 +20,8 @@ from jaxlm_data.jobs.output import (
 from jaxlm_data.jobs.preview import preview_text
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.jobs.text_jobs import text_jobs
-from jaxlm_data.text.encoding import Counts
+from jaxlm_data.text.encoding import Counts, TokenOrId
+from jaxlm_data.text.fields import FieldNames
 from jaxlm_data.text.options import TaskOptions
 from jaxlm_data.text.recipe import make_recipe, report
 from jaxlm_data.text.records import ReadOptions
@@ -31,17 +34,17 @@ _ALWAYS_IN_FIELDS = ("completion", "chat", "preference", "tokens")
 @python_terms()
 def prepare(
     inputs: Inputs,
-    out: str | os.PathLike[str] | None,
+    out: PathLike | None,
     tokenizer: TokenizerLike | None = None,
     *,
     task: str = "text",
-    field: str | Sequence[str] | None = None,
-    keep: str | Sequence[str] | None = None,
+    field: FieldNames | None = None,
+    keep: FieldNames | None = None,
     prompt: str | None = None,
-    vocab: str | os.PathLike[str] | None = None,
+    vocab: PathLike | None = None,
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
-    bos: str | int | None = None,
-    eos: str | int | None = None,
+    bos: TokenOrId | None = None,
+    eos: TokenOrId | None = None,
     special_tokens: str = "text",
     to: str = "hdf5",
     format: str | None = None,
@@ -52,12 +55,12 @@ def prepare(
     last_turn: str | None = None,
     roles: Mapping[str, Sequence[str]] | None = None,
     train_on: Sequence[str] = ("assistant",),
-    template: str | os.PathLike[str] | None = None,
+    template: PathLike | None = None,
     template_variables: Mapping[str, Any] | None = None,
     function: str | Callable[..., Any] | None = None,
     labels: Sequence[str] | None = None,
-    annotations: str | os.PathLike[str] | None = None,
-    fim_tokens: Sequence[str | int] | None = None,
+    annotations: PathLike | None = None,
+    fim_tokens: Sequence[TokenOrId] | None = None,
     fim_rate: float | None = None,
     spm_rate: float | None = None,
     seed: int | None = None,
@@ -68,56 +71,94 @@ def prepare(
     workers: int = 1,
     shard: str | tuple[int, int] | None = None,
     scheduler: str | None = None,
-    executor: concurrent.futures.Executor | None = None,
+    executor: Executor | None = None,
     overwrite: bool = False,
-) -> dict[str, Any] | None:
-    """Tokenizes text into a corpus. The arguments from `shard_size` on are those of `write`.
+) -> Manifest | None:
+    """Tokenizes text, chats or other records, and writes them to a folder that `Corpus` opens. If
+    it is interrupted, the same call finishes the job.
+
+    Each record, such as a line of a JSON Lines file, becomes one document. The folder holds shards,
+    which are the data files, and a manifest, which lists them with their counts and the tokenizer.
 
     >>> manifest = jd.prepare([{"text": "Hello"}, {"text": "world"}], "greetings", "bytes")
-    >>> manifest["documents"], manifest["text_bytes"], len(jd.Corpus("greetings"))
-    (2, 10, 12)
+    >>> manifest["documents"], manifest["tokens"]
+    (2, 12)
+    >>> jd.Corpus("greetings").document(0).tolist()  # 256 is this tokenizer's EOS
+    [72, 101, 108, 108, 111, 256]
+    >>> sums = [{"prompt": "1+1=", "completion": "2"}]
+    >>> jd.prepare(sums, None, "bytes", task="completion", preview=1)
+    record 1: 6 tokens, 2 scored
+      | 1+1=⟦scored⟧2<EOS>⟦/scored⟧
 
     Args:
-        inputs: Files, folders or globs; a `datasets.Dataset`; or an iterable of dicts.
-        out: The corpus's folder. Inside it, pairs go to `inputs` and `targets`, and preferences to
-            `chosen` and `rejected`.
-        tokenizer: What `load_tokenizer` takes, or "characters" to build that from the text.
-        task: "text", "pairs", "completion", "chat", "preference", "fim", "tags" or "tokens".
-        field: The task's fields in a record, as a list or joined by commas. Dots reach within.
-        keep: Fields, given likewise, whose numbers or strings to store for `Corpus.metadata`.
+        inputs: Local files, folders or globs; a `datasets.Dataset`; or an iterable of dicts. A list
+            of strings is a list of paths.
+        out: The local folder to write, or None with `preview`. Pairs go to `inputs` and `targets`
+            inside it, and preferences to `chosen` and `rejected`.
+        tokenizer: Anything that `load_tokenizer` takes, or "characters" to build a vocabulary of
+            the text's characters. Only the task "tokens" needs none.
+        task: What a record holds. These are the tasks, with the fields that each reads by default:
+            "text" (text); "pairs" (input, target), for an encoder and a decoder; "completion"
+            (prompt, completion); "chat" (messages); "preference" (prompt, chosen, rejected), for
+            DPO; "fim" (text), for fill-in-the-middle; "tags" (words, spans), for word labels; and
+            "tokens" (input_ids), for records that are tokenized already.
+        field: The keys or columns to read instead of the task's own, as a list or joined by commas.
+            A name such as "meta.text" reaches a nested key.
+        keep: Fields to store for each document, given likewise. `Corpus.metadata` returns them.
         prompt: Builds the task's first field from others, as in "{instruction}: {input}".
-        vocab: As for `load_tokenizer`.
-        extra_tokens: Likewise.
+        vocab: The vocabulary file, if `tokenizer` is a file of subword-nmt or fastBPE codes.
+        extra_tokens: With `vocab`, special tokens to add to it.
         bos: The token or id before each document; "auto" for what the tokenizer itself would add;
             or "none". By default there is none, with a warning if the tokenizer would add one.
-        eos: The token or id after each document, or "none". By default, the tokenizer's own,
-            except after a chat template's text and after ready-made ids.
-        special_tokens: Their names in the data stay "text", or with "parse" become those tokens.
-        to: "hdf5" or "array_record".
-        format: Of the input, such as "text", "jsonl" or "csv"; by default, by suffix.
-        documents: In plain text, a document is a "line", a "paragraph" or a "file".
-        encoding: Of files without a byte-order mark.
-        lowercase: Lowers the text first.
-        skip_bad: Counts bad records and goes on, instead of stopping at the first.
-        last_turn: For pairs, keeps only the input's last turn; this string separates turns.
-        roles: For chat without a template, each role's start and end string.
-        train_on: For chat, the roles whose turns are scored.
-        template: For chat, a template's name, file or text; by default, the tokenizer's own.
-        template_variables: More for the template, such as {"enable_thinking": False}.
-        function: In place of a task, turns a record into `tokens` and `loss_mask`.
-        labels: For tags, the kinds of span in order; by default, those found, sorted.
-        annotations: For tags, mead's folder of annotations. `inputs` is its documents' folder.
-        fim_tokens: For fim, the tokens or ids that mark the prefix, the suffix and the middle.
-        fim_rate: For fim, the share of documents to cut; by default 0.5.
-        spm_rate: The share of those that have their suffix first; by default 0.5.
-        seed: For fim's cuts; by default 0.
-        preview: Prints that many documents with the scored text marked, and writes nothing.
+        eos: The token or id after each document, or "none". By default it is the tokenizer's own,
+            but none follows a chat template's text, or records that are tokenized already.
+        special_tokens: With "text", a special token's name in the data, such as "<|endoftext|>",
+            stays text. With "parse", it becomes that token.
+        to: The output's format: "hdf5" or "array_record".
+        format: The input's format: "text", "jsonl", "json", "csv", "tsv", "conll", "parquet",
+            "arrow", "array_record" or "tfrecord". By default, each file's suffix tells it.
+        documents: What counts as one document in plain text: "line", "paragraph" or "file".
+        encoding: The text encoding of files without a byte-order mark.
+        lowercase: Lowercases the text before tokenizing it.
+        skip_bad: Skips and counts bad records, instead of stopping at the first.
+        last_turn: For "pairs", keeps only the input's last turn. This string separates the turns.
+        roles: For chats without a template, each role's (start, end) strings, by its name.
+        train_on: For chats, the roles whose turns are scored, which means they count in the loss.
+        template: For chats, a template's name, file or Jinja text. By default, the tokenizer's own.
+        template_variables: Variables for the template, such as {"enable_thinking": False}.
+        function: In place of a task, a function or "module:name" that turns a record into a dict of
+            `tokens` and `loss_mask`, or None to skip it. It may have a parameter `tokenizer`.
+        labels: For "tags", the kinds of span in order, such as ["PER", "LOC"]. By default, those
+            found, sorted.
+        annotations: For "tags" in mead-baseline's format, the folder of annotations. `inputs` is
+            then the folder of documents.
+        fim_tokens: For "fim", the three tokens or ids that mark the prefix, suffix and middle.
+        fim_rate: For "fim", the share of documents to cut. By default, 0.5.
+        spm_rate: The share of cut documents in suffix-prefix-middle order. By default, 0.5.
+        seed: For "fim", the seed of the cuts. By default, 0.
+        preview: Prints this many documents with the scored text marked, and writes nothing.
+        shard_size: The most megabytes of input that go into one shard, where the input can be cut.
+        compress: Uses zstd for ArrayRecord, or gzip for HDF5.
+        record_tokens: The most tokens in one ArrayRecord record.
+        workers: How many local processes to use.
+        shard: "I/N" or (I, N) does only part I, counted from 0, of N. It is for a job array such as
+            Slurm's, whose last part to finish writes the manifest.
+        scheduler: The address of a Dask scheduler to run on, instead of `workers`.
+        executor: Any `concurrent.futures.Executor` to run on, instead of `workers`.
+        overwrite: Replaces any earlier output in the folder, instead of continuing or refusing it.
 
     Returns:
-        The manifest (of two corpora, the second's). None for a preview, or an unfinished job array.
+        The manifest, as a dict with counts such as `tokens` and `documents`. For pairs it is that
+        of `targets`, and for preferences that of `rejected`. It is None for a preview, and while
+        other parts of a job array are unfinished.
 
     Raises:
-        DataError: An input or a record is bad, or the folder holds another job's output.
+        DataError: An input or the tokenizer's file is missing or damaged, a record is bad, or `out`
+            holds something other than this job's output.
+        ValueError: An option is invalid, or does not go with the task.
+        TypeError: `inputs` is neither paths nor records.
+        ImportError: The tokenizer or the format needs an optional package that is not installed.
+        OSError: The folder cannot be written.
     """
     execution = Execution(workers, shard, scheduler, executor, overwrite)
     output = Output(
@@ -173,7 +214,7 @@ def prepare(
     return manifests[-1]
 
 
-def _in_folder(out: str | os.PathLike[str] | None, jobs: dict[str, Job]) -> dict[Path, Job]:
+def _in_folder(out: PathLike | None, jobs: dict[str, Job]) -> dict[Path, Job]:
     if out is None:
         raise ValueError("out must be a folder. For a corpus in memory, call jd.tokenize.")
     folder = output_folder(out)

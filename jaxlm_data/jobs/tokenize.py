@@ -1,5 +1,7 @@
 """`tokenize`: records in memory to a corpus in memory."""
 
+from __future__ import annotations
+
 import dataclasses
 import warnings
 from collections.abc import Iterable, Mapping
@@ -26,25 +28,34 @@ def tokenize(
     skip_bad: bool = False,
     **options: Any,
 ) -> Corpus | tuple[Corpus, ...]:
-    """Returns a corpus in memory, with a document for each record. Nothing is written.
+    """Tokenizes strings or dicts into a `Corpus` in memory, with one document for each record. It
+    is `prepare` for small data, and writes no files.
 
-    >>> jd.tokenize(["Hi", "you"], "bytes")[:].tolist()
+    >>> jd.tokenize(["Hi", "you"], "bytes")[:].tolist()  # 256 is this tokenizer's EOS
     [72, 105, 256, 121, 111, 117, 256]
     >>> examples = jd.tokenize([{"prompt": "1+1=", "completion": "2"}], "bytes", task="completion")
     >>> examples.read("loss_mask", slice(None)).tolist()
     [0, 0, 0, 0, 1, 1]
 
     Args:
-        records: Strings or dicts, or a `datasets.Dataset`.
-        tokenizer: As for `prepare`.
+        records: An iterable of strings or dicts, or a `datasets.Dataset`. Empty records are left
+            out, with a warning.
+        tokenizer: Anything that `load_tokenizer` takes, or "characters" to build a vocabulary of
+            the text's characters. Only the task "tokens" needs none.
         skip_bad: Leaves out bad records with a warning, instead of stopping at the first.
-        **options: Those of `prepare` that say what to make of a record, such as `task` and `field`.
+        **options: These arguments of `prepare`: `task`, `field`, `keep`, `prompt`, `bos`, `eos`,
+            `special_tokens`, `lowercase`, `last_turn`, `roles`, `train_on`, `template`,
+            `template_variables`, `function`, `labels`, `fim_tokens`, `fim_rate`, `spm_rate` and
+            `seed`.
 
     Returns:
-        The corpus. For pairs and for preferences, a tuple of two.
+        The corpus. The task "pairs" gives (inputs, targets), and "preference" (chosen, rejected).
 
     Raises:
-        DataError: A record is bad, or none has any tokens.
+        DataError: A record is bad, none has any tokens, or the tokenizer's file is missing.
+        ValueError: An option is invalid, or does not go with the task.
+        TypeError: An option is unknown, or `records` is one string, a path or a table.
+        ImportError: The tokenizer needs an optional package that is not installed.
     """
     known = [option.name for option in dataclasses.fields(TaskOptions)]
     if unknown := options.keys() - known:

@@ -1,11 +1,12 @@
 """`write`: a corpus or rows, to a folder of shards."""
 
-import concurrent.futures
+from __future__ import annotations
+
 import functools
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from jaxlm_data.checks import one_of
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import python_terms
 from jaxlm_data.formats.base import Writer
+from jaxlm_data.formats.manifest import Manifest
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.jobs import export
@@ -38,6 +40,8 @@ from jaxlm_data.rows.reading import columns_of, read
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.terminal import progress
 from jaxlm_data.text import tokenizers
+from jaxlm_data.text.fields import FieldNames
+from jaxlm_data.text.tokenizers import TokenizerLike
 
 _STRETCH = 1 << 20  # values that are read and written at a time
 _BYTES_A_VARINT = 2.5  # for sizing ArrayRecord shards
@@ -53,36 +57,55 @@ def write(
     compress: bool = False,
     record_tokens: int = 2048,
     inverted_mask: bool = False,
-    tokenizer: tokenizers.TokenizerLike | None = None,
-    fields: str | Sequence[str] | None = None,
+    tokenizer: TokenizerLike | None = None,
+    fields: FieldNames | None = None,
     workers: int = 1,
     shard: str | tuple[int, int] | None = None,
     scheduler: str | None = None,
-    executor: concurrent.futures.Executor | None = None,
+    executor: Executor | None = None,
     overwrite: bool = False,
-) -> dict[str, Any] | None:
-    """Writes shards and then a manifest. Called again, it finishes an interrupted job.
+) -> Manifest | None:
+    """Writes a corpus or rows to a folder, as ArrayRecord, HDF5, JSON Lines or TSV files. If it is
+    interrupted, the same call finishes the job.
+
+    The folder holds shards, which are the data files, and a manifest, which lists them. `Corpus`
+    opens a written corpus, and `Samples` opens written rows.
+
+    >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+    >>> jd.write(corpus, "tokens", "hdf5")["documents"]
+    2
+    >>> jd.write(jd.Windows(corpus, length=2), "rows")["rows"]
+    2
+    >>> jd.Samples("rows")[1]["tokens"].tolist()
+    [3, 4]
 
     Args:
-        source: A corpus, or rows that end.
-        folder: Where to write.
-        format: "array_record" or "hdf5"; for rows also "jsonl" or "tsv".
-        shard_size: About how many megabytes a shard has, before compression.
-        compress: zstd for ArrayRecord, gzip for HDF5.
-        record_tokens: The longest ArrayRecord record of a corpus. Other readers take a record for
-            a document, so for MaxText's own pipeline make it the length of a row.
-        inverted_mask: Stores HDF5 rows' mask with 1 for ignore.
-        tokenizer: For text formats, adds the tokens' strings beside their ids.
-        fields: The columns of rows to write, in order, as a list or joined by commas. With
-            `tokenizer`, they may include the strings, such as "tokens_str".
+        source: A `Corpus`, or finite rows such as `Windows`.
+        folder: The local folder to write.
+        format: "array_record" or "hdf5". Rows may also be written as "jsonl" or "tsv".
+        shard_size: Roughly how many megabytes a shard has, before compression.
+        compress: Uses zstd for ArrayRecord, or gzip for HDF5.
+        record_tokens: The most tokens in one ArrayRecord record of a corpus. Other readers take a
+            record for a document, so for MaxText's own pipeline make it the length of a row.
+        inverted_mask: For rows in HDF5, stores a mask in which 1 means no loss.
+        tokenizer: For "jsonl" and "tsv", adds each token's string, in columns such as "tokens_str".
+        fields: The columns of rows to write, in order, as a list or joined by commas. By default,
+            all of them.
         workers: How many local processes to use.
-        shard: "I/N" does only part I, from 0, of a job array of N.
-        scheduler: The address of a Dask scheduler to run on.
-        executor: Any other executor to run on.
-        overwrite: Replaces another job's output in `folder`.
+        shard: "I/N" or (I, N) does only part I, counted from 0, of N. It is for a job array such as
+            Slurm's, whose last part to finish writes the manifest.
+        scheduler: The address of a Dask scheduler to run on, instead of `workers`.
+        executor: Any `concurrent.futures.Executor` to run on, instead of `workers`.
+        overwrite: Replaces any earlier output in the folder, instead of continuing or refusing it.
 
     Returns:
-        The manifest, or None while other parts of a job array are unfinished.
+        The manifest, as a dict. It is None while other parts of a job array are unfinished.
+
+    Raises:
+        DataError: A source file is damaged, or `folder` holds anything but this job's output.
+        ValueError: The source is empty or infinite, or an option does not suit it or the format.
+        TypeError: `source` is neither a corpus nor rows.
+        OSError: The folder cannot be written.
     """
     if isinstance(source, str | os.PathLike):
         raise TypeError(
@@ -115,7 +138,7 @@ def write(
     return run({output_folder(folder): job}, execution)[0]
 
 
-def _checked_fields(fields: str | Sequence[str] | None, known: list[str]) -> list[str] | None:
+def _checked_fields(fields: FieldNames | None, known: list[str]) -> list[str] | None:
     if fields is None:
         return None
     names = list(map(str.strip, fields.split(",")) if isinstance(fields, str) else fields)

@@ -1,5 +1,7 @@
 """What every tokenizer has."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -30,11 +32,15 @@ class Unencodable(DataError):
 
 
 class BaseTokenizer(PicklesWithoutCache):
-    """The rest of what `prepare` and `show` use, in terms of `encode` and `decode`.
+    """What `load_tokenizer` returns: one interface to the tokenizers of every library.
 
-    No method adds a token. `encode` leaves a special token's name as text.
+    No method adds a BOS or an EOS. A subclass needs only `encode` and `decode`.
 
     Attributes:
+        vocab_size: One more than the largest id, or None if that is unknown.
+        eos_id: The id that ends a document, if there is one.
+        bos_id: The id that begins one, if there is one.
+        unknown_id: The id for text that the vocabulary lacks, if there is one.
         adds_bos: Whether the tokenizer's own library would begin each text with `bos_id`.
         keeps_bos: Whether this is a user's object whose own `encode` does that, so that a plain
             document should begin with `bos_id` by default.
@@ -57,20 +63,26 @@ class BaseTokenizer(PicklesWithoutCache):
     word_format = "{}"  # how a word is written when words are encoded one by one
 
     def encode(self, text: str) -> Ids:
+        """Returns the ids of a text as an int32 array. A special token's name in it stays text."""
         raise NotImplementedError
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of some ids, with the names of any special tokens."""
         raise NotImplementedError
 
     def encode_many(self, texts: Sequence[str]) -> list[RawIds]:
+        """Returns the ids of each of several texts, as `encode` does, but often faster."""
         return [self.encode(text) for text in texts]
 
     def encode_template(self, text: str) -> RawIds:
-        """Encodes trusted text, in which a special token's name is that token."""
+        """Returns the ids of trusted text, in which a special token's name becomes that token."""
         return self.encode_templates([text])[0]
 
     def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
-        """As `encode_template`, for many. A name with `LITERAL` inside it stays text."""
+        """Returns the ids of each of several trusted texts, as `encode_template` does.
+
+        A name with `LITERAL` inside it stays text.
+        """
         return [self._encode_between_names(text) for text in texts]
 
     def _encode_between_names(self, text: str) -> RawIds:
@@ -84,15 +96,30 @@ class BaseTokenizer(PicklesWithoutCache):
 
     @cached_property
     def special_names(self) -> re.Pattern[str]:
-        """Matches a special token's name, as its one group."""
+        """A regular expression that matches any special token's name, as its one group."""
         return any_of(self.special_tokens)
 
     def token_id(self, token: str) -> int | None:
+        """Returns the id of a token, such as "<|endoftext|>", or None if it is not one token.
+
+        >>> jd.Characters("abc").token_id("b")
+        1
+
+        Args:
+            token: The token's text.
+        """
         ids = self.encode_template(token)
         return int(ids[0]) if len(ids) == 1 else None
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Returns each id's own string."""
+        """Returns the string of each token id, as a list.
+
+        >>> jd.Characters("abc").pieces([2, 0])
+        ['c', 'a']
+
+        Args:
+            ids: A list or an array of ids.
+        """
         return [self.decode([i]) for i in ids]
 
     def files(self) -> dict[str, bytes]:
@@ -104,7 +131,7 @@ class BaseTokenizer(PicklesWithoutCache):
         return None
 
     def record(self) -> dict[str, object]:
-        """Returns what a manifest says about this tokenizer."""
+        """Returns the description of this tokenizer that a corpus's manifest stores."""
         files = {n: data.decode(errors="backslashreplace") for n, data in self.files().items()}
         return {
             "kind": self.kind,

@@ -1,5 +1,7 @@
 """A tokenizer object of the user's own, of which we know only its methods."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import warnings
@@ -18,16 +20,32 @@ _WORDS = ("The", "12", "a", "dog.", "quick")
 
 
 class Tokenizer(Protocol):
-    """What a tokenizer of your own needs.
+    """The protocol for a tokenizer of your own: any object with `encode(text)` and `decode(ids)`.
+    Pass it wherever a `tokenizer` is taken, with no need to subclass this.
 
-    It may also have `vocab_size`, `eos_id` and `bos_id`, as values or methods, `bos_token`,
-    `eos_token`, `special_tokens` (ids by name) and `chat_template`.
+    These attributes are optional, and each may be a value or a method without arguments:
+    `vocab_size`, `eos_id`, `bos_id`, `bos_token`, `eos_token`, and `special_tokens`, which is a
+    dict of ids by name. For chats, it may also have a Jinja string `chat_template`.
+
+    >>> class Digits:
+    ...     vocab_size, eos_id = 11, 10
+    ...
+    ...     def encode(self, text):
+    ...         return [int(digit) for digit in text]
+    ...
+    ...     def decode(self, ids):
+    ...         return "".join(map(str, ids))
+    >>> jd.tokenize(["31", "4"], Digits())[:].tolist()
+    [3, 1, 10, 4, 10]
+
+    If `encode` fails, or gives an id outside `vocab_size`, the job stops with a `DataError`.
     """
 
     def encode(self, text: str) -> ArrayLike:
-        """Returns the ids of `text`, with nothing added."""
+        """Returns the token ids of a text, as a list or an array, with no BOS or EOS added."""
 
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: Sequence[int]) -> str:
+        """Returns the text of a list of token ids."""
 
 
 class Custom(BaseTokenizer):

@@ -11,6 +11,7 @@ from jaxlm_data.text.base import LITERAL, BaseTokenizer, RawIds
 from jaxlm_data.text.inputs import BadRecord
 
 Counts = collections.Counter[str]  # for the manifest
+TokenOrId = str | int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ def utf8_size(texts: Sequence[str]) -> int:
     return sum(map(len, texts)) + sum(len(text.encode()) - len(text) for text in wide)
 
 
-def marker_id(tokenizer: BaseTokenizer, option: str, given: str | int) -> int | None:
+def marker_id(tokenizer: BaseTokenizer, option: str, given: TokenOrId) -> int | None:
     """Reads the value of `bos` or `eos`: a token, an id or "none"."""
     if given == "none":
         return None

@@ -1,10 +1,12 @@
 """Taking fields out of a record, with an error for whatever is not as a task needs it."""
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from jaxlm_data.text import inputs
 from jaxlm_data.text.inputs import BadRecord
+
+FieldNames = str | Sequence[str]  # a list, or joined by commas
 
 
 def root_of(path: str, names: Container[str]) -> str | None:

@@ -1,15 +1,15 @@
 """The tasks by name: the options that each takes, and the corpora that it makes of them."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import integer, one_of, share
+from jaxlm_data.io.finding import PathLike
 from jaxlm_data.text import tagging
 from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.encoding import Encoding, marker_id
-from jaxlm_data.text.fields import Fields
+from jaxlm_data.text.encoding import Encoding, TokenOrId, marker_id
+from jaxlm_data.text.fields import FieldNames, Fields
 from jaxlm_data.text.inputs import Record
 from jaxlm_data.text.kept import kept_names
 from jaxlm_data.text.prompt import Prompt
@@ -26,25 +26,25 @@ class TaskOptions:
     """The arguments of `prepare` and `tokenize` that say what to make of a record."""
 
     task: str = "text"
-    field: str | Sequence[str] | None = None
+    field: FieldNames | None = None
     prompt: str | None = None
-    bos: str | int | None = None
-    eos: str | int | None = None
+    bos: TokenOrId | None = None
+    eos: TokenOrId | None = None
     special_tokens: str = "text"
     lowercase: bool = False
     last_turn: str | None = None
     roles: Mapping[str, Sequence[str]] | None = None
     train_on: Sequence[str] = ("assistant",)
-    template: str | os.PathLike[str] | None = None
+    template: PathLike | None = None
     template_variables: Mapping[str, Any] | None = None
     function: str | Callable[..., Any] | None = None
     labels: Sequence[str] | None = None
-    annotations: str | os.PathLike[str] | None = None
-    fim_tokens: Sequence[str | int] | None = None
+    annotations: PathLike | None = None
+    fim_tokens: Sequence[TokenOrId] | None = None
     fim_rate: float | None = None
     spm_rate: float | None = None
     seed: int | None = None
-    keep: str | Sequence[str] | None = None
+    keep: FieldNames | None = None
 
     def __post_init__(self) -> None:
         one_of("task", self.task, *_TASKS)

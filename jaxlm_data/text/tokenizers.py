@@ -1,5 +1,7 @@
 """The byte tokenizer, and choosing a tokenizer by its name, its file or its record."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +12,7 @@ import numpy as np
 
 from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.io.files import existing
-from jaxlm_data.io.finding import Systems
+from jaxlm_data.io.finding import PathLike, Systems
 from jaxlm_data.text import hub, hugging_face
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.characters import Characters
@@ -28,7 +30,7 @@ from jaxlm_data.text.word_piece import is_word_piece, word_piece
 _SENTENCEPIECE_NAME = re.compile(r".*\.(spm|model(\.v\d+)?)")
 
 
-TokenizerLike = str | os.PathLike[str] | Tokenizer | BaseTokenizer
+TokenizerLike = PathLike | Tokenizer | BaseTokenizer
 
 
 class Bytes(BaseTokenizer):
@@ -50,21 +52,42 @@ class Bytes(BaseTokenizer):
 def load_tokenizer(
     name: TokenizerLike,
     *,
-    vocab: str | os.PathLike[str] | None = None,
+    vocab: PathLike | None = None,
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
     lowercase: bool | None = None,
 ) -> BaseTokenizer:
-    """Returns a tokenizer with `encode` and `decode`. Its `encode` adds no tokens.
+    """Loads a tokenizer from a Hugging Face hub name, a file, a folder or another library's object,
+    and gives it one interface: `encode(text)`, `decode(ids)`, `vocab_size`, `eos_id` and `bos_id`.
+
+    `encode` returns an int32 array. It never truncates, pads or adds a BOS or EOS, and a special
+    token's name in the text stays text. To get that token's id, call `token_id(name)`.
+
+    >>> tokenizer = jd.load_tokenizer("bytes")
+    >>> tokenizer.encode("Hi").tolist(), tokenizer.vocab_size, tokenizer.eos_id
+    ([72, 105], 257, 256)
+    >>> tokenizer.decode([72, 105, 256])
+    'Hi<EOS>'
 
     Args:
-        name: "bytes"; a `vocab.json` of characters; a Hugging Face `tokenizer.json`, a
-            SentencePiece `.model` or a WordPiece `vocab.txt`, or the folder or hub name of one;
-            a file of BPE codes, with `vocab`; an object of transformers, tokenizers,
-            sentencepiece or tiktoken; a `Tokenizer`; or "module:name" for any such object.
+        name: One of these.
+
+            - "bytes", for UTF-8 bytes, with 256 as the EOS.
+            - A Hugging Face `tokenizer.json`, a SentencePiece `.model` or a WordPiece `vocab.txt`;
+              or the folder or hub name of one, such as "openai-community/gpt2".
+            - A `vocab.json` that lists characters.
+            - A file of subword-nmt or fastBPE codes, with `vocab`.
+            - An object of transformers, tokenizers, sentencepiece or tiktoken, or your own
+              `Tokenizer`; or "module:name" to import such an object, or a function that makes one.
         vocab: The vocabulary file that goes with subword-nmt or fastBPE codes.
-        extra_tokens: For those, the tokens to number after the four reserved ones.
+        extra_tokens: With `vocab`, special tokens to number after <PAD>, <GO>, <EOS> and <UNK>.
         lowercase: For a WordPiece `vocab.txt`, whether it is uncased. By default, that is what a
             `tokenizer_config.json` beside it says, or else whether it lacks capitals.
+
+    Raises:
+        DataError: The file is missing or invalid, or the hub does not give the tokenizer.
+        ValueError: "module:name" cannot be imported, the object lacks `encode` or `decode`, or
+            `lowercase` is given for another kind of tokenizer.
+        ImportError: The tokenizer needs an optional package that is not installed.
     """
     if isinstance(name, str | os.PathLike):
         name = os.fspath(name)
