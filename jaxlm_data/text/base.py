@@ -108,7 +108,10 @@ class BaseTokenizer(PicklesWithoutCache):
         Args:
             token: The token's text.
         """
-        ids = self.encode_template(token)
+        try:
+            ids = self.encode_template(token)
+        except Unencodable:
+            return None
         return int(ids[0]) if len(ids) == 1 else None
 
     def pieces(self, ids: Sequence[int]) -> list[str]:

@@ -107,3 +107,9 @@ def test_characters_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
         jd.load_tokenizer("characters")
     jd.prepare([{"text": "ba"}], "letters", "characters", eos="none")
     assert jd.load_tokenizer("letters/vocab.json").encode("ba").tolist() == [1, 0]
+
+
+def test_an_eos_that_cannot_be_encoded_is_no_token():
+    assert jd.Characters("ab").token_id("z") is None
+    with pytest.raises(ValueError, match="has no token '</s>'. Give eos=TOKEN"):
+        jd.tokenize(["ab"], jd.Characters("ab"), eos="</s>")
