@@ -61,8 +61,10 @@ class Config:
     >>> config.vocab_size, len(config.rows)
     (257, 200)
 
-    Attributes:
-        path: The YAML file.
+    Args:
+        path: The YAML file, which is also the attribute `path`.
+        train: The training run, as `load_config` builds it.
+        evals: Each evaluation set by name, likewise.
     """
 
     def __init__(self, path: str, train: Pipeline, evals: dict[str, Pipeline]) -> None:
