@@ -1,17 +1,19 @@
 """From a config file to the same objects that Python would make."""
 
+from __future__ import annotations
+
 import os
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import suggestion
 from jaxlm_data.config import blends, choosing, columns, other_tools, schema
 from jaxlm_data.config.document import Document, Place
-from jaxlm_data.config.exclusions import saved_documents
+from jaxlm_data.config.exclusions import excluded_documents
 from jaxlm_data.config.leaves import ANY_SOURCE, Opener, kind_name
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.config.stages import Stages
-from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.io.finding import PathLike
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
 from jaxlm_data.rows.foreign import as_rows
@@ -20,24 +22,38 @@ from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.ngram_filter import NgramFilter
 
 
-def load_config(
-    path: str | os.PathLike[str], *, allow_code: bool = False, leaf: bool = False
-) -> Config:
-    """Reads a YAML file, and opens its data.
+def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False) -> Config:
+    """Reads a training run from a YAML config file, and opens its data. The result's `train` and
+    `evals` are the same `Batches` that Python code would build.
+
+    >>> _ = jd.prepare([{"text": "Hello, world"}], "web", "bytes")
+    >>> with open("run.yaml", "w") as file:
+    ...     print("length: 4", file=file)
+    ...     print("batch_size: 2", file=file)
+    ...     print("steps: 100", file=file)
+    ...     print("sources: {web: {path: web}}", file=file)
+    >>> train = jd.load_config("run.yaml").train
+    >>> len(train), train[0]["tokens"].shape
+    (100, (2, 4))
 
     Args:
-        path: The file.
-        allow_code: Lets it name code to import.
-        leaf: Adds the column `leaf`, as `leaf: true` in the file would.
+        path: The local YAML file. Paths within it are relative to its folder.
+        allow_code: Lets the file import the Python code that it names as "module:name". Allow that
+            only for a file that you trust.
+        leaf: Adds the column `leaf`, as `leaf: true` in the file would. It numbers each row's
+            source among those of all nested mixtures.
+
+    Raises:
+        DataError: The config, or a file that it names, is missing or damaged.
+        ValueError: The YAML, a key or a value is invalid, or it names code without `allow_code`.
+            The message gives the line.
     """
     builder = _Builder(Document(os.fspath(path)), allow_code)
     if leaf:
         builder.run.leaf = True
-    evals = builder.run.evals or {}
-    train = builder.train()
-    return Config(
-        os.fspath(path), train, {n: builder.evaluation(n, e, train) for n, e in evals.items()}
-    )
+    train, given = builder.train(), builder.run.evals or {}
+    evals = {name: builder.evaluation(name, source, train) for name, source in given.items()}
+    return Config(os.fspath(path), train, evals)
 
 
 class _Context(NamedTuple):
@@ -50,7 +66,7 @@ class _Context(NamedTuple):
     weights_by: str = "rows"
     share: float | None = 1.0  # of the run at its start; None while that is not known
 
-    def within(self, source: str, share: float | None) -> "_Context":
+    def within(self, source: str, share: float | None) -> _Context:
         name = f"{self.name}/{source}" if self.name else source
         return self._replace(place=(*self.place, "sources", source), name=name, share=share)
 
@@ -88,16 +104,8 @@ class _Builder:
 
     def excluded(self, step: int) -> Any:
         """Reads the files that one step of `exclude` names."""
-        given = (self.run.exclude or {})[step]
         with self.at("exclude", str(step)):
-            if isinstance(given, str):
-                return saved_documents(self.opener.resolved(given))
-            if not isinstance(given, dict):
-                return given
-            return {
-                name: read_ids(self.opener.resolved(ids)) if isinstance(ids, str) else ids
-                for name, ids in given.items()
-            }
+            return excluded_documents((self.run.exclude or {})[step], self.opener.resolved)
 
     def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name
@@ -128,10 +136,11 @@ class _Builder:
         sources = {n: self.source(each, context.within(n, None)) for n, each in given.items()}
         weights = self.weights(blend, context, sources) if sources else None
         stages = self.stages.by_row(blend, place, sources) if sources else {}
-        for name, source in given.items() if context.share is not None else ():
-            if blends.has_unimax(source):  # which needs its share, and that may need its size
+        for name, source in given.items():
+            # UniMax needs its mixture's share, and that may need the size found above.
+            if context.share is not None and blends.has_unimax(source):
                 with self.at(*place, "sources", name):
-                    share = (context.share or 0) * blends.share_of(name, weights or stages.get(0))
+                    share = context.share * blends.share_of(name, weights or stages.get(0))
                 sources[name] = self.source(source, context.within(name, share))
         with self.at(*place or ("sources",)):
             if blend.cerebras is not None:
@@ -180,7 +189,7 @@ class _Builder:
         return self._made[key]
 
     def new_source(self, source: schema.Source, context: _Context) -> Rows:
-        place, name, shuffled, flags, *_ = context
+        place, name, shuffled, flags = context.place, context.name, context.shuffled, context.flags
         seed = self.run.seed if source.seed is None else source.seed
         self.check_keys(source, place)
         rows: Rows
@@ -198,21 +207,25 @@ class _Builder:
                 self.leaves[name] = leaf = self.opener.leaf(source, seed, flags, sides)
                 require_rows(leaf.kept, "A source")
                 rows, shuffled = leaf.kept, shuffled and len(leaf.kept) != ENDLESS
-            if source.ngram_filter:
-                rows = NgramFilter(rows, **source.ngram_filter.given(*schema.Ngrams.model_fields))
-            if source.masked:
-                options = source.masked.given(*schema.Masking.model_fields)
-                rows = Masked(rows, **{"seed": seed, **options})
-            if source.map:
-                rows = rows.map(self.opener.imported(source.map.function), seed=source.map.seed)
-            for wrapper in source.wrap or ():
-                wrapped = self.opener.imported(wrapper.kind)(rows, **wrapper.options or {})
-                rows = as_rows(wrapper.kind, wrapped)
+            rows = self.transformed(rows, source, seed)
             if source.sample:
                 rows = rows.sample(seed)
             elif source.shuffle or source.block or (shuffled and source.shuffle is None):
                 rows = rows.shuffle(seed, **source.given("block", "window"))
             return rows.repeat(source.repeat) if source.repeat else rows
+
+    def transformed(self, rows: Rows, source: schema.Source, seed: int) -> Rows:
+        if source.ngram_filter:
+            rows = NgramFilter(rows, **source.ngram_filter.given(*schema.Ngrams.model_fields))
+        if source.masked:
+            options = source.masked.given(*schema.Masking.model_fields)
+            rows = Masked(rows, **{"seed": seed, **options})
+        if source.map:
+            rows = rows.map(self.opener.imported(source.map.function), seed=source.map.seed)
+        for wrapper in source.wrap or ():
+            wrapped = self.opener.imported(wrapper.kind)(rows, **wrapper.options or {})
+            rows = as_rows(wrapper.kind, wrapped)
+        return rows
 
     def sides(self, source: schema.Source, place: Place, name: str) -> dict[str, Rows]:
         """Each side takes the length and seed of the zip, unless it has its own."""

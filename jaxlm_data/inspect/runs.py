@@ -1,12 +1,13 @@
-"""What `plan` and `show` look at: a config, or a `Batches` that is made to look like one."""
+"""What `plan`, `show` and `find` look at: a config, or a `Batches` made to look like one."""
 
 import os
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jaxlm_data.config import Config, load_config
 from jaxlm_data.config.run import Leaf, Pipeline
+from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.index_rows import IndexRows
@@ -23,12 +24,13 @@ from jaxlm_data.text.base import BaseTokenizer
 if TYPE_CHECKING:
     from jaxlm_data.feed.batches import Batches
 
-Run: TypeAlias = "Config | Batches | str | os.PathLike[str]"
+RunLike: TypeAlias = "Config | Batches | str | os.PathLike[str]"
+LoaderState = Mapping[str, Any]
 
 _WRAPPERS = IndexRows, Map, Masked, NgramFilter
 
 
-def as_config(run: Run) -> Config:
+def as_config(run: RunLike) -> Config:
     if isinstance(run, str | os.PathLike):
         return load_config(run)
     if isinstance(run, Config):
@@ -43,11 +45,15 @@ def as_config(run: Run) -> Config:
     return Config("", Pipeline(schedule, leaves), {})
 
 
-def tokenizer_of(leaf: Leaf) -> BaseTokenizer | None:
-    """Returns the tokenizer that the config names, or else the one in the corpus's manifest."""
+def tokenizer_of(leaf: Leaf, own: Corpus | None) -> BaseTokenizer | None:
+    """Returns the tokenizer that the config names, or else the one in a corpus's manifest.
+
+    The sides of pairs may have different ones, so `own` comes before the leaf's other corpora.
+    """
     if leaf.tokenizer:
         return tokenizers.load_tokenizer(leaf.tokenizer)
-    corpus = next(iter(corpora_of(leaf.rows)), None)
+    corpora = [own, *corpora_of(leaf.rows)]
+    corpus = next((each for each in corpora if each is not None and each.tokenizer), None)
     if corpus is None or corpus.tokenizer is None:
         return None
     try:

@@ -1,9 +1,11 @@
 """`show`: the rows of any step, as text that is safe to print or as data."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ import numpy as np
 from jaxlm_data.arrays import Batch
 from jaxlm_data.checks import integer
 from jaxlm_data.config.run import Pipeline
+from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.tracing import Served
 from jaxlm_data.inspect.row_text import row_lines, sides_in
-from jaxlm_data.inspect.runs import Run, as_config, tokenizer_of
+from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config, tokenizer_of
 from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.terminal import inert
 from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
@@ -23,7 +27,7 @@ _LISTED, _GLIMPSE = 8, 48  # documents and characters in a line of the summary
 
 
 def show(
-    config: Run,
+    config: RunLike,
     step: int | range,
     row: int | None = None,
     *,
@@ -32,27 +36,44 @@ def show(
     tokenizer: TokenizerLike | None = None,
     summary: bool = False,
     as_json: bool = False,
-    state: Mapping[str, Any] | None = None,
+    state: LoaderState | None = None,
 ) -> str:
-    """Returns where a step's rows come from, and their text. Marks stand between ⟦ and ⟧.
+    """Returns the text of a step's batch, with the source, files and documents of each row. The
+    result is a string to print, in which control characters are escaped.
 
-    >>> rows = jd.Examples(jd.tokenize(["Hello"], "bytes"), 8, targets=False)
-    >>> print(jd.show(jd.Batches(rows, 1), step=0, tokenizer="bytes"))
+    Marks stand between ⟦ and ⟧: `context` is text that does not count in the loss, and `padding`
+    and `excluded` give a number of tokens.
+
+    >>> corpus = jd.tokenize(["Hello"], "bytes")
+    >>> train = jd.Batches(jd.Examples(corpus, length=8, targets=False), size=1)
+    >>> print(jd.show(train, step=0, tokenizer="bytes"))
     step 0, row 0: epoch 0
       <memory> tokens [0, 6)
       documents: 0
       | Hello<EOS>⟦padding: 2⟧
+    >>> print(jd.show(train, step=0, tokenizer="bytes", summary=True))
+    step 0, row 0: epoch 0, documents 0, 6 scored, 83% distinct | Hello<EOS>
 
     Args:
-        config: A `Batches`, a config, or its path.
-        step: A step, or a range of them.
-        row: One row of each; by default all.
-        evaluation: The name of an evaluation set to look at, in place of training.
-        ids: Gives ids, even where a tokenizer is known.
-        tokenizer: Decodes the ids, in place of the one that a config or a manifest names.
-        summary: Gives one line a row, with its share of distinct tokens and the start of its text.
-        as_json: Gives a JSON list with an object for each row. With `summary`, it has no columns.
-        state: A loader's state, whose reweights are replayed.
+        config: The run: a `Batches`, a `Config`, or the path of a YAML config. For a file that
+            names Python code, pass `load_config(path, allow_code=True)`.
+        step: A step, counted from 0, or a `range` of steps.
+        row: One row of each batch, counted from 0. By default, all rows.
+        evaluation: The name of one of a config's evaluation sets, to show instead of training.
+        ids: Gives token ids instead of text. That is also what you get if no tokenizer is known.
+        tokenizer: Decodes the ids. It may be anything that `load_tokenizer` takes. By default it is
+            the config's, or else the one that made the corpus.
+        summary: Gives one line for each row, with the share of its targets that are distinct. A low
+            share is a sign of repetitive text.
+        as_json: Gives a JSON string, with an object for each row. Unless `summary` is set, that has
+            the row's columns too.
+        state: A saved loader state, needed only if the run changed its weights with `reweight`.
+
+    Raises:
+        ValueError: The step or the row is out of range, or there is no such evaluation set.
+        TypeError: `config` is not a run.
+        DataError: A file is missing or damaged.
+        ResumeError: `state` is not from this run.
     """
     config = as_config(config)
     if evaluation is not None and evaluation not in config.eval_pipelines:
@@ -67,10 +88,12 @@ def show(
     for end in (steps[0], steps[-1]):
         integer("step", end, 0, pipeline.schedule.stop - 1)
     given = None if tokenizer is None else load_tokenizer(tokenizer)
-    tokenizers = functools.cache(
-        lambda name: None if ids else given or tokenizer_of(pipeline.leaves[name])
-    )
-    rows = (shown for each in steps for shown in _rows(pipeline, int(each), row, tokenizers))
+
+    @functools.cache
+    def tokenizer_for(leaf: str, corpus: Corpus | None) -> BaseTokenizer | None:
+        return None if ids else given or tokenizer_of(pipeline.leaves[leaf], corpus)
+
+    rows = (shown for each in steps for shown in _rows(pipeline, int(each), row, tokenizer_for))
     if as_json:
         return json.dumps([shown.facts() if summary else shown.data() for shown in rows])
     return "\n".join(shown.line() if summary else "\n".join(shown.lines()) for shown in rows)
@@ -80,13 +103,13 @@ def _rows(
     pipeline: Pipeline,
     step: int,
     row: int | None,
-    tokenizers: Callable[[str], BaseTokenizer | None],
-) -> Iterator["_Shown"]:
+    tokenizer_for: Callable[[str, Corpus | None], BaseTokenizer | None],
+) -> Iterator[_Shown]:
     schedule = pipeline.schedule
     own = schedule.row_numbers(step).ravel()
-    numbers = (
-        np.arange(len(own)) if row is None else np.array([integer("row", row, 0, len(own) - 1)])
-    )
+    numbers = np.arange(len(own))
+    if row is not None:
+        numbers = np.array([integer("row", row, 0, len(own) - 1)])
     batch = whole = schedule.read(step, own[numbers])
     if schedule.exclusions.at(step) is not None:
         whole = schedule.read(step, own[numbers], excluding=False)
@@ -95,7 +118,18 @@ def _rows(
         name = pipeline.leaf_of("/".join(served.origins[0].path))
         unit = "rows" if isinstance(pipeline.leaves[name].rows, Samples) else "tokens"
         values, unblanked = ({key: each[key][i] for key in each} for each in (batch, whole))
-        yield _Shown(step, number, served, values, unblanked, unit, tokenizers(name))
+        corpora = _corpus_of_each_side(values, served)
+        tokenizers = {side: tokenizer_for(name, corpus) for side, corpus in corpora.items()}
+        yield _Shown(step, number, served, values, unblanked, unit, tokenizers)
+
+
+def _corpus_of_each_side(row: Batch, served: Served) -> dict[str, Corpus | None]:
+    """It is known for `Pairs`, and for a `Zip` whose sides each read one corpus."""
+    sides = sides_in(row)
+    corpora = [corpus for origin in served.origins for corpus in corpora_of(origin.rows)]
+    if len(corpora) == len(sides) and len(served.origins) in (1, len(sides)):
+        return dict(zip(sides, corpora, strict=True))
+    return dict.fromkeys(sides)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,17 +140,18 @@ class _Shown:
     values: Batch
     unblanked: Batch  # as it would be without any exclusion
     unit: str
-    tokenizer: BaseTokenizer | None
+    tokenizers: dict[str, BaseTokenizer | None]  # by side, such as "encoder_"
 
     def facts(self) -> dict[str, Any]:
         trace = self.served.trace()
         documents, every = trace.documents, self.served._replace(excluded=None).documents()
-        side = next(reversed(sides_in(self.values)), None)
-        tokens = mask = np.empty(0, np.int32)
-        if side is not None:
+        scored, start = np.empty(0, np.int32), ""
+        if sides := sides_in(self.values):
+            side = sides[-1]  # the decoder's, if there is one
             tokens = self.values[f"{side}tokens"]
-            mask = self.values.get(f"{side}mask", np.ones_like(tokens)) != 0
-        scored = self.values.get(f"{side}targets", tokens)[mask != 0]
+            mask = self.values.get(f"{side}mask", np.ones_like(tokens))
+            scored = self.values.get(f"{side}targets", tokens)[mask != 0]
+            start = self._text(side, scored[:_GLIMPSE].tolist())[:_GLIMPSE]
         return {
             "step": self.step,
             "row": self.row,
@@ -128,19 +163,21 @@ class _Shown:
             "excluded": [number for number in every if number not in documents],
             "scored": len(scored),
             "distinct": len(np.unique(scored)),
-            "start": self._text(scored[:_GLIMPSE].tolist())[:_GLIMPSE],
+            "start": start,
         }
 
     def data(self) -> dict[str, Any]:
         columns = {name: column.tolist() for name, column in self.values.items()}
-        names = [f"{side}tokens" for side in sides_in(self.values)] if self.tokenizer else []
-        return self.facts() | {
-            "columns": columns,
-            "text": {n: self._text(columns[n]) for n in names},
+        texts = {
+            f"{side}tokens": self._text(side, columns[f"{side}tokens"])
+            for side, tokenizer in self.tokenizers.items()
+            if tokenizer
         }
+        return self.facts() | {"columns": columns, "text": texts}
 
-    def _text(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids) if self.tokenizer else " ".join(map(str, ids))
+    def _text(self, side: str, ids: list[int]) -> str:
+        tokenizer = self.tokenizers[side]
+        return tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
 
     def _title(self, facts: dict[str, Any]) -> str:
         source = f"source {inert(facts['source'])}, " if facts["source"] else ""
@@ -169,4 +206,4 @@ class _Shown:
         for name in ("documents", "excluded"):
             if facts[name]:
                 yield f"  {name}: {' '.join(map(str, facts[name]))}"
-        yield from row_lines(self.values, self.unblanked, self.served, self.tokenizer)
+        yield from row_lines(self.values, self.unblanked, self.served, self.tokenizers)

@@ -1,9 +1,9 @@
 """The byte tokenizer, and choosing a tokenizer by its name, its file or its record."""
 
-import importlib
+from __future__ import annotations
+
 import os
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,10 @@ import numpy as np
 
 from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.io.files import existing
-from jaxlm_data.io.finding import Systems
+from jaxlm_data.io.finding import PathLike, Systems
 from jaxlm_data.text import hub, hugging_face
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.characters import Characters
-from jaxlm_data.text.custom import Custom as Custom
 from jaxlm_data.text.custom import Tokenizer as Tokenizer
 from jaxlm_data.text.hugging_face import HuggingFace
 from jaxlm_data.text.inputs import whole_text
@@ -25,13 +24,13 @@ from jaxlm_data.text.sentence_piece import SentencePiece
 from jaxlm_data.text.subword import Subwords
 from jaxlm_data.text.tik_token import Tiktoken
 from jaxlm_data.text.tokenizer_config import TokenizerConfig
+from jaxlm_data.text.user_code import CODE_NAME, import_named
 from jaxlm_data.text.word_piece import is_word_piece, word_piece
 
 _SENTENCEPIECE_NAME = re.compile(r".*\.(spm|model(\.v\d+)?)")
-CODE_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
-TokenizerLike = str | os.PathLike[str] | Tokenizer | BaseTokenizer
+TokenizerLike = PathLike | Tokenizer | BaseTokenizer
 
 
 class Bytes(BaseTokenizer):
@@ -49,41 +48,46 @@ class Bytes(BaseTokenizer):
         return b"".join(parts).decode(errors="backslashreplace")
 
 
-def import_named(name: str) -> Any:
-    """Imports "module:name", looking in the current folder last."""
-    if not CODE_NAME.fullmatch(name):
-        raise ValueError(f"Code is named as module:name, not {name!r}.")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    module, _, attributes = name.partition(":")
-    try:
-        found = importlib.import_module(module)
-        for attribute in attributes.split("."):
-            found = getattr(found, attribute)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"Cannot import {name}: {error}. Check it and PYTHONPATH.") from error
-    return found
-
-
 @python_terms()
 def load_tokenizer(
     name: TokenizerLike,
     *,
-    vocab: str | os.PathLike[str] | None = None,
+    vocab: PathLike | None = None,
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
     lowercase: bool | None = None,
 ) -> BaseTokenizer:
-    """Returns a tokenizer with `encode` and `decode`. Its `encode` adds no tokens.
+    """Loads a tokenizer from a Hugging Face hub name, a file, a folder or another library's object,
+    and gives it one interface: `encode(text)`, `decode(ids)`, `vocab_size`, `eos_id` and `bos_id`.
+
+    `encode` returns an int32 array. It never truncates, pads or adds a BOS or EOS, and a special
+    token's name in the text stays text. To get that token's id, call `token_id(name)`.
+
+    >>> tokenizer = jd.load_tokenizer("bytes")
+    >>> tokenizer.encode("Hi").tolist(), tokenizer.vocab_size, tokenizer.eos_id
+    ([72, 105], 257, 256)
+    >>> tokenizer.decode([72, 105, 256])
+    'Hi<EOS>'
 
     Args:
-        name: "bytes"; a `vocab.json` of characters; a Hugging Face `tokenizer.json`, a
-            SentencePiece `.model` or a WordPiece `vocab.txt`, or the folder or hub name of one;
-            a file of BPE codes, with `vocab`; an object of transformers, tokenizers,
-            sentencepiece or tiktoken; a `Tokenizer`; or "module:name" for any such object.
+        name: One of these.
+
+            - "bytes", for UTF-8 bytes, with 256 as the EOS.
+            - A Hugging Face `tokenizer.json`, a SentencePiece `.model` or a WordPiece `vocab.txt`;
+              or the folder or hub name of one, such as "openai-community/gpt2".
+            - A `vocab.json` that lists characters.
+            - A file of subword-nmt or fastBPE codes, with `vocab`.
+            - An object of transformers, tokenizers, sentencepiece or tiktoken, or your own
+              `Tokenizer`; or "module:name" to import such an object, or a function that makes one.
         vocab: The vocabulary file that goes with subword-nmt or fastBPE codes.
-        extra_tokens: For those, the tokens to number after the four reserved ones.
+        extra_tokens: With `vocab`, special tokens to number after <PAD>, <GO>, <EOS> and <UNK>.
         lowercase: For a WordPiece `vocab.txt`, whether it is uncased. By default, that is what a
             `tokenizer_config.json` beside it says, or else whether it lacks capitals.
+
+    Raises:
+        DataError: The file is missing or invalid, or the hub does not give the tokenizer.
+        ValueError: "module:name" cannot be imported, the object lacks `encode` or `decode`, or
+            `lowercase` is given for another kind of tokenizer.
+        ImportError: The tokenizer needs an optional package that is not installed.
     """
     if isinstance(name, str | os.PathLike):
         name = os.fspath(name)
@@ -142,6 +146,11 @@ def _definition(name: str) -> str:
                 "the tokenizer's own file."
             )
         return str(found[0])
+    if name == "characters":
+        raise ValueError(
+            "Only prepare and tokenize take 'characters', as they build it from their text. Give "
+            "the vocab.json in the corpus's folder, or call jd.Characters.from_text(text)."
+        )
     if name.endswith((".json", ".model", ".txt")) or name.startswith(("/", ".")):
         raise DataError(f"The tokenizer {name} does not exist. Check the path.")
     hugging_face.library()

@@ -1,10 +1,13 @@
 import json
+import re
+import shlex
 
 import numpy as np
 import pytest
 
 import jaxlm_data as jd
 from jaxlm_data.cli import main
+from jaxlm_data.cli.parser import make_parser
 from tests.helpers import everything, h5, python
 
 RUN = """\
@@ -58,6 +61,7 @@ def test_convert_info_and_verify(cli, tmp_path):
     batches = [batch["tokens"] for batch in jd.load_config("run.yaml").train]
     assert (everything(jd.Samples("frozen"))["tokens"] == np.concatenate(batches)).all()
     assert json.loads(cli("info frozen --json"))["rows"] == 200
+    assert "columns:   tokens, targets, mask, source\n" in cli("info frozen")
 
 
 @pytest.mark.parametrize(
@@ -110,6 +114,22 @@ def test_plan_counts_what_is_delivered(cli, tmp_path):
     assert "weights" in cli("plan run.yaml --resume state.json", 1)
 
 
+def test_plan_lists_the_exclusions(cli, tmp_path):
+    assert "excluded" not in cli("plan run.yaml")
+    exclude = "exclude: {20: {web: [2, 3]}, 5: {web: [1, 2], tiny: [0]}, 50: {web: [9]}}"
+    (tmp_path / "run.yaml").write_text(RUN + exclude)
+    report = json.loads(cli("plan run.yaml --json"))
+    assert report["exclusions"] == [
+        {"step": 5, "source": "web", "documents": 2},
+        {"step": 5, "source": "tiny", "documents": 1},
+        {"step": 20, "source": "web", "documents": 1},
+    ]
+    assert "The exclusion at step 50 is never reached: the run has 50 steps." in report["warnings"]
+    assert "\nexcluded from step 5: 2 documents of web\n" in cli("plan run.yaml")
+    unmixed = jd.Batches(jd.Windows(jd.Corpus("web"), 8).repeat(), 2, exclude={3: [7]})
+    assert jd.plan(unmixed)["exclusions"] == [{"step": 3, "source": "rows", "documents": 1}]
+
+
 def test_show_marks_rows_and_disarms_the_text(cli, tmp_path):
     assert cli("show run.yaml --step 0 --row 0").splitlines() == [
         "step 0, row 0: source web, epoch 0",
@@ -134,3 +154,13 @@ def test_commands_do_not_import_jax(cli):
             assert main(line.split()) == 0
         print({"jax", "grain"} & sys.modules.keys())"""
     assert python("-c", script).endswith("set()\n")
+
+
+@pytest.mark.parametrize(
+    "command", ["prepare", "convert", "info", "verify", "plan", "show", "find"]
+)
+def test_the_examples_in_the_help_parse(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    examples = re.findall(r"^  jaxlm-data (.*)", capsys.readouterr().out, re.MULTILINE)
+    assert {make_parser().parse_args(shlex.split(line)).command for line in examples} == {command}
