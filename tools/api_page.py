@@ -47,7 +47,7 @@ MEMBERS = {
     "iterator": "get_state set_state reweight close batches",
     "Config": "train evals rows vocab_size",
     "Tokenizer": "encode decode",
-    "Characters": "from_text load save",
+    "Characters": "from_text load save encode decode",
     "SpanRows": "spans rows_showing row_values settings",
     "IndexRows": "to_parent from_parent parent_draws",
     "Transform": "apply settings",
