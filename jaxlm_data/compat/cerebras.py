@@ -1,7 +1,7 @@
 """`from_cerebras`: the mixture of Cerebras's HDF5 reader, with its length and order."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from jaxlm_data.order.blend import by_source
 from jaxlm_data.order.weights import Weights, by_name
 from jaxlm_data.rows.base import ENDLESS, Settings
 from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.sources import Sources
 
 
 def from_cerebras(
-    sources: Mapping[str, object] | Sequence[object],
+    sources: Sources,
     weights: Weights,
     *,
     interleave: bool = False,
@@ -58,11 +59,8 @@ def from_cerebras(
         )
     named = by_name(weights, checked.names, are_named)
     slots = _slots(lengths, [float(named[name]) for name in checked.names])
-    if are_named:
-        sources = dict(zip(checked.names, rows, strict=True))
-        weights = dict(zip(checked.names, slots, strict=True))
-    else:
-        sources, weights = rows, slots
+    sources = dict(zip(checked.names, rows, strict=True)) if are_named else rows
+    weights = checked.per_source(slots)
     mixture = Mixture(sources, weights, order="concat", size=sum(slots), leaf=leaf)
     return Interleaved(mixture, seed, cache) if interleave else Replayed(mixture)
 

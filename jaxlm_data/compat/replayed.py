@@ -4,7 +4,7 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.rows.base import Parent, Settings
 from jaxlm_data.rows.index_rows import IndexRows
-from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.mixture import Mixture, PerSource
 
 
 class Replayed(IndexRows):
@@ -43,12 +43,10 @@ class Replayed(IndexRows):
             for source, count in zip(whole, self.counts(rest), strict=True)
         ]
 
-    def drawn(self, row: int) -> dict[str, int] | list[int]:
+    def drawn(self, row: int) -> PerSource:
         """Counts each source's draws before `row`: a dict or a list, as the sources were."""
         counts = [source.draws for source in self.source_draws(integer("row", row))]
-        if isinstance(self.mixture.drawn(0), list):
-            return counts
-        return dict(zip(self.names, counts, strict=True))
+        return self.mixture.per_source(counts)
 
     def settings(self) -> Settings:
         return {"kind": "Replayed"}

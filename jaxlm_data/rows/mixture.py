@@ -1,32 +1,34 @@
 """`Mixture`: a weighted blend of sources."""
 
-import bisect
 import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Ints, run_starts
-from jaxlm_data.checks import integer, one_of
+from jaxlm_data.cache import Folder
+from jaxlm_data.checks import integer
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
-from jaxlm_data.order.greedy import Greedy
 from jaxlm_data.order.stages import Change, Stage, effective, stages_of, steer
 from jaxlm_data.order.weights import Ramp, Shares, Weights, of_sources
 from jaxlm_data.reprs import brief_sources, is_in_full, keywords
 from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings
 from jaxlm_data.rows.epochs import Limits, MaxEpochs
 from jaxlm_data.rows.lineage import check_limits
-from jaxlm_data.rows.sources import checked_labels, leaves_of, named_sources, rewrapped
+from jaxlm_data.rows.ordering import Ordering
+from jaxlm_data.rows.sources import Sources, checked_labels, leaves_of, named_sources, rewrapped
 from jaxlm_data.rows.weighing import Weighing
 
 if TYPE_CHECKING:
     from jaxlm_data.rows.counting import LeafColumn
+
+
+PerSource: TypeAlias = Any  # dict[str, int] or list[int]; callers know which
 
 
 class Draws(NamedTuple):
@@ -74,7 +76,7 @@ class Mixture(Contract):
 
     def __init__(
         self,
-        sources: Mapping[str, object] | Sequence[object],
+        sources: Sources,
         weights: Weights | None = None,
         *,
         stages_by_row: Mapping[int, Weights | Ramp] | None = None,
@@ -82,27 +84,33 @@ class Mixture(Contract):
         size: int | str | None = None,
         max_epochs: MaxEpochs = None,
         seed: int = 0,
-        cache: caching.Folder = None,
+        cache: Folder = None,
         weights_by: str = "rows",
         leaf: bool = False,
     ) -> None:
-        self._order = one_of("order", order, "even", "random", "greedy", "concat")
-        self._seed, self._cache = integer("seed", seed), caching.absolute(cache)
         self._by_name, self._sources = isinstance(sources, Mapping), named_sources(sources)
         self.names: tuple[str, ...] = tuple(self._sources)
-        self.labels = checked_labels(self._sources, leaf)
-        self.weighing = Weighing(self._sources, self._by_name, weights_by)
-        self._limits = Limits(
-            max_epochs, functools.partial(self.weighing.find, role="max_epochs names")
-        )
         self._lengths = np.array([len(source) for source in self._sources.values()], np.int64)
         self.is_weighted = weights is not None or bool(stages_by_row)
+        self._ordering = Ordering(
+            order,
+            seed,
+            cache,
+            names=self.names,
+            are_named=self._by_name,
+            lengths=self._lengths,
+            is_weighted=self.is_weighted,
+        )
+        self.labels = checked_labels(self._sources, leaf)
+        self.weighing = Weighing(self._sources, self._by_name, weights_by)
+        find_limited = functools.partial(self.weighing.find, role="max_epochs names")
+        self._limits = Limits(max_epochs, find_limited)
         self.planned = self._plan(weights, stages_by_row or {})
         self.changes = effective(self.planned)
         self.first_shares = of_sources(self.planned[0].shares, self.names)
         names_paths = any(path[1:] for change in self.planned for path in change.shares)
         self.is_staged = len(self.planned) > 1 or names_paths
-        if self.is_staged and (order in ("greedy", "concat") or size == "epoch"):
+        if self.is_staged and (not self._ordering.takes_stages or size == "epoch"):
             raise ValueError(
                 f"Stages need order 'even' or 'random' and a size that is a count or None, but "
                 f"order is {order!r} and size is {size!r}."
@@ -111,9 +119,9 @@ class Mixture(Contract):
             raise ValueError(
                 "A mixture whose weights name a path cannot have a size. Leave it out."
             )
-        self._floats = self._as_floats(weights, stages_by_row or {}) if order == "greedy" else []
-        self._size = self._size_of(size)
-        self._first_blend = self._make_blend(self._size)
+        floats = self._as_floats(weights, stages_by_row or {}) if order == "greedy" else []
+        self._size = self._ordering.size_of(size, self.first_shares, floats)
+        self._first_blend = self._ordering.first_blend(self._size, self.first_shares, floats)
         self._blend = self._own_blend = self._first_blend
         self._steered: set[str] = set()  # the nested mixtures that follow this one's stages
         if len(self.changes) > 1 or names_paths:
@@ -129,7 +137,7 @@ class Mixture(Contract):
             name = self.names[self._lengths.argmax()]
             raise ValueError(f"Source {name!r} is endless, so the mixture needs weights.")
         by_rows = Weighing(self._sources, self._by_name, "rows")
-        return by_rows.changes(self._shaped(self._lengths.tolist()), {})
+        return by_rows.changes(self.per_source(self._lengths.tolist()), {})
 
     def _as_floats(self, weights: Weights | None, stages: Mapping[int, Any]) -> list[float]:
         """Megatron's rule depends on the last bits of the weights as they were given."""
@@ -140,60 +148,14 @@ class Mixture(Contract):
         named = self.weighing.named(stages[0] if weights is None else weights)
         return [float(named.get(name, 0)) for name in self.names]
 
-    def _shaped(self, values: list[int]) -> Any:
+    def per_source(self, values: list[int]) -> PerSource:
+        """Returns a value for each source: as a dict or a list, as the sources were given."""
         return dict(zip(self.names, values, strict=True)) if self._by_name else values
-
-    def _size_of(self, size: int | str | None) -> int:
-        if not self.is_weighted and size is None:
-            return int(self._lengths.sum())
-        if size is None:
-            if self._order in ("greedy", "concat"):
-                raise ValueError(f"order={self._order!r} needs a size: a count, or 'epoch'.")
-            return ENDLESS
-        if not isinstance(size, str):
-            return integer("size", size, 1, ENDLESS - 1)
-        one_of("size, unless it is a count or None,", size, "epoch")
-        shares = self.first_shares
-        needed = [i for i, share in enumerate(shares) if share > Fraction(1, 20)]
-        needed = needed or [i for i, share in enumerate(shares) if share]
-        for i in needed:
-            if self._lengths[i] == ENDLESS:
-                raise ValueError(f"size='epoch' cannot show all of endless {self.names[i]!r}.")
-        if not self.is_weighted:
-            return int(self._lengths.sum())
-        enough = max((int(self._lengths[i]) + 64) // shares[i] for i in needed) + blend.RANDOM_BLOCK
-        order = self._even(shares) if self._order == "concat" else self._make_blend(enough)
-
-        def shows_all(rows: int) -> bool:
-            return bool((order.counts(rows) >= self._lengths)[needed].all())
-
-        return bisect.bisect_left(range(enough), True, key=shows_all)
-
-    def _even(self, shares: list[Fraction]) -> blend.Even:
-        return blend.Even(shares, self.names if self._by_name else range(len(self.names)))
-
-    def _is_exact(self, size: int) -> bool:
-        """Whether this is every row of every source once."""
-        return not self.is_weighted and size == int(self._lengths.sum())
-
-    def _make_blend(self, size: int) -> blend.Blend:
-        exact = self._is_exact(size)
-        if self._order == "greedy":
-            return Greedy(
-                self._floats, size, self._lengths.tolist() if exact else None, self._cache
-            )
-        even = self._even(self.first_shares)
-        if self._order == "concat":
-            return blend.Concat(even.counts(size))
-        if self._order == "random":
-            return blend.Random(even, self._seed, size if exact else ENDLESS)
-        return even
 
     def _blend_of(self, shares: Shares | None) -> blend.Blend:
         if shares is None:
             return self._own_blend
-        even = self._even(of_sources(shares, self.names))
-        return blend.Random(even, self._seed, ENDLESS) if self._order == "random" else even
+        return self._ordering.stage_blend(of_sources(shares, self.names))
 
     def _steer(self, stages: Sequence[Stage]) -> None:
         """Follows these stages from the first one's draw on, and has nested mixtures do so too."""
@@ -229,7 +191,8 @@ class Mixture(Contract):
             else:
                 stages[change.rows] = list(map(spelled, of_sources(change.shares, self.names)))
         size = None if self._size == ENDLESS else self._size
-        settings = {"stages": stages, "order": self._order, "size": size, "seed": self._seed}
+        order, seed = self._ordering.order, self._ordering.seed
+        settings = {"stages": stages, "order": order, "size": size, "seed": seed}
         if "leaf" in self.labels:
             settings["leaf"] = True
         return f"Mixture({', '.join([brief_sources(self._sources), *keywords(Mixture, settings)])})"
@@ -239,7 +202,7 @@ class Mixture(Contract):
         """The paths, such as "web/de", of the sources at any depth that are no mixtures."""
         return tuple(leaves_of(self))
 
-    def drawn(self, row: int, leaves: bool = False) -> Any:
+    def drawn(self, row: int, leaves: bool = False) -> PerSource:
         """Counts each source's draws before `row`: a dict or a list, as the sources were.
 
         With `leaves`, it is a dict by the path of each leaf.
@@ -247,7 +210,7 @@ class Mixture(Contract):
         from jaxlm_data.rows.counting import leaf_draws
 
         row = integer("row", row)
-        return leaf_draws(self, row) if leaves else self._shaped(self._counts(row))
+        return leaf_draws(self, row) if leaves else self.per_source(self._counts(row))
 
     def _counts(self, n: int) -> list[int]:
         return self._blend.counts(n).tolist()
@@ -290,17 +253,10 @@ class Mixture(Contract):
         }
         drawn = enumerate(zip(self.names, self._counts(draws), strict=True))
         sources = {name: {"index": i, "drawn": count} for i, (name, count) in drawn if count}
-        settings: Settings = {"kind": "Mixture", "order": self._order, "weights": stages}
-        if self._order == "random":
-            settings["seed"] = self._seed
-            last_block = self._size - self._size % blend.RANDOM_BLOCK
-            if self._is_exact(self._size) and draws > last_block:
-                settings["rows"] = self._size
-        elif isinstance(greedy := self._first_blend, Greedy):
-            names = [self.names[i] for i in greedy.live]  # rounding and position decide picks
-            settings["spent sources drop out"] = self._is_exact(self._size)
-            settings["float weights"] = caching.digest([names, greedy.weights.tolist()])
-        if self._order in ("even", "random") and self._first_tie_by_form < draws:
+        ordering = self._ordering
+        settings: Settings = {"kind": "Mixture", "order": ordering.order, "weights": stages}
+        settings |= ordering.settings_before(draws, self._size, self._first_blend)
+        if ordering.takes_stages and self._first_tie_by_form < draws:
             settings["ties"] = "by name" if self._by_name else "by position"
         settings["sources"] = sources
         if draws > self._size and not self._repeats_seamlessly():
@@ -310,16 +266,15 @@ class Mixture(Contract):
     @cached_property
     def _first_tie_by_form(self) -> int:
         """The first stage that would differ if a list of sources became a dict, or the reverse."""
-        stages = ((c.row, of_sources(c.shares, self.names)) for c in self.changes)
-        return next((r for r, s in stages if blend.ties_depend_on_form(s, self.names)), ENDLESS)
+        for change in self.changes:
+            if blend.ties_depend_on_form(of_sources(change.shares, self.names), self.names):
+                return change.row
+        return ENDLESS
 
     def _repeats_seamlessly(self) -> bool:
         """Whether a later epoch is just what a longer mixture would have given."""
-        shares = self.first_shares
-        whole_counts = all((share * self._size).denominator == 1 for share in shares)
-        return len(self.changes) == 1 and (
-            max(shares) == 1 or (self._order == "even" and whole_counts)
-        )
+        has_stages = len(self.changes) > 1
+        return not has_stages and self._ordering.repeats_seamlessly(self._size, self.first_shares)
 
     def check_draws(self, draws: int) -> None:
         self._limits.check(self, draws)

@@ -11,10 +11,12 @@ from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import lineage, parents_of
 from jaxlm_data.rows.transform import Transform
 
+Sources = Mapping[str, object] | Sequence[object]
+
 UNMIXED = "rows"  # the name of the one leaf of rows that are no mixture
 
 
-def named_sources(sources: Mapping[str, object] | Sequence[object]) -> dict[str, Rows]:
+def named_sources(sources: Sources) -> dict[str, Rows]:
     if not isinstance(sources, Mapping | Sequence) or isinstance(sources, str):
         raise TypeError(f"sources must be a dict or a list, not {type(sources).__name__}.")
     if not sources:

@@ -11,11 +11,10 @@ from jaxlm_data.order.blend import Even
 from jaxlm_data.rows.base import ENDLESS, Rows
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import parents_of
-from jaxlm_data.rows.sources import is_mixture
+from jaxlm_data.rows.sources import Sources, is_mixture
 from jaxlm_data.rows.weighing import known_real_share
 from jaxlm_data.rows.windows import RandomWindows
 
-Sources = Mapping[str, object] | Sequence[object]
 _UNEVENNESS = 2  # rows by which an even blend may pass a source's share
 
 
