@@ -198,6 +198,6 @@ class Batches(OfBatches):
         spec = grain.experimental.ShapeDtypeStruct
         return {name: spec(*column) for name, column in self.schedule.columns().items()}
 
-    def repeat(self, num_epochs: int | None = None, **options: Any) -> Any:
+    def repeat(self, num_epochs: int | None = None, *, reseed_each_epoch: bool = False) -> Any:
         """Gives the same batches again. For a new order each epoch, repeat the rows."""
         return super().repeat(num_epochs, reseed_each_epoch=False)

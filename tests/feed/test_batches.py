@@ -108,3 +108,10 @@ def test_a_trace_names_the_files(tmp_path):
 def test_refusals(make, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         make(numbered(10))
+
+
+def test_repeat_takes_only_grains_keywords():
+    batches = jd.Batches(numbered(4), 2)
+    assert len(batches.repeat(num_epochs=3, reseed_each_epoch=True)) == 6
+    with pytest.raises(TypeError, match="epochs"):
+        batches.repeat(epochs=3)
