@@ -161,10 +161,9 @@ class Corpus(BaseCorpus):
         self.require_documents("document_ids")
         return self.view.ids_of(np.arange(self.view.count))
 
-    def ids_of(self, indices: Ints) -> Ints:
+    def ids_of(self, indices: ArrayLike) -> Ints:
         """Returns the numbers that some of its documents have in the corpus as it was opened."""
-        if self._whole is None:
-            return indices
+        self.require_documents("ids_of()")
         numbers = self._places(indices)
         return self.view.ids_of(numbers.ravel()).reshape(numbers.shape)
 

@@ -122,7 +122,7 @@ class Examples(SpanRows):
         return documents - self.dropped.searchsorted(documents)
 
     def row_values(self, indices: Ints, epochs: Ints) -> Batch:
-        return {"index": self.corpus.ids_of(self.documents(indices))}
+        return {"index": self.corpus.view.ids_of(self.documents(indices))}
 
     def filler(self) -> dict[str, int]:
         return super().filler() | {"index": -1}

@@ -246,3 +246,13 @@ def test_bad_arguments(call, message):
 def test_views_need_documents(tmp_path):
     with pytest.raises(ValueError, match="eos_id"):
         jd.Corpus(h5(tmp_path / "a.h5", np.arange(9))).shuffle(0)
+
+
+def test_ids_of_is_the_same_with_and_without_a_view(tmp_path):
+    corpus = jd.Corpus.from_documents([[1], [2], [3]])
+    for each in (corpus, corpus.drop([2])):
+        assert each.ids_of([1, 0]).tolist() == [1, 0]
+        with pytest.raises(IndexError, match="documents"):
+            each.ids_of([3])
+    with pytest.raises(ValueError, match="eos_id"):
+        jd.Corpus(h5(tmp_path / "a.h5", np.arange(9))).ids_of([0])
