@@ -77,6 +77,8 @@ def token_ids(name: str, values: object) -> tuple[int, ...]:
 
 
 def share(name: str, value: float) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number between 0 and 1, but is {value!r:.60}.")
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must lie between 0 and 1, but is {value!r}.")
     return float(value)
@@ -85,6 +87,13 @@ def share(name: str, value: float) -> float:
 def one_of(name: str, value: T, *choices: object) -> T:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def mapping(name: str, value: T, example: str) -> T:
+    """Takes a dict, or anything else with keys. `example` shows the form that is wanted."""
+    if not hasattr(value, "keys"):
+        raise TypeError(f"{name} must be a dict such as {example}, not {type(value).__name__}.")
     return value
 
 

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from jaxlm_data import core
 from jaxlm_data.arrays import Batch, Int32s, Ints
-from jaxlm_data.checks import as_int64, integer, one_of, token_id, token_ids
+from jaxlm_data.checks import as_int64, integer, mapping, one_of, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
 from jaxlm_data.corpus.labels import unscore_negative
@@ -101,6 +101,7 @@ class Layout(PicklesWithoutCache):
         loss_mask: bool = True,
     ) -> None:
         self.corpus, self.length = checked_corpus("corpus", corpus), integer("length", length, 1)
+        mapping("columns", columns, "{'tokens': 'encoder_tokens'}")
         if not columns.keys() <= set(COLUMNS):
             raise ValueError(f"A layout's columns must be among {COLUMNS}, not {list(columns)}.")
         self.names = tuple(columns.get(column) for column in COLUMNS)

@@ -1,10 +1,10 @@
 """From pairs of answers to the columns that DPO trainers take. It also works under `jit`."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxlm_data.checks import integer, token_id
-from jaxlm_data.feed.model import whole_sequences
+from jaxlm_data.checks import integer, mapping, token_id
+from jaxlm_data.feed.model import AnyArray, whole_sequences
 
 _SIDES = ("chosen", "rejected")
 
@@ -12,14 +12,14 @@ _SIDES = ("chosen", "rejected")
 class _Text(NamedTuple):
     """One side's documents, unshifted, from slot 0 on. The counts keep a last axis of size 1."""
 
-    ids: Any
-    size: Any
-    first_scored: Any
+    ids: AnyArray
+    size: AnyArray
+    first_scored: AnyArray
 
 
 def to_dpo(
-    batch: Mapping[str, Any], prompt_length: int, answer_length: int, *, pad_id: int = 0
-) -> dict[str, Any]:
+    batch: Mapping[str, AnyArray], prompt_length: int, answer_length: int, *, pad_id: int = 0
+) -> dict[str, AnyArray]:
     """Returns the six DPO columns of MaxText and Tunix, from `Zip(chosen=…, rejected=…)`.
 
     The prompt is what both sides begin with, up to their first scored token. It keeps its tail,
@@ -36,6 +36,7 @@ def to_dpo(
     Raises:
         ValueError: The batch lacks the columns of `Examples` on either side.
     """
+    mapping("batch", batch, "a Loader yields")
     needed = {f"{side}_{name}" for side in _SIDES for name in ("tokens", "mask", "segment_ids")}
     if missing := needed - batch.keys():
         raise ValueError(
@@ -52,7 +53,7 @@ def to_dpo(
     prompt = xp.minimum(shared, xp.minimum(chosen.first_scored, rejected.first_scored))
     is_real = (chosen.first_scored < chosen.size) | (rejected.first_scored < rejected.size)
 
-    def part(name: str, text: _Text, places: Any) -> dict[str, Any]:
+    def part(name: str, text: _Text, places: AnyArray) -> dict[str, AnyArray]:
         mask = (places >= 0) & (places < text.size) & is_real
         ids = xp.where(mask, _gathered(text.ids, places), pad_id)
         return {f"{name}_ids": ids, f"{name}_mask": mask.astype("int32")}
@@ -66,7 +67,7 @@ def to_dpo(
     )
 
 
-def _text(batch: Mapping[str, Any], side: str) -> _Text:
+def _text(batch: Mapping[str, AnyArray], side: str) -> _Text:
     ids, is_used = batch[f"{side}_tokens"], batch[f"{side}_segment_ids"] != 0
     xp, is_scored, shift = ids.__array_namespace__(), batch[f"{side}_mask"] != 0, 0
     start = is_used.argmax(-1, keepdims=True)  # past any padding on the left
@@ -80,6 +81,6 @@ def _text(batch: Mapping[str, Any], side: str) -> _Text:
     return _Text(ids, size, xp.where(is_scored.any(-1, keepdims=True), first_scored, size))
 
 
-def _gathered(values: Any, places: Any) -> Any:
+def _gathered(values: AnyArray, places: AnyArray) -> AnyArray:
     inside = places.clip(0, values.shape[-1] - 1)
     return values.__array_namespace__().take_along_axis(values, inside, axis=-1)

@@ -26,7 +26,8 @@ class Limits:
             self._limits = {(): max_epochs}
         self._outer = {path[:depth] for path in self._limits for depth in range(len(path))}
         for path, limit in self._limits.items():
-            positive(f"max_epochs of {'/'.join(path)!r}" if path else "max_epochs", float(limit))
+            name = f"max_epochs of {'/'.join(path)!r}" if path else "max_epochs"
+            positive(name, float(limit))
 
     def check(self, mixture: Rows, draws: int) -> None:
         for path, epochs in _epochs_drawn(mixture, draws, ()) if self._limits else ():

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Ints, run_starts
 from jaxlm_data.cache import Folder
-from jaxlm_data.checks import integer
+from jaxlm_data.checks import integer, mapping
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
 from jaxlm_data.order.stages import Change, Stage, effective, stages_of, steer
@@ -105,7 +105,8 @@ class Mixture(Contract):
         self.weighing = Weighing(self._sources, self._by_name, weights_by)
         find_limited = functools.partial(self.weighing.find, role="max_epochs names")
         self._limits = Limits(max_epochs, find_limited)
-        self.planned = self._plan(weights, stages_by_row or {})
+        stages = mapping("stages_by_row", stages_by_row or {}, "{row: weights}")
+        self.planned = self._plan(weights, stages)
         self.changes = effective(self.planned)
         self.first_shares = of_sources(self.planned[0].shares, self.names)
         names_paths = any(path[1:] for change in self.planned for path in change.shares)
@@ -119,7 +120,7 @@ class Mixture(Contract):
             raise ValueError(
                 "A mixture whose weights name a path cannot have a size. Leave it out."
             )
-        floats = self._as_floats(weights, stages_by_row or {}) if order == "greedy" else []
+        floats = self._as_floats(weights, stages) if order == "greedy" else []
         self._size = self._ordering.size_of(size, self.first_shares, floats)
         self._first_blend = self._ordering.first_blend(self._size, self.first_shares, floats)
         self._blend = self._own_blend = self._first_blend

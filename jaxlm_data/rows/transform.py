@@ -46,6 +46,8 @@ class Transform(Contract):
 
     def __init__(self, parent: Rows | Mapping[str, Rows], seed: int = 0) -> None:
         given = parent if isinstance(parent, Mapping) else {"": parent}
+        if not given:
+            raise ValueError(f"{type(self).__name__} needs rows, but its dict of sides is empty.")
         self.sides = {name: as_rows(name or "parent", rows) for name, rows in given.items()}
         self.parent, self.seed = next(iter(self.sides.values())), integer("seed", seed)
         if any(len(rows) != len(self.parent) for rows in self.sides.values()):

@@ -94,3 +94,23 @@ def test_block_shuffles_share_one_bound(monkeypatch, count, rows, size):
     finally:
         tracemalloc.stop()
     assert 1 << 19 < held < 3.5 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda: jd.Transform({}), ValueError, "sides is empty"),
+        (lambda: jd.Mixture([TEN], [1], stages_by_row=[[1]]), TypeError, "stages_by_row.*dict"),
+        (lambda: jd.Layout(counting(9), 4, ["tokens"]), TypeError, "columns.*dict"),
+        (lambda: jd.Masked(TEN, mask_id=0, vocab_size=9, seed=0, rate="a"), TypeError, "rate"),
+        (lambda: jd.to_maxtext([1]), TypeError, "batch.*dict"),
+        (lambda: jd.to_dpo([1], 2, 2), TypeError, "batch.*dict"),
+        (lambda: jd.bidirectional_mask(TEN[0]), TypeError, "segment_ids.*array"),
+        (lambda: jd.causal_mask([1, 1]), TypeError, "segment_ids.*array"),
+        (lambda: jd.causal_mask(np.ones(2), [0, 1]), TypeError, "positions.*array"),
+        (lambda: jd.causal_mask(np.ones(2), prefix=1), TypeError, "prefix.*array"),
+    ],
+)
+def test_an_argument_of_the_wrong_form_is_named(call, kind, message):
+    with pytest.raises(kind, match=message):
+        call()
