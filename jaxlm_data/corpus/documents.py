@@ -1,8 +1,6 @@
 """Where documents begin and end, as *bounds*: document i is [bounds[i], bounds[i + 1])."""
 
-import concurrent.futures
 import itertools
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -12,10 +10,9 @@ from numpy.typing import ArrayLike
 from jaxlm_data.arrays import Int32s, Ints
 from jaxlm_data.checks import as_int32
 from jaxlm_data.corpus.column import Column, Stream
-from jaxlm_data.corpus.gather import read
+from jaxlm_data.corpus.scanning import scanned
 from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.order.ranges import Ranges
-from jaxlm_data.terminal import progress
 
 _STRETCH = 1 << 20
 
@@ -60,22 +57,11 @@ def ends_of(store: Store | MemoryStore, markers: Markers) -> Iterator[Ints]:
 
 
 def scan(column: Column, first: int, stop: int, markers: Markers) -> Iterator[Ints]:
-    """Reads a range of a column on several threads, and yields the document ends inside it."""
-    stream, threads = Stream(column, ((0, column.size),)), min(16, os.cpu_count() or 1)
-
-    def ends_from(start: int) -> Ints:
-        tokens = read(stream, np.array([start]), np.array([min(start + _STRETCH + 1, stop)]))
-        return start + markers.ends_in(tokens)
-
-    starts = range(first, stop, _STRETCH)
-    with (
-        progress("Finding documents", stop - first, "token") as bar,
-        concurrent.futures.ThreadPoolExecutor(threads) as pool,
-    ):
-        for i in range(0, len(starts), 16 * threads):
-            for ends in pool.map(ends_from, starts[i : i + 16 * threads]):
-                bar.update(min(_STRETCH, stop - first - bar.n))
-                yield ends
+    """Reads a range of a column on several threads, and gives the document ends inside it."""
+    stream, starts = Stream(column, ((0, column.size),)), range(first, stop, _STRETCH)
+    return scanned(
+        "Finding documents", stream, starts, 1, lambda at, tokens: at + markers.ends_in(tokens)
+    )
 
 
 def closed(ends: Iterable[Ints], size: int) -> Iterator[tuple[str, Ints]]:

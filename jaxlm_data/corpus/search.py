@@ -1,16 +1,13 @@
 """Finds runs of tokens in a stream, in one pass on several threads."""
 
 import collections
-import concurrent.futures
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from jaxlm_data.arrays import Int32s, Ints
 from jaxlm_data.corpus.column import Stream
-from jaxlm_data.corpus.gather import read
-from jaxlm_data.terminal import progress
+from jaxlm_data.corpus.scanning import scanned
 
 _STRETCH = 1 << 19  # tokens, which stay in the CPU's cache from reading to comparing
 _FEW = 4  # patterns that are looked for one by one
@@ -22,23 +19,15 @@ Matches = Iterator[tuple[int, Ints]]  # a pattern's number, and where it begins
 def occurrences(stream: Stream, size: int, patterns: Sequence[Int32s]) -> list[Ints]:
     """Returns the sorted positions at which each pattern begins. They may overlap."""
     match = _Hashed(patterns).matches if len(patterns) > _FEW else _one_by_one(patterns)
-    reach, threads = max(map(len, patterns)) - 1, min(16, os.cpu_count() or 1)
+    overlap = max(map(len, patterns)) - 1
 
-    def within(start: int) -> list[tuple[int, Ints]]:
-        tokens = read(stream, np.array([start]), np.array([min(start + _STRETCH + reach, size)]))
+    def within(start: int, tokens: Int32s) -> list[tuple[int, Ints]]:
         return [(number, start + places[places < _STRETCH]) for number, places in match(tokens)]
 
     found: list[list[Ints]] = [[np.empty(0, np.int64)] for _ in patterns]
-    starts = range(0, size, _STRETCH)
-    with (
-        progress("Searching", size, "token") as bar,
-        concurrent.futures.ThreadPoolExecutor(threads) as pool,
-    ):
-        for i in range(0, len(starts), 64 * threads):
-            for matches in pool.map(within, starts[i : i + 64 * threads]):
-                bar.update(min(_STRETCH, size - bar.n))
-                for number, places in matches:
-                    found[number].append(places)
+    for matches in scanned("Searching", stream, range(0, size, _STRETCH), overlap, within):
+        for number, places in matches:
+            found[number].append(places)
     return [np.concatenate(parts) for parts in found]
 
 
