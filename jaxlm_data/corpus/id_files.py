@@ -24,8 +24,10 @@ def read_ids(path: str, total: int | None = None) -> Ints:
             f"Cannot read {path}: {error.strerror}. Give a local .npy or text file of document "
             "numbers."
         ) from error
-    for number in (int(ids.min()), int(ids.max())) if len(ids) else ():
-        if total is not None and not 0 <= number < total:
+    if total is None or not len(ids):
+        return ids.astype(np.int64)
+    for number in (int(ids.min()), int(ids.max())):
+        if not 0 <= number < total:
             raise DataError(
                 f"{path} has the number {number}, but the corpus's documents go from 0 to "
                 f"{total - 1}. Check that it was made for this corpus."

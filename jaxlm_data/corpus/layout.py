@@ -139,9 +139,8 @@ class Layout(PicklesWithoutCache):
 
     def settings(self) -> dict[str, object]:
         """Returns the arguments, but for the corpus."""
-        return {name: getattr(self, name) for name in _SETTINGS} | {
-            "loss_mask": self._has_loss_mask
-        }
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        return settings | {"loss_mask": self._has_loss_mask}
 
     def slots_of(self, spans: Spans) -> Ints:
         """Returns how many slots each span fills."""
@@ -163,7 +162,9 @@ class Layout(PicklesWithoutCache):
 
         A slot before a document's start counts as scored where only a scan would find those.
         """
-        count = self.slots_of(spans).sum() + rows * len(self.suffix) * self.joined
+        count = self.slots_of(spans).sum()
+        if self.joined:
+            count += rows * len(self.suffix)
         context = 0 if spans.context is None else spans.context
         count -= np.minimum(context, self.slots_of(spans)).sum()
         if self.cut_at_documents and self.shift and self.corpus.has_stored_ends:

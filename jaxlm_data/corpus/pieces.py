@@ -150,7 +150,8 @@ class _Fetched:
         sizes = [memoryview(buffer).nbytes for buffer in values]  # type: ignore[arg-type]
         expected = (counts * np.dtype(dtype).itemsize).tolist()
         if sizes == [sum(expected)]:  # one buffer for all the blocks
-            which, starts = 0 * block_of, starts + (counts.cumsum() - counts)[block_of]
+            which = np.zeros_like(block_of)
+            starts += (counts.cumsum() - counts)[block_of]
         elif sizes != expected:
             pairs = enumerate(zip(sizes, expected, strict=False))
             wrong = next((i for i, (size, right) in pairs if size != right), 0)

@@ -48,9 +48,9 @@ def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
         raise TypeError("Documents are given by number. For a mask, give np.flatnonzero(mask).")
     numbers = np.sort(as_int64("Documents", listed).ravel())
     numbers = numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+    if any(kind.stores_padding for kind in kinds):
+        raise ValueError("Ready-made rows have no documents. Make the rows from a corpus.")
     for corpus in (corpus for kind in kinds for corpus in kind.corpora):
-        if any(kind.stores_padding for kind in kinds):
-            raise ValueError("Ready-made rows have no documents. Make the rows from a corpus.")
         corpus.require_documents("Naming a document")
         count = len(corpus.whole.bounds) - 1
         if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
@@ -104,9 +104,7 @@ def _digest(numbers: Ints, kinds: list[SpanRows]) -> str:
 
 
 def _refuse_own_take(rows: Rows, path: Path) -> None:
-    if not any(map(has_own_take, lineage(rows))):
-        return
-    for own in (part for part in lineage(rows) if has_own_take(part)):
+    for own in filter(has_own_take, lineage(rows)):
         leaves = {id(leaf) for _, leaf in branches(own)}
         if any(where == path and id(leaf) in leaves for where, leaf in branches(rows)):
             raise ValueError(

@@ -80,9 +80,8 @@ class Loader(grain.IterDataset):
         if state is not None:
             batches, self._start = batches.replay(state), state["step"]
         self._read = _Reader(batches, placement)
-        usual = _usual_depth(
-            batches.schedule, placement, max(min(self._start, batches.schedule.stop - 1), 0)
-        )
+        last_step = max(batches.schedule.stop - 1, 0)
+        usual = _usual_depth(batches.schedule, placement, min(self._start, last_step))
         self._threads = usual.threads if threads is None else integer("threads", threads, 1)
         self._prefetch = usual.prefetch if prefetch is None else integer("prefetch", prefetch)
 

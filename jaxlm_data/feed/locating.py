@@ -36,10 +36,12 @@ def locate(
         raise ValueError("locate needs either document= or tokens=.")
     steps = _checked_steps(schedule, steps)
     among = range(schedule.position(steps.start), schedule.consumed(steps.stop))
-    found = []
-    for step, row in _rows_of(schedule, draws_showing(schedule.rows, path, sought, among).tolist()):
+    draws, found = draws_showing(schedule.rows, path, sought, among), []
+    for step, row in _rows_of(schedule, draws.tolist()):
+        if step not in steps:
+            continue
         # A piece of the row may lack the tokens, and an exclusion may have blanked them.
-        shown = schedule.served(step, row).shown() if step in steps else ()
+        shown = schedule.served(step, row).shown()
         if any(where == path and _meets(sought(corpus), *part) for where, corpus, *part in shown):
             found.append((step, row))
     return found

@@ -27,10 +27,10 @@ def cut(batch: Batch, pieces: int, row: Ints, piece: Ints) -> Batch:
     """Returns the given piece of each given row, with its segments counted from its own start."""
     out = {}
     for name, values in batch.items():
-        is_sequence = values.ndim > 1
-        out[name] = (
-            values.reshape(len(values), pieces, -1)[row, piece] if is_sequence else values[row]
-        )
+        if values.ndim > 1:
+            out[name] = values.reshape(len(values), pieces, -1)[row, piece]
+        else:
+            out[name] = values[row]
     if "positions" in out:  # only the first segment can have begun earlier
         positions = out["positions"]
         np.minimum(positions, np.arange(positions.shape[1], dtype=np.int32), out=positions)

@@ -48,7 +48,9 @@ class Placement:
             )
         rows, *inner = ways[1:] if micro else ways
         schedule.check_sizes(rows * (micro or 1), cause)
-        for step in schedule.shape_changes() if math.prod(inner) > 1 else ():
+        if math.prod(inner) == 1:
+            return
+        for step in schedule.shape_changes():
             for name, shape in schedule.rows.shapes.items():
                 for size, parts in zip(shape, inner, strict=False):
                     if (length := size // at_step(schedule.pieces, step)) % parts:
@@ -72,10 +74,8 @@ class Placement:
                 np.unique(np.concatenate([np.arange(size)[index[axis]] for index in held if index]))
                 for axis, size in enumerate(leading)
             ]
-            self._rows[leading] = (
-                axes,
-                np.arange(math.prod(leading)).reshape(leading)[np.ix_(*axes)],
-            )
+            numbers = np.arange(math.prod(leading)).reshape(leading)
+            self._rows[leading] = axes, numbers[np.ix_(*axes)]
         return self._rows[leading]
 
     def row_numbers(self, step: int) -> Ints:

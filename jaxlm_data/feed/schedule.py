@@ -68,16 +68,7 @@ class Schedule:
         self.host, self.hosts = 0, 1
         endless = len(self.rows) == ENDLESS
         self.available = self.steps.delivered(len(self.rows))
-        most = self.steps.step_of(self.available)
-        if not endless and remainder == "pad" and self.steps.place(most) < self.available:
-            most += 1
-        if not self.available:
-            raise ValueError(f"skip leaves out all {len(self.rows)} rows. Skip fewer steps.")
-        if not most:
-            raise ValueError(
-                f"There is no batch: {self.available} rows are left for a size of "
-                f"{self.steps.size(0)}. Use more data, a smaller size, or remainder='pad'."
-            )
+        most = self._most_steps(pads=remainder == "pad" and not endless)
         if tokens is not None:
             if steps is not None:
                 raise ValueError("Give steps or tokens, not both.")
@@ -95,6 +86,20 @@ class Schedule:
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
+
+    def _most_steps(self, pads: bool) -> int:
+        """Returns how many steps the rows fill, which must be at least one."""
+        most = self.steps.step_of(self.available)
+        if pads and self.steps.place(most) < self.available:
+            most += 1
+        if not self.available:
+            raise ValueError(f"skip leaves out all {len(self.rows)} rows. Skip fewer steps.")
+        if not most:
+            raise ValueError(
+                f"There is no batch: {self.available} rows are left for a size of "
+                f"{self.steps.size(0)}. Use more data, a smaller size, or remainder='pad'."
+            )
+        return most
 
     def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
@@ -258,8 +263,9 @@ class Schedule:
         indices = self.steps.rows(np.minimum(places, self.available - 1) if short else places)
         excluded = self.exclusions.at(step) if excluding else None
         batch = read(self.rows, indices, np.zeros_like(indices), len(indices) / size, excluded)
-        for name, value in self._filler.items() if short else ():
-            batch[name][places >= self.available] = value
+        if short:
+            for name, value in self._filler.items():
+                batch[name][places >= self.available] = value
         if pieces > 1:
             batch = cut(batch, pieces, which, numbers.ravel() % pieces)
             if excluded is not None and "segment_ids" in batch:

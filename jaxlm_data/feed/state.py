@@ -183,12 +183,12 @@ def _sources_difference(
 ) -> Difference | None:
     """With `data_only`, looks for changed data, which moves the weights of an unweighted blend."""
     for name in names:
-        old, new, found = sources[0].get(name, {}), sources[1].get(name, {}), None
-        for key in () if data_only else ("index", "drawn"):
-            if old.get(key) != new.get(key) and not found:
-                values = old.get(key, _ABSENT), new.get(key, _ABSENT)
-                found = Difference((*path, name), "Mixture", key, *values)
-        found = found or _rows_difference(old["of"], new["of"], (*path, name))
+        old, new = sources[0].get(name, {}), sources[1].get(name, {})
+        changed = [key for key in ("index", "drawn") if old.get(key) != new.get(key)]
+        if changed and not data_only:
+            values = old.get(changed[0], _ABSENT), new.get(changed[0], _ABSENT)
+            return Difference((*path, name), "Mixture", changed[0], *values)
+        found = _rows_difference(old["of"], new["of"], (*path, name))
         if found and (found.setting == "data" or not data_only):
             return found
     return None

@@ -27,7 +27,9 @@ class Served(NamedTuple):
 
     def shown(self) -> Iterator[tuple[Path, Corpus, int, int]]:
         """Yields the ranges of corpora whose tokens it shows, as inputs or as targets."""
-        for kind, indices, epochs, _, path, _ in () if self.is_filler else self.origins:
+        if self.is_filler:
+            return
+        for kind, indices, epochs, _, path, _ in self.origins:
             if not isinstance(kind, SpanRows) or kind.stores_padding:
                 continue
             excluded = within_source(self.excluded, *path)
@@ -68,7 +70,10 @@ def _unblanked(
         for first, last in zip([start, *stops.tolist()], [*starts.tolist(), stop], strict=True):
             # A token that is only a target is blanked with the slot before it.
             at = slot + first - start
-            is_lost = at == end != reached if layout.joined else first == stop - layout.shift
+            if layout.joined:
+                is_lost = at == end and reached != end
+            else:
+                is_lost = first == stop - layout.shift
             if first < last and not is_lost:
                 ranges.append((first, last))
                 reached = at + last - first

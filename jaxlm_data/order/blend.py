@@ -71,7 +71,8 @@ class Even:
             (number,), (side,) = np.nonzero(self._nodes[:, :2] == node)
             high, low = self._nodes[number, 2:].tolist()
             share, reached = high << 64 | low, draw * one + one // 2
-            draw = reached // (one - share) if side else -(-reached // share) - 1
+            is_heavy = side == 1
+            draw = reached // (one - share) if is_heavy else -(-reached // share) - 1
             node = self.sources + int(number)
         return draw
 

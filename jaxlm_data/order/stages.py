@@ -47,7 +47,8 @@ class Stage(NamedTuple):
     fade: Fade | None = None
 
     def paths(self) -> list[Path]:
-        return [*(self.shares or ()), *((self.fade and self.fade.before) or ())]
+        before = self.fade.before if self.fade else None
+        return [*(self.shares or ()), *(before or ())]
 
 
 def effective(changes: Iterable[Change]) -> list[Change]:
@@ -84,8 +85,10 @@ def steer(
         new = blend_of(shares)
         blends.append((row, Faded(blend_of(fade.before), new, row, fade) if fade else new))
     staged = (blend if isinstance(blend, Staged) else Staged(blend)).followed_by(blends)
+    if not nested:
+        return staged, {}
     inner: dict[str, list[Stage]] = {name: [] for name in nested}
-    for (row, shares, fade), (_, part) in zip(stages, blends, strict=True) if nested else ():
+    for (row, shares, fade), (_, part) in zip(stages, blends, strict=True):
         starts = staged.counts(row).tolist()
         for name, number in nested.items():
             stage = Stage(starts[number], within(shares, name))

@@ -24,7 +24,9 @@ def by_step(name: str, value: int | Mapping[int, int]) -> dict[int, int]:
 
 
 def at_step(schedule: dict[int, int], step: int) -> int:
-    return schedule[0 if len(schedule) == 1 else max(start for start in schedule if start <= step)]
+    if len(schedule) == 1:
+        return schedule[0]
+    return schedule[max(start for start in schedule if start <= step)]
 
 
 class _Gaps:
@@ -65,7 +67,8 @@ class Steps:
         self._starts, self._places = list(self.sizes), [0]
         for start, stop in itertools.pairwise(self._starts):
             self._places.append(self._places[-1] + (stop - start) * self.sizes[start])
-        self.gaps = _joined([self._cut(s) for s in ([skip] if isinstance(skip, range) else skip)])
+        skips = [skip] if isinstance(skip, range) else skip
+        self.gaps = _joined([self._cut(steps) for steps in skips])
         self._gaps = _Gaps(self.gaps)
 
     def _cut(self, steps: range) -> tuple[int, int]:

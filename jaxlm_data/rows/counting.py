@@ -29,7 +29,9 @@ class LeafColumn:
 
     def at(self, draws: Draws) -> Ints:
         numbers = self._own[draws.sources]
-        for name, source, mine in draws.runs if self._nested else ():
+        if not self._nested:
+            return numbers
+        for name, source, mine in draws.runs:
             if name in self._nested:
                 rows = draws.indices[mine], draws.epochs[mine]
                 numbers[mine] = _leaf_numbers(source, *rows, self._nested[name])

@@ -30,7 +30,9 @@ class Limits:
             positive(name, float(limit))
 
     def check(self, mixture: Rows, draws: int) -> None:
-        for path, epochs in _epochs_drawn(mixture, draws, ()) if self._limits else ():
+        if not self._limits:
+            return
+        for path, epochs in _epochs_drawn(mixture, draws, ()):
             outwards = (path[:depth] for depth in range(len(path), -1, -1))
             limit = next((self._limits[at] for at in outwards if at in self._limits), None)
             if limit is None or path in self._outer or epochs <= Fraction(str(limit)):

@@ -11,7 +11,7 @@ from jaxlm_data.arrays import Batch
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.columns import checked
+from jaxlm_data.rows.columns import Shapes, checked
 
 
 def as_rows(name: str, value: object) -> Rows:
@@ -47,7 +47,7 @@ class Foreign(Rows):
     def take(self, indices: ArrayLike, epochs: ArrayLike = 0) -> Batch:
         numbers = np.asarray(indices).tolist()
         rows = [self._source[number] for number in numbers]
-        layouts = [isinstance(r, Mapping) and {k: np.shape(r[k]) for k in r} for r in rows]
+        layouts = [_shapes_of(row) for row in rows]
         for number, row, layout in zip(numbers, rows, layouts, strict=True):
             if not layout:
                 raise TypeError(
@@ -66,3 +66,8 @@ class Foreign(Rows):
                 )
         columns = {name: [row[name] for row in rows] for name in rows[0]}
         return checked(self._name, columns, len(rows))
+
+
+def _shapes_of(row: object) -> Shapes:
+    """Returns the shape of each column; or none, for what is not a dict."""
+    return {name: np.shape(row[name]) for name in row} if isinstance(row, Mapping) else {}

@@ -86,10 +86,10 @@ def _in_spans(rows: SpanRows, sought: Sought, among: range) -> Ints | None:
 
 
 def _in_every_epoch(rows: Rows, indices: Ints, among: range) -> Ints:
-    epochs = range(among.start // len(rows), (among.stop - 1) // len(rows) + 1)
     if not len(indices):
         return NO_INTS
-    return (np.arange(epochs.start, epochs.stop)[:, None] * len(rows) + indices).ravel()
+    epochs = np.arange(among.start // len(rows), (among.stop - 1) // len(rows) + 1)
+    return (epochs[:, None] * len(rows) + indices).ravel()
 
 
 def rows_meeting(rows: SpanRows, indices: Ints, epochs: Ints, sought: Sought) -> Ints:

@@ -119,7 +119,9 @@ class Packed(SpanRows):
         rows = whole[-1] + packing["bins"].searchsorted(held, "right") - 1
         if whole[-1]:
             rows = np.concatenate([np.arange(whole[first], whole[last]), rows])
-        return permute(rows, 0 * rows, len(self), self._seed, hashing.PACK, backwards=True)
+        return permute(
+            rows, np.zeros_like(rows), len(self), self._seed, hashing.PACK, backwards=True
+        )
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
         packing = self._packing

@@ -99,7 +99,8 @@ def _kept_slots(
     count("dropped_short", sizes[short])
     if rules.short_prob:
         choices = np.minimum(sizes, rules.length + shift) - rules.min_length
-        keys = hashing.row_keys(seed, hashing.SHORTEN, 0 * sizes, first + np.arange(len(sizes)))
+        numbers = first + np.arange(len(sizes))
+        keys = hashing.row_keys(seed, hashing.SHORTEN, np.zeros_like(numbers), numbers)
         cut = (choices > 0) & (hashing.chance(keys) < rules.short_prob)
         kept = rules.min_length + hashing.below(hashing.combine(keys[cut], 0), choices[cut])
         count("shortened", sizes[cut] - kept)

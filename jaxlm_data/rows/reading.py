@@ -206,7 +206,9 @@ def _transformed(
     values = checked(rows, rows.apply(dict(given), keys), len(indices))
     if adds_segments and "segment_ids" in values:
         values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
-    return values if rows.gives_new_arrays else _unshared(values, given), holes
+    if not rows.gives_new_arrays:
+        values = _unshared(values, given)
+    return values, holes
 
 
 def _with_holes(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Ints:

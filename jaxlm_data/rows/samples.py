@@ -86,10 +86,8 @@ class Samples(SpanRows):
     def _check_inverted_once(self) -> None:
         mask = self._fields["mask"]
         start = np.arange(min(len(self), _SAMPLED)) * mask.stride + mask.offset
-        if (
-            len(self)
-            and read(self._arrays[mask.array].streams["tokens"], start, start + mask.size).all()
-        ):
+        sampled = read(self._arrays[mask.array].streams["tokens"], start, start + mask.size)
+        if len(self) and sampled.all():
             raise DataError(
                 f"{self._stored.store.shards[-1].path} is said to have an inverted mask, but it is "
                 "all ones, as when Cerebras's VSL writer inverts twice. Preprocess again without "

@@ -14,11 +14,8 @@ from jaxlm_data.rows.span_rows import warn_of_chunks
 class _Reordered(IndexRows):
     def __init__(self, parent: Rows, seed: int, kind: str) -> None:
         super().__init__(parent)
-        self._count, self._seed, self._kind = (
-            finite_length(parent, kind),
-            integer("seed", seed),
-            kind,
-        )
+        self._count, self._kind = finite_length(parent, kind), kind
+        self._seed = integer("seed", seed)
         if any(isinstance(rows, Mixture) and rows.is_staged for rows in lineage(parent)):
             raise ValueError(
                 f"{kind} would scatter a mixture's stages over the whole run. Shuffle each "

@@ -47,14 +47,17 @@ def real_share(rows: Rows) -> float | None:
         return real_share(rows.parent)
     if isinstance(rows, Mixture):
         return _of_mixture(rows)
-    knows = isinstance(rows, SpanRows) and type(rows).padding_share is not SpanRows.padding_share
-    if knows and isinstance(rows, SpanRows) and len(rows.layouts) == 1:
+    if isinstance(rows, SpanRows) and _knows_its_padding(rows):
         padding = rows.padding_share()
         return None if padding is None else 1 - padding
     if (sides := _sampled_spans(rows)) is None:
         return None
     real = sum(int(layout.filled(spans, count).sum()) for layout, spans, count in sides)
     return real / sum(layout.length * count for layout, _, count in sides)
+
+
+def _knows_its_padding(rows: SpanRows) -> bool:
+    return len(rows.layouts) == 1 and type(rows).padding_share is not SpanRows.padding_share
 
 
 def _of_mixture(mixture: Mixture) -> float | None:

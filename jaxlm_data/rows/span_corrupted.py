@@ -75,10 +75,8 @@ class SpanCorrupted(Transform):
     ) -> None:
         self._prefix = list(token_ids("prefix", prefix))
         self.input_length = integer("input_length", input_length, len(self._prefix) + 3, LONGEST)
-        self._sentinel_id, self._eos_id = (
-            token_id("sentinel_id", sentinel_id),
-            token_id("eos_id", eos_id),
-        )
+        self._sentinel_id = token_id("sentinel_id", sentinel_id)
+        self._eos_id = token_id("eos_id", eos_id)
         self._density, self._mean_span = share("density", density), float(mean_span)
         self._pad_id, self.corpus = token_id("pad_id", pad_id), corpus
         if not 0 < density < 1 or not 1 <= mean_span < math.inf:
@@ -102,9 +100,8 @@ class SpanCorrupted(Transform):
 
     def _counts(self, tokens: Ints | int) -> tuple[Ints, Ints]:
         """Returns how many of so many tokens are noise, and in how many spans."""
-        noise = np.minimum(
-            np.maximum(np.rint(np.multiply(tokens, self._density)), 1), np.subtract(tokens, 1)
-        )
+        wanted = np.rint(np.multiply(tokens, self._density))
+        noise = np.minimum(np.maximum(wanted, 1), np.subtract(tokens, 1))
         spans = np.minimum(np.rint(noise / self._mean_span), tokens - noise)
         return noise.astype(np.int64), np.maximum(spans, 1).astype(np.int64)
 
@@ -179,9 +176,8 @@ class SpanCorrupted(Transform):
         first = len(self._prefix)
         tokens, is_body, is_used = self._side(values, first, counts, self.input_length)
         tokens[:, :first] = self._prefix
-        return dict(
-            zip(_ENCODER, (tokens, is_body.astype(np.int32), is_used.astype(np.int32)), strict=True)
-        )
+        columns = tokens, is_body.astype(np.int32), is_used.astype(np.int32)
+        return dict(zip(_ENCODER, columns, strict=True))
 
     def _decoder(self, values: Array, counts: Ints) -> Batch:
         targets, is_body, is_used = self._side(values, 0, counts, self.target_length)

@@ -93,7 +93,8 @@ def _drops(side: Rows) -> frozenset[bytes]:
 
 def _warn_if_unmatched(sides: dict[str, Rows], indices: Ints) -> None:
     """To pair different documents of one corpus is no mistake, but of two it usually is."""
-    if len({id(corpus.store) for side in sides.values() for corpus in corpora_of(side)}) < 2:
+    stores = {id(corpus.store) for side in sides.values() for corpus in corpora_of(side)}
+    if len(stores) < 2 or not len(indices):
         return
     numbers = {name: _document_numbers(side, indices) for name, side in sides.items()}
     for row in indices:
@@ -110,7 +111,7 @@ def _warn_if_unmatched(sides: dict[str, Rows], indices: Ints) -> None:
 def _document_numbers(side: Rows, indices: Ints) -> Ints:
     """Returns each row's `index` without reading it, or -1 if it is not from `Examples`."""
     numbers = np.full(len(indices), -1)
-    for origin in origins(side, indices, np.zeros_like(indices)) if len(indices) else ():
+    for origin in origins(side, indices, np.zeros_like(indices)):
         if isinstance(origin.rows, Examples):
             numbers[origin.places] = origin.rows.row_values(origin.indices, origin.epochs)["index"]
     return numbers
