@@ -1,4 +1,4 @@
-"""`Corpus`: the tokens of many files as one stream, its documents, and views of it."""
+"""`Corpus`: the tokens of many files as one stream, and views of it."""
 
 import warnings
 from collections.abc import Iterable
@@ -7,26 +7,24 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxlm_data import cache as caching
-from jaxlm_data import core
-from jaxlm_data.arrays import Array, Int32s, Ints
-from jaxlm_data.checks import as_int32, as_int64, integer, position_in, token_id
+from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data.checks import as_int32, integer, token_id
 from jaxlm_data.corpus import choices, documents
 from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.base import BaseCorpus
+from jaxlm_data.corpus.by_document import CorpusByDocument
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
-from jaxlm_data.corpus.metadata import Metadata
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
 from jaxlm_data.formats.base import OpenOptions
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import Paths, StorageOptions
-from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
 from jaxlm_data.reprs import brief, shortened
 
 
-class Corpus(BaseCorpus):
+class Corpus(CorpusByDocument):
     """The tokens of many files as one stream.
 
     >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
@@ -81,7 +79,7 @@ class Corpus(BaseCorpus):
     ) -> None:
         arrays = {"tokens": array} if array else {name: name for name in store.columns}
         super().__init__(Opened(store, markers, store.columns[arrays["tokens"]].size), arrays)
-        self._whole: Corpus | None = None  # what a view was made from
+        self.viewed = None
 
     @classmethod
     def _of(cls, store: Store | MemoryStore, array: str | None = None) -> "Corpus":
@@ -110,92 +108,10 @@ class Corpus(BaseCorpus):
         if isinstance(view, Cut) and view.recipe is not None:
             return f"{self._through(view.parent)!r}.subset({brief(list(view.ranges))})"
         where = self.fingerprint[:12] if store.identity is None else store.shards[0].path
-        part = "" if self._whole is None else f", ranges={brief(list(self.ranges))}"
+        part = "" if self.viewed is None else f", ranges={brief(list(self.ranges))}"
         markers = zip(("eos_id", "bos_id"), self.markers, strict=True)
         ids = "".join(f", {name}={value}" for name, value in markers if value is not None)
         return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{part})"
-
-    @property
-    def num_documents(self) -> int | None:
-        """How many documents there are, or None if the corpus knows of none."""
-        return self.view.count if self.has_documents else None
-
-    def document(self, index: int) -> Int32s:
-        self.require_documents("document()")
-        index = position_in(index, len(self.bounds) - 1, "documents")
-        return self[int(self.bounds[index]) : int(self.bounds[index + 1])]
-
-    def document_bounds(self, indices: ArrayLike) -> tuple[Ints, Ints]:
-        """Returns where each of the given documents starts and stops.
-
-        >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).document_bounds([1, 0])
-        (array([3, 0]), array([5, 3]))
-        """
-        self.require_documents("document_bounds()")
-        numbers = self._places(indices)
-        return self.bounds[numbers], self.bounds[numbers + 1]
-
-    def _places(self, indices: ArrayLike) -> Ints:
-        numbers = as_int64("indices", indices)
-        if not core.all_below(numbers, self.view.count):
-            raise IndexError(f"Each index must be one of the {self.view.count} documents, from 0.")
-        return numbers
-
-    @property
-    def document_lengths(self) -> Ints:
-        """The number of tokens in each document, in this view's order.
-
-        >>> jd.Corpus.from_documents([[1, 2, 3], [], [4, 5]]).document_lengths
-        array([3, 0, 2])
-        """
-        self.require_documents("document_lengths")
-        return np.diff(self.bounds)
-
-    @property
-    def document_ids(self) -> Ints:
-        """The number that each document has in the corpus as it was opened, in this view's order.
-
-        >>> jd.Corpus.from_documents([[1, 2, 3], [], [4, 5]]).drop([0]).document_ids
-        array([1, 2])
-        """
-        self.require_documents("document_ids")
-        return self.view.ids_of(np.arange(self.view.count))
-
-    def ids_of(self, indices: ArrayLike) -> Ints:
-        """Returns the numbers that some of its documents have in the corpus as it was opened."""
-        self.require_documents("ids_of()")
-        numbers = self._places(indices)
-        return self.view.ids_of(numbers.ravel()).reshape(numbers.shape)
-
-    def metadata(self, name: str) -> Array:
-        """Returns a value for each document, in this view's order, that `prepare` was told to keep.
-
-        Integers are int64, and other numbers float64, with NaN for a missing one. Strings, and
-        whatever those types would change, are Python objects, with None for a missing one.
-
-        >>> records = [{"text": "Hi", "score": 0.5}, {"text": "you", "score": 0.9}]
-        >>> jd.tokenize(records, "bytes", keep=["score"]).select([1, 0]).metadata("score")
-        array([0.9, 0.5])
-        """
-        return self.whole.stored_metadata.values(name).typed(self.document_ids)
-
-    @property
-    def metadata_names(self) -> tuple[str, ...]:
-        """The names that `metadata` takes.
-
-        >>> jd.tokenize([{"text": "Hi", "id": 7}], "bytes", keep=["id"]).metadata_names
-        ('id',)
-        """
-        return self.whole.stored_metadata.names
-
-    @cached_property
-    def stored_metadata(self) -> Metadata:
-        return Metadata(self.view.opened)
-
-    @property
-    def whole(self) -> "Corpus":
-        """The corpus as it was opened, of which this may be a view."""
-        return self if self._whole is None else self._whole
 
     def select(self, which: ArrayLike) -> "Corpus":
         """Keeps some documents: places in this view, in the order given, or a boolean mask.
@@ -267,15 +183,8 @@ class Corpus(BaseCorpus):
             return self.whole
         part = Corpus.__new__(Corpus)
         BaseCorpus.__init__(part, view, self.arrays)
-        part._whole = self.whole
+        part.viewed = self.whole
         return part
-
-    def require_documents(self, purpose: str) -> None:
-        if not self.has_documents:
-            raise ValueError(
-                f"{purpose} needs documents, but {self!r} has none. Pass eos_id= or bos_id= to "
-                "Corpus."
-            )
 
 
 def corpus_of_tokens(tokens: Int32s) -> Corpus:

@@ -5,19 +5,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import grain
-from numpy.typing import ArrayLike
 
 from jaxlm_data.checks import position_in
 from jaxlm_data.feed.derived import OfBatches
 from jaxlm_data.feed.exclusions import Exclude
-from jaxlm_data.feed.locating import Tokens, locate
+from jaxlm_data.feed.lookups import StepLookups
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.feed.tracing import Trace
 from jaxlm_data.reprs import is_in_full, keywords, shortened
 from jaxlm_data.rows.base import ENDLESS, Rows
 
 
-class Batches(OfBatches):
+class Batches(StepLookups, OfBatches):
     """Element s is the whole batch of step s. Every step number counts delivered steps.
 
     >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
@@ -78,10 +76,6 @@ class Batches(OfBatches):
             return self.slice(step)
         return self.schedule.read(position_in(step, self.schedule.stop, "steps"))
 
-    def position(self, step: int) -> int:
-        """Returns the number, in `rows`, of a step's first row."""
-        return self.schedule.position(step)
-
     def shard(self, host: int, hosts: int) -> Self:
         """Returns one host's contiguous rows of each batch, or of each microbatch."""
         return self.following(self.schedule.shard(host, hosts))
@@ -96,18 +90,6 @@ class Batches(OfBatches):
         changed = copy.copy(self)
         changed.schedule, changed.rows = schedule, schedule.rows
         return changed
-
-    def tokens_seen(self, step: int) -> dict[str, int]:
-        """Counts the slots that all hosts get before `step`, by the path of each leaf.
-
-        Skipped and filler rows do not count. Without a mixture, the one path is "rows".
-
-        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
-        >>> train = jd.Batches(jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 3}), 8, tokens=1000)
-        >>> len(train), train.tokens_seen(10)
-        (32, {'a': 80, 'b': 240})
-        """
-        return self.schedule.tokens_seen(step)
 
     def replay(self, state: Mapping[str, Any]) -> Self:
         """Returns these batches as a run had them, with each `reweight` that its state records.
@@ -133,35 +115,6 @@ class Batches(OfBatches):
     def check(self, state: Mapping[str, Any]) -> int:
         """Returns a state's step, or raises `ResumeError` if its past is not this run's."""
         return self.schedule.check(state)
-
-    def trace(self, step: int, row: int) -> Trace:
-        """Returns where a row comes from. `row` counts through all microbatches."""
-        return self.schedule.trace(step, row)
-
-    def locate(
-        self,
-        source: str | None = None,
-        *,
-        document: ArrayLike | None = None,
-        tokens: Tokens | None = None,
-        steps: range | None = None,
-    ) -> list[tuple[int, int]]:
-        """Returns the sorted (step, row) pairs that show a document or some tokens. It reads none.
-
-        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5], [6, 7, 8]])
-        >>> jd.Batches(jd.Examples(corpus, 4).repeat(2), size=2).locate(document=1)
-        [(0, 1), (2, 0)]
-
-        Args:
-            source: A path such as "web/de", if there are several sources.
-            document: Its number in the corpus as it was opened, or several numbers.
-            tokens: A position or a range of them, in the corpus as it was opened.
-            steps: Where to look. An endless run needs it.
-
-        Raises:
-            ValueError: There is no such source, document or token.
-        """
-        return locate(self.schedule, source, document, tokens, steps)
 
     @shortened
     def __repr__(self) -> str:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from jaxlm_data.checks import token_id
-from jaxlm_data.rows.base import Rows, filler_of
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.contract import filler_of
 from jaxlm_data.rows.reading import columns_of
 
 

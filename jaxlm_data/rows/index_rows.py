@@ -7,8 +7,9 @@ from jaxlm_data import core
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import as_int64
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows
+from jaxlm_data.rows.base import ENDLESS, Parent, Rows
 from jaxlm_data.rows.blocks import BlockCache
+from jaxlm_data.rows.contract import Contract
 from jaxlm_data.rows.foreign import as_rows
 
 _PROBES = 1024

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxlm_data.order.weights import Path
-from jaxlm_data.rows.base import Contract, Parent, Rows, Settings
+from jaxlm_data.rows.base import Parent, Rows, Settings
+from jaxlm_data.rows.contract import Contract
 from jaxlm_data.rows.foreign import Foreign
 
 

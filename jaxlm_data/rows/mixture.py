@@ -17,7 +17,8 @@ from jaxlm_data.order import blend
 from jaxlm_data.order.stages import Change, Stage, effective, stages_of, steer
 from jaxlm_data.order.weights import Ramp, Shares, Weights, of_sources
 from jaxlm_data.reprs import brief_sources, is_in_full, keywords
-from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings
+from jaxlm_data.rows.base import ENDLESS, Parent, Rows, Settings
+from jaxlm_data.rows.contract import Contract
 from jaxlm_data.rows.epochs import Limits, MaxEpochs
 from jaxlm_data.rows.lineage import check_limits
 from jaxlm_data.rows.ordering import Ordering

@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.checks import integer
 from jaxlm_data.order import hashing
-from jaxlm_data.rows.base import Contract, Parent, Rows, Settings, filler_of
+from jaxlm_data.rows.base import Parent, Rows, Settings
 from jaxlm_data.rows.columns import Columns
+from jaxlm_data.rows.contract import Contract, filler_of
 from jaxlm_data.rows.foreign import as_rows
 
 T = TypeVar("T")
