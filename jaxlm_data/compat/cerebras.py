@@ -54,7 +54,7 @@ def from_cerebras(
     lengths = list(map(len, rows))
     if ENDLESS in lengths:
         raise ValueError(
-            f"Source {checked.names[lengths.index(ENDLESS)]!r} is endless, but Cerebras's mixture "
+            f"Source {checked.names[lengths.index(ENDLESS)]!r} is infinite, but Cerebras's mixture "
             "is sized by its sources' lengths. Give it without repeat() or sample()."
         )
     named = by_name(weights, checked.names, are_named)

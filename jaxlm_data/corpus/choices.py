@@ -101,7 +101,7 @@ def _checked(method: str, which: ArrayLike, total: int) -> Array:
     for place in (int(given.min()), int(given.max())):
         if not 0 <= place < total:
             raise ValueError(
-                f"{method} takes places from 0 to {total - 1}, but got {place}. For numbers in the "
-                "corpus as it was opened, pass np.isin(corpus.document_ids, numbers)."
+                f"{method} takes indices from 0 to {total - 1}, but got {place}. For numbers in "
+                "the corpus as it was opened, pass np.isin(corpus.document_ids, numbers)."
             )
     return given

@@ -160,7 +160,7 @@ class Opened(View):
 
 
 class Cut(View):
-    """Some ranges of the tokens of a view that is not itself a cut. A seam ends a document."""
+    """Some ranges of the tokens of a view that is not itself a cut. Each ends a document."""
 
     def __init__(self, parent: View, ranges: Ranges) -> None:
         self.parent, self.opened, self.ranges = parent, parent.opened, ranges

@@ -81,7 +81,7 @@ def _range_of_tokens(tokens: Tokens, kinds: list[SpanRows]) -> Sought:
 
 def _checked_steps(schedule: Schedule, steps: range | None) -> range:
     if steps is None and len(schedule) == ENDLESS:
-        raise ValueError("An endless run shows it without end. Give steps=range(stop).")
+        raise ValueError("This run is infinite, so locate needs steps=range(stop).")
     if steps is None:
         return range(schedule.stop)
     if not isinstance(steps, range):

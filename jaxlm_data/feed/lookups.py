@@ -50,7 +50,7 @@ class StepLookups:
             source: A path such as "web/de", if there are several sources.
             document: Its number in the corpus as it was opened, or several numbers.
             tokens: A position or a range of them, in the corpus as it was opened.
-            steps: Where to look. An endless run needs it.
+            steps: Where to look. An infinite run needs it.
 
         Raises:
             ValueError: There is no such source, document or token.

@@ -32,7 +32,7 @@ class Schedule:
 
     Attributes:
         available: How many of the rows no skip leaves out.
-        stop: The step after the last. An endless run ends at row 2^63.
+        stop: The step after the last. An infinite run ends at row 2^63.
         draws: How many of the rows the run goes through, those that it skips included.
         pieces: Into how many pieces a row is cut, from each step on.
         history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
@@ -66,9 +66,9 @@ class Schedule:
         self.pieces = pieces_by_step(self.rows, self.lengths)
         self.exclusions = Exclusions(self.rows, exclude)
         self.host, self.hosts = 0, 1
-        endless = len(self.rows) == ENDLESS
+        is_infinite = len(self.rows) == ENDLESS
         self.available = self.steps.delivered(len(self.rows))
-        most = self._most_steps(pads=remainder == "pad" and not endless)
+        most = self._most_steps(pads=remainder == "pad" and not is_infinite)
         if tokens is not None:
             if steps is not None:
                 raise ValueError("Give steps or tokens, not both.")
@@ -79,7 +79,7 @@ class Schedule:
                 "Use rows.repeat(), or fewer steps."
             )
         self.stop = most if steps is None else int(steps)
-        self._count = ENDLESS if endless and steps is None else self.stop
+        self._count = ENDLESS if is_infinite and steps is None else self.stop
         self.given_filler = dict(filler or {})
         is_padded = self.steps.place(self.stop) > self.available
         self._filler = cleared(self.rows, self.given_filler) if is_padded or filler else {}
@@ -156,7 +156,7 @@ class Schedule:
 
     def delivered(self) -> Rows:
         if self._count == ENDLESS:
-            raise ValueError("An endless run has no last row. Give it steps.")
+            raise ValueError("An infinite run has no last row. Give it steps.")
         if self.exclusions.describe(self.stop):
             raise ValueError(
                 "Rows have no steps to exclude from. Drop the documents from the corpus."

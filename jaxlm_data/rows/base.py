@@ -16,7 +16,7 @@ from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
 from jaxlm_data.reprs import shortened
 from jaxlm_data.rows.columns import Columns, Shapes, checked, columns_in
 
-ENDLESS = sys.maxsize
+ENDLESS = sys.maxsize  # the length of infinite rows, as in grain
 
 Settings = dict[str, Any]  # JSON
 
@@ -164,7 +164,7 @@ def require_rows(rows: Rows, purpose: str) -> Rows:
 def finite_length(rows: Rows, purpose: str) -> int:
     if len(rows) == ENDLESS:
         raise ValueError(
-            f"{purpose} needs rows that end, but these are endless. Do it before repeat(), "
+            f"{purpose} needs finite rows, but these are infinite. Do it before repeat(), "
             "sample() or mixing, or give the mixture a size."
         )
     return len(rows)

@@ -40,7 +40,7 @@ class Limits:
             name = "/".join(path)
             if draws == ENDLESS:
                 raise ValueError(
-                    f"An endless run would pass max_epochs={limit!s} of source {name!r}. "
+                    f"An infinite run would pass max_epochs={limit!s} of source {name!r}. "
                     "Give Batches steps= or tokens=."
                 )
             raise ValueError(
@@ -52,7 +52,7 @@ class Limits:
 def _epochs_drawn(rows: Rows, draws: int, path: Path) -> Iterator[tuple[Path, Fraction]]:
     """Yields each source below these rows by its path, with its epochs in so many draws.
 
-    An endless source counts the epochs of what it repeats. `repeat(n)` is one epoch of a longer
+    An infinite source counts the epochs of what it repeats. `repeat(n)` is one epoch of a longer
     source, as its author asked.
     """
     for name, parent, count in parents_of(rows, draws):

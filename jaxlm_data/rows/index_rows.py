@@ -63,7 +63,7 @@ class IndexRows(Contract):
         """Returns how many of the parent's draws the first `draws` reach, for `max_epochs`.
 
         By default it tries 1,024 of them, the last included, and counts each epoch of the parent
-        that they reach as whole. For an endless parent, it takes their furthest row. It
+        that they reach as whole. For an infinite parent, it takes their furthest row. It
         never counts fewer than `draws`, since an order may repeat rows within an epoch.
         """
         if draws in (0, ENDLESS) or not len(self):

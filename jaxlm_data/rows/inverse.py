@@ -67,7 +67,7 @@ def _in_order(rows: IndexRows, path: Path, sought: Sought, among: range) -> Ints
     if inverse[1] is None:
         return _in_every_epoch(rows, indices, among)
     epochs = np.broadcast_to(as_int64("The epochs from from_parent", inverse[1]), indices.shape)
-    is_reached = epochs <= among.stop // len(rows)  # an endless kind has only epoch 0
+    is_reached = epochs <= among.stop // len(rows)  # an infinite kind has only epoch 0
     return indices[is_reached] + epochs[is_reached] * len(rows)
 
 

@@ -56,7 +56,7 @@ class Mixture(Contract):
         stages_by_row: {row: weights or a `Ramp`} from that row on. A name left out has weight
             zero. A path such as "web/de" weighs a source within a nested mixture.
         order: "even", "random" (even, shuffled locally), "greedy" (Megatron's) or "concat".
-        size: A count; None for endless; or "epoch", the fewest rows that show all of every
+        size: A count; None for infinite; or "epoch", the fewest rows that show all of every
             source that weighs over 5%.
         max_epochs: Refuses to draw more than this many epochs from any source, at any depth; or
             {path: epochs}, for some of them.
@@ -137,7 +137,7 @@ class Mixture(Contract):
             return self.weighing.changes(weights, stages)
         if (self._lengths == ENDLESS).any():
             name = self.names[self._lengths.argmax()]
-            raise ValueError(f"Source {name!r} is endless, so the mixture needs weights.")
+            raise ValueError(f"Source {name!r} is infinite, so the mixture needs weights.")
         by_rows = Weighing(self._sources, self._by_name, "rows")
         return by_rows.changes(self.per_source(self._lengths.tolist()), {})
 

@@ -60,7 +60,10 @@ class Ordering:
         needed = needed or [i for i, share in enumerate(shares) if share]
         for i in needed:
             if self._lengths[i] == ENDLESS:
-                raise ValueError(f"size='epoch' cannot show all of endless {self._names[i]!r}.")
+                raise ValueError(
+                    f"size='epoch' cannot cover source {self._names[i]!r}, which is infinite. "
+                    "Give size as a count, or the source without repeat() or sample()."
+                )
         if not self._is_weighted:
             return int(self._lengths.sum())
         enough = max((int(self._lengths[i]) + 64) // shares[i] for i in needed) + blend.RANDOM_BLOCK

@@ -27,7 +27,7 @@ def temperature_weights(
     {'en': 0.75, 'de': 0.25}
 
     Args:
-        sources: Rows, or their sizes. The size of endless rows is that of what they repeat.
+        sources: Rows, or their sizes. The size of infinite rows is that of what they repeat.
         temperature: 1 follows the sizes, and a higher one evens them out.
         weights_by: Whether a size counts "rows" or real "tokens". Give the mixture the same.
 
@@ -50,7 +50,7 @@ def unimax_weights(
     {'en': 0.4, 'de': 0.4, 'sw': 0.2}
 
     Args:
-        sources: Rows, or their sizes. The size of endless rows is that of what they repeat.
+        sources: Rows, or their sizes. The size of infinite rows is that of what they repeat.
         rows: How many rows the run draws from these sources.
         max_epochs: The most epochs of any source.
         weights_by: Whether to even out "rows" or real "tokens". Give the mixture the same.
@@ -118,7 +118,7 @@ def _size(name: str, rows: Rows, by_tokens: bool) -> float:
         parents = parents_of(rows, 0)
         if not parents:
             raise ValueError(
-                f"Source {name!r} is endless, so it has no size. Give a number for it."
+                f"Source {name!r} is infinite, so it has no size. Give a number for it."
             )
         if is_mixture(rows):
             return sum(_size(f"{name}/{inner}", each, by_tokens) for inner, each, _ in parents)

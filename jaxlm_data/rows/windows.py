@@ -150,7 +150,7 @@ class Windows(_Window):
 
 
 class RandomWindows(_Window):
-    """Endless windows, each at a uniformly drawn start. The arguments are those of `Windows`.
+    """Infinite windows, each at a uniformly drawn start. The arguments are those of `Windows`.
 
     >>> corpus = jd.Corpus.from_documents([range(100)])
     >>> jd.RandomWindows(corpus, 1, seed=1, targets=False).take([0, 1])["tokens"].tolist()

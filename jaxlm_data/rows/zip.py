@@ -41,7 +41,7 @@ class Zip(Transform):
         if not rows:
             raise ValueError("Zip needs its sides as keywords, as in Zip(chosen=…, rejected=…).")
         sides = _together({name: as_rows(f"Side {name!r}", side) for name, side in rows.items()})
-        counts = {name: "endless" if len(s) == ENDLESS else len(s) for name, s in sides.items()}
+        counts = {name: "infinite" if len(s) == ENDLESS else len(s) for name, s in sides.items()}
         if len(set(counts.values())) > 1:
             raise ValueError(
                 f"Zip needs as many rows on each side, but they have {counts}. Make them from the "

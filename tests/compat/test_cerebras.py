@@ -74,7 +74,7 @@ def test_a_large_order_stays_out_of_a_pickle():
     ("sources", "weights", "message"),
     [
         ([numbered(3)] * 20, [1] * 20, "weighs over 5%"),
-        ([numbered(3).repeat()], [1], "'0' is endless"),
+        ([numbered(3).repeat()], [1], "'0' is infinite"),
         ([numbered(3)], [1, 2], "1 sources but 2 weights"),
         ([numbered(3)], None, "needs a weight"),
     ],

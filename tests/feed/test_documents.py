@@ -317,7 +317,7 @@ def test_the_permutations_run_backwards(n, block, window):
         (lambda b: b.locate("b", document=0), r"one of \['a', 'b/c'\]"),
         (lambda b: b.locate("a"), "either document= or tokens="),
         (lambda b: b.locate("a", document=12), "no document 12"),
-        (lambda b: b.locate("a", document=0), "endless.*steps="),
+        (lambda b: b.locate("a", document=0), "infinite.*steps="),
         (lambda b: b.locate("a", tokens=[1, 2, 3]), "corpus.whole.find"),
         (lambda b: jd.Batches(b.rows, 1, exclude={0: {"a": [-1]}}), "no document -1"),
         (lambda b: jd.Batches(b.rows, 1, exclude={0: {"b/c": [0]}}), "Pass eos_id="),

@@ -12,10 +12,10 @@ from tests.helpers import counting, ids, numbered
 
 TEN = numbered(10)
 SOURCES = {
-    "endless repeat": (TEN.shuffle(0).repeat().map(dict), "a"),
+    "infinite repeat": (TEN.shuffle(0).repeat().map(dict), "a"),
     "sample": (TEN.sample(0), "a"),
     "random windows": (jd.RandomWindows(counting(10), 1, seed=0, targets=False), "a"),
-    "endless mixture": (jd.Mixture({"b": TEN}, {"b": 1}), "a/b"),
+    "infinite mixture": (jd.Mixture({"b": TEN}, {"b": 1}), "a/b"),
     "long mixture": (jd.Mixture({"b": TEN}, {"b": 1}, size=200).shuffle(0), "a/b"),
     "repeated mixture": (jd.Mixture({"b": jd.Mixture({"c": TEN})}).shuffle(0).repeat(), "a/b/c"),
 }
@@ -28,7 +28,7 @@ def test_max_epochs_reaches_the_leaves(name):
     assert len(jd.Batches(mix, 1, steps=15)) == 15
     with pytest.raises(ValueError, match=f"1.6 epochs from source '{path}'"):
         jd.Batches(mix, 1, steps=16)
-    with pytest.raises(ValueError, match="endless run.*steps="):
+    with pytest.raises(ValueError, match="infinite run.*steps="):
         jd.Batches(mix, 1)
 
 

@@ -125,7 +125,7 @@ def test_stages_repeat_and_skip_nothing(order, stages):
         ({"sources": {"a": numbered(2), "b": counting(9)}}, "'b' must be Rows"),
         (
             {"sources": {"a": numbered(2), "b": numbered(2).repeat()}, "weights": None},
-            "'b' is endless",
+            "'b' is infinite",
         ),
         ({"order": "concat"}, "needs a size"),
         ({"order": "greedy", "size": 9, "stages_by_row": {4: {"a": 1}}}, "Stages"),

@@ -44,8 +44,8 @@ def test_subset_and_sample():
 @pytest.mark.parametrize(
     "call", ["shuffle(0)", "subset('0-1')", "split(1, 1)", "sample(0)", "repeat()"]
 )
-def test_endless_rows_are_refused(call):
-    with pytest.raises(ValueError, match="endless"):
+def test_infinite_rows_are_refused(call):
+    with pytest.raises(ValueError, match="infinite"):
         eval(f"rows.{call}", {"rows": numbered(3).repeat()})
 
 
