@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
 Int32s = NDArray[np.int32]
 Keys = NDArray[np.uint64]
 Batch = dict[str, Array]  # int32 or float32 columns, with an entry for each row

@@ -1,5 +1,7 @@
 """Attributes that each process works out for itself, when it first needs them."""
 
+from __future__ import annotations
+
 import functools
 import os
 import threading

@@ -1,5 +1,7 @@
 """`from_cerebras`: the mixture of Cerebras's HDF5 reader, with its length and order."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator, Mapping
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.cache import Folder
 from jaxlm_data.checks import integer
 from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.lazy import cached_property
@@ -23,7 +26,7 @@ def from_cerebras(
     *,
     interleave: bool = False,
     seed: int = 0,
-    cache: caching.Folder = None,
+    cache: Folder = None,
     leaf: bool = False,
 ) -> Replayed:
     """Returns the mixture of Cerebras's reader, with its exact length and order.
@@ -86,7 +89,7 @@ def _slots(lengths: list[int], weights: list[float]) -> list[int]:
 class Interleaved(Replayed):
     """Deals out the places of a mixture whose sources lie end to end, and keeps each in order."""
 
-    def __init__(self, mixture: Mixture, seed: int, cache: caching.Folder) -> None:
+    def __init__(self, mixture: Mixture, seed: int, cache: Folder) -> None:
         super().__init__(mixture)
         self._seed, self._cache = seed, caching.absolute(cache)
         self._runs = [source.draws for source in mixture.parents(len(mixture))]

@@ -1,5 +1,7 @@
 """`from_megatron`: the samples of a Megatron run, in its order."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import os
@@ -7,7 +9,7 @@ import posixpath
 from collections.abc import Sequence
 from typing import Literal
 
-from jaxlm_data import cache as caching
+from jaxlm_data.cache import Folder
 from jaxlm_data.checks import integer, one_of, token_id
 from jaxlm_data.compat.megatron_args import PARTS, USUAL_SPLIT, DataPath, Part, parts_of
 from jaxlm_data.compat.megatron_order import shape_of
@@ -37,7 +39,7 @@ def from_megatron(
     segments: bool = False,
     only: Literal["train", "valid", "test"] | None = None,
     root: str | os.PathLike[str] = "",
-    cache: caching.Folder = None,
+    cache: Folder = None,
     storage_options: StorageOptions = None,
 ) -> tuple[Rows | None, Rows | None, Rows | None]:
     """Returns the train, validation and test rows of a Megatron-core run, token for token.
@@ -132,7 +134,7 @@ class _Builder:
     surplus: float
     keeps_partial: bool
     masks: Masks
-    cache: caching.Folder
+    cache: Folder
     storage_options: StorageOptions
     opened: dict[str, Prefix] = dataclasses.field(default_factory=dict)
 

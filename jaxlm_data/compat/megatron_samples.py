@@ -1,5 +1,7 @@
 """`MegatronSamples`: the rows that Megatron cuts from some sequences of one prefix."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """`Replayed`: a mixture whose every epoch is its first, as other tools' blends are."""
 
+from __future__ import annotations
+
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.rows.base import Parent, Settings

@@ -1,5 +1,7 @@
 """A corpus as a stream: reading it, what its manifests say, and what it is known by."""
 
+from __future__ import annotations
+
 import posixpath
 from collections.abc import Iterator
 from typing import Any

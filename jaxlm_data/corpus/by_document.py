@@ -1,5 +1,7 @@
 """A corpus as documents: their bounds, their numbers and their metadata."""
 
+from __future__ import annotations
+
 from typing import Self
 
 import numpy as np

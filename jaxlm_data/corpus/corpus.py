@@ -1,5 +1,7 @@
 """`Corpus`: the tokens of many files as one stream, and views of it."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterable
 
@@ -8,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data.cache import Folder
 from jaxlm_data.checks import as_int32, integer, token_id
 from jaxlm_data.corpus import choices, documents
 from jaxlm_data.corpus import labels as labelling
@@ -51,7 +54,7 @@ class Corpus(CorpusByDocument):
         eos_id: int | None = None,
         bos_id: int | None = None,
         sort: bool = True,
-        cache: caching.Folder = None,
+        cache: Folder = None,
         storage_options: StorageOptions = None,
     ) -> None:
         if dtype is not None and np.dtype(dtype).kind not in "iu":
@@ -82,7 +85,7 @@ class Corpus(CorpusByDocument):
         self.viewed = None
 
     @classmethod
-    def _of(cls, store: Store | MemoryStore, array: str | None = None) -> "Corpus":
+    def _of(cls, store: Store | MemoryStore, array: str | None = None) -> Corpus:
         corpus = cls.__new__(cls)
         corpus._open(store, array=array)
         return corpus
@@ -94,7 +97,7 @@ class Corpus(CorpusByDocument):
         *,
         loss_mask: Iterable[ArrayLike] | None = None,
         labels: Iterable[ArrayLike] | None = None,
-    ) -> "Corpus":
+    ) -> Corpus:
         """Makes a corpus in memory. `loss_mask` and `labels` have an array for each document."""
         store = documents.in_memory(arrays, labels, loss_mask)
         labelling.check("this corpus", store.columns)
@@ -113,7 +116,7 @@ class Corpus(CorpusByDocument):
         ids = "".join(f", {name}={value}" for name, value in markers if value is not None)
         return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{part})"
 
-    def select(self, which: ArrayLike) -> "Corpus":
+    def select(self, which: ArrayLike) -> Corpus:
         """Keeps some documents: places in this view, in the order given, or a boolean mask.
 
         >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]])
@@ -125,7 +128,7 @@ class Corpus(CorpusByDocument):
         self.require_documents("select()")
         return self._choosing(choices.selected(which, self.view.count))
 
-    def drop(self, which: ArrayLike) -> "Corpus":
+    def drop(self, which: ArrayLike) -> Corpus:
         """Leaves out some documents: places in this view, or a boolean mask.
 
         >>> jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]]).drop([1])[:].tolist()
@@ -134,7 +137,7 @@ class Corpus(CorpusByDocument):
         self.require_documents("drop()")
         return self._choosing(choices.without(which, self.view.count))
 
-    def shuffle(self, seed: int) -> "Corpus":
+    def shuffle(self, seed: int) -> Corpus:
         """Puts the documents in a seeded order, which is the same in every epoch and release.
 
         >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]])
@@ -144,7 +147,7 @@ class Corpus(CorpusByDocument):
         self.require_documents("shuffle()")
         return self._choosing(choices.Shuffled(self.view.count, integer("seed", seed)))
 
-    def _choosing(self, choice: choices.Choice) -> "Corpus":
+    def _choosing(self, choice: choices.Choice) -> Corpus:
         return self if choice.changes_nothing() else self._through(Selection(self.view, choice))
 
     def find(self, ids: ArrayLike) -> Ints:
@@ -157,11 +160,11 @@ class Corpus(CorpusByDocument):
             raise ValueError(f"find needs a list of ids, not {ids!r:.40}. For text, call jd.find.")
         return occurrences(self.streams["tokens"], len(self), [pattern])[0]
 
-    def subset(self, spec: str) -> "Corpus":
+    def subset(self, spec: str) -> Corpus:
         """Keeps tokens [int(n * a), int(n * b)) of each range in "a-b,c-d"."""
         return self._through(self.view.cut(subset_ranges(spec, len(self), "tokens")))
 
-    def split(self, *weights: float) -> tuple["Corpus", ...]:
+    def split(self, *weights: float) -> tuple[Corpus, ...]:
         """Cuts the corpus into shares of its tokens, at the nearest end of a document."""
         points = split_points(weights, len(self))
         if self.has_documents and len(self.bounds) > 2:
@@ -178,7 +181,7 @@ class Corpus(CorpusByDocument):
         parts = parts_between(points, repr(self))
         return tuple(self._through(self.view.cut(part)) for part in parts)
 
-    def _through(self, view: View) -> "Corpus":
+    def _through(self, view: View) -> Corpus:
         if view is self.whole.view:
             return self.whole
         part = Corpus.__new__(Corpus)

@@ -1,5 +1,7 @@
 """Spans of a corpus, and the one step that turns them into the columns of a batch."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
 

@@ -1,16 +1,20 @@
 """`Batches`: the global batch of every step, as a grain dataset."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import grain
 
+from jaxlm_data.arrays import Batch
 from jaxlm_data.checks import position_in
 from jaxlm_data.feed.derived import OfBatches
 from jaxlm_data.feed.exclusions import Exclude
 from jaxlm_data.feed.lookups import StepLookups
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.feed.state import State
 from jaxlm_data.reprs import is_in_full, keywords, shortened
 from jaxlm_data.rows.base import ENDLESS, Rows
 
@@ -91,7 +95,7 @@ class Batches(StepLookups, OfBatches):
         changed.schedule, changed.rows = schedule, schedule.rows
         return changed
 
-    def replay(self, state: Mapping[str, Any]) -> Self:
+    def replay(self, state: State) -> Self:
         """Returns these batches as a run had them, with each `reweight` that its state records.
 
         Raises:
@@ -112,7 +116,7 @@ class Batches(StepLookups, OfBatches):
         """Returns the JSON state that resumes at `step`."""
         return self.schedule.state(step)
 
-    def check(self, state: Mapping[str, Any]) -> int:
+    def check(self, state: State) -> int:
         """Returns a state's step, or raises `ResumeError` if its past is not this run's."""
         return self.schedule.check(state)
 
@@ -141,7 +145,7 @@ class Batches(StepLookups, OfBatches):
     def __str__(self) -> str:
         return "Batches"
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Batch]:
         from jaxlm_data.feed.loader import Loader
 
         return iter(Loader(self))
@@ -151,6 +155,8 @@ class Batches(StepLookups, OfBatches):
         spec = grain.experimental.ShapeDtypeStruct
         return {name: spec(*column) for name, column in self.schedule.columns().items()}
 
-    def repeat(self, num_epochs: int | None = None, *, reseed_each_epoch: bool = False) -> Any:
+    def repeat(
+        self, num_epochs: int | None = None, *, reseed_each_epoch: bool = False
+    ) -> grain.MapDataset:
         """Gives the same batches again. For a new order each epoch, repeat the rows."""
         return super().repeat(num_epochs, reseed_each_epoch=False)

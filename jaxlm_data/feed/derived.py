@@ -1,5 +1,7 @@
 """Grain datasets whose elements are whole batches, of which grain's default would hold 500."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +16,7 @@ _PREFETCH, _THREADS = 4, 2
 
 def _deriving(name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(grain.MapDataset, name))
-    def method(self: "OfBatches", *arguments: Any, **options: Any) -> Any:
+    def method(self: OfBatches, *arguments: Any, **options: Any) -> Any:
         dataset = getattr(super(OfBatches, self), name)(*arguments, **options)
         if not isinstance(dataset, OfBatches):
             # A wrapper would add a level, and grain's default seeds depend on the levels.
@@ -51,7 +53,7 @@ class _Derived(OfBatches):
     def __getitem__(self, index: Any) -> Any:
         return self.slice(index) if isinstance(index, slice) else super().__getitem__(index)
 
-    def __iter__(self) -> "_DerivedIterator":
+    def __iter__(self) -> _DerivedIterator:
         return _DerivedIterator(self.__getitem__, 0, len(self), _PREFETCH, _THREADS)
 
     def __reduce__(self) -> tuple[Any, ...]:

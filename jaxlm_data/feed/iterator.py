@@ -1,5 +1,7 @@
 """`StepIterator`: delivers each step once, whatever threads, errors and interrupts come between."""
 
+from __future__ import annotations
+
 import os
 import sys
 import time

@@ -1,5 +1,7 @@
 """`Loader`: batches read ahead on threads, on the devices, with a state that resumes them."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import os
@@ -18,6 +20,7 @@ from jaxlm_data.feed.hosts import View, disagreeing, spans_hosts
 from jaxlm_data.feed.iterator import StepIterator
 from jaxlm_data.feed.placement import Placement
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.feed.state import State
 from jaxlm_data.io.stores.base import IN_FLIGHT
 from jaxlm_data.order.steps import at_step
 from jaxlm_data.order.weights import Weights
@@ -52,7 +55,7 @@ class Loader(grain.IterDataset):
         sharding: Sharding | PartitionSpec | None = None,
         *,
         start: int = 0,
-        state: Mapping[str, Any] | None = None,
+        state: State | None = None,
         prefetch: int | None = None,
         threads: int | None = None,
     ) -> None:
@@ -85,7 +88,7 @@ class Loader(grain.IterDataset):
         self._threads = usual.threads if threads is None else integer("threads", threads, 1)
         self._prefetch = usual.prefetch if prefetch is None else integer("prefetch", prefetch)
 
-    def __iter__(self) -> "LoaderIterator":
+    def __iter__(self) -> LoaderIterator:
         return LoaderIterator(self)
 
     def __str__(self) -> str:
@@ -140,7 +143,7 @@ class LoaderIterator(StepIterator):
         """Returns a small JSON dict, the same on every host, that resumes at `step`."""
         return self.batches.state(self.step)
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Moves to a state's step and weights, or raises `ResumeError` and stays where it is."""
         batches, read = self._given.replay(state), self._read
         if batches.schedule.history.digest != read.batches.schedule.history.digest:

@@ -1,5 +1,7 @@
 """What `Batches` can say of its steps without reading them."""
 
+from __future__ import annotations
+
 from numpy.typing import ArrayLike
 
 from jaxlm_data.feed.locating import Tokens, locate

@@ -1,5 +1,7 @@
 """From a batch to what a model takes. These work on NumPy and JAX arrays, and under `jit`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 

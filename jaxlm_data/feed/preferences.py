@@ -1,5 +1,7 @@
 """From pairs of answers to the columns that DPO trainers take. It also works under `jit`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import NamedTuple
 

@@ -13,6 +13,8 @@ from jaxlm_data.order.weights import Path
 MARK, VERSION = "jaxlm_data.state", 2
 _ABSENT = "not there"
 
+State = Mapping[str, Any]  # JSON
+
 
 class Budget(Protocol):
     """The length of a run whose stages or weights depend on it."""
@@ -79,7 +81,7 @@ def step_of(state: Any) -> int:
 
 
 def compare(
-    state: Mapping[str, Any],
+    state: State,
     now: Mapping[str, Any],
     steps: int,
     position: Callable[[int], int],
@@ -105,9 +107,7 @@ def compare(
         raise ResumeError(refusal)
 
 
-def _refusal(
-    found: Difference, state: Mapping[str, Any], position: int, budget: Budget | None
-) -> str:
+def _refusal(found: Difference, state: State, position: int, budget: Budget | None) -> str:
     step = state["step"]
     is_of_blend = found.kind == "Mixture" and found.setting in ("weights", "drawn")
     if found.kind == "Batches":

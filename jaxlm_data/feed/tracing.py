@@ -1,5 +1,7 @@
 """Where a row of a batch comes from."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -44,7 +46,7 @@ class Served(NamedTuple):
                 numbers += corpus.ids_of(documents_meeting(corpus.bounds, start, stop)).tolist()
         return list(dict.fromkeys(numbers))
 
-    def trace(self) -> "Trace":
+    def trace(self) -> Trace:
         spans = []
         for kind, indices, epochs, *_ in self.origins:
             if isinstance(kind, SpanRows):

@@ -3,11 +3,13 @@
 Checkpoints depend on these values. Never change the hash, and never renumber a purpose.
 """
 
+from __future__ import annotations
+
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from jaxlm_data import core
-from jaxlm_data.arrays import Ints, Keys
+from jaxlm_data.arrays import Floats, Ints, Keys
 from jaxlm_data.checks import as_int64, integer
 
 SHUFFLE, SAMPLE, WINDOW, BLEND, MAP, BLOCKS, SHORTEN, PACK, MASK, FINGERPRINT = range(1, 11)
@@ -35,7 +37,7 @@ def below(keys: Keys, bounds: Ints | int) -> Ints:
     return numbers
 
 
-def chance(keys: Keys) -> NDArray[np.float64]:
+def chance(keys: Keys) -> Floats:
     """Scales each key to [0, 1)."""
     return (keys >> np.uint64(11)) / 2.0**53
 
@@ -70,7 +72,7 @@ def random_integers(keys: ArrayLike, bound: ArrayLike, draw: ArrayLike = 0) -> I
     return below(combine(starts.view(np.uint64), draws), bounds)
 
 
-def random_floats(keys: ArrayLike, draw: ArrayLike = 0) -> NDArray[np.float64]:
+def random_floats(keys: ArrayLike, draw: ArrayLike = 0) -> Floats:
     """As `random_integers`, but uniform in [0, 1).
 
     >>> jd.random_floats(jd.random_keys(0, [0, 1])).round(2)

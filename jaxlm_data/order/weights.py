@@ -1,5 +1,7 @@
 """Weights as exact shares of a mixture's sources, or of the sources within them."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import numbers

@@ -1,5 +1,7 @@
 """`Rows`, the interface that everything composes through."""
 
+from __future__ import annotations
+
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -91,7 +93,7 @@ class Rows(PicklesWithoutCache):
         first = rows.take(np.zeros(1, np.int64), np.zeros(1, np.int64))
         return columns_in(checked(self, first, 1))
 
-    def shuffle(self, seed: int, *, block: int | None = None, window: int = 16) -> "Rows":
+    def shuffle(self, seed: int, *, block: int | None = None, window: int = 16) -> Rows:
         """Permutes the rows, anew each epoch and without a table.
 
         With `block`, permutes runs of that many neighbours, and then the rows within each
@@ -101,33 +103,33 @@ class Rows(PicklesWithoutCache):
 
         return Shuffle(self, seed) if block is None else BlockShuffle(self, seed, block, window)
 
-    def repeat(self, epochs: int | None = None) -> "Rows":
+    def repeat(self, epochs: int | None = None) -> Rows:
         """Goes through the rows `epochs` times, or without end."""
         from jaxlm_data.rows.repeat import Repeat
 
         return Repeat(self, epochs)
 
-    def sample(self, seed: int) -> "Rows":
+    def sample(self, seed: int) -> Rows:
         """Draws rows with replacement, without end."""
         from jaxlm_data.rows.shuffle import Sample
 
         return Sample(self, seed)
 
-    def subset(self, spec: str) -> "Rows":
+    def subset(self, spec: str) -> Rows:
         """Keeps rows [int(n * a), int(n * b)) of each range in "a-b,c-d", as of epoch 0."""
         from jaxlm_data.rows.subset import Subset
 
         count = finite_length(require_rows(self, "subset"), "subset")
         return Subset(self, subset_ranges(spec, count, "rows"))
 
-    def split(self, *weights: float) -> tuple["Rows", ...]:
+    def split(self, *weights: float) -> tuple[Rows, ...]:
         """Cuts the rows, as of epoch 0, into parts that share nothing and lose nothing."""
         from jaxlm_data.rows.subset import Subset
 
         points = split_points(weights, finite_length(require_rows(self, "split"), "split"))
         return tuple(Subset(self, part) for part in parts_between(points, f"{len(self)} rows"))
 
-    def map(self, fn: Callable[..., Mapping[str, Any]], *, seed: int | None = None) -> "Rows":
+    def map(self, fn: Callable[..., Mapping[str, ArrayLike]], *, seed: int | None = None) -> Rows:
         """Applies `fn` to a dict of many rows. It must treat each row on its own.
 
         With `seed`, `fn` also gets one uint64 key for each row, which is new in each epoch.

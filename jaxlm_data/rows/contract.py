@@ -1,5 +1,7 @@
 """`Contract`: what `SpanRows`, `IndexRows`, `Transform` and `Mixture` add to `Rows`."""
 
+from __future__ import annotations
+
 from jaxlm_data.rows.base import Parent, Rows, Settings
 
 

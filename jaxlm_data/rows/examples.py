@@ -1,5 +1,7 @@
 """`Examples`: one document a row, in order."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 
@@ -97,7 +99,7 @@ class Examples(SpanRows):
             truncated_tokens=int(excess.sum()),
         )
 
-    def also_dropping(self, documents: Ints) -> "Examples":
+    def also_dropping(self, documents: Ints) -> Examples:
         """Returns these rows without some more documents, as `Zip` needs to keep sides together."""
         fewer = copy.copy(self)
         fewer._drop(np.union1d(self.dropped, documents))

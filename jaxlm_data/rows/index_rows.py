@@ -1,5 +1,7 @@
 """`IndexRows`: the contract for rows that are their parent's, in another order."""
 
+from __future__ import annotations
+
 import numpy as np
 from numpy.typing import ArrayLike
 

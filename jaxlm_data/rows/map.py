@@ -1,5 +1,7 @@
 """`rows.map`: a function as a transform."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Mapping
 

@@ -1,5 +1,7 @@
 """`Masked`: masked-LM corruption, as a pure function of seed, epoch and row."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,5 +1,7 @@
 """`Mixture`: a weighted blend of sources."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import itertools
@@ -170,12 +172,12 @@ class Mixture(Contract):
             for name, its in inner.items()
         }
 
-    def steered(self, stages: Sequence[Stage]) -> "Mixture":
+    def steered(self, stages: Sequence[Stage]) -> Mixture:
         changed = copy.copy(self)
         changed._steer(stages)
         return changed
 
-    def reweighted(self, live: Sequence[Change]) -> "Mixture":
+    def reweighted(self, live: Sequence[Change]) -> Mixture:
         """Returns a copy with more stages, in order. Later planned ones still take effect."""
         later = {each.row: each for each in self.planned if live[0].row < each.row < self._size}
         merged = later | {change.row: change for change in live}
@@ -231,7 +233,7 @@ class Mixture(Contract):
         return Draws(order, sources, rows, passes, runs)
 
     @cached_property
-    def leaf_column(self) -> "LeafColumn":
+    def leaf_column(self) -> LeafColumn:
         from jaxlm_data.rows.counting import LeafColumn
 
         return LeafColumn(self)

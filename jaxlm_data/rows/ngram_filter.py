@@ -1,5 +1,7 @@
 """`NgramFilter`: OLMo's rule against rows that repeat themselves."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from jaxlm_data.arrays import Array, Batch, Keys

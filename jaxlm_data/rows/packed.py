@@ -1,5 +1,7 @@
 """`Packed`: whole documents in rows of one length, arranged by their lengths alone."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from jaxlm_data import cache

@@ -1,5 +1,7 @@
 """`Pairs`: an encoder's input and a decoder's target, from two corpora."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,5 +1,7 @@
 """`rows.repeat`: several epochs as one."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from jaxlm_data.arrays import Ints

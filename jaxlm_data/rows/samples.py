@@ -1,11 +1,14 @@
 """`Samples`: rows that are stored ready-made."""
 
+from __future__ import annotations
+
 import hashlib
 
 import numpy as np
 
 from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Batch, Int32s, Ints
+from jaxlm_data.cache import Folder
 from jaxlm_data.corpus import labels
 from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus, corpus_of_array
@@ -51,7 +54,7 @@ class Samples(SpanRows):
         *,
         columns: ColumnNames | None = None,
         inverted_mask: bool | None = None,
-        cache: caching.Folder = None,
+        cache: Folder = None,
         storage_options: StorageOptions = None,
     ) -> None:
         self._stored = stored = StoredRows(paths, columns, caching.absolute(cache), storage_options)

@@ -1,5 +1,7 @@
 """Rows in a seeded order: shuffled in full, shuffled in blocks, or drawn with replacement."""
 
+from __future__ import annotations
+
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.order import hashing

@@ -1,5 +1,7 @@
 """`SpanCorrupted`: T5's objective, as a pure function of seed, epoch and row."""
 
+from __future__ import annotations
+
 import bisect
 import math
 from collections.abc import Sequence

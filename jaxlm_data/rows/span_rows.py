@@ -1,5 +1,7 @@
 """`SpanRows`: the contract for rows that are spans of a corpus."""
 
+from __future__ import annotations
+
 import warnings
 import weakref
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """`rows.subset` and `rows.split`: ranges of the parent's first epoch."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from jaxlm_data.arrays import Ints

@@ -1,5 +1,7 @@
 """`Transform`: the contract for rows whose values are worked out from their parent's."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import ClassVar, TypeVar
 

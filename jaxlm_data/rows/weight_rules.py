@@ -1,5 +1,7 @@
 """Weights from the sizes of the sources: by temperature, and by UniMax."""
 
+from __future__ import annotations
+
 import math
 import numbers
 import warnings

@@ -1,5 +1,7 @@
 """Windows over a corpus: consecutive, or at random starts."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

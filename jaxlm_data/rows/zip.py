@@ -1,5 +1,7 @@
 """`Zip`: rows side by side."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 
