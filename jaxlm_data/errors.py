@@ -25,7 +25,15 @@ _RENAMED = {"role": "roles", "template-variable": "template_variables"}
 
 
 class DataError(ValueError):
-    """A file is missing, damaged, or not what it should be."""
+    """Raised when a data file is missing, damaged, or not in the format that it should be. It is a
+    `ValueError`.
+
+    >>> try:
+    ...     jd.Corpus("missing.bin")
+    ... except jd.DataError as error:
+    ...     print("missing.bin" in str(error))
+    True
+    """
 
 
 class NotACorpus(DataError):
@@ -41,7 +49,19 @@ class Unreachable(DataError):
 
 
 class ResumeError(ValueError):
-    """A saved state does not continue exactly with this pipeline."""
+    """Raised when a saved state does not match the pipeline, so that the run would not continue
+    exactly. It is a `ValueError`.
+
+    Its message names the setting that differs, and says how to change it for future steps only.
+
+    >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
+    >>> state = jd.Batches(rows.shuffle(seed=0), size=2).state(step=3)
+    >>> try:
+    ...     jd.Loader(jd.Batches(rows.shuffle(seed=1), size=2), state=state)
+    ... except jd.ResumeError as error:
+    ...     print(str(error).split(", which")[0])
+    Cannot resume at step 3: seed of shuffle is 0 in the state, but 1 now
+    """
 
 
 def in_callers_terms(message: str) -> str:

@@ -29,9 +29,9 @@ def from_cerebras(
     cache: Folder = None,
     leaf: bool = False,
 ) -> Replayed:
-    """Returns the mixture of Cerebras's reader, with its exact length and order.
+    """Returns the mixture that Cerebras's HDF5 reader would give, with its exact length and order.
 
-    Every epoch is the same. As a `Mixture` does, the rows have the column `source`, `.names` and
+    Every epoch is the same. Like a `Mixture`, the result has the column `source`, `.names` and
     `.drawn(row)`. Cerebras's shuffling sampler is not part of it.
 
     >>> a, b = (jd.Windows(jd.Corpus.from_documents([range(n)]), 4) for n in (9, 13))
@@ -41,12 +41,17 @@ def from_cerebras(
     [1, 0, 1, 1, 0, 0]
 
     Args:
-        sources: Rows that end, as a dict by name or a list, in the order of Cerebras's `mixture`.
-        weights: In the same form.
-        interleave: Deals the sources' places at random. Each source's rows keep their order.
-        seed: `shuffle_seed`, for `interleave`.
-        cache: The folder for the interleaved order; by default the user's cache.
-        leaf: Adds that column, as for `Mixture`.
+        sources: Finite rows, as a dict by name or a list, in the order of Cerebras's `mixture`.
+        weights: Relative weights, as a dict or a list like `sources`.
+        interleave: Interleaves the sources at random. Each source's rows keep their order.
+        seed: Cerebras's `shuffle_seed`, for `interleave`.
+        cache: The cache folder for the interleaved order; by default the user's cache.
+        leaf: Adds the column `leaf`, as for `Mixture`.
+
+    Raises:
+        TypeError: A source is not rows, or the weights are None or not numbers.
+        ValueError: A source is empty, infinite or has different columns; the weights do not fit the
+            sources; or no source has a share over 5%.
     """
     seed = integer("seed", seed)
     if weights is None:

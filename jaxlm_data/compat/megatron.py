@@ -42,10 +42,12 @@ def from_megatron(
     cache: Folder = None,
     storage_options: StorageOptions = None,
 ) -> tuple[Rows | None, Rows | None, Rows | None]:
-    """Returns the train, validation and test rows of a Megatron-core run, token for token.
+    """Returns the train, validation and test rows of a Megatron-core run, token for token and in
+    the same order.
 
-    The rows are shuffled already. A part without data is None. A blend has the column `source`,
-    `.names`, which are its prefixes' last components, and `.drawn(row)`.
+    The rows are shuffled already. A part without data is None. A *prefix* is the path of a `.bin`
+    and `.idx` pair, without the extension. A blend of several has the column `source`, `.names`
+    (the prefixes' file names) and `.drawn(row)`.
 
     >>> import struct  # to write the sequences [1, 2, 3, 4, 5] and [6, 7, 8, 9] as Megatron does
     >>> np.arange(1, 10, dtype="<u2").tofile("web.bin")
@@ -56,29 +58,35 @@ def from_megatron(
     ([[5, 6, 7, 8], [9, 1, 2, 3]], None)
 
     Args:
-        data_path: The words of `--data-path`, as a string or a list. Or the file of
-            `--data-args-path` or `--per-split-data-args-path`. Or a dict like the latter, with
-            the words for "train", "valid" and "test", or None.
+        data_path: The value of `--data-path`, as a string or a list. Or the file of
+            `--data-args-path` or `--per-split-data-args-path`. Or a dict like the latter, with such
+            a value or None for each of "train", "valid" and "test".
         length: `--seq-length`.
-        samples: How many samples the whole run asked for in each part. The order depends on them.
-            None is one epoch, as with `--full-validation`.
+        samples: How many samples the whole run asked for in each of the three parts. The order
+            depends on these. None is one epoch, as with `--full-validation`.
         split: `--split`: shares of each prefix's sequences. Data given by part is not split.
         seed: `--seed`.
         surplus: `--mid-level-dataset-surplus`.
-        eod_id: The tokenizer's EOD, which the three flags below need.
-        pad_id: The tokenizer's pad, if it has one that is no other special token. Where the data
+        eod_id: The tokenizer's end-of-document (EOD) id, which the three EOD flags below need.
+        pad_id: The tokenizer's pad id, if it has one that is no other special token. Where the data
             holds it, it becomes 0, and has no loss as a target.
         eod_mask_loss: No loss where the input is an EOD.
         reset_position_ids: `positions` start again after each EOD.
         reset_attention_mask: `segment_ids` rise after each EOD.
-        add_extra_token: False cuts samples of `length` tokens, whose last slot has no target.
+        add_extra_token: False cuts samples of `length` tokens, whose last token has no target.
         drop_last_partial_validation: False pads the validation set's last sample.
         segments: Gives `segment_ids` and `positions` without a reset flag too, to mix with rows
             that have them.
         only: Builds just this part, and gives None for the others.
-        root: The folder that relative paths begin at; by default the current one.
-        cache: The folder for the indexes; by default the user's cache.
+        root: The folder that relative paths start from; by default the current one.
+        cache: The cache folder for the indexes; by default the user's cache.
         storage_options: Passed to fsspec for prefixes that are URLs.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: `data_path`, `split` or `samples` is malformed, an EOD flag lacks `eod_id`, or a
+            part has too little data for its samples.
+        DataError: A `.bin` or `.idx` file is missing or damaged.
     """
     one_of("only", only, None, *PARTS)
     if isinstance(surplus, bool | str) or not 0 <= surplus < math.inf:

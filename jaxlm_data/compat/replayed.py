@@ -10,10 +10,12 @@ from jaxlm_data.rows.mixture import Mixture, PerSource
 
 
 class Replayed(IndexRows):
-    """A `Mixture` itself would go on through each source in a later epoch.
+    """A mixture that repeats its first epoch exactly, as Megatron's and Cerebras's blends do.
+
+    A `Mixture` itself would go on through each source in a later epoch.
 
     Attributes:
-        names: The sources' names. The column `source` counts in them.
+        names: The sources' names. The column `source` is an index into them.
     """
 
     def __init__(self, mixture: Mixture) -> None:
@@ -46,7 +48,20 @@ class Replayed(IndexRows):
         ]
 
     def drawn(self, row: int) -> PerSource:
-        """Counts each source's draws before `row`: a dict or a list, as the sources were."""
+        """Counts how many of the first `row` rows come from each source, without reading them. The
+        result is a dict or a list, like the sources.
+
+        >>> a, b = (jd.Windows(jd.Corpus.from_documents([range(n)]), 4) for n in (9, 13))
+        >>> jd.from_cerebras({"a": a, "b": b}, {"a": 1, "b": 1}).drawn(4)
+        {'a': 3, 'b': 1}
+
+        Args:
+            row: How many rows to count. It may reach into later epochs.
+
+        Raises:
+            TypeError: `row` is not an integer.
+            ValueError: `row` is negative.
+        """
         counts = [source.draws for source in self.source_draws(integer("row", row))]
         return self.mixture.per_source(counts)
 

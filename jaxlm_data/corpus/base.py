@@ -47,7 +47,22 @@ class BaseCorpus(PicklesWithoutCache):
         return np.asarray(self[:], dtype)
 
     def read(self, column: str, index: int | slice) -> Any:
-        """Indexes one of `columns`, as `corpus[index]` does the tokens."""
+        """Reads one value or a slice of a per-token column, as `corpus[index]` does for the tokens.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3]], loss_mask=[[0, 1, 1]])
+        >>> corpus.read("loss_mask", slice(0, 2))
+        array([0, 1], dtype=int32)
+
+        Args:
+            column: One of `columns`.
+            index: A token's position, or a slice of positions.
+
+        Raises:
+            IndexError: The position is out of range.
+            TypeError: `index` is neither an integer nor a slice.
+            ValueError: The corpus has no such column.
+            DataError: A file cannot be read, or has changed.
+        """
         if column not in self.streams:
             raise ValueError(f"This corpus has no column {column!r}, only {self.columns}.")
         if not isinstance(index, slice):
@@ -59,17 +74,34 @@ class BaseCorpus(PicklesWithoutCache):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The per-token columns: "tokens", and perhaps "labels" and "loss_mask"."""
+        """The names of the per-token columns: "tokens", and perhaps "labels" and "loss_mask".
+
+        >>> jd.Corpus.from_documents([[1, 2]], loss_mask=[[0, 1]]).columns
+        ('tokens', 'loss_mask')
+        """
         return tuple(self.arrays)
 
     @property
     def files(self) -> list[str]:
-        """The files, in order. Give them to `Corpus` to pin a folder as it is now."""
+        """The paths of the data files, in order. Pass them to `Corpus` later to ignore files that
+        have been added to the folder since.
+
+        >>> import os
+        >>> np.save("a.npy", [1, 2, 3])
+        >>> [os.path.basename(path) for path in jd.Corpus("*.npy").files]
+        ['a.npy']
+        """
         return [shard.path for shard in self.store.shards]
 
     @property
     def tokenizer(self) -> dict[str, Any] | None:
-        """The manifest's record of the tokenizer, with the `folder` that it lies in."""
+        """A dict that describes the tokenizer, if the corpus's manifest records one, as `prepare`
+        does; otherwise None. Its "folder" is where that manifest lies.
+
+        >>> manifest = jd.prepare([{"text": "Hi"}, {"text": "you"}], "data", "bytes")
+        >>> jd.Corpus("data").tokenizer["kind"]
+        'bytes'
+        """
         return next(iter(self.tokenizers), None)
 
     @property
@@ -79,7 +111,13 @@ class BaseCorpus(PicklesWithoutCache):
 
     @property
     def text_bytes(self) -> int | None:
-        """The size in UTF-8 of the text, if this is all of some folders that `prepare` wrote."""
+        """The size of the original text in UTF-8 bytes, for computing bits per byte. It is None
+        unless the corpus is the whole of some folders that `prepare` wrote.
+
+        >>> manifest = jd.prepare([{"text": "Hi"}, {"text": "you"}], "data", "bytes")
+        >>> jd.Corpus("data").text_bytes
+        5
+        """
         manifests = self.store.manifests.values()
         if not manifests or not all(type(each.get("text_bytes")) is int for each in manifests):
             return None
@@ -91,6 +129,12 @@ class BaseCorpus(PicklesWithoutCache):
 
     @property
     def has_documents(self) -> bool:
+        """Whether the corpus has document boundaries, from its files or from `eos_id` or `bos_id`.
+
+        >>> np.save("a.npy", [1, 2, 0, 3])
+        >>> jd.Corpus("a.npy").has_documents, jd.Corpus("a.npy", eos_id=0).has_documents
+        (False, True)
+        """
         return self.view.opened.has_documents
 
     @cached_property
@@ -137,9 +181,13 @@ class BaseCorpus(PicklesWithoutCache):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the length, of sampled content, and of all of any choice of documents.
+        """A hash of the corpus's length, of a sample of its content, and of any selection or order
+        of its documents. It does not depend on paths, file formats or sharding.
 
-        Paths, formats and shards play no part.
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+        >>> manifest = jd.write(corpus, "copy")
+        >>> jd.Corpus("copy").fingerprint == corpus.fingerprint
+        True
         """
         return cache.digest(list(self.describe().values()))
 

@@ -26,19 +26,45 @@ class CorpusByDocument(BaseCorpus):
 
     @property
     def num_documents(self) -> int | None:
-        """How many documents there are, or None if the corpus knows of none."""
+        """The number of documents, or None if the corpus has no document boundaries.
+
+        >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).num_documents
+        2
+        """
         return self.view.count if self.has_documents else None
 
     def document(self, index: int) -> Int32s:
+        """Reads the tokens of one document, as an int32 array.
+
+        >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).document(1)
+        array([4, 5], dtype=int32)
+
+        Args:
+            index: The document's index in this corpus. A negative one counts from the end.
+
+        Raises:
+            IndexError: `index` is out of range.
+            ValueError: The corpus has no documents.
+            DataError: A file cannot be read, or has changed.
+        """
         self.require_documents("document()")
         index = position_in(index, len(self.bounds) - 1, "documents")
         return self[int(self.bounds[index]) : int(self.bounds[index + 1])]
 
     def document_bounds(self, indices: ArrayLike) -> tuple[Ints, Ints]:
-        """Returns where each of the given documents starts and stops.
+        """Returns two arrays of token positions: where each of the given documents starts, and
+        where it stops (exclusive).
 
         >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).document_bounds([1, 0])
         (array([3, 0]), array([5, 3]))
+
+        Args:
+            indices: The documents' indices in this corpus.
+
+        Raises:
+            IndexError: An index is negative or out of range.
+            TypeError: The indices are not integers.
+            ValueError: The corpus has no documents.
         """
         self.require_documents("document_bounds()")
         numbers = self._places(indices)
@@ -52,32 +78,53 @@ class CorpusByDocument(BaseCorpus):
 
     @property
     def document_lengths(self) -> Ints:
-        """The number of tokens in each document, in this view's order.
+        """The number of tokens in each document, as an array.
 
         >>> jd.Corpus.from_documents([[1, 2, 3], [], [4, 5]]).document_lengths
         array([3, 0, 2])
+
+        Raises:
+            ValueError: The corpus has no documents.
         """
         self.require_documents("document_lengths")
         return np.diff(self.bounds)
 
     @property
     def document_ids(self) -> Ints:
-        """The number that each document has in the corpus as it was opened, in this view's order.
+        """The number of each document: its index in the corpus as it was opened, before any
+        `select`, `shuffle` or other view.
 
         >>> jd.Corpus.from_documents([[1, 2, 3], [], [4, 5]]).drop([0]).document_ids
         array([1, 2])
+
+        Raises:
+            ValueError: The corpus has no documents.
         """
         self.require_documents("document_ids")
         return self.view.ids_of(np.arange(self.view.count))
 
     def ids_of(self, indices: ArrayLike) -> Ints:
-        """Returns the numbers that some of its documents have in the corpus as it was opened."""
+        """Returns the numbers that some documents of this view have in the corpus as it was opened.
+        It is `document_ids[indices]`, without building that whole array.
+
+        >>> jd.Corpus.from_documents([[1], [2], [3]]).select([2, 0]).ids_of([0])
+        array([2])
+
+        Args:
+            indices: The documents' indices in this corpus.
+
+        Raises:
+            IndexError: An index is negative or out of range.
+            TypeError: The indices are not integers.
+            ValueError: The corpus has no documents.
+        """
         self.require_documents("ids_of()")
         numbers = self._places(indices)
         return self.view.ids_of(numbers.ravel()).reshape(numbers.shape)
 
     def metadata(self, name: str) -> Array:
-        """Returns a value for each document, in this view's order, that `prepare` was told to keep.
+        """Returns a metadata value for each document, from a field that `prepare` or `tokenize`
+        kept with `keep=`.
 
         Integers are int64, and other numbers float64, with NaN for a missing one. Strings, and
         whatever those types would change, are Python objects, with None for a missing one.
@@ -85,12 +132,19 @@ class CorpusByDocument(BaseCorpus):
         >>> records = [{"text": "Hi", "score": 0.5}, {"text": "you", "score": 0.9}]
         >>> jd.tokenize(records, "bytes", keep=["score"]).select([1, 0]).metadata("score")
         array([0.9, 0.5])
+
+        Args:
+            name: One of `metadata_names`.
+
+        Raises:
+            ValueError: The corpus has no metadata of that name.
+            DataError: A metadata file is missing or damaged.
         """
         return self.whole.stored_metadata.values(name).typed(self.document_ids)
 
     @property
     def metadata_names(self) -> tuple[str, ...]:
-        """The names that `metadata` takes.
+        """The names of the per-document fields that `metadata` can return.
 
         >>> jd.tokenize([{"text": "Hi", "id": 7}], "bytes", keep=["id"]).metadata_names
         ('id',)
@@ -103,7 +157,12 @@ class CorpusByDocument(BaseCorpus):
 
     @property
     def whole(self) -> Self:
-        """The corpus as it was opened, of which this may be a view."""
+        """The corpus as it was opened, before any `select`, `shuffle` or other view.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+        >>> corpus.drop([0]).whole is corpus
+        True
+        """
         return self if self.viewed is None else self.viewed
 
     def require_documents(self, purpose: str) -> None:

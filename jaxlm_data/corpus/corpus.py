@@ -28,21 +28,35 @@ from jaxlm_data.reprs import brief, shortened
 
 
 class Corpus(CorpusByDocument):
-    """The tokens of many files as one stream.
+    """The tokens of one or many files as a single sequence, which is read in place and on demand.
+    `len(corpus)` counts its tokens, and `corpus[start:stop]` reads some as an int32 array.
 
-    >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
-    >>> len(corpus), corpus.num_documents, corpus[1:4].tolist()
-    (5, 2, [2, 3, 4])
+    Its documents are those that the files store, or else those that `eos_id` or `bos_id` marks.
+    `select`, `drop`, `shuffle`, `subset` and `split` return *views*: corpora over the same files
+    that copy no tokens.
+
+    >>> np.array([1, 2, 0, 3, 4, 5, 0], "uint16").tofile("tokens.bin")
+    >>> corpus = jd.Corpus("tokens.bin", dtype="uint16", eos_id=0)
+    >>> len(corpus), corpus.num_documents, corpus[3:6].tolist()
+    (7, 2, [3, 4, 5])
 
     Args:
-        paths: A file, folder, glob or URL, or a list of these. The files tell their format.
+        paths: A file, folder, glob or URL, or a list of these. The format is detected.
         key: The dataset, feature or column of the tokens, if it is not the usual or only one.
-        dtype: The type of the tokens in files without a header.
-        eos_id: The id that ends a document, where the files store no documents.
-        bos_id: The id that begins one, likewise.
+        dtype: The integer type of the tokens in files without a header.
+        eos_id: The id that ends a document, for files that store no document boundaries.
+        bos_id: The id that begins a document, likewise.
         sort: Sorts all files as `pathlib.Path`s. False keeps a list's order.
-        cache: The folder for what is slow to work out; by default the user's cache.
+        cache: The folder for indexes that are slow to build. By default it is `$JAXLM_DATA_CACHE`,
+            or else `jaxlm_data` in the user's cache folder.
         storage_options: Passed to fsspec for URLs.
+
+    Raises:
+        TypeError: `paths` holds something other than paths, or an id is not an integer.
+        ValueError: `dtype` is not an integer type.
+        DataError: A file is missing or damaged, holds no tokens, or disagrees with the others in
+            its columns.
+        ImportError: The format or the URL needs an extra that is not installed.
     """
 
     def __init__(
@@ -98,7 +112,24 @@ class Corpus(CorpusByDocument):
         loss_mask: Iterable[ArrayLike] | None = None,
         labels: Iterable[ArrayLike] | None = None,
     ) -> Corpus:
-        """Makes a corpus in memory. `loss_mask` and `labels` have an array for each document."""
+        """Makes a corpus in memory from token ids, with a list or array for each document.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+        >>> len(corpus), corpus.num_documents, corpus[1:4].tolist()
+        (5, 2, [2, 3, 4])
+
+        Args:
+            arrays: The token ids of each document.
+            loss_mask: For each document, a 0 or 1 for each token: whether predicting it counts in
+                the loss.
+            labels: For each document, a target for each token. They replace next-token targets and
+                are not shifted. A negative label has no loss.
+
+        Raises:
+            TypeError: A document holds something other than integers, such as text.
+            ValueError: A document is not flat, a value does not fit int32, `loss_mask` is not 0 or
+                1, or it or `labels` does not match the documents' lengths.
+        """
         store = documents.in_memory(arrays, labels, loss_mask)
         labelling.check("this corpus", store.columns)
         return cls._of(store)
@@ -117,32 +148,58 @@ class Corpus(CorpusByDocument):
         return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{part})"
 
     def select(self, which: ArrayLike) -> Corpus:
-        """Keeps some documents: places in this view, in the order given, or a boolean mask.
+        """Returns a view that keeps some documents, given by their indices or by a boolean mask.
 
         >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]])
         >>> corpus.select([2, 0, 2])[:].tolist()
         [5, 6, 1, 2, 3, 5, 6]
         >>> corpus.select(corpus.document_lengths > 1).document_ids
         array([0, 2])
+
+        Args:
+            which: Indices in this corpus, which are kept in the order given and may repeat; or a
+                boolean for each document.
+
+        Raises:
+            TypeError: `which` is not a flat list or array of integers or booleans.
+            ValueError: The corpus has no documents, an index is out of range, the mask has the
+                wrong length, or nothing is kept.
         """
         self.require_documents("select()")
         return self._choosing(choices.selected(which, self.view.count))
 
     def drop(self, which: ArrayLike) -> Corpus:
-        """Leaves out some documents: places in this view, or a boolean mask.
+        """Returns a view that leaves out some documents, given by their indices or by a boolean
+        mask.
 
         >>> jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]]).drop([1])[:].tolist()
         [1, 2, 3, 5, 6]
+
+        Args:
+            which: Indices in this corpus, or a boolean for each document that is true to drop it.
+
+        Raises:
+            TypeError: `which` is not a flat list or array of integers or booleans.
+            ValueError: The corpus has no documents, an index is out of range, the mask has the
+                wrong length, or nothing is left.
         """
         self.require_documents("drop()")
         return self._choosing(choices.without(which, self.view.count))
 
     def shuffle(self, seed: int) -> Corpus:
-        """Puts the documents in a seeded order, which is the same in every epoch and release.
+        """Returns a view with the documents in a random order, so that windows join unrelated
+        documents. The order is the same in every epoch.
 
         >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]])
-        >>> sorted(corpus.shuffle(0).document_ids.tolist())
-        [0, 1, 2]
+        >>> corpus.shuffle(0)[:].tolist()
+        [1, 2, 3, 5, 6, 4]
+
+        Args:
+            seed: A non-negative integer that decides the order.
+
+        Raises:
+            TypeError: `seed` is not an integer.
+            ValueError: The corpus has no documents, or `seed` is negative.
         """
         self.require_documents("shuffle()")
         return self._choosing(choices.Shuffled(self.view.count, integer("seed", seed)))
@@ -151,21 +208,60 @@ class Corpus(CorpusByDocument):
         return self if choice.changes_nothing() else self._through(Selection(self.view, choice))
 
     def find(self, ids: ArrayLike) -> Ints:
-        """Returns the positions at which a run of tokens begins, by reading the whole corpus.
+        """Returns every position at which a sequence of token ids begins, by scanning the whole
+        corpus. Matches may overlap, and may cross documents.
 
         >>> jd.Corpus.from_documents([[7, 7, 7, 1], [7, 7]]).find([7, 7]).tolist()
         [0, 1, 4]
+
+        Args:
+            ids: The token ids to search for. To search for text, call `jd.find`.
+
+        Raises:
+            TypeError: `ids` holds something other than integers.
+            ValueError: `ids` is a string, is empty or is not flat.
+            DataError: A file cannot be read, or has changed.
         """
         if isinstance(ids, str) or (pattern := as_int32("ids", ids)).ndim != 1 or not len(pattern):
             raise ValueError(f"find needs a list of ids, not {ids!r:.40}. For text, call jd.find.")
         return occurrences(self.streams["tokens"], len(self), [pattern])[0]
 
     def subset(self, spec: str) -> Corpus:
-        """Keeps tokens [int(n * a), int(n * b)) of each range in "a-b,c-d"."""
+        """Returns a view of the tokens in some fractional ranges, such as "0-0.9" for the first
+        90%.
+
+        A range may cut a document, and the end of each range then ends a document. `split` keeps
+        documents whole.
+
+        >>> jd.Corpus.from_documents([range(10)]).subset("0-0.2,0.5-0.7")[:].tolist()
+        [0, 1, 5, 6]
+
+        Args:
+            spec: Ranges "start-stop" of fractions from 0 to 1, separated by commas. Each keeps the
+                tokens from `int(len(corpus) * start)` up to, but not including, `int(len(corpus) *
+                stop)`.
+
+        Raises:
+            TypeError: `spec` is not a string.
+            ValueError: The ranges are malformed, overlap or hold no token.
+        """
         return self._through(self.view.cut(subset_ranges(spec, len(self), "tokens")))
 
     def split(self, *weights: float) -> tuple[Corpus, ...]:
-        """Cuts the corpus into shares of its tokens, at the nearest end of a document."""
+        """Splits the corpus into consecutive, disjoint views, such as a training and a validation
+        set. If it has documents, each cut moves to the nearest document boundary.
+
+        >>> train, valid = jd.Corpus.from_documents([[1, 2, 3], [4, 5, 6], [7, 8]]).split(4, 1)
+        >>> train[:].tolist(), valid[:].tolist()
+        ([1, 2, 3, 4, 5, 6], [7, 8])
+
+        Args:
+            *weights: The relative size of each part, in tokens.
+
+        Raises:
+            TypeError: A weight is not a number.
+            ValueError: A weight is not positive, or a part would be empty.
+        """
         points = split_points(weights, len(self))
         if self.has_documents and len(self.bounds) > 2:
             inner = self.bounds[1:-1]

@@ -30,16 +30,22 @@ _SETTINGS = (
 
 
 class Spans:
-    """Runs of a corpus's tokens, which are laid end to end in their rows.
+    """Ranges of a corpus's tokens, which `SpanRows.spans` returns to say what each row holds. A
+    row's spans are laid end to end in it.
 
-    >>> jd.Spans(start=[0, 9, 40], stop=[5, 12, 47], counts=[2, 1]).row_numbers()
+    >>> spans = jd.Spans(start=[0, 9, 40], stop=[5, 12, 47], counts=[2, 1])
+    >>> spans.row_numbers()  # the first row has two spans, and the second has one
     array([0, 0, 1])
 
     Args:
-        start: Where each span begins.
-        stop: Where it ends. With next-token targets, its last token is only a target.
+        start: The position of each span's first token.
+        stop: The position after its last. With next-token targets, the last token is only a target.
         counts: How many spans each row has; by default one.
-        context: How many of each span's first slots are not scored; by default none.
+        context: How many of each span's first tokens are only context, with `mask` 0: one number,
+            or one for each span. By default there are none.
+
+    Raises:
+        TypeError: An argument does not hold integers.
     """
 
     __slots__ = ("context", "counts", "start", "stop")
@@ -66,26 +72,41 @@ class Spans:
 
 
 class Layout(PicklesWithoutCache):
-    """How the spans of one corpus become columns. Rows with two sides, like `Pairs`, have two.
+    """Says how the spans of one corpus become columns of a row. A `SpanRows` subclass with several
+    sequences in a row, as `Pairs` has, sets `layouts` to one for each.
 
-    >>> corpus = jd.Corpus.from_documents([[1, 2, 3]])
-    >>> jd.Layout(corpus, 8, {"tokens": "encoder_tokens", "mask": "encoder_mask"}).shift
-    0
+    >>> class Copy(jd.SpanRows):  # an encoder and a decoder see the same tokens
+    ...     def __init__(self, corpus):
+    ...         names = ("encoder_tokens", "tokens")
+    ...         self.layouts = [jd.Layout(corpus, 4, {"tokens": name}) for name in names]
+    ...
+    ...     def __len__(self):
+    ...         return 2
+    ...
+    ...     def spans(self, indices, epochs):
+    ...         return [jd.Spans(3 * indices, 3 * indices + 3)] * 2
+    >>> Copy(jd.Corpus.from_documents([range(1, 7)]))[1]["encoder_tokens"].tolist()
+    [4, 5, 6, 0]
 
     Args:
         corpus: The tokens.
-        length: Slots in a row, with prefix and suffix.
-        columns: The name in the batch of each column to give, by its usual name: "tokens",
-            "targets", "mask", "segment_ids", "positions" or "attention_span".
+        length: The sequence length, including the prefix and suffix.
+        columns: The columns to give, as {usual name: name in the batch}. The usual names are
+            "tokens", "targets", "mask", "segment_ids", "positions" and "attention_span".
         prefix: Ids before a row's spans, with `mask` 0.
         suffix: Ids after them, likewise.
-        pad: Whether the unused slots are on the "right" or the "left".
-        pad_id: What fills them.
-        joined: Takes prefix, spans and suffix as one text, whose next tokens are the targets. The
-            suffix is then scored.
-        cut_at_documents: Begins a segment at each document inside a span too, and does not score
-            a target that lies in the next one.
-        loss_mask: Whether to heed the corpus's loss mask, if it has one.
+        pad: Whether the padding is on the "right" or the "left".
+        pad_id: The token id of the padding.
+        joined: Treats the prefix, spans and suffix as one text, whose next tokens are the targets.
+            The suffix then counts in the loss.
+        cut_at_documents: Also begins a segment at each document inside a span, and masks each
+            target that lies in the next document.
+        loss_mask: Whether to apply the corpus's loss mask, if it has one.
+
+    Raises:
+        TypeError: `corpus` is not a `Corpus`, `columns` is not a dict, or a number is not an
+            integer.
+        ValueError: `length` or `pad` is invalid, or a key of `columns` is not a usual name.
     """
 
     def __init__(

@@ -20,27 +20,44 @@ from jaxlm_data.rows.base import ENDLESS, Rows
 
 
 class Batches(StepLookups, OfBatches):
-    """Element s is the whole batch of step s. Every step number counts delivered steps.
+    """The global batch of every training step, as a `grain.MapDataset`. `batches[step]` reads that
+    step's dict of NumPy arrays directly, without going through the steps before it.
 
     >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
-    >>> train[1]["tokens"].tolist()
-    [[8, 9, 10, 11], [12, 13, 14, 15]]
+    >>> len(train), train[1]["tokens"].tolist()
+    (2, [[8, 9, 10, 11], [12, 13, 14, 15]])
 
     Args:
-        rows: What to batch, in order.
-        size: Rows in a batch, or {step: rows} for a ramp.
-        steps: How many steps there are; by default, as many as the rows fill.
-        remainder: "pad" a last batch that is not full with rows of `mask` 0, or "drop" it.
-        skip: Ranges of steps whose rows are left out. Later rows move up, and each range is
-            numbered as the run stood after those before it.
-        microbatches: Gives arrays of [microbatches, size / microbatches, length].
-        length: {step: n} serves each row as pieces of n tokens from that step on.
-        filler: {column: value} says what else a row that fills the last batch clears, such as a
-            column of weights that a `map` has made. Built-in kinds need none.
-        exclude: {step: {source: documents}} makes their slots padding from that step on, and moves
-            nothing else. Without a mixture, the value is just the documents.
-        tokens: In place of `steps`: the fewest steps whose rows hold this many slots, padding
-            included. It may be written as 2e12 or "2T".
+        rows: The rows to batch, in order. Shuffle, repeat and mix them first.
+        size: The global batch size in rows, or {step: size} to change it during the run.
+        steps: The number of steps; by default as many as the rows fill, which may be infinite.
+        remainder: What to do with a last batch that is not full: "pad" it with *filler rows*, whose
+            `mask` is 0, or "drop" it.
+        skip: Ranges of steps whose rows are left out, such as `[range(100, 110)]` after a loss
+            spike. Later rows move up, so step numbers have no gaps. Each range uses the step
+            numbers that result from the skips before it.
+        microbatches: For gradient accumulation, gives arrays of shape [microbatches, size /
+            microbatches, length].
+        length: A sequence-length schedule, as {step: length}. From that step on, each row is split
+            into shorter rows of that length, so the tokens in a step stay the same.
+        filler: {column: value} for other columns to overwrite in filler rows, such as weights that
+            a `map` has made. Built-in rows need none.
+        exclude: {step: {source: documents}} turns those documents into padding from that step on,
+            and changes nothing else. Documents are given by their numbers in the corpus as it was
+            opened. Without a mixture, write {step: documents}.
+        tokens: A token budget, in place of `steps`: the run has the fewest steps that hold this
+            many tokens, padding included. It may be written as 2e12 or "2T".
+
+    Attributes:
+        rows: The rows that are batched.
+
+    Raises:
+        TypeError: `rows` is not rows, or another argument has the wrong type.
+        ValueError: The rows fill no batch, or fewer than `steps` or `tokens`; the run would exceed
+            a mixture's `max_epochs`; `microbatches` does not divide the batch size; a `length` does
+            not divide the rows' length; or `filler` or `exclude` names something that does not
+            exist.
+        IndexError: In `batches[step]`, the step is out of range.
     """
 
     def __init__(
@@ -81,7 +98,22 @@ class Batches(StepLookups, OfBatches):
         return self.schedule.read(position_in(step, self.schedule.stop, "steps"))
 
     def shard(self, host: int, hosts: int) -> Self:
-        """Returns one host's contiguous rows of each batch, or of each microbatch."""
+        """Returns one host's contiguous part of every batch, or of every microbatch. A `Loader`
+        with a `sharding` does this by itself.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=4)
+        >>> train.shard(host=1, hosts=2)[0]["tokens"].tolist()
+        [[8, 9, 10, 11], [12, 13, 14, 15]]
+
+        Args:
+            host: This host's index, such as `jax.process_index()`.
+            hosts: The number of hosts, such as `jax.process_count()`.
+
+        Raises:
+            TypeError: An argument is not an integer.
+            ValueError: `host` is not from 0 to `hosts` - 1, or the batch size at some step does not
+                divide among the hosts.
+        """
         return self.following(self.schedule.shard(host, hosts))
 
     @classmethod
@@ -96,28 +128,85 @@ class Batches(StepLookups, OfBatches):
         return changed
 
     def replay(self, state: State) -> Self:
-        """Returns these batches as a run had them, with each `reweight` that its state records.
+        """Returns these batches with every `reweight` that a saved state records, so that they are
+        the batches that its run really saw.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
+        >>> train = jd.Batches(jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 0}), size=2)
+        >>> with iter(jd.Loader(train, start=5)) as iterator:
+        ...     iterator.reweight({"b": 1})
+        ...     state = iterator.get_state()
+        >>> train.trace(5, 0).source, train.replay(state).trace(5, 0).source
+        ('a', 'b')
+
+        Args:
+            state: A dict from an iterator's `get_state`, or from `state`.
 
         Raises:
-            ResumeError: The state's past is not this run's.
+            ResumeError: The state is malformed, or these batches differ from its run's before its
+                step.
         """
         return self.following(self.schedule.replay(state))
 
     @property
     def reweights(self) -> dict[int, dict[str, float]]:
-        """The weights of each `reweight` that these batches follow, by step, without the zeros."""
+        """The weights of each `reweight` that these batches follow, as {step: {source: weight}}.
+        Weights of zero are left out.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
+        >>> train = jd.Batches(jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 1}), size=2)
+        >>> with iter(jd.Loader(train, start=5)) as iterator:
+        ...     iterator.reweight({"a": 0, "b": 1})
+        ...     iterator.batches.reweights
+        {5: {'b': 1.0}}
+        """
         return {step: dict(weights) for step, weights in self.schedule.history.reweights}
 
     def delivered(self) -> Rows:
-        """Returns the whole rows that the steps deliver, in order."""
+        """Returns the rows of all the steps as `Rows`, in order, without skipped or filler rows.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
+        >>> len(jd.Batches(rows, size=2, steps=3).delivered())
+        6
+
+        Raises:
+            ValueError: The run is infinite, or excludes documents.
+        """
         return self.schedule.delivered()
 
     def state(self, step: int) -> dict[str, Any]:
-        """Returns the JSON state that resumes at `step`."""
+        """Returns the checkpoint state that resumes at a step, as a small JSON dict. It holds the
+        step, and the settings and data fingerprints that decided the steps before it.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+        >>> next(iter(jd.Loader(train, state=train.state(1))))["tokens"].tolist()
+        [[8, 9, 10, 11], [12, 13, 14, 15]]
+
+        Args:
+            step: The next step to train on, which is the number of steps done.
+
+        Raises:
+            TypeError: `step` is not an integer.
+            ValueError: `step` is negative, or more than the number of steps.
+        """
         return self.schedule.state(step)
 
     def check(self, state: State) -> int:
-        """Returns a state's step, or raises `ResumeError` if its past is not this run's."""
+        """Checks that a saved state can resume exactly with these batches, and returns its step.
+        Settings that affect only later steps may differ.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
+        >>> state = jd.Batches(rows, size=2).state(3)
+        >>> jd.Batches(rows, size={0: 2, 3: 4}).check(state)
+        3
+
+        Args:
+            state: A dict from an iterator's `get_state`, or from `state`.
+
+        Raises:
+            ResumeError: The state is malformed, or these batches differ from its run's before its
+                step.
+        """
         return self.schedule.check(state)
 
     @shortened
@@ -158,5 +247,18 @@ class Batches(StepLookups, OfBatches):
     def repeat(
         self, num_epochs: int | None = None, *, reseed_each_epoch: bool = False
     ) -> grain.MapDataset:
-        """Gives the same batches again. For a new order each epoch, repeat the rows."""
+        """Returns a grain dataset that gives the very same batches again. For a new order in each
+        epoch, or for a `Loader`, repeat the rows instead.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+        >>> [int(batch["tokens"][0, 0]) for batch in train.repeat(2)]
+        [0, 8, 0, 8]
+
+        Args:
+            num_epochs: How many passes to make. None repeats forever.
+            reseed_each_epoch: Accepted as in grain, but has no effect.
+
+        Raises:
+            ValueError: `num_epochs` is not positive, or the batches are already infinite.
+        """
         return super().repeat(num_epochs, reseed_each_epoch=False)

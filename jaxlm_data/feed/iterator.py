@@ -106,7 +106,16 @@ class StepIterator(grain.DatasetIterator):
             self.start_prefetch()
 
     def close(self) -> None:
-        """Stops the threads, and waits up to two seconds for the reads that have begun."""
+        """Stops the prefetching threads, and waits up to two seconds for the reads that have begun.
+        Leaving a `with` block calls it.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+        >>> iterator = iter(jd.Loader(train))
+        >>> iterator.close()
+        >>> next(iterator)
+        Traceback (most recent call last):
+        ValueError: This iterator is closed. Make a new one with iter(loader).
+        """
         self._done = True
         if not self._is_finalizing():  # grain's `__del__` calls this
             self._stop_threads()

@@ -28,25 +28,39 @@ from jaxlm_data.rows.span_rows import corpora_of
 
 
 class Loader(grain.IterDataset):
-    """Yields each step's batch.
+    """A `grain.IterDataset` that prefetches batches on threads, and optionally puts them on the
+    devices as sharded `jax.Array`s. Its iterator saves and restores the position for checkpoints.
 
-    On several hosts, all must make their loaders in the same order: they compare their data here.
+    On several hosts, all must make their loaders in the same order, since a loader with a sharding
+    checks that they have the same data.
 
+    >>> import jax
     >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
-    >>> [batch["tokens"][:, 0].tolist() for batch in jd.Loader(train)]
-    [[0, 4], [8, 12]]
+    >>> mesh = jax.sharding.Mesh(jax.devices()[:1], "data")
+    >>> for batch in jd.Loader(train, jax.NamedSharding(mesh, jax.P("data"))):
+    ...     print(isinstance(batch["tokens"], jax.Array), batch["tokens"].tolist())
+    True [[0, 1, 2, 3], [4, 5, 6, 7]]
+    True [[8, 9, 10, 11], [12, 13, 14, 15]]
 
     Args:
-        batches: What to read.
-        sharding: How the batch lies on the devices. Each process reads only its devices' rows,
-            and gets global `jax.Array`s. A bare `PartitionSpec` takes the mesh of `jax.set_mesh`.
-            Without a sharding, batches are NumPy arrays.
-        start: The first step, unchecked.
-        state: A state to resume from, checked against `batches`.
-        prefetch: How many batches to read ahead. With 0, they are read as they are asked for.
-            By default it is 4, or for URLs twice the threads.
-        threads: How many of those are read at once. By default it is the cores, up to 4, or for
-            URLs as many as keep 64 requests in flight.
+        batches: The `Batches` to read; not a dataset derived from them with `map` or a slice.
+        sharding: How a batch is sharded over the devices. Each process reads only its devices'
+            rows, and gets global `jax.Array`s. A bare `PartitionSpec` uses the mesh of
+            `jax.set_mesh`. Without a sharding, batches are NumPy arrays.
+        start: The first step. Unlike `state`, it does not check that the data is unchanged.
+        state: A dict from an iterator's `get_state` to resume from, which is checked against
+            `batches`.
+        prefetch: How many batches to read ahead. With 0, they are read as they are asked for. By
+            default it is 4, or for URLs twice the threads.
+        threads: How many batches are read at once. By default it is the cores, up to 4, or for URLs
+            as many as keep 64 requests in flight.
+
+    Raises:
+        TypeError: `batches` is not `Batches`, or `sharding` is of an unsupported type.
+        ValueError: The batch does not divide as `sharding` needs, a `PartitionSpec` has no mesh,
+            `start` is out of range, or both `start` and `state` are given.
+        ResumeError: `state` is malformed, or `batches` differ from its run's before its step.
+        DataError: The hosts would not read the same batches.
     """
 
     def __init__(
@@ -128,6 +142,25 @@ class _Reader:
 
 
 class LoaderIterator(StepIterator):
+    """The iterator of a `Loader`, from `iter(loader)`. It yields each step's batch, and can save,
+    restore and reweight the run.
+
+    After an error or an interrupt, `next` tries the same step again. A `with` block closes it.
+
+    >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+    >>> with iter(jd.Loader(train)) as iterator:
+    ...     next(iterator)["tokens"].shape, iterator.step
+    ((2, 4), 1)
+
+    Attributes:
+        step: The step whose batch `next` returns next.
+        waited: The seconds that `next` has spent waiting for batches, in total.
+
+    Raises:
+        DataError: In `next`, a file cannot be read, or has changed.
+        ValueError: In `next`, the iterator is closed.
+    """
+
     _read: _Reader
 
     def __init__(self, loader: Loader) -> None:
@@ -136,37 +169,77 @@ class LoaderIterator(StepIterator):
 
     @property
     def batches(self) -> Batches:
-        """The batches with every `reweight` so far: for `trace`, `locate` and `tokens_seen`."""
+        """The `Batches` being read, with every `reweight` so far. Call `trace`, `locate` and
+        `tokens_seen` on these.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+        >>> with iter(jd.Loader(train, start=1)) as iterator:
+        ...     iterator.batches.tokens_seen(iterator.step)
+        {'rows': 8}
+        """
         return self._read.batches
 
     def get_state(self) -> dict[str, Any]:
-        """Returns a small JSON dict, the same on every host, that resumes at `step`."""
+        """Returns the checkpoint state: a small JSON dict, the same on every host, that resumes at
+        the next step. Prefetched batches do not affect it.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+        >>> with iter(jd.Loader(train)) as iterator:
+        ...     batch = next(iterator)
+        ...     iterator.get_state()["step"]
+        1
+
+        Raises:
+            DataError: A file cannot be read for its fingerprint, which is computed once.
+        """
         return self.batches.state(self.step)
 
     def set_state(self, state: State) -> None:
-        """Moves to a state's step and weights, or raises `ResumeError` and stays where it is."""
+        """Restores a checkpoint state: moves to its step, with the weights of any `reweight` that
+        it records.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+        >>> with iter(jd.Loader(train)) as iterator:
+        ...     iterator.set_state(train.state(1))
+        ...     next(iterator)["tokens"].tolist()
+        [[8, 9, 10, 11], [12, 13, 14, 15]]
+
+        Args:
+            state: A dict from `get_state`, or from `Batches.state`.
+
+        Raises:
+            ResumeError: The state is malformed, or the batches differ from its run's before its
+                step. The iterator then stays where it was.
+        """
         batches, read = self._given.replay(state), self._read
         if batches.schedule.history.digest != read.batches.schedule.history.digest:
             read = _Reader(batches, read.placement)
         self.move_to(state["step"], read)
 
     def reweight(self, weights: Weights) -> None:
-        """Changes the mixture's weights from the next step to be consumed, as a stage there would.
+        """Changes the mixture's weights during training, from the next step on. The state records
+        each change, so a resumed run repeats it exactly.
 
-        Each source goes on from its own place, and the state keeps the history. On several hosts,
-        all must call it at the same step.
+        Each source goes on from its own position, as after a stage in `stages_by_row`. Later
+        planned stages still take effect. On several hosts, all must call it at the same step.
 
         >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
         >>> mix = jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 0})
-        >>> with iter(jd.Loader(jd.Batches(mix, 2))) as batches:
-        ...     first = next(batches)
-        ...     batches.reweight({"b": 1})
-        ...     first["source"].tolist(), next(batches)["source"].tolist()
+        >>> with iter(jd.Loader(jd.Batches(mix, 2))) as iterator:
+        ...     first = next(iterator)
+        ...     iterator.reweight({"b": 1})
+        ...     first["source"].tolist(), next(iterator)["source"].tolist()
         ([0, 0], [1, 1])
 
+        Args:
+            weights: A dict or a list, like the mixture's. A name left out has weight zero, and a
+                path such as "web/de" names a source of a nested mixture.
+
         Raises:
-            ValueError: The weights do not fit the sources, would pass `max_epochs` if they held to
-                the end, or differ between hosts. Every host then raises, and nothing changes.
+            TypeError: A weight is not a number.
+            ValueError: The rows are not a mixture that is read in order; or the weights do not fit
+                the sources, would exceed `max_epochs` if they held to the end, or differ between
+                hosts. Every host then raises, and nothing changes.
         """
         step, read = self.step, self._read
         schedule = read.batches.schedule

@@ -13,9 +13,24 @@ AnyArray: TypeAlias = Any  # of NumPy or of JAX
 
 
 def bidirectional_mask(segment_ids: AnyArray) -> AnyArray:
-    """Returns [..., 1, length, length] booleans for `jax.nn.dot_product_attention`.
+    """Returns an attention mask in which each token sees all of its own segment (document), for
+    `jax.nn.dot_product_attention`. It works on NumPy and JAX arrays, and under `jit`.
 
-    A token sees its own segment. Padding sees padding, so that no row of the softmax is empty.
+    Padding sees padding, so that no row of the softmax is empty.
+
+    >>> jd.bidirectional_mask(np.array([[1, 1, 2]])).astype(int)
+    array([[[[1, 1, 0],
+             [1, 1, 0],
+             [0, 0, 1]]]])
+
+    Args:
+        segment_ids: That column of a batch, of shape [..., length].
+
+    Returns:
+        Booleans of shape [..., 1, length, length], by query and then key. The 1 is for the heads.
+
+    Raises:
+        TypeError: `segment_ids` is not an array.
     """
     _require_array("segment_ids", segment_ids)
     queries, keys = _crossed(segment_ids)
@@ -51,15 +66,31 @@ def whole_sequences(values: AnyArray) -> AnyArray:
 def causal_mask(
     segment_ids: AnyArray, positions: AnyArray = None, *, prefix: AnyArray = None
 ) -> AnyArray:
-    """As `bidirectional_mask`, but a token sees only itself and those before it.
+    """Returns an attention mask in which each token sees itself and the earlier tokens of its own
+    segment (document), for `jax.nn.dot_product_attention`. It works on NumPy and JAX arrays, and
+    under `jit`.
 
+    Padding sees padding, so that no row of the softmax is empty.
+
+    >>> jd.causal_mask(np.array([[1, 1, 2]])).astype(int)
+    array([[[[1, 0, 0],
+             [1, 1, 0],
+             [0, 0, 1]]]])
     >>> jd.causal_mask(np.array([1, 1, 1]), prefix=np.array([1, 1, 0]))[0].astype(int).tolist()
     [[1, 1, 0], [1, 1, 0], [1, 1, 1]]
 
     Args:
-        segment_ids: [..., length].
-        positions: Says which tokens come before, where the slots have been reordered.
-        prefix: Is not 0 at the slots that see each other both ways, within their segment.
+        segment_ids: That column of a batch, of shape [..., length].
+        positions: That column, if the sequence has been reordered, as for context parallelism. It
+            then decides which tokens are earlier.
+        prefix: For a prefix LM, an array of the same shape that is nonzero at the tokens that see
+            each other both ways, within their segment.
+
+    Returns:
+        Booleans of shape [..., 1, length, length], by query and then key. The 1 is for the heads.
+
+    Raises:
+        TypeError: An argument is not an array.
     """
     _require_array("segment_ids", segment_ids)
     if positions is None:  # in the array's own library, or a triangle would be compiled in whole
@@ -76,7 +107,28 @@ def causal_mask(
 
 
 def to_maxtext(batch: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
-    """Returns the six columns of MaxText's train step, whose loss counts where `mask` is 1."""
+    """Converts a batch to the six columns that MaxText's train step takes. It works on NumPy and
+    JAX arrays, and under `jit`.
+
+    `targets_segmentation` is 0 wherever `mask` is, so that MaxText's loss counts the same tokens.
+
+    >>> row = jd.Packed(jd.Corpus.from_documents([[1, 2, 3], [4, 5]]), 4)[0]
+    >>> for name, values in jd.to_maxtext(row).items():
+    ...     print(name, values)
+    inputs [1 2 4 0]
+    targets [2 3 5 0]
+    inputs_position [0 1 0 0]
+    targets_position [0 1 0 0]
+    inputs_segmentation [1 1 2 0]
+    targets_segmentation [1 1 2 0]
+
+    Args:
+        batch: A batch or a row with `tokens`, `targets`, `mask`, `segment_ids` and `positions`.
+
+    Raises:
+        TypeError: `batch` is not a dict.
+        ValueError: It lacks one of those columns.
+    """
     mapping("batch", batch, "a Loader yields")
     if missing := {"tokens", "targets", "mask", "segment_ids", "positions"} - batch.keys():
         raise ValueError(

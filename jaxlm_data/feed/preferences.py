@@ -22,11 +22,13 @@ class _Text(NamedTuple):
 def to_dpo(
     batch: Mapping[str, AnyArray], prompt_length: int, answer_length: int, *, pad_id: int = 0
 ) -> dict[str, AnyArray]:
-    """Returns the six DPO columns of MaxText and Tunix, from `Zip(chosen=…, rejected=…)`.
+    """Converts a batch of `Zip(chosen=…, rejected=…)` to the six DPO columns of MaxText and Tunix.
+    It works on NumPy and JAX arrays, and under `jit`.
 
-    The prompt is what both sides begin with, up to their first scored token. It keeps its tail,
-    and is padded on the left. The answers keep their heads, and are padded on the right. Each
-    mask is 1 on real tokens, and a filler row has none.
+    The columns are `prompt_ids`, `chosen_ids` and `rejected_ids`, and `prompt_mask`, `chosen_mask`
+    and `rejected_mask`. The prompt is what both sides begin with, up to the first token that has a
+    loss. Each mask is 1 on real tokens. A row without any loss, such as one that pads a last batch,
+    has masks of 0.
 
     >>> good = jd.Corpus.from_documents([[1, 2, 3, 4]], loss_mask=[[0, 0, 1, 1]])
     >>> bad = jd.Corpus.from_documents([[1, 2, 5]], loss_mask=[[0, 0, 1]])
@@ -35,8 +37,18 @@ def to_dpo(
     >>> [columns[f"{name}_ids"].tolist() for name in ("prompt", "chosen", "rejected")]
     [[0, 1, 2], [3, 4], [5, 0]]
 
+    Args:
+        batch: A batch or a row of a `Zip` whose sides are `Examples`.
+        prompt_length: The length of the prompt's columns. A prompt is truncated and padded on the
+            left.
+        answer_length: The length of the answers' columns. An answer is truncated and padded on the
+            right.
+        pad_id: The token id of the padding.
+
     Raises:
-        ValueError: The batch lacks the columns of `Examples` on either side.
+        TypeError: `batch` is not a dict, or a number is not an integer.
+        ValueError: The batch lacks the columns of `Examples` on either side, or a length is below
+            1.
     """
     mapping("batch", batch, "a Loader yields")
     needed = {f"{side}_{name}" for side in _SIDES for name in ("tokens", "mask", "segment_ids")}

@@ -84,7 +84,16 @@ def _unblanked(
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """Where a row comes from."""
+    """Where one row of a batch comes from, as `Batches.trace` returns it.
+
+    Attributes:
+        source: The source's name, or a path such as "web/de" in nested mixtures. It is None without
+            a mixture.
+        epoch: Which pass over that source the row belongs to, from 0.
+        spans: (file, start, stop) for each range that the row was read from. These count tokens,
+            including the last target; for `Samples`, they count stored rows.
+        padding: Whether this is a filler row, which only pads the last batch and has `mask` 0.
+    """
 
     source: str | None  # "web/de" for nested mixtures; None without a mixture
     epoch: int
@@ -93,9 +102,14 @@ class Trace:
 
     @property
     def documents(self) -> list[int]:
-        """The documents that the row shows, in order, by their numbers in the corpus as opened.
+        """The documents in the row, in order, by their numbers in the corpus as it was opened.
 
-        A filler row shows none. It is worked out when asked for, since that may scan for documents.
+        A filler row has none. It is computed on demand, since that may scan the corpus for document
+        boundaries.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5], [6, 7, 8]])
+        >>> jd.Batches(jd.Windows(corpus, 4), size=2).trace(step=0, row=0).documents
+        [0, 1]
         """
         served: Served | None = vars(self).get("served")
         return served.documents() if served else list(vars(self).get("listed", ()))

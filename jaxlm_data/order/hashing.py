@@ -43,26 +43,47 @@ def chance(keys: Keys) -> Floats:
 
 
 def random_keys(seed: int, indices: ArrayLike, epochs: ArrayLike = 0) -> Keys:
-    """Returns a uint64 key for each row: the one that a `Transform` with this seed gets.
+    """Returns a uint64 random key for each row, which depends only on the seed, the row's index and
+    the epoch.
 
-    >>> keys = jd.random_keys(0, indices=[0, 1], epochs=3)
-    >>> jd.random_integers(keys, 100).shape
-    (2,)
+    These are the keys that a `Transform` with this seed gets. `random_integers` and `random_floats`
+    turn them into random numbers. They are not JAX PRNG keys.
+
+    >>> keys = jd.random_keys(seed=0, indices=[0, 1])
+    >>> keys.dtype, jd.random_integers(keys, 6).tolist()
+    (dtype('uint64'), [5, 2])
+
+    Args:
+        seed: A non-negative integer.
+        indices: The rows' indices.
+        epochs: One epoch number, or one for each index.
+
+    Raises:
+        TypeError: An argument does not hold integers.
+        ValueError: `seed` is negative, or `indices` and `epochs` do not broadcast.
     """
     rows, passes = _broadcast(as_int64("indices", indices), as_int64("epochs", epochs))
     return row_keys(integer("seed", seed), MAP, passes, rows)
 
 
 def random_integers(keys: ArrayLike, bound: ArrayLike, draw: ArrayLike = 0) -> Ints:
-    """Returns draw number `draw` of each key, as an integer from 0 to `bound` - 1.
-
-    The arguments broadcast, and draws with different numbers are independent. The results are the
-    same in every release and on every machine.
+    """Returns a uniform random integer from 0 to `bound` - 1 for each key. The results are the same
+    in every release and on every machine.
 
     >>> keys = jd.random_keys(0, [0, 1])
-    >>> jd.random_integers(keys[:, None], 6, draw=np.arange(4))
+    >>> jd.random_integers(keys[:, None], 6, draw=np.arange(4))  # four numbers for each key
     array([[5, 1, 2, 5],
            [2, 0, 4, 3]])
+
+    Args:
+        keys: From `random_keys`, or those that `Transform.apply` gets.
+        bound: The exclusive upper bound.
+        draw: Which of each key's independent random numbers to return. All three arguments
+            broadcast together.
+
+    Raises:
+        TypeError: An argument does not hold integers.
+        ValueError: A bound is below 1, or the arguments do not broadcast.
     """
     starts, bounds, draws = _broadcast(
         as_int64("keys", keys), as_int64("bound", bound), as_int64("draw", draw)
@@ -73,10 +94,20 @@ def random_integers(keys: ArrayLike, bound: ArrayLike, draw: ArrayLike = 0) -> I
 
 
 def random_floats(keys: ArrayLike, draw: ArrayLike = 0) -> Floats:
-    """As `random_integers`, but uniform in [0, 1).
+    """Returns a uniform random float in [0, 1) for each key. The results are the same in every
+    release and on every machine.
 
     >>> jd.random_floats(jd.random_keys(0, [0, 1])).round(2)
     array([0.87, 0.34])
+
+    Args:
+        keys: From `random_keys`, or those that `Transform.apply` gets.
+        draw: Which of each key's independent random numbers to return. It broadcasts with `keys`.
+            The same key and draw in `random_integers` give the same number, scaled.
+
+    Raises:
+        TypeError: An argument does not hold integers.
+        ValueError: The arguments do not broadcast.
     """
     starts, draws = _broadcast(as_int64("keys", keys), as_int64("draw", draw))
     return chance(combine(starts.view(np.uint64), draws))

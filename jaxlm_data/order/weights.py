@@ -21,14 +21,21 @@ _LONGEST_RAMP = 1 << 44
 
 @dataclasses.dataclass(frozen=True)
 class Ramp:
-    """A stage whose shares of rows move linearly to `weights` over `rows` rows, and then stay.
+    """A gradual change of a mixture's weights, for `Mixture(stages_by_row=…)`. The shares move
+    linearly to `weights` over `rows` rows, and then stay there.
 
     >>> a = b = jd.Windows(jd.Corpus.from_documents([range(9)]), 4)
-    >>> mix = jd.Mixture([a, b], [1, 0], stages_by_row={100: jd.Ramp([0, 1], 200)})
+    >>> mix = jd.Mixture([a, b], [1, 0], stages_by_row={100: jd.Ramp([0, 1], rows=200)})
     >>> mix.drawn(100), mix.drawn(200), mix.drawn(300), mix.drawn(400)
     ([100, 0], [175, 25], [200, 100], [200, 200])
 
+    Args:
+        weights: The weights at the end of the ramp, in the form of the mixture's. The mixture
+            checks them.
+        rows: How many of the mixture's rows the change takes.
+
     Raises:
+        TypeError: `rows` is not an integer.
         ValueError: `rows` is not between 1 and 2^44.
     """
 

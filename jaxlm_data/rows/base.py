@@ -24,11 +24,16 @@ Settings = dict[str, Any]  # JSON
 
 
 class Rows(PicklesWithoutCache):
-    """A sequence of rows, each a dict of arrays and a pure function of (index, epoch).
+    """A random-access sequence of training rows, each a dict of NumPy arrays. It is the base class
+    of `Windows`, `Packed`, `Mixture` and every other kind of rows.
 
-    A subclass needs only `__len__` and `take`, and is then known to a saved state by its name and
-    length. A kind that reads a corpus or other rows should subclass `SpanRows`, `IndexRows` or
-    `Transform` instead, which are also traced and checked in full.
+    `len(rows)` counts the rows in one epoch (one pass over the data), and is `sys.maxsize` for
+    infinite rows. `rows[i]` is row `i` of epoch 0. A row depends only on its index and its epoch,
+    so there is no iterator state to save.
+
+    A subclass needs only `__len__` and `take`, but a resume can then check only its name and
+    length. One that reads a corpus or other rows should subclass `SpanRows`, `IndexRows` or
+    `Transform` instead, which can also be traced and are checked in full.
 
     >>> class Counting(jd.Rows):
     ...     def __len__(self):
@@ -38,6 +43,10 @@ class Rows(PicklesWithoutCache):
     ...         return {"tokens": np.add.outer(indices, np.arange(3))}
     >>> Counting().subset("0.5-1")[2]
     {'tokens': array([52, 53, 54], dtype=int32)}
+
+    Raises:
+        IndexError: In `rows[i]`, the index is out of range.
+        NotImplementedError: A subclass is used without defining `__len__` or `take`.
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -49,7 +58,23 @@ class Rows(PicklesWithoutCache):
         raise NotImplementedError(f"{type(self).__name__} must define __len__.")
 
     def take(self, indices: ArrayLike, epochs: ArrayLike = 0) -> Batch:
-        """Reads many rows at once. `epochs` is one number, or one for each index."""
+        """Reads many rows at once, and returns a dict of arrays whose first axis follows `indices`.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(9)]), 2)
+        >>> rows.take([3, 0])["tokens"].tolist()
+        [[6, 7], [0, 1]]
+
+        Args:
+            indices: The rows to read, as a flat list or array. Negative indices are not allowed.
+            epochs: The epoch to read them at: one number, or one for each index. Shuffles and
+                random masks differ by epoch.
+
+        Raises:
+            IndexError: An index is out of range.
+            TypeError: The indices or epochs are not integers.
+            ValueError: `indices` is not flat, or an epoch is negative.
+            DataError: A file cannot be read, or has changed.
+        """
         from jaxlm_data.rows.reading import columns_of, read_by_contract
 
         rows, passes = as_int64("indices", indices).copy(), as_int64("epochs", epochs)
@@ -77,7 +102,11 @@ class Rows(PicklesWithoutCache):
 
     @cached_property
     def shapes(self) -> Shapes:
-        """The shape of each column of one row."""
+        """The shape of each column in one row, by the column's name.
+
+        >>> jd.Windows(jd.Corpus.from_documents([range(9)]), 4).shapes
+        {'tokens': (4,), 'targets': (4,), 'mask': (4,)}
+        """
         from jaxlm_data.rows.reading import columns_of
 
         return {name: column.shape for name, column in columns_of(self).items()}
@@ -94,45 +123,131 @@ class Rows(PicklesWithoutCache):
         return columns_in(checked(self, first, 1))
 
     def shuffle(self, seed: int, *, block: int | None = None, window: int = 16) -> Rows:
-        """Permutes the rows, anew each epoch and without a table.
+        """Returns the rows in a random order, which is new in each epoch. It is a global shuffle
+        that needs no buffer and no index table.
 
-        With `block`, permutes runs of that many neighbours, and then the rows within each
-        `window` of runs. That suits storage where one request costs far more than one row.
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(5)]), 1, targets=False)
+        >>> rows.shuffle(1).repeat(2).take(range(10))["tokens"].ravel().tolist()
+        [4, 3, 2, 1, 0, 4, 1, 2, 0, 3]
+
+        Args:
+            seed: A non-negative integer that decides the order.
+            block: Shuffles blocks of this many consecutive rows instead, and then the rows within
+                each window of blocks. That suits storage where one read costs far more than one
+                row, such as a bucket or a compressed file.
+            window: With `block`, how many blocks are shuffled together.
+
+        Raises:
+            TypeError: An argument is not an integer.
+            ValueError: The rows are infinite, or include a mixture with stages; or an argument is
+                out of range.
         """
         from jaxlm_data.rows.shuffle import BlockShuffle, Shuffle
 
         return Shuffle(self, seed) if block is None else BlockShuffle(self, seed, block, window)
 
     def repeat(self, epochs: int | None = None) -> Rows:
-        """Goes through the rows `epochs` times, or without end."""
+        """Returns several epochs of the rows, one after another, or infinitely many. Shuffle before
+        repeating, so that each epoch has its own order.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(3)]), 1, targets=False)
+        >>> rows.repeat(2).take(range(6))["tokens"].ravel().tolist()
+        [0, 1, 2, 0, 1, 2]
+
+        Args:
+            epochs: How many passes to make. None repeats forever.
+
+        Raises:
+            TypeError: `epochs` is not an integer.
+            ValueError: The rows are empty or already infinite, or `epochs` is below 1.
+        """
         from jaxlm_data.rows.repeat import Repeat
 
         return Repeat(self, epochs)
 
     def sample(self, seed: int) -> Rows:
-        """Draws rows with replacement, without end."""
+        """Returns an infinite sequence of rows, drawn uniformly at random with replacement.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(10)]), 1, targets=False)
+        >>> rows.sample(1).take(range(6))["tokens"].ravel().tolist()
+        [8, 7, 7, 1, 3, 1]
+
+        Args:
+            seed: A non-negative integer that decides the draws.
+
+        Raises:
+            TypeError: `seed` is not an integer.
+            ValueError: The rows are empty, infinite, or include a mixture with stages; or `seed` is
+                negative.
+        """
         from jaxlm_data.rows.shuffle import Sample
 
         return Sample(self, seed)
 
     def subset(self, spec: str) -> Rows:
-        """Keeps rows [int(n * a), int(n * b)) of each range in "a-b,c-d", as of epoch 0."""
+        """Returns the rows in some fractional ranges, such as "0-0.9" for the first 90%.
+
+        It always holds the same rows, those of epoch 0, so shuffle and mask after it, not before.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(10)]), 1, targets=False)
+        >>> [int(row["tokens"][0]) for row in rows.subset("0-0.2,0.5-0.7")]
+        [0, 1, 5, 6]
+
+        Args:
+            spec: Ranges "start-stop" of fractions from 0 to 1, separated by commas. Each keeps the
+                rows from `int(len(rows) * start)` up to, but not including, `int(len(rows) *
+                stop)`.
+
+        Raises:
+            TypeError: `spec` is not a string.
+            ValueError: The ranges are malformed, overlap or hold no row; or the rows are infinite.
+        """
         from jaxlm_data.rows.subset import Subset
 
         count = finite_length(require_rows(self, "subset"), "subset")
         return Subset(self, subset_ranges(spec, count, "rows"))
 
     def split(self, *weights: float) -> tuple[Rows, ...]:
-        """Cuts the rows, as of epoch 0, into parts that share nothing and lose nothing."""
+        """Splits the rows into consecutive, disjoint parts, such as a training and a validation
+        set.
+
+        Each part always holds the same rows, those of epoch 0, so nothing leaks between them.
+        Shuffle and mask after the split, not before.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(100)]), 1, targets=False)
+        >>> train, valid = rows.split(9, 1)
+        >>> len(train), len(valid)
+        (90, 10)
+
+        Args:
+            *weights: The relative size of each part.
+
+        Raises:
+            TypeError: A weight is not a number.
+            ValueError: A weight is not positive, a part would be empty, or the rows are infinite.
+        """
         from jaxlm_data.rows.subset import Subset
 
         points = split_points(weights, finite_length(require_rows(self, "split"), "split"))
         return tuple(Subset(self, part) for part in parts_between(points, f"{len(self)} rows"))
 
     def map(self, fn: Callable[..., Mapping[str, ArrayLike]], *, seed: int | None = None) -> Rows:
-        """Applies `fn` to a dict of many rows. It must treat each row on its own.
+        """Returns the rows with a function applied lazily, to many rows at a time.
 
-        With `seed`, `fn` also gets one uint64 key for each row, which is new in each epoch.
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(9)]), 4)
+        >>> rows.map(lambda batch: batch | {"weights": batch["mask"] / 2})[0]["weights"]
+        array([0.5, 0.5, 0.5, 0.5], dtype=float32)
+
+        Args:
+            fn: Takes a dict of arrays whose first axis counts rows, which it may change in place,
+                and returns such a dict. A row's result must not depend on the other rows. Integers
+                become int32, and floats float32.
+            seed: With a seed, `fn` gets a second argument: a uint64 key for each row, new in each
+                epoch, for `random_integers` and `random_floats`.
+
+        Raises:
+            TypeError: `fn` is not callable; or, when rows are read, it returns no dict of numbers.
+            ValueError: When rows are read, `fn` returns a different number of rows.
         """
         from jaxlm_data.rows.map import Map
 

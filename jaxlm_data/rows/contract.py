@@ -13,9 +13,17 @@ class Contract(Rows):
     """
 
     def settings(self) -> Settings:
-        """Returns, as JSON, all that decides these rows. A resume refuses any change in it.
+        """Returns everything that decides these rows, as a JSON dict. A saved state holds it, and a
+        resume refuses any change in it.
 
-        Add your own arguments to `super().settings()`. Corpora and parents are covered already.
+        In a subclass, add your own arguments to `super().settings()`. The corpus and the parent
+        rows are checked already.
+
+        >>> class Scaled(jd.Transform):
+        ...     def settings(self):
+        ...         return super().settings() | {"scale": 2}
+        >>> Scaled(jd.Windows(jd.Corpus.from_documents([range(9)]), 4)).settings()
+        {'kind': 'Scaled', 'seed': 0, 'scale': 2}
         """
         return {"kind": type(self).__name__, "rows": len(self)}
 

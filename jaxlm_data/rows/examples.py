@@ -33,7 +33,11 @@ class ExampleStats:
 
 
 class Examples(SpanRows):
-    """One document a row, in order, with `Packed`'s columns and `index`, the document's number.
+    """Rows that each hold one document, padded to a fixed length and in the corpus's order. It
+    suits fine-tuning and evaluation without packing.
+
+    The columns are `tokens`, `targets`, `mask`, `segment_ids`, `positions` and `index`, which is
+    the document's number in the corpus as it was opened.
 
     >>> corpus = jd.Corpus.from_documents([[1, 2, 3, 4, 5, 6], [7, 8, 9]])
     >>> rows = jd.Examples(corpus, 4, long="drop", pad="left")
@@ -41,15 +45,22 @@ class Examples(SpanRows):
     ([0, 0, 7, 8], 1, 1)
 
     Args:
-        corpus: Tokens with documents.
-        length: Slots in a row. A document of m tokens fills m - 1.
-        long: "truncate" a longer document to its head, or "drop" it.
+        corpus: A corpus that has documents.
+        length: The sequence length. With next-token targets, a document takes one position fewer
+            than it has tokens, since its last token is only a target.
+        long: What to do with a document that does not fit: "truncate" keeps its start, and "drop"
+            leaves it out. With None, it is an error.
         pad: Whether the padding is on the "right" or the "left".
-        targets: Whether to give a `targets` column. Without, or with labels, nothing shifts.
-        pad_id: What fills the unused slots.
+        targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
+        pad_id: The token id of the padding.
+
+    Attributes:
+        stats: Counts of the rows, the padding, and what was dropped or truncated.
 
     Raises:
-        ValueError: A document is too long, and `long` does not say what to do.
+        TypeError: `corpus` is not a `Corpus`, or a number is not an integer.
+        ValueError: The corpus has no documents, an option is invalid, or a document is too long and
+            `long` is None.
     """
 
     crosses_documents = False

@@ -18,7 +18,8 @@ _PROBES = 1024
 
 
 class IndexRows(Contract):
-    """Each row is some (index, epoch) of the parent. Define `to_parent`, and perhaps `__len__`.
+    """The base class for rows that reorder, repeat or select the rows of a parent, as `shuffle` and
+    `subset` do. A subclass defines `to_parent`, and `__len__` if its length differs.
 
     >>> class Reversed(jd.IndexRows):
     ...     def to_parent(self, indices, epochs):
@@ -27,14 +28,21 @@ class IndexRows(Contract):
     >>> Reversed(windows).take([0, 1])["tokens"].tolist()
     [[4, 5], [2, 3]]
 
-    Attributes:
+    Args:
         parent: The rows that these are made from.
-        block: Set it if the parent's rows are wanted in aligned runs of this many neighbours. Each
-            run is then read whole, once, and kept for its other rows.
-        window: How many such runs are in use at a time.
-        is_permutation: Set it if each epoch holds each row of that epoch of the parent once.
-        keeps_order: Set it if each draw is the same draw of the parent. A mixture below can then
-            be weighed from above.
+
+    Attributes:
+        parent: Those rows.
+        block: Set it if the parent's rows are used in aligned blocks of this many consecutive rows.
+            Each block is then read whole, once, and cached.
+        window: How many such blocks are in use at a time.
+        is_permutation: Set it if each epoch holds each row of the parent's same epoch exactly once.
+        keeps_order: Set it if it gives the parent's rows in the parent's order, epoch after epoch,
+            as `repeat` does. A mixture inside it can then be reweighted from outside.
+
+    Raises:
+        TypeError: `parent` is not `Rows`, nor anything else with `len` and indexing.
+        IndexError: When rows are read, `to_parent` gives an index outside the parent.
     """
 
     block: int | None = None
@@ -50,14 +58,24 @@ class IndexRows(Contract):
         return self._parent_length
 
     def to_parent(self, indices: Ints, epochs: Ints) -> tuple[ArrayLike, ArrayLike]:
-        """Returns the parent's index and epoch for each row. There is an epoch for each index."""
+        """Returns the parent's indices and epochs for the given rows. A subclass must define it.
+
+        Args:
+            indices: The rows' indices, as an int64 array.
+            epochs: The epoch of each.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define to_parent.")
 
     def from_parent(self, indices: Ints, epochs: Ints) -> tuple[ArrayLike, ArrayLike | None] | None:
-        """May return the index and epoch of every row that is one of these rows of the parent.
+        """Optionally inverts `to_parent`: returns the indices and epochs of all the rows that are
+        the given rows of the parent.
 
-        That speeds `locate`, which otherwise follows every row that the run draws. Epochs of None
-        say that those indices are such rows in every epoch.
+        It speeds up `Batches.locate`, which otherwise follows every row of the run. Epochs of None
+        say that those indices hold the parent's rows in every epoch.
+
+        Args:
+            indices: Indices in the parent, as an int64 array.
+            epochs: The parent's epoch for each.
         """
         return None
 

@@ -18,23 +18,32 @@ from jaxlm_data.rows.transform import Transform
 
 
 class Masked(Transform):
-    """Picks `rate` of each row's eligible tokens: 80% become `mask_id`, 10% random, 10% stay.
+    """Rows for masked language modelling, as in BERT. A share of each row's tokens is picked, of
+    which 80% become `mask_id`, 10% become a random id and 10% stay.
 
-    A token is eligible where the mask is 1, unless it is one of `special_ids`. A row with any
-    gets at least one pick. `targets` are the original tokens, and `mask` marks the picks.
+    `targets` holds the original tokens, and `mask` is 1 at the picks. A token can be picked where
+    the given rows' `mask` is 1, unless it is one of `special_ids`. A row with any such token gets
+    at least one pick.
 
     >>> windows = jd.Windows(jd.Corpus.from_documents([range(10, 18)]), 8, targets=False)
-    >>> jd.Masked(windows, mask_id=1, vocab_size=20, seed=0, rate=0.25)[0]["tokens"].tolist()
-    [1, 11, 12, 13, 2, 15, 16, 17]
+    >>> row = jd.Masked(windows, mask_id=1, vocab_size=20, seed=0, rate=0.25)[0]
+    >>> row["tokens"].tolist(), row["mask"].tolist()
+    ([1, 11, 12, 13, 2, 15, 16, 17], [1, 0, 0, 0, 1, 0, 0, 0])
 
     Args:
         rows: Rows without targets, such as `Windows(corpus, length, targets=False)`.
-        mask_id: The id that hides a token.
+        mask_id: The id of the mask token.
         vocab_size: Random ids are below this, and are neither special nor `mask_id`.
-        seed: Each epoch has new picks.
+        seed: Decides the picks, which are new in each epoch.
         rate: The share to pick. The count is rounded at random, so that it is right on average.
         special_ids: Ids that are never picked.
-        column: "encoder_tokens" corrupts that column of `Pairs`, and changes no other.
+        column: The column to corrupt. "encoder_tokens" corrupts that column of `Pairs`, and changes
+            no other.
+
+    Raises:
+        TypeError: `rows` is not rows, or a number has the wrong type.
+        ValueError: The rows have targets already, or lack the column or its mask; `rate` is not in
+            (0, 1]; or no ordinary id is below `vocab_size`.
     """
 
     purpose = hashing.MASK

@@ -45,7 +45,10 @@ class Draws(NamedTuple):
 
 
 class Mixture(Contract):
-    """Draws from each source in turn, by weight. Draw k is its row k, on into later epochs.
+    """A weighted blend of several sources of rows. Each source is read in its own order, and goes
+    on into its next epoch when it runs out.
+
+    It adds the column `source`, each row's index in `names`. Shuffle the sources before mixing.
 
     >>> a, b = (jd.Windows(jd.Corpus.from_documents([range(n)]), 4) for n in (9, 99))
     >>> mix = jd.Mixture({"a": a, "b": b}, {"a": 1, "b": 3})
@@ -53,19 +56,24 @@ class Mixture(Contract):
     ([1, 0, 1, 1], {'a': 25, 'b': 75})
 
     Args:
-        sources: Rows, or anything with `len` and indexing, as a dict by name or a list.
-        weights: In the same form. Without, the mixture is every row of every source once.
-        stages_by_row: {row: weights or a `Ramp`} from that row on. A name left out has weight
-            zero. A path such as "web/de" weighs a source within a nested mixture.
-        order: "even", "random" (even, shuffled locally), "greedy" (Megatron's) or "concat".
-        size: A count; None for infinite; or "epoch", the fewest rows that show all of every
-            source that weighs over 5%.
-        max_epochs: Refuses to draw more than this many epochs from any source, at any depth; or
-            {path: epochs}, for some of them.
+        sources: A dict by name, or a list. Each source is `Rows`, such as another mixture, or
+            anything with `len` and indexing that gives dicts of arrays.
+        weights: Relative weights, as a dict or a list like `sources`. Without them, the mixture
+            holds every row of every source once.
+        stages_by_row: A curriculum, as {row: weights or `Ramp`}: new weights from that row of the
+            mixture on. A name left out has weight zero. A path such as "web/de" names the source
+            "de" of the nested mixture "web".
+        order: How the sources are interleaved. "even" spreads each one evenly, "random" also
+            shuffles that pattern within blocks of 4,096 rows, "greedy" is Megatron's order, and
+            "concat" puts them one after another. The last two need a finite size.
+        size: The number of rows. None is infinite, if there are weights. "epoch" is the fewest rows
+            that cover all of every source whose share is over 5%.
+        max_epochs: The most epochs that a run may draw from any source, nested ones included; or
+            {path: epochs} for some of them. `Batches` refuses a longer run.
         seed: For the "random" order.
-        cache: Where the "greedy" order keeps its snapshots.
-        weights_by: Whether weights are shares of "rows", or of real "tokens" without padding.
-        leaf: Adds the column `leaf`, which counts in `leaves` as `source` does in `names`.
+        cache: The cache folder for the "greedy" order; by default the user's cache.
+        weights_by: Whether weights are shares of "rows", or of "tokens" that are not padding.
+        leaf: Adds the column `leaf`, each row's index in `leaves`.
 
     Attributes:
         names: The sources' names, which are "0", "1", … for a list.
@@ -73,8 +81,9 @@ class Mixture(Contract):
         planned: The first shares and the stages, as they were given.
 
     Raises:
-        ValueError: The sources differ in their columns, the weights do not fit the sources, or
-            `size` rows would pass `max_epochs`.
+        TypeError: A source is not rows, or a weight is not a number.
+        ValueError: A source is empty or has different columns, the weights do not fit the sources,
+            the options conflict, or `size` rows would exceed `max_epochs`.
     """
 
     def __init__(
@@ -203,13 +212,31 @@ class Mixture(Contract):
 
     @cached_property
     def leaves(self) -> tuple[str, ...]:
-        """The paths, such as "web/de", of the sources at any depth that are no mixtures."""
+        """The paths of the leaves, which are the sources at any depth that hold no mixture.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(9)]), 4)
+        >>> jd.Mixture({"web": jd.Mixture({"en": rows, "de": rows}), "code": rows}).leaves
+        ('web/en', 'web/de', 'code')
+        """
         return tuple(leaves_of(self))
 
     def drawn(self, row: int, leaves: bool = False) -> PerSource:
-        """Counts each source's draws before `row`: a dict or a list, as the sources were.
+        """Counts how many of the mixture's first `row` rows come from each source, without reading
+        them. The result is a dict or a list, like the sources.
 
-        With `leaves`, it is a dict by the path of each leaf.
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(9)]), 4)
+        >>> web = jd.Mixture({"en": rows, "de": rows}, {"en": 2, "de": 1})
+        >>> mix = jd.Mixture({"web": web, "code": rows}, {"web": 3, "code": 1})
+        >>> mix.drawn(100), mix.drawn(100, leaves=True)
+        ({'web': 75, 'code': 25}, {'web/en': 50, 'web/de': 25, 'code': 25})
+
+        Args:
+            row: How many rows to count. It may reach into later epochs.
+            leaves: Counts nested sources one by one, in a dict by the paths in `leaves`.
+
+        Raises:
+            TypeError: `row` is not an integer.
+            ValueError: `row` is negative.
         """
         from jaxlm_data.rows.counting import leaf_draws
 

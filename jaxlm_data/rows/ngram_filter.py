@@ -13,9 +13,11 @@ from jaxlm_data.rows.transform import Transform
 
 
 class NgramFilter(Transform):
-    """Clears the mask of each row in which some n-gram stands `count` times back to back.
+    """Masks out the loss of each row in which some n-gram repeats `count` times back to back, as
+    OLMo does to avoid loss spikes.
 
-    Such a row keeps its place and its tokens. The rule looks across documents, but not at padding.
+    Such a row keeps its index and its tokens, and its `mask` becomes 0. Repeats are looked for
+    across document boundaries, but not in padding.
 
     >>> corpus = jd.Corpus.from_documents([[1, 2, 1, 2, 1, 2, 3, 4, 5, 6, 7, 7, 0]])
     >>> jd.NgramFilter(jd.Windows(corpus, 6), count=3).take([0, 1])["mask"].sum(1).tolist()
@@ -23,12 +25,13 @@ class NgramFilter(Transform):
 
     Args:
         rows: Rows with `tokens` and a `mask`.
-        min_period: The shortest n-gram.
-        max_period: The longest.
-        count: How many whole repeats fail a row.
+        min_period: The length of the shortest n-gram to look for.
+        max_period: The length of the longest, up to 4,096.
+        count: How many whole repeats mask a row; at least 2.
 
     Raises:
-        ValueError: The rows lack those columns.
+        TypeError: `rows` is not rows, or a number is not an integer.
+        ValueError: The rows lack those columns, or a number is out of range.
     """
 
     needs_segment_ids = gives_new_arrays = keeps_slots = True

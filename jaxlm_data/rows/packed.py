@@ -19,7 +19,12 @@ from jaxlm_data.rows.span_rows import SpanRows
 
 
 class Packed(SpanRows):
-    """Documents packed into rows by best-fit decreasing. Each is shifted on its own.
+    """Rows that each hold several whole documents, bin-packed by best-fit decreasing to leave
+    little padding.
+
+    The columns are `tokens`, `targets`, `mask`, `segment_ids` and `positions`. No target crosses
+    from one document into the next. The packing is computed from the documents' lengths, and
+    cached.
 
     >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
     >>> row = jd.Packed(corpus, 4)[0]
@@ -27,16 +32,27 @@ class Packed(SpanRows):
     ([2, 3, 5, 0], [1, 1, 2, 0])
 
     Args:
-        corpus: Tokens with documents.
-        length: Slots in a row. A document of m tokens fills m - 1.
-        long: "fold" a longer document into pieces (the default), "drop" it or "truncate" it.
-        targets: Whether to give a `targets` column. Without, or with labels, nothing shifts.
+        corpus: A corpus that has documents.
+        length: The sequence length. With next-token targets, a document takes one position fewer
+            than it has tokens, since its last token is only a target.
+        long: What to do with a document that does not fit: "fold" splits it over several rows,
+            "drop" leaves it out, and "truncate" keeps its start. None folds, except in a corpus
+            with a loss mask, where it is an error.
+        targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
         min_length: Drops documents of fewer tokens.
-        short_prob: The share of documents to cut to a random length.
+        short_prob: The share of documents to cut to a random length, the same in each epoch.
         max_segments: The most documents in a row.
-        attention_span: Adds that column.
-        seed: For `short_prob`, and for the order of the rows.
-        pad_id: What fills the unused slots.
+        attention_span: Adds that column: how many later tokens of its document follow each token.
+        seed: For `short_prob`, and for the order of the rows, which is the same in each epoch.
+        pad_id: The token id of the padding.
+
+    Attributes:
+        stats: Counts of the rows, the padding, and what was folded, dropped or truncated.
+
+    Raises:
+        TypeError: `corpus` is not a `Corpus`, or a number has the wrong type.
+        ValueError: The corpus has no documents, an option is invalid, or the corpus has a loss mask
+            and long documents while `long` is None.
     """
 
     crosses_documents = False

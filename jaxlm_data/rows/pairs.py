@@ -21,11 +21,14 @@ _DECODER = {name: name for name in ("tokens", "targets", "mask", "segment_ids", 
 
 
 class Pairs(SpanRows):
-    """Row i holds document i of `inputs` for the encoder and of `targets` for the decoder.
+    """Rows for encoder-decoder models. Each holds a document of `inputs` for the encoder, and the
+    document at the same index of `targets` for the decoder.
 
-    The decoder's text is its prefix, document and suffix. `tokens` is that text but for its last
-    id, `targets` is that text but for its first, and `mask` is 1 where the target is in the
-    document or the suffix. Truncation shortens only the documents.
+    The encoder's columns are `encoder_tokens`, `encoder_mask` and `encoder_segment_ids`. The
+    decoder's text is its prefix, document and suffix: `tokens` is that text without its last id,
+    `targets` is that text without its first, and `mask` is 1 where the target is in the document or
+    the suffix. It also has `segment_ids` and `positions`. Truncation shortens only the documents,
+    never a prefix or suffix.
 
     >>> inputs, targets = jd.Corpus.from_documents([[5, 6]]), jd.Corpus.from_documents([[7, 8]])
     >>> row = jd.Pairs(inputs, targets, 3, 4, target_prefix=[1], target_suffix=[2])[0]
@@ -34,15 +37,20 @@ class Pairs(SpanRows):
 
     Args:
         inputs: The encoder's documents.
-        targets: The decoder's, just as many. A long one keeps its head.
-        input_length: Slots on the encoder side, with prefix and suffix.
-        target_length: Slots on the decoder side.
-        keep: Whether a long input keeps its "head" or its "tail".
+        targets: The decoder's, just as many. A long one is truncated to its start.
+        input_length: The encoder's sequence length, including its prefix and suffix.
+        target_length: The decoder's sequence length.
+        keep: Whether a long input is truncated to its "head" (start) or its "tail" (end).
         input_prefix: Ids before the input.
         input_suffix: Ids after it.
         target_prefix: Ids before the target. Give a start id, or its first token is not predicted.
-        target_suffix: Ids after it.
-        pad_id: What fills the unused slots.
+        target_suffix: Ids after it, such as an EOS.
+        pad_id: The token id of the padding.
+
+    Raises:
+        TypeError: `inputs` or `targets` is not a `Corpus`, or a number is not an integer.
+        ValueError: A corpus has no documents, the two have different numbers of them, `keep` is
+            invalid, or a prefix and suffix leave no room for the document.
     """
 
     def __init__(

@@ -29,21 +29,34 @@ _SAMPLED = 32  # rows that a fingerprint reads; part of the state format
 
 
 class Samples(SpanRows):
-    """Rows stored by Cerebras's tools, mead or `write`, or in any HDF5, .npy or JSON Lines.
+    """Rows that are stored already cut, padded and masked, by Cerebras's tools, mead or `write`, or
+    in any HDF5, .npy or JSON Lines files.
+
+    The files are read in place. An array of shape [rows, length] holds tokens. One of [rows, 3,
+    length] or [rows, 5, length] is read in Cerebras's layout: tokens, mask and targets, and then
+    `attention_span` and `positions`.
 
     >>> manifest = jd.write(jd.Windows(jd.Corpus.from_documents([range(9)]), 4), "rows")
     >>> jd.Samples("rows")[1]["targets"].tolist()
     [5, 6, 7, 8]
 
     Args:
-        paths: As for `Corpus`.
-        columns: For layouts other than [n, L], [n, 3, L] and [n, 5, L]. A list names the rows
-            of `data`'s second axis, with None to skip one. A dict maps each name to such a row's
-            number, to another dataset, or to (dataset, row); in JSON Lines, to a key; beside
-            `input_ids.npy`, which is `data`, to a file such as `labels` for `labels.npy`.
-        inverted_mask: Whether 1 means ignore. By default, what `data_params.json` says.
-        cache: As for `Corpus`.
-        storage_options: As for `Corpus`.
+        paths: A file, folder, glob or URL, or a list of these.
+        columns: Names the columns of any other layout. A list names the entries along the second
+            axis of the dataset `data`, with None to skip one. A dict maps each name to such an
+            entry's index, to another dataset, or to (dataset, index). In JSON Lines it maps to a
+            key. Beside `input_ids.npy`, which is `data`, "labels" means `labels.npy`.
+        inverted_mask: Whether 1 in the stored mask means "ignore". By default, what
+            `data_params.json` says.
+        cache: The cache folder; by default the user's cache.
+        storage_options: Passed to fsspec for URLs.
+
+    Raises:
+        TypeError: `paths` holds something other than paths.
+        ValueError: `columns` is malformed, or `inverted_mask` is set for rows without a mask.
+        DataError: A file is missing or damaged, holds a corpus and not rows, or does not fit
+            `columns`.
+        ImportError: The format or the URL needs an extra that is not installed.
     """
 
     stores_padding = True
@@ -157,7 +170,14 @@ class Samples(SpanRows):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the length and of sampled rows. Paths, formats and shards play no part."""
+        """A hash of the number of rows and of a sample of them. It does not depend on paths, file
+        formats or sharding.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(9)]), 4)
+        >>> manifests = jd.write(rows, "a", "hdf5"), jd.write(rows, "b", "array_record")
+        >>> jd.Samples("a").fingerprint == jd.Samples("b").fingerprint
+        True
+        """
         n = len(self)
         rows = self.take(np.arange(n) if n <= _SAMPLED else sample_starts(n, _SAMPLED, 1))
         total = hashlib.sha256(str(n).encode())

@@ -26,10 +26,11 @@ _BLANK = -(2**31)  # no token, so it shows which slots an exclusion has blanked
 
 
 class SpanCorrupted(Transform):
-    """Consecutive windows, with random spans moved from the encoder to the decoder.
+    """Rows for T5's span corruption: consecutive windows of a corpus, with random spans moved from
+    the encoder's input to the decoder's targets.
 
-    A sentinel stands for each span in the input, and comes before it in the targets. Both end in
-    an EOS. The columns are those of `Pairs`, and the decoder's `tokens` begin with `pad_id`.
+    A sentinel token replaces each span in the input, and comes before it in the targets. Both sides
+    end in an EOS. The columns are those of `Pairs`, and the decoder's `tokens` begin with `pad_id`.
 
     >>> corpus = jd.Corpus.from_documents([range(10, 20)])
     >>> options = {"sentinel_id": 99, "eos_id": 1, "seed": 0, "density": 0.4, "mean_span": 2}
@@ -39,22 +40,27 @@ class SpanCorrupted(Transform):
 
     Args:
         corpus: The tokens.
-        input_length: Slots on the encoder side. Each window has as many tokens as then fit.
-        sentinel_id: The first sentinel. Sentinel k is `sentinel_id - k`.
+        input_length: The encoder's sequence length. Each window has as many tokens as fit in it
+            once corrupted.
+        sentinel_id: The id of the first sentinel. Later ones count down from it.
         eos_id: The id that ends each side.
-        seed: Each epoch has new spans.
-        density: The share of the tokens that lie in spans.
-        mean_span: Their mean length. There is always at least one span, and the last ends the row.
-        prefix: Ids before the input, such as UL2's mode.
-        target_length: Slots on the decoder side; by default, T5's, which is just enough.
-        pad_id: What fills the unused slots.
+        seed: Decides the spans, which are new in each epoch.
+        density: The share of the tokens to corrupt: T5's `noise_density`.
+        mean_span: The mean length of a span. There is always at least one, and the last ends the
+            window.
+        prefix: Ids before the input, such as UL2's mode token.
+        target_length: The decoder's sequence length; by default T5's, which is just enough.
+        pad_id: The token id of the padding.
         sentinels: How many sentinels the vocabulary has. T5's has 100.
 
     Attributes:
-        raw_length: The tokens in a window.
+        raw_length: The number of tokens in a window, before corruption.
+        target_length: The decoder's sequence length.
 
     Raises:
-        ValueError: A row needs more sentinels than there are, or more than `target_length`.
+        TypeError: `corpus` is not a `Corpus`, or an id or length is not an integer.
+        ValueError: `density` or `mean_span` is out of range, or a row needs more sentinels than
+            there are, or a longer `target_length`.
     """
 
     purpose = hashing.SPANS

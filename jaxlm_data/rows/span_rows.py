@@ -29,11 +29,13 @@ _warned: weakref.WeakSet[StoredColumn] = weakref.WeakSet()
 
 
 class SpanRows(Contract):
-    """Rows of `length` slots, filled from spans of a corpus. Define `__len__` and `spans`.
+    """The base class for rows that are filled from spans (ranges of tokens) of a corpus, as
+    `Windows` and `Packed` are. A subclass defines `__len__` and `spans`.
 
-    One shared step reads the spans of a whole batch, and makes the columns and the padding.
+    The library reads the spans of a whole batch in one call, and makes the columns and the padding.
+    A *slot* is one position in a row.
 
-    >>> class Heads(jd.SpanRows):
+    >>> class Heads(jd.SpanRows):  # each row is the start of one document
     ...     def __len__(self):
     ...         return self.corpus.num_documents
     ...
@@ -46,21 +48,29 @@ class SpanRows(Contract):
 
     Args:
         corpus: The tokens.
-        length: Slots in a row, with prefix and suffix.
+        length: The sequence length, including the prefix and suffix.
         targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
         segments: Adds `segment_ids` and `positions`, with a segment for each span and document.
-        attention_span: Adds that column too.
+        attention_span: Adds those, and `attention_span`: how many later tokens of its segment
+            follow each token.
         prefix: Ids to put before each row's spans, with `mask` 0.
         suffix: Ids to put after them, likewise.
-        pad: Whether the unused slots are on the "right" or the "left".
-        pad_id: What fills them.
+        pad: Whether the padding is on the "right" or the "left".
+        pad_id: The token id of the padding.
 
     Attributes:
-        shift: 1 if a span's last token is only a target, so that m tokens fill m - 1 slots; else 0.
-        layouts: A kind with several sides sets its own, and `spans` returns one `Spans` for each.
-        crosses_documents: A kind whose spans never do can set this to False, to save a search.
-        stores_padding: A kind whose spans hold their own padding sets this to True.
+        shift: 1 with next-token targets, since a span's last token is then only a target and takes
+            no slot; otherwise 0.
+        layouts: A subclass with several sequences in a row sets this to a `Layout` for each, and
+            `spans` returns one `Spans` for each.
+        crosses_documents: Set it to False if no span crosses a document's end, to save a search.
+        stores_padding: Set it to True if the spans hold their own padding.
         row_columns: The names of the columns that `row_values` gives.
+
+    Raises:
+        TypeError: `corpus` is not a `Corpus`, or an id or length is not an integer.
+        ValueError: `length` or `pad` is invalid; or, when rows are read, a span leaves the corpus
+            or overfills its row.
     """
 
     crosses_documents: ClassVar[bool] = True
@@ -96,14 +106,25 @@ class SpanRows(Contract):
         self.layouts: Sequence[Layout] = (layout,)
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans | Sequence[Spans]:
-        """Returns the spans of the given rows, row after row. There is an epoch for each index."""
+        """Returns the spans of the given rows, row after row. A subclass must define it.
+
+        Args:
+            indices: The rows' indices, as an int64 array.
+            epochs: The epoch of each.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define spans.")
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> ArrayLike | None:
-        """May return the rows whose spans meet a range of one of `corpora`, which speeds `locate`.
+        """Optionally inverts `spans`: returns the indices of the rows that hold any of a range of
+        tokens.
 
-        They must be the same in each epoch, and may include rows that do not meet it. With None,
-        `locate` looks at the spans of every row that the run draws.
+        It speeds up `Batches.locate`, which otherwise follows every row of the run. The indices
+        must hold for every epoch, and may include rows that lack the tokens.
+
+        Args:
+            corpus: One of `corpora`.
+            start: The position of the first token.
+            stop: The position after the last.
         """
         return None
 

@@ -19,7 +19,8 @@ T = TypeVar("T")
 
 
 class Transform(Contract):
-    """New values from the same rows of the parent, and one random key a row. Define `apply`.
+    """The base class for rows whose values are computed from a parent's rows and a random key for
+    each row, as those of `Masked` are. A subclass defines `apply`.
 
     >>> class Dropout(jd.Transform):
     ...     def apply(self, rows, keys):
@@ -30,18 +31,23 @@ class Transform(Contract):
     [1, 0, 0, 1, 0, 1, 0, 0]
 
     Args:
-        parent: The rows to transform. With a dict of rows of one length, `apply` gets the columns
-            of all, each with its side's name as a prefix.
-        seed: For the keys. Transforms of the same rows that have one seed get the same keys.
+        parent: The rows to transform. With a dict of equally many rows by name, `apply` gets the
+            columns of them all, each with that name as a prefix.
+        seed: For the keys. Transforms with the same seed and `purpose` get the same keys.
 
     Attributes:
         needs_segment_ids: Set it to have `segment_ids` in `rows` even where the parent has none.
-            They are then 1 in the used slots, and 0 in the padding.
-        gives_new_arrays: Set it if `apply` keeps none of its arrays and gives none twice, which
-            saves a copy.
-        keeps_slots: Set it if each token stays in its slot. Excluded documents are then blanked
-            after `apply`, so that they change no other slot, and otherwise before it.
-        purpose: A number that sets this kind's keys apart from those of other kinds.
+            They are then 0 in the padding, and 1 elsewhere.
+        gives_new_arrays: Set it if `apply` keeps no reference to its results and returns no array
+            twice, which saves a copy.
+        keeps_slots: Set it if each token stays at its position in the row. Documents in
+            `Batches(exclude=…)` then become padding after `apply`, so that they change nothing else
+            in the row; otherwise before it.
+        purpose: A number that makes this class's keys independent of other classes' keys.
+
+    Raises:
+        TypeError: `parent` is not rows, or `seed` is not an integer.
+        ValueError: The dict of rows is empty, its rows differ in number, or `seed` is negative.
     """
 
     needs_segment_ids = gives_new_arrays = keeps_slots = False
@@ -60,9 +66,12 @@ class Transform(Contract):
         return len(self.parent)
 
     def apply(self, rows: Batch, keys: Keys) -> Mapping[str, ArrayLike]:
-        """Returns the new columns of many rows. It must treat each row on its own.
+        """Returns the new columns of many rows, as a dict of arrays. A subclass must define it, and
+        a row's result must not depend on the other rows.
 
-        `rows` may be changed in place. `keys` has a uint64 for each row, which is new each epoch.
+        Args:
+            rows: The parent's rows, as a dict of arrays that may be changed in place.
+            keys: A uint64 random key for each row, which is new in each epoch.
         """
         raise NotImplementedError(f"{type(self).__name__} must define apply.")
 

@@ -23,18 +23,23 @@ _UNEVENNESS = 2  # rows by which an even blend may pass a source's share
 def temperature_weights(
     sources: Sources, temperature: float, *, weights_by: str = "rows"
 ) -> dict[str, float] | list[float]:
-    """Returns shares in proportion to size ** (1 / temperature): a dict or a list, as `sources` is.
+    """Returns mixture weights by temperature sampling: each source's share is proportional to `size
+    ** (1 / temperature)`. The result is a dict or a list, like `sources`.
 
     >>> jd.temperature_weights({"en": 900, "de": 100}, 2)
     {'en': 0.75, 'de': 0.25}
 
     Args:
-        sources: Rows, or their sizes. The size of infinite rows is that of what they repeat.
+        sources: Rows, or their sizes, as a dict or a list. The size of infinite rows is that of
+            what they repeat.
         temperature: 1 follows the sizes, and a higher one evens them out.
-        weights_by: Whether a size counts "rows" or real "tokens". Give the mixture the same.
+        weights_by: Whether a size counts "rows", or "tokens" that are not padding. Give the mixture
+            the same.
 
     Raises:
-        ValueError: A source has no size, or with "tokens", its padding is unknown.
+        TypeError: A source is neither rows nor a number, or `temperature` is not a number.
+        ValueError: There is no source, a size or `temperature` is not positive, or a source's size
+            or (with "tokens") its padding is unknown.
     """
     exponent, sizes = 1 / positive("temperature", temperature), _sizes(sources, weights_by)
     largest = max(sizes.values())
@@ -44,7 +49,8 @@ def temperature_weights(
 def unimax_weights(
     sources: Sources, rows: int, max_epochs: float, *, weights_by: str = "rows"
 ) -> dict[str, float] | list[float]:
-    """Returns the most even shares that repeat no source more than `max_epochs` times in `rows`.
+    """Returns UniMax's mixture weights: the most even shares that repeat no source more than
+    `max_epochs` times in a run. The result is a dict or a list, like `sources`.
 
     If the sources are too small for that, it warns, and the shares follow their sizes.
 
@@ -52,13 +58,17 @@ def unimax_weights(
     {'en': 0.4, 'de': 0.4, 'sw': 0.2}
 
     Args:
-        sources: Rows, or their sizes. The size of infinite rows is that of what they repeat.
+        sources: Rows, or their sizes in rows, as a dict or a list. The size of infinite rows is
+            that of what they repeat.
         rows: How many rows the run draws from these sources.
         max_epochs: The most epochs of any source.
-        weights_by: Whether to even out "rows" or real "tokens". Give the mixture the same.
+        weights_by: Whether to even out "rows", or "tokens" that are not padding. Give the mixture
+            the same.
 
     Raises:
-        ValueError: A source has no size, or with "tokens", its padding is unknown.
+        TypeError: A source is neither rows nor a number, or a number has the wrong type.
+        ValueError: There is no source, a number is not positive, or a source's size or (with
+            "tokens") its padding is unknown.
     """
     budget, max_epochs = integer("rows", rows, 1), positive("max_epochs", max_epochs)
     caps = {name: max_epochs * size for name, size in _sizes(sources, weights_by).items()}

@@ -75,24 +75,36 @@ class _Window(SpanRows):
 
 
 class Windows(_Window):
-    """Consecutive windows, whose masks cover each position of the corpus exactly once.
+    """Rows that cut a corpus into consecutive windows of one length, across document boundaries. It
+    is the usual choice for pretraining and for perplexity.
+
+    The columns are `tokens`, `targets` and `mask`. Even if the windows overlap, an epoch has each
+    target of the corpus in the loss just once; only a loss mask, `segments` and a dropped remainder
+    leave some out.
 
     >>> corpus = jd.Corpus.from_documents([range(1, 9)])
-    >>> jd.Windows(corpus, 4).take([0, 1])["targets"].tolist()
-    [[2, 3, 4, 5], [6, 7, 8, 0]]
+    >>> batch = jd.Windows(corpus, 4).take([0, 1])
+    >>> batch["tokens"].tolist(), batch["targets"].tolist()
+    ([[1, 2, 3, 4], [5, 6, 7, 0]], [[2, 3, 4, 5], [6, 7, 8, 0]])
 
     Args:
         corpus: The tokens.
-        length: Slots in a row, with prefix and suffix.
-        overlap: Tokens of context from the window before, with `mask` 0.
+        length: The sequence length, including the prefix and suffix.
+        overlap: How many tokens of the window before are repeated as context, with `mask` 0. The
+            *stride* is what remains of `length` beside these, the prefix and the suffix.
         targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
-        remainder: "pad" or "drop" a last row that is not full.
-        segments: Adds `segment_ids` and `positions`, and masks targets in the next document.
+        remainder: Whether to "pad" or "drop" a last row that is not full.
+        segments: Adds `segment_ids` and `positions`, which restart at each document, and masks each
+            target that lies in the next document.
         prefix: Ids to put before each window, with `mask` 0.
         suffix: Ids to put after it, likewise.
-        pad_id: What fills the unused slots.
-        first: With an overlap, row 0 scores one "stride", or a "full" window as in the usual loop
-            for sliding perplexity.
+        pad_id: The token id of the padding.
+        first: With an overlap, whether the first row's loss covers one "stride", or a "full" window
+            as in the usual sliding-window perplexity.
+
+    Raises:
+        TypeError: `corpus` is not a `Corpus`, or an id or length is not an integer.
+        ValueError: An option is invalid, or the overlap, prefix and suffix fill all of `length`.
     """
 
     def __init__(
@@ -152,11 +164,31 @@ class Windows(_Window):
 
 
 class RandomWindows(_Window):
-    """Infinite windows, each at a uniformly drawn start. The arguments are those of `Windows`.
+    """An infinite sequence of windows, each at a uniformly random position in a corpus, as in
+    nanoGPT.
+
+    The columns are those of `Windows`.
 
     >>> corpus = jd.Corpus.from_documents([range(100)])
-    >>> jd.RandomWindows(corpus, 1, seed=1, targets=False).take([0, 1])["tokens"].tolist()
-    [[16], [88]]
+    >>> jd.RandomWindows(corpus, 3, seed=1).take([0, 1])["tokens"].tolist()
+    [[15, 16, 17], [85, 86, 87]]
+
+    Args:
+        corpus: The tokens.
+        length: The sequence length, including the prefix and suffix.
+        seed: Decides the positions.
+        overlap: How many of each window's first tokens are only context, with `mask` 0.
+        targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
+        segments: Adds `segment_ids` and `positions`, which restart at each document, and masks each
+            target that lies in the next document.
+        prefix: Ids to put before each window, with `mask` 0.
+        suffix: Ids to put after it, likewise.
+        pad_id: The token id of the padding.
+
+    Raises:
+        TypeError: `corpus` is not a `Corpus`, or a number is not an integer.
+        ValueError: The corpus is shorter than one window, or the overlap, prefix and suffix fill
+            all of `length`.
     """
 
     def __init__(

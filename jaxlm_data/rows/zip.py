@@ -21,20 +21,27 @@ _PROBES = 64  # the first rows, in which the sides' documents are compared
 
 
 class Zip(Transform):
-    """Row i holds row i of each side. Each column takes its side's keyword as a prefix.
+    """Rows that join several sources side by side, such as the chosen and rejected answers for DPO.
+    Each column takes its side's keyword as a prefix, as in `chosen_tokens`.
 
-    Where the sides are `Examples`, a document that one of them drops leaves them all.
+    Where the sides are `Examples`, a document that one side drops is dropped from all. Shuffle and
+    split the `Zip`, not its sides.
 
     >>> good, bad = jd.Corpus.from_documents([[1, 2, 3]]), jd.Corpus.from_documents([[1, 4]])
     >>> row = jd.Zip(chosen=jd.Examples(good, 2), rejected=jd.Examples(bad, 2))[0]
     >>> row["chosen_targets"].tolist(), row["rejected_targets"].tolist()
     ([2, 3], [4, 0])
 
+    Args:
+        **rows: The sides, by name. All have the same number of rows.
+
     Attributes:
-        sides: The rows of each side, by keyword.
+        sides: The rows of each side, by name.
 
     Raises:
-        ValueError: The sides have different numbers of rows, or have dropped different documents.
+        TypeError: A side is not rows.
+        ValueError: There is no side, or the sides have different numbers of rows, or have dropped
+            different documents.
     """
 
     gives_new_arrays = True
