@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.compat.replayed import Replayed
+from jaxlm_data.feed.loader import LoaderIterator
+from jaxlm_data.feed.tracing import Trace
 from jaxlm_data.formats import registry
 from tests.helpers import ROOT
 
@@ -19,6 +22,33 @@ PACKAGE = ROOT / "jaxlm_data"
 LAYERS = "__main__ cli inspect trainers config compat jobs text feed rows corpus formats".split()  # noqa: SIM905
 LAYERS += ["io", "order", "top", "core"]
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+
+RETURNED = {kind.__name__: kind for kind in (LoaderIterator, Replayed, Trace)}  # but not exported
+MEMBERS = {
+    "Corpus": """from_documents read columns files fingerprint tokenizer text_bytes has_documents
+        num_documents document document_bounds document_lengths document_ids ids_of metadata
+        metadata_names whole select drop shuffle find subset split""",
+    "Rows": "take shapes shuffle repeat sample subset split map",
+    "IndexRows": "settings",
+    "Samples": "fingerprint",
+    "Mixture": "leaves drawn",
+    "Replayed": "drawn",
+    "Batches": """position shard state check tokens_seen replay reweights delivered trace locate
+        repeat""",
+    "Trace": "documents",
+    "LoaderIterator": "batches get_state set_state reweight close",
+}
+USED_MEMBERS = [f"{owner}.{name}" for owner, names in MEMBERS.items() for name in names.split()]
+RAISES_NOTHING = {
+    "Config",
+    "DataError",
+    "Format",
+    "IndexRows.settings",
+    "LoaderIterator.close",
+    "ResumeError",
+    "Shard",
+    "Tokenizer",
+}
 
 
 def depth(name):
@@ -67,14 +97,69 @@ def test_no_module_touches_anothers_underscore_names():
     assert {path: names for path, tree in MODULES.items() if (names := private_reach(tree))} == {}
 
 
-@pytest.mark.parametrize("name", jd.__all__)
+def examples(node, name):
+    """Yields each docstring in a module that has an example, with its dotted name."""
+    if ">>>" in (text := ast.get_docstring(node) or ""):
+        yield name, text
+    for child in node.body:
+        if isinstance(child, ast.ClassDef | ast.FunctionDef):
+            yield from examples(child, f"{name}.{child.name}")
+
+
+# These come from the source, since doctest's finder misses inherited methods and cached properties.
+EXAMPLES = {
+    name: text
+    for path, tree in sorted(MODULES.items())
+    for name, text in examples(tree, ".".join(path.with_suffix("").parts))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_the_examples_in_docstrings_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_formats", registry.formats())
-    runner = doctest.DocTestRunner()
-    for example in doctest.DocTestFinder().find(getattr(jd, name), globs={"jd": jd, "np": np}):
-        runner.run(example)
-    assert not runner.failures
+    names = {"jd": jd, "np": np, "__name__": "__main__"}
+    example = doctest.DocTestParser().get_doctest(EXAMPLES[name], names, name, None, None)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
+
+
+def public(name):
+    """Returns an export, a class that one returns, or a member of either."""
+    owner, _, member = name.partition(".")
+    found = RETURNED.get(owner) or getattr(jd, owner)
+    return getattr(found, member) if member else found
+
+
+@pytest.mark.parametrize("name", [*jd.__all__, "LoaderIterator", *USED_MEMBERS])
+def test_what_users_call_has_an_example_and_says_what_it_raises(name):
+    found = public(name)
+    text = inspect.cleandoc(found.__doc__ or "")
+    has_example = text in EXAMPLES.values()
+    assert has_example, f"{name} has no >>> example."
+    if callable(found):  # and so not a property
+        has_section = bool(re.search(r"^Raises:\n +\w+: ", text, re.MULTILINE))
+        assert has_section or name in RAISES_NOTHING, f"{name} has no Raises section."
+
+
+def signatures(found):
+    """Yields each function that help() shows for a class or function, with its signature."""
+    functions = [found]
+    if inspect.isclass(found):
+        members = inspect.getmembers(found, inspect.isroutine)
+        functions = [each for name, each in members if not re.match("_[^_]", name)]
+    for function in filter(callable, functions):
+        if (getattr(function, "__module__", None) or "").startswith("jaxlm_data"):
+            yield function, str(inspect.signature(function))
+
+
+@pytest.mark.parametrize("name", [*jd.__all__, *RETURNED])
+def test_signatures_show_no_module_paths(name):
+    for function, text in signatures(public(name)):
+        assert not re.search(r"jaxlm_data\.|collections\.abc\.|numpy\._typing", text), function
+        for prefix in re.findall(r"(\w+)\.[A-Za-z]", text):  # such as cache.Folder
+            module = getattr(inspect.getmodule(function), prefix, None)
+            assert not (inspect.ismodule(module) and "jaxlm_data" in module.__name__), function
 
 
 @pytest.mark.parametrize(
