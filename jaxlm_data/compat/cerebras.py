@@ -1,12 +1,15 @@
 """`from_cerebras`: the mixture of Cerebras's HDF5 reader, with its length and order."""
 
+from __future__ import annotations
+
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.cache import Folder
 from jaxlm_data.checks import integer
 from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.lazy import cached_property
@@ -14,20 +17,21 @@ from jaxlm_data.order.blend import by_source
 from jaxlm_data.order.weights import Weights, by_name
 from jaxlm_data.rows.base import ENDLESS, Settings
 from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.sources import Sources
 
 
 def from_cerebras(
-    sources: Mapping[str, object] | Sequence[object],
+    sources: Sources,
     weights: Weights,
     *,
     interleave: bool = False,
     seed: int = 0,
-    cache: caching.Folder = None,
+    cache: Folder = None,
     leaf: bool = False,
 ) -> Replayed:
-    """Returns the mixture of Cerebras's reader, with its exact length and order.
+    """Returns the mixture that Cerebras's HDF5 reader would give, with its exact length and order.
 
-    Every epoch is the same. As a `Mixture` does, the rows have the column `source`, `.names` and
+    Every epoch is the same. Like a `Mixture`, the result has the column `source`, `.names` and
     `.drawn(row)`. Cerebras's shuffling sampler is not part of it.
 
     >>> a, b = (jd.Windows(jd.Corpus.from_documents([range(n)]), 4) for n in (9, 13))
@@ -37,12 +41,17 @@ def from_cerebras(
     [1, 0, 1, 1, 0, 0]
 
     Args:
-        sources: Rows that end, as a dict by name or a list, in the order of Cerebras's `mixture`.
-        weights: In the same form.
-        interleave: Deals the sources' places at random. Each source's rows keep their order.
-        seed: `shuffle_seed`, for `interleave`.
-        cache: The folder for the interleaved order; by default the user's cache.
-        leaf: Adds that column, as for `Mixture`.
+        sources: Finite rows, as a dict by name or a list, in the order of Cerebras's `mixture`.
+        weights: Relative weights, as a dict or a list like `sources`.
+        interleave: Interleaves the sources at random. Each source's rows keep their order.
+        seed: Cerebras's `shuffle_seed`, for `interleave`.
+        cache: The cache folder for the interleaved order; by default the user's cache.
+        leaf: Adds the column `leaf`, as for `Mixture`.
+
+    Raises:
+        TypeError: A source is not rows, or the weights are None or not numbers.
+        ValueError: A source is empty, infinite or has different columns; the weights do not fit the
+            sources; or no source has a share over 5%.
     """
     seed = integer("seed", seed)
     if weights is None:
@@ -53,16 +62,13 @@ def from_cerebras(
     lengths = list(map(len, rows))
     if ENDLESS in lengths:
         raise ValueError(
-            f"Source {checked.names[lengths.index(ENDLESS)]!r} is endless, but Cerebras's mixture "
+            f"Source {checked.names[lengths.index(ENDLESS)]!r} is infinite, but Cerebras's mixture "
             "is sized by its sources' lengths. Give it without repeat() or sample()."
         )
     named = by_name(weights, checked.names, are_named)
     slots = _slots(lengths, [float(named[name]) for name in checked.names])
-    if are_named:
-        sources = dict(zip(checked.names, rows, strict=True))
-        weights = dict(zip(checked.names, slots, strict=True))
-    else:
-        sources, weights = rows, slots
+    sources = dict(zip(checked.names, rows, strict=True)) if are_named else rows
+    weights = checked.per_source(slots)
     mixture = Mixture(sources, weights, order="concat", size=sum(slots), leaf=leaf)
     return Interleaved(mixture, seed, cache) if interleave else Replayed(mixture)
 
@@ -88,7 +94,7 @@ def _slots(lengths: list[int], weights: list[float]) -> list[int]:
 class Interleaved(Replayed):
     """Deals out the places of a mixture whose sources lie end to end, and keeps each in order."""
 
-    def __init__(self, mixture: Mixture, seed: int, cache: caching.Folder) -> None:
+    def __init__(self, mixture: Mixture, seed: int, cache: Folder) -> None:
         super().__init__(mixture)
         self._seed, self._cache = seed, caching.absolute(cache)
         self._runs = [source.draws for source in mixture.parents(len(mixture))]

@@ -1,17 +1,21 @@
 """`Replayed`: a mixture whose every epoch is its first, as other tools' blends are."""
 
+from __future__ import annotations
+
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.rows.base import Parent, Settings
 from jaxlm_data.rows.index_rows import IndexRows
-from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.mixture import Mixture, PerSource
 
 
 class Replayed(IndexRows):
-    """A `Mixture` itself would go on through each source in a later epoch.
+    """A mixture that repeats its first epoch exactly, as Megatron's and Cerebras's blends do.
+
+    A `Mixture` itself would go on through each source in a later epoch.
 
     Attributes:
-        names: The sources' names. The column `source` counts in them.
+        names: The sources' names. The column `source` is an index into them.
     """
 
     def __init__(self, mixture: Mixture) -> None:
@@ -43,12 +47,23 @@ class Replayed(IndexRows):
             for source, count in zip(whole, self.counts(rest), strict=True)
         ]
 
-    def drawn(self, row: int) -> dict[str, int] | list[int]:
-        """Counts each source's draws before `row`: a dict or a list, as the sources were."""
+    def drawn(self, row: int) -> PerSource:
+        """Counts how many of the first `row` rows come from each source, without reading them. The
+        result is a dict or a list, like the sources.
+
+        >>> a, b = (jd.Windows(jd.Corpus.from_documents([range(n)]), 4) for n in (9, 13))
+        >>> jd.from_cerebras({"a": a, "b": b}, {"a": 1, "b": 1}).drawn(4)
+        {'a': 3, 'b': 1}
+
+        Args:
+            row: How many rows to count. It may reach into later epochs.
+
+        Raises:
+            TypeError: `row` is not an integer.
+            ValueError: `row` is negative.
+        """
         counts = [source.draws for source in self.source_draws(integer("row", row))]
-        if isinstance(self.mixture.drawn(0), list):
-            return counts
-        return dict(zip(self.names, counts, strict=True))
+        return self.mixture.per_source(counts)
 
     def settings(self) -> Settings:
         return {"kind": "Replayed"}

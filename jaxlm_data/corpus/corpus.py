@@ -1,4 +1,6 @@
-"""`Corpus`: the tokens of many files as one stream, its documents, and views of it."""
+"""`Corpus`: the tokens of many files as one stream, and views of it."""
+
+from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
@@ -7,41 +9,54 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxlm_data import cache as caching
-from jaxlm_data import core
-from jaxlm_data.arrays import Array, Int32s, Ints
-from jaxlm_data.checks import as_int32, as_int64, integer, position_in, token_id
+from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data.cache import Folder
+from jaxlm_data.checks import as_int32, integer, token_id
 from jaxlm_data.corpus import choices, documents
 from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.base import BaseCorpus
+from jaxlm_data.corpus.by_document import CorpusByDocument
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
-from jaxlm_data.corpus.metadata import Metadata
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
 from jaxlm_data.formats.base import OpenOptions
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import Paths, StorageOptions
-from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
 from jaxlm_data.reprs import brief, shortened
 
 
-class Corpus(BaseCorpus):
-    """The tokens of many files as one stream.
+class Corpus(CorpusByDocument):
+    """The tokens of one or many files as a single sequence, which is read in place and on demand.
+    `len(corpus)` counts its tokens, and `corpus[start:stop]` reads some as an int32 array.
 
-    >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
-    >>> len(corpus), corpus.num_documents, corpus[1:4].tolist()
-    (5, 2, [2, 3, 4])
+    Its documents are those that the files store, or else those that `eos_id` or `bos_id` marks.
+    `select`, `drop`, `shuffle`, `subset` and `split` return *views*: corpora over the same files
+    that copy no tokens.
+
+    >>> np.array([1, 2, 0, 3, 4, 5, 0], "uint16").tofile("tokens.bin")
+    >>> corpus = jd.Corpus("tokens.bin", dtype="uint16", eos_id=0)
+    >>> len(corpus), corpus.num_documents, corpus[3:6].tolist()
+    (7, 2, [3, 4, 5])
 
     Args:
-        paths: A file, folder, glob or URL, or a list of these. The files tell their format.
+        paths: A file, folder, glob or URL, or a list of these. The format is detected.
         key: The dataset, feature or column of the tokens, if it is not the usual or only one.
-        dtype: The type of the tokens in files without a header.
-        eos_id: The id that ends a document, where the files store no documents.
-        bos_id: The id that begins one, likewise.
+        dtype: The integer type of the tokens in files without a header.
+        eos_id: The id that ends a document, for files that store no document boundaries.
+        bos_id: The id that begins a document, likewise.
         sort: Sorts all files as `pathlib.Path`s. False keeps a list's order.
-        cache: The folder for what is slow to work out; by default the user's cache.
+        cache: The folder for indexes that are slow to build. By default it is `$JAXLM_DATA_CACHE`,
+            or else `jaxlm_data` in the user's cache folder.
         storage_options: Passed to fsspec for URLs.
+
+    Raises:
+        TypeError: `paths` holds something other than paths, or an id is not an integer.
+        ValueError: `dtype` is not an integer type.
+        DataError: A file is missing or damaged, holds no tokens, or disagrees with the others in
+            its columns.
+        ImportError: The format or the URL needs an extra that is not installed.
     """
 
     def __init__(
@@ -53,7 +68,7 @@ class Corpus(BaseCorpus):
         eos_id: int | None = None,
         bos_id: int | None = None,
         sort: bool = True,
-        cache: caching.Folder = None,
+        cache: Folder = None,
         storage_options: StorageOptions = None,
     ) -> None:
         if dtype is not None and np.dtype(dtype).kind not in "iu":
@@ -81,10 +96,10 @@ class Corpus(BaseCorpus):
     ) -> None:
         arrays = {"tokens": array} if array else {name: name for name in store.columns}
         super().__init__(Opened(store, markers, store.columns[arrays["tokens"]].size), arrays)
-        self._whole: Corpus | None = None  # what a view was made from
+        self.viewed = None
 
     @classmethod
-    def _of(cls, store: Store | MemoryStore, array: str | None = None) -> "Corpus":
+    def _of(cls, store: Store | MemoryStore, array: str | None = None) -> Corpus:
         corpus = cls.__new__(cls)
         corpus._open(store, array=array)
         return corpus
@@ -96,8 +111,25 @@ class Corpus(BaseCorpus):
         *,
         loss_mask: Iterable[ArrayLike] | None = None,
         labels: Iterable[ArrayLike] | None = None,
-    ) -> "Corpus":
-        """Makes a corpus in memory. `loss_mask` and `labels` have an array for each document."""
+    ) -> Corpus:
+        """Makes a corpus in memory from token ids, with a list or array for each document.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+        >>> len(corpus), corpus.num_documents, corpus[1:4].tolist()
+        (5, 2, [2, 3, 4])
+
+        Args:
+            arrays: The token ids of each document.
+            loss_mask: For each document, a 0 or 1 for each token: whether predicting it counts in
+                the loss.
+            labels: For each document, a target for each token. They replace next-token targets and
+                are not shifted. A negative label has no loss.
+
+        Raises:
+            TypeError: A document holds something other than integers, such as text.
+            ValueError: A document is not flat, a value does not fit int32, `loss_mask` is not 0 or
+                1, or it or `labels` does not match the documents' lengths.
+        """
         store = documents.in_memory(arrays, labels, loss_mask)
         labelling.check("this corpus", store.columns)
         return cls._of(store)
@@ -110,144 +142,126 @@ class Corpus(BaseCorpus):
         if isinstance(view, Cut) and view.recipe is not None:
             return f"{self._through(view.parent)!r}.subset({brief(list(view.ranges))})"
         where = self.fingerprint[:12] if store.identity is None else store.shards[0].path
-        part = "" if self._whole is None else f", ranges={brief(list(self.ranges))}"
+        part = "" if self.viewed is None else f", ranges={brief(list(self.ranges))}"
         markers = zip(("eos_id", "bos_id"), self.markers, strict=True)
         ids = "".join(f", {name}={value}" for name, value in markers if value is not None)
         return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{part})"
 
-    @property
-    def num_documents(self) -> int | None:
-        """How many documents there are, or None if the corpus knows of none."""
-        return self.view.count if self.has_documents else None
-
-    def document(self, index: int) -> Int32s:
-        self.require_documents("document()")
-        index = position_in(index, len(self.bounds) - 1, "documents")
-        return self[int(self.bounds[index]) : int(self.bounds[index + 1])]
-
-    def document_bounds(self, indices: ArrayLike) -> tuple[Ints, Ints]:
-        """Returns where each of the given documents starts and stops.
-
-        >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).document_bounds([1, 0])
-        (array([3, 0]), array([5, 3]))
-        """
-        self.require_documents("document_bounds()")
-        numbers = self._places(indices)
-        return self.bounds[numbers], self.bounds[numbers + 1]
-
-    def _places(self, indices: ArrayLike) -> Ints:
-        numbers = as_int64("indices", indices)
-        if not core.all_below(numbers, self.view.count):
-            raise IndexError(f"Each index must be one of the {self.view.count} documents, from 0.")
-        return numbers
-
-    @property
-    def document_lengths(self) -> Ints:
-        """The number of tokens in each document, in this view's order.
-
-        >>> jd.Corpus.from_documents([[1, 2, 3], [], [4, 5]]).document_lengths
-        array([3, 0, 2])
-        """
-        self.require_documents("document_lengths")
-        return np.diff(self.bounds)
-
-    @property
-    def document_ids(self) -> Ints:
-        """The number that each document has in the corpus as it was opened, in this view's order.
-
-        >>> jd.Corpus.from_documents([[1, 2, 3], [], [4, 5]]).drop([0]).document_ids
-        array([1, 2])
-        """
-        self.require_documents("document_ids")
-        return self.view.ids_of(np.arange(self.view.count))
-
-    def ids_of(self, indices: Ints) -> Ints:
-        """Returns the numbers that some of its documents have in the corpus as it was opened."""
-        if self._whole is None:
-            return indices
-        numbers = self._places(indices)
-        return self.view.ids_of(numbers.ravel()).reshape(numbers.shape)
-
-    def metadata(self, name: str) -> Array:
-        """Returns a value for each document, in this view's order, that `prepare` was told to keep.
-
-        Integers are int64, and other numbers float64, with NaN for a missing one. Strings, and
-        whatever those types would change, are Python objects, with None for a missing one.
-
-        >>> records = [{"text": "Hi", "score": 0.5}, {"text": "you", "score": 0.9}]
-        >>> jd.tokenize(records, "bytes", keep=["score"]).select([1, 0]).metadata("score")
-        array([0.9, 0.5])
-        """
-        return self.whole.stored_metadata.values(name).typed(self.document_ids)
-
-    @property
-    def metadata_names(self) -> tuple[str, ...]:
-        """The names that `metadata` takes.
-
-        >>> jd.tokenize([{"text": "Hi", "id": 7}], "bytes", keep=["id"]).metadata_names
-        ('id',)
-        """
-        return self.whole.stored_metadata.names
-
-    @cached_property
-    def stored_metadata(self) -> Metadata:
-        return Metadata(self.view.opened)
-
-    @property
-    def whole(self) -> "Corpus":
-        """The corpus as it was opened, of which this may be a view."""
-        return self if self._whole is None else self._whole
-
-    def select(self, which: ArrayLike) -> "Corpus":
-        """Keeps some documents: places in this view, in the order given, or a boolean mask.
+    def select(self, which: ArrayLike) -> Corpus:
+        """Returns a view that keeps some documents, given by their indices or by a boolean mask.
 
         >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]])
         >>> corpus.select([2, 0, 2])[:].tolist()
         [5, 6, 1, 2, 3, 5, 6]
         >>> corpus.select(corpus.document_lengths > 1).document_ids
         array([0, 2])
+
+        Args:
+            which: Indices in this corpus, which are kept in the order given and may repeat; or a
+                boolean for each document.
+
+        Raises:
+            TypeError: `which` is not a flat list or array of integers or booleans.
+            ValueError: The corpus has no documents, an index is out of range, the mask has the
+                wrong length, or nothing is kept.
         """
         self.require_documents("select()")
         return self._choosing(choices.selected(which, self.view.count))
 
-    def drop(self, which: ArrayLike) -> "Corpus":
-        """Leaves out some documents: places in this view, or a boolean mask.
+    def drop(self, which: ArrayLike) -> Corpus:
+        """Returns a view that leaves out some documents, given by their indices or by a boolean
+        mask.
 
         >>> jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]]).drop([1])[:].tolist()
         [1, 2, 3, 5, 6]
+
+        Args:
+            which: Indices in this corpus, or a boolean for each document that is true to drop it.
+
+        Raises:
+            TypeError: `which` is not a flat list or array of integers or booleans.
+            ValueError: The corpus has no documents, an index is out of range, the mask has the
+                wrong length, or nothing is left.
         """
         self.require_documents("drop()")
         return self._choosing(choices.without(which, self.view.count))
 
-    def shuffle(self, seed: int) -> "Corpus":
-        """Puts the documents in a seeded order, which is the same in every epoch and release.
+    def shuffle(self, seed: int) -> Corpus:
+        """Returns a view with the documents in a random order, so that windows join unrelated
+        documents. The order is the same in every epoch.
 
         >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4], [5, 6]])
-        >>> sorted(corpus.shuffle(0).document_ids.tolist())
-        [0, 1, 2]
+        >>> corpus.shuffle(0)[:].tolist()
+        [1, 2, 3, 5, 6, 4]
+
+        Args:
+            seed: A non-negative integer that decides the order.
+
+        Raises:
+            TypeError: `seed` is not an integer.
+            ValueError: The corpus has no documents, or `seed` is negative.
         """
         self.require_documents("shuffle()")
         return self._choosing(choices.Shuffled(self.view.count, integer("seed", seed)))
 
-    def _choosing(self, choice: choices.Choice) -> "Corpus":
+    def _choosing(self, choice: choices.Choice) -> Corpus:
         return self if choice.changes_nothing() else self._through(Selection(self.view, choice))
 
     def find(self, ids: ArrayLike) -> Ints:
-        """Returns the positions at which a run of tokens begins, by reading the whole corpus.
+        """Returns every position at which a sequence of token ids begins, by scanning the whole
+        corpus. Matches may overlap, and may cross documents.
 
         >>> jd.Corpus.from_documents([[7, 7, 7, 1], [7, 7]]).find([7, 7]).tolist()
         [0, 1, 4]
+
+        Args:
+            ids: The token ids to search for. To search for text, call `jd.find`.
+
+        Raises:
+            TypeError: `ids` holds something other than integers.
+            ValueError: `ids` is a string, is empty or is not flat.
+            DataError: A file cannot be read, or has changed.
         """
         if isinstance(ids, str) or (pattern := as_int32("ids", ids)).ndim != 1 or not len(pattern):
             raise ValueError(f"find needs a list of ids, not {ids!r:.40}. For text, call jd.find.")
         return occurrences(self.streams["tokens"], len(self), [pattern])[0]
 
-    def subset(self, spec: str) -> "Corpus":
-        """Keeps tokens [int(n * a), int(n * b)) of each range in "a-b,c-d"."""
+    def subset(self, spec: str) -> Corpus:
+        """Returns a view of the tokens in some fractional ranges, such as "0-0.9" for the first
+        90%.
+
+        A range may cut a document, and the end of each range then ends a document. `split` keeps
+        documents whole.
+
+        >>> jd.Corpus.from_documents([range(10)]).subset("0-0.2,0.5-0.7")[:].tolist()
+        [0, 1, 5, 6]
+
+        Args:
+            spec: Ranges "start-stop" of fractions from 0 to 1, separated by commas. Each keeps the
+                tokens from `int(len(corpus) * start)` up to, but not including, `int(len(corpus) *
+                stop)`.
+
+        Raises:
+            TypeError: `spec` is not a string.
+            ValueError: The ranges are malformed, overlap or hold no token.
+        """
         return self._through(self.view.cut(subset_ranges(spec, len(self), "tokens")))
 
-    def split(self, *weights: float) -> tuple["Corpus", ...]:
-        """Cuts the corpus into shares of its tokens, at the nearest end of a document."""
+    def split(self, *weights: float) -> tuple[Corpus, ...]:
+        """Splits the corpus into consecutive, disjoint views, such as a training and a validation
+        set. If it has documents, each cut moves to the nearest document boundary.
+
+        >>> train, valid = jd.Corpus.from_documents([[1, 2, 3], [4, 5, 6], [7, 8]]).split(4, 1)
+        >>> train[:].tolist(), valid[:].tolist()
+        ([1, 2, 3, 4, 5, 6], [7, 8])
+
+        Args:
+            *weights: The relative size of each part, in tokens.
+
+        Raises:
+            TypeError: A weight is not a number.
+            ValueError: A weight is not positive, or a part would be empty.
+        """
         points = split_points(weights, len(self))
         if self.has_documents and len(self.bounds) > 2:
             inner = self.bounds[1:-1]
@@ -263,20 +277,13 @@ class Corpus(BaseCorpus):
         parts = parts_between(points, repr(self))
         return tuple(self._through(self.view.cut(part)) for part in parts)
 
-    def _through(self, view: View) -> "Corpus":
+    def _through(self, view: View) -> Corpus:
         if view is self.whole.view:
             return self.whole
         part = Corpus.__new__(Corpus)
         BaseCorpus.__init__(part, view, self.arrays)
-        part._whole = self.whole
+        part.viewed = self.whole
         return part
-
-    def require_documents(self, purpose: str) -> None:
-        if not self.has_documents:
-            raise ValueError(
-                f"{purpose} needs documents, but {self!r} has none. Pass eos_id= or bos_id= to "
-                "Corpus."
-            )
 
 
 def corpus_of_tokens(tokens: Int32s) -> Corpus:

@@ -1,10 +1,12 @@
 """From pairs of answers to the columns that DPO trainers take. It also works under `jit`."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from jaxlm_data.checks import integer, token_id
-from jaxlm_data.feed.model import whole_sequences
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jaxlm_data.checks import integer, mapping, token_id
+from jaxlm_data.feed.model import AnyArray, whole_sequences
 
 _SIDES = ("chosen", "rejected")
 
@@ -12,19 +14,21 @@ _SIDES = ("chosen", "rejected")
 class _Text(NamedTuple):
     """One side's documents, unshifted, from slot 0 on. The counts keep a last axis of size 1."""
 
-    ids: Any
-    size: Any
-    first_scored: Any
+    ids: AnyArray
+    size: AnyArray
+    first_scored: AnyArray
 
 
 def to_dpo(
-    batch: Mapping[str, Any], prompt_length: int, answer_length: int, *, pad_id: int = 0
-) -> dict[str, Any]:
-    """Returns the six DPO columns of MaxText and Tunix, from `Zip(chosen=…, rejected=…)`.
+    batch: Mapping[str, AnyArray], prompt_length: int, answer_length: int, *, pad_id: int = 0
+) -> dict[str, AnyArray]:
+    """Converts a batch of `Zip(chosen=…, rejected=…)` to the six DPO columns of MaxText and Tunix.
+    It works on NumPy and JAX arrays, and under `jit`.
 
-    The prompt is what both sides begin with, up to their first scored token. It keeps its tail,
-    and is padded on the left. The answers keep their heads, and are padded on the right. Each
-    mask is 1 on real tokens, and a filler row has none.
+    The columns are `prompt_ids`, `chosen_ids` and `rejected_ids`, and `prompt_mask`, `chosen_mask`
+    and `rejected_mask`. The prompt is what both sides begin with, up to the first token that has a
+    loss. Each mask is 1 on real tokens. A row without any loss, such as one that pads a last batch,
+    has masks of 0.
 
     >>> good = jd.Corpus.from_documents([[1, 2, 3, 4]], loss_mask=[[0, 0, 1, 1]])
     >>> bad = jd.Corpus.from_documents([[1, 2, 5]], loss_mask=[[0, 0, 1]])
@@ -33,9 +37,20 @@ def to_dpo(
     >>> [columns[f"{name}_ids"].tolist() for name in ("prompt", "chosen", "rejected")]
     [[0, 1, 2], [3, 4], [5, 0]]
 
+    Args:
+        batch: A batch or a row of a `Zip` whose sides are `Examples`.
+        prompt_length: The length of the prompt's columns. A prompt is truncated and padded on the
+            left.
+        answer_length: The length of the answers' columns. An answer is truncated and padded on the
+            right.
+        pad_id: The token id of the padding.
+
     Raises:
-        ValueError: The batch lacks the columns of `Examples` on either side.
+        TypeError: `batch` is not a dict, or a number is not an integer.
+        ValueError: The batch lacks the columns of `Examples` on either side, or a length is below
+            1.
     """
+    mapping("batch", batch, "a Loader yields")
     needed = {f"{side}_{name}" for side in _SIDES for name in ("tokens", "mask", "segment_ids")}
     if missing := needed - batch.keys():
         raise ValueError(
@@ -52,7 +67,7 @@ def to_dpo(
     prompt = xp.minimum(shared, xp.minimum(chosen.first_scored, rejected.first_scored))
     is_real = (chosen.first_scored < chosen.size) | (rejected.first_scored < rejected.size)
 
-    def part(name: str, text: _Text, places: Any) -> dict[str, Any]:
+    def part(name: str, text: _Text, places: AnyArray) -> dict[str, AnyArray]:
         mask = (places >= 0) & (places < text.size) & is_real
         ids = xp.where(mask, _gathered(text.ids, places), pad_id)
         return {f"{name}_ids": ids, f"{name}_mask": mask.astype("int32")}
@@ -66,7 +81,7 @@ def to_dpo(
     )
 
 
-def _text(batch: Mapping[str, Any], side: str) -> _Text:
+def _text(batch: Mapping[str, AnyArray], side: str) -> _Text:
     ids, is_used = batch[f"{side}_tokens"], batch[f"{side}_segment_ids"] != 0
     xp, is_scored, shift = ids.__array_namespace__(), batch[f"{side}_mask"] != 0, 0
     start = is_used.argmax(-1, keepdims=True)  # past any padding on the left
@@ -80,6 +95,6 @@ def _text(batch: Mapping[str, Any], side: str) -> _Text:
     return _Text(ids, size, xp.where(is_scored.any(-1, keepdims=True), first_scored, size))
 
 
-def _gathered(values: Any, places: Any) -> Any:
+def _gathered(values: AnyArray, places: AnyArray) -> AnyArray:
     inside = places.clip(0, values.shape[-1] - 1)
     return values.__array_namespace__().take_along_axis(values, inside, axis=-1)

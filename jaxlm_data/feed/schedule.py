@@ -32,7 +32,7 @@ class Schedule:
 
     Attributes:
         available: How many of the rows no skip leaves out.
-        stop: The step after the last. An endless run ends at row 2^63.
+        stop: The step after the last. An infinite run ends at row 2^63.
         draws: How many of the rows the run goes through, those that it skips included.
         pieces: Into how many pieces a row is cut, from each step on.
         history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
@@ -66,18 +66,9 @@ class Schedule:
         self.pieces = pieces_by_step(self.rows, self.lengths)
         self.exclusions = Exclusions(self.rows, exclude)
         self.host, self.hosts = 0, 1
-        endless = len(self.rows) == ENDLESS
+        is_infinite = len(self.rows) == ENDLESS
         self.available = self.steps.delivered(len(self.rows))
-        most = self.steps.step_of(self.available)
-        if not endless and remainder == "pad" and self.steps.place(most) < self.available:
-            most += 1
-        if not self.available:
-            raise ValueError(f"skip leaves out all {len(self.rows)} rows. Skip fewer steps.")
-        if not most:
-            raise ValueError(
-                f"There is no batch: {self.available} rows are left for a size of "
-                f"{self.steps.size(0)}. Use more data, a smaller size, or remainder='pad'."
-            )
+        most = self._most_steps(pads=remainder == "pad" and not is_infinite)
         if tokens is not None:
             if steps is not None:
                 raise ValueError("Give steps or tokens, not both.")
@@ -88,13 +79,27 @@ class Schedule:
                 "Use rows.repeat(), or fewer steps."
             )
         self.stop = most if steps is None else int(steps)
-        self._count = ENDLESS if endless and steps is None else self.stop
+        self._count = ENDLESS if is_infinite and steps is None else self.stop
         self.given_filler = dict(filler or {})
         is_padded = self.steps.place(self.stop) > self.available
         self._filler = cleared(self.rows, self.given_filler) if is_padded or filler else {}
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
+
+    def _most_steps(self, pads: bool) -> int:
+        """Returns how many steps the rows fill, which must be at least one."""
+        most = self.steps.step_of(self.available)
+        if pads and self.steps.place(most) < self.available:
+            most += 1
+        if not self.available:
+            raise ValueError(f"skip leaves out all {len(self.rows)} rows. Skip fewer steps.")
+        if not most:
+            raise ValueError(
+                f"There is no batch: {self.available} rows are left for a size of "
+                f"{self.steps.size(0)}. Use more data, a smaller size, or remainder='pad'."
+            )
+        return most
 
     def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
@@ -151,7 +156,7 @@ class Schedule:
 
     def delivered(self) -> Rows:
         if self._count == ENDLESS:
-            raise ValueError("An endless run has no last row. Give it steps.")
+            raise ValueError("An infinite run has no last row. Give it steps.")
         if self.exclusions.describe(self.stop):
             raise ValueError(
                 "Rows have no steps to exclude from. Drop the documents from the corpus."
@@ -258,8 +263,9 @@ class Schedule:
         indices = self.steps.rows(np.minimum(places, self.available - 1) if short else places)
         excluded = self.exclusions.at(step) if excluding else None
         batch = read(self.rows, indices, np.zeros_like(indices), len(indices) / size, excluded)
-        for name, value in self._filler.items() if short else ():
-            batch[name][places >= self.available] = value
+        if short:
+            for name, value in self._filler.items():
+                batch[name][places >= self.available] = value
         if pieces > 1:
             batch = cut(batch, pieces, which, numbers.ravel() % pieces)
             if excluded is not None and "segment_ids" in batch:

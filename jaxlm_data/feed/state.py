@@ -13,6 +13,8 @@ from jaxlm_data.order.weights import Path
 MARK, VERSION = "jaxlm_data.state", 2
 _ABSENT = "not there"
 
+State = Mapping[str, Any]  # JSON
+
 
 class Budget(Protocol):
     """The length of a run whose stages or weights depend on it."""
@@ -79,7 +81,7 @@ def step_of(state: Any) -> int:
 
 
 def compare(
-    state: Mapping[str, Any],
+    state: State,
     now: Mapping[str, Any],
     steps: int,
     position: Callable[[int], int],
@@ -105,9 +107,7 @@ def compare(
         raise ResumeError(refusal)
 
 
-def _refusal(
-    found: Difference, state: Mapping[str, Any], position: int, budget: Budget | None
-) -> str:
+def _refusal(found: Difference, state: State, position: int, budget: Budget | None) -> str:
     step = state["step"]
     is_of_blend = found.kind == "Mixture" and found.setting in ("weights", "drawn")
     if found.kind == "Batches":
@@ -183,12 +183,12 @@ def _sources_difference(
 ) -> Difference | None:
     """With `data_only`, looks for changed data, which moves the weights of an unweighted blend."""
     for name in names:
-        old, new, found = sources[0].get(name, {}), sources[1].get(name, {}), None
-        for key in () if data_only else ("index", "drawn"):
-            if old.get(key) != new.get(key) and not found:
-                values = old.get(key, _ABSENT), new.get(key, _ABSENT)
-                found = Difference((*path, name), "Mixture", key, *values)
-        found = found or _rows_difference(old["of"], new["of"], (*path, name))
+        old, new = sources[0].get(name, {}), sources[1].get(name, {})
+        changed = [key for key in ("index", "drawn") if old.get(key) != new.get(key)]
+        if changed and not data_only:
+            values = old.get(changed[0], _ABSENT), new.get(changed[0], _ABSENT)
+            return Difference((*path, name), "Mixture", changed[0], *values)
+        found = _rows_difference(old["of"], new["of"], (*path, name))
         if found and (found.setting == "data" or not data_only):
             return found
     return None

@@ -26,10 +26,13 @@ class Limits:
             self._limits = {(): max_epochs}
         self._outer = {path[:depth] for path in self._limits for depth in range(len(path))}
         for path, limit in self._limits.items():
-            positive(f"max_epochs of {'/'.join(path)!r}" if path else "max_epochs", float(limit))
+            name = f"max_epochs of {'/'.join(path)!r}" if path else "max_epochs"
+            positive(name, float(limit))
 
     def check(self, mixture: Rows, draws: int) -> None:
-        for path, epochs in _epochs_drawn(mixture, draws, ()) if self._limits else ():
+        if not self._limits:
+            return
+        for path, epochs in _epochs_drawn(mixture, draws, ()):
             outwards = (path[:depth] for depth in range(len(path), -1, -1))
             limit = next((self._limits[at] for at in outwards if at in self._limits), None)
             if limit is None or path in self._outer or epochs <= Fraction(str(limit)):
@@ -37,7 +40,7 @@ class Limits:
             name = "/".join(path)
             if draws == ENDLESS:
                 raise ValueError(
-                    f"An endless run would pass max_epochs={limit!s} of source {name!r}. "
+                    f"An infinite run would pass max_epochs={limit!s} of source {name!r}. "
                     "Give Batches steps= or tokens=."
                 )
             raise ValueError(
@@ -49,7 +52,7 @@ class Limits:
 def _epochs_drawn(rows: Rows, draws: int, path: Path) -> Iterator[tuple[Path, Fraction]]:
     """Yields each source below these rows by its path, with its epochs in so many draws.
 
-    An endless source counts the epochs of what it repeats. `repeat(n)` is one epoch of a longer
+    An infinite source counts the epochs of what it repeats. `repeat(n)` is one epoch of a longer
     source, as its author asked.
     """
     for name, parent, count in parents_of(rows, draws):

@@ -67,7 +67,7 @@ def _in_order(rows: IndexRows, path: Path, sought: Sought, among: range) -> Ints
     if inverse[1] is None:
         return _in_every_epoch(rows, indices, among)
     epochs = np.broadcast_to(as_int64("The epochs from from_parent", inverse[1]), indices.shape)
-    is_reached = epochs <= among.stop // len(rows)  # an endless kind has only epoch 0
+    is_reached = epochs <= among.stop // len(rows)  # an infinite kind has only epoch 0
     return indices[is_reached] + epochs[is_reached] * len(rows)
 
 
@@ -86,10 +86,10 @@ def _in_spans(rows: SpanRows, sought: Sought, among: range) -> Ints | None:
 
 
 def _in_every_epoch(rows: Rows, indices: Ints, among: range) -> Ints:
-    epochs = range(among.start // len(rows), (among.stop - 1) // len(rows) + 1)
     if not len(indices):
         return NO_INTS
-    return (np.arange(epochs.start, epochs.stop)[:, None] * len(rows) + indices).ravel()
+    epochs = np.arange(among.start // len(rows), (among.stop - 1) // len(rows) + 1)
+    return (epochs[:, None] * len(rows) + indices).ravel()
 
 
 def rows_meeting(rows: SpanRows, indices: Ints, epochs: Ints, sought: Sought) -> Ints:

@@ -1,5 +1,7 @@
 """`SpanCorrupted`: T5's objective, as a pure function of seed, epoch and row."""
 
+from __future__ import annotations
+
 import bisect
 import math
 from collections.abc import Sequence
@@ -24,10 +26,11 @@ _BLANK = -(2**31)  # no token, so it shows which slots an exclusion has blanked
 
 
 class SpanCorrupted(Transform):
-    """Consecutive windows, with random spans moved from the encoder to the decoder.
+    """Rows for T5's span corruption: consecutive windows of a corpus, with random spans moved from
+    the encoder's input to the decoder's targets.
 
-    A sentinel stands for each span in the input, and comes before it in the targets. Both end in
-    an EOS. The columns are those of `Pairs`, and the decoder's `tokens` begin with `pad_id`.
+    A sentinel token replaces each span in the input, and comes before it in the targets. Both sides
+    end in an EOS. The columns are those of `Pairs`, and the decoder's `tokens` begin with `pad_id`.
 
     >>> corpus = jd.Corpus.from_documents([range(10, 20)])
     >>> options = {"sentinel_id": 99, "eos_id": 1, "seed": 0, "density": 0.4, "mean_span": 2}
@@ -37,22 +40,27 @@ class SpanCorrupted(Transform):
 
     Args:
         corpus: The tokens.
-        input_length: Slots on the encoder side. Each window has as many tokens as then fit.
-        sentinel_id: The first sentinel. Sentinel k is `sentinel_id - k`.
+        input_length: The encoder's sequence length. Each window has as many tokens as fit in it
+            once corrupted.
+        sentinel_id: The id of the first sentinel. Later ones count down from it.
         eos_id: The id that ends each side.
-        seed: Each epoch has new spans.
-        density: The share of the tokens that lie in spans.
-        mean_span: Their mean length. There is always at least one span, and the last ends the row.
-        prefix: Ids before the input, such as UL2's mode.
-        target_length: Slots on the decoder side; by default, T5's, which is just enough.
-        pad_id: What fills the unused slots.
+        seed: Decides the spans, which are new in each epoch.
+        density: The share of the tokens to corrupt: T5's `noise_density`.
+        mean_span: The mean length of a span. There is always at least one, and the last ends the
+            window.
+        prefix: Ids before the input, such as UL2's mode token.
+        target_length: The decoder's sequence length; by default T5's, which is just enough.
+        pad_id: The token id of the padding.
         sentinels: How many sentinels the vocabulary has. T5's has 100.
 
     Attributes:
-        raw_length: The tokens in a window.
+        raw_length: The number of tokens in a window, before corruption.
+        target_length: The decoder's sequence length.
 
     Raises:
-        ValueError: A row needs more sentinels than there are, or more than `target_length`.
+        TypeError: `corpus` is not a `Corpus`, or an id or length is not an integer.
+        ValueError: `density` or `mean_span` is out of range, or a row needs more sentinels than
+            there are, or a longer `target_length`.
     """
 
     purpose = hashing.SPANS
@@ -75,10 +83,8 @@ class SpanCorrupted(Transform):
     ) -> None:
         self._prefix = list(token_ids("prefix", prefix))
         self.input_length = integer("input_length", input_length, len(self._prefix) + 3, LONGEST)
-        self._sentinel_id, self._eos_id = (
-            token_id("sentinel_id", sentinel_id),
-            token_id("eos_id", eos_id),
-        )
+        self._sentinel_id = token_id("sentinel_id", sentinel_id)
+        self._eos_id = token_id("eos_id", eos_id)
         self._density, self._mean_span = share("density", density), float(mean_span)
         self._pad_id, self.corpus = token_id("pad_id", pad_id), corpus
         if not 0 < density < 1 or not 1 <= mean_span < math.inf:
@@ -102,9 +108,8 @@ class SpanCorrupted(Transform):
 
     def _counts(self, tokens: Ints | int) -> tuple[Ints, Ints]:
         """Returns how many of so many tokens are noise, and in how many spans."""
-        noise = np.minimum(
-            np.maximum(np.rint(np.multiply(tokens, self._density)), 1), np.subtract(tokens, 1)
-        )
+        wanted = np.rint(np.multiply(tokens, self._density))
+        noise = np.minimum(np.maximum(wanted, 1), np.subtract(tokens, 1))
         spans = np.minimum(np.rint(noise / self._mean_span), tokens - noise)
         return noise.astype(np.int64), np.maximum(spans, 1).astype(np.int64)
 
@@ -179,9 +184,8 @@ class SpanCorrupted(Transform):
         first = len(self._prefix)
         tokens, is_body, is_used = self._side(values, first, counts, self.input_length)
         tokens[:, :first] = self._prefix
-        return dict(
-            zip(_ENCODER, (tokens, is_body.astype(np.int32), is_used.astype(np.int32)), strict=True)
-        )
+        columns = tokens, is_body.astype(np.int32), is_used.astype(np.int32)
+        return dict(zip(_ENCODER, columns, strict=True))
 
     def _decoder(self, values: Array, counts: Ints) -> Batch:
         targets, is_body, is_used = self._side(values, 0, counts, self.target_length)

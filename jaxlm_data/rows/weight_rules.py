@@ -1,5 +1,7 @@
 """Weights from the sizes of the sources: by temperature, and by UniMax."""
 
+from __future__ import annotations
+
 import math
 import numbers
 import warnings
@@ -11,29 +13,33 @@ from jaxlm_data.order.blend import Even
 from jaxlm_data.rows.base import ENDLESS, Rows
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import parents_of
-from jaxlm_data.rows.sources import is_mixture
+from jaxlm_data.rows.sources import Sources, is_mixture
 from jaxlm_data.rows.weighing import known_real_share
 from jaxlm_data.rows.windows import RandomWindows
 
-Sources = Mapping[str, object] | Sequence[object]
 _UNEVENNESS = 2  # rows by which an even blend may pass a source's share
 
 
 def temperature_weights(
     sources: Sources, temperature: float, *, weights_by: str = "rows"
 ) -> dict[str, float] | list[float]:
-    """Returns shares in proportion to size ** (1 / temperature): a dict or a list, as `sources` is.
+    """Returns mixture weights by temperature sampling: each source's share is proportional to `size
+    ** (1 / temperature)`. The result is a dict or a list, like `sources`.
 
     >>> jd.temperature_weights({"en": 900, "de": 100}, 2)
     {'en': 0.75, 'de': 0.25}
 
     Args:
-        sources: Rows, or their sizes. The size of endless rows is that of what they repeat.
+        sources: Rows, or their sizes, as a dict or a list. The size of infinite rows is that of
+            what they repeat.
         temperature: 1 follows the sizes, and a higher one evens them out.
-        weights_by: Whether a size counts "rows" or real "tokens". Give the mixture the same.
+        weights_by: Whether a size counts "rows", or "tokens" that are not padding. Give the mixture
+            the same.
 
     Raises:
-        ValueError: A source has no size, or with "tokens", its padding is unknown.
+        TypeError: A source is neither rows nor a number, or `temperature` is not a number.
+        ValueError: There is no source, a size or `temperature` is not positive, or a source's size
+            or (with "tokens") its padding is unknown.
     """
     exponent, sizes = 1 / positive("temperature", temperature), _sizes(sources, weights_by)
     largest = max(sizes.values())
@@ -43,7 +49,8 @@ def temperature_weights(
 def unimax_weights(
     sources: Sources, rows: int, max_epochs: float, *, weights_by: str = "rows"
 ) -> dict[str, float] | list[float]:
-    """Returns the most even shares that repeat no source more than `max_epochs` times in `rows`.
+    """Returns UniMax's mixture weights: the most even shares that repeat no source more than
+    `max_epochs` times in a run. The result is a dict or a list, like `sources`.
 
     If the sources are too small for that, it warns, and the shares follow their sizes.
 
@@ -51,13 +58,17 @@ def unimax_weights(
     {'en': 0.4, 'de': 0.4, 'sw': 0.2}
 
     Args:
-        sources: Rows, or their sizes. The size of endless rows is that of what they repeat.
+        sources: Rows, or their sizes in rows, as a dict or a list. The size of infinite rows is
+            that of what they repeat.
         rows: How many rows the run draws from these sources.
         max_epochs: The most epochs of any source.
-        weights_by: Whether to even out "rows" or real "tokens". Give the mixture the same.
+        weights_by: Whether to even out "rows", or "tokens" that are not padding. Give the mixture
+            the same.
 
     Raises:
-        ValueError: A source has no size, or with "tokens", its padding is unknown.
+        TypeError: A source is neither rows nor a number, or a number has the wrong type.
+        ValueError: There is no source, a number is not positive, or a source's size or (with
+            "tokens") its padding is unknown.
     """
     budget, max_epochs = integer("rows", rows, 1), positive("max_epochs", max_epochs)
     caps = {name: max_epochs * size for name, size in _sizes(sources, weights_by).items()}
@@ -119,7 +130,7 @@ def _size(name: str, rows: Rows, by_tokens: bool) -> float:
         parents = parents_of(rows, 0)
         if not parents:
             raise ValueError(
-                f"Source {name!r} is endless, so it has no size. Give a number for it."
+                f"Source {name!r} is infinite, so it has no size. Give a number for it."
             )
         if is_mixture(rows):
             return sum(_size(f"{name}/{inner}", each, by_tokens) for inner, each, _ in parents)

@@ -1,5 +1,7 @@
 """`Zip`: rows side by side."""
 
+from __future__ import annotations
+
 import functools
 import warnings
 
@@ -19,20 +21,27 @@ _PROBES = 64  # the first rows, in which the sides' documents are compared
 
 
 class Zip(Transform):
-    """Row i holds row i of each side. Each column takes its side's keyword as a prefix.
+    """Rows that join several sources side by side, such as the chosen and rejected answers for DPO.
+    Each column takes its side's keyword as a prefix, as in `chosen_tokens`.
 
-    Where the sides are `Examples`, a document that one of them drops leaves them all.
+    Where the sides are `Examples`, a document that one side drops is dropped from all. Shuffle and
+    split the `Zip`, not its sides.
 
     >>> good, bad = jd.Corpus.from_documents([[1, 2, 3]]), jd.Corpus.from_documents([[1, 4]])
     >>> row = jd.Zip(chosen=jd.Examples(good, 2), rejected=jd.Examples(bad, 2))[0]
     >>> row["chosen_targets"].tolist(), row["rejected_targets"].tolist()
     ([2, 3], [4, 0])
 
+    Args:
+        **rows: The sides, by name. All have the same number of rows.
+
     Attributes:
-        sides: The rows of each side, by keyword.
+        sides: The rows of each side, by name.
 
     Raises:
-        ValueError: The sides have different numbers of rows, or have dropped different documents.
+        TypeError: A side is not rows.
+        ValueError: There is no side, or the sides have different numbers of rows, or have dropped
+            different documents.
     """
 
     gives_new_arrays = True
@@ -41,7 +50,7 @@ class Zip(Transform):
         if not rows:
             raise ValueError("Zip needs its sides as keywords, as in Zip(chosen=…, rejected=…).")
         sides = _together({name: as_rows(f"Side {name!r}", side) for name, side in rows.items()})
-        counts = {name: "endless" if len(s) == ENDLESS else len(s) for name, s in sides.items()}
+        counts = {name: "infinite" if len(s) == ENDLESS else len(s) for name, s in sides.items()}
         if len(set(counts.values())) > 1:
             raise ValueError(
                 f"Zip needs as many rows on each side, but they have {counts}. Make them from the "
@@ -93,7 +102,8 @@ def _drops(side: Rows) -> frozenset[bytes]:
 
 def _warn_if_unmatched(sides: dict[str, Rows], indices: Ints) -> None:
     """To pair different documents of one corpus is no mistake, but of two it usually is."""
-    if len({id(corpus.store) for side in sides.values() for corpus in corpora_of(side)}) < 2:
+    stores = {id(corpus.store) for side in sides.values() for corpus in corpora_of(side)}
+    if len(stores) < 2 or not len(indices):
         return
     numbers = {name: _document_numbers(side, indices) for name, side in sides.items()}
     for row in indices:
@@ -110,7 +120,7 @@ def _warn_if_unmatched(sides: dict[str, Rows], indices: Ints) -> None:
 def _document_numbers(side: Rows, indices: Ints) -> Ints:
     """Returns each row's `index` without reading it, or -1 if it is not from `Examples`."""
     numbers = np.full(len(indices), -1)
-    for origin in origins(side, indices, np.zeros_like(indices)) if len(indices) else ():
+    for origin in origins(side, indices, np.zeros_like(indices)):
         if isinstance(origin.rows, Examples):
             numbers[origin.places] = origin.rows.row_values(origin.indices, origin.epochs)["index"]
     return numbers

@@ -12,10 +12,10 @@ from tests.helpers import counting, ids, numbered
 
 TEN = numbered(10)
 SOURCES = {
-    "endless repeat": (TEN.shuffle(0).repeat().map(dict), "a"),
+    "infinite repeat": (TEN.shuffle(0).repeat().map(dict), "a"),
     "sample": (TEN.sample(0), "a"),
     "random windows": (jd.RandomWindows(counting(10), 1, seed=0, targets=False), "a"),
-    "endless mixture": (jd.Mixture({"b": TEN}, {"b": 1}), "a/b"),
+    "infinite mixture": (jd.Mixture({"b": TEN}, {"b": 1}), "a/b"),
     "long mixture": (jd.Mixture({"b": TEN}, {"b": 1}, size=200).shuffle(0), "a/b"),
     "repeated mixture": (jd.Mixture({"b": jd.Mixture({"c": TEN})}).shuffle(0).repeat(), "a/b/c"),
 }
@@ -28,7 +28,7 @@ def test_max_epochs_reaches_the_leaves(name):
     assert len(jd.Batches(mix, 1, steps=15)) == 15
     with pytest.raises(ValueError, match=f"1.6 epochs from source '{path}'"):
         jd.Batches(mix, 1, steps=16)
-    with pytest.raises(ValueError, match="endless run.*steps="):
+    with pytest.raises(ValueError, match="infinite run.*steps="):
         jd.Batches(mix, 1)
 
 
@@ -94,3 +94,23 @@ def test_block_shuffles_share_one_bound(monkeypatch, count, rows, size):
     finally:
         tracemalloc.stop()
     assert 1 << 19 < held < 3.5 * 2**20
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda: jd.Transform({}), ValueError, "sides is empty"),
+        (lambda: jd.Mixture([TEN], [1], stages_by_row=[[1]]), TypeError, "stages_by_row.*dict"),
+        (lambda: jd.Layout(counting(9), 4, ["tokens"]), TypeError, "columns.*dict"),
+        (lambda: jd.Masked(TEN, mask_id=0, vocab_size=9, seed=0, rate="a"), TypeError, "rate"),
+        (lambda: jd.to_maxtext([1]), TypeError, "batch.*dict"),
+        (lambda: jd.to_dpo([1], 2, 2), TypeError, "batch.*dict"),
+        (lambda: jd.bidirectional_mask(TEN[0]), TypeError, "segment_ids.*array"),
+        (lambda: jd.causal_mask([1, 1]), TypeError, "segment_ids.*array"),
+        (lambda: jd.causal_mask(np.ones(2), [0, 1]), TypeError, "positions.*array"),
+        (lambda: jd.causal_mask(np.ones(2), prefix=1), TypeError, "prefix.*array"),
+    ],
+)
+def test_an_argument_of_the_wrong_form_is_named(call, kind, message):
+    with pytest.raises(kind, match=message):
+        call()
