@@ -12,7 +12,8 @@ ON_COMMAND_LINE = contextvars.ContextVar("on_command_line", default=False)
 _SWITCHES = "overwrite|skip-bad|lowercase|compress|inverted-mask"
 _OPTIONS = (
     "fields?|format|task|tokenizer|vocab|extra-tokens|bos|eos|special-tokens|role|train-on|prompt"
-    "|before-step|fim-tokens|template(?:-variable)?|encoding|documents|labels|annotations|function|scheduler|dtype|to"
+    "|before-step|fim-tokens|template(?:-variable)?|encoding|documents|labels|annotations|function"
+    "|scheduler|dtype|to|keep"
 )
 _WORDS = (
     "text|jsonl?|csv|tsv|conll|arrow|parquet|tfrecord|array_record|hdf5"

@@ -19,7 +19,8 @@ from jaxlm_data.cli import main
 from jaxlm_data.config.document import Document
 from jaxlm_data.config.schema import validated
 from jaxlm_data.formats import registry
-from tests.helpers import ROOT, h5, hub_tokenizer, python
+from tests.helpers import ROOT, h5, hub_tokenizer
+from tools import api_page
 
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 REFERENCE = sorted(ROOT.glob("docs/reference/*.md"))
@@ -112,6 +113,7 @@ def test_the_pages_that_messages_name_exist():
 
 
 def test_the_api_page_is_up_to_date():
-    made = python(ROOT / "tools/api_page.py")
     stored = (ROOT / "docs/reference/api.md").read_text()
-    assert stored == made, "Run: python tools/api_page.py > docs/reference/api.md"
+    assert stored.strip() == api_page.page(), (
+        "Run: python tools/api_page.py > docs/reference/api.md"
+    )

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.compat.replayed import Replayed
-from jaxlm_data.feed.loader import LoaderIterator
-from jaxlm_data.feed.tracing import Trace
 from jaxlm_data.formats import registry
 from tests.helpers import ROOT
+from tools import api_page
+from tools.api_page import MEMBERS, RETURNED
 
 PACKAGE = ROOT / "jaxlm_data"
 # Each layer may import from those after it. The other modules at the top lie just above the core.
@@ -23,27 +22,11 @@ LAYERS = "__main__ cli inspect trainers config compat jobs text feed rows corpus
 LAYERS += ["io", "order", "top", "core"]
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
-RETURNED = {kind.__name__: kind for kind in (LoaderIterator, Replayed, Trace)}  # but not exported
-MEMBERS = {
-    "Corpus": """from_documents read columns files fingerprint tokenizer text_bytes has_documents
-        num_documents document document_bounds document_lengths document_ids ids_of metadata
-        metadata_names whole select drop shuffle find subset split""",
-    "Rows": "take shapes shuffle repeat sample subset split map",
-    "IndexRows": "settings",
-    "Samples": "fingerprint",
-    "Mixture": "leaves drawn",
-    "Replayed": "drawn",
-    "Batches": """position shard state check tokens_seen replay reweights delivered trace locate
-        repeat""",
-    "Trace": "documents",
-    "LoaderIterator": "batches get_state set_state reweight close",
-}
 USED_MEMBERS = [f"{owner}.{name}" for owner, names in MEMBERS.items() for name in names.split()]
 RAISES_NOTHING = {
     "Config",
     "DataError",
     "Format",
-    "IndexRows.settings",
     "LoaderIterator.close",
     "ResumeError",
     "Shard",
@@ -127,7 +110,7 @@ def test_the_examples_in_docstrings_run(name, tmp_path, monkeypatch):
 def public(name):
     """Returns an export, a class that one returns, or a member of either."""
     owner, _, member = name.partition(".")
-    found = RETURNED.get(owner) or getattr(jd, owner)
+    found = api_page.public(owner)
     return getattr(found, member) if member else found
 
 
@@ -173,12 +156,6 @@ def test_an_unbuilt_or_stale_core_says_what_to_run(tmp_path, setup, cause):
     command = [sys.executable, "-c", f"import sys, jaxlm_data; {setup}; jaxlm_data.Corpus"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert re.match(f"ImportError: .*{cause}.*pip install", done.stderr.splitlines()[-1])
-
-
-@pytest.mark.parametrize("name", jd.__all__)
-def test_every_export_is_documented(name):
-    assert inspect.getdoc(getattr(jd, name))
-    assert re.search(rf"`{name}\b", (ROOT / "docs/api.md").read_text())
 
 
 def test_all_is_the_union_of_the_extras():

@@ -3,30 +3,33 @@
 python tools/api_page.py > docs/reference/api.md
 """
 
-import functools
 import inspect
 import re
 
 import jaxlm_data as jd
+from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.feed.loader import LoaderIterator
+from jaxlm_data.feed.tracing import Trace
 from jaxlm_data.trainers import maxtext
 
 INTRODUCTION = """\
 # API
 
-Every name here is in `jaxlm_data`, which the manual imports as `jd`. For a name's arguments, its
-errors and an example, call `help`, as in `help(jd.Packed)`. This page is made from those docstrings.
+These names are in `jaxlm_data`, which the manual imports as `jd`, except for three classes that are
+only ever returned. For a name's arguments, its errors and an example, call `help`, as in
+`help(jd.Packed)`. This page is made from the docstrings.
 
-A bad argument raises a plain `ValueError` or `TypeError`, and a missing extra raises an `ImportError`
-that says what to install."""
+A bad argument raises a plain `ValueError` or `TypeError`, and a missing extra raises an
+`ImportError` that says what to install."""
 
 SECTIONS = {
     "Corpora": "Corpus",
     "Rows": """Rows Windows RandomWindows Packed Examples Zip Samples Pairs SpanCorrupted Masked
         NgramFilter""",
-    "Mixtures": "Mixture Ramp temperature_weights unimax_weights from_megatron from_cerebras",
-    "Training": """Batches Loader iterator causal_mask bidirectional_mask to_maxtext to_dpo
-        trainers.maxtext.train""",
+    "Mixtures": """Mixture Ramp temperature_weights unimax_weights from_megatron from_cerebras
+        Replayed""",
+    "Training": """Batches Trace Loader LoaderIterator causal_mask bidirectional_mask to_maxtext
+        to_dpo trainers.maxtext.train""",
     "Configs": "load_config Config plan show find",
     "Files and text": """prepare tokenize write info verify load_tokenizer Tokenizer Characters
         load_graphcore""",
@@ -35,7 +38,7 @@ SECTIONS = {
     "Errors": "DataError ResumeError",
 }
 
-# The members that are promised to users. Others without an underscore serve the library itself.
+# The members that users call. Others without an underscore serve the library itself.
 MEMBERS = {
     "Corpus": """from_documents read columns files fingerprint tokenizer text_bytes subset split
         find has_documents num_documents document document_bounds document_lengths document_ids
@@ -43,17 +46,30 @@ MEMBERS = {
     "Rows": "take shapes shuffle repeat sample subset split map",
     "Samples": "fingerprint",
     "Mixture": "leaves drawn",
-    "Batches": "position shard state check tokens_seen replay reweights trace locate",
-    "iterator": "get_state set_state reweight close batches",
+    "Replayed": "drawn",
+    "Batches": """position shard state check tokens_seen replay reweights trace locate delivered
+        repeat""",
+    "Trace": "documents",
+    "LoaderIterator": "get_state set_state reweight close batches",
     "Config": "train evals rows vocab_size",
+    "Characters": "from_text load save",
+}
+# The members that users define.
+HOOKS = {
     "Tokenizer": "encode decode",
-    "Characters": "from_text load save encode decode",
     "SpanRows": "spans rows_showing row_values settings",
-    "IndexRows": "to_parent from_parent parent_draws",
+    "IndexRows": "to_parent from_parent parent_draws settings",
     "Transform": "apply settings",
     "Format": "inspect document_ends listed decode read",
 }
-UNEXPORTED = {"iterator": LoaderIterator, "trainers.maxtext.train": maxtext.train}
+RETURNED = {kind.__name__: kind for kind in (LoaderIterator, Replayed, Trace)}  # but not exported
+NEVER_CALLED = {*RETURNED, "Config", "DataError", "Format", "ResumeError", "Rows", "Tokenizer"}
+
+
+def public(name: str) -> object:
+    if name == "trainers.maxtext.train":
+        return maxtext.train
+    return RETURNED.get(name) or getattr(jd, name)
 
 
 def summary(thing: object) -> str:
@@ -63,11 +79,16 @@ def summary(thing: object) -> str:
     return " ".join(text.partition("\n\n")[0].split())
 
 
+def attributes(thing: object) -> list[tuple[str, str]]:
+    """The names and meanings in a docstring's section of attributes."""
+    section = inspect.getdoc(thing).partition("\nAttributes:\n")[2].partition("\n\n")[0]
+    entries = re.findall(r"^    (\w+): (.*(?:\n     .*)*)", section, re.MULTILINE)
+    return [(name, " ".join(meaning.split())) for name, meaning in entries]
+
+
 def call(name: str, thing: object) -> str:
     """How it is written, without `self` or annotations."""
-    is_error = inspect.isclass(thing) and issubclass(thing, Exception)
-    is_property = isinstance(thing, property | functools.cached_property)
-    if is_error or is_property or thing in (jd.Tokenizer, jd.Config, LoaderIterator):
+    if not callable(thing):  # a property
         return name
     parameters = [
         parameter.replace(annotation=parameter.empty)
@@ -78,16 +99,19 @@ def call(name: str, thing: object) -> str:
 
 
 def entry(name: str) -> str:
-    thing = UNEXPORTED.get(name) or getattr(jd, name)
-    written = "iterator = iter(loader)" if name == "iterator" else call(name, thing)
-    lines = [f"### {name}", "", f"`{written}`", "", summary(thing)]
-    if name in MEMBERS:
-        lines += ["", "| Member | Meaning |", "|---|---|"]
-    for member in MEMBERS.get(name, "").split():
+    thing = public(name)
+    parts = [f"### {name}"]
+    if name not in NEVER_CALLED:
+        parts.append(f"`{call(name, thing)}`")
+    parts.append(summary(thing))
+    members = attributes(thing)
+    for member in (MEMBERS | HOOKS).get(name, "").split():
         value = getattr(thing, member)
-        cells = f"`{call(member, value)}`", summary(value)
-        lines.append(f"| {' | '.join(re.sub(r'[|]', '&#124;', cell) for cell in cells)} |")
-    return "\n".join(lines)
+        members.append((call(member, value), summary(value)))
+    if members:
+        rows = [f"| `{written}` | {meaning} |" for written, meaning in members]
+        parts.append("\n".join(["| Member | Meaning |", "|---|---|", *rows]))
+    return "\n\n".join(parts)
 
 
 def page() -> str:

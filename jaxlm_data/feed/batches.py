@@ -245,7 +245,11 @@ class Batches(StepLookups, OfBatches):
         return {name: spec(*column) for name, column in self.schedule.columns().items()}
 
     def repeat(
-        self, num_epochs: int | None = None, *, reseed_each_epoch: bool = False
+        self,
+        num_epochs: int | None = None,
+        *,
+        epochs: int | None = None,
+        reseed_each_epoch: bool = False,
     ) -> grain.MapDataset:
         """Returns a grain dataset that gives the very same batches again. For a new order in each
         epoch, or for a `Loader`, repeat the rows instead.
@@ -256,9 +260,11 @@ class Batches(StepLookups, OfBatches):
 
         Args:
             num_epochs: How many passes to make. None repeats forever.
+            epochs: Another name for `num_epochs`, as in `Rows.repeat`.
             reseed_each_epoch: Accepted as in grain, but has no effect.
 
         Raises:
             ValueError: `num_epochs` is not positive, or the batches are already infinite.
         """
-        return super().repeat(num_epochs, reseed_each_epoch=False)
+        passes = epochs if num_epochs is None else num_epochs
+        return super().repeat(passes, reseed_each_epoch=False)

@@ -50,13 +50,14 @@ def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
     numbers = numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
     if any(kind.stores_padding for kind in kinds):
         raise ValueError("Ready-made rows have no documents. Make the rows from a corpus.")
-    for corpus in (corpus for kind in kinds for corpus in kind.corpora):
-        corpus.require_documents("Naming a document")
-        count = len(corpus.whole.bounds) - 1
-        if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
-            raise ValueError(
-                f"There is no document {outside[0]}: {corpus.whole!r} has {count:,}, from 0 on."
-            )
+    wholes = [corpus.whole for kind in kinds for corpus in kind.corpora]
+    largest = max(wholes, key=lambda whole: whole.num_documents or 0)
+    largest.require_documents("Naming a document")
+    count = len(largest.bounds) - 1
+    if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
+        raise ValueError(
+            f"There is no document {outside[0]}: {largest!r} has {count:,}, from 0 on."
+        )
     return numbers
 
 
@@ -98,7 +99,7 @@ def _digest(numbers: Ints, kinds: list[SpanRows]) -> str:
     """Hashes where the documents lie too, since another eos_id gives the numbers other tokens."""
     digest = hashlib.sha256(numbers.astype("<i8").data)
     for corpus in (corpus for kind in kinds for corpus in kind.corpora):
-        for ends in corpus.whole.document_bounds(numbers):
+        for ends in Documents(numbers).bounds(corpus):
             digest.update(ends.astype("<i8").data)
     return digest.hexdigest()[:16]
 

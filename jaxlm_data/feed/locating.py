@@ -12,6 +12,7 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.exclusions import document_numbers, source_named
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import at_step
+from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.exclusion import Documents, Intervals
 from jaxlm_data.rows.inverse import Sought, draws_showing
@@ -34,7 +35,13 @@ def locate(
         sought = _range_of_tokens(tokens, kinds)
     else:
         raise ValueError("locate needs either document= or tokens=.")
-    steps = _checked_steps(schedule, steps)
+    return rows_showing(schedule, path, sought, _checked_steps(schedule, steps))
+
+
+def rows_showing(
+    schedule: Schedule, path: Path, sought: Sought, steps: range
+) -> list[tuple[int, int]]:
+    """Returns the (step, row) pairs in which a source shows any of the tokens that are sought."""
     among = range(schedule.position(steps.start), schedule.consumed(steps.stop))
     draws, found = draws_showing(schedule.rows, path, sought, among), []
     for step, row in _rows_of(schedule, draws.tolist()):

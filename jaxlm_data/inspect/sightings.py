@@ -5,19 +5,17 @@ of a `Zip` may have unrelated documents, and a phrase may lie in only one of the
 """
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxlm_data.arrays import NO_INTS
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.runs import overlaps
+from jaxlm_data.feed.locating import rows_showing
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.order.steps import at_step
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.exclusion import Documents, Intervals
-from jaxlm_data.rows.inverse import draws_showing
 
 
 class Hit(NamedTuple):
@@ -40,25 +38,4 @@ def sightings(
             return Documents(np.array([hit.document])).intervals(corpus)
         return corpus.from_whole(np.array(hit.tokens[:1]), np.array(hit.tokens[1:]))
 
-    def is_shown(step: int, row: int) -> bool:
-        """A piece of the row may lack the tokens, and an exclusion may have blanked them."""
-        return any(
-            len(overlaps(np.array([start]), np.array([end]), *sought(corpus))[0])
-            for where, corpus, start, end in schedule.served(step, row).shown()
-            if where == path
-        )
-
-    draws = range(schedule.position(0), schedule.consumed(stop))
-    rows = draws_showing(schedule.rows, path, sought, draws).tolist()
-    return [pair for row in rows for pair in _pieces_of(schedule, row) if is_shown(*pair)]
-
-
-def _pieces_of(schedule: Schedule, row: int) -> Iterator[tuple[int, int]]:
-    """Yields the step and the row in this shard of each piece of a row, unless it is skipped."""
-    steps = schedule.steps
-    place = steps.delivered(row)
-    if steps.row(place) == row:
-        step = steps.step_of(place)
-        wholes = schedule.row_numbers(step).ravel() // at_step(schedule.pieces, step)
-        for number in np.flatnonzero(wholes == place - steps.place(step)).tolist():
-            yield step, number
+    return rows_showing(schedule, path, sought, range(stop))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from jaxlm_data.arrays import Ints
+from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.corpus.runs import merged
@@ -22,10 +22,17 @@ class Documents(PicklesWithoutCache):
     def _intervals(self) -> dict[Corpus, Intervals]:
         return {}
 
+    def bounds(self, corpus: Corpus) -> tuple[Ints, Ints]:
+        """Returns the starts and stops in the whole corpus. A `Zip`'s side may lack some."""
+        whole = corpus.whole
+        if not whole.has_documents:
+            return NO_INTS, NO_INTS
+        return whole.document_bounds(self.numbers[self.numbers < len(whole.bounds) - 1])
+
     def intervals(self, corpus: Corpus) -> Intervals:
-        """Returns where they lie in a corpus, which may be a view."""
+        """Returns their ranges of tokens in a corpus, which may be a view."""
         if corpus not in self._intervals:
-            starts, stops = corpus.whole.document_bounds(self.numbers)
+            starts, stops = self.bounds(corpus)
             has_tokens = starts < stops
             joined = merged(starts[has_tokens], stops[has_tokens])
             self._intervals[corpus] = corpus.from_whole(*joined)

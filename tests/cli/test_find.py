@@ -73,6 +73,11 @@ def test_a_phrase_is_located_in_the_side_that_holds_it(other):
     (key,) = jd.find(train, "key", tokenizer="bytes")
     seen = showing("a_tokens", b"ky")
     assert (key["document"], key["seen"]) == (3, seen) and seen
+    assert set(seen) <= set(train.locate(document=3))
+    clean = jd.Batches(rows, 2, steps=6, skip=[range(1, 2)], exclude={0: [3]})
+    assert not any(set(batch["a_tokens"].ravel()) & set(b"ky") for batch in clean)
+    if other != "as many, elsewhere":  # so it has no document 3, and loses nothing
+        assert all((clean[i]["b_tokens"] == train[i]["b_tokens"]).all() for i in range(6))
     if other == "no documents":
         (found,) = jd.find(train, "fgh", tokenizer="bytes")
         assert (found["tokens"], found["seen"]) == ((5, 8), showing("b_tokens", b"fgh"))

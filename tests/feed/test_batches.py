@@ -110,8 +110,7 @@ def test_refusals(make, cause):
         make(numbered(10))
 
 
-def test_repeat_takes_only_grains_keywords():
+def test_repeat_takes_grains_keyword_and_that_of_rows():
     batches = jd.Batches(numbered(4), 2)
     assert len(batches.repeat(num_epochs=3, reseed_each_epoch=True)) == 6
-    with pytest.raises(TypeError, match="epochs"):
-        batches.repeat(epochs=3)
+    assert len(batches.repeat(epochs=3)) == 6
