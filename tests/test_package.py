@@ -22,7 +22,12 @@ LAYERS = "__main__ cli inspect trainers config compat jobs text feed rows corpus
 LAYERS += ["io", "order", "top", "core"]
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
-USED_MEMBERS = [f"{owner}.{name}" for owner, names in MEMBERS.items() for name in names.split()]
+USED_MEMBERS = [
+    f"{owner}.{name}"
+    for owner, names in MEMBERS.items()
+    for name in names.split()
+    if owner != "Config"  # whose own example shows its properties
+]
 RAISES_NOTHING = {
     "Config",
     "DataError",
