@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install -q
+PEER_OPTIONS ?= --no-deps
 PYTEST = $(BIN)/python -m pytest -n 2 --dist loadfile
 
 CORE = $(wildcard jaxlm_data/core/*.[ch])
@@ -25,12 +26,13 @@ pytest: $(VENV)/all-installed
 	$(PYTEST)
 
 # Runs the tests with each dependency at its lower bound. PYTHON should be the oldest supported.
-# pip backtracks for ever on these pins, so uv installs them.
+# pip backtracks for ever on these pins, so uv installs them. transformers needs newer packages than
+# those, so it gets copies of its own.
 test-lowest:
 	$(PYTHON) -m venv build/lowest
 	build/lowest/bin/python -m pip install -q uv
 	$(PYTHON) tools/lowest_versions.py > build/lowest.txt
-	$(MAKE) pytest VENV=build/lowest CONSTRAINTS='-c build/lowest.txt' \
+	$(MAKE) pytest VENV=build/lowest CONSTRAINTS='-c build/lowest.txt' PEER_OPTIONS= \
 	    INSTALL='build/lowest/bin/uv pip install -q --native-tls --python build/lowest/bin/python'
 
 # Runs them with today's releases, in a fresh environment: make test-newest PYTHON=python3.14
@@ -65,6 +67,6 @@ $(VENV)/examples-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
 # The tests also run transformers, with the older tokenizers that it needs, from a folder of its own.
 $(VENV)/all-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
 	$(INSTALL) -e '.[all]' --group dev $(CONSTRAINTS)
-	$(INSTALL) --upgrade --no-deps --target $(VENV)/old-tokenizers \
+	$(INSTALL) --upgrade $(PEER_OPTIONS) --target $(VENV)/old-tokenizers \
 	    'tokenizers<0.24' 'transformers>=5,<6'
 	touch $@

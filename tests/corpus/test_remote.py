@@ -104,7 +104,8 @@ def test_neighbours_are_merged_and_a_block_is_fetched_once(files, monkeypatch):
         windows.take(range(500))
         assert len(server.requests) == 1
         rows = windows.shuffle(0, block=50, window=2)
-        read = [batch["tokens"] for batch in jd.Loader(jd.Batches(rows, 10))]
+        loader = jd.Loader(jd.Batches(rows, 10), prefetch=4)  # which is less than a window
+        read = [batch["tokens"] for batch in loader]
         assert len(server.requests) <= 1 + len(rows) // 50
     singly = jd.Windows(jd.Corpus(files / "flat.npy"), 100).shuffle(0, block=50, window=2)
     monkeypatch.setattr("jaxlm_data.rows.blocks._MOST_KEPT", 0)

@@ -118,6 +118,8 @@ def test_each_kind_of_list_after_other_columns(tmp_path, name, type):
         "view": pa.array(["longer than twelve bytes"] * 7, pa.string_view()),
         "map": pa.array([[("a", 1)]] * 7, pa.map_(pa.string(), pa.int8())),
     }
+    if name == "a.parquet":  # which has no views, and older pyarrow will not convert them
+        del others["view"]
     path = write(tmp_path, name, **others, input_ids=pa.array(documents, type), last=[True] * 7)
     assert all_documents(jd.Corpus(path)) == documents
 

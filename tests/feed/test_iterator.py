@@ -32,7 +32,8 @@ unused = iter(train)
 for each in left:
     next(each)"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
-    assert (done.returncode, done.stderr) == (0, "")
+    noise = "WARNING:absl:Grain multiprocess worker profiling"  # on import, with an older JAX
+    assert done.returncode == 0 and all(line.startswith(noise) for line in done.stderr.splitlines())
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 4])
