@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import foreign, json_rows, manifest, masks
+from jaxlm_data.formats import foreign, json_rows, manifest, mds
 from jaxlm_data.formats.registry import data_files, formats
 from jaxlm_data.io.files import Entry, File, System, file_at
 from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, normalised, path_order
@@ -30,8 +30,6 @@ class CorpusFinder(Finder):
         named = set(names)  # a shell's * names both an index and its data
         names = [name for name in names if self.stands_for(name, is_file=True) not in named]
         files = _without_side_files([file for found in self.find(names) for file in found])
-        beside = masks.paired(file.path for file in files)  # as when a shell expands the glob
-        files = [file for file in files if file.path not in beside]
         if sort:
             files.sort(key=lambda file: self._places.get(file.path) or path_order(file.path))
         seen: set[str] = set()
@@ -61,7 +59,8 @@ class CorpusFinder(Finder):
         for folder, paths in by_folder.items():
             listed = self._indexed(system, folder, paths) or ()
             wanted = f"{glob.escape(folder)}/{posixpath.basename(pattern)}"
-            chosen += [path for path in listed if fnmatch.fnmatchcase(path, wanted)] or paths
+            # Mosaic's reader unpacks shards as it goes, so a folder may hold some in each form.
+            chosen += [p for p in listed if fnmatch.filter(mds.both_names(p), wanted)] or paths
         return chosen or matches
 
     def _indexed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
@@ -100,11 +99,9 @@ class CorpusFinder(Finder):
 
 
 def _without_side_files(files: list[File]) -> list[File]:
-    side_files: set[str] = set()
-    for format in formats().values():
-        if format.side_files and any(format.matches(file.path) for file in files):
-            side_files.update(format.side_files)
-    return [file for file in files if posixpath.basename(file.path) not in side_files]
+    paths = {file.path for file in files}
+    side_files = {path for format in formats().values() for path in format.side_files(paths)}
+    return [file for file in files if file.path not in side_files]
 
 
 def _warn_of_unlisted(folder: str, listed: Sequence[str], paths: Sequence[str]) -> None:

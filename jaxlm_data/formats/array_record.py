@@ -7,7 +7,7 @@ ends and any per-token columns. Other files are scanned once, and each record is
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,9 @@ class ArrayRecord(Format):
     name, pattern = "array_record", r".*\.array_?record(-\d+-of-\d+)?"
     magic, suffix, holds_rows = riegeli.MAGIC, ".array_record", True
     version = 2
+
+    def side_files(self, paths: Set[str]) -> Iterator[str]:
+        return map(_index_path, filter(self.matches, paths))
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         index = options.beside(file, _index_path(file.path))

@@ -7,7 +7,8 @@ pyarrow does not tell where that lies in the file, so the messages are parsed he
 import contextlib
 import posixpath
 import struct
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,6 @@ _BUFFERS = {1: 0, 22: 0, _STRUCT: 1, _FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 2
 @register_format
 class Arrow(TableFormat):
     name, pattern, title = "arrow", r".*\.arrows?", foreign.ARROW.name
-    side_files = (saved_datasets.STATE, saved_datasets.INFO, saved_datasets.SPLITS)
 
     def table(self, file: File, dtype: str | None) -> "_Batches":
         return _Batches(file)
@@ -43,6 +43,20 @@ class Arrow(TableFormat):
         """`datasets` keeps the results of `map` beside the data that it was called on."""
         files = super().select(paths)
         return {path for path in files if not saved_datasets.is_cache(path)} or files
+
+    def side_files(self, paths: Set[str]) -> Iterator[str]:
+        files = set(filter(self.matches, paths))
+        if files:
+            yield from filter(saved_datasets.is_metadata, paths)
+        caches = set(filter(saved_datasets.is_cache, files))
+        with_data = set(map(posixpath.dirname, files - caches))
+        if repeats := [path for path in caches if posixpath.dirname(path) in with_data]:
+            warnings.warn(
+                f"{min(repeats)} is what `datasets` cached from the data beside it, and is not "
+                "read. To read it, open it without that data.",
+                stacklevel=2,
+            )
+            yield from repeats
 
     def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
         if f"{folder}/{saved_datasets.SPLITS}" in paths:

@@ -5,7 +5,7 @@ import itertools
 import math
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -172,7 +172,6 @@ class Format:
             where no other format has any.
         last_resort: Whether such files often hold other things than tokens, so that they count
             only where no other format, even a generic one, has any.
-        side_files: The names of files that lie beside its data, and that a shell's * names too.
         holds_rows: Whether `inspect` heeds `options.rows`, for `Samples`.
         suffix: Of the files that `writer` writes, if there is one.
     """
@@ -183,7 +182,6 @@ class Format:
     version = 1
     generic = False
     last_resort = False
-    side_files: tuple[str, ...] = ()
     holds_rows = False
     suffix = ""
 
@@ -222,6 +220,13 @@ class Format:
     def select(self, paths: Sequence[str]) -> set[str]:
         """Returns this format's data files, given all the files in a folder or a glob."""
         return set(filter(self.matches, paths))
+
+    def side_files(self, paths: Set[str]) -> Iterable[str]:
+        """Returns the files that only go with its data files among `paths`, such as their indexes.
+
+        These are not read as tokens even if they are named, as they are by a shell's `*`.
+        """
+        return ()
 
     def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
         """Returns the data files that a folder's own index lists, in order, if it has one.

@@ -2,7 +2,7 @@
 
 import struct
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
@@ -34,6 +34,12 @@ class Flat(Format):
                 stacklevel=2,
             )
         return tokens
+
+    def side_files(self, paths: Set[str]) -> Iterator[str]:
+        yield from masks.paired(paths)
+        for path in paths:
+            if path.endswith(".ds"):
+                yield from (f"{path}.index", f"{path}.loss", f"{path}.metadata")
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         head = file.head(12)

@@ -14,7 +14,7 @@ import math
 import posixpath
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +51,6 @@ class _Listed(NamedTuple):
 @register_format
 class Mds(TableFormat):
     name, pattern, title = "mds", r".*\.mds(\.(zstd|gz|bz2|br|snappy))?", "an MDS shard"
-    side_files = (INDEX,)
     for_text = "Save its text as JSON Lines, and give that to `jaxlm-data prepare`"
     for_columns = "Read it by itself with key=, and join the columns with Corpus.from_documents."
 
@@ -68,6 +67,12 @@ class Mds(TableFormat):
         """Mosaic's reader may unpack a shard beside its compressed form."""
         files = super().select(paths)
         return {path for path in files if posixpath.splitext(path)[0] not in files}
+
+    def side_files(self, paths: Set[str]) -> Iterator[str]:
+        shards = set(filter(self.matches, paths))
+        yield from shards - self.select(list(shards))
+        if shards:
+            yield from (path for path in paths if posixpath.basename(path) == INDEX)
 
     def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
         has_shards, named = bool(self.select(paths)), set(paths)
@@ -96,6 +101,12 @@ class Mds(TableFormat):
                 raise tables.damaged(file.path, cause)
             _check_hash(file, listed.hashes)
         return super().inspect(file, options)
+
+
+def both_names(path: str) -> list[str]:
+    """Returns the plain and the compressed name of a shard, and any other path as it is."""
+    plain = path.removesuffix(".zstd")
+    return [plain, f"{plain}.zstd"] if plain.endswith(".mds") else [path]
 
 
 def _index(index: File) -> list[dict[str, _Listed]]:

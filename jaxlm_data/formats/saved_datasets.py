@@ -8,6 +8,10 @@ from jaxlm_data.errors import DataError
 INFO, STATE, SPLITS = "dataset_info.json", "state.json", "dataset_dict.json"
 
 
+def is_metadata(path: str) -> bool:
+    return posixpath.basename(path) in (INFO, STATE, SPLITS)
+
+
 def is_cache(path: str) -> bool:
     return posixpath.basename(path).startswith("cache-")
 

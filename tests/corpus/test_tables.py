@@ -12,6 +12,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -275,6 +276,28 @@ def test_a_stray_file_changes_no_folder_of_another_format(tmp_path, name):
     for paths in ("h5", "h5/*", "npy", "npy/*", "prefix"):
         assert jd.Corpus(tmp_path / paths)[:].tolist() == [1, 2]
     assert jd.Samples(tmp_path / "rows")[0]["tokens"].tolist() == [1, 2]
+
+
+def test_an_mds_folder_that_is_partly_unpacked_gives_each_shard_once(tmp_path):
+    folder = shutil.copytree(STORED / "mds_zstd", tmp_path / "mds")
+    packed = folder / "shard.00000.mds.zstd"
+    data = zstandard.ZstdDecompressor().decompressobj().decompress(packed.read_bytes())
+    packed.with_suffix("").write_bytes(data)
+    for _ in ("with both forms", "with the plain one alone"):
+        for paths in (folder, folder / "*.mds", folder / "*.zstd", sorted(folder.iterdir())):
+            assert all_documents(jd.Corpus(paths)) == DOCUMENTS
+        packed.unlink(missing_ok=True)
+
+
+def test_side_files_that_a_shell_names_are_not_tokens(real, tmp_path):
+    folder = shutil.copytree(real / "saved", tmp_path / "saved")
+    cached = writers.arrow(folder / "cache-0123.arrow", input_ids=[[9]], loss_mask=[[1]])
+    with pytest.warns(UserWarning, match="cache-0123.arrow .*not read"):
+        assert all_documents(jd.Corpus(sorted(folder.iterdir()))) == DOCUMENTS
+    assert jd.Corpus([cached, real / "saved"]).num_documents == len(DOCUMENTS) + 1
+    np.uint16([5, 6, 7]).tofile(tmp_path / "a.ds")
+    np.int64([1, 3]).tofile(tmp_path / "a.ds.index")
+    assert all_documents(jd.Corpus(sorted(tmp_path.glob("a.*")), dtype="u2")) == [[5], [6, 7]]
 
 
 def test_a_shell_may_name_both_of_megatrons_files(tmp_path):
