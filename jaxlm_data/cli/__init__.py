@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from jaxlm_data.cli.parser import make_parser
 from jaxlm_data.errors import ON_COMMAND_LINE
+from jaxlm_data.io.urls import redacted
 from jaxlm_data.terminal import inert
 
 
 def _say(level: str, message: object) -> None:
-    print(f"jaxlm-data: {level}: {inert(str(message))}", file=sys.stderr)
+    print(f"jaxlm-data: {level}: {inert(redacted(str(message)))}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

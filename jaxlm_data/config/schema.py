@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from jaxlm_data.checks import suggestion, token_count
 from jaxlm_data.config.document import Document, Place, SpelledInt, scalar
+from jaxlm_data.io.urls import redacted
 
 _YES_NO = {"yes": True, "on": True, "no": False, "off": False}
 
@@ -286,7 +287,7 @@ def _message(document: Document, fault: ErrorDetails) -> str:
         return f"{where}: this key is required. Add it."
     rule = "it must be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
     rule = rule.removeprefix("Value error, ").replace("Input should", "it must")
-    return f"{where}: {rule}, but is {fault['input']!r:.60}."
+    return f"{where}: {rule}, but is {redacted(repr(fault['input'])):.60}."
 
 
 def hint(key: str, known: Collection[str]) -> str:

@@ -26,7 +26,7 @@ class CorpusFinder(Finder):
     def files(self, paths: Paths, sort: bool = True) -> list[File]:
         if isinstance(paths, File):  # found already, so its folder's manifest has been read
             return [paths]
-        names = normalised(_checked_paths(paths))
+        names = self.systems.without_signatures(normalised(_checked_paths(paths)))
         named = set(names)  # a shell's * names both an index and its data
         names = [name for name in names if self.stands_for(name, is_file=True) not in named]
         files = _without_side_files([file for found in self.find(names) for file in found])

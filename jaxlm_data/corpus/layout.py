@@ -12,6 +12,7 @@ from jaxlm_data.checks import as_int64, integer, one_of, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
 from jaxlm_data.corpus.labels import unscore_negative
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
@@ -234,7 +235,7 @@ def checked_corpus(name: str, corpus: object) -> Corpus:
     if isinstance(corpus, Corpus):
         return corpus
     if isinstance(corpus, str | os.PathLike):
-        remedy = f"Open it first, with jd.Corpus({os.fspath(corpus)!r:.200})."
+        remedy = f"Open it first, with jd.Corpus({unsigned(os.fspath(corpus))!r:.200})."
     else:
         remedy = (
             "Use jd.Corpus(path) for files, jd.Corpus.from_documents(arrays) for ids, or "

@@ -63,6 +63,7 @@ def verify(paths: Paths, *, vocab_size: int | None = None, **options: Any) -> li
         files = finder.files(paths)
     except DataError as error:
         return [str(error)]
+    options["storage_options"] = systems.options  # with the signatures of side files
     problems: dict[str, str] = {}
     listed = {}
     named = {file.path for file in files}

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from jaxlm_data import core
 from jaxlm_data.errors import DataError
 from jaxlm_data.io import sampling
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.lazy import cached_property
 
 _MOST_HELD = 4096  # descriptors, and a quarter of `ulimit -n`. Cached files can do without one.
@@ -93,6 +94,10 @@ def readable(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if "://" in path:
+            raise DataError(
+                f"{unsigned(path)} is a URL, but this file must be local. Download it."
+            ) from None
         raise _unreadable(path, error) from error
 
 

@@ -1,6 +1,5 @@
 """From the user's files, folders, globs and URLs to a list of files, for corpora and text alike."""
 
-import collections
 import itertools
 import os
 import re
@@ -11,7 +10,7 @@ from typing import Any
 from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.io import globbing
 from jaxlm_data.io.files import LOCAL, Entry, File, System, existing, file_at
-from jaxlm_data.io.urls import is_in_archive, unchained, unsigned
+from jaxlm_data.io.urls import is_in_archive, redacted, unchained, unsigned
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -44,7 +43,9 @@ class Systems:
         if not is_url:
             return LOCAL
         if is_in_archive(path):
-            raise DataError(f"{path} lies in an archive, which is not read in place. Unpack it.")
+            raise DataError(
+                f"{redacted(path)} lies in an archive, which is not read in place. Unpack it."
+            )
         if protocols not in self._remote:
             self._remote[protocols] = self._open(*protocols.split("::"))
         return self._remote[protocols]
@@ -66,13 +67,17 @@ class Systems:
 
     def without_signatures(self, names: list[str]) -> list[str]:
         """Keeps the secret in a pre-signed URL out of names, errors and cache keys."""
-        bare = list(map(unsigned, names))
-        counts = collections.Counter(bare)  # a query may be all that tells files apart
-        bare = [b if counts[b] == 1 else name for b, name in zip(bare, names, strict=True)]
-        for short, name in zip(bare, names, strict=True):
-            if short != name:
-                self._signed[unchained(short)] = unchained(name)
-        return bare
+        alike: dict[str, list[str]] = {}
+        for name in sorted(set(names), key=path_order):
+            alike.setdefault(unsigned(name), []).append(name)
+        shown = {}
+        for bare, urls in alike.items():
+            for number, url in enumerate(urls):
+                if url != bare:
+                    # Where only the query tells files apart, a number keeps them in their order.
+                    shown[url] = bare if len(urls) == 1 else f"{bare}?{number:09}"
+                    self._signed[unchained(shown[url])] = unchained(url)
+        return [shown.get(name, name) for name in names]
 
 
 def normalised(paths: Paths) -> list[str]:

@@ -7,12 +7,14 @@ import os
 import random
 import ssl
 import time
+import traceback
 import warnings
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from jaxlm_data.errors import DataError, Forbidden, Unreachable
 from jaxlm_data.io.stores.base import IN_FLIGHT
+from jaxlm_data.io.urls import redacted
 
 T = TypeVar("T")
 
@@ -85,7 +87,7 @@ class Retrier:
         while True:
             left, asked = deadline - time.monotonic(), _retry_after(fault)
             if asked + _FIRST_PAUSE / 10 >= left:
-                raise _given_up(url, fault, time.monotonic() - began, asked) from fault
+                raise _given_up(url, fault, time.monotonic() - began, asked) from _shown(fault)
             pause = asked + min(longest, (left - asked) / 2) * _jitter.uniform(0.5, 1)
             if time.monotonic() + pause - began > _QUIET and not self._has_warned:
                 self._has_warned = True
@@ -114,12 +116,13 @@ def _passing(url: str, error: Exception) -> Exception:
             f"Access to {url} is refused ({_told(error)}). Check your credentials, and that a "
             "signed URL has not expired. Without permission to list, a store also refuses folders "
             "and what does not exist: check the name, or name the files."
-        ) from error
+        ) from _shown(error)
     is_rejected = status is not None and 300 <= status < 500 and status not in _PASSING_STATUSES
-    if is_rejected or (status is None and isinstance(error, _LASTING)):
+    is_loop = type(error).__name__ == "TooManyRedirects"
+    if is_rejected or is_loop or (status is None and isinstance(error, _LASTING)):
         raise DataError(
             f"{url} could not be read ({_told(error)}). Check the URL and storage_options."
-        ) from error
+        ) from _shown(error)
     return error
 
 
@@ -154,7 +157,14 @@ def _retry_after(error: Exception) -> float:
 def _told(error: Exception) -> str:
     if isinstance(error, TimeoutError) and not str(error):
         return "no answer in time"
-    return str(error) if hasattr(error, "status") else f"{type(error).__name__}: {error}"
+    kind = "" if getattr(error, "status", None) else f"{type(error).__name__}: "
+    return redacted(f"{kind}{error}")
+
+
+def _shown(error: Exception) -> Exception | None:
+    """Returns an error as the cause for a traceback, unless that would print a signature."""
+    text = "".join(traceback.format_exception(error))
+    return error if redacted(text) == text else None
 
 
 def _given_up(url: str, fault: Exception, seconds: float, asked: float) -> Unreachable:

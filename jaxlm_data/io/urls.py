@@ -3,6 +3,7 @@
 import re
 
 _SIGNATURE = re.compile(r"(?i)(^|&)([\w-]*signature|sig|[\w-]*token)=")
+_QUERY = re.compile(r"""\?([^\s'"<>]*[^\s'"<>.,:)])""")  # less the punctuation after a URL
 _CACHE, _ARCHIVE = re.compile(r"^[a-z]+::"), re.compile(r"://.*::[a-z0-9]+://")
 
 
@@ -11,6 +12,11 @@ def unsigned(url: str) -> str:
     bare, _, query = url.partition("?")
     is_web = unchained(url).startswith(("http://", "https://"))
     return bare if is_web and _SIGNATURE.search(query) else url
+
+
+def redacted(text: str) -> str:
+    """Takes the query off each pre-signed URL in a message."""
+    return _QUERY.sub(lambda query: "" if _SIGNATURE.search(query[1]) else query[0], text)
 
 
 def unchained(url: str) -> str:

@@ -25,6 +25,7 @@ from jaxlm_data.errors import DataError, optional
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.finding import PathLike
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim
 from jaxlm_data.jobs.marks import code_digest
 from jaxlm_data.jobs.output import Output
@@ -131,7 +132,8 @@ def run(jobs: Mapping[Path, Job], execution: Execution) -> list[manifest.Manifes
 
 def output_folder(destination: PathLike) -> Path:
     if "://" in os.fspath(destination):
-        raise ValueError(f"Only local folders are written, not {destination}. Upload afterwards.")
+        url = unsigned(os.fspath(destination))
+        raise ValueError(f"Only local folders are written, not {url}. Upload afterwards.")
     return Path(destination).expanduser().absolute()
 
 

@@ -10,6 +10,7 @@ from jaxlm_data.formats import foreign, manifest
 from jaxlm_data.io import globbing
 from jaxlm_data.io.files import Entry, File, System
 from jaxlm_data.io.finding import Finder, Paths, Systems, normalised
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.text import compression
 from jaxlm_data.text.dataset_folders import DatasetFolders
 from jaxlm_data.text.inputs import Piece
@@ -45,7 +46,7 @@ def format_by_name(path: str) -> str | None:
 def find(paths: Paths, format: str | None) -> list[Piece]:
     """Expands files, folders and globs, each in sorted order."""
     names = normalised(paths)
-    if urls := [name for name in names if "://" in name]:
+    if urls := [unsigned(name) for name in names if "://" in name]:
         raise DataError(f"{urls[0]} is a URL, but text is read from local files. Download it.")
     datasets = DatasetFolders()
     files: dict[str, File] = {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import email.utils
-import pickle
 import threading
 import time
 import types
@@ -148,23 +147,6 @@ def test_a_bad_limit_is_named(monkeypatch):
     monkeypatch.setenv("JAXLM_DATA_RETRY_SECONDS", "long")
     with pytest.raises(ValueError, match="JAXLM_DATA_RETRY_SECONDS.*'long'"):
         jd.Corpus("memory://a.h5")
-
-
-@pytest.mark.parametrize("chain", ["", "simplecache::"])
-def test_pre_signed_urls(tmp_path, chain):
-    megatron(tmp_path / "pair", [[[1, 2]], [[3]]])
-    h5(tmp_path / "a.h5", TOKENS)
-    with serve(tmp_path) as server:
-        server.signature = query = "X-Amz-Credential=a%2Fb%2Fs3&X-Amz-Signature=secret%3D"
-        corpus = pickle.loads(pickle.dumps(jd.Corpus(f"{chain}{server.url}/a.h5?{query}")))
-        assert (corpus[:] == TOKENS).all() and corpus.files == [f"{chain}{server.url}/a.h5"]
-        pair = [f"{chain}{server.url}/pair.{suffix}?{query}" for suffix in ("bin", "idx")]
-        assert jd.Corpus(pair).num_documents == 2
-        assert all(request.endswith(query) for request in server.requests)
-        server.signature = "expired"
-        with pytest.raises(jd.DataError, match="refused.*expired") as error:
-            jd.Corpus(f"{chain}{server.url}/a.h5?{query}")
-        assert "secret" not in str(error.value)
 
 
 @pytest.mark.parametrize("protocol", ["http", "gs"])

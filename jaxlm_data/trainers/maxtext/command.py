@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxlm_data.config import load_config
+from jaxlm_data.io.urls import redacted
 from jaxlm_data.terminal import inert
 from jaxlm_data.trainers.maxtext.feed import Abort
 from jaxlm_data.trainers.maxtext.launch import Launch
@@ -56,5 +57,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _failed(error: Exception) -> int:
-    print(f"jaxlm-data: error: {inert(str(error))}", file=sys.stderr)
+    print(f"jaxlm-data: error: {inert(redacted(str(error)))}", file=sys.stderr)
     return 1
