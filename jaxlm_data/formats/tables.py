@@ -87,17 +87,19 @@ def choose(what: str, kinds: Mapping[str, str], key: str | None, for_text: str) 
     """Takes `key`, else a usual name, else the only column of ids where there is no text."""
     ids = [name for name, kind in kinds.items() if kind == IDS]
     has_text = TEXT in kinds.values()
-    usual = next((name for name in _USUAL if name in ids), None)
-    if usual is None and len(ids) == 1 and not has_text:
-        usual = ids[0]
+    usual = _usual(kinds, ids)
     tokens = key or usual
     if (tokens is None and has_text) or kinds.get(tokens or "") == TEXT:
         other = f", or name a column of ids with key= ({', '.join(ids)})" if ids else ""
         raise DataError(f"{what} of raw text, not token ids. {for_text}{other}.")
     if tokens is None or tokens not in ids:
-        remedy = f"Name one of {ids} with key=" if ids else "Store the ids as arrays of integers"
+        remedy = f"Name one of {ids} with key="
+        if not ids or tokens in kinds:
+            remedy = "Store the ids as flat arrays of integers"
+            remedy += ", or name another column with key=" if ids else ""
+        wanted = tokens or _USUAL[0]
         raise DataError(
-            f"{what} without a column of ids {key or _USUAL[0]!r}. It has {dict(kinds)}. {remedy}."
+            f"{what} without a column of ids {wanted!r}. It has {dict(kinds)}. {remedy}."
         )
     if tokens != usual and _SAYS_MORE.fullmatch(tokens):  # such a column is wanted for itself
         return Choice(tokens, None, [])
@@ -106,6 +108,21 @@ def choose(what: str, kinds: Mapping[str, str], key: str | None, for_text: str) 
     mask = masks[0] if masks and (prefix or tokens == usual) else None
     others = [name for name in kinds if name.startswith(prefix) and _SAYS_MORE.fullmatch(name)]
     return Choice(tokens, mask, [name for name in others if name not in (tokens, mask)])
+
+
+def _usual(kinds: Mapping[str, str], ids: Sequence[str]) -> str | None:
+    """Returns the column that is meant as the tokens. If that is unfit, no other stands in."""
+    if "input_ids" in kinds:
+        return "input_ids"
+    if named := [name for name in _USUAL if name in ids]:
+        return named[0]
+    if TEXT in kinds.values():
+        return None
+    if unfit := [name for name in ("tokens", "token_ids") if name in kinds]:
+        return unfit[0]
+    if len(ids) == 1 and (ids[0] == "targets" or not _SAYS_MORE.fullmatch(ids[0])):
+        return ids[0]
+    return None
 
 
 def adds_nothing(name: str, run: Run, choice: Choice) -> bool:

@@ -169,6 +169,27 @@ def test_choosing_a_column(tmp_path, name):
     assert corpus.read("loss_mask", slice(None)).tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("name", ["a.arrow", "a.parquet"])
+@pytest.mark.parametrize("unfit", [[[[5, 6]]], [[5.0, 6.0]], [5]])
+@pytest.mark.parametrize("other", ["attention_mask", "labels", "ids"])
+def test_no_column_stands_in_for_unfit_ids(tmp_path, name, unfit, other):
+    path = write(tmp_path, name, input_ids=unfit, **{other: [[1, 1]]})
+    with pytest.raises(jd.DataError, match="ids 'input_ids'.*flat arrays"):
+        jd.Corpus(path)
+    assert jd.Corpus(path, key=other)[:].tolist() == [1, 1]
+    with pytest.raises(jd.DataError, match="ids 'tokens'.*flat arrays"):
+        jd.Corpus(write(tmp_path, name, tokens=unfit, spans=[[1, 1]]))
+    with pytest.raises(jd.DataError, match="raw text"):
+        jd.Corpus(write(tmp_path, name, text=["a b"], tokens=[2]))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_lone_mask_is_not_the_tokens(tmp_path, name):
+    with pytest.raises(jd.DataError, match="with key="):
+        jd.Corpus(write(tmp_path, name, attention_mask=[[1, 1]]))
+    assert jd.Corpus(write(tmp_path, name, targets=[[5, 6]]))[:].tolist() == [5, 6]
+
+
 @pytest.mark.parametrize("name", ["a.tfrecord", "a.tfrecord.gz", "a.arrow", "a.parquet"])
 def test_text_is_sent_to_prepare(tmp_path, name):
     text = b"Hello" if "tfrecord" in name else "Hello"
