@@ -7,14 +7,18 @@ import re
 import numpy as np
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import foreign
+from jaxlm_data.formats import foreign, tables
 from jaxlm_data.formats.base import Format, OpenOptions, Shard, StoredArray
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File
 
 MAGIC = b"\x93NUMPY"
 _TOKENS = ("input_ids", "token_ids", "tokens")
-_BESIDE = ("attention_mask", "loss_mask", "labels_mask", "label_mask", "labels", "targets")
+# Columns that give a warning if they are not read.
+_BESIDE = (*tables.MASKS, "attention_mask", "labels_mask", "label_mask", "labels", "targets")
+_POSITIONS = ("position_ids", "positions", "segment_ids", "token_type_ids")
+_WEIGHTS = ("special_tokens_mask", "input_mask", "masks", "mask", "loss_weights", "weights")
+_COLUMNS = (*_BESIDE, *_POSITIONS, *_WEIGHTS)  # none of which is more rows of tokens
 
 
 @register_format
@@ -29,7 +33,7 @@ class NpyRows(Format):
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         """The array is "data". Any other has its name in place of "input_ids" in the file's."""
         for name in _TOKENS:
-            if tokens := _named(file, _BESIDE, name, options):
+            if tokens := _named(file, _COLUMNS, name, options):
                 raise DataError(
                     f"{file.path} is a column beside {tokens.path}, not more rows. Name only the "
                     f"files of tokens, with a glob such as *{name}*.npy."
@@ -57,8 +61,11 @@ class NpyRows(Format):
 
 def _named(file: File, words: tuple[str, ...], name: str, options: OpenOptions) -> File | None:
     """Opens the file that has `name` where this one's own name has one of `words`."""
-    path = re.sub(rf"({'|'.join(words)})(?=[^/]*$)", lambda _: name, file.path, count=1)
-    return options.beside(file, path) if path != file.path or name in words else None
+    for word in re.finditer(rf"({'|'.join(words)})(?=[^/]*$)", file.path):
+        path = file.path[: word.start()] + name + file.path[word.end() :]
+        if other := options.beside(file, path):
+            return other
+    return None
 
 
 def array_in(file: File, is_mask: bool = False) -> StoredArray:

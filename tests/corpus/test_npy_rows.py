@@ -42,6 +42,16 @@ def test_a_mask_beside_the_tokens(tmp_path):
         jd.Samples(tmp_path / "input_ids.npy", columns={"targets": "labels"})
 
 
+@pytest.mark.parametrize("column", ["position_ids", "token_type_ids", "completion_mask", "mask"])
+def test_no_column_is_taken_for_more_rows(tmp_path, column):
+    np.save(tmp_path / "tokens_0_input_ids.npy", ROWS)
+    np.save(tmp_path / f"tokens_0_{column}.npy", ROWS % 2)
+    with pytest.raises(jd.DataError, match=f"{column}.npy is a column beside"):
+        jd.Samples(tmp_path)
+    rows = jd.Samples(tmp_path / "*input_ids*.npy", columns={"tokens": "data", "other": column})
+    assert everything(rows)["other"].tolist() == (ROWS % 2).tolist()
+
+
 @pytest.mark.parametrize(
     ("array", "message"),
     [
