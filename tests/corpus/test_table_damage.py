@@ -1,6 +1,8 @@
 """Seeded damage to TFRecord, Arrow, Parquet and MDS files gives a `DataError` with their names."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import jaxlm_data as jd
@@ -46,3 +48,11 @@ def test_damage_is_refused_wherever_a_format_can_show_it(tmp_path, name):
             assert len(found) == len(DOCUMENTS)
             assert sum(map(len, found)) == sum(map(len, DOCUMENTS))
     assert refused > rounds // 2
+
+
+def test_prepare_checks_the_pages_of_a_parquet_file_too(tmp_path):
+    path, table = tmp_path / "a.parquet", pa.table({"input_ids": [list(range(1000, 1100))]})
+    pq.write_table(table, path, compression="none", use_dictionary=False, write_page_checksum=True)
+    path.write_bytes(path.read_bytes().replace(np.int64(1050).tobytes(), np.int64(7).tobytes()))
+    with pytest.raises(jd.DataError, match="a.parquet is damaged .*checksum"):
+        jd.prepare(path, tmp_path / "out", task="tokens")

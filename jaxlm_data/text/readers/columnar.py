@@ -48,7 +48,9 @@ def _records(batch: "RecordBatch") -> list[Record]:
 def _open_parquet(path: str) -> "ParquetFile":
     parquet = optional("pyarrow.parquet", "parquet", f"Reading {path}")
     try:
-        return parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+        return parquet.ParquetFile(
+            path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
     except (ValueError, OSError) as error:
         raise DataError(f"{path} is not a whole Parquet file ({error}).") from error
 
