@@ -14,7 +14,7 @@ def cell(value: Any, column: str = "") -> str:
         return "-"
     if isinstance(value, float):
         return f"{value:.2%}" if column in ("share", "token_share", "padding") else f"{value:,.2f}"
-    return f"{value:,}" if isinstance(value, int) else inert(value)
+    return f"{value:,}" if isinstance(value, int) else inert(str(value))
 
 
 def _table(title: str, rows: dict[str, dict[str, Any]], columns: Sequence[str]) -> str:

@@ -134,3 +134,9 @@ def test_commands_do_not_import_jax(cli):
             assert main(line.split()) == 0
         print({"jax", "grain"} & sys.modules.keys())"""
     assert python("-c", script).endswith("set()\n")
+
+
+def test_info_describes_ready_made_rows(tmp_path, capsys):
+    np.save(tmp_path / "a.npy", np.ones((3, 4), int))
+    assert main(["info", str(tmp_path / "a.npy")]) == 0
+    assert "columns:   {'tokens': [4], 'mask': [4]}" in capsys.readouterr().out
