@@ -9,6 +9,7 @@ import functools
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,13 @@ class Kept:
         ]
 
     def read_many(self, requests: Sequence[tuple[File, int, int]]) -> Sequence[bytes]:
+        if any(file.version is None for file, _, _ in requests):
+            warnings.warn(
+                f"{self._prefix} keeps nothing from a server that gives no ETag or time, since an "
+                "old copy could not be told from a new one. Download the files instead.",
+                stacklevel=1,
+            )
+            return self._inner.read_many([(self._bare(f), at, size) for f, at, size in requests])
         blocks = {(file, start) for file, *part in requests for start in _block_starts(*part)}
         try:
             missing = [block for block in blocks if not self._has(*block)]
@@ -57,6 +65,9 @@ class Kept:
                 f"cache_storage, or leave out {self._prefix}."
             ) from error
 
+    def _bare(self, file: File) -> File:
+        return File(self._inner, file.path.removeprefix(self._prefix), (file.size, file.version))
+
     def _path(self, file: File, start: int) -> Path:
         return self._folder / f"{digest([file.path, file.size, file.version])}-{start // _BLOCK}"
 
@@ -65,12 +76,7 @@ class Kept:
         return path.exists() and path.stat().st_size == min(_BLOCK, file.size - start)
 
     def _fetch(self, blocks: list[tuple[File, int]]) -> None:
-        requests = []
-        for file, start in blocks:
-            inner = File(
-                self._inner, file.path.removeprefix(self._prefix), (file.size, file.version)
-            )
-            requests.append((inner, start, min(_BLOCK, file.size - start)))
+        requests = [(self._bare(file), at, min(_BLOCK, file.size - at)) for file, at in blocks]
         self._folder.mkdir(parents=True, exist_ok=True)
         for block, data in zip(blocks, self._inner.read_many(requests), strict=True):
             with atomic(self._path(*block)) as temporary:

@@ -184,6 +184,18 @@ def test_a_chained_cache_fetches_once_and_never_serves_an_old_version(tmp_path, 
                 jd.Corpus(bad)
 
 
+def test_a_chained_cache_keeps_nothing_that_has_no_version(tmp_path):
+    class Untagged(Handler):
+        def send(self, path, fault=None, **headers):
+            super().send(path, fault)
+
+    with serve(tmp_path, kind=Untagged) as server:
+        for value in (1, 2):
+            np.save(tmp_path / "a.npy", [value])
+            with pytest.warns(UserWarning, match="no ETag or time"):
+                assert jd.Corpus(f"simplecache::{server.url}/a.npy")[:].tolist() == [value]
+
+
 def test_the_hub_notices_a_new_commit_and_fetches_little(tmp_path):
     (root := tmp_path / "repo").mkdir()
     documents = [[part] for part in np.split(TOKENS, 100)]
