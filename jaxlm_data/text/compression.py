@@ -7,7 +7,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import framing
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from _typeshed import WriteableBuffer
 
-    Decompressor = BZ2Decompressor | LZMADecompressor
+    Decompressor: TypeAlias = "BZ2Decompressor | LZMADecompressor | _Zlib"
 
 SUFFIXES = r"\.gz|\.zstd?|\.xz|\.bz2"
 Stream = io.BufferedReader | gzip.GzipFile | zstd.ZstdFile
@@ -36,6 +36,20 @@ _READ = 1 << 16  # bytes at a time
 
 class _Damaged(Exception):
     pass
+
+
+class _Zlib:
+    """zlib's decompressor, with the interface of those of bz2 and lzma."""
+
+    def __init__(self) -> None:
+        self._stream = zlib.decompressobj()
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        plain = self._stream.decompress(self._stream.unconsumed_tail + data, most)
+        self.eof, self.unused_data = self._stream.eof, self._stream.unused_data
+        self.needs_input = len(plain) < most
+        return plain
 
 
 class _Streams(io.RawIOBase):
@@ -82,6 +96,8 @@ def decompressed(file: io.BufferedReader) -> Stream:
         return file
     if head.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file)
+    if framing.is_any_tfrecord(head):  # TensorFlow's other compression
+        return io.BufferedReader(_Streams(file, _Zlib, zlib.error), _READ)
     if _ZSTD.match(head):
         return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
     if head.startswith(b"\xfd7zXZ\0"):

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import sys
 import warnings
+import zlib
 
 import datasets
 import numpy as np
@@ -73,6 +74,17 @@ def test_files_of_the_real_writers(real, name, tmp_path):
 def test_globs_and_what_a_shell_makes_of_them(real, name):
     for paths in (real / name / "*", real / name / "*0*", sorted((real / name).iterdir())):
         assert all_documents(jd.Corpus(paths)) == DOCUMENTS
+
+
+def test_prepare_reads_a_zlib_tfrecord_file_too(tmp_path):
+    documents = np.random.default_rng(0).integers(0, 9, (40, 9000)).tolist()
+    data = zlib.compress(write(tmp_path, "a.tfrecord", input_ids=documents).read_bytes())
+    (path := tmp_path / "b.tfrecord").write_bytes(data)
+    jd.prepare(path, tmp_path / "out", task="tokens")
+    assert all_documents(jd.Corpus(tmp_path / "out")) == documents
+    path.write_bytes(data[:-2])
+    with pytest.raises(jd.DataError, match="truncated"):
+        jd.prepare(path, tmp_path / "cut", task="tokens")
 
 
 def test_a_real_tfrecord_file(shared):
