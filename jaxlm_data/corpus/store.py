@@ -1,6 +1,5 @@
 """A set of opened files: their shards, joined into columns."""
 
-import concurrent.futures
 import dataclasses
 import json
 import posixpath
@@ -23,6 +22,7 @@ from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import format_of, formats, register_format
 from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, StorageOptions, Systems
+from jaxlm_data.io.threads import for_each
 from jaxlm_data.terminal import progress
 
 
@@ -106,13 +106,10 @@ class Store:
         return True
 
     def _inspected(self, options: OpenOptions) -> Iterator[tuple[File, Shard]]:
-        is_local = all(file.system.local for file in self._given)
         with (
             progress("Opening", len(self._given), "file") as bar,
-            concurrent.futures.ThreadPoolExecutor(32) as pool,
+            for_each(self._given, lambda file: _inspect(file, options)) as shards,
         ):
-            each = map if is_local else pool.map
-            shards = each(lambda file: _inspect(file, options), self._given)
             for file, shard in zip(self._given, shards, strict=True):
                 yield file, shard
                 bar.update()

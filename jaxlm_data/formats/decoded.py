@@ -7,8 +7,6 @@ once, and the latest chunks that they gave, so that a block shuffle decodes it o
 import atexit
 import bisect
 import collections
-import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Array, Batch
 from jaxlm_data.formats.tables import damaged
+from jaxlm_data.io.threads import ReadingLock
 
 MOST_PASSING, MOST_KEPT = 1 << 26, 1 << 32  # bytes
 _MOST_DECODERS = 16
@@ -74,10 +73,7 @@ class _Decoder(NamedTuple):
     is_repeat: bool  # the stream has been begun before
 
 
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = ReadingLock()
 _passing, _kept = _Pool(), _Pool()
 _decoders: dict[_Key, _Decoder] = {}
 _begun: set[_Key] = set()
@@ -87,7 +83,7 @@ atexit.register(_decoders.clear)  # while the libraries that they are in can sti
 def read(source: Source, column: str, start: int, stop: int) -> Array:
     """Returns a range of a column's values, counted over all of a file's streams."""
     parts, in_order = [], stop - start >= min(_LONG_READ, source.starts[-1])
-    with _lock:
+    with _lock.held_for(source.path):
         while start < stop:
             key = source.name, bisect.bisect_right(source.starts, start) - 1
             chunk = _kept.find(key, start) or _passing.find(key, start)
@@ -106,6 +102,8 @@ def _decode(source: Source, key: _Key, position: int, in_order: bool) -> _Chunk:
     stop = decoder.position
     for columns in decoder.chunks:
         start, stop = stop, stop + len(next(iter(columns.values())))
+        if start == stop:  # it would take the place of the next chunk
+            continue
         if decoder.is_repeat and not in_order:
             chunk = _Chunk(start, stop, {name: _narrow(each) for name, each in columns.items()})
             _kept.add(key, chunk, MOST_KEPT)

@@ -6,8 +6,6 @@ import functools
 import itertools
 import json
 import math
-import os
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,13 +35,9 @@ from jaxlm_data.formats.hdf5_writer import ENDS, Hdf5Writer
 from jaxlm_data.formats.inflating import inflate
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, truncated
+from jaxlm_data.io.threads import ReadingLock
 
-_ONE_READER = threading.Lock()  # h5py runs one call at a time in any case
-os.register_at_fork(  # a child has no thread that would finish a read
-    before=_ONE_READER.acquire,
-    after_in_parent=_ONE_READER.release,
-    after_in_child=_ONE_READER.release,
-)
+_ONE_READER = ReadingLock()  # h5py runs one call at a time in any case
 _DECODED = {(1,): "gzip", (2, 1): "shuffled gzip"}  # by HDF5's numbers for the filters
 
 
@@ -86,7 +80,7 @@ class Hdf5(Format):
         group = hdf5_virtual.MOST_OPEN // array.notes["at_once"] if cuts else len(runs)
         parts: list[list[Array]] = [[] for _ in ranges]
         for at in range(0, len(runs), group):
-            with _ONE_READER, opened(files[array.path]) as handle:
+            with _ONE_READER.held_for(array.path), opened(files[array.path]) as handle:
                 dataset = handle[array.name]
                 for i, first, last in runs[at : at + group]:
                     parts[i].append(dataset[first:last].reshape(-1))

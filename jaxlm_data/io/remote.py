@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import sys
+import threading
 import urllib.request
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -77,7 +78,7 @@ class Remote:
         from fsspec import asyn
 
         self._client  # noqa: B018  (it cannot be made inside the event loop)
-        return asyn.sync(asyn.get_loop(), cancellable, work)
+        return asyn.sync(asyn.get_loop(), cancellable, work, threading.current_thread())
 
     async def _retried(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T | None:
         """Returns None if there is no such object."""
