@@ -35,6 +35,7 @@ from jaxlm_data.formats.hdf5_writer import ENDS, Hdf5Writer
 from jaxlm_data.formats.inflating import inflate
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, truncated
+from jaxlm_data.io.streams import PagedStream
 from jaxlm_data.io.threads import ReadingLock
 
 _ONE_READER = ReadingLock()  # h5py runs one call at a time in any case
@@ -105,9 +106,7 @@ def opened(file: File) -> Iterator[h5py.File]:
             except OSError:  # some network file systems have no locks
                 handle = h5py.File(file.path, "r", locking=False)
         else:
-            from jaxlm_data.io.remote import Reader
-
-            handle = h5py.File(Reader(file), "r")
+            handle = h5py.File(PagedStream(file), "r")
         with handle:
             if handle.mode != "r":  # our reads would miss what it has not flushed
                 raise DataError(f"{file.path} is open for writing in this process. Close it first.")

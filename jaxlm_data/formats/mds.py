@@ -27,6 +27,7 @@ from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.table_format import TableFormat
 from jaxlm_data.formats.tables import Lists, Run
 from jaxlm_data.io.files import File, System, file_at
+from jaxlm_data.io.streams import FileStream
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -182,7 +183,7 @@ class _Samples:
 
     @contextlib.contextmanager
     def _opened(self, ahead: int) -> Iterator[io.BufferedIOBase]:
-        stream = io.BufferedReader(tables.FileStream(self.file), ahead)
+        stream = io.BufferedReader(FileStream(self.file), ahead)
         try:
             yield stream if self.in_place else zstd.ZstdFile(stream)
         except DataError:

@@ -12,6 +12,7 @@ from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.table_format import TableFormat
 from jaxlm_data.formats.tables import Lists, Run
 from jaxlm_data.io.files import File
+from jaxlm_data.io.streams import FileStream
 
 if TYPE_CHECKING:
     import pyarrow
@@ -36,7 +37,7 @@ class _RowGroups:
         self.path, self.arrow = file.path, optional("pyarrow", "parquet", f"Reading {file.path}")
         with self._reading():
             self.reader = parquet.ParquetFile(
-                tables.FileStream(file),
+                FileStream(file),
                 buffer_size=tables.RUN,
                 pre_buffer=False,
                 page_checksum_verification=True,

@@ -1,19 +1,14 @@
 """Files of records with named columns: what a format gives, and which columns hold a corpus."""
 
-import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import PLAIN
-from jaxlm_data.io.files import File
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 IDS, TEXT = "ids", "text"  # kinds of column. Any other kind is a word for error messages.
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # ours, and two of TRL's
@@ -152,29 +147,3 @@ def has_nulls(path: str, name: str) -> DataError:
         f"{path} has nulls in its column {name!r}. Filter those rows out and save it again, or "
         "give it to `jaxlm-data prepare --task tokens --skip-bad`."
     )
-
-
-class FileStream(io.RawIOBase):
-    """A local or remote file, for libraries that read from a file object."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._at = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        target = memoryview(buffer).cast("B")
-        size = min(len(target), self._file.size - self._at)
-        if size <= 0:
-            return 0
-        target[:size] = self._file.read(self._at, size)
-        self._at += size
-        return size

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import io
 import os
 import sys
 import threading
@@ -201,33 +200,3 @@ async def _all(jobs: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
-
-
-class Reader(io.RawIOBase):
-    """A remote file for h5py, which asks for metadata in many small reads."""
-
-    _PAGE = 1 << 16
-
-    def __init__(self, file: File) -> None:
-        self.file, self.at = file, 0
-        self._pages = {0: file.head(self._PAGE)}  # fetched before h5py takes its global lock
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.at = offset + (0, self.at, self.file.size)[whence]
-        return self.at
-
-    def readinto(self, buffer: Any) -> int:
-        size = max(0, min(len(buffer), self.file.size - self.at))
-        number, inside = divmod(self.at, self._PAGE)
-        if inside + size > self._PAGE or not size:
-            data = self.file.read(self.at, size) if size else b""
-        else:
-            if number not in self._pages:
-                if len(self._pages) > 256:
-                    self._pages.clear()
-                start = number * self._PAGE
-                self._pages[number] = self.file.read(start, min(self._PAGE, self.file.size - start))
-            data = self._pages[number][inside : inside + size]
-        memoryview(buffer).cast("B")[:size] = data
-        self.at += size
-        return size
