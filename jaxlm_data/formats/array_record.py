@@ -74,12 +74,8 @@ class ArrayRecord(Format):
         return [_record_starts(shard.arrays["tokens"], files)[1:]]
 
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
-        """An encoding here is "feature:" or "bytes:", and a name. A block is one record's chunk."""
-        kind, _, name = encoding.partition(":")
-        feature, expected = (
-            TokenFeature(name, dtype if kind == "bytes" else ""),
-            blocks.counts.cumsum(),
-        )
+        """An encoding here is a `TokenFeature`'s. A block is one record's chunk."""
+        feature, expected = TokenFeature.of_encoding(encoding, dtype), blocks.counts.cumsum()
         values, ends = feature.decode(*riegeli.records_in(blocks), int(expected[-1]))
         if not np.array_equal(ends, expected):
             raise ValueError("a record's length is not what its index says")
@@ -145,7 +141,7 @@ def _array(
     notes, dtype = {"cache": options.cache, "bytes": feature.dtype}, feature.dtype or "<i4"
     array = StoredArray(file.path, dtype, shape, encoding=LIBRARY, name=feature.name, notes=notes)
     if len(chunks):
-        array.encoding = f"{'bytes' if feature.dtype else 'feature'}:{feature.name}"
+        array.encoding = feature.encoding("feature:")
         array.blocks = np.c_[starts[:-1], chunks[:-1], np.diff(chunks)]
         array.unit = array.size // max(1, len(starts) - 1)
     return array

@@ -28,8 +28,12 @@ _MOST_FIELDS = 1 << 14  # in one column
 # The numbers below are those of Arrow's Message.fbs and Schema.fbs.
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 _INT, _LIST, _STRUCT, _UNION, _FIXED_LIST, _LARGE_LIST = 2, 12, 13, 14, 16, 21
-_STRINGS, _VIEWS = (5, 20, 24), (23, 24)
-_BUFFERS = {1: 0, 22: 0, _STRUCT: 1, _FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 25: 3, 26: 3}  # or 2
+_UTF8, _LARGE_UTF8, _BINARY_VIEW, _UTF8_VIEW = 5, 20, 23, 24
+_STRINGS, _VIEWS = (_UTF8, _LARGE_UTF8, _UTF8_VIEW), (_BINARY_VIEW, _UTF8_VIEW)
+_NULL, _RUNS, _BINARY, _LARGE_BINARY, _LIST_VIEW, _LARGE_LIST_VIEW = 1, 22, 4, 19, 25, 26
+_BUFFERS = {_NULL: 0, _RUNS: 0, _STRUCT: 1, _FIXED_LIST: 1}  # of a field; other types have 2
+_BUFFERS |= dict.fromkeys((_BINARY, _LARGE_BINARY, _UTF8, _LARGE_UTF8), 3)
+_BUFFERS |= dict.fromkeys((_LIST_VIEW, _LARGE_LIST_VIEW), 3)
 
 
 @register_format
@@ -96,7 +100,10 @@ def _column(field: Node) -> _Column:
         if nodes + len(waiting) > _MOST_FIELDS:
             raise ValueError("its schema has no end")
         code = _INT if each.has(4) else each.number(2, "<B")  # a dictionary's indices are integers
-        buffers += 1 + each.node(3).number(0, "<h") if code == _UNION else _BUFFERS.get(code, 2)
+        if code == _UNION:
+            buffers += 1 + each.node(3).number(0, "<h")  # a dense one has offsets too
+        else:
+            buffers += _BUFFERS.get(code, 2)
         views += code in _VIEWS
         waiting += [] if each.has(4) else each.nodes(5)
     code = field.number(2, "<B")
@@ -172,7 +179,9 @@ class _Batches:
                 at = message.stop
         if self.has_footer:
             footer, magic = struct.unpack("<I6s", file.read(file.size - 10, 10))
-            at += footer + 10 if magic == _FILE_MAGIC else file.size
+            if magic != _FILE_MAGIC:
+                raise tables.damaged(file.path, "its footer is missing")
+            at += footer + 10
         if at + 8 != file.size:
             raise tables.damaged(file.path, "it does not end where its last batch does")
 

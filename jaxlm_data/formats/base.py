@@ -17,9 +17,8 @@ from jaxlm_data.io.files import File, System, file_at
 
 VERSION = 1  # of the shards that we write
 PLAIN, LIBRARY = "plain", "library"
-FRAMES = (
-    "tfrecord:"  # before an int64 feature's name: blocks that the core decodes from local files
-)
+# Before an int64 feature's name, this is the encoding of blocks that the core decodes by itself.
+FRAMES = "tfrecord:"
 
 Buffer = bytes | bytearray | memoryview | Array
 Files = Mapping[str, File]  # by path

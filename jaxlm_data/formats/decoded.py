@@ -82,7 +82,8 @@ atexit.register(_decoders.clear)  # while the libraries that they are in can sti
 
 def read(source: Source, column: str, start: int, stop: int) -> Array:
     """Returns a range of a column's values, counted over all of a file's streams."""
-    parts, in_order = [], stop - start >= min(_LONG_READ, source.starts[-1])
+    in_order = stop - start >= min(_LONG_READ, source.starts[-1])
+    parts = []
     with _lock.held_for(source.path):
         while start < stop:
             key = source.name, bisect.bisect_right(source.starts, start) - 1
@@ -90,7 +91,9 @@ def read(source: Source, column: str, start: int, stop: int) -> Array:
             chunk = chunk or _decode(source, key, start, in_order)
             parts.append(chunk.columns[column][start - chunk.start : stop - chunk.start])
             start += len(parts[-1])
-    return np.concatenate(parts, dtype=np.int64, casting="unsafe") if parts[1:] else parts[0]
+    if len(parts) == 1:
+        return parts[0]
+    return np.concatenate(parts, dtype=np.int64, casting="unsafe")  # `_narrow` gives any types
 
 
 def _decode(source: Source, key: _Key, position: int, in_order: bool) -> _Chunk:

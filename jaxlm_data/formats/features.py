@@ -12,12 +12,22 @@ from jaxlm_data.formats import example, foreign, tables
 from jaxlm_data.formats.base import Buffer, OpenOptions
 
 USUAL = "text"  # MaxText's default name
+_BYTES = "bytes:"
 _TENSOR = [0x08, 0x12, 0x22]  # the tags of a TensorProto's type, shape and content
 
 
 class TokenFeature(NamedTuple):
     name: str
     dtype: str = ""  # of the ids in a bytes feature; an int64 feature has none
+
+    @classmethod
+    def of_encoding(cls, encoding: str, dtype: str) -> "TokenFeature":
+        """Takes a `StoredArray`'s encoding and type."""
+        return cls(encoding.partition(":")[2], dtype if encoding.startswith(_BYTES) else "")
+
+    def encoding(self, for_int64: str) -> str:
+        """Returns "bytes:" for a bytes feature, or else the format's own prefix, and the name."""
+        return (_BYTES if self.dtype else for_int64) + self.name
 
     def decode(self, records: Buffer, record_ends: Ints, most: int) -> tuple[Array, Ints]:
         """As `example.decode`."""
@@ -68,7 +78,8 @@ def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeatur
     numeric = [name for name, kind in kinds.items() if kind == "int64"]
     binary = [name for name, values in strings.items() if not _is_text(b"".join(values))]
     likely = numeric or binary
-    name = options.key or (likely[0] if USUAL not in kinds and len(likely) == 1 else USUAL)
+    is_only = USUAL not in kinds and len(likely) == 1
+    name = options.key or (likely[0] if is_only else USUAL)
     if name in numeric:
         return TokenFeature(name)
     as_bytes = name in strings and options.dtype and np.dtype(options.dtype).itemsize == 1

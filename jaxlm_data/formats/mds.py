@@ -89,8 +89,9 @@ class Mds(TableFormat):
             return None  # other tools have such a file too
         shards = []
         for forms in _index(index):
-            there = [path for path in forms if path in named] or filter(system.stamp, forms)
-            shards.append(next(iter(there), list(forms)[-1]))
+            there = [path for path in forms if path in named]
+            there = there or [path for path in forms if system.stamp(path)]
+            shards.append(there[0] if there else list(forms)[-1])  # which is then found missing
         return shards
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:

@@ -31,13 +31,12 @@ class TFRecord(TableFormat):
         return _Records(file, dtype)
 
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
-        """An encoding here is "tfrecord:", or "bytes:" for ids in a bytes feature, and a name."""
-        kind, _, name = encoding.partition(":")
+        """An encoding here is a `TokenFeature`'s. A block is one or more whole records."""
         records, record_ends = framing.unwrap(blocks.data)
         frame_ends, expected = framing.frame_ends(record_ends), blocks.counts.cumsum()
         if not len(frame_ends) or frame_ends[-1] != len(blocks.data):
             raise ValueError("a record's length is not what it was")
-        feature = TokenFeature(name, dtype if kind == "bytes" else "")
+        feature = TokenFeature.of_encoding(encoding, dtype)
         values, ends = feature.decode(records, record_ends, int(expected[-1]))
         if not np.array_equal(ends[frame_ends.searchsorted(blocks.ends)], expected):
             raise ValueError("a record's length is not what it was")
@@ -75,8 +74,7 @@ class _Records:
                 if self.in_place:
                     starts = bounds[edges[:-1]]
                     blocks = np.c_[np.r_[0, ends][edges[:-1]], starts, np.diff(bounds[edges])]
-                    encoding = ("bytes:" if feature.dtype else FRAMES) + feature.name
-                    lists = lists._replace(blocks=blocks, encoding=encoding)
+                    lists = lists._replace(blocks=blocks, encoding=feature.encoding(FRAMES))
                 run[feature.name] = lists
             yield run
 

@@ -57,7 +57,8 @@ class Kept:
         try:
             missing = [block for block in blocks if not self._has(*block)]
             for first in range(0, len(missing), _AT_ONCE):
-                self._fetch([each for each in missing[first:][:_AT_ONCE] if not self._has(*each)])
+                some = missing[first : first + _AT_ONCE]  # which other threads may have fetched
+                self._fetch([block for block in some if not self._has(*block)])
             return [self._read(*request) for request in requests]
         except OSError as error:
             raise DataError(

@@ -69,7 +69,8 @@ class Retrier:
             return await self._again(url, attempt, limits, began, fault)
         finally:
             self._failing -= 1
-            self._has_warned &= self._failing > 0
+            if not self._failing:  # the outage is over
+                self._has_warned = False
 
     async def _again(
         self,

@@ -60,8 +60,9 @@ class Gcs(Store):
         async with await self._get(media, headers, generation=generation) as response:
             if response.status != 404:
                 reply = await web.reply_of(response, url, offset)
+                assert reply.stamp is not None
                 served = response.headers.get("x-goog-generation", stamp[1])
-                return Reply(reply.stamp and (reply.stamp[0], served), reply.data)
+                return Reply((reply.stamp[0], served), reply.data)
         return Reply(await self.stamp(url))
 
     def stamp_of(self, facts: Mapping[str, Any]) -> Stamp:

@@ -53,7 +53,6 @@ class Hub(Store):
         return Reply(stamp, data)
 
     def stamp_of(self, facts: Mapping[str, Any]) -> Stamp:
-        large = facts.get("lfs")
-        return facts["size"], large["sha256"] if large else facts.get("blob_id") or facts[
-            "xet_hash"
-        ]
+        if large := facts.get("lfs"):
+            return facts["size"], large["sha256"]
+        return facts["size"], facts.get("blob_id") or facts["xet_hash"]

@@ -28,10 +28,8 @@ class S3(Store):
         try:
             response = await self.call("call_s3", "get_object", **request)
         except OSError as error:
-            if (
-                getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
-                == "InvalidRange"
-            ):
+            fault = getattr(error.__cause__, "response", {}).get("Error", {})
+            if fault.get("Code") == "InvalidRange":  # a smaller object has taken its place
                 return Reply(await self.stamp(url))
             raise
         try:
