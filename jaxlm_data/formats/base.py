@@ -26,23 +26,36 @@ Files = Mapping[str, File]  # by path
 
 @dataclasses.dataclass
 class StoredArray:
-    """An integer array in a file, which is read as if flattened.
+    """Says where an array of integers is in a file, so that it can be read in place.
+
+    `Format.inspect` returns these in a `Shard`. Creating one reads nothing. Here are 1,000 uint16
+    tokens after a header of 8 bytes:
 
     >>> jd.StoredArray("a.tok", "<u2", shape=(1000,), offset=8).size
     1000
 
+    And here are the same tokens in two compressed blocks, of 700 and 450 bytes:
+
+    >>> blocks = np.array([[0, 8, 700], [600, 708, 450]])
+    >>> array = jd.StoredArray("a.tok", "<u2", (1000,), blocks=blocks, encoding="zlib", unit=600)
+
     Attributes:
-        path: The file.
-        dtype: The NumPy type of its values, once decoded.
-        shape: (tokens,) for a corpus.
-        offset: Where the values begin, if they lie in one run.
-        blocks: If they do not, a row of (first value, offset, size in bytes) for each block.
+        path: The file's path or URL.
+        dtype: The NumPy type of the values, after any decoding.
+        shape: (number of tokens,) for a corpus. For `Samples`, the first axis counts the rows.
+        offset: The byte at which the values begin, if they are contiguous.
+        blocks: If they are not, an array with one row for each block of the file: the index of its
+            first value, the byte at which it begins, and its size in bytes.
         encoding: "plain" for values that are read straight from the file, and "library" for those
-            that `Format.read` reads. Any other word is handed to `Format.decode` with the blocks.
-        name: The dataset or feature, in a file that has several.
+            that `Format.read` reads. Any other word is passed to `Format.decode` with the blocks.
+        name: The dataset or column, in a file that has several.
         unit: About how many values have to be decoded together. A shuffle warns if that is many.
-        needs: Other files that `Format.read` takes the values from.
-        notes: JSON for the format's own use.
+        needs: The paths of any other files that `Format.read` takes the values from.
+        notes: Anything that the format needs later. It is cached, so it must be valid JSON.
+
+    Raises:
+        DataError: `dtype` is not an integer type.
+        TypeError: `dtype` is not a NumPy type at all.
     """
 
     path: str
@@ -62,25 +75,35 @@ class StoredArray:
 
     @property
     def size(self) -> int:
+        """The number of values.
+
+        >>> jd.StoredArray("rows.tok", "<i4", shape=(10, 64)).size
+        640
+        """
         return math.prod(self.shape)
 
 
 @dataclasses.dataclass
 class Shard:
-    """What one file of a corpus holds.
+    """Describes one file of a corpus. `Format.inspect` returns it.
+
+    This file has 1,000 tokens in 12 documents:
 
     >>> tokens = jd.StoredArray("a.tok", "<u2", shape=(1000,))
     >>> jd.Shard("a.tok", {"tokens": tokens}, documents=12).documents
     12
 
     Attributes:
-        path: The file.
-        arrays: "tokens", and perhaps "labels" and "loss_mask".
-        documents: How many document ends it stores, if it stores any.
-        notes: JSON for the format's own use.
-        ours: Whether jaxlm_data wrote it.
-        format: The name of its format, which is filled in for it.
-        cautions: Warnings by subject. Opening many files gives the first on each subject.
+        path: The file's path or URL.
+        arrays: Its columns by name: "tokens", and optionally "labels" and "loss_mask", all of the
+            same length.
+        documents: The number of its documents, or None if it does not store where they end. If it
+            does, the format must define `document_ends`.
+        notes: Anything that the format needs later. It is cached, so it must be valid JSON.
+        ours: Whether jaxlm_data wrote the file. Leave it False.
+        format: The name of the format. It is set for you.
+        cautions: Warnings to give when the file is opened, by any key. If several files have the
+            same key, only the first file's warning is given.
     """
 
     path: str
@@ -150,29 +173,38 @@ class Writer(Protocol):
 
 
 class Format:
-    """A kind of file that holds tokens. Subclass it, and decorate that with `register_format`.
+    """The base class for adding a file format. Decorate the subclass with `register_format`.
 
-    `inspect` says where a file's values lie. Reading, URLs, the cache and noticing changed files
-    then need no code.
+    Most formats need only `name`, `pattern` and `inspect`, which says where a file's tokens are.
+    The library then reads them in place, from disks and URLs, and notices files that change. It
+    calls the methods itself. This format is a header of 8 bytes, and then uint16 tokens:
 
-    >>> class Tok(jd.Format):
+    >>> @jd.register_format
+    ... class Tok(jd.Format):
     ...     name, pattern = "tok", r".*[.]tok"
     ...
     ...     def inspect(self, file, options):
     ...         tokens = jd.StoredArray(file.path, "<u2", ((file.size - 8) // 2,), offset=8)
     ...         return jd.Shard(file.path, {"tokens": tokens})
+    >>> np.uint16([0, 0, 0, 0, 5, 6, 7]).tofile("a.tok")
+    >>> jd.Corpus("a.tok")[:].tolist()
+    [5, 6, 7]
 
     Attributes:
-        name: What `info` calls it.
-        pattern: A regular expression for the whole names of its files.
-        magic: The first bytes that tell a file with another name.
-        version: Raise it when `inspect` changes, since its results are cached.
-        generic: Whether other files often have such names, so that in a folder they count only
-            where no other format has any.
-        last_resort: Whether such files often hold other things than tokens, so that they count
-            only where no other format, even a generic one, has any.
-        holds_rows: Whether `inspect` heeds `options.rows`, for `Samples`.
-        suffix: Of the files that `writer` writes, if there is one.
+        name: The format's name, which `jaxlm-data info` shows.
+        pattern: A regular expression that matches a whole file name, without its folder.
+        magic: The bytes that its files begin with, to recognize one that has another name.
+        version: Increase it when `inspect` changes, since its results are cached.
+        generic: True if unrelated files often have such names, as with ".bin". In a folder, they
+            are then read only if no other format has files there.
+        last_resort: True if such files often hold other things than tokens, as Parquet files do.
+            They are then read only if no other format, even a generic one, has files there.
+        holds_rows: True if `inspect` describes ready-made rows for `Samples` when `options.rows`
+            is set.
+        suffix: The suffix of the files that `writer` writes, if it is defined.
+
+    Raises:
+        NotImplementedError: From a method that a file needs, if the subclass does not define it.
     """
 
     name = ""
@@ -185,31 +217,59 @@ class Format:
     suffix = ""
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
-        """Checks a file by its metadata, through `file.read(offset, size)`, or raises `DataError`.
+        """Checks a file's header, and says where its tokens are. Every format must define it.
 
-        Other files are opened with `options.beside(file, path)`.
+        Args:
+            file: It has `path`, `size` and `read(offset, size)`, which works for URLs too.
+            options: It has the user's `key` and `dtype`. `options.beside(file, path)` opens another
+                file, such as an index, or returns None if that is missing.
+
+        Raises:
+            DataError: The file is damaged, or is not of this format.
         """
         raise NotImplementedError(f"{type(self).__name__} must define inspect.")
 
     def document_ends(self, shard: Shard, files: Files) -> Iterable[Ints]:
-        """Yields arrays of where the shard's documents end, if it has `documents`."""
+        """Yields where each document ends, in one or more arrays. Needed with `Shard.documents`.
+
+        An end counts the tokens from the start of the shard. `files` has the opened files by path.
+
+        Raises:
+            DataError: The stored ends are damaged.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define document_ends.")
 
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
-        """Returns the values as bytes: a buffer for each block, or one for all of them.
+        """Decodes the blocks of a `StoredArray` with the format's own `encoding`.
 
-        It raises `ValueError` if a block is damaged.
+        Iterating over `blocks` gives the stored bytes of each. Return the bytes of their values,
+        which are of type `dtype`: one buffer for each block, or one for all of them.
+
+        Raises:
+            ValueError: A block is damaged. The user gets a `DataError` that names the file.
         """
         raise NotImplementedError(f"{type(self).__name__} must define decode.")
 
     def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
-        """Returns the values in each (start, stop) of an array whose encoding is "library"."""
+        """Returns the values in each (start, stop) of an array whose encoding is "library".
+
+        Raises:
+            DataError: The file is damaged.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define read.")
 
     def writer(self, path: Path, options: WriteOptions) -> Writer:
+        """Opens one shard for writing. Only a format that `write` can produce needs it."""
         raise NotImplementedError(f"{type(self).__name__} must define writer.")
 
     def matches(self, path: str) -> bool:
+        """Whether the name of a file fits `pattern`.
+
+        >>> class Tok(jd.Format):
+        ...     pattern = r".*[.]tok"
+        >>> Tok().matches("data/a.tok"), Tok().matches("data/a.tok.md5")
+        (True, False)
+        """
         return bool(re.fullmatch(self.pattern, posixpath.basename(path)))
 
     def claims(self, file: File, options: OpenOptions) -> bool:

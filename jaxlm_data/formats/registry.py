@@ -20,14 +20,24 @@ _formats: dict[str, Format] = {}
 
 
 def register_format(kind: F) -> F:
-    """Makes a subclass of `Format` known, in place of any that has its name.
+    """A class decorator that lets `Corpus` and `Samples` read the files of a new `Format`.
 
-    It is a class decorator. For the command line to know it too, name its module in an entry point
-    of the group "jaxlm_data.formats", or under `imports` in a config.
+    It replaces any format of the same name. For the command line to know it too, name its module in
+    an entry point of the group "jaxlm_data.formats", or under `imports` in a config.
 
     >>> @jd.register_format
-    ... class Tok(jd.Format):
-    ...     name, pattern = "tok", r".*[.]tok"
+    ... class Bytes(jd.Format):
+    ...     name, pattern = "bytes", r".*[.]u8"
+    ...
+    ...     def inspect(self, file, options):
+    ...         tokens = jd.StoredArray(file.path, "u1", (file.size,))
+    ...         return jd.Shard(file.path, {"tokens": tokens})
+    >>> np.uint8([5, 6, 7]).tofile("a.u8")
+    >>> jd.Corpus("a.u8")[:].tolist()
+    [5, 6, 7]
+
+    Raises:
+        TypeError: `kind` is not a subclass of `Format`, or its `name` is empty.
     """
     if not (isinstance(kind, type) and issubclass(kind, Format) and kind.name):
         raise TypeError(f"register_format needs a subclass of Format with a name, not {kind!r}.")
