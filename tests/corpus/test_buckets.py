@@ -68,6 +68,24 @@ def test_new_metadata_is_harmless_and_new_data_is_refused(store):
     assert (store.open()[:100] == TOKENS[::-1][:100]).all()
 
 
+def test_a_gcs_endpoint_that_ignores_generations_is_asked_after_each_read(tmp_path):
+    class Careless(Gcs):
+        def answer(self, name, query, fault):
+            super().answer(name, query.replace("generation=", "ignored="), fault)
+
+        def send(self, path, fault=None, **headers):
+            super().send(path, fault)
+
+    h5(tmp_path / "b/a.h5", TOKENS)
+    with serve(tmp_path, kind=Careless) as server:
+        options = {"token": "anon", "endpoint_url": server.url}
+        corpus = jd.Corpus("gs://b/a.h5", storage_options=options)
+        assert (corpus[:100] == TOKENS[:100]).all()
+        h5(tmp_path / "b/a.h5", TOKENS[::-1])
+        with pytest.raises(jd.DataError, match="a.h5 was replaced"):
+            corpus[:100]
+
+
 def test_objects_open_without_permission_to_list(store):
     store.hides_list = True
     megatron(store.root / "b/pair", [[[1, 2]], [[3]]])

@@ -57,13 +57,14 @@ class Gcs(Store):
         """Asks for the generation that was opened, which a bucket with versions keeps."""
         media, headers = self.system.url(url), web.range_headers(offset, size)
         generation = None if "&generation=" in media else str(stamp[1])
+        data = b""
         async with await self._get(media, headers, generation=generation) as response:
             if response.status != 404:
                 reply = await web.reply_of(response, url, offset)
-                assert reply.stamp is not None
-                served = response.headers.get("x-goog-generation", stamp[1])
-                return Reply((reply.stamp[0], served), reply.data)
-        return Reply(await self.stamp(url))
+                if "x-goog-generation" in response.headers:
+                    return reply
+                data = reply.data  # from an emulator or a proxy, which may ignore `generation`
+        return Reply(await self.stamp(url), data)
 
     def stamp_of(self, facts: Mapping[str, Any]) -> Stamp:
         return int(facts["size"]), str(facts["generation"])
