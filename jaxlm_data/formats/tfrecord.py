@@ -3,6 +3,7 @@
 Both checksums of a record are checked by the scan, and again whenever it is read.
 """
 
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -48,6 +49,8 @@ class _Records:
 
     def __init__(self, file: File, dtype: str | None) -> None:
         self.file, self.dtype = file, dtype
+        if not file.size and re.search(r"\.(gz|zlib)[^./]*$", file.path):
+            raise truncated(file.path)  # a compressed stream of no records still has a header
         head = file.head(foreign.HEAD)
         self.in_place = framing.is_tfrecord(head) or not framing.is_deflated(head)
         self.sample: list[bytes] = []

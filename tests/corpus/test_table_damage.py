@@ -1,5 +1,7 @@
 """Seeded damage to TFRecord, Arrow, Parquet and MDS files gives a `DataError` with their names."""
 
+import gzip
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -56,3 +58,12 @@ def test_prepare_checks_the_pages_of_a_parquet_file_too(tmp_path):
     path.write_bytes(path.read_bytes().replace(np.int64(1050).tobytes(), np.int64(7).tobytes()))
     with pytest.raises(jd.DataError, match="a.parquet is damaged .*checksum"):
         jd.prepare(path, tmp_path / "out", task="tokens")
+
+
+def test_a_compressed_tfrecord_file_of_no_bytes_is_not_an_empty_shard(tmp_path):
+    write(tmp_path, "a.tfrecord.gz", input_ids=[[1, 2]])
+    (tmp_path / "b.tfrecord.gz").write_bytes(gzip.compress(b""))
+    assert jd.Corpus(tmp_path)[:].tolist() == [1, 2]
+    (tmp_path / "b.tfrecord.gz").write_bytes(b"")
+    with pytest.raises(jd.DataError, match="b.tfrecord.gz is truncated"):
+        jd.Corpus(tmp_path)
