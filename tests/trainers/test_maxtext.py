@@ -157,6 +157,14 @@ def test_batches_that_cannot_work_are_refused(maxtext, batches, message):
         train(batches, [])
 
 
+def test_a_mask_under_another_name_is_not_ignored(maxtext, tmp_path):
+    path = h5(tmp_path / "rows.h5", np.tile([[1, 2, 3, 4], [0, 0, 1, 1], [2, 3, 4, 5]], (12, 1, 1)))
+    with pytest.raises(ValueError, match="'loss_mask' but no 'mask'"):
+        train(jd.Batches(jd.Samples(path, columns=["tokens", "loss_mask", "targets"]), 2), [])
+    train(jd.Batches(jd.Samples(path, columns=["tokens", "mask", "targets"]), 2), [])
+    assert maxtext.trained[0]["targets_segmentation"].tolist() == [[0, 0, 1, 1]] * 2
+
+
 def test_masked_rows_are_refused(maxtext):
     plain = jd.Windows(counting(96), 4, targets=False)
     with pytest.raises(ValueError, match="are Masked"):

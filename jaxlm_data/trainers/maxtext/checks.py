@@ -78,6 +78,12 @@ def check_rows(batches: Batches, use: Use) -> None:
             f"{subject} {found}, but MaxText trains a decoder to predict next tokens. Use Windows, "
             "Packed or Examples, with their targets."
         )
+    unread = [name for name in columns if name.endswith(("mask", "masks", "weights"))]
+    if unread and "mask" not in columns:
+        raise ValueError(
+            f"{subject} have {unread[0]!r} but no 'mask', so MaxText would score every token. "
+            "Name it 'mask', with map or with columns=."
+        )
     for name in COLUMNS:
         if name in columns:
             shape, dtype = columns[name]
