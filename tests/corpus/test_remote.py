@@ -14,7 +14,7 @@ TOKENS = np.random.default_rng(0).integers(0, 5000, 120_000).astype("u2")
 
 @pytest.fixture(autouse=True)
 def brief_pauses(monkeypatch):
-    monkeypatch.setenv("JAXLM_DATA_RETRY_SECONDS", "0.9")
+    monkeypatch.setenv("JAXLM_DATA_RETRY_SECONDS", "30")  # a client's first request is slow
     monkeypatch.setattr("jaxlm_data.io.retrying._FIRST_PAUSE", 0.002)
 
 
@@ -81,7 +81,8 @@ def test_samples_and_what_s3_refuses(files, bucket):
             corpus[10:20]
 
 
-def test_faults_are_retried_and_then_named(tmp_path):
+def test_faults_are_retried_and_then_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXLM_DATA_RETRY_SECONDS", "0.9")
     h5(tmp_path / "a.h5", TOKENS)
     with serve(tmp_path) as server:
         corpus = jd.Corpus(f"{server.url}/a.h5")
