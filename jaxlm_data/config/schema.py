@@ -25,6 +25,7 @@ from jaxlm_data.config.values import (
     Word,
     Words,
 )
+from jaxlm_data.io.urls import redacted
 
 
 class Section(pydantic.BaseModel):
@@ -236,7 +237,7 @@ def _message(document: Document, fault: ErrorDetails) -> str:
         return f"{where}: this key is required. Add it."
     rule = "it must be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
     rule = rule.removeprefix("Value error, ").replace("Input should", "it must")
-    return f"{where}: {rule}, but is {fault['input']!r:.60}."
+    return f"{where}: {rule}, but is {redacted(repr(fault['input'])):.60}."
 
 
 def hint(key: str, known: Collection[str]) -> str:

@@ -7,7 +7,7 @@ ends and any per-token columns. Other files are scanned once, and each record is
 import contextlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,9 @@ class ArrayRecord(Format):
     magic, suffix, holds_rows = riegeli.MAGIC, ".array_record", True
     version = 2
 
+    def side_files(self, paths: Set[str]) -> Iterator[str]:
+        return map(_index_path, filter(self.matches, paths))
+
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         index = options.beside(file, _index_path(file.path))
         head = index.head(256) if index else b""
@@ -71,12 +74,8 @@ class ArrayRecord(Format):
         return [_record_starts(shard.arrays["tokens"], files)[1:]]
 
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
-        """An encoding here is "feature:" or "bytes:", and a name. A block is one record's chunk."""
-        kind, _, name = encoding.partition(":")
-        feature, expected = (
-            TokenFeature(name, dtype if kind == "bytes" else ""),
-            blocks.counts.cumsum(),
-        )
+        """An encoding here is a `TokenFeature`'s. A block is one record's chunk."""
+        feature, expected = TokenFeature.of_encoding(encoding, dtype), blocks.counts.cumsum()
         values, ends = feature.decode(*riegeli.records_in(blocks), int(expected[-1]))
         if not np.array_equal(ends, expected):
             raise ValueError("a record's length is not what its index says")
@@ -142,7 +141,7 @@ def _array(
     notes, dtype = {"cache": options.cache, "bytes": feature.dtype}, feature.dtype or "<i4"
     array = StoredArray(file.path, dtype, shape, encoding=LIBRARY, name=feature.name, notes=notes)
     if len(chunks):
-        array.encoding = f"{'bytes' if feature.dtype else 'feature'}:{feature.name}"
+        array.encoding = feature.encoding("feature:")
         array.blocks = np.c_[starts[:-1], chunks[:-1], np.diff(chunks)]
         array.unit = array.size // max(1, len(starts) - 1)
     return array

@@ -7,7 +7,8 @@ pyarrow does not tell where that lies in the file, so the messages are parsed he
 import contextlib
 import posixpath
 import struct
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -27,14 +28,17 @@ _MOST_FIELDS = 1 << 14  # in one column
 # The numbers below are those of Arrow's Message.fbs and Schema.fbs.
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 _INT, _LIST, _STRUCT, _UNION, _FIXED_LIST, _LARGE_LIST = 2, 12, 13, 14, 16, 21
-_STRINGS, _VIEWS = (5, 20, 24), (23, 24)
-_BUFFERS = {1: 0, 22: 0, _STRUCT: 1, _FIXED_LIST: 1, 4: 3, 5: 3, 19: 3, 20: 3, 25: 3, 26: 3}  # or 2
+_UTF8, _LARGE_UTF8, _BINARY_VIEW, _UTF8_VIEW = 5, 20, 23, 24
+_STRINGS, _VIEWS = (_UTF8, _LARGE_UTF8, _UTF8_VIEW), (_BINARY_VIEW, _UTF8_VIEW)
+_NULL, _RUNS, _BINARY, _LARGE_BINARY, _LIST_VIEW, _LARGE_LIST_VIEW = 1, 22, 4, 19, 25, 26
+_BUFFERS = {_NULL: 0, _RUNS: 0, _STRUCT: 1, _FIXED_LIST: 1}  # of a field; other types have 2
+_BUFFERS |= dict.fromkeys((_BINARY, _LARGE_BINARY, _UTF8, _LARGE_UTF8), 3)
+_BUFFERS |= dict.fromkeys((_LIST_VIEW, _LARGE_LIST_VIEW), 3)
 
 
 @register_format
 class Arrow(TableFormat):
     name, pattern, title = "arrow", r".*\.arrows?", foreign.ARROW.name
-    side_files = (saved_datasets.STATE, saved_datasets.INFO, saved_datasets.SPLITS)
 
     def table(self, file: File, dtype: str | None) -> "_Batches":
         return _Batches(file)
@@ -43,6 +47,20 @@ class Arrow(TableFormat):
         """`datasets` keeps the results of `map` beside the data that it was called on."""
         files = super().select(paths)
         return {path for path in files if not saved_datasets.is_cache(path)} or files
+
+    def side_files(self, paths: Set[str]) -> Iterator[str]:
+        files = set(filter(self.matches, paths))
+        if files:
+            yield from filter(saved_datasets.is_metadata, paths)
+        caches = set(filter(saved_datasets.is_cache, files))
+        with_data = set(map(posixpath.dirname, files - caches))
+        if repeats := [path for path in caches if posixpath.dirname(path) in with_data]:
+            warnings.warn(
+                f"{min(repeats)} is what `datasets` cached from the data beside it, and is not "
+                "read. To read it, open it without that data.",
+                stacklevel=2,
+            )
+            yield from repeats
 
     def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
         if f"{folder}/{saved_datasets.SPLITS}" in paths:
@@ -82,7 +100,10 @@ def _column(field: Node) -> _Column:
         if nodes + len(waiting) > _MOST_FIELDS:
             raise ValueError("its schema has no end")
         code = _INT if each.has(4) else each.number(2, "<B")  # a dictionary's indices are integers
-        buffers += 1 + each.node(3).number(0, "<h") if code == _UNION else _BUFFERS.get(code, 2)
+        if code == _UNION:
+            buffers += 1 + each.node(3).number(0, "<h")  # a dense one has offsets too
+        else:
+            buffers += _BUFFERS.get(code, 2)
         views += code in _VIEWS
         waiting += [] if each.has(4) else each.nodes(5)
     code = field.number(2, "<B")
@@ -158,7 +179,9 @@ class _Batches:
                 at = message.stop
         if self.has_footer:
             footer, magic = struct.unpack("<I6s", file.read(file.size - 10, 10))
-            at += footer + 10 if magic == _FILE_MAGIC else file.size
+            if magic != _FILE_MAGIC:
+                raise tables.damaged(file.path, "its footer is missing")
+            at += footer + 10
         if at + 8 != file.size:
             raise tables.damaged(file.path, "it does not end where its last batch does")
 

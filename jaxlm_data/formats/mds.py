@@ -14,7 +14,7 @@ import math
 import posixpath
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.table_format import TableFormat
 from jaxlm_data.formats.tables import Lists, Run
 from jaxlm_data.io.files import File, System, file_at
+from jaxlm_data.io.streams import FileStream
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -51,7 +52,6 @@ class _Listed(NamedTuple):
 @register_format
 class Mds(TableFormat):
     name, pattern, title = "mds", r".*\.mds(\.(zstd|gz|bz2|br|snappy))?", "an MDS shard"
-    side_files = (INDEX,)
     for_text = "Save its text as JSON Lines, and give that to `jaxlm-data prepare`"
     for_columns = "Read it by itself with key=, and join the columns with Corpus.from_documents."
 
@@ -69,6 +69,12 @@ class Mds(TableFormat):
         files = super().select(paths)
         return {path for path in files if posixpath.splitext(path)[0] not in files}
 
+    def side_files(self, paths: Set[str]) -> Iterator[str]:
+        shards = set(filter(self.matches, paths))
+        yield from shards - self.select(list(shards))
+        if shards:
+            yield from (path for path in paths if posixpath.basename(path) == INDEX)
+
     def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
         has_shards, named = bool(self.select(paths)), set(paths)
         if not has_shards and f"{folder}/{INDEX}" not in named:
@@ -83,8 +89,9 @@ class Mds(TableFormat):
             return None  # other tools have such a file too
         shards = []
         for forms in _index(index):
-            there = [path for path in forms if path in named] or filter(system.stamp, forms)
-            shards.append(next(iter(there), list(forms)[-1]))
+            there = [path for path in forms if path in named]
+            there = there or [path for path in forms if system.stamp(path)]
+            shards.append(there[0] if there else list(forms)[-1])  # which is then found missing
         return shards
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
@@ -96,6 +103,12 @@ class Mds(TableFormat):
                 raise tables.damaged(file.path, cause)
             _check_hash(file, listed.hashes)
         return super().inspect(file, options)
+
+
+def both_names(path: str) -> list[str]:
+    """Returns the plain and the compressed name of a shard, and any other path as it is."""
+    plain = path.removesuffix(".zstd")
+    return [plain, f"{plain}.zstd"] if plain.endswith(".mds") else [path]
 
 
 def _index(index: File) -> list[dict[str, _Listed]]:
@@ -171,7 +184,7 @@ class _Samples:
 
     @contextlib.contextmanager
     def _opened(self, ahead: int) -> Iterator[io.BufferedIOBase]:
-        stream = io.BufferedReader(tables.FileStream(self.file), ahead)
+        stream = io.BufferedReader(FileStream(self.file), ahead)
         try:
             yield stream if self.in_place else zstd.ZstdFile(stream)
         except DataError:

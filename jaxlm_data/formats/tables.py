@@ -1,19 +1,14 @@
 """Files of records with named columns: what a format gives, and which columns hold a corpus."""
 
-import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import PLAIN
-from jaxlm_data.io.files import File
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 IDS, TEXT = "ids", "text"  # kinds of column. Any other kind is a word for error messages.
 MASKS = ("loss_mask", "completion_mask", "assistant_masks")  # ours, and two of TRL's
@@ -87,17 +82,19 @@ def choose(what: str, kinds: Mapping[str, str], key: str | None, for_text: str) 
     """Takes `key`, else a usual name, else the only column of ids where there is no text."""
     ids = [name for name, kind in kinds.items() if kind == IDS]
     has_text = TEXT in kinds.values()
-    usual = next((name for name in _USUAL if name in ids), None)
-    if usual is None and len(ids) == 1 and not has_text:
-        usual = ids[0]
+    usual = _usual(kinds, ids)
     tokens = key or usual
     if (tokens is None and has_text) or kinds.get(tokens or "") == TEXT:
         other = f", or name a column of ids with key= ({', '.join(ids)})" if ids else ""
         raise DataError(f"{what} of raw text, not token ids. {for_text}{other}.")
     if tokens is None or tokens not in ids:
-        remedy = f"Name one of {ids} with key=" if ids else "Store the ids as arrays of integers"
+        remedy = f"Name one of {ids} with key="
+        if not ids or tokens in kinds:
+            remedy = "Store the ids as flat arrays of integers"
+            remedy += ", or name another column with key=" if ids else ""
+        wanted = tokens or _USUAL[0]
         raise DataError(
-            f"{what} without a column of ids {key or _USUAL[0]!r}. It has {dict(kinds)}. {remedy}."
+            f"{what} without a column of ids {wanted!r}. It has {dict(kinds)}. {remedy}."
         )
     if tokens != usual and _SAYS_MORE.fullmatch(tokens):  # such a column is wanted for itself
         return Choice(tokens, None, [])
@@ -106,6 +103,21 @@ def choose(what: str, kinds: Mapping[str, str], key: str | None, for_text: str) 
     mask = masks[0] if masks and (prefix or tokens == usual) else None
     others = [name for name in kinds if name.startswith(prefix) and _SAYS_MORE.fullmatch(name)]
     return Choice(tokens, mask, [name for name in others if name not in (tokens, mask)])
+
+
+def _usual(kinds: Mapping[str, str], ids: Sequence[str]) -> str | None:
+    """Returns the column that is meant as the tokens. If that is unfit, no other stands in."""
+    if "input_ids" in kinds:
+        return "input_ids"
+    if named := [name for name in _USUAL if name in ids]:
+        return named[0]
+    if TEXT in kinds.values():
+        return None
+    if unfit := [name for name in ("tokens", "token_ids") if name in kinds]:
+        return unfit[0]
+    if len(ids) == 1 and (ids[0] == "targets" or not _SAYS_MORE.fullmatch(ids[0])):
+        return ids[0]
+    return None
 
 
 def adds_nothing(name: str, run: Run, choice: Choice) -> bool:
@@ -135,29 +147,3 @@ def has_nulls(path: str, name: str) -> DataError:
         f"{path} has nulls in its column {name!r}. Filter those rows out and save it again, or "
         "give it to `jaxlm-data prepare --task tokens --skip-bad`."
     )
-
-
-class FileStream(io.RawIOBase):
-    """A local or remote file, for libraries that read from a file object."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._at = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        target = memoryview(buffer).cast("B")
-        size = min(len(target), self._file.size - self._at)
-        if size <= 0:
-            return 0
-        target[:size] = self._file.read(self._at, size)
-        self._at += size
-        return size

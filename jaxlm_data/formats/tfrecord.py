@@ -3,6 +3,7 @@
 Both checksums of a record are checked by the scan, and again whenever it is read.
 """
 
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -31,13 +32,12 @@ class TFRecord(TableFormat):
         return _Records(file, dtype)
 
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
-        """An encoding here is "tfrecord:", or "bytes:" for ids in a bytes feature, and a name."""
-        kind, _, name = encoding.partition(":")
+        """An encoding here is a `TokenFeature`'s. A block is one or more whole records."""
         records, record_ends = framing.unwrap(blocks.data)
         frame_ends, expected = framing.frame_ends(record_ends), blocks.counts.cumsum()
         if not len(frame_ends) or frame_ends[-1] != len(blocks.data):
             raise ValueError("a record's length is not what it was")
-        feature = TokenFeature(name, dtype if kind == "bytes" else "")
+        feature = TokenFeature.of_encoding(encoding, dtype)
         values, ends = feature.decode(records, record_ends, int(expected[-1]))
         if not np.array_equal(ends[frame_ends.searchsorted(blocks.ends)], expected):
             raise ValueError("a record's length is not what it was")
@@ -49,6 +49,8 @@ class _Records:
 
     def __init__(self, file: File, dtype: str | None) -> None:
         self.file, self.dtype = file, dtype
+        if not file.size and re.search(r"\.(gz|zlib)[^./]*$", file.path):
+            raise truncated(file.path)  # a compressed stream of no records still has a header
         head = file.head(foreign.HEAD)
         self.in_place = framing.is_tfrecord(head) or not framing.is_deflated(head)
         self.sample: list[bytes] = []
@@ -75,8 +77,7 @@ class _Records:
                 if self.in_place:
                     starts = bounds[edges[:-1]]
                     blocks = np.c_[np.r_[0, ends][edges[:-1]], starts, np.diff(bounds[edges])]
-                    encoding = ("bytes:" if feature.dtype else FRAMES) + feature.name
-                    lists = lists._replace(blocks=blocks, encoding=encoding)
+                    lists = lists._replace(blocks=blocks, encoding=feature.encoding(FRAMES))
                 run[feature.name] = lists
             yield run
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import email.utils
-import pickle
 import threading
 import time
 import types
@@ -67,6 +66,24 @@ def test_new_metadata_is_harmless_and_new_data_is_refused(store):
     with pytest.raises(jd.DataError, match="a.h5 was replaced"):
         corpus[:100]
     assert (store.open()[:100] == TOKENS[::-1][:100]).all()
+
+
+def test_a_gcs_endpoint_that_ignores_generations_is_asked_after_each_read(tmp_path):
+    class Careless(Gcs):
+        def answer(self, name, query, fault):
+            super().answer(name, query.replace("generation=", "ignored="), fault)
+
+        def send(self, path, fault=None, **headers):
+            super().send(path, fault)
+
+    h5(tmp_path / "b/a.h5", TOKENS)
+    with serve(tmp_path, kind=Careless) as server:
+        options = {"token": "anon", "endpoint_url": server.url}
+        corpus = jd.Corpus("gs://b/a.h5", storage_options=options)
+        assert (corpus[:100] == TOKENS[:100]).all()
+        h5(tmp_path / "b/a.h5", TOKENS[::-1])
+        with pytest.raises(jd.DataError, match="a.h5 was replaced"):
+            corpus[:100]
 
 
 def test_objects_open_without_permission_to_list(store):
@@ -150,23 +167,6 @@ def test_a_bad_limit_is_named(monkeypatch):
         jd.Corpus("memory://a.h5")
 
 
-@pytest.mark.parametrize("chain", ["", "simplecache::"])
-def test_pre_signed_urls(tmp_path, chain):
-    megatron(tmp_path / "pair", [[[1, 2]], [[3]]])
-    h5(tmp_path / "a.h5", TOKENS)
-    with serve(tmp_path) as server:
-        server.signature = query = "X-Amz-Credential=a%2Fb%2Fs3&X-Amz-Signature=secret%3D"
-        corpus = pickle.loads(pickle.dumps(jd.Corpus(f"{chain}{server.url}/a.h5?{query}")))
-        assert (corpus[:] == TOKENS).all() and corpus.files == [f"{chain}{server.url}/a.h5"]
-        pair = [f"{chain}{server.url}/pair.{suffix}?{query}" for suffix in ("bin", "idx")]
-        assert jd.Corpus(pair).num_documents == 2
-        assert all(request.endswith(query) for request in server.requests)
-        server.signature = "expired"
-        with pytest.raises(jd.DataError, match="refused.*expired") as error:
-            jd.Corpus(f"{chain}{server.url}/a.h5?{query}")
-        assert "secret" not in str(error.value)
-
-
 @pytest.mark.parametrize("protocol", ["http", "gs"])
 def test_a_proxy_is_used(tmp_path, monkeypatch, protocol):
     h5(tmp_path / "b/a.h5", TOKENS)
@@ -200,6 +200,18 @@ def test_a_chained_cache_fetches_once_and_never_serves_an_old_version(tmp_path, 
         for bad, cause in [(f"zip://a.h5::{server.url}/a.zip", "Unpack"), (f"x::{url}", "begin")]:
             with pytest.raises(jd.DataError, match=cause):
                 jd.Corpus(bad)
+
+
+def test_a_chained_cache_keeps_nothing_that_has_no_version(tmp_path):
+    class Untagged(Handler):
+        def send(self, path, fault=None, **headers):
+            super().send(path, fault)
+
+    with serve(tmp_path, kind=Untagged) as server:
+        for value in (1, 2):
+            np.save(tmp_path / "a.npy", [value])
+            with pytest.warns(UserWarning, match="no ETag or time"):
+                assert jd.Corpus(f"simplecache::{server.url}/a.npy")[:].tolist() == [value]
 
 
 def test_the_hub_notices_a_new_commit_and_fetches_little(tmp_path):

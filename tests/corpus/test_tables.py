@@ -7,11 +7,13 @@ import pickle
 import shutil
 import sys
 import warnings
+import zlib
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -72,6 +74,17 @@ def test_files_of_the_real_writers(real, name, tmp_path):
 def test_globs_and_what_a_shell_makes_of_them(real, name):
     for paths in (real / name / "*", real / name / "*0*", sorted((real / name).iterdir())):
         assert all_documents(jd.Corpus(paths)) == DOCUMENTS
+
+
+def test_prepare_reads_a_zlib_tfrecord_file_too(tmp_path):
+    documents = np.random.default_rng(0).integers(0, 9, (40, 9000)).tolist()
+    data = zlib.compress(write(tmp_path, "a.tfrecord", input_ids=documents).read_bytes())
+    (path := tmp_path / "b.tfrecord").write_bytes(data)
+    jd.prepare(path, tmp_path / "out", task="tokens")
+    assert all_documents(jd.Corpus(tmp_path / "out")) == documents
+    path.write_bytes(data[:-2])
+    with pytest.raises(jd.DataError, match="truncated"):
+        jd.prepare(path, tmp_path / "cut", task="tokens")
 
 
 def test_a_real_tfrecord_file(shared):
@@ -168,6 +181,27 @@ def test_choosing_a_column(tmp_path, name):
     pair = {"chosen_input_ids": [[5, 6]], "chosen_loss_mask": [[0, 1]], "rejected_loss_mask": [[0]]}
     corpus = jd.Corpus(write(tmp_path, name, **pair), key="chosen_input_ids")
     assert corpus.read("loss_mask", slice(None)).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.parquet"])
+@pytest.mark.parametrize("unfit", [[[[5, 6]]], [[5.0, 6.0]], [5]])
+@pytest.mark.parametrize("other", ["attention_mask", "labels", "ids"])
+def test_no_column_stands_in_for_unfit_ids(tmp_path, name, unfit, other):
+    path = write(tmp_path, name, input_ids=unfit, **{other: [[1, 1]]})
+    with pytest.raises(jd.DataError, match="ids 'input_ids'.*flat arrays"):
+        jd.Corpus(path)
+    assert jd.Corpus(path, key=other)[:].tolist() == [1, 1]
+    with pytest.raises(jd.DataError, match="ids 'tokens'.*flat arrays"):
+        jd.Corpus(write(tmp_path, name, tokens=unfit, spans=[[1, 1]]))
+    with pytest.raises(jd.DataError, match="raw text"):
+        jd.Corpus(write(tmp_path, name, text=["a b"], tokens=[2]))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_lone_mask_is_not_the_tokens(tmp_path, name):
+    with pytest.raises(jd.DataError, match="with key="):
+        jd.Corpus(write(tmp_path, name, attention_mask=[[1, 1]]))
+    assert jd.Corpus(write(tmp_path, name, targets=[[5, 6]]))[:].tolist() == [5, 6]
 
 
 @pytest.mark.parametrize("name", ["a.tfrecord", "a.tfrecord.gz", "a.arrow", "a.parquet"])
@@ -277,6 +311,28 @@ def test_a_stray_file_changes_no_folder_of_another_format(tmp_path, name):
     for paths in ("h5", "h5/*", "npy", "npy/*", "prefix"):
         assert jd.Corpus(tmp_path / paths)[:].tolist() == [1, 2]
     assert jd.Samples(tmp_path / "rows")[0]["tokens"].tolist() == [1, 2]
+
+
+def test_an_mds_folder_that_is_partly_unpacked_gives_each_shard_once(tmp_path):
+    folder = shutil.copytree(STORED / "mds_zstd", tmp_path / "mds")
+    packed = folder / "shard.00000.mds.zstd"
+    data = zstandard.ZstdDecompressor().decompressobj().decompress(packed.read_bytes())
+    packed.with_suffix("").write_bytes(data)
+    for _ in ("with both forms", "with the plain one alone"):
+        for paths in (folder, folder / "*.mds", folder / "*.zstd", sorted(folder.iterdir())):
+            assert all_documents(jd.Corpus(paths)) == DOCUMENTS
+        packed.unlink(missing_ok=True)
+
+
+def test_side_files_that_a_shell_names_are_not_tokens(real, tmp_path):
+    folder = shutil.copytree(real / "saved", tmp_path / "saved")
+    cached = writers.arrow(folder / "cache-0123.arrow", input_ids=[[9]], loss_mask=[[1]])
+    with pytest.warns(UserWarning, match="cache-0123.arrow .*not read"):
+        assert all_documents(jd.Corpus(sorted(folder.iterdir()))) == DOCUMENTS
+    assert jd.Corpus([cached, real / "saved"]).num_documents == len(DOCUMENTS) + 1
+    np.uint16([5, 6, 7]).tofile(tmp_path / "a.ds")
+    np.int64([1, 3]).tofile(tmp_path / "a.ds.index")
+    assert all_documents(jd.Corpus(sorted(tmp_path.glob("a.*")), dtype="u2")) == [[5], [6, 7]]
 
 
 def test_a_shell_may_name_both_of_megatrons_files(tmp_path):
