@@ -1,5 +1,7 @@
 """The `Format` protocol: what a format is given, and what it reports about a file."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 import math

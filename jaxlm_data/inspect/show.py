@@ -49,10 +49,10 @@ def show(
     >>> print(jd.show(train, step=0, tokenizer="bytes"))
     step 0, row 0: epoch 0
       <memory> tokens [0, 6)
-      documents: 0
+      document: 0
       | Hello<EOS>⟦padding: 2⟧
     >>> print(jd.show(train, step=0, tokenizer="bytes", summary=True))
-    step 0, row 0: epoch 0, documents 0, 6 scored, 83% distinct | Hello<EOS>
+    step 0, row 0: epoch 0, document 0, 6 scored, 83% distinct | Hello<EOS>
 
     Args:
         config: The run: a `Batches`, a `Config`, or the path of a YAML config. For a file that
@@ -190,7 +190,8 @@ class _Shown:
         for name in ("documents", "excluded"):
             if numbers := facts[name]:
                 more = f" and {len(numbers) - _LISTED} more" if len(numbers) > _LISTED else ""
-                parts.append(f"{name} {' '.join(map(str, numbers[:_LISTED]))}{more}")
+                listed = " ".join(map(str, numbers[:_LISTED]))
+                parts.append(f"{_label(name, numbers)} {listed}{more}")
         parts.append(f"{facts['scored']} scored")
         if facts["scored"]:
             parts.append(
@@ -205,5 +206,10 @@ class _Shown:
             yield f"  {inert(path)} {self.unit} [{start}, {stop})"
         for name in ("documents", "excluded"):
             if facts[name]:
-                yield f"  {name}: {' '.join(map(str, facts[name]))}"
+                yield f"  {_label(name, facts[name])}: {' '.join(map(str, facts[name]))}"
         yield from row_lines(self.values, self.unblanked, self.served, self.tokenizers)
+
+
+def _label(name: str, numbers: list[int]) -> str:
+    """One number after "documents" would read as a count."""
+    return name.removesuffix("s") if len(numbers) == 1 else name

@@ -165,14 +165,14 @@ def test_from_a_phrase_to_its_exclusion(tmp_path, monkeypatch, capsys):
         Path("run.yaml").write_text(f"{run}exclude: {{1: {documents}}}")
         assert said("find", "run.yaml", "key is").splitlines() == lines[:3]
     assert said("show", "run.yaml", "--step", "1", "--row", "1").splitlines()[2:] == [
-        "  documents: 0",
+        "  document: 0",
         "  excluded: 1",
         "  | one fish<EOS>⟦excluded: 3⟧",
     ]
     assert said("show", "run.yaml", "--step", "0:2", "--row", "1", "--summary").splitlines() == [
         "step 0, row 1: source web, epoch 0, documents 1 2, 12 scored, 92% distinct "
         "| key is 42<EOS>tw",
-        "step 1, row 1: source web, epoch 1, documents 0, excluded 1, 8 scored, 100% distinct "
+        "step 1, row 1: source web, epoch 1, document 0, excluded 1, 8 scored, 100% distinct "
         "| ne fish<EOS>",
     ]
     rows = json.loads(said("show", "run.yaml", "--step", "2", "--json"))
