@@ -28,12 +28,19 @@ class Read:
         self.step = step
         self.batch: Any = None
         self.error: BaseException | None = None
-        self.unfinished = threading.Lock()
-        self.unfinished.acquire()
+        self._is_finished = False
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def finish(self) -> None:
+        self._is_finished = True
+        self._unfinished.release()
 
     def wait(self) -> None:
-        with self.unfinished:
-            pass
+        """The flag decides, since an interrupt may leave the lock held: on 3.14, even in `with`."""
+        while not self._is_finished:
+            if self._unfinished.acquire(timeout=0.1):
+                self._unfinished.release()
 
 
 class ReadAhead:
@@ -75,7 +82,7 @@ class ReadAhead:
                     read.batch = self.read(read.step)
             except BaseException as error:
                 read.error = error
-            read.unfinished.release()
+            read.finish()
             del read
         self._queue.put(None)  # for the next thread
 
