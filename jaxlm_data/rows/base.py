@@ -273,7 +273,8 @@ def require_rows(rows: Rows, purpose: str) -> Rows:
     if not len(rows):
         raise ValueError(
             f"{purpose} needs at least one row, but {rows!r:.300} is empty. Give it more data, or "
-            "rows that drop less of it, such as shorter ones or Windows with remainder='pad'."
+            "rows that drop less of it: shorter ones, Windows with remainder='pad', or if "
+            "long='drop' left the documents out, longer ones."
         )
     return rows
 

@@ -46,6 +46,11 @@ class PackingStats:
     dropped_no_loss_pieces: int  # where the loss mask is all zeros
     dropped_no_loss_slots: int
 
+    def __str__(self) -> str:
+        """Leaves out the counts that are 0, among which a loss would be easy to miss."""
+        counts = dataclasses.asdict(self).items()
+        return ", ".join(f"{name}={n}" for name, n in counts if n or name == "rows")
+
     @property
     def padding(self) -> float:
         """The share of all slots that is padding."""

@@ -94,3 +94,13 @@ def test_the_plan_is_cached(tmp_path, monkeypatch):
     first = everything(jd.Packed(jd.Corpus(path, eos_id=0), 32))
     monkeypatch.setattr(packing, "pack", None)
     assert_same(everything(jd.Packed(jd.Corpus(path, eos_id=0), 32)), first)
+
+
+def test_dropped_documents_are_easy_to_see():
+    corpus = jd.Corpus.from_documents([[1, 2, 3], range(9)])
+    assert str(jd.Packed(corpus, 4, long="drop").stats) == (
+        "documents=2, rows=1, real_slots=2, padding_slots=2, dropped_long_documents=1, "
+        "dropped_long_tokens=9"
+    )
+    with pytest.raises(ValueError, match="is empty.*long='drop'.*longer ones"):
+        jd.Batches(jd.Packed(corpus, 1, long="drop"), size=1)
