@@ -19,6 +19,7 @@ from jaxlm_data.config.values import (
     Limit,
     Options,
     Positive,
+    Ranges,
     Size,
     Tokens,
     Weight,
@@ -146,7 +147,7 @@ class Source(Files, Blend):
     weight: Weight | None = None
     rows: str | None = None
     options: Options | None = None
-    subset: str | None = None
+    subset: Ranges | None = None
     split: Split | None = None
     documents: Documents | None = None
     tokenizer: str | None = None
@@ -244,6 +245,8 @@ def hint(key: str, known: Collection[str]) -> str:
     """Says what may have been meant, after a space."""
     if key in ("temperature", "unimax") and "weights" in known:
         return f" Beside sources, write weights: {{{key}: …}}."
+    if key in ("pack", "packed", "packing") and "rows" in known:
+        return " To pack documents, write rows: packed."
     listed = f" The keys here are {', '.join(known)}." if len(known) < 8 else ""
     return suggestion(key, known) or listed or " docs/reference/config.md lists the keys."
 

@@ -46,6 +46,12 @@ def _size(value: object) -> object:
     return _whole_number(value)
 
 
+def _ranges(value: object) -> object:
+    if value is not None and not isinstance(value, str):
+        raise ValueError("it must be a range of fractions, such as 0-0.95 for the first 95%")
+    return value
+
+
 def _tokens(value: object) -> object:
     if not isinstance(value, str | int | float) or isinstance(value, bool):
         return value
@@ -72,6 +78,7 @@ Words = Annotated[list[Word], BeforeValidator(lambda v: v if isinstance(v, list)
 CountsByStep = Annotated[dict[Count, Positive], BeforeValidator(_counts_by_step)]
 AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Size = Annotated[Any, BeforeValidator(_size)]
+Ranges = Annotated[str, BeforeValidator(_ranges)]
 Tokens = Annotated[int, BeforeValidator(_tokens)]
 Limit = Annotated[float | dict[str, float], BeforeValidator(_limit)]
 BY_STEP = BeforeValidator(_by_step)

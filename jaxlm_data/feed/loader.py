@@ -84,7 +84,8 @@ class Loader(grain.IterDataset):
         if not isinstance(batches, Batches):
             raise TypeError(
                 f"Loader needs Batches(rows, size), not {type(batches).__name__}. Write "
-                "jd.Loader(jd.Batches(rows, size)), with rows such as jd.Windows(corpus, length)."
+                "jd.Loader(jd.Batches(rows, size)), with rows such as jd.Windows(corpus, length), "
+                "or for a config, jd.Loader(config.train)."
             )
         if start and state is not None:
             raise ValueError("Pass start or state, not both: a state names its own step.")

@@ -123,10 +123,14 @@ def opened(file: File) -> Iterator[h5py.File]:
             ) from error
         if "signature not found" in str(error):
             foreign.refuse_as_tokens(file)
-            bare = "rename it to end in .bin and " if Hdf5().matches(file.path) else ""
+            if not Hdf5().matches(file.path):  # it came here because no format claimed it
+                raise DataError(
+                    f"{file.path} is in no known format. For bare tokens, give dtype. For a format "
+                    "of your own, import its module first, or list that under imports in a config."
+                ) from error
             raise DataError(
-                f"{file.path} is not an HDF5 file. Restore it; or, for bare tokens, {bare}"
-                "give dtype."
+                f"{file.path} is not an HDF5 file. Restore it; or, for bare tokens, rename it to "
+                "end in .bin and give dtype."
             ) from error
         raise DataError(
             f"{file.path} is damaged or cannot be read ({error}). Restore the file."

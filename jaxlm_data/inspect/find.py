@@ -139,7 +139,7 @@ def _searches(
             if has_text and own is None:
                 raise ValueError(
                     f"The tokenizer of source {source or UNMIXED!r} is not known. Give "
-                    "--tokenizer, or search for ids."
+                    "--tokenizer, add the key tokenizer to the config, or search for ids."
                 )
             searches[path, corpus] = own
     return searches

@@ -58,6 +58,23 @@ def test_it_is_the_same_pipeline_as_in_python(load, text):
     assert config.evals["web"].state(1) == jd.Batches(as_written, 8).state(1)
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("subset: 0.0-0.99", "subset: 0.99", ":7: sources.web.subset: .* 0-0.95 .*, but is 0.99"),
+        ("rows: packed", "packed: true", ":8: sources.no.packed: unknown key.* rows: packed"),
+    ],
+)
+def test_a_likely_slip_gets_the_right_spelling(load, right, wrong, message):
+    with pytest.raises(ValueError, match=message):
+        load(RUN.replace(right, wrong))
+
+
+def test_a_loader_that_is_given_a_config_asks_for_its_batches(load):
+    with pytest.raises(TypeError, match=r"not Config.*jd.Loader\(config.train\)"):
+        jd.Loader(load(RUN))
+
+
 def test_every_kind_of_rows(load, tmp_path):
     evals = load(
         RUN.replace(", rows: packed", "")

@@ -152,6 +152,13 @@ def test_bad_files_are_named(tmp_path, make, cause):
         jd.Corpus(tmp_path)
 
 
+def test_a_file_that_no_format_claims_is_not_called_damaged(tmp_path):
+    (tmp_path / "a.unknown").write_bytes(bytes(range(256)))
+    with pytest.raises(jd.DataError, match="a.unknown is in no known format.*dtype.*imports"):
+        jd.Corpus(tmp_path / "a.unknown")
+    assert len(jd.Corpus(tmp_path / "a.unknown", dtype="uint16")) == 128
+
+
 @pytest.mark.parametrize("name", ["", "absent", "*.h5"])
 def test_no_files(tmp_path, name):
     with pytest.raises(jd.DataError, match=tmp_path.name):
