@@ -65,7 +65,7 @@ def after_pretraining(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=named)
-def test_a_guide_needs_nothing_but_its_text(page, folder, request):
+def test_a_guide_needs_nothing_but_its_text(page, folder, request, capsys):
     """Its folder is empty, unless its opening says that it goes on from the first guide."""
     if page == FIRST:
         assert (request.getfixturevalue("after_pretraining") / "blend.png").exists()
@@ -73,6 +73,10 @@ def test_a_guide_needs_nothing_but_its_text(page, folder, request):
     if FIRST.name in page.read_text().partition("```python")[0]:
         shutil.copytree(request.getfixturevalue("after_pretraining"), folder, dirs_exist_ok=True)
     follow(page)
+    printed = capsys.readouterr().out
+    for language, shown in BLOCK.findall(page.read_text()):
+        if language == "text" and shown.startswith("…"):  # output, after a folder's name
+            assert shown.removeprefix("…") in printed
 
 
 @pytest.mark.parametrize("page", REFERENCE, ids=named)
