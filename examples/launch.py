@@ -4,6 +4,7 @@ python examples/launch.py 4 examples/train.py --checkpoints checkpoints
 """
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -49,4 +50,5 @@ def launch(count: int, command: list[str]) -> int:
 if __name__ == "__main__":
     if len(sys.argv) < 3 or not sys.argv[1].isdecimal():
         sys.exit(__doc__)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that `kill` stops them all
     sys.exit(launch(int(sys.argv[1]), sys.argv[2:]))

@@ -77,3 +77,13 @@ def test_a_run_killed_on_two_hosts_goes_on_exactly_on_four(tmp_path):
 )
 def test_the_short_examples(name, expected):
     assert re.search(expected, python(ROOT / f"examples/{name}.py"))
+
+
+def test_killing_the_launcher_stops_its_processes():
+    script = "import time; print('up', flush=True); time.sleep(60)"
+    command = [sys.executable, LAUNCH, "1", "-c", script]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+        assert launcher.stdout.readline() == b"up\n"
+        launcher.terminate()
+        launcher.communicate(timeout=30)  # a process that lived on would hold the pipe open
+    assert launcher.returncode == 143
