@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     token = ON_COMMAND_LINE.set(True)
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # one dependency's, of another
             warnings.showwarning = lambda message, *where: _say("warning", message)
             status = getattr(commands, options.pop("command"))(**options)
         sys.stdout.flush()

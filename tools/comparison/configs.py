@@ -90,7 +90,7 @@ def random_config(sources):
 
 def shown(*arguments, **options):
     """Leaves out the line that a later release has added."""
-    return re.sub(r"\n  documents: .*", "", jd.show(*arguments, **options))
+    return re.sub(r"\n  documents?: .*", "", jd.show(*arguments, **options))
 
 
 def review(sources, folder):
