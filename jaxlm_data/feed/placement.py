@@ -23,9 +23,9 @@ class Placement:
     def __init__(self, schedule: Schedule, sharding: Sharding | PartitionSpec) -> None:
         if isinstance(sharding, PartitionSpec):
             sharding = NamedSharding(_current_mesh(), sharding)
-        if not isinstance(sharding, NamedSharding | jax.sharding.SingleDeviceSharding):
+        if not (isinstance(sharding, NamedSharding) or _is_on_one_device(sharding)):
             raise TypeError(
-                "sharding must be a PartitionSpec, NamedSharding or SingleDeviceSharding, such as "
+                "sharding must be a PartitionSpec, NamedSharding or one device's sharding, such as "
                 f"NamedSharding(mesh, P('data')), but is {sharding!r}."
             )
         if schedule.hosts > 1:
@@ -121,6 +121,11 @@ class Placement:
             mine["error"] = str(error)
         if views := disagreeing(self.sharding.device_set, mine):
             raise DataError(_disagreement(views))
+
+
+def _is_on_one_device(sharding: object) -> bool:
+    """JAX 0.12.2 deprecates the class `SingleDeviceSharding`."""
+    return isinstance(sharding, Sharding) and len(sharding.device_set) == 1
 
 
 def _current_mesh() -> Mesh:

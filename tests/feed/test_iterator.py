@@ -25,7 +25,7 @@ def first(batch):
 def test_a_script_may_end_with_open_iterators():
     code = """import jax, jaxlm_data as jd
 train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(99)]), 4).repeat(), 4)
-device = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+device = jax.numpy.zeros(1).sharding
 datasets = train, train.map(dict), jd.Loader(train, device), jd.Loader(train).map(dict)
 jd.kept = left = [iter(dataset) for dataset in datasets]
 unused = iter(train)
@@ -128,7 +128,7 @@ with serve(pathlib.Path(sys.argv[1])) as server:
                 in_child(lambda: all(next(batches)["tokens"].tolist() == e for e in expected[1:]))
                 assert next(batches)["tokens"].tolist() == expected[1]
 train = jd.Batches(local, 4)
-batches = iter(jd.Loader(train, jax.sharding.SingleDeviceSharding(jax.devices()[0])))
+batches = iter(jd.Loader(train, jax.numpy.zeros(1).sharding))
 next(batches)
 in_child(lambda: pytest.raises(RuntimeError, next, batches).match("fork") and next(iter(train)))"""
     python("-c", f"import pathlib; from tests.servers import serve\n{code}", tmp_path, cwd=ROOT)

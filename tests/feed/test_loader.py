@@ -59,7 +59,7 @@ def test_prefetch_is_bounded_and_threads_stop():
 
 
 def test_batches_are_never_reused():
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    sharding = jax.numpy.zeros(1).sharding
     kept = list(jd.Loader(jd.Batches(numbered(4096), 64), sharding))
     assert isinstance(kept[0]["tokens"], jax.Array)
     assert np.concatenate([batch["tokens"] for batch in kept]).ravel().tolist() == list(range(4096))
