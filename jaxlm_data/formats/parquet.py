@@ -61,8 +61,10 @@ class _RowGroups:
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
         with self._reading():
             group, rows = self.reader.metadata.row_group(stream), 0
-            most = max(group.column(i).num_values for i in range(group.num_columns))
-            step = max(1, min(_AT_ONCE * group.num_rows // max(1, most), 1 << 16))
+            # An id takes about two bytes. `group.column(i)` has the true count, but pyarrow aborts
+            # the process there if the column's metadata is damaged.
+            values = max(1, group.total_byte_size // 2)
+            step = max(1, min(_AT_ONCE * group.num_rows // values, 1 << 16))
             for batch in self.reader.iter_batches(step, [stream], list(names), use_threads=False):
                 rows += len(batch)
                 yield {name: self._lists(name, batch[name]) for name in names}
