@@ -7,7 +7,7 @@ import jaxlm_data as jd
 from jaxlm_data.cli.tables import cell, report_text
 from jaxlm_data.terminal import inert
 
-_CORPUS_OPTIONS = ("dtype", "key", "eos_id", "bos_id", "cache")
+_CORPUS_OPTIONS = ("dtype", "key", "eos_id", "bos_id", "ignore", "cache")
 
 
 def _taken(options: dict[str, Any], *names: str) -> dict[str, Any]:

@@ -235,6 +235,11 @@ def _corpus_options(command: argparse.ArgumentParser) -> None:
     )
     add("--bos-id", type=int, metavar="ID", help="likewise, the token that begins each document")
     add(
+        "--ignore",
+        metavar="NAMES",
+        help="columns or files to pass over, joined by commas, which would else be used or refused",
+    )
+    add(
         "--cache",
         metavar="DIR",
         help="where to keep indexes (default: $JAXLM_DATA_CACHE, or ~/.cache/jaxlm_data)",

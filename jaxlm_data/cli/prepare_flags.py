@@ -103,6 +103,11 @@ def _input(command: argparse.ArgumentParser) -> None:
         help="fields to store as each document's metadata, such as id,score",
     )
     add(
+        "--ignore",
+        metavar="NAMES",
+        help="fields or files to pass over, joined by commas, which would else be used or refused",
+    )
+    add(
         "--documents",
         choices=["line", "paragraph", "file"],
         help="what counts as one document in plain text (default: line)",

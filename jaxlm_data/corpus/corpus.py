@@ -22,6 +22,7 @@ from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
 from jaxlm_data.formats.base import OpenOptions
 from jaxlm_data.formats.metadata import Value
+from jaxlm_data.ignoring import Ignore, ignored_names
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
 from jaxlm_data.reprs import brief, shortened
@@ -46,6 +47,7 @@ class Corpus(CorpusByDocument):
         dtype: The integer type of the tokens in files without a header.
         eos_id: The id that ends a document, for files that store no document boundaries.
         bos_id: The id that begins a document, likewise.
+        ignore: Names of columns or files to pass over, which would else be honoured or refused.
         sort: Sorts all files as `pathlib.Path`s. False keeps a list's order.
         cache: The folder for indexes that are slow to build. By default it is `$JAXLM_DATA_CACHE`,
             or else `jaxlm_data` in the user's cache folder.
@@ -67,6 +69,7 @@ class Corpus(CorpusByDocument):
         dtype: DTypeLike | None = None,
         eos_id: int | None = None,
         bos_id: int | None = None,
+        ignore: Ignore = None,
         sort: bool = True,
         cache: Folder = None,
         storage_options: StorageOptions = None,
@@ -78,7 +81,9 @@ class Corpus(CorpusByDocument):
             None if bos_id in (None, eos_id) else token_id("bos_id", bos_id),
         )
         code = None if dtype is None else np.dtype(dtype).str
-        options = OpenOptions(key, code, cache=caching.absolute(cache))
+        options = OpenOptions(
+            key, code, cache=caching.absolute(cache), ignore=ignored_names(ignore)
+        )
         store = Store(paths, options, sort, storage_options)
         store.give_warnings()
         self._open(store, markers)
@@ -294,8 +299,8 @@ def corpus_of_tokens(tokens: Int32s) -> Corpus:
 def corpus_in_memory(
     columns: dict[str, Int32s], ends: Ints, metadata: dict[str, list[Value]] | None = None
 ) -> Corpus:
-    """Makes a corpus of documents that lie end to end, from columns that are known to be sound."""
-    return Corpus._of(MemoryStore(columns, ends, metadata))
+    """Makes a corpus of tokenized records, which lie end to end in columns known to be sound."""
+    return Corpus._of(MemoryStore(columns, ends, metadata, has_placeholders=True))
 
 
 def corpus_of_array(store: Store, name: str) -> Corpus:

@@ -17,8 +17,8 @@ from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, normalised, 
 class CorpusFinder(Finder):
     """Takes a folder of ours by its manifest, and any other folder by its files' names."""
 
-    def __init__(self, systems: Systems, whole: bool = True) -> None:
-        super().__init__(systems, whole)
+    def __init__(self, systems: Systems, whole: bool = True, ignore: Sequence[str] = ()) -> None:
+        super().__init__(systems, whole, ignore)
         self.manifests: dict[str, manifest.Manifest] = {}  # by folder
         self.folders: set[str] = set()  # those that were named whole
         self._places: dict[str, list[str]] = {}  # how the files that an index lists are sorted

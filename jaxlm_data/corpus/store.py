@@ -32,14 +32,16 @@ class Store:
     Attributes:
         identity: Tells these files, as they are now, from all others. Stored jobs are named by it.
         content: Also changes with new content under the same size and time, for the cache's keys.
+        has_placeholders: An empty document only keeps the number of a record that was left out.
     """
 
     def __init__(
         self, paths: Paths, options: OpenOptions, sort: bool, storage_options: StorageOptions
     ) -> None:
         self.systems, self.cache, self._options = Systems(storage_options), options.cache, options
-        finder = CorpusFinder(self.systems)
+        finder = CorpusFinder(self.systems, ignore=options.ignore)
         self._given, self.manifests = finder.files(paths, sort), finder.manifests
+        self.has_placeholders = any(each.get("placeholders") for each in self.manifests.values())
         self._formats = formats()
         description = {
             "kind": "layout",
@@ -262,7 +264,9 @@ class MemoryStore:
         values: dict[str, Int32s],
         ends: Ints | None,
         metadata: dict[str, list[Value]] | None = None,
+        has_placeholders: bool = False,
     ) -> None:
+        self.has_placeholders = has_placeholders
         self._values, self._ends, self.metadata = values, ends, metadata or {}
         self.columns = {name: Column.in_memory(column) for name, column in values.items()}
         arrays = {name: column.parts[0].array for name, column in self.columns.items()}
@@ -275,4 +279,4 @@ class MemoryStore:
             yield self._ends
 
     def __reduce__(self) -> tuple[object, ...]:
-        return MemoryStore, (self._values, self._ends, self.metadata)
+        return MemoryStore, (self._values, self._ends, self.metadata, self.has_placeholders)

@@ -126,6 +126,7 @@ class OpenOptions:
     rows: bool = False  # ready-made rows are wanted, not a corpus
     datasets: Sequence[str] = ()  # for rows: the arrays to read, if not the usual ones
     cache: str | None = None
+    ignore: Sequence[str] = ()  # columns and files to pass over
     seen: dict[str, File | None] = dataclasses.field(default_factory=dict)
 
     def beside(self, file: File, path: str) -> File | None:

@@ -99,8 +99,8 @@ def path_order(path: str) -> list[str]:
 class Finder:
     """Expands paths. A subclass says which of the files in a folder or a glob are wanted."""
 
-    def __init__(self, systems: Systems, whole: bool = True) -> None:
-        self.systems = systems
+    def __init__(self, systems: Systems, whole: bool = True, ignore: Sequence[str] = ()) -> None:
+        self.systems, self.ignore = systems, ignore
         self.whole = whole  # False finds what there is of an incomplete set
 
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:

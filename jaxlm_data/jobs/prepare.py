@@ -10,6 +10,7 @@ from typing import Any
 from jaxlm_data.checks import integer, one_of
 from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.formats.manifest import JOB, Manifest
+from jaxlm_data.ignoring import Ignore
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.jobs.output import (
     Output,
@@ -40,6 +41,7 @@ def prepare(
     task: str = "text",
     field: FieldNames | None = None,
     keep: FieldNames | None = None,
+    ignore: Ignore = None,
     prompt: str | None = None,
     vocab: PathLike | None = None,
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
@@ -105,6 +107,8 @@ def prepare(
         field: The keys or columns to read instead of the task's own, as a list or joined by commas.
             A name such as "meta.text" reaches a nested key.
         keep: Fields to store for each document, given likewise. `Corpus.metadata` returns them.
+        ignore: Fields, keys of turns or files to pass over, which would else be honoured or
+            refused.
         prompt: Builds the task's first field from others, as in "{instruction}: {input}".
         vocab: The vocabulary file, if `tokenizer` is a file of subword-nmt or fastBPE codes.
         extra_tokens: With `vocab`, special tokens to add to it.
@@ -185,9 +189,10 @@ def prepare(
         spm_rate=spm_rate,
         seed=seed,
         keep=keep,
+        ignore=ignore,
     )
     reading = ReadOptions(
-        format, documents, encoding, skip_bad, options.needed(), options.optional()
+        format, documents, encoding, skip_bad, options.needed(), options.optional(), options.ignored
     )
     has_fields = field is not None or prompt is not None or options.kind in _ALWAYS_IN_FIELDS
     wanted = Wanted(task == "tags", has_fields or bool(options.kept), annotations)

@@ -25,7 +25,7 @@ def text_jobs(
 
     tokenizer, assets = recipe.encoding.tokenizer, recipe.assets()
     described = _tokenizer_record(recipe, options.lowercase, list(assets))
-    notes: dict[str, Any] = {"holds": "corpus"}
+    notes: dict[str, Any] = {"holds": "corpus", "placeholders": True}
     if tokenizer.kind:
         notes["tokenizer"] = described
     if options.kept:
@@ -81,6 +81,7 @@ def _later_options(options: TaskOptions, recipe: Recipe) -> dict[str, object]:
     encoding = recipe.encoding
     later = {
         "prompt": options.prompt,
+        "ignore": options.ignored,
         "parses": encoding.parses,
         "variables": options.template_variables,
         "markers": None if encoding.tokenizer.kind else [encoding.bos, encoding.eos],

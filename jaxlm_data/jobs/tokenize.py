@@ -64,7 +64,9 @@ def tokenize(
             "skip_bad. A vocab= goes to jd.load_tokenizer, and files to jd.prepare."
         )
     wanted = TaskOptions(**options)
-    reading = ReadOptions(None, "line", "utf-8", skip_bad, wanted.needed(), wanted.optional())
+    reading = ReadOptions(
+        None, "line", "utf-8", skip_bad, wanted.needed(), wanted.optional(), wanted.ignored
+    )
     reader = memory_reader(records, reading)
     recipe = make_recipe(wanted, reader, tokenizer)
     corpora, totals = [], Counts()

@@ -43,14 +43,14 @@ def format_by_name(path: str) -> str | None:
     return next((format for format in FORMATS if has_suffix(path, format)), None)
 
 
-def find(paths: Paths, format: str | None) -> list[Piece]:
+def find(paths: Paths, format: str | None, ignore: Sequence[str]) -> list[Piece]:
     """Expands files, folders and globs, each in sorted order."""
     names = normalised(paths)
     if urls := [unsigned(name) for name in names if "://" in name]:
         raise DataError(f"{urls[0]} is a URL, but text is read from local files. Download it.")
     datasets = DatasetFolders()
     files: dict[str, File] = {}
-    for name, found in zip(names, _TextFinder(format, datasets).find(names), strict=True):
+    for name, found in zip(names, _TextFinder(format, datasets, ignore).find(names), strict=True):
         data = {file.path: file for file in found if not datasets.is_metadata(file.path)}
         datasets.check_splits(name, list(data))
         files |= {path: data[path] for path in sorted(data, key=datasets.sort_key)}
@@ -81,8 +81,8 @@ def _refuse_other_kinds(file: File) -> None:
 
 
 class _TextFinder(Finder):
-    def __init__(self, format: str | None, datasets: DatasetFolders) -> None:
-        super().__init__(Systems())
+    def __init__(self, format: str | None, datasets: DatasetFolders, ignore: Sequence[str]) -> None:
+        super().__init__(Systems(), ignore=ignore)
         self._format, self._datasets = format, datasets
 
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import integer, one_of, share
+from jaxlm_data.ignoring import Ignore, ignored_names
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.text import tagging
 from jaxlm_data.text.chat import conversation
@@ -45,6 +46,7 @@ class TaskOptions:
     spm_rate: float | None = None
     seed: int | None = None
     keep: FieldNames | None = None
+    ignore: Ignore = None
 
     def __post_init__(self) -> None:
         one_of("task", self.task, *_TASKS)
@@ -85,9 +87,15 @@ class TaskOptions:
     def kept(self) -> tuple[str, ...]:
         return kept_names(self.keep)
 
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        return ignored_names(self.ignore)
+
     def needed(self) -> list[str] | None:
         """Returns the fields that each record must have, or None if all are to be read."""
-        if self.function or (self.kind in ("chat", "preference") and self.field is None):
+        if self.function or self.kind == "tokens":
+            return None
+        if self.kind in ("chat", "preference") and self.field is None:
             return None
         names = self.fields.names
         return names if self.prompt is None else [*Prompt(self.prompt).names, *names[1:]]
@@ -112,7 +120,7 @@ def _text(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
         return {"": plain.Text(options.fields, _prompt(options))}
     given = options.function
     function = import_named(given) if isinstance(given, str) else given
-    return {"": tokens.Function(function, encoding.tokenizer)}
+    return {"": tokens.Function(function, encoding.tokenizer, options.ignored)}
 
 
 def _pairs(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
@@ -188,7 +196,10 @@ def _tags(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
 def _tokens(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     name, *others = options.fields.names
     labels = others[0] if others else None
-    return {"": tokens.Tokens(name, labels, encoding.tokenizer.vocab_size, _first(reader))}
+    vocab_size = encoding.tokenizer.vocab_size
+    return {
+        "": tokens.Tokens(name, labels, vocab_size, _first(reader), options.ignored, options.kept)
+    }
 
 
 class _Entry(NamedTuple):
@@ -205,7 +216,7 @@ _TASKS = {
     "preference": _Entry(("prompt", *preference.SIDES), _preference, conversation.OPTIONAL),
     "fim": _Entry(("text",), _fim),
     "tags": _Entry(("words", "spans"), _tags),
-    "tokens": _Entry(("input_ids",), _tokens, tokens.OPTIONAL),
+    "tokens": _Entry(("input_ids",), _tokens),
 }
 _ONLY_FOR = {
     "prompt": ("completion", "pairs", "text", "preference", "fim"),

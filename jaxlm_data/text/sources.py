@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
 from jaxlm_data.corpus.corpus import Corpus
@@ -106,10 +106,10 @@ def _checked_path(item: object) -> PathLike:
     return item
 
 
-def _find(paths: list[PathLike], format: str | None) -> list[Piece]:
+def _find(paths: list[PathLike], format: str | None, ignore: Sequence[str]) -> list[Piece]:
     """As `discover.find`, but says what to call if the paths are the texts themselves."""
     try:
-        return discover.find(paths, format)
+        return discover.find(paths, format, ignore)
     except ValueError:
         for path in paths:
             if isinstance(path, str) and _is_prose(path):
@@ -130,10 +130,10 @@ def _is_prose(name: str) -> bool:
 
 def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) -> Reader:
     if wanted.annotations is not None:
-        files = _find(paths, reading.format or "text")
+        files = _find(paths, reading.format or "text", reading.ignore)
         mead = tagging.Mead(os.path.dirname(files[0].path), normalised(wanted.annotations)[0])
         return FileReader([f for f in files if not f.path.endswith(".vocab")], reading, mead)
-    files = _find(paths, reading.format)
+    files = _find(paths, reading.format, reading.ignore)
     files = [dataclasses.replace(f, format=_format_of(f, reading, wanted)) for f in files]
     plain = [file for file in files if file.format == "text"]
     if plain and wanted.has_fields and list(reading.fields or ()) != ["text"]:

@@ -20,6 +20,7 @@ class ReadOptions:
     skip_bad: bool
     fields: Sequence[str] | None  # those that are needed; None for all
     optional: Sequence[str] = ()  # those that are read too, where there are any
+    ignore: Sequence[str] = ()  # files and fields to pass over
 
     def __post_init__(self) -> None:
         one_of("format", self.format, None, *FORMATS)

@@ -1,7 +1,7 @@
 """Tasks that get their ids from elsewhere: from the record, or from the user's function."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,6 @@ from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs import BadRecord, Record
 from jaxlm_data.text.tasks.base import Encoded, Task
 
-OPTIONAL = ("labels", "attention_mask", *MASKS)
 _IGNORED = -100
 
 
@@ -42,8 +41,15 @@ class Tokens(_Given):
     """A record has `input_ids`, and perhaps says which of them are scored, or are padding."""
 
     def __init__(
-        self, name: str, labels: str | None, vocab_size: int | None, first: Record
+        self,
+        name: str,
+        labels: str | None,
+        vocab_size: int | None,
+        first: Record,
+        ignore: Sequence[str],
+        kept: Sequence[str],
     ) -> None:
+        self.ignore, self.kept = ignore, kept
         self.name, self.labels, self.vocab_size = name, labels or "labels", vocab_size or 2**31
         self.required = [labels] if labels else []  # the user named it
         self.is_masked = bool(self._masks_in(first))
@@ -106,7 +112,10 @@ class Function(_Given):
 
     columns = ("tokens", "loss_mask")
 
-    def __init__(self, function: Callable[..., Any], tokenizer: BaseTokenizer) -> None:
+    def __init__(
+        self, function: Callable[..., Any], tokenizer: BaseTokenizer, ignore: Sequence[str]
+    ) -> None:
+        self.ignore = ignore
         self.function, self.vocab_size = function, tokenizer.vocab_size or 2**31
         self.tokenizer, self.parameter = tokenizer, _tokenizer_parameter(function)
 
