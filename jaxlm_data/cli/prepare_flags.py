@@ -68,8 +68,8 @@ def _tokenizer(command: argparse.ArgumentParser) -> None:
         "--bos",
         type=_escaped,
         metavar="TOKEN",
-        help="the token or id to put before each document, or 'auto' for the one that the "
-        "tokenizer itself would add (default: none)",
+        help="the token or id to put before each document, or 'none' (default: 'auto', the one "
+        "that the tokenizer itself would add)",
     )
     add(
         "--special-tokens",
@@ -109,8 +109,9 @@ def _input(command: argparse.ArgumentParser) -> None:
     )
     add(
         "--documents",
-        choices=["line", "paragraph", "file"],
-        help="what counts as one document in plain text (default: line)",
+        choices=["file", "paragraph", "line"],
+        help="what counts as one document in plain text (default: file; but line for pairs, and "
+        "with BPE codes)",
     )
     add("--encoding", help="the encoding of files without a byte-order mark (default: utf-8)")
     add("--lowercase", action="store_true", help="lowercase the text before tokenizing it")

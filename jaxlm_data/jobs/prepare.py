@@ -27,6 +27,7 @@ from jaxlm_data.text.options import TaskOptions
 from jaxlm_data.text.recipe import make_recipe, report
 from jaxlm_data.text.records import ReadOptions
 from jaxlm_data.text.sources import Inputs, Wanted, open_reader
+from jaxlm_data.text.subword import Subwords
 from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
 
 _ALWAYS_IN_FIELDS = ("completion", "chat", "preference", "tokens")
@@ -45,12 +46,12 @@ def prepare(
     prompt: str | None = None,
     vocab: PathLike | None = None,
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
-    bos: TokenOrId | None = None,
+    bos: TokenOrId | None = "auto",
     eos: TokenOrId | None = None,
     special_tokens: str = "text",
     to: str = "hdf5",
     format: str | None = None,
-    documents: str = "line",
+    documents: str | None = None,
     encoding: str = "utf-8",
     lowercase: bool = False,
     skip_bad: bool = False,
@@ -112,8 +113,8 @@ def prepare(
         prompt: Builds the task's first field from others, as in "{instruction}: {input}".
         vocab: The vocabulary file, if `tokenizer` is a file of subword-nmt or fastBPE codes.
         extra_tokens: With `vocab`, special tokens to add to it.
-        bos: The token or id before each document; "auto" for what the tokenizer itself would add;
-            or "none". By default there is none, with a warning if the tokenizer would add one.
+        bos: The token or id before each document, or "none". "auto" is what the tokenizer itself
+            would add, but nothing before a chat template's text, or ids that are given.
         eos: The token or id after each document, or "none". By default it is the tokenizer's own,
             but none follows a chat template's text, or records that are tokenized already.
         special_tokens: With "text", a special token's name in the data, such as "<|endoftext|>",
@@ -121,7 +122,8 @@ def prepare(
         to: The output's format: "hdf5" or "array_record".
         format: The input's format: "text", "jsonl", "json", "csv", "tsv", "conll", "parquet",
             "arrow", "array_record" or "tfrecord". By default, each file's suffix tells it.
-        documents: What counts as one document in plain text: "line", "paragraph" or "file".
+        documents: What counts as one document in plain text: "file", "paragraph" or "line". By
+            default it is a file, but a line for "pairs" and for a tokenizer of BPE codes.
         encoding: The text encoding of files without a byte-order mark.
         lowercase: Lowercases the text before tokenizing it.
         skip_bad: Skips and counts bad records, instead of stopping at the first.
@@ -191,6 +193,13 @@ def prepare(
         keep=keep,
         ignore=ignore,
     )
+    if vocab is not None and tokenizer is not None:
+        tokenizer = load_tokenizer(tokenizer, vocab=vocab, extra_tokens=extra_tokens)
+    elif tokenizer is not None and tokenizer != "characters":
+        tokenizer = load_tokenizer(tokenizer)
+    if documents is None:  # BPE codes have no token for a newline
+        is_by_line = task in ("pairs", "tags") or isinstance(tokenizer, Subwords)
+        documents = "line" if is_by_line else "file"
     reading = ReadOptions(
         format, documents, encoding, skip_bad, options.needed(), options.optional(), options.ignored
     )
@@ -202,8 +211,6 @@ def prepare(
                 f"{plain[0]} is read as plain text, which has no fields for --keep. If it is JSON "
                 "Lines, give --format jsonl."
             )
-        if vocab is not None and tokenizer is not None:
-            tokenizer = load_tokenizer(tokenizer, vocab=vocab, extra_tokens=extra_tokens)
         recipe = make_recipe(options, reader, tokenizer)
         if preview is not None:
             print(preview_text(reader, recipe, integer("preview", preview, 1)))

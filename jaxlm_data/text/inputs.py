@@ -192,12 +192,12 @@ def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
 
 def contents(
     piece: Piece, encoding: str, limit: int, newline: str | None = None
-) -> tuple[int, str | BadRecord]:
-    """Returns line number 1 and all the text, or else the line of a fault and the fault."""
+) -> tuple[int, str | BadRecord | None]:
+    """Returns 1 and all the text, the line of a fault and the fault, or None past the limit."""
     with opened(piece, encoding, newline) as file:
         text = file.read(limit + 1).removeprefix("\ufeff")
     if len(text) > limit:
-        return 1, too_long()
+        return 1, None
     if not is_unicode(text):
         before = re.split(r"[\ud800-\udfff]", text, maxsplit=1)[0]
         return before.count("\n") + 1, undecodable(encoding)
@@ -208,7 +208,7 @@ def whole_text(path: str | os.PathLike[str], keep_newlines: bool = False) -> str
     """Reads a UTF-8 file of up to 2^30 characters, such as a vocabulary."""
     piece = Piece(os.fspath(path), "text", 0)
     number, text = contents(piece, "utf-8", 1 << 30, "" if keep_newlines else None)
-    if isinstance(text, BadRecord):
+    if not isinstance(text, str):
         raise DataError(f"{path}:{number}: this must be UTF-8 of under 2^30 characters. Resave it.")
     return text
 

@@ -29,7 +29,7 @@ class TaskOptions:
     task: str = "text"
     field: FieldNames | None = None
     prompt: str | None = None
-    bos: TokenOrId | None = None
+    bos: TokenOrId | None = "auto"
     eos: TokenOrId | None = None
     special_tokens: str = "text"
     lowercase: bool = False
@@ -64,6 +64,10 @@ class TaskOptions:
         for first, second in _RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ValueError(f"Give only one of {first} and {second}.")
+        if self.function is not None and self.bos not in (None, "auto", "none"):
+            raise ValueError(
+                "A --function makes whole documents. Add the BOS there, without --bos."
+            )
 
     @property
     def kind(self) -> str:
@@ -233,5 +237,4 @@ _RIVALS = [
     ("roles", "template"),
     ("roles", "template_variables"),
     ("function", "prompt"),
-    ("function", "bos"),
 ]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from jaxlm_data.errors import in_callers_terms
 from jaxlm_data.text.base import BaseTokenizer
 from jaxlm_data.text.characters import Characters
-from jaxlm_data.text.encoding import Encoding, marker_id, no_marker
+from jaxlm_data.text.encoding import Encoding, TokenOrId, marker_id, no_marker
 from jaxlm_data.text.kept import remarks_on_missing
 from jaxlm_data.text.options import Outputs, TaskOptions
 from jaxlm_data.text.records import Reader
@@ -72,7 +72,7 @@ def make_recipe(options: TaskOptions, reader: Reader, given: TokenizerLike | Non
     encoding = Encoding(tokenizer, parses=options.special_tokens == "parse")
     outputs = options.outputs(reader, encoding)
     task = next(iter(outputs.values()))
-    bos, eos = _bos(options.bos, task, encoding), _eos(options, task, tokenizer)
+    bos, eos = _bos(options.bos, task, tokenizer), _eos(options, task, tokenizer)
     return Recipe(outputs, dataclasses.replace(encoding, bos=bos, eos=eos))
 
 
@@ -87,22 +87,10 @@ def _characters(options: TaskOptions, reader: Reader) -> Characters:
     return Characters.from_text(seen)
 
 
-def _bos(given: str | int | None, task: Task, encoding: Encoding) -> int | None:
-    tokenizer = encoding.tokenizer
+def _bos(given: TokenOrId | None, task: Task, tokenizer: BaseTokenizer) -> int | None:
     if given not in (None, "auto"):
         return marker_id(tokenizer, "bos", given)
-    own = tokenizer.bos_id
-    if own is None or not tokenizer.adds_bos or task.is_complete:
-        return None
-    if given == "auto" or tokenizer.keeps_bos:
-        return own
-    if not task.writes(own, encoding):
-        _warn(
-            f"The tokenizer {tokenizer.name} would begin each text with "
-            f"{tokenizer.pieces([own])[0]!r}, but none is added. Give --bos auto to add it, or "
-            "--bos none to leave it out without this warning."
-        )
-    return None
+    return tokenizer.bos_id if tokenizer.adds_bos and not task.is_complete else None
 
 
 def _eos(options: TaskOptions, task: Task, tokenizer: BaseTokenizer) -> int | None:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, TypeGuard
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.finding import PathLike, Paths, normalised
-from jaxlm_data.text import discover, memory, tagging
-from jaxlm_data.text.inputs import Piece
-from jaxlm_data.text.readers import json_array
+from jaxlm_data.text import compression, discover, memory, tagging
+from jaxlm_data.text.inputs import LONGEST, Piece
+from jaxlm_data.text.readers import json_array, plain
 from jaxlm_data.text.records import FileReader, Reader, ReadOptions
 
 if TYPE_CHECKING:
@@ -135,12 +135,16 @@ def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) ->
         return FileReader([f for f in files if not f.path.endswith(".vocab")], reading, mead)
     files = _find(paths, reading.format, reading.ignore)
     files = [dataclasses.replace(f, format=_format_of(f, reading, wanted)) for f in files]
-    plain = [file for file in files if file.format == "text"]
-    if plain and wanted.has_fields and list(reading.fields or ()) != ["text"]:
+    texts = [file for file in files if file.format == "text"]
+    if texts and wanted.has_fields and list(reading.fields or ()) != ["text"]:
         raise ValueError(
-            f"{plain[0].path} is read as plain text, which has no --field. If it is JSON Lines, "
+            f"{texts[0].path} is read as plain text, which has no --field. If it is JSON Lines, "
             "give --format jsonl."
         )
+    if texts and reading.documents == "file":  # refuse a long one before hours go to the others
+        largest = max(texts, key=lambda file: file.size)
+        if largest.size > LONGEST or re.search(f"({compression.SUFFIXES})$", largest.path):
+            plain.whole_file(largest, reading.encoding)
     return FileReader(files, reading, None)
 
 

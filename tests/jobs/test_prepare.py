@@ -23,6 +23,7 @@ def prepared(tmp_path):
             content = "".join(json.dumps(record) + "\n" for record in content)
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        options.setdefault("documents", "line")
         run.out = tempfile.mkdtemp(dir=tmp_path)
         run.manifest = jd.prepare(tmp_path / name, run.out, tokenizer, **options)
         return jd.Corpus(f"{run.out}/inputs" if options.get("task") == "pairs" else run.out)
@@ -52,6 +53,28 @@ def texts(corpus):
 )
 def test_files_as_people_save_them(prepared, name, text, save):
     assert texts(prepared(name, save(text))) == TEXTS
+
+
+def test_a_text_file_is_one_document_with_its_newlines(tmp_path, monkeypatch):
+    (raw := tmp_path / "raw").mkdir()
+    books = ["One\ttwo\n\nThree\tfour\n", "a\tb\n" * 9]
+    for name, book in zip("ab", books, strict=True):
+        (raw / f"{name}.txt").write_text(book)
+    jd.prepare(raw, tmp_path / "files", "bytes")
+    assert texts(jd.Corpus(tmp_path / "files")) == books
+    assert jd.prepare(raw, tmp_path / "pairs", "bytes", task="pairs")["documents"] == 11
+    (tmp_path / "codes").write_text("#version: 0.2\na b\n")
+    (tmp_path / "vocab").write_text("".join(f"{word} 1\n" for word in ["a", "b"]))
+    codes = {"tokenizer": tmp_path / "codes", "vocab": tmp_path / "vocab"}
+    assert jd.prepare(raw / "b.txt", tmp_path / "bpe", **codes)["documents"] == 9
+
+    for module in ("inputs", "sources"):
+        monkeypatch.setattr(f"jaxlm_data.text.{module}.LONGEST", 30)
+    with pytest.raises(jd.DataError, match="b.txt is read as one document.*documents=.*line"):
+        jd.prepare(raw, tmp_path / "lines", "bytes", skip_bad=True)
+    assert not (tmp_path / "lines").exists()
+    jd.prepare(raw, tmp_path / "lines", "bytes", documents="line")
+    assert texts(jd.Corpus(tmp_path / "lines")) == list(filter(None, "".join(books).split("\n")))
 
 
 def test_other_inputs_and_options(prepared, tmp_path):

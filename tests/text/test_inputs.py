@@ -125,7 +125,7 @@ def test_faults_in_tables():
         texts(save("a.csv", "text,text\na,b\n"))
     assert texts(save("a.csv", "sep=;\ntext;a,b,c\nx, y;z\n")) == ["x, y"]
     assert texts(save("a.csv", 'id, text\n1, "a, b"\n')) == ["a, b"]
-    assert texts(save("a.tsv", "id\ttext\n1\ta\n")) == ["id\ttext", "1\ta"]
+    assert texts(save("a.tsv", "id\ttext\n1\ta\n")) == ["id\ttext\n1\ta\n"]
 
 
 def write_arrow(name, table, new, rows=50):

@@ -133,7 +133,7 @@ def test_fim_is_the_same_however_the_job_is_divided(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in.txt").write_text("".join(f"line number {i}\n" for i in range(200)))
     command = ["prepare", "in.txt", "--task", "fim", "--tokenizer", "bytes", "--fim-tokens"]
-    command += ["70000", "70001", "70002", "--seed", "3"]
+    command += ["70000", "70001", "70002", "--seed", "3", "--documents", "line"]
     assert main([*command, "--out", "whole"]) == 0
     for workers in "12":
         assert (

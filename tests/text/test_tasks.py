@@ -24,8 +24,7 @@ def both(records, tokenizer="bytes", **options):
 
 def test_bos(xlm):
     hello = [35378, 8999, 2]  # as transformers gives them, after its 0
-    with pytest.warns(UserWarning, match="would begin each text with '<s>'.*bos=\"auto\""):
-        assert list(jd.tokenize(["Hello world"], xlm)) == hello
+    assert list(jd.tokenize(["Hello world"], xlm)) == [0, *hello]
     assert list(jd.tokenize(["Hello world"], xlm, bos="none")) == hello
     for bos in ("auto", "<s>", 0, "0"):
         assert all_documents(jd.tokenize(["Hello world"] * 2, xlm, bos=bos)) == [[0, *hello]] * 2
@@ -35,6 +34,33 @@ def test_bos(xlm):
     tagged = jd.tokenize([{"words": ["a"], "spans": []}], "bytes", task="tags", bos=1)
     assert list(tagged) == [1, 97, 32, 256]
     assert tagged.read("loss_mask", slice(None)).tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize("start", ["", "<s>"])
+def test_no_task_gives_a_document_two_bos(xlm, start):
+    text, roles = f"{start}a b", {"user": (start, "?"), "assistant": ("", "")}
+    fim = {"task": "fim", "fim_tokens": [5, 6, 7], "fim_rate": 1}
+    for record, options in [
+        (text, {}),
+        *((text, fim | {"seed": seed}) for seed in range(4)),
+        ({"input": text, "target": text}, {"task": "pairs"}),
+        ({"prompt": text, "completion": "c"}, {"task": "completion"}),
+        ({"prompt": text, "chosen": "c", "rejected": "d"}, {"task": "preference"}),
+        ({"words": [start or "a", "b"], "spans": []}, {"task": "tags"}),
+        ({"messages": chat("q", "a")}, {"task": "chat", "roles": roles}),
+    ]:
+        made = jd.tokenize([record], xlm, special_tokens="parse", **options)
+        for corpus in made if isinstance(made, tuple) else [made]:
+            assert corpus[0] == 0 and list(corpus).count(0) == 1, options
+
+
+def test_whole_documents_get_no_bos(xlm):
+    assert list(jd.tokenize([{"input_ids": [5]}], xlm, task="tokens")) == [5]
+    for options in ({}, {"bos": "none"}):
+        assert list(jd.tokenize(["a"], xlm, function=lambda _: ([5], [1]), **options)) == [5]
+    with pytest.raises(ValueError, match="Add the BOS there"):
+        jd.tokenize(["a"], xlm, function=lambda _: ([5], [1]), bos=0)
+    assert list(jd.tokenize(["a"], xlm, function=lambda _: ([0, 5], [0, 1]))) == [0, 5]
 
 
 def test_no_later_part_gains_or_loses_a_space(xlm):
@@ -88,7 +114,12 @@ def test_special_names_are_counted_over_all_workers_or_parsed(tmp_path):
     (tmp_path / "a.txt").write_text("One<|endoftext|>Two\n" * 30)
     with pytest.warns(UserWarning, match=r"stay text \(30 of them\)") as warnings:
         manifest = jd.prepare(
-            tmp_path / "a.txt", tmp_path / "o", tokenizer, shard_size=2e-4, workers=2
+            tmp_path / "a.txt",
+            tmp_path / "o",
+            tokenizer,
+            documents="line",
+            shard_size=2e-4,
+            workers=2,
         )
     assert sum("stay text" in str(warning.message) for warning in warnings) == 1
     assert len(manifest["shards"]) > 1 and manifest["tokens"] == 30 * 10
@@ -107,9 +138,9 @@ def test_many_unknown_tokens_warn():
 def test_the_manifest_counts_the_texts_bytes(tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeffé日\r\n\r\nab\r\n".encode("utf-16-le"))
     assert (
-        jd.prepare(tmp_path / "a.txt", tmp_path / "o", "characters", eos="none")["text_bytes"] == 7
+        jd.prepare(tmp_path / "a.txt", tmp_path / "o", "characters", eos="none")["text_bytes"] == 10
     )
-    assert jd.write(jd.Corpus(tmp_path / "o"), tmp_path / "whole")["text_bytes"] == 7
+    assert jd.write(jd.Corpus(tmp_path / "o"), tmp_path / "whole")["text_bytes"] == 10
     assert "text_bytes" not in jd.write(
         jd.Corpus(tmp_path / "o").subset("0-0.5"), tmp_path / "half"
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from jaxlm_data.errors import DataError
 from jaxlm_data.text import inputs
 from jaxlm_data.text.inputs import BadRecord, Piece, Records
 from jaxlm_data.text.readers.options import ReadOptions
@@ -9,7 +10,7 @@ from jaxlm_data.text.readers.options import ReadOptions
 
 def read(piece: Piece, options: ReadOptions) -> Records:
     if options.documents == "file":
-        yield inputs.contents(piece, options.encoding, inputs.LONGEST)
+        yield whole_file(piece, options.encoding)
     elif options.documents == "paragraph":
         for number, lines in paragraphs(piece, options.encoding):
             yield number, lines if isinstance(lines, BadRecord) else "\n".join(lines)
@@ -17,6 +18,17 @@ def read(piece: Piece, options: ReadOptions) -> Records:
         for number, line in inputs.lines(piece, options.encoding):
             if isinstance(line, BadRecord) or (line and not line.isspace()):
                 yield number, line
+
+
+def whole_file(piece: Piece, encoding: str) -> tuple[int, str | BadRecord]:
+    """A file that is too long is no bad record, since skipping it could lose most of the text."""
+    number, text = inputs.contents(piece, encoding, inputs.LONGEST)
+    if text is None:
+        raise DataError(
+            f"{piece.path} is read as one document, which may have at most {inputs.LONGEST} "
+            "characters. To make a document of each line, give --documents line."
+        )
+    return number, text
 
 
 def cut(file: Piece, size: int, options: ReadOptions) -> list[Piece]:

@@ -97,10 +97,6 @@ class Task(Generic[Document]):
         """Ids that it adds, which may lie beyond the tokenizer's."""
         return ()
 
-    def writes(self, token: int, encoding: Encoding) -> bool:
-        """Whether the task's own strings have this token."""
-        return False
-
     def assets(self) -> dict[str, bytes]:
         """Returns the files to keep beside the corpus."""
         return {}

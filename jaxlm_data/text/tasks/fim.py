@@ -31,6 +31,10 @@ class FillInTheMiddle(Text):
         return {"fim": [self.markers, self.fim_rate, self.spm_rate, self.seed]}
 
     def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
+        if encoding.parses and encoding.bos is not None:  # it must not end up behind a marker
+            (own_bos,) = encoding.tokenizer.pieces([encoding.bos])
+            if own_bos in encoding.tokenizer.special_tokens:
+                documents = [text.removeprefix(own_bos) for text in documents]
         digests = b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in documents)
         numbers = np.frombuffer(digests, "<i8").astype(np.int64)
         keys = hashing.row_keys(self.seed, hashing.FIM, np.zeros_like(numbers), numbers)

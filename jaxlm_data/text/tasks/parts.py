@@ -144,11 +144,3 @@ class RoleChat(InParts):
         ends = {end for _, end in self.roles.values()}
         has_eos = {end: encoding.eos in encoding.tokenizer.encode_template(end) for end in ends}
         return np.array([not has_eos[parts[-1].text] for parts in documents])
-
-    def writes(self, token: int, encoding: Encoding) -> bool:
-        strings = itertools.chain(*self.roles.values())
-        return any(token in encoding.tokenizer.encode_template(text) for text in strings)
-
-    def identity(self, encoding: Encoding) -> dict[str, object]:
-        has_eos = encoding.eos is not None and self.writes(encoding.eos, encoding)
-        return super().identity(encoding) | ({"one_eos": True} if has_eos else {})

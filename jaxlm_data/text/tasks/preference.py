@@ -150,9 +150,6 @@ class PreferenceSide(Task[Document], Generic[Document]):
     def encode(self, documents: list[Document], encoding: Encoding, counts: Counts) -> Encoded:
         return self.answer.encode(documents, encoding, counts)
 
-    def writes(self, token: int, encoding: Encoding) -> bool:
-        return self.answer.writes(token, encoding)
-
     def assets(self) -> dict[str, bytes]:
         return self.answer.assets()
 

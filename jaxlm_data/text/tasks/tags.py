@@ -62,7 +62,7 @@ class Tags(Task[list[Word]]):
         labels[np.cumsum(sizes) - sizes] = [word.label for word in words]
         columns = {"tokens": tokens, "labels": labels, "loss_mask": np.sign(labels)}
         encoded = Encoded(columns, document_lengths(documents, sizes))
-        return encoded.with_bos(encoding.bos).with_eos(encoding.eos)
+        return encoded.with_missing_bos(encoding.bos).with_eos(encoding.eos)
 
     def assets(self) -> dict[str, bytes]:
         return {"labels.json": json.dumps(self.label_ids, indent=1).encode()}
