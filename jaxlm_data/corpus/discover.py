@@ -1,5 +1,6 @@
 """Which files make up a corpus."""
 
+import contextlib
 import fnmatch
 import glob
 import os
@@ -7,7 +8,7 @@ import posixpath
 import warnings
 from collections.abc import Iterable, Sequence
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.formats import foreign, json_rows, manifest, mds
 from jaxlm_data.formats.registry import data_files, formats
 from jaxlm_data.io.files import Entry, File, System, file_at
@@ -26,7 +27,7 @@ class CorpusFinder(Finder):
     def files(self, paths: Paths, sort: bool = True) -> list[File]:
         if isinstance(paths, File):  # found already, so its folder's manifest has been read
             return [paths]
-        names = self.systems.without_signatures(normalised(_checked_paths(paths)))
+        names = self.systems.credentials.take_from(normalised(_checked_paths(paths)))
         named = set(names)  # a shell's * names both an index and its data
         names = [name for name in names if self.stands_for(name, is_file=True) not in named]
         files = _without_side_files([file for found in self.find(names) for file in found])
@@ -39,8 +40,9 @@ class CorpusFinder(Finder):
             seen.add(file.path)
         homes = {posixpath.dirname(file.path): file.system for file in files}
         for folder, system in homes.items():
-            if folder not in self.folders and (listed := manifest.read(system, folder)):
-                self.manifests[folder] = listed
+            with contextlib.suppress(Forbidden):
+                if folder not in self.folders and (listed := manifest.read(system, folder)):
+                    self.manifests[folder] = listed
         return files
 
     def stands_for(self, name: str, is_file: bool) -> str | None:

@@ -34,7 +34,8 @@ class System(Protocol):
     local: bool
 
     def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
-        """Returns None if `path` is not a file. Unless it may be a folder, a web page raises."""
+        """Returns None if `path` is known not to be a file, and raises `Forbidden` if a store will
+        not say. Unless it may be a folder, a web page raises too."""
 
     def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
         """Returns all that is in each folder, or None for what is not a folder."""

@@ -1,5 +1,7 @@
 """From the user's files, folders, globs and URLs to a list of files, for corpora and text alike."""
 
+import contextlib
+import copy
 import itertools
 import os
 import re
@@ -9,14 +11,15 @@ from typing import Any
 
 from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.io import globbing
+from jaxlm_data.io.credentials import Credentials
 from jaxlm_data.io.files import LOCAL, Entry, File, System, existing, file_at
-from jaxlm_data.io.urls import is_in_archive, redacted, unchained, unsigned
+from jaxlm_data.io.urls import is_in_archive, redacted, without_query
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 StorageOptions = Mapping[str, Any] | None
 
-_SIGNED = "signed_urls"  # the storage option that takes those to other processes
+_CREDENTIALS = "url_credentials"  # the storage option that takes them to other processes
 _OF_N = re.compile(r"(.*\D)(\d+)-of-(\d+)(\D*|\.h(?:df)?5)")
 _TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?i)(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
@@ -31,12 +34,14 @@ class Systems:
 
     def __init__(self, options: StorageOptions = None) -> None:
         self._given = dict(options or {})
-        self._signed: dict[str, str] = dict(self._given.pop(_SIGNED, {}))
+        self.credentials: Credentials = copy.deepcopy(self._given.pop(_CREDENTIALS, Credentials()))
         self._remote: dict[str, System] = {}
 
     @property
     def options(self) -> StorageOptions:
-        return {**self._given, _SIGNED: self._signed} if self._signed else self._given or None
+        if self.credentials == Credentials():
+            return self._given or None
+        return {**self._given, _CREDENTIALS: self.credentials}
 
     def __call__(self, path: str) -> System:
         protocols, is_url, _ = path.partition("://")
@@ -57,34 +62,26 @@ class Systems:
 
         *caches, protocol = chain
         if not caches:
-            return Remote(protocol, self._given, self._signed)
+            return Remote(protocol, self._given, self.credentials)
         if len(caches) > 1 or caches[0] not in CACHES:
             raise DataError(f"A chained URL must begin with one of {CACHES}, not {caches}.")
         flat = {key: value for key, value in self._given.items() if key not in chain}
         for_cache = {key: flat.pop(key) for key in ["cache_storage"] if key in flat}
-        inner = Remote(protocol, flat | self._given.get(protocol, {}), self._signed)
-        return Kept(caches[0], inner, for_cache | self._given.get(caches[0], {}))
-
-    def without_signatures(self, names: list[str]) -> list[str]:
-        """Keeps the secret in a pre-signed URL out of names, errors and cache keys."""
-        alike: dict[str, list[str]] = {}
-        for name in sorted(set(names), key=path_order):
-            alike.setdefault(unsigned(name), []).append(name)
-        shown = {}
-        for bare, urls in alike.items():
-            for number, url in enumerate(urls):
-                if url != bare:
-                    # Where only the query tells files apart, a number keeps them in their order.
-                    shown[url] = bare if len(urls) == 1 else f"{bare}?{number:09}"
-                    self._signed[unchained(shown[url])] = unchained(url)
-        return [shown.get(name, name) for name in names]
+        inner = Remote(protocol, flat | self._given.get(protocol, {}), self.credentials)
+        return Kept(caches[0], inner, for_cache | self._given.get(caches[0], {}), self.credentials)
 
 
 def normalised(paths: Paths) -> list[str]:
     """Returns absolute paths and URLs, so that a change of directory changes nothing."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     names = [os.fspath(path).removeprefix("file://") for path in given]
-    return [n.rstrip("/") if "://" in n else os.path.abspath(os.path.expanduser(n)) for n in names]
+    return [_absolute(name) for name in names]
+
+
+def _absolute(name: str) -> str:
+    if "://" not in name:
+        return os.path.abspath(os.path.expanduser(name))
+    return name if without_query(name) != name else name.rstrip("/")
 
 
 def resolved(path: str, root: str) -> str:
@@ -115,13 +112,20 @@ class Finder:
 
     def find(self, paths: Paths) -> list[list[File]]:
         """Returns the files of each path."""
-        names = self.systems.without_signatures(normalised(paths))
+        names = self.systems.credentials.take_from(normalised(paths))
         if not names:
             raise DataError("There are no files: the list of paths is empty.")
         return [self._files_of(self.systems(name), name) for name in names]
 
     def _files_of(self, system: System, name: str) -> list[File]:
-        if file := file_at(system, name, may_be_folder=True):
+        refused = None
+        try:
+            file = file_at(system, name, may_be_folder=True)
+        except Forbidden as refusal:
+            if name in self.systems.credentials.signed:
+                raise
+            file, refused = None, refusal
+        if file:
             other = self.stands_for(name, is_file=True)
             return [existing(system, other, f"{name} needs it.") if other else file]
         try:
@@ -130,8 +134,10 @@ class Finder:
             return self._unlisted(system, name, refusal)
         if listing is not None:
             paths = self.in_folder(system, name, listing)
-        elif (other := self.stands_for(name, is_file=False)) and (file := file_at(system, other)):
+        elif file := self._file_meant(system, name):
             return [file]
+        elif refused and not globbing.WILDCARD.search(name):
+            raise refused
         elif globbing.WILDCARD.search(name):
             paths = self._matches(system, name)
         elif system.local and os.path.exists(name):
@@ -146,10 +152,21 @@ class Finder:
         _warn_of_splits(paths, name)
         return _once_each([existing(system, path, "Restore it.") for path in paths])
 
+    def _file_meant(self, system: System, name: str) -> File | None:
+        """Returns the file that a name such as a Megatron prefix stands for."""
+        other = self.stands_for(name, is_file=False)
+        with contextlib.suppress(Forbidden):  # the caller raises unless the name means something
+            return file_at(system, other) if other else None
+        return None
+
     def _unlisted(self, system: System, name: str, refusal: Forbidden) -> list[File]:
         """A folder with a manifest, and a Megatron prefix, open without permission to list."""
         try:
             paths = self.in_folder(system, name, [])
+        except Forbidden:
+            if file := self._file_meant(system, name):
+                return [file]
+            raise refusal from None
         except DataError as error:
             raise refusal from error
         return [existing(system, path, "Restore it.") for path in paths]

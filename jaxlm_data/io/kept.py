@@ -17,6 +17,7 @@ from typing import Any
 from jaxlm_data.cache import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.atomic import atomic
+from jaxlm_data.io.credentials import Credentials
 from jaxlm_data.io.files import Entry, File, Stamp, System
 
 CACHES = ("simplecache", "filecache", "blockcache", "cached")
@@ -29,8 +30,10 @@ class Kept:
 
     local = False
 
-    def __init__(self, name: str, inner: System, options: Mapping[str, Any]) -> None:
-        self._prefix, self._inner = f"{name}::", inner
+    def __init__(
+        self, name: str, inner: System, options: Mapping[str, Any], credentials: Credentials
+    ) -> None:
+        self._prefix, self._inner, self._credentials = f"{name}::", inner, credentials
         storage = options.get("cache_storage", "TMP")
         storage = storage if isinstance(storage, str | os.PathLike) else storage[-1]
         self._folder = _temporary() if storage == "TMP" else Path(storage).expanduser().absolute()
@@ -70,7 +73,11 @@ class Kept:
         return File(self._inner, file.path.removeprefix(self._prefix), (file.size, file.version))
 
     def _path(self, file: File, start: int) -> Path:
-        return self._folder / f"{digest([file.path, file.size, file.version])}-{start // _BLOCK}"
+        url = self._credentials.signed.get(
+            file.path.removeprefix(self._prefix)
+        )  # it may pick the file
+        key = digest([url or file.path, file.size, file.version])
+        return self._folder / f"{key}-{start // _BLOCK}"
 
     def _has(self, file: File, start: int) -> bool:
         path = self._path(file, start)

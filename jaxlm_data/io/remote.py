@@ -1,6 +1,7 @@
 """Object stores and web servers: concurrent range requests, retried and held to one version."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from jaxlm_data import cache
 from jaxlm_data.errors import DataError, Forbidden, optional
 from jaxlm_data.io.cancel import cancellable
+from jaxlm_data.io.credentials import Credentials
 from jaxlm_data.io.files import Entry, File, Stamp
 from jaxlm_data.io.retrying import Limits, Retrier
 from jaxlm_data.io.stores.base import Listed, Store
@@ -19,6 +21,7 @@ from jaxlm_data.io.stores.gcs import Gcs
 from jaxlm_data.io.stores.hub import Hub
 from jaxlm_data.io.stores.s3 import S3
 from jaxlm_data.io.stores.web import Web, WebPage, ignores_ranges, is_within
+from jaxlm_data.io.urls import without_login
 
 T = TypeVar("T")
 
@@ -29,26 +32,23 @@ class Remote:
     """One opening's view of a store. Views with the same settings share their connections.
 
     Args:
-        signed: The pre-signed URL of each file that has one. It may grow later.
+        credentials: The logins and queries of the URLs. More may be added later.
     """
 
     local = False
     _clients: ClassVar[dict[tuple[int, str], tuple[Store, Retrier]]] = {}
 
-    def __init__(
-        self, protocol: str, options: Mapping[str, Any], signed: Mapping[str, str]
-    ) -> None:
+    def __init__(self, protocol: str, options: Mapping[str, Any], credentials: Credentials) -> None:
         fsspec = optional("fsspec", "remote", f"Reading {protocol}:// URLs")
         options = {**fsspec.config.conf.get(protocol, {}), **options}
-        self._protocol, self._limits, self._signed = protocol, Limits.of(options), signed
+        self._protocol, self._limits, self._credentials = protocol, Limits.of(options), credentials
         self._options = {key: value for key, value in options.items() if key not in Limits._fields}
         environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
         proxies = urllib.request.getproxies()
         self._key = cache.digest([protocol, repr(self._options), environment, proxies])
         self._stamps: dict[str, Stamp] = {}  # from listings, which saves a request a file
         self._listed: set[str] = set()
-        self._may_list: dict[str, bool] = {}
-        self._refused: dict[str, Forbidden] = {}
+        self._unlistable: set[str] = set()
         self._store.forget()
 
     def __hash__(self) -> int:
@@ -58,7 +58,7 @@ class Remote:
         return isinstance(other, Remote) and self._settings() == other._settings()
 
     def _settings(self) -> tuple[object, ...]:
-        return self._key, self._limits, self._signed
+        return self._key, self._limits, self._credentials
 
     @property
     def _client(self) -> tuple[Store, Retrier]:
@@ -87,33 +87,40 @@ class Remote:
             return None
 
     def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
+        """A store that hides its list also refuses what is not there, so a refusal says nothing
+        about whether a file exists. Only a listing can then show that it does not."""
         folder = path.rpartition("/")[0]
         if path in self._stamps or folder in self._listed:
             return self._stamps.get(path)
-        is_unsigned = not may_be_folder and path not in self._signed
-        if is_unsigned and any(url.rpartition("/")[0] == folder for url in self._signed):
-            return None  # a signature opens one object, and none beside it
+        if not may_be_folder and self._credentials.lacks_signature(path):
+            raise Forbidden(
+                f"{path} may exist, but the query of the URL beside it opens only that file. If it "
+                "exists, add its own signed URL to the list of paths."
+            )
         try:
             return self._run(functools.partial(self._stamp, path, may_be_folder))
-        except Forbidden as refusal:
-            if path in self._signed or self._can_list(folder):
+        except Forbidden:
+            if (
+                path in self._credentials.signed
+                or not self._is_listed(folder)
+                or path in self._stamps
+            ):
                 raise
-            self._refused[path] = refusal
-            return None  # a store that hides its list refuses what is not there
+            return None
 
-    def _can_list(self, folder: str) -> bool:
-        if folder not in self._may_list and "://" in folder:
-            try:
+    def _is_listed(self, folder: str) -> bool:
+        """Tries once to get a folder's complete listing."""
+        if "://" in folder and folder not in self._unlistable and not isinstance(self._store, Web):
+            with contextlib.suppress(Forbidden):
                 self.list_many([folder])
-                self._may_list[folder] = True
-            except DataError as error:
-                self._may_list[folder] = not isinstance(error, Forbidden)
-        return self._may_list.get(folder, True)
+        if folder not in self._listed:
+            self._unlistable.add(folder)
+        return folder in self._listed
 
     async def _stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
         async def attempt() -> Stamp | None:
             try:
-                return await self._store.stamp(self._signed.get(path, path))
+                return await self._store.stamp(self._credentials.url_of(path))
             except WebPage as error:
                 if may_be_folder:
                     return None
@@ -127,18 +134,17 @@ class Remote:
     async def _list(self, folder: str) -> Sequence[Entry] | None:
         async def attempt() -> list[Listed] | None:
             try:
-                return await self._store.list(folder)
+                return await self._store.list(self._credentials.url_of(folder))
             except WebPage as error:
                 raise _not_a_file(folder, error) from error
 
-        if "*" in folder or folder in self._stamps or folder in self._signed:
+        if "*" in folder or folder in self._stamps or folder in self._credentials.signed:
             return None
         if (listing := await self._retried(folder, attempt)) is None:
-            if folder in self._refused:
-                raise self._refused[folder]
             return None
         entries: dict[str, Entry] = {}
-        for url, is_folder, stamp in listing:
+        for link, is_folder, stamp in listing:
+            url = without_login(link)
             if is_within(url, folder):
                 entries[url] = Entry(url.rstrip("/"), is_folder)
                 if stamp and not is_folder:
@@ -161,7 +167,7 @@ class Remote:
             raise file.changed(now)
 
     async def _range(self, file: File, offset: int, size: int) -> bytes:
-        url, stamp = self._signed.get(file.path, file.path), (file.size, file.version)
+        url, stamp = self._credentials.url_of(file.path), (file.size, file.version)
 
         async def attempt() -> bytes:
             now, data = await self._store.read(url, stamp, offset, size)

@@ -163,7 +163,7 @@ def _told(error: Exception) -> str:
 
 
 def _shown(error: Exception) -> Exception | None:
-    """Returns an error as the cause for a traceback, unless that would print a signature."""
+    """Returns an error as the cause for a traceback, unless that would print a secret."""
     text = "".join(traceback.format_exception(error))
     return error if redacted(text) == text else None
 

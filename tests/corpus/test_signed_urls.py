@@ -39,6 +39,8 @@ def test_a_file_opens_with_its_signed_side_files(server, tmp_path, chain):
     jd.write(jd.Corpus(tmp_path / "pair"), tmp_path / "ours")
     np.uint16([1, 2, 3]).tofile(tmp_path / "a.ds")
     np.int64([2, 3]).tofile(tmp_path / "a.ds.index")
+    (tmp_path / "a.ds.metadata").write_text("gpt2|2")
+    (tmp_path / "a.ds.loss").touch()
     for pattern in ("pair.*", "ours/shard*", "a.ds*"):
         names = (path.relative_to(tmp_path) for path in tmp_path.glob(pattern))
         urls = [chain + server.signed(name) for name in names]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import Stamp
 from jaxlm_data.io.stores.base import Listed, Reply, Store
-from jaxlm_data.io.urls import unsigned
+from jaxlm_data.io.urls import unsigned, without_query
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -40,7 +40,7 @@ class Web(Store):
             "headers": {**self.system.kwargs.get("headers", {}), **headers},
         }
         session = await self.system.set_session()
-        is_signed = unsigned(url) != url
+        is_signed = without_query(url) != url and url.isascii() and " " not in url
         return session.get(
             URL(url, encoded=True) if is_signed else self.system.encode_url(url), **options
         )
@@ -61,7 +61,7 @@ class Web(Store):
 
     async def read(self, url: str, stamp: Stamp, offset: int, size: int) -> Reply:
         async with await self.get(url, range_headers(offset, size)) as response:
-            return await reply_of(response, unsigned(url), offset)
+            return await reply_of(response, url, offset)
 
 
 def session_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -95,7 +95,7 @@ async def check_status(response: "ClientResponse") -> None:
         raise Status(response, reason)
 
 
-async def reply_of(response: "ClientResponse", name: str, offset: int) -> Reply:
+async def reply_of(response: "ClientResponse", url: str, offset: int) -> Reply:
     version = next(filter(None, map(response.headers.get, _VERSIONS)), None)
     given, _, total = response.headers.get("Content-Range", "").partition("/")
     if response.status != 416:
@@ -105,12 +105,12 @@ async def reply_of(response: "ClientResponse", name: str, offset: int) -> Reply:
     if response.status == 416 or response.content_length == 0:
         return Reply((int(total or 0), version))
     if response.status != 206 or not given.startswith(f"bytes {offset}-"):
-        raise ignores_ranges(name)
+        raise ignores_ranges(url)
     return Reply((int(total), version), await response.read())
 
 
 def ignores_ranges(url: str) -> DataError:
     return DataError(
-        f"The server of {url} ignores range requests, so a part of the file cannot be read. "
-        "Use a server that honours them, or copy the files to a disk."
+        f"The server of {unsigned(url)} ignores range requests, so a part of the file cannot be "
+        "read. Use a server that honours them, or copy the files to a disk."
     )
