@@ -18,9 +18,11 @@ def _written(folder: str, manifest: dict[str, Any] | None) -> int:
     if manifest is None:
         print(f"This part of {inert(folder)} is done. The last part writes the manifest.")
         return 0
-    keys = ("tokens", "documents", "rows", "skipped_bad", "skipped_empty")
-    counts = [f"{manifest[key]:,} {key.replace('_', ' ')}" for key in keys if manifest.get(key)]
-    print(f"{inert(folder)}: {', '.join(counts)}; shards: {len(manifest['shards'])}")
+    counts = [f"{manifest[k]:,} {k}" for k in ("tokens", "documents", "rows") if manifest.get(k)]
+    kinds = ("skipped_bad", "skipped_empty")
+    skipped = [f"{manifest[k]:,} {k.replace('_', ' ')}" for k in kinds if manifest.get(k)]
+    empty = f" (empty ones stand for {' and '.join(skipped)} records)" if skipped else ""
+    print(f"{inert(folder)}: {', '.join(counts)}{empty}; shards: {len(manifest['shards'])}")
     return 0
 
 

@@ -1,4 +1,8 @@
-"""Encodes the records of some pieces of input, a batch at a time."""
+"""Encodes the records of some pieces of input, a batch at a time.
+
+A record that is left out, because it is empty, bad or filtered, becomes an empty document: a
+placeholder. So a document's number is its record's number, on each side of a pair alike.
+"""
 
 import collections
 import concurrent.futures
@@ -16,13 +20,13 @@ from jaxlm_data.jobs.output import add_metadata
 from jaxlm_data.jobs.run import Fill
 from jaxlm_data.text.base import Unencodable
 from jaxlm_data.text.encoding import Counts, Encoding
-from jaxlm_data.text.inputs import Piece, Record
+from jaxlm_data.text.inputs import BadRecord, Piece, Record
 from jaxlm_data.text.kept import MISSING, kept_value
 from jaxlm_data.text.records import Document, Reader
 from jaxlm_data.text.tasks.base import Encoded, Task
 
 _BATCH = 1 << 21  # characters that are encoded at a time
-_Batch = list[tuple[Piece, int, Document]]  # documents, each with its place
+_Batch = list[tuple[Piece, int, Document | None]]  # each with its place; None is a placeholder
 Kept = dict[str, list[Value]]  # the metadata of some documents
 
 
@@ -74,44 +78,63 @@ class Encoder(Generic[Document]):
     def _batches(
         self, pieces: Sequence[Piece], counts: Counts
     ) -> Iterator[tuple[_Batch[Document], Kept]]:
-        values: list[list[Value]] = []  # of each document in the batch
+        values: dict[str, Value] = {}  # of the record that was just read
 
-        def parse_and_keep(record: Record) -> Document | None:
-            own = [kept_value(record, name) for name in self.keep]  # a function may change it
-            document = self.task.parse(record)
-            if document is not None:
-                values.append(own)
-            return document
-
-        def take_kept() -> Kept:
-            kept = {name: [own[i] for own in values] for i, name in enumerate(self.keep)}
-            values.clear()
-            return kept
+        def keep_and_parse(record: Record) -> Document | None:
+            faults = []
+            for name in self.keep:  # before a function can change the record, or refuse it
+                try:
+                    values[name] = kept_value(record, name)
+                except BadRecord as error:
+                    faults.append(error)
+            if faults:
+                raise faults[0]
+            return self.task.parse(record)
 
         batch, size = [], 0
-        parse = parse_and_keep if self.keep else self.task.parse
+        kept: Kept = {name: [] for name in self.keep}
+        parse = keep_and_parse if self.keep else self.task.parse
         for placed in self.reader.documents(pieces, parse, counts):
             batch.append(placed)
-            size += self.task.size(placed[2]) + 32
+            if kept:
+                for name, column in kept.items():
+                    column += [values.pop(name, None)] * self._count(placed[2])
+            size += 32 if placed[2] is None else self.task.size(placed[2]) + 32
             if size >= _BATCH:
-                yield batch, take_kept()
-                batch, size = [], 0
+                yield batch, kept
+                batch, size, kept = [], 0, {name: [] for name in self.keep}
         if batch:
-            yield batch, take_kept()
+            yield batch, kept
+
+    def _count(self, document: Document | None) -> int:
+        return 1 if document is None else self.task.count(document)
 
     def encode(self, batch: _Batch[Document]) -> tuple[Encoded, Counts]:
-        counts = Counts(documents=len(batch))
+        counts = Counts()
+        documents = [document for _, _, document in batch if document is not None]
+        if not documents:
+            columns = dict.fromkeys(self.task.columns, np.empty(0, np.int32))
+            return Encoded(columns, np.zeros(len(batch), np.int64)), Counts(documents=len(batch))
         try:
-            encoded = self.task.encode([placed[2] for placed in batch], self.encoding, counts)
+            encoded = self.task.encode(documents, self.encoding, counts)
         except Unencodable:
             for piece, number, document in batch:  # one at a time, to find which it was
                 try:
-                    self.task.encode([document], self.encoding, counts)
+                    if document is not None:
+                        self.task.encode([document], self.encoding, counts)
                 except Unencodable as error:
                     raise DataError(f"{piece.place(number)}: {error}") from error
             raise
+        if len(documents) < len(batch):
+            is_real = np.repeat(
+                [document is not None for _, _, document in batch],
+                [self._count(document) for _, _, document in batch],
+            )
+            lengths = np.zeros(len(is_real), np.int64)
+            lengths[is_real] = encoded.lengths
+            encoded = Encoded(encoded.columns, lengths)
         tokens, unknown = encoded.columns["tokens"], self.encoding.tokenizer.unknown_id
-        counts["tokens"] = len(tokens)
+        counts.update(tokens=len(tokens), documents=len(encoded.lengths))
         if unknown is not None:
             counts["unknown_tokens"] = int(np.count_nonzero(tokens == unknown))
         return encoded, counts

@@ -12,12 +12,7 @@ from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.formats.manifest import JOB, Manifest
 from jaxlm_data.ignoring import Ignore
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.jobs.output import (
-    Output,
-    megabytes,
-    warn_of_unread_columns,
-    writer_settings,
-)
+from jaxlm_data.jobs.output import Output, megabytes, writer_settings
 from jaxlm_data.jobs.preview import preview_text
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.jobs.text_jobs import text_jobs
@@ -80,8 +75,9 @@ def prepare(
     """Tokenizes text, chats or other records, and writes them to a folder that `Corpus` opens. If
     it is interrupted, the same call finishes the job.
 
-    Each record, such as a line of a JSON Lines file, becomes one document. The folder holds shards,
-    which are the data files, and a manifest, which lists them with their counts and the tokenizer.
+    Each record, such as a line of a JSON Lines file, becomes one document, which is empty if the
+    record is empty or is skipped. The folder holds shards, which are the data files, and a
+    manifest, which lists them with their counts and the tokenizer.
 
     >>> manifest = jd.prepare([{"text": "Hello"}, {"text": "world"}], "greetings", "bytes")
     >>> manifest["documents"], manifest["tokens"]
@@ -216,8 +212,6 @@ def prepare(
             print(preview_text(reader, recipe, integer("preview", preview, 1)))
             return None
         jobs = text_jobs(options, reader, recipe, output, megabytes(shard_size))
-        columns = [name for each in recipe.outputs.values() for name in each.columns]
-        warn_of_unread_columns(to, columns)
         manifests = run(_in_folder(out, jobs), execution)
     totals = Counts()
     for manifest in filter(None, manifests):

@@ -18,7 +18,8 @@ def preview_text(reader: Reader, recipe: Recipe, count: int) -> str:
     sides, counts = [], Counts()
     for name, task in recipe.outputs.items():
         encoder, shown = Encoder(reader, [], task, recipe.encoding), []
-        for placed in itertools.islice(reader.documents(reader.files, task.parse, counts), count):
+        documents = reader.documents(reader.files, task.parse, counts)
+        for placed in itertools.islice((each for each in documents if each[2] is not None), count):
             (columns, _), own_counts = encoder.encode([placed])
             counts.update(own_counts)
             tokens, (piece, number, _) = columns["tokens"], placed

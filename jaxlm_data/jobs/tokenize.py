@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -38,15 +37,15 @@ def tokenize(
     [0, 0, 0, 0, 1, 1]
 
     Args:
-        records: An iterable of strings or dicts, or a `datasets.Dataset`. Empty records are left
-            out, with a warning.
+        records: An iterable of strings or dicts, or a `datasets.Dataset`. An empty record
+            becomes an empty document, so that documents are numbered as the records are.
         tokenizer: Anything that `load_tokenizer` takes, or "characters" to build a vocabulary of
             the text's characters. Only the task "tokens" needs none.
-        skip_bad: Leaves out bad records with a warning, instead of stopping at the first.
-        **options: These arguments of `prepare`: `task`, `field`, `keep`, `prompt`, `bos`, `eos`,
-            `special_tokens`, `lowercase`, `last_turn`, `roles`, `train_on`, `template`,
-            `template_variables`, `function`, `labels`, `fim_tokens`, `fim_rate`, `spm_rate` and
-            `seed`.
+        skip_bad: Makes an empty document of each bad record, instead of stopping at the first.
+        **options: These arguments of `prepare`: `task`, `field`, `keep`, `ignore`, `prompt`,
+            `bos`, `eos`, `special_tokens`, `lowercase`, `last_turn`, `roles`, `train_on`,
+            `template`, `template_variables`, `function`, `labels`, `fim_tokens`, `fim_rate`,
+            `spm_rate` and `seed`.
 
     Returns:
         The corpus. The task "pairs" gives (inputs, targets), and "preference" (chosen, rejected).
@@ -75,7 +74,7 @@ def tokenize(
         encoder = Encoder(reader, [], task, recipe.encoding, wanted.kept)
         results = list(encoder.encoded(reader.files, counts))
         batches = [batch for batch, _ in results]
-        if not batches:
+        if not counts["tokens"]:
             raise DataError("The records gave no tokens. Check them, and --field.")
         columns = {n: np.concatenate([batch.columns[n] for batch in batches]) for n in task.columns}
         ends = np.cumsum(np.concatenate([batch.lengths for batch in batches]))
@@ -83,10 +82,4 @@ def tokenize(
         corpora.append(corpus_in_memory(columns, ends, metadata))
         totals.update(counts)
     report(totals)
-    if counts["skipped_bad"] or counts["skipped_empty"]:
-        warnings.warn(
-            f"{counts['skipped_bad']:,} bad and {counts['skipped_empty']:,} empty records are left "
-            "out, so the documents are not numbered as the records are.",
-            stacklevel=3,
-        )
     return corpora[0] if len(corpora) == 1 else tuple(corpora)

@@ -29,7 +29,8 @@ class BadRecord(ValueError):
 
 
 Record = str | dict[str, object]
-Records = Iterator[tuple[int, Record | BadRecord]]  # each with its line or record number
+# Each comes with its line or record number. None is a record that has nothing in it.
+Records = Iterator[tuple[int, Record | BadRecord | None]]
 
 
 @dataclasses.dataclass(frozen=True)

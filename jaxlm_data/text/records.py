@@ -60,30 +60,31 @@ class Reader:
         pieces: Sequence[Piece],
         parse: Callable[[Record], Document | None],
         counts: collections.Counter[str],
-    ) -> Iterator[tuple[Piece, int, Document]]:
-        """Yields what `parse` makes of each record, with its place, and counts those left out."""
+    ) -> Iterator[tuple[Piece, int, Document | None]]:
+        """Yields each record's place and document, which is None for one that is left out."""
         for piece in pieces:
             for number, record in self.records(piece):
                 try:
                     if isinstance(record, BadRecord):
                         raise record
-                    document = parse(record)
+                    document = None if record is None else parse(record)
                 except BadRecord as error:
                     if not self.options.skip_bad:
                         self._check_unchanged(piece)
                         place = piece.place(number)
                         raise DataError(f"{place}: {error} ({self.skipping})") from error
                     counts["skipped_bad"] += 1
-                    continue
-                if document is None:
-                    counts["skipped_empty"] += 1
+                    document = None
                 else:
-                    yield piece, number, document
+                    if document is None:
+                        counts["skipped_empty"] += 1
+                yield piece, number, document
 
     def scan(self, parse: Callable[[Record], Document | None]) -> Iterator[Document]:
         """Yields every document, for what must be known before any is encoded."""
         for _, _, document in self.documents(self.files, parse, collections.Counter()):
-            yield document
+            if document is not None:
+                yield document
 
 
 class FileReader(Reader):

@@ -73,8 +73,13 @@ class Mead:
                     yield number, self._document(piece, rows, notes, annotated.pop(key))
                 except BadRecord as error:
                     yield number, error
+            else:  # without annotations, its labels are unknown
+                yield number, None
         for key in annotated:
-            yield 1, BadRecord(f"{notes.path} annotates document {key!r}, which is not here.")
+            raise DataError(
+                f"{notes.path} annotates document {key!r}, which {piece.path} lacks. Remove that "
+                "annotation."
+            )
 
     def _document(self, piece: Piece, sentences: _Lines, notes: Piece, marks: _Lines) -> Record:
         words: list[str] = []

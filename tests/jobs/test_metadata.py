@@ -44,13 +44,13 @@ def test_values_stay_with_their_documents(tmp_path, to):
     corpus = jd.Corpus(tmp_path / "1")
     assert len(corpus.files) > 2
     assert jd.Corpus(f"{tmp_path}/1/shard-*").metadata_names == ("id", "meta.score", "n")
-    assert corpus.metadata("id").tolist() == [record["id"] for record in KEPT]
-    assert corpus.metadata("meta.score").tolist() == [r["meta"]["score"] for r in KEPT]
+    assert corpus.metadata("id").tolist() == [record["id"] for record in RECORDS]
+    assert corpus.metadata("meta.score").tolist() == [r["meta"]["score"] for r in RECORDS]
     assert jd.verify(tmp_path / "1") == []
     assert jd.info(tmp_path / "1")["metadata"] == keep.split(",")
 
     view = pickle.loads(pickle.dumps(corpus.select([5, 5, *range(200)]).shuffle(1).subset("0.1-1")))
-    assert view.metadata("n").tolist() == [KEPT[i]["n"] for i in view.document_ids]
+    assert view.metadata("n").tolist() == [RECORDS[i]["n"] for i in view.document_ids]
     jd.write(view, tmp_path / "view", to, shard_size=1e-3, workers=2)
     jd.write(view, tmp_path / "serial", to, shard_size=1e-3)
     assert folder_bytes(tmp_path / "view") == folder_bytes(tmp_path / "serial")

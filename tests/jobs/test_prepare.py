@@ -32,7 +32,7 @@ def prepared(tmp_path):
 
 
 def texts(corpus):
-    return [bytes(doc[:-1]).decode() for doc in all_documents(corpus) if doc[-1] == 256]
+    return [bytes(doc[:-1]).decode() for doc in all_documents(corpus) if doc[-1:] == [256]]
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,8 @@ def test_faults_in_json_arrays(monkeypatch):
     save("a.json", b'[{"text": "a"}, 12345678, {"text": "\xe9"}, {}, {"text": "b"}]')
     with pytest.raises(jd.DataError, match="a.json, record 2: .*12345678"):
         texts("a.json")
-    assert texts("a.json", skip_bad=True) == ["a", "b"]
-    assert texts(save("a.json", '[1]\n{"text": "a"}\n'), skip_bad=True) == ["a"]
+    assert texts("a.json", skip_bad=True) == ["a", "", "", "", "b"]
+    assert texts(save("a.json", '[1]\n{"text": "a"}\n'), skip_bad=True) == ["", "a"]
     monkeypatch.setattr("jaxlm_data.text.inputs.LONGEST", 50)
     with pytest.raises(jd.DataError, match="record 1 has more than 50"):
         texts(save("a.json", json.dumps(["a" * 500])))
@@ -118,7 +118,7 @@ def test_faults_in_tables():
     save("a.csv", 'id,text\n1,"a\nb"\n\n2,c,d\n3\n4,"e"f\n,\n5,g\n')
     with pytest.raises(jd.DataError, match="a.csv:5: the row has 3 cells, and the header 2"):
         texts("a.csv")
-    assert texts("a.csv", skip_bad=True) == ["a\nb", "g"]
+    assert texts("a.csv", skip_bad=True) == ["a\nb", "", "", "", "", "g"]
     with pytest.raises(jd.DataError, match="a.csv:2: .*not valid CSV"):
         texts(save("a.csv", 'id,text\n1,"a\n2,b\n'), skip_bad=True)
     with pytest.raises(jd.DataError, match="more than one column 'text'"):

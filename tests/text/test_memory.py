@@ -68,7 +68,7 @@ def test_a_generator(spools):
     for bad, cause in [({"text": b"a"}, "bytes"), ("a", "a dict"), ({"text": "\ud800"}, "half")]:
         with pytest.raises(jd.DataError, match=f"^record 601: .*{cause}"):
             texts([*records(MANY), bad], shard_size=0.005)
-        assert texts([{"text": "a"}, bad], skip_bad=True) == ["a"]
+        assert texts([{"text": "a"}, bad], skip_bad=True) == ["a", ""]
 
 
 def test_no_spool_is_left(spools):

@@ -194,12 +194,11 @@ def test_ready_made_ids(tmp_path):
         ({"input_ids": [5], "loss_mask": [2]}, "a 0 or 1 for each"),
     ],
 )
-def test_bad_ids_are_refused_or_skipped_with_a_word(second, cause):
+def test_bad_ids_are_refused_or_skipped(second, cause):
     records = [{"input_ids": [5], "labels": [5]}, second]
     with pytest.raises(jd.DataError, match=f"record 2: .*{cause}"):
         both(records, task="tokens")
-    with pytest.warns(UserWarning, match="1 bad and 0 empty"):
-        assert both(records, task="tokens", skip_bad=True) == ([5], [1])
+    assert all_documents(jd.tokenize(records, "bytes", task="tokens", skip_bad=True)) == [[5], []]
 
 
 def test_errors_name_pythons_arguments_and_leave_file_names_alone(tmp_path):

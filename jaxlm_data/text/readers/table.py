@@ -78,6 +78,8 @@ def read(piece: Piece, options: ReadOptions) -> Records:
                 names = _names(piece, number, cells, options)
             elif any(map(str.strip, cells)):
                 yield number, _record(names, cells, options.encoding)
+            elif len(cells) > 1 or cells == [""]:  # empty cells, as opposed to a blank line
+                yield number, None
 
 
 def _names(piece: Piece, number: int, cells: list[str], options: ReadOptions) -> list[str]:

@@ -85,6 +85,10 @@ class Task(Generic[Document]):
         """Returns about how many characters a document adds to a batch."""
         raise NotImplementedError
 
+    def count(self, document: Document) -> int:
+        """Returns how many documents of the corpus it makes, which is more for a packed record."""
+        return 1
+
     def texts(self, document: Document) -> Iterable[str]:
         """Returns the text that a vocabulary must cover."""
         return ()

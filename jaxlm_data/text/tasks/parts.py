@@ -88,13 +88,14 @@ class Completion(InParts):
 
     prompt: Prompt | None
 
-    def parse(self, record: Record) -> list[Part]:
+    def parse(self, record: Record) -> list[Part] | None:
         first, second = self.fields.names
         if self.prompt:
             prompt = self.prompt.text(self.fields, record)
         else:
             prompt = self.fields.text(record, first)
-        return [Part(prompt, False), Part(self.fields.text(record, second), True)]
+        answer = self.fields.text(record, second)
+        return [Part(prompt, False), Part(answer, True)] if prompt or answer else None
 
 
 @dataclasses.dataclass(frozen=True)
