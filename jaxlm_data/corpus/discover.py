@@ -1,18 +1,33 @@
-"""Which files make up a corpus."""
+"""Which files make up a corpus.
+
+A folder holds more than its shards: indexes, masks, notes and the text that was tokenized. Those
+are passed over. Any other file that may hold tokens is read or refused, so that none is lost.
+"""
 
 import contextlib
 import fnmatch
 import glob
 import os
 import posixpath
-import warnings
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Sequence, Set
 
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.formats import foreign, json_rows, manifest, mds
+from jaxlm_data.formats import foreign, json_rows, manifest, masks, mds, tables
 from jaxlm_data.formats.registry import data_files, formats
-from jaxlm_data.io.files import Entry, File, System, file_at
+from jaxlm_data.formats.table_format import TableFormat
+from jaxlm_data.ignoring import how_to_ignore, is_ignored_file
+from jaxlm_data.io import joining
+from jaxlm_data.io.files import Entry, File, System, existing, file_at
 from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, normalised, path_order
+from jaxlm_data.io.joining import COMPRESSED
+from jaxlm_data.io.urls import unchained
+
+_OUR_SHARD = re.compile(r".*/shard-\d{5,}-of-\d{5,}\.[^/]*")
+_UNFINISHED = re.compile(r"(\.(part|partial|tmp|incomplete|crdownload)|_\.gstmp)$")
+_OTHER_ARRAYS = (".npz", ".pt", ".safetensors", ".tar")
+_MEGATRON_CACHE = re.compile(r".*(_idx|_index)\.npy")
+_NOT_INTEGERS = re.compile(rb"\x93NUMPY.{4,6}\{'descr': '.[fcSU]", re.DOTALL)
 
 
 class CorpusFinder(Finder):
@@ -38,32 +53,58 @@ class CorpusFinder(Finder):
             if file.path in seen:
                 raise DataError(f"{file.path} is named twice. To see data twice, use repeat().")
             seen.add(file.path)
-        homes = {posixpath.dirname(file.path): file.system for file in files}
-        for folder, system in homes.items():
-            with contextlib.suppress(Forbidden):
-                if folder not in self.folders and (listed := manifest.read(system, folder)):
-                    self.manifests[folder] = listed
+        for folder, file in {posixpath.dirname(file.path): file for file in files}.items():
+            if folder not in self.folders and (listed := self._manifest_beside(file)):
+                self.manifests[folder] = listed
         return files
+
+    def _manifest_beside(self, file: File) -> manifest.Manifest | None:
+        """A shard opens without its manifest, but not because a store happens to refuse that."""
+        folder = posixpath.dirname(file.path)
+        path = f"{folder}/{manifest.NAME}"
+        if is_ignored_file(path, self.ignore):
+            return None
+        try:
+            return manifest.read(file.system, folder)
+        except Forbidden as refusal:
+            is_unsigned = self.systems.credentials.lacks_signature(unchained(path))
+            if is_unsigned or not _OUR_SHARD.fullmatch(file.path):
+                return None
+            remedy = how_to_ignore(manifest.NAME)
+            raise Forbidden(f"{refusal} If there is no such file, {remedy}.") from None
+
+    def not_ignored(self, paths: Iterable[str]) -> list[str]:
+        """The side files of an ignored file go with it."""
+        every = list(paths)
+        kept = super().not_ignored(every)
+        if len(kept) == len(every):
+            return kept
+        orphans = _side_files(set(every)) - _side_files(set(kept))
+        return [path for path in kept if path not in orphans]
 
     def stands_for(self, name: str, is_file: bool) -> str | None:
         others = (format.stands_for(name, is_file) for format in formats().values())
         return next(filter(None, others), None)
 
     def among(self, system: System, pattern: str, matches: list[str]) -> list[str]:
-        if self.whole:
-            for folder in dict.fromkeys(map(posixpath.dirname, matches)):
-                manifest.read_whole(system, folder)
+        for folder, paths in _by_folder(matches).items() if self.whole else ():
+            if listed := manifest.read_whole(system, folder):
+                self._refuse_unlisted(system, folder, listed, paths)
+        chosen = self.not_ignored(self._matched(system, pattern, matches))
+        if not chosen:  # files of any name are told by their content
+            return joining.without_metadata(matches)
+        self._refuse_loose(system, pattern, matches, chosen)
+        return chosen
+
+    def _matched(self, system: System, pattern: str, matches: list[str]) -> list[str]:
         if chosen := data_files(pattern, matches) or json_rows.select(system, matches):
             return chosen
-        by_folder: dict[str, list[str]] = {}
-        for path in data_files(pattern, matches, last_resort=True):
-            by_folder.setdefault(posixpath.dirname(path), []).append(path)
-        for folder, paths in by_folder.items():
+        for folder, paths in _by_folder(data_files(pattern, matches, last_resort=True)).items():
             listed = self._indexed(system, folder, paths) or ()
             wanted = f"{glob.escape(folder)}/{posixpath.basename(pattern)}"
             # Mosaic's reader unpacks shards as it goes, so a folder may hold some in each form.
             chosen += [p for p in listed if fnmatch.filter(mds.both_names(p), wanted)] or paths
-        return chosen or matches
+        return chosen
 
     def _indexed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
         """Returns the files that another tool's index of a folder lists, and notes their order."""
@@ -76,44 +117,105 @@ class CorpusFinder(Finder):
 
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
         self.folders.add(folder)
-        paths = [entry.path for entry in listing if not entry.is_folder]
+        paths = self.not_ignored(entry.path for entry in listing if not entry.is_folder)
         read = manifest.read_whole if self.whole else manifest.read
         if listed := read(system, folder):
             self.manifests[folder] = listed
-            return _listed_shards(folder, listed, paths)
+            self._refuse_unlisted(system, folder, listed, paths)
+            return self.not_ignored(_listed_shards(folder, listed))
+        chosen = self.not_ignored(self._found_in(system, folder, paths))
+        if not chosen:
+            joining.refuse_other_stores([entry.path for entry in listing])
+            raise DataError(
+                f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds, "
+                ".tfrecord, .arrow, .parquet, .mds). "
+                f"Subfolders are not searched: name them, or use a glob.{_what_else(system, paths)}"
+            )
+        self._refuse_loose(system, folder, paths, chosen)
+        return chosen
+
+    def _found_in(self, system: System, folder: str, paths: list[str]) -> list[str]:
         if chosen := data_files(folder, paths):
             return chosen
-        other = self.stands_for(folder, is_file=False)
-        if other and system.stamp(other):  # Megatron names its cache folder as the prefix
-            return [other]
-        if chosen := json_rows.select(system, paths):
-            return chosen
-        if indexed := self._indexed(system, folder, paths):
-            _warn_of_unlisted(folder, indexed, paths)
-            return indexed
-        if chosen := data_files(folder, paths, last_resort=True):
-            return chosen
-        raise DataError(
-            f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds, "
-            ".tfrecord, .arrow, .parquet, .mds). "
-            f"Subfolders are not searched: name them, or use a glob.{_what_else(system, paths)}"
+        if file := self.file_meant(system, folder):  # Megatron names its cache folder as the prefix
+            return [file.path]
+        return (
+            json_rows.select(system, joining.without_metadata(paths))
+            or self._indexed(system, folder, paths)
+            or data_files(folder, paths, last_resort=True)
         )
+
+    def _refuse_unlisted(
+        self, system: System, folder: str, listed: manifest.Manifest, paths: list[str]
+    ) -> None:
+        ours = [f"{folder}/{name}" for name in manifest.files(listed, assets=True)]
+        if self.whole and (loose := _loose(system, paths, ours)):
+            raise DataError(
+                f"{loose[0]} is not in the folder's {manifest.NAME}. If it is a new shard, move it "
+                f"to a folder of its own. Otherwise, {joining.how_to_pass_over(loose, ours)}."
+            )
+
+    def _refuse_loose(self, system: System, where: str, paths: list[str], read: list[str]) -> None:
+        if not self.whole or not (loose := _loose(system, paths, read)):
+            return
+        remedy = joining.how_to_pass_over(loose, read)
+        if masks.is_mask(loose[0]):
+            raise DataError(
+                f"{loose[0]} is named as a mask, but has no tokens beside it. Give it its tokens' "
+                f"name, with label_mask for input_ids or token_ids. If it masks nothing, {remedy}."
+            )
+        if COMPRESSED.sub("", loose[0]) in read:
+            cause = "is a compressed copy of the file beside it"
+        elif read[0] in self._places:
+            cause = f"is not in the index of {posixpath.dirname(read[0])}"
+        else:
+            cause = f"may hold tokens too, but {where} is read as files such as {read[0]}"
+        raise DataError(f"{loose[0]} {cause}. To pass it over, {remedy}.")
+
+
+def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
+    folders: dict[str, list[str]] = {}
+    for path in paths:
+        folders.setdefault(posixpath.dirname(path), []).append(path)
+    return folders
+
+
+def _side_files(paths: Set[str]) -> set[str]:
+    return {path for format in formats().values() for path in format.side_files(paths)}
 
 
 def _without_side_files(files: list[File]) -> list[File]:
-    paths = {file.path for file in files}
-    side_files = {path for format in formats().values() for path in format.side_files(paths)}
-    return [file for file in files if file.path not in side_files]
+    paths = [file.path for file in files]
+    data = set(joining.without_metadata(paths) or paths) - _side_files(set(paths))
+    return [file for file in files if file.path in data]
 
 
-def _warn_of_unlisted(folder: str, listed: Sequence[str], paths: Sequence[str]) -> None:
-    for format in formats().values():
-        if format.matches(listed[0]) and (unlisted := format.select(paths) - set(listed)):
-            warnings.warn(
-                f"{min(unlisted)} is not in the index of {folder}, and is not read. Put new "
-                "shards in a folder of their own.",
-                stacklevel=2,
-            )
+def _loose(system: System, paths: Sequence[str], read: Sequence[str]) -> list[str]:
+    """Returns the files that may hold tokens, but are neither read nor go with one that is."""
+    rest = set(joining.without_metadata(paths)) - set(read)
+    alike: dict[str, list[str]] = {}  # of a numbered series, only the first is opened
+    for path in sorted(rest and rest - _side_files(set(paths))):
+        alike.setdefault(re.sub(r"\d+", "", path), []).append(path)
+    return [path for some in alike.values() if _may_hold_tokens(system, some[0]) for path in some]
+
+
+def _may_hold_tokens(system: System, path: str) -> bool:
+    if json_rows.select(system, [path]):
+        return True
+    name = COMPRESSED.sub("", _UNFINISHED.sub("", path))
+    format = next((each for each in formats().values() if each.matches(name)), None)
+    if not (format or name.endswith(_OTHER_ARRAYS)) or _MEGATRON_CACHE.fullmatch(path):
+        return False
+    file = existing(system, path, "Restore it.")
+    head = file.head(foreign.HEAD)
+    if isinstance(format, TableFormat) and format.begins(head):
+        with contextlib.suppress(DataError, ImportError):
+            kinds = format.table(file, None).kinds.values()
+            return tables.IDS in kinds or tables.TEXT not in kinds
+    is_note = foreign.is_utf8(head) and not foreign.CONTROLS.search(head)
+    if is_note and not name.endswith(".bin"):  # unless it is what a failed download left
+        return foreign.kind_of(head) in (foreign.PAGE, foreign.POINTER)
+    return not _NOT_INTEGERS.match(head)
 
 
 def _checked_paths(paths: Paths) -> list[PathLike]:
@@ -140,7 +242,7 @@ def _checked_paths(paths: Paths) -> list[PathLike]:
 
 def _what_else(system: System, paths: Sequence[str]) -> str:
     """Names the kind of a folder's last visible file, if it is a known one."""
-    visible = [path for path in paths if not posixpath.basename(path).startswith(".")]
+    visible = joining.without_metadata(paths)
     try:
         if visible and (file := file_at(system, max(visible), may_be_folder=True)):
             foreign.refuse_as_tokens(file)
@@ -149,21 +251,10 @@ def _what_else(system: System, paths: Sequence[str]) -> str:
     return ""
 
 
-def _listed_shards(folder: str, listed: manifest.Manifest, listing: Sequence[str]) -> list[str]:
+def _listed_shards(folder: str, listed: manifest.Manifest) -> list[str]:
     if listed["files"] == "tsv":
         raise DataError(
             f"{folder} holds rows exported as TSV, which are not read back. Write them "
             "again as jsonl, hdf5 or array_record."
         )
-    shards = [f"{folder}/{shard['files'][0]['name']}" for shard in listed["shards"]]
-    usual = [format for format in formats().values() if not format.last_resort]
-    for path in sorted(set(listing) - set(shards)):
-        hidden = posixpath.basename(path).startswith(".")
-        if not hidden and any(format.matches(path) for format in usual):
-            warnings.warn(
-                f"{path} is not in the folder's {manifest.NAME}, and is not read. "
-                "Put new shards in a folder of their own.",
-                stacklevel=2,
-            )
-            break
-    return shards
+    return [f"{folder}/{shard['files'][0]['name']}" for shard in listed["shards"]]

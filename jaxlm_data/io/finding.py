@@ -2,15 +2,13 @@
 
 import contextlib
 import copy
-import itertools
 import os
-import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.io import globbing
+from jaxlm_data.ignoring import is_ignored_file
+from jaxlm_data.io import globbing, joining
 from jaxlm_data.io.credentials import Credentials
 from jaxlm_data.io.files import LOCAL, Entry, File, System, existing, file_at
 from jaxlm_data.io.urls import is_in_archive, redacted, without_query
@@ -20,9 +18,6 @@ Paths = PathLike | Iterable[PathLike]
 StorageOptions = Mapping[str, Any] | None
 
 _CREDENTIALS = "url_credentials"  # the storage option that takes them to other processes
-_OF_N = re.compile(r"(.*\D)(\d+)-of-(\d+)(\D*|\.h(?:df)?5)")
-_TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(r"(?i)(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
 
 
 class Systems:
@@ -94,17 +89,28 @@ def path_order(path: str) -> list[str]:
 
 
 class Finder:
-    """Expands paths. A subclass says which of the files in a folder or a glob are wanted."""
+    """Expands paths. A subclass says which of the files in a folder or a glob are wanted.
+
+    Attributes:
+        ignored: The files that were passed over because `ignore` names them.
+    """
 
     def __init__(self, systems: Systems, whole: bool = True, ignore: Sequence[str] = ()) -> None:
         self.systems, self.ignore = systems, ignore
-        self.whole = whole  # False finds what there is of an incomplete set
+        self.whole = whole  # False finds what there is, whether or not it is one whole set
+        self.ignored: set[str] = set()
+
+    def not_ignored(self, paths: Iterable[str]) -> list[str]:
+        paths = list(paths)
+        if self.ignore:
+            self.ignored.update(path for path in paths if is_ignored_file(path, self.ignore))
+        return [path for path in paths if path not in self.ignored]
 
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
         raise NotImplementedError
 
     def among(self, system: System, pattern: str, matches: list[str]) -> list[str]:
-        return matches
+        return joining.without_metadata(matches)
 
     def stands_for(self, name: str, is_file: bool) -> str | None:
         """Returns the file that a name may mean, if it is not that file's own."""
@@ -115,7 +121,10 @@ class Finder:
         names = self.systems.credentials.take_from(normalised(paths))
         if not names:
             raise DataError("There are no files: the list of paths is empty.")
-        return [self._files_of(self.systems(name), name) for name in names]
+        found = [self._files_of(self.systems(name), name) for name in names]
+        if not any(found):
+            raise DataError(f"There are no files: ignore names {names[0]}. Take it out of ignore.")
+        return found
 
     def _files_of(self, system: System, name: str) -> list[File]:
         refused = None
@@ -126,6 +135,8 @@ class Finder:
                 raise
             file, refused = None, refusal
         if file:
+            if not self.not_ignored([name]):
+                return []
             other = self.stands_for(name, is_file=True)
             return [existing(system, other, f"{name} needs it.") if other else file]
         try:
@@ -134,7 +145,7 @@ class Finder:
             return self._unlisted(system, name, refusal)
         if listing is not None:
             paths = self.in_folder(system, name, listing)
-        elif file := self._file_meant(system, name):
+        elif file := self.file_meant(system, name):
             return [file]
         elif refused and not globbing.WILDCARD.search(name):
             raise refused
@@ -145,14 +156,15 @@ class Finder:
         else:
             raise DataError(f"{name} does not exist. Give a file, a folder or a glob.")
         if not paths:
-            raise DataError(f"No files match {name}. Check the path.")
+            also = " and ignore" if self.ignored else ""
+            raise DataError(f"No files match {name}. Check the path{also}.")
         if not self.whole:
             return _once_each([file for path in paths if (file := file_at(system, path))])
-        _check_sets(paths, name)
-        _warn_of_splits(paths, name)
-        return _once_each([existing(system, path, "Restore it.") for path in paths])
+        files = _once_each([existing(system, path, "Restore it.") for path in paths])
+        joining.check_together(system, name, [f.path for f in files], self.ignore, self.ignored)
+        return files
 
-    def _file_meant(self, system: System, name: str) -> File | None:
+    def file_meant(self, system: System, name: str) -> File | None:
         """Returns the file that a name such as a Megatron prefix stands for."""
         other = self.stands_for(name, is_file=False)
         with contextlib.suppress(Forbidden):  # the caller raises unless the name means something
@@ -164,7 +176,7 @@ class Finder:
         try:
             paths = self.in_folder(system, name, [])
         except Forbidden:
-            if file := self._file_meant(system, name):
+            if file := self.file_meant(system, name):
                 return [file]
             raise refusal from None
         except DataError as error:
@@ -180,12 +192,14 @@ class Finder:
                 loose.append(match.path)
             elif "**" not in pattern:  # which matches the folder's files itself
                 folders.append(match.path)
-        in_folders = []
+        in_folders, loose = [], self.not_ignored(loose)
         for folder, listing in zip(folders, system.list_many(folders), strict=True):
             if listing is None:
                 raise globbing.unlisted(folder)
             in_folders += self.in_folder(system, folder, listing)
-        return list(dict.fromkeys(in_folders + self.among(system, pattern, loose)))
+        if in_folders or joining.without_metadata(loose):
+            loose = self.among(system, pattern, loose)
+        return list(dict.fromkeys(in_folders + loose))
 
 
 def _once_each(files: list[File]) -> list[File]:
@@ -202,41 +216,33 @@ def _once_each(files: list[File]) -> list[File]:
             # Some mounts give every file one inode. And equal shards of a set may share storage.
             is_hard_link = file.status is not None and file.status.st_nlink > 1
             seen = numbers.setdefault("" if is_hard_link else real[file], set())
-            number = parts[2] if (parts := _OF_N.fullmatch(file.path)) else None
+            number = name.number if (name := joining.ShardName.of(file.path)) else None
             if seen and (number is None or number in seen or None in seen):
                 repeats.add(file)
             seen.add(number)
     return [file for file in files if file not in repeats]
 
 
-def _warn_of_splits(paths: Sequence[str], where: str) -> None:
-    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071  (URLs too)
-    training = {path for path in paths if _TRAINING.search(path, shared)}
-    held_out = {path for path in paths if _HELD_OUT.search(path, shared)} if training else set()
-    if training - held_out and held_out - training:
-        warnings.warn(
-            f"{where} holds both training files and held-out files, such as "
-            f"{min(training - held_out)} and {min(held_out - training)}, and all are read as one. "
-            "Choose with a glob, or list the files.",
-            stacklevel=2,
-        )
+def from_shell(words: Sequence[str], ignore: Sequence[str]) -> list[str]:
+    """Holds a command's paths to the rules for a glob, if the shell may have expanded one.
 
-
-def _check_sets(paths: Sequence[str], pattern: str) -> None:
-    """Refuses a `-00003-of-00008` set with a gap. Sets may count from 0 or from 1."""
-    if re.search(r"(\d[?*]+|\][?*]*)-of-", pattern):  # a glob that picks a part on purpose
-        return
-    sets: dict[tuple[str, int, str, str], set[int]] = {}
-    for path in paths:
-        if parts := _OF_N.fullmatch(path):
-            name = (parts[1], len(parts[2]), parts[3], parts[4])
-            sets.setdefault(name, set()).add(int(parts[2]))
-    for (before, digits, count, after), numbers in sets.items():
-        first = int(int(count) in numbers)
-        gaps = (n for n in range(first, first + int(count)) if n not in numbers)
-        names = [f"{before}{n:0{digits}}-of-{count}{after}" for n in itertools.islice(gaps, 20)]
-        if names:
-            raise DataError(
-                f"{', '.join(names)}: missing from a set of {int(count)}. Restore the set, or list "
-                "the files to read a part on purpose."
-            )
+    That is so if they name every file with their suffixes in their folders. Well-known metadata is
+    then left out. Any other list names its files on purpose.
+    """
+    if len(words) < 2 or not all(map(os.path.exists, words)):
+        return list(words)
+    given = dict(zip(normalised(words), words, strict=True))
+    kinds = {(os.path.dirname(path), os.path.splitext(path)[1]) for path in given}
+    homes = sorted({folder for folder, _ in kinds})
+    for listing in LOCAL.list_many(homes):
+        for entry in listing or ():
+            folder, name = os.path.split(entry.path)
+            is_alike = (folder, os.path.splitext(name)[1]) in kinds and not name.startswith(".")
+            if is_alike and entry.path not in given:
+                return list(words)
+    data = joining.without_metadata(list(given)) or list(given)
+    ignored = {path for path in data if is_ignored_file(path, ignore)}
+    if kept := [path for path in data if path not in ignored]:
+        joining.check_together(LOCAL, os.path.commonpath(homes), kept, ignore, ignored)
+    metadata = {given[path] for path in given.keys() - set(data)}
+    return [word for word in words if word not in metadata]

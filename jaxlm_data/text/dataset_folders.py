@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 
 from jaxlm_data.errors import DataError
@@ -15,7 +14,6 @@ _METADATA = re.compile(
     r"|.*\.(labels|vocab)\.txt|.*\.(lock|subwords|tokens)|.*-of-\d+_index\.json"
 )
 _TFDS_SHARD = re.compile(r".*-(\w+)\.(tfrecord|array_record|parquet)-\d+-of-\d+")
-_HELD_OUT = {"val", "valid", "validation", "test"}
 
 
 class DatasetFolders:
@@ -61,32 +59,6 @@ class DatasetFolders:
             for listed in self._order(path) or ():
                 if not LOCAL.stamp(listed):
                     raise DataError(f"{listed} is missing, but {STATE} lists it. Restore it.")
-
-    def check_splits(self, where: str, paths: Sequence[str]) -> None:
-        """Refuses to join a `DatasetDict`'s splits, and warns of joining those of TFDS."""
-        saved: dict[str, set[str]] = {}
-        shards = {}
-        for path in filter(self.holds, paths):
-            folder, name = os.path.split(path)
-            saved.setdefault(os.path.dirname(folder), set()).add(folder)
-            if shard := _TFDS_SHARD.fullmatch(name):
-                shards[folder, shard[1]] = f"{path[: path.rindex('.')]}.*"
-        for parent, folders in saved.items():
-            if len(folders) > 1 and os.path.isfile(f"{parent}/{SPLITS}"):
-                splits = sorted(map(os.path.basename, folders))
-                example = "train" if "train" in splits else splits[0]
-                raise DataError(
-                    f"{where} holds the splits {splits}. Give the folder of one, such as "
-                    f"{parent}/{example}, or list those that are to be read as one."
-                )
-        names = {split for _, split in shards}
-        is_told = "train" in names and names & _HELD_OUT  # as it is for any folder
-        if len(shards) > 1 and not is_told:
-            warnings.warn(
-                f"{where} holds {len(shards)} splits or versions of a TFDS data set, and all are "
-                f"read as one. Choose with a glob, such as {min(shards.values())}",
-                stacklevel=2,
-            )
 
 
 def _names(folder: str) -> list[str]:

@@ -2,12 +2,12 @@
 
 import os
 import re
-import warnings
 from collections.abc import Sequence
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, manifest
-from jaxlm_data.io import globbing
+from jaxlm_data.formats.saved_datasets import STATE
+from jaxlm_data.io import globbing, joining
 from jaxlm_data.io.files import Entry, File, System
 from jaxlm_data.io.finding import Finder, Paths, Systems, normalised
 from jaxlm_data.io.urls import unsigned
@@ -29,10 +29,12 @@ _SUFFIXES = {
     "conll": r"conll[up]?|iob2?|bio|iobes",
 }
 FORMATS = tuple(_SUFFIXES)
-# Beside other inputs these are often an index or a copy, so a folder's others come first.
+# Beside other inputs these are often an index or a copy, so the user must choose.
 _SECOND_CHOICE = re.compile(
     rf"(?i)\.(csv|arrows?|feather|tfrec[^./]*|conll[up])({compression.SUFFIXES})?$"
 )
+_PICTURE = re.compile(r"(?i)\.(png|jpe?g|gif|webp|svg)$")  # of a data set's card
+_MDS = re.compile(r"\.mds(\.\w+)?$")
 
 
 def has_suffix(path: str, format: str) -> bool:
@@ -50,14 +52,14 @@ def find(paths: Paths, format: str | None, ignore: Sequence[str]) -> list[Piece]
         raise DataError(f"{urls[0]} is a URL, but text is read from local files. Download it.")
     datasets = DatasetFolders()
     files: dict[str, File] = {}
-    for name, found in zip(names, _TextFinder(format, datasets, ignore).find(names), strict=True):
+    for found in _TextFinder(format, datasets, ignore).find(names):
         data = {file.path: file for file in found if not datasets.is_metadata(file.path)}
-        datasets.check_splits(name, list(data))
         files |= {path: data[path] for path in sorted(data, key=datasets.sort_key)}
     if not files:
         raise DataError(
             f"{names[0]} is a data set's metadata or cache, not its data. Give its folder."
         )
+    _refuse_stores(list(files))
     if not format:
         for file in files.values():
             _refuse_other_kinds(file)
@@ -65,6 +67,16 @@ def find(paths: Paths, format: str | None, ignore: Sequence[str]) -> list[Piece]
         Piece(path, format or format_by_name(path) or "text", file.size)
         for path, file in files.items()
     ]
+
+
+def _refuse_stores(paths: Sequence[str]) -> None:
+    joining.refuse_other_stores(paths)
+    if shard := next(filter(_MDS.search, paths), None):
+        raise DataError(
+            f"{os.path.dirname(shard)} holds MDS shards, which prepare does not read. If they hold "
+            "ids, open the folder with Corpus. If they hold text, read them with Mosaic's "
+            "streaming.LocalDataset, and pass its records to jd.prepare."
+        )
 
 
 def _refuse_other_kinds(file: File) -> None:
@@ -86,26 +98,26 @@ class _TextFinder(Finder):
         self._format, self._datasets = format, datasets
 
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
-        """Where some files have a known suffix, the others (a README, say) are left out."""
+        """Takes all files but metadata. They must all have a known suffix, or none of them."""
         every = [entry.path for entry in globbing.walk(system, listing) if not entry.is_folder]
-        files = [path for path in every if not os.path.basename(path).startswith(".")]
-        homes = set(map(os.path.dirname, files)) - {folder}
+        homes = set(map(os.path.dirname, every)) - {folder}
         outputs = {home for home in homes if os.path.isdir(f"{home}/{manifest.JOB}")}
-        files = [path for path in files if os.path.dirname(path) not in outputs]
+        files = self.not_ignored(path for path in every if os.path.dirname(path) not in outputs)
+        _refuse_stores(files)
         self._datasets.check_whole(files)
         files = [path for path in files if not self._datasets.is_metadata(path)]
+        files = [path for path in joining.without_metadata(files) if not _PICTURE.search(path)]
         known = list(filter(self._is_known, files))
-        chosen = list(filter(self._is_first_choice, known)) or known
-        self._datasets.check_splits(folder, [path for path in chosen if path.endswith(".arrow")])
-        if chosen and len(chosen) < len(files):
-            stray = min(set(files) - set(chosen))
-            cause = "are unlike the rest" if format_by_name(stray) else "have no known suffix"
-            warnings.warn(
-                f"{len(files) - len(chosen)} files such as {stray} {cause}, and are not read. "
-                "Name them, or use a glob, to read them.",
-                stacklevel=2,
+        chosen = list(filter(self._is_first_choice, known)) or known or files
+        if loose := sorted(set(files) - set(chosen)):
+            cause = f"is not in its folder's {STATE}"
+            if not self._datasets.is_stray(loose[0]):
+                cause = f"is of another kind than {chosen[0]}, and may hold data too"
+            raise DataError(
+                f"{loose[0]} {cause}. To pass it over, {joining.how_to_pass_over(loose, chosen)}. "
+                "To read it, name it or match it with a glob."
             )
-        return chosen or files
+        return chosen
 
     def _is_known(self, path: str) -> bool:
         if self._datasets.is_stray(path):

@@ -13,6 +13,7 @@ import numpy as np
 from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.io.files import existing
 from jaxlm_data.io.finding import PathLike, Systems
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.text import hub, hugging_face
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.characters import Characters
@@ -135,6 +136,8 @@ def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:
 
 def _definition(name: str) -> str:
     """Returns the file that defines a tokenizer, given that file, its folder or its hub name."""
+    if "://" in name:
+        raise DataError(f"{unsigned(name)} is a URL, but a tokenizer must be local. Download it.")
     if os.path.isfile(name):
         return name
     if os.path.isdir(name):

@@ -117,6 +117,32 @@ def test_a_refused_side_file_is_not_taken_as_absent_where_the_folder_lists(tmp_p
             jd.Corpus(f"{server.url}/pair.bin", dtype="u2")
 
 
+def test_only_a_listing_shows_that_a_refused_file_is_absent(tmp_path):
+    class Lapsing(Gcs):
+        def answer(self, name, query, fault):
+            if "mask" in name or self.server.refuses in f"{name}?{query}":
+                return self.json({}, 401)
+            return super().answer(name, query, fault)
+
+    (tmp_path / "b").mkdir()
+    np.save(tmp_path / "b/input_ids.npy", [5, 6, 7])
+    with serve(tmp_path, kind=Lapsing) as server:
+        options = {"storage_options": {"token": "anon", "endpoint_url": server.url}}
+        server.refuses = "delimiter"
+        with pytest.raises(jd.DataError, match="mask.npy"):
+            jd.Corpus("gs://b/input_ids.npy", **options)
+        server.refuses = "manifest"
+        assert jd.Corpus("gs://b/input_ids.npy", **options).columns == ("tokens",)
+        np.save(tmp_path / "b/label_mask.npy", [True] * 3)
+        with pytest.raises(jd.DataError, match="label_mask.npy"):
+            jd.Corpus("gs://b/input_ids.npy", **options)
+        jd.write(jd.Corpus.from_documents([[1, 2]]), tmp_path / "b/ours", "hdf5")
+        shard = "gs://b/ours/shard-00000-of-00001.h5"
+        with pytest.raises(jd.DataError, match=r"ignore=\['manifest.json'\]"):
+            jd.Corpus(shard, **options)
+        assert jd.Corpus(shard, ignore=["manifest.json"], **options)[:].tolist() == [1, 2]
+
+
 def test_an_outage_of_five_minutes_is_ridden_out_with_one_warning(store, clock):
     class Outage(list):
         def __bool__(self):

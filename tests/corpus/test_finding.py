@@ -137,14 +137,6 @@ def test_verify_flags_a_mask_of_other_values(tmp_path):
     assert "label_mask.npy has mask values other than 0 and 1" in problem
 
 
-@pytest.mark.parametrize("name", ["dev", "eval"])
-def test_other_names_of_held_out_files_warn(tmp_path, name):
-    h5(tmp_path / "train.h5", [1])
-    h5(tmp_path / f"{name}.h5", [1])
-    with pytest.warns(UserWarning, match="held-out"):
-        jd.Corpus(tmp_path)
-
-
 def test_equal_shards_of_a_set_may_share_their_storage(tmp_path):
     os.link(h5(tmp_path / "a-0-of-2.h5", [7]), tmp_path / "a-1-of-2.h5")
     assert jd.Corpus(tmp_path)[:].tolist() == [7, 7]
@@ -169,22 +161,9 @@ def test_masks_beside_tokens(tmp_path, tokens, mask, save):
     with pytest.raises(jd.DataError, match="masks 4 tokens.*has 8"):
         jd.Corpus(tmp_path, dtype="u4")
     tokens.rename(tmp_path / "other.npy")
-    with pytest.warns(UserWarning, match="named as a mask"):
-        assert len(jd.Corpus(tmp_path, dtype="u4")) == 8
-
-
-def test_training_and_held_out_files_together_warn(tmp_path):
-    folder = tmp_path / "train_and_val"
-    for name in ("web_train_1", "web_val_0", "interval"):
-        h5(folder / f"{name}.h5", [1])
-        (folder / f"{name}.txt").write_text("a")
-    with pytest.warns(UserWarning, match="web_train_1.h5 and .*web_val_0.h5"):
-        jd.Corpus(folder)
-    with pytest.warns(UserWarning, match="held-out"):
-        prepared(folder / "*.txt", tmp_path / "out")
-    with warnings.catch_warnings(action="error"):
-        assert len(jd.Corpus(folder / "*[1l].h5")) == 2
-        assert len(jd.Corpus(list(folder.glob("*.h5")))) == 3
+    with pytest.raises(jd.DataError, match=f"mask.*ignore=.'{mask.name}"):
+        jd.Corpus(tmp_path, dtype="u4")
+    assert len(jd.Corpus(tmp_path, dtype="u4", ignore=[mask.name])) == 8
 
 
 def test_a_megatron_prefix_with_its_cache_folder(tmp_path):

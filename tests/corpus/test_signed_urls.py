@@ -1,5 +1,6 @@
-"""Pre-signed URLs open their files, and their signatures appear in no message."""
+"""URLs with a login or a query open their files, and neither appears in anything we keep."""
 
+import base64
 import pickle
 import traceback
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.io.urls import unsigned
 from tests.helpers import all_documents, h5, megatron
 from tests.servers import Handler, serve
 
@@ -77,6 +79,58 @@ def test_a_servers_fault_does_not_show_the_signature(server):
         assert cause in refusal(corpus.read, "tokens", slice(9))
     server.faults, server.signature = [], "expired"
     assert "expired" in refusal(jd.Corpus, url)
+
+
+class Login(Handler):
+    def answer(self, name, query, fault):
+        if self.headers["Authorization"] != f"Basic {base64.b64encode(b'me:a@secret').decode()}":
+            return self.reply(401)
+        return super().answer(name, query, fault)
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::"])
+@pytest.mark.parametrize("name", ["d", "d/*.h5", "d/a.h5", "d/a.h5?pass=secret", "d/a.h5?secret"])
+def test_a_login_and_any_query_reach_only_the_server(tmp_path, chain, name):
+    h5(tmp_path / "d/a.h5", np.arange(50_000) % 7)
+    with serve(tmp_path, kind=Login) as server:
+        root = chain + server.url.replace("://", "://me:a%40secret@")
+        corpus = jd.Corpus(f"{root}/{name}", eos_id=0, cache=tmp_path / "cache")
+        batches = pickle.loads(pickle.dumps(jd.Batches(jd.Packed(corpus, 8), 2)))
+        assert batches[0]["tokens"].max() == 6
+        assert pickle.loads(pickle.dumps(corpus))[:9].tolist() == [0, 1, 2, 3, 4, 5, 6, 0, 1]
+        jd.write(corpus, tmp_path / "out")
+        kept = [path.read_text() for path in tmp_path.rglob("*.json")]
+        assert "secret" not in str([batches, batches.trace(0, 0), batches.state(1), kept])
+        assert len(kept) > 3 and jd.verify(f"{root}/{name}") == []
+        assert "does not exist" in refusal(jd.Corpus, f"{root}/no{name}".replace("*", "b"))
+        assert "refused" in refusal(jd.Corpus, f"{root.replace('me:', 'you:')}/{name}")
+        assert "different logins" in refusal(jd.Corpus, [root, root.replace("me:", "you:")])
+        assert "Download it" in refusal(jd.prepare, f"{root}/{name}", tmp_path / "o", "bytes")
+        assert "Download it" in refusal(jd.load_tokenizer, f"{root}/tokenizer.json")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://host:8080/a@b/part-?.h5",
+        "https://host/shard-??",
+        "https://host/a.h?",
+        "s3://bucket/da?a/year=2020/*",
+        "hf://datasets/a/b@main/c",
+        "abfs://container@account.example/a",
+        "/local/me:you@a?b=c",
+    ],
+)
+def test_wildcards_ports_and_revisions_are_no_secrets(url):
+    assert unsigned(url) == url
+
+
+def test_a_mask_that_was_not_signed_may_exist(server, tmp_path):
+    np.save(tmp_path / "input_ids.npy", [5, 6, 7])
+    np.save(tmp_path / "label_mask.npy", [False, False, True])
+    tokens, mask = server.signed("input_ids.npy"), server.signed("label_mask.npy")
+    assert "label_mask.npy" in refusal(jd.Corpus, tokens)
+    assert jd.Windows(jd.Corpus([tokens, mask]), 2)[0]["mask"].tolist() == [0, 1]
 
 
 def test_a_mistake_does_not_show_the_signature(server, tmp_path):
