@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Sequence, Set
 
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.formats import foreign, json_rows, manifest, masks, mds, tables
+from jaxlm_data.formats import foreign, json_rows, manifest, mds, tables
 from jaxlm_data.formats.registry import data_files, formats
 from jaxlm_data.formats.table_format import TableFormat
 from jaxlm_data.ignoring import how_to_ignore, is_ignored_file
@@ -124,14 +124,15 @@ class CorpusFinder(Finder):
             self._refuse_unlisted(system, folder, listed, paths)
             return self.not_ignored(_listed_shards(folder, listed))
         chosen = self.not_ignored(self._found_in(system, folder, paths))
-        if not chosen:
+        if not chosen and not any(entry.path in self.ignored for entry in listing):
             joining.refuse_other_stores([entry.path for entry in listing])
             raise DataError(
                 f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds, "
                 ".tfrecord, .arrow, .parquet, .mds). "
                 f"Subfolders are not searched: name them, or use a glob.{_what_else(system, paths)}"
             )
-        self._refuse_loose(system, folder, paths, chosen)
+        if chosen:
+            self._refuse_loose(system, folder, paths, chosen)
         return chosen
 
     def _found_in(self, system: System, folder: str, paths: list[str]) -> list[str]:
@@ -159,11 +160,6 @@ class CorpusFinder(Finder):
         if not self.whole or not (loose := _loose(system, paths, read)):
             return
         remedy = joining.how_to_pass_over(loose, read)
-        if masks.is_mask(loose[0]):
-            raise DataError(
-                f"{loose[0]} is named as a mask, but has no tokens beside it. Give it its tokens' "
-                f"name, with label_mask for input_ids or token_ids. If it masks nothing, {remedy}."
-            )
         if COMPRESSED.sub("", loose[0]) in read:
             cause = "is a compressed copy of the file beside it"
         elif read[0] in self._places:

@@ -4,7 +4,6 @@ import errno
 import glob
 import os
 import struct
-import warnings
 
 import numpy as np
 import pytest
