@@ -20,6 +20,7 @@ DAMAGED: int
 TOO_WIDE: int
 NO_FEATURE: int
 BAD_SPAN: int
+BAD_VALUE: int
 
 # Index arithmetic: see permute.c, blend.c and pack.c.
 def row_keys(seed: int, purpose: int, epochs: _Ints, indices: _Ints, out: _Keys, /) -> None: ...
@@ -86,6 +87,7 @@ def open_stream(
     blocks: _Ints,
     parts: tuple[tuple[File | None, str, bool, bytes], ...],
     memory: _Bytes,
+    forbidden: int,
     /,
 ) -> Stream: ...
 def gather(
@@ -107,6 +109,7 @@ def scatter(
     outputs: list[_Int32s],
     values: Sequence[_Bytes],
     dtype: str,
+    forbidden: int,
     pieces: _Ints,
     which: _Ints,
     starts: _Ints,

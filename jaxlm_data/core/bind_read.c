@@ -25,13 +25,13 @@ BINDING(renew_file) {
 }
 
 /* Reads a NumPy type string, such as "<u2". */
-static bool parse_type(PyObject *text, Type *type) {
+static bool parse_type(PyObject *text, int64_t forbidden, Type *type) {
   Py_ssize_t size;
   const char *code = PyUnicode_AsUTF8AndSize(text, &size);
   if (!code) return false;
   if (size != 3 || !strspn(code + 1, "iu") || !strspn(code + 2, "1248"))
     return PyErr_Format(PyExc_ValueError, "%R is not an integer type.", text);
-  *type = (Type){code[2] - '0', code[1] == 'i', code[0] == '>'};
+  *type = (Type){code[2] - '0', code[1] == 'i', code[0] == '>', (int32_t)forbidden};
   return true;
 }
 
@@ -53,8 +53,9 @@ static bool fill_stream(OwnedStream *owned) {
   Stream *stream = &owned->stream;
   Int64s ranges, blocks;
   PyObject *parts, *file, *type;
-  if (!parse(&owned->loans, owned->arguments, "nLLOB", &stream->number, &ranges, &blocks, &parts,
-             &stream->memory))
+  int64_t forbidden;
+  if (!parse(&owned->loans, owned->arguments, "nLLOBn", &stream->number, &ranges, &blocks, &parts,
+             &stream->memory, &forbidden))
     return false;
   stream->ranges = (const Range *)ranges.at;
   stream->blocks = (const Block *)blocks.at;
@@ -69,7 +70,7 @@ static bool fill_stream(OwnedStream *owned) {
                &part->feature))
       return false;
     if (file != Py_None && !(part->file = PyCapsule_GetPointer(file, "File"))) return false;
-    if (!parse_type(type, &part->type)) return false;
+    if (!parse_type(type, forbidden, &part->type)) return false;
     bool is_undecodable = stream->memory.size || (part->file && !part->feature.size);
     if (part->is_encoded && is_undecodable) return result_of(BAD_ARGUMENT);
   }
@@ -131,6 +132,7 @@ BINDING(gather) {
   });
   FREED Piece *pieces = gather.pieces;
   if (status == BAD_SPAN) return Py_BuildValue("iLy", status, (long long)done, "");
+  if (status == BAD_VALUE) return Py_BuildValue("iiN", status, 0, table_of(&gather.refused, 1));
   if (status == BAD_ARGUMENT || status == NO_MEMORY || done < count) return result_of(status);
   PyObject *table =
       status ? table_of(pieces + fault.first, 1) : table_of(pieces, gather.piece_count);
@@ -196,9 +198,10 @@ BINDING(scatter) {
   PyObject *output_list, *block_list, *code;
   Int64s table, which, starts;
   Type type;
-  int64_t output_count, block_count, i = 0;
-  if (!parse(&loans, args, "OOOLLL", &output_list, &block_list, &code, &table, &which, &starts) ||
-      !parse_type(code, &type))
+  int64_t forbidden, output_count, block_count, i = 0;
+  if (!parse(&loans, args, "OOOnLLL", &output_list, &block_list, &code, &forbidden, &table, &which,
+             &starts) ||
+      !parse_type(code, forbidden, &type))
     return NULL;
   FREED Int32s *outputs = parse_list(&loans, output_list, 'i', &output_count);
   FREED Bytes *blocks = outputs ? parse_list(&loans, block_list, 'B', &block_count) : NULL;

@@ -56,6 +56,7 @@ typedef enum {
   TOO_WIDE,   /* a value does not fit int32 */
   NO_FEATURE, /* a record lacks the feature that was asked for */
   BAD_SPAN,   /* a span leaves its stream, or overfills its row */
+  BAD_VALUE,  /* a value has a bit that its column forbids, as a negative id does */
 } Status;
 
 #define REQUIRE(condition) \
@@ -129,6 +130,7 @@ Status fetch(const Read *reads, int64_t count, Deliver deliver, void *context, F
 typedef struct {
   int width;
   bool is_signed, big_endian;
+  int32_t forbidden; /* the bits that no value may have */
 } Type;
 typedef struct {
   File *file; /* NULL unless the core can read the values from a local file */
@@ -162,6 +164,7 @@ typedef struct {
   Piece *pieces;
   int64_t piece_count, room;
   int64_t last_range, last_block; /* of whichever stream; only hints */
+  Piece refused;                  /* after BAD_VALUE, the piece that has it */
 } Gather;
 Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count, const int32_t *next);
 Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_t count,

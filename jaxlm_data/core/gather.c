@@ -12,11 +12,13 @@ enum { WIDEST_GAP = 4096 }; /* bytes between pieces that cost less than another 
     memcpy(&value, source + i * sizeof value, sizeof value); \
     target[i] = (int32_t)value;                              \
     spilled |= (int64_t)value ^ (int32_t)value;              \
+    used |= (int32_t)value;                                  \
   }
 
 static INLINED Status widen_some(const uint8_t *restrict source, Type type,
                                  int32_t *restrict target, int64_t count) {
   int64_t spilled = 0;
+  int32_t used = 0; /* the bits that any value has */
   if (type.big_endian) {
     int unused = type.is_signed ? 64 - 8 * type.width : 0;
     for (int64_t i = 0; i < count; i++) {
@@ -25,6 +27,7 @@ static INLINED Status widen_some(const uint8_t *restrict source, Type type,
       int64_t value = (int64_t)(bits << unused) >> unused;
       target[i] = (int32_t)value;
       spilled |= value ^ target[i];
+      used |= target[i];
     }
   } else if (type.width == 1) {
     if (type.is_signed) WIDEN_AS(int8_t) else WIDEN_AS(uint8_t)
@@ -35,10 +38,8 @@ static INLINED Status widen_some(const uint8_t *restrict source, Type type,
   } else {
     WIDEN_AS(int64_t)
   }
-  int32_t signs = 0;
-  if (!type.is_signed && type.width >= 4)
-    for (int64_t i = 0; i < count; i++) signs |= target[i];
-  return spilled || signs < 0 ? TOO_WIDE : OK;
+  if (spilled || (!type.is_signed && used < 0)) return TOO_WIDE;
+  return used & type.forbidden ? BAD_VALUE : OK;
 }
 
 /* Converts `count` values. `next` is where the caller will write after these. */
@@ -130,8 +131,9 @@ Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_
     if (stream->memory.size) {
       REQUIRE(piece.block.offset + piece.block.size <= stream->memory.size);
       int32_t *target = target_of(gather, &piece);
-      TRY(widen(stream->memory.at + piece.block.offset, part_of(&piece)->type, target, piece.count,
-                target + piece.count));
+      Status status = widen(stream->memory.at + piece.block.offset, part_of(&piece)->type, target,
+                            piece.count, target + piece.count);
+      if (status) return gather->refused = piece, status;
       continue;
     }
     if (gather->piece_count == gather->room) {
@@ -158,26 +160,31 @@ static Status deliver_frames(const Gather *gather, const Read *read, const Read 
   if (!values) return NO_MEMORY;
   Excerpt excerpt = {{values, high - low}, .skip = low - first->block.first};
   TRY(tfrecord_excerpt((Bytes){(uint8_t *)bytes, read->size}, part_of(first)->feature, &excerpt));
+  Type decoded = {4, .is_signed = true, .forbidden = part_of(first)->type.forbidden};
   for (const Piece *piece = first; piece < stop; piece++) {
     const Piece *after = piece + 1 < stop ? piece + 1 : &gather->pieces[next->first];
     const int32_t *source = values + (piece->block.first + piece->skip - low);
-    TRY(widen((const uint8_t *)source, (Type){4, .is_signed = true}, target_of(gather, piece),
-              piece->count, target_of(gather, after)));
+    TRY(widen((const uint8_t *)source, decoded, target_of(gather, piece), piece->count,
+              target_of(gather, after)));
   }
   return OK;
 }
 
 static Status deliver_pieces(void *context, const Read *read, const Read *next,
                              const uint8_t *bytes) {
-  const Gather *gather = context;
-  if (part_of(&gather->pieces[read->first])->is_encoded)
-    return deliver_frames(gather, read, next, bytes);
+  Gather *gather = context;
+  if (part_of(&gather->pieces[read->first])->is_encoded) {
+    Status status = deliver_frames(gather, read, next, bytes);
+    if (status) gather->refused = gather->pieces[read->first];
+    return status;
+  }
   for (int64_t i = read->first; i < read->stop; i++) {
     const Piece *piece = &gather->pieces[i];
     const Piece *after = &gather->pieces[i + 1 < read->stop ? i + 1 : next->first];
-    if (part_of(piece)->file)
-      TRY(widen(bytes + (piece->block.offset - read->offset), part_of(piece)->type,
-                target_of(gather, piece), piece->count, target_of(gather, after)));
+    if (!part_of(piece)->file) continue;
+    Status status = widen(bytes + (piece->block.offset - read->offset), part_of(piece)->type,
+                          target_of(gather, piece), piece->count, target_of(gather, after));
+    if (status) return gather->refused = *piece, status;
   }
   return OK;
 }

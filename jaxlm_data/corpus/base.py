@@ -96,17 +96,18 @@ class BaseCorpus(PicklesWithoutCache):
     @property
     def tokenizer(self) -> dict[str, Any] | None:
         """A dict that describes the tokenizer, if the corpus's manifest records one, as `prepare`
-        does; otherwise None. Its "folder" is where that manifest lies.
+        does; otherwise None. Its "folder" is where that manifest lies. Of several folders'
+        tokenizers, it is the one with the most tokens.
 
         >>> manifest = jd.prepare([{"text": "Hi"}, {"text": "you"}], "data", "bytes")
         >>> jd.Corpus("data").tokenizer["kind"]
         'bytes'
         """
-        return next(iter(self.tokenizers), None)
+        return max(self.tokenizers, key=lambda each: each["vocab_size"] or 0, default=None)
 
     @property
     def tokenizers(self) -> list[dict[str, Any]]:
-        listed = self.store.manifests.items()
+        listed = () if "tokenizer" in self.store.ignore else self.store.manifests.items()
         return [{**m["tokenizer"], "folder": folder} for folder, m in listed if "tokenizer" in m]
 
     @property
@@ -144,8 +145,9 @@ class BaseCorpus(PicklesWithoutCache):
 
     @property
     def has_stored_ends(self) -> bool:
-        """Whether some documents end where the tokens alone do not show it."""
+        """Whether some documents end where the tokens on both sides do not show it."""
         stored = any(shard.documents is not None for shard in self.store.shards)
+        stored = stored or self.markers.is_one_id
         return (stored and self.has_documents) or self.view.recipe is not None
 
     @cached_property

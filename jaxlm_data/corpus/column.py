@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from jaxlm_data import core
-from jaxlm_data.arrays import Array, Int32s, Ints
+from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.corpus import runs
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import FRAMES, LIBRARY, PLAIN, Files, Format, StoredArray
@@ -22,6 +22,8 @@ Place = tuple[str, int, int]  # a file, and a range of the values in it
 
 # A block is values that lie together in a file. These are the fields of `Block` in core/core.h.
 BLOCK = np.dtype([(name, np.int64) for name in ("first", "offset", "size", "part")])
+# By column, the bits of an int32 that no value may have. The core tests them as it copies.
+_FORBIDDEN = {"tokens": -(1 << 31), "loss_mask": ~1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,12 +52,19 @@ class Part:
 
 
 class Column:
-    """One array of each shard, joined. The core knows it by its number."""
+    """One array of each shard, joined. The core knows it by its number.
+
+    Args:
+        name: What a corpus calls it, which limits its values. The arrays of stored rows have none.
+    """
 
     by_number: ClassVar[weakref.WeakValueDictionary[int, "Column"]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
 
-    def __init__(self, parts: Sequence[Part], blocks: Ints, memory: Int32s | None = None) -> None:
+    def __init__(
+        self, parts: Sequence[Part], blocks: Ints, name: str, memory: Array | None = None
+    ) -> None:
+        self.name, self.forbidden = name, _FORBIDDEN.get(name, 0)
         self.parts, self.blocks, self.memory = parts, blocks, memory
         self.starts = list(itertools.accumulate((part.array.size for part in parts), initial=0))
         self.size = self.starts[-1]
@@ -63,10 +72,10 @@ class Column:
         self.by_number[self.number] = self
 
     @classmethod
-    def in_memory(cls, values: Int32s) -> "Column":
+    def in_memory(cls, values: Array, name: str) -> "Column":
         array = StoredArray("<memory>", values.dtype.str, values.shape)
         blocks = np.concatenate([blocks_of(array, values.nbytes), last_block(len(values))])
-        return cls([Part(array, Format(), {})], blocks.view(np.int64), values)
+        return cls([Part(array, Format(), {})], blocks.view(np.int64), name, values)
 
     def places(self, start: int, stop: int) -> Iterator[Place]:
         while start < stop:
@@ -95,7 +104,9 @@ class Stream:
             handle = part.file.handle if is_for_core and part.file.system.local else None
             parts.append((handle, part.array.dtype, part.is_encoded, feature.encode()))
         memory = b"" if column.memory is None else column.memory
-        return core.open_stream(column.number, self.table, column.blocks, tuple(parts), memory)
+        return core.open_stream(
+            column.number, self.table, column.blocks, tuple(parts), memory, column.forbidden
+        )
 
     def places(self, start: int, stop: int) -> list[Place]:
         starts, stops = runs.runs_between(self.table, start, stop)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -20,6 +19,8 @@ from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
+from jaxlm_data.corpus.vocabularies import check_same_meaning
+from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import OpenOptions
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.ignoring import Ignore, ignored_names
@@ -46,7 +47,7 @@ class Corpus(CorpusByDocument):
         key: The dataset, feature or column of the tokens, if it is not the usual or only one.
         dtype: The integer type of the tokens in files without a header.
         eos_id: The id that ends a document, for files that store no document boundaries.
-        bos_id: The id that begins a document, likewise.
+        bos_id: The id that begins a document, likewise. It may be the same as `eos_id`.
         ignore: Names of columns or files to pass over, which would else be honoured or refused.
         sort: Sorts all files as `pathlib.Path`s. False keeps a list's order.
         cache: The folder for indexes that are slow to build. By default it is `$JAXLM_DATA_CACHE`,
@@ -57,7 +58,7 @@ class Corpus(CorpusByDocument):
         TypeError: `paths` holds something other than paths, or an id is not an integer.
         ValueError: `dtype` is not an integer type.
         DataError: A file is missing or damaged, holds no tokens, or disagrees with the others in
-            its columns.
+            its columns, documents or tokenizer; or a column beside the tokens is not understood.
         ImportError: The format or the URL needs an extra that is not installed.
     """
 
@@ -78,7 +79,7 @@ class Corpus(CorpusByDocument):
             raise ValueError(f"dtype must be an integer type such as 'uint16', not {dtype!r}.")
         markers = Markers(
             None if eos_id is None else token_id("eos_id", eos_id),
-            None if bos_id in (None, eos_id) else token_id("bos_id", bos_id),
+            None if bos_id is None else token_id("bos_id", bos_id),
         )
         code = None if dtype is None else np.dtype(dtype).str
         options = OpenOptions(
@@ -89,11 +90,11 @@ class Corpus(CorpusByDocument):
         self._open(store, markers)
         kinds = {shard.documents is None: shard.path for shard in self.store.shards}
         if len(kinds) > 1 and not self.has_documents:
-            warnings.warn(
-                f"{kinds[False]} stores documents but {kinds[True]} does not, so the corpus has "
-                "none. Pass eos_id= or bos_id= to find the others.",
-                stacklevel=2,
+            raise DataError(
+                f"{kinds[False]} stores its documents but {kinds[True]} does not. Give the eos_id "
+                "or bos_id that marks them there, or open each kind as a corpus of its own."
             )
+        check_same_meaning([("", self)])
         labelling.check(self.store.shards[0].path, self.store.columns)
 
     def _open(

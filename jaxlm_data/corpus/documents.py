@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data.arrays import Int32s, Ints, count_up, run_starts
 from jaxlm_data.checks import as_int32
 from jaxlm_data.corpus.column import Column, Stream
 from jaxlm_data.corpus.scanning import scanned
@@ -22,6 +22,10 @@ class Markers(NamedTuple):
 
     eos_id: int | None = None
     bos_id: int | None = None
+
+    @property
+    def is_one_id(self) -> bool:
+        return self.eos_id is not None and self.eos_id == self.bos_id
 
     def ends_in(self, tokens: Int32s) -> Ints:
         """Returns the places inside `tokens` that follow an EOS or precede a BOS."""
@@ -59,9 +63,26 @@ def ends_of(store: Store | MemoryStore, markers: Markers) -> Iterator[Ints]:
 def scan(column: Column, first: int, stop: int, markers: Markers) -> Iterator[Ints]:
     """Reads a range of a column on several threads, and gives the document ends inside it."""
     stream, starts = Stream(column, ((0, column.size),)), range(first, stop, _STRETCH)
-    return scanned(
-        "Finding documents", stream, starts, 1, lambda at, tokens: at + markers.ends_in(tokens)
+    alone = Markers(eos_id=markers.eos_id) if markers.is_one_id else markers
+    ends = scanned(
+        "Finding documents", stream, starts, 1, lambda at, tokens: at + alone.ends_in(tokens)
     )
+    return _without_beginnings(ends, first) if markers.is_one_id else ends
+
+
+def _without_beginnings(places: Iterable[Ints], first: int) -> Iterator[Ints]:
+    """Takes the places after an id that is both BOS and EOS, and keeps those after an EOS.
+
+    Where a document has just ended, the id begins the next, so in a run of it every other one is a
+    BOS. Documents that have it at only one end are thus found too.
+    """
+    last_end = first
+    for some in places:
+        joined = np.append(last_end, some)
+        edges = run_starts(joined - np.arange(len(joined)))
+        ends = joined[count_up(0, np.diff(edges)) % 2 == 0]
+        last_end = int(ends[-1])
+        yield ends[1:]
 
 
 def closed(ends: Iterable[Ints], size: int) -> Iterator[tuple[str, Ints]]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlm_data import core
 from jaxlm_data.arrays import Int32s, Ints
 from jaxlm_data.corpus import pieces
-from jaxlm_data.corpus.column import Stream
+from jaxlm_data.corpus.column import Column, Stream
 
 
 class CoreLayout(NamedTuple):
@@ -45,7 +45,10 @@ def gather(outputs: list[Int32s], requests: Sequence[Request]) -> None:
     while status:
         if status == core.BAD_SPAN:
             raise BadSpans(detail)
-        (part,) = pieces.parts_of(np.frombuffer(table, pieces.PIECE))
+        failed = np.frombuffer(table, pieces.PIECE)
+        (part,) = pieces.parts_of(failed)
+        if status == core.BAD_VALUE:
+            raise pieces.bad_value(Column.by_number[int(failed["column"][0])], part)
         pieces.recover(part, status, detail, tries)
         status, detail, table = core.gather(outputs, tuple(requests))
     if table:

@@ -31,6 +31,11 @@ _FAULTS = {
     core.DAMAGED: "is damaged: stored data fails its checksum or does not decode{}. Restore it.",
     core.TOO_WIDE: "holds an id that does not fit int32{}. Check that it is tokens of this type.",
 }
+_BAD_VALUES = {
+    "tokens": "holds a negative id. If that is padding or a label, store the ids without it; if "
+    "the file has no header, check that dtype is its type.",
+    "loss_mask": "has mask values other than 0 and 1. Write it again with only those.",
+}
 
 
 def parts_of(pieces: Array) -> list[Part]:
@@ -41,6 +46,13 @@ def parts_of(pieces: Array) -> list[Part]:
 def _error(part: Part, status: int, cause: object = None) -> DataError:
     part.file.refresh()  # a file that has changed is the likelier cause, and raises here
     return DataError(f"{part.array.path} {_FAULTS[status].format(f' ({cause})' if cause else '')}")
+
+
+def bad_value(column: Column, part: Part) -> DataError:
+    if column.memory is not None:
+        return DataError(f"A corpus in memory {_BAD_VALUES[column.name]}")
+    part.file.refresh()
+    return DataError(f"{part.array.path} {_BAD_VALUES[column.name]}")
 
 
 def recover(part: Part, status: int, errno: int, tries: dict[str, int]) -> None:
@@ -83,7 +95,11 @@ class _Fetched:
         self.parts = parts_of(blocks.take(edges[:-1]))
         self.part_of = np.arange(len(self.parts)).repeat(np.diff(edges))
         numbers: dict[object, int] = {}  # parts that are encoded alike are decoded together
-        kinds = [(part.format, part.array.encoding, part.array.dtype) for part in self.parts]
+        self.columns = [Column.by_number[each] for each in blocks["column"][edges[:-1]].tolist()]
+        kinds = [
+            (part.format, part.array.encoding, part.array.dtype, column.forbidden)
+            for part, column in zip(self.parts, self.columns, strict=True)
+        ]
         self.groups = np.take(
             [numbers.setdefault(kind, len(numbers)) for kind in kinds], self.part_of
         )
@@ -157,9 +173,11 @@ class _Fetched:
             wrong = next((i for i, (size, right) in pairs if size != right), 0)
             cause = f"a block does not give its {counts[wrong]} values of type {dtype}"
             raise _error(self.parts[self.part_of[some.start + wrong]], core.DAMAGED, cause)
-        status, i = core.scatter(outputs, values, dtype, pieces.view(np.int64), which, starts)
+        column, table = self.columns[self.part_of[some.start]], pieces.view(np.int64)
+        status, i = core.scatter(outputs, values, dtype, column.forbidden, table, which, starts)
         if status:
-            raise _error(self.parts[self.part_of[some.start + block_of[i]]], status)
+            part = self.parts[self.part_of[some.start + block_of[i]]]
+            raise bad_value(column, part) if status == core.BAD_VALUE else _error(part, status)
 
     def _decoded(self, some: slice) -> list[Buffer]:
         part, bounds = self.parts[self.part_of[some.start]], self.bounds[some.start : some.stop + 1]

@@ -39,6 +39,7 @@ class Store:
         self, paths: Paths, options: OpenOptions, sort: bool, storage_options: StorageOptions
     ) -> None:
         self.systems, self.cache, self._options = Systems(storage_options), options.cache, options
+        self.ignore = options.ignore
         finder = CorpusFinder(self.systems, ignore=options.ignore)
         self._given, self.manifests = finder.files(paths, sort), finder.manifests
         self.has_placeholders = any(each.get("placeholders") for each in self.manifests.values())
@@ -83,7 +84,11 @@ class Store:
                 manifest.check_counts(folder, self.manifests[folder], by_path)
         self.shards = list(filter(_has_content, shards)) or shards[:1]
         self.columns = {
-            name: Column([self._part(shard, name) for shard in self.shards], arrays[f"blocks{i}"])
+            name: Column(
+                [self._part(shard, name) for shard in self.shards],
+                arrays[f"blocks{i}"],
+                "" if options.rows else name,
+            )
             for i, name in enumerate(self.shards[0].arrays)
         }
 
@@ -258,6 +263,7 @@ class MemoryStore:
     """Columns held in this process. Nothing derived from them is cached."""
 
     identity, content, cache, systems = None, "", None, Systems()
+    ignore = ()
 
     def __init__(
         self,
@@ -268,7 +274,7 @@ class MemoryStore:
     ) -> None:
         self.has_placeholders = has_placeholders
         self._values, self._ends, self.metadata = values, ends, metadata or {}
-        self.columns = {name: Column.in_memory(column) for name, column in values.items()}
+        self.columns = {name: Column.in_memory(each, name) for name, each in values.items()}
         arrays = {name: column.parts[0].array for name, column in self.columns.items()}
         self.shards = [Shard("<memory>", arrays, None if ends is None else len(ends))]
         self.files: dict[str, File] = {}

@@ -1,10 +1,12 @@
 """ArrayRecord files of `tf.train.Example`.
 
 Beside each shard of ours lies an index, itself HDF5, with each record's place, the true document
-ends and any per-token columns. Other files are scanned once, and each record is a document.
+ends and any per-token columns. The records have those columns too, for other readers. Other
+files are scanned once, and each record is a document.
 """
 
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence, Set
@@ -236,7 +238,7 @@ class ArrayRecordShardWriter:
         self.index.append("record_ends", np.empty(0, "<i8"))
         self.mark: dict[str, Any] = {}
         self.count = self.written = self.records = 0
-        self.rest = np.empty(0, np.int32)  # the start of a record that is not full yet
+        self.rest: Batch = {}  # the start of a record that is not full yet
         compression = "zstd:1" if options.compress else "uncompressed"
         self.writer = ArrayRecordWriter(str(path), f"group_size:1,{compression}")
 
@@ -244,33 +246,46 @@ class ArrayRecordShardWriter:
         self.mark = hdf5_writer.corpus_mark(columns, ends)
         hdf5_writer.add_index(self.index, columns, ends, self.count)
         self.count += len(columns["tokens"])
-        tokens, most = np.concatenate([self.rest, columns["tokens"]]), self.options.record_tokens
-        stops = np.r_[0, NO_INTS if ends is None else ends + len(self.rest)]
-        stops = np.r_[stops, len(tokens) - (len(tokens) - stops[-1]) % most]
+        held, most = len(self.rest.get("tokens", ())), self.options.record_tokens
+        if held:
+            columns = {name: np.r_[self.rest[name], values] for name, values in columns.items()}
+        size, stops = len(columns["tokens"]), np.r_[0, NO_INTS if ends is None else ends + held]
+        stops = np.r_[stops, size - (size - stops[-1]) % most]
         pieces = -(-np.diff(stops) // most)
         cuts = stops[:-1].repeat(pieces) + count_up(1, pieces) * most
-        self._write([FEATURE], tokens, np.minimum(cuts, stops[1:].repeat(pieces)))
-        self.rest = tokens[stops[-1] :]
+        self._write_tokens(columns, np.minimum(cuts, stops[1:].repeat(pieces)))
+        self.rest = {name: values[stops[-1] :] for name, values in columns.items()}
+
+    def _write_tokens(self, columns: Batch, ends: Ints) -> None:
+        """Writes a record up to each end. Those of `columns` are joined record by record."""
+        values, lengths = columns["tokens"], np.diff(ends, prepend=0)
+        if len(columns) > 1 and len(ends):
+            spans = itertools.pairwise([0, *ends.tolist()])
+            values = np.concatenate([each[a:b] for a, b in spans for each in columns.values()])
+        names = [FEATURE if name == "tokens" else name for name in columns]
+        self._write(names, values, lengths.repeat(len(columns)).cumsum(), ends)
 
     def add_rows(self, rows: Batch) -> None:
         self.mark = {"rows": {name: values.shape[1:] for name, values in rows.items()}}
         flat = [values.reshape(len(values), -1) for values in rows.values()]
         widths = np.tile([values.shape[1] for values in flat], len(flat[0]))
-        self._write(list(rows), np.concatenate(flat, 1).ravel(), np.cumsum(widths))
+        values, ends = np.concatenate(flat, 1).ravel(), np.cumsum(widths)
+        self._write(list(rows), values, ends, ends[len(rows) - 1 :: len(rows)])
 
-    def _write(self, names: list[str], values: Int32s, ends: Ints) -> None:
+    def _write(self, names: list[str], values: Int32s, ends: Ints, record_ends: Ints) -> None:
+        """`ends` are those of each feature. `record_ends` count only the values that we read."""
         if not len(ends):
             return
         with self._as_os_error():
             for record in example.encode(names, values, ends):
                 self.writer.write(record)
-        self.index.append("record_ends", self.written + ends[len(names) - 1 :: len(names)])
-        self.written += int(ends[-1])
-        self.records += len(ends) // len(names)
+        self.index.append("record_ends", self.written + record_ends)
+        self.written += int(record_ends[-1])
+        self.records += len(record_ends)
 
     def finish(self) -> None:
-        if len(self.rest):
-            self._write([FEATURE], self.rest, np.array([len(self.rest)]))
+        if held := len(self.rest.get("tokens", ())):
+            self._write_tokens(self.rest, np.array([held]))
         with self._as_os_error():
             self.writer.close()
         self.index.append("chunk_bounds", riegeli.chunk_bounds(str(self.paths[0]), self.records))

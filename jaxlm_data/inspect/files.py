@@ -17,6 +17,7 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.discover import CorpusFinder
 from jaxlm_data.errors import DataError, NotACorpus
 from jaxlm_data.formats import manifest
+from jaxlm_data.ignoring import ignored_names
 from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, Systems
 from jaxlm_data.rows.samples import Samples
@@ -102,7 +103,7 @@ def verify(paths: Paths, *, vocab_size: int | None = None, **options: Any) -> li
     """
     limit = 2**31 if vocab_size is None else integer("vocab_size", vocab_size, 1)
     systems = Systems(options.get("storage_options"))
-    finder = CorpusFinder(systems, whole=False)
+    finder = CorpusFinder(systems, whole=False, ignore=ignored_names(options.get("ignore")))
     try:
         files = finder.files(paths)
     except DataError as error:
@@ -186,9 +187,6 @@ def _ids(opened: Corpus | Samples) -> Iterator[Array]:
             collections.deque(opened.store.document_ends(opened.store.shards[0]), 0)
         for start in range(0, len(opened), _STRETCH):
             columns = {n: opened.read(n, slice(start, start + _STRETCH)) for n in opened.columns}
-            if "loss_mask" in columns and (columns["loss_mask"] >> 1).any():
-                path = opened.store.shards[0].arrays["loss_mask"].path
-                raise DataError(f"{path} has mask values other than 0 and 1. Write it again.")
             yield columns["tokens"]
         return
     step = max(1, _STRETCH // sum(map(math.prod, opened.shapes.values())))

@@ -26,7 +26,6 @@ from jaxlm_data.jobs.output import (
     add_metadata,
     megabytes,
     narrowest,
-    warn_of_unread_columns,
     writable_formats,
     writer_settings,
 )
@@ -129,7 +128,6 @@ def write(
         raise ValueError(f"There is nothing to write: {source!r} is empty.")
     if isinstance(source, Corpus):
         job = _corpus_job(source, format, settings, megabytes(shard_size))
-        warn_of_unread_columns(format, source.columns)
     else:
         spelling = None if tokenizer is None else tokenizers.load_tokenizer(tokenizer)
         rows = as_rows("source", source)
@@ -155,16 +153,16 @@ def _dtype_for(corpus: Corpus) -> str:
     stored = np.result_type(*{part.array.dtype for part in corpus.streams["tokens"].column.parts})
 
     def scan() -> cache.Pieces:
-        low = high = 0
+        high = 0
         with progress("Finding the widest id", len(corpus), "token") as bar:
             for start in range(0, len(corpus), _STRETCH):
                 tokens = corpus[start : start + _STRETCH]
-                low, high = min(low, int(tokens.min())), max(high, int(tokens.max()))
+                high = max(high, int(tokens.max()))
                 bar.update(len(tokens))
-                width = np.dtype(narrowest(low, high)).itemsize
+                width = np.dtype(narrowest(0, high)).itemsize
                 if stored.kind == "u" and width >= stored.itemsize:
                     break
-        yield "range", np.array([low, high])
+        yield "range", np.array([0, high])
 
     found = cache.cached(corpus.cache_key("range"), scan, corpus.store.cache, optional=True)
     return narrowest(*found["range"].tolist())
@@ -192,6 +190,10 @@ def _corpus_job(corpus: Corpus, format: str, settings: dict[str, Any], size: int
     fill = functools.partial(_fill_tokens, corpus, cuts)
     output = Output(format, settings | {"dtype": dtype})
     job = Job(output, len(cuts) - 1, fill, identity, corpus.store.files, {"holds": "corpus"})
+    if format == "array_record" and len(corpus.columns) > 1:
+        identity.append(corpus.columns)  # shards whose records lack them are another job's
+    if corpus.store.has_placeholders:
+        job.notes["placeholders"] = True
     if corpus.metadata_names:
         job.notes["metadata"] = list(corpus.metadata_names)
         identity.append(corpus.whole.stored_metadata.identity())

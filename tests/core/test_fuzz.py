@@ -132,8 +132,10 @@ def test_any_range_of_a_tfrecord_file_is_what_its_scan_parsed(tmp_path):
         values = rng.integers(0, 2 ** rng.integers(1, 32), rng.integers(600))
         record = damaged(rng, example(text=values, url=b"abc"))
         with contextlib.suppress(wire.BadExample):
-            expected.append(wire.decode(record, np.array([len(record)]), "text", len(record))[0])
-            records.append(record)
+            ids, _ = wire.decode(record, np.array([len(record)]), "text", len(record))
+            if ids.min(initial=0) >= 0:
+                expected.append(ids)
+                records.append(record)
     (tmp_path / "a.tfrecord").write_bytes(b"".join(map(frame, records)))
     corpus, ids = jd.Corpus(tmp_path), np.concatenate(expected)
     assert np.array_equal(corpus[:], ids)
@@ -160,15 +162,18 @@ def calls(path):
         return np.array(values, np.int64)
 
     def gather(stream, layout, *spans):
-        handle, out = core.open_stream(*stream), [np.empty(16, np.int32) for _ in range(6)]
+        handle, out = (
+            core.open_stream(*stream, -(2**31)),
+            [np.empty(16, np.int32) for _ in range(6)],
+        )
         return core.gather(out, (((handle, handle, handle, *layout), *spans),))
 
     def blank(stream, layout, spans, *holes):
-        handle, out = core.open_stream(*stream), [np.empty(16, np.int32) for _ in range(6)]
+        handle, out = core.open_stream(*stream, 0), [np.empty(16, np.int32) for _ in range(6)]
         return core.blank(out, ((handle, handle, handle, *layout), *spans), *holes)
 
     def scatter(*arrays):
-        return core.scatter([np.empty(8, np.int32)], [bytes(16)], "<u2", *arrays)
+        return core.scatter([np.empty(8, np.int32)], [bytes(16)], "<u2", 0, *arrays)
 
     def encode(*arguments):
         return core.encode_examples([b"a"], *arguments)

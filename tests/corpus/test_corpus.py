@@ -116,5 +116,17 @@ def test_shards_with_and_without_stored_documents(tmp_path):
     corpus, expected = jd.Corpus(paths, eos_id=0), [[4, 0], [5], [1, 2], [3], [6, 0]]
     assert all_documents(corpus) == expected
     assert corpus.fingerprint == jd.Corpus.from_documents(expected).fingerprint
-    with pytest.warns(UserWarning, match="c.h5 does not"):
-        assert jd.Corpus(paths).num_documents is None
+    with pytest.raises(jd.DataError, match="c.h5 does not. Give the eos_id"):
+        jd.Corpus(paths)
+
+
+@given(st.lists(st.lists(st.integers(1, 8), max_size=3), min_size=1, max_size=9), st.integers(1, 9))
+def test_one_id_as_bos_and_eos(tmp_path_factory, texts, stretch):
+    path, texts_with_words = tmp_path_factory.mktemp("ids") / "a.npy", [[*t, 1] for t in texts]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxlm_data.corpus.documents._STRETCH", stretch)
+        for expected in ([[9, *t, 9] for t in texts], [[*t, 9] for t in texts_with_words]):
+            np.save(path, np.concatenate(expected))
+            corpus = jd.Corpus(path, bos_id=9, eos_id=9)
+            assert all_documents(corpus) == expected
+            assert corpus.fingerprint == jd.Corpus.from_documents(expected).fingerprint

@@ -47,7 +47,7 @@ def test_layouts(tmp_path, options, monkeypatch):
 )
 def test_every_integer_type_to_its_limits(tmp_path, dtype, options):
     limits = np.iinfo(dtype)
-    good = [max(limits.min, -(2**31)), 0, 1, min(limits.max, 2**31 - 1)]
+    good = [0, 1, min(limits.max, 2**31 - 1)]
     assert jd.Corpus(h5(tmp_path / "a.h5", np.array(good, dtype), **options))[:].tolist() == good
     for bad in {limits.min, limits.max, limits.max // 2 + 1, min(limits.max, 2**31)}:
         if not -(2**31) <= bad < 2**31:
@@ -55,6 +55,9 @@ def test_every_integer_type_to_its_limits(tmp_path, dtype, options):
             assert corpus[0] == 5
             with pytest.raises(jd.DataError, match=f"{bad}.h5.*int32"):
                 corpus[:]
+    if limits.min < 0:
+        path = h5(tmp_path / "b.h5", np.array([[max(limits.min, -(2**31)), -1]], dtype), **options)
+        assert jd.Samples(path)[0]["tokens"].tolist() == [max(limits.min, -(2**31)), -1]
 
 
 def test_files_are_found_and_sorted_as_paths(tmp_path):

@@ -41,9 +41,11 @@ FORMATS = ["array_record", "hdf5"]
 )
 def test_a_corpus_comes_back_the_same(tmp_path, monkeypatch, format, lengths, compress, extras):
     monkeypatch.setattr("jaxlm_data.jobs.write._STRETCH", 13)
-    docs, folder = documents(lengths, -5 if extras else 250), tempfile.mkdtemp(dir=tmp_path)
+    docs, folder = documents(lengths, 0 if extras else 250), tempfile.mkdtemp(dir=tmp_path)
     columns = (
-        {"labels": [d * 999 for d in docs], "loss_mask": [d % 2 for d in docs]} if extras else {}
+        {"labels": [(d - 5) * 999 for d in docs], "loss_mask": [d % 2 for d in docs]}
+        if extras
+        else {}
     )
     corpus = jd.Corpus.from_documents(docs, **columns)
     jd.write(corpus, folder, format, shard_size=60e-6, record_tokens=7, compress=compress)
@@ -65,6 +67,31 @@ def test_grain_and_protobuf_read_our_records(tmp_path, compress):
         assert list(map(len, records)) == lengths
         assert np.concatenate(records).tolist() == list(range(1, 5004))
     assert jd.Corpus(tmp_path / "b").num_documents is None
+
+
+def test_records_carry_the_mask_and_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxlm_data.jobs.write._STRETCH", 5)
+    docs = documents([3, 0, 17, 4])
+    columns = {"loss_mask": [d % 2 for d in docs], "labels": [-d for d in docs]}
+    jd.write(jd.Corpus.from_documents(docs, **columns), tmp_path, record_tokens=7)
+    source = grain.sources.ArrayRecordDataSource(list(map(str, tmp_path.glob("*.array_record"))))
+    for name, expected in {"text": docs, **columns}.items():
+        records = [parsed(source[i], name) for i in range(len(source))]
+        assert list(map(len, records)) == [3, 7, 7, 3, 4]
+        assert np.concatenate(records).tolist() == np.concatenate(expected).tolist()
+
+
+@pytest.mark.parametrize("format", ["hdf5", "array_record"])
+def test_the_places_of_records_that_were_left_out_are_kept(tmp_path, format):
+    expected = [[], [1, 2], [], [], [3], [4, 5], []]
+    jd.write(jd.Corpus.from_documents(expected), tmp_path / "plain", format)
+    assert not jd.Corpus(tmp_path / "plain").store.has_placeholders
+    path = tmp_path / "plain/manifest.json"
+    path.write_text(path.read_text().replace("{", '{"placeholders": true,', 1))
+    written = jd.write(jd.Corpus(path.parent), tmp_path / "copy", format, shard_size=3e-6)
+    copy = jd.Corpus(tmp_path / "copy")
+    assert len(written["shards"]) > 1
+    assert copy.store.has_placeholders and all_documents(copy) == expected
 
 
 @pytest.mark.parametrize(("top", "dtype"), [(255, "u1"), (256, "u2"), (65536, "u4")])

@@ -1,0 +1,161 @@
+"""Whether the tokenizers that made some folders give each id the same meaning.
+
+Their files cannot simply be compared: a chat model's tokenizer adds a few tokens to its base
+model's, and tiktoken, SentencePiece and Hugging Face each spell one vocabulary differently. So
+where the manifests' digests differ, each kept vocabulary is read as the bytes of every id.
+"""
+
+import base64
+import functools
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from jaxlm_data import core
+from jaxlm_data.corpus.base import BaseCorpus
+from jaxlm_data.errors import DataError
+from jaxlm_data.ignoring import how_to_ignore
+from jaxlm_data.io.files import existing
+from jaxlm_data.io.finding import Systems
+
+Vocabulary = dict[int, bytes]
+
+# Ids that a base model sets aside, and that its later versions give names to.
+_RESERVED = re.compile(rb"(?i)[<\[]\|?(reserved|unused|control_|special_|dummy_)[a-z_]*\d+\|?[>\]]")
+# Byte-level BPE writes each unprintable byte as a character from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_LEVEL = dict(enumerate(_UNPRINTABLE, 256))
+
+
+def check_same_meaning(corpora: Iterable[tuple[str, BaseCorpus]]) -> None:
+    """Raises `DataError` if the tokenizers that some corpora record disagree on an id.
+
+    Args:
+        corpora: Each with what a message should call it.
+    """
+    distinct: dict[str, tuple[str, Mapping[str, Any], Systems]] = {}
+    for name, corpus in corpora:
+        for record in corpus.tokenizers:
+            where = f"{name} ({record['folder']})" if name else record["folder"]
+            maker = f"{where} by the tokenizer {record.get('name')!r}"
+            key = f"{record.get('digest')} {record.get('sample_ids')}"
+            distinct.setdefault(key, (maker, record, corpus.store.systems))
+    if len(distinct) < 2:
+        return
+    vocabularies = {maker: _vocabulary(each, systems) for maker, each, systems in distinct.values()}
+    if opaque := [maker for maker, tokens in vocabularies.items() if tokens is None]:
+        if not _agree_on_what_they_record([record for _, record, _ in distinct.values()]):
+            other = next(maker for maker in vocabularies if maker != opaque[0])
+            raise _refusal(opaque[0], other, "The first keeps no vocabulary to show them alike")
+        return
+    known: dict[int, tuple[bytes, str]] = {}
+    for maker, tokens in vocabularies.items():
+        for number, token in (tokens or {}).items():
+            first, first_maker = known.setdefault(number, (token, maker))
+            if first != token:
+                meanings = f"{repr(first)[1:60]} in one and {repr(token)[1:60]} in the other"
+                raise _refusal(first_maker, maker, f"Id {number} is {meanings}")
+
+
+def _agree_on_what_they_record(records: list[Mapping[str, Any]]) -> bool:
+    """A user's own tokenizer is known by the ids of a fixed text, or in older folders by name."""
+    samples = {str(record["sample_ids"]) for record in records if record.get("sample_ids")}
+    all_sampled = all(record.get("sample_ids") for record in records)
+    return len(samples) <= 1 and (all_sampled or len({r.get("digest") for r in records}) == 1)
+
+
+def _refusal(one: str, other: str, cause: str) -> DataError:
+    return DataError(
+        f"The ids of {one} cannot be joined with those of {other}. {cause}. Prepare both with one "
+        f"tokenizer. Or, to join them on purpose, {how_to_ignore('tokenizer')}."
+    )
+
+
+def _vocabulary(record: Mapping[str, Any], systems: Systems) -> Vocabulary | None:
+    """Returns None for a kind of tokenizer whose vocabulary is not kept."""
+
+    def read(name: str) -> bytes:
+        if name not in map(posixpath.basename, record["files"]):
+            return b""
+        path = f"{record['folder']}/{name}"
+        file = existing(systems(path), path, "The manifest lists it. Restore it.")
+        return file.head(file.size)
+
+    if record["kind"] not in _KINDS:
+        return None
+    parse, names = _KINDS[record["kind"]]
+    files = tuple(map(read, names))
+    try:
+        return _parsed(parse, files)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(
+            f"{record['folder']}/{names[0]} is damaged ({error!r:.100}). Restore it."
+        ) from error
+
+
+@functools.lru_cache(maxsize=4)  # a mixture asks again for what its sources have asked
+def _parsed(parse: Callable[..., Vocabulary], files: tuple[bytes, ...]) -> Vocabulary:
+    return {i: token for i, token in parse(*files).items() if not _RESERVED.fullmatch(token)}
+
+
+def _numbered(tokens: Iterable[str], first: int = 0) -> Vocabulary:
+    return {i: _utf8(token) for i, token in enumerate(tokens, first)}
+
+
+def _utf8(token: str) -> bytes:
+    return token.encode(errors="surrogatepass")
+
+
+def _bytes() -> Vocabulary:
+    return {i: bytes([i]) for i in range(256)} | {256: b"<EOS>"}
+
+
+def _characters(vocab: bytes) -> Vocabulary:
+    return _numbered(json.loads(vocab))
+
+
+def _hugging_face(definition: bytes) -> Vocabulary:
+    parts = json.loads(definition)
+    vocab = parts["model"]["vocab"]
+    if isinstance(vocab, list):  # Unigram's pieces, with their scores
+        vocab = {piece: i for i, (piece, _) in enumerate(vocab)}
+    tokens = {i: _utf8(piece) for piece, i in vocab.items()}
+    if '"ByteLevel"' in json.dumps([parts.get("pre_tokenizer"), parts.get("decoder")]):
+        unescaped = ((i, piece.translate(_BYTE_LEVEL)) for piece, i in vocab.items())
+        tokens |= {i: piece.encode("latin-1") for i, piece in unescaped if max(piece + " ") < "Ā"}
+    return tokens | {each["id"]: _utf8(each["content"]) for each in parts.get("added_tokens", ())}
+
+
+def _tiktoken(definition: bytes) -> Vocabulary:
+    parts = json.loads(definition)
+    tokens = {i: base64.b64decode(piece) for piece, i in parts["ranks"].items()}
+    return tokens | {i: _utf8(name) for name, i in parts["special_tokens"].items()}
+
+
+def _sentence_piece(model: bytes, added: bytes) -> Vocabulary:
+    first_field = 0x0A  # the tag of the model's pieces, and of the text of each
+    pieces = [value for tag, value in core.wire_fields(model) or () if tag == first_field]
+    if not pieces:
+        raise ValueError("it has no pieces")
+    tokens = {i: dict(core.wire_fields(piece) or ())[first_field] for i, piece in enumerate(pieces)}
+    return tokens | _numbered((each["content"] for each in json.loads(added or "[]")), len(pieces))
+
+
+def _subwords(sources: bytes) -> Vocabulary:
+    """The reserved tokens, which come first, are the same in all."""
+    parts = json.loads(sources)
+    listed = [line.split()[0] for line in parts["vocab"].split("\n") if line.strip()]
+    extra = [token for token in parts["extra_tokens"] if token not in listed]
+    return _numbered([*extra, *listed], first=4)
+
+
+_KINDS: dict[str, tuple[Callable[..., Vocabulary], tuple[str, ...]]] = {
+    "bytes": (_bytes, ()),
+    "characters": (_characters, ("vocab.json",)),
+    "huggingface": (_hugging_face, ("tokenizer.json",)),
+    "tiktoken": (_tiktoken, ("tiktoken.json",)),
+    "sentencepiece": (_sentence_piece, ("tokenizer.model", "sentencepiece_added.json")),
+    "subword": (_subwords, ("subwords.json",)),
+}
