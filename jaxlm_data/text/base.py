@@ -42,8 +42,6 @@ class BaseTokenizer(PicklesWithoutCache):
         bos_id: The id that begins one, if there is one.
         unknown_id: The id for text that the vocabulary lacks, if there is one.
         adds_bos: Whether the tokenizer's own library would begin each text with `bos_id`.
-        keeps_bos: Whether this is a user's object whose own `encode` does that, so that a plain
-            document should begin with `bos_id` by default.
         prepends_space: Whether a text is encoded as if a space began it, as by SentencePiece.
         special_tokens: The id of each special token, by its name.
         named_tokens: The variables that a chat template gets, such as `bos_token`.
@@ -55,7 +53,7 @@ class BaseTokenizer(PicklesWithoutCache):
     eos_id: int | None = None
     bos_id: int | None = None
     unknown_id: int | None = None
-    adds_bos = keeps_bos = prepends_space = False
+    adds_bos = prepends_space = False
     special_tokens: Mapping[str, int] = {}
     named_tokens: Mapping[str, str] = {}
     chat_templates: Mapping[str, str] = {}
@@ -126,8 +124,15 @@ class BaseTokenizer(PicklesWithoutCache):
         return [self.decode([i]) for i in ids]
 
     def files(self) -> dict[str, bytes]:
-        """Returns the files to keep beside a corpus, from which `recorded` makes this again."""
+        """Returns the files that decide its ids, which are kept beside a corpus."""
         return {}
+
+    def config(self) -> dict[str, object] | None:
+        """Returns a `tokenizer_config.json` with what `files` leave open, such as the EOS.
+
+        It gives no id another meaning, so it is no part of the digest.
+        """
+        return None
 
     def sample_ids(self) -> list[int] | None:
         """Returns the ids of a fixed text, where `files` cannot tell two tokenizers apart."""
@@ -142,4 +147,4 @@ class BaseTokenizer(PicklesWithoutCache):
             "digest": cache.digest([self.kind, files or self.name]),
             "vocab_size": self.vocab_size,
             "files": list(files),
-        }
+        } | ({} if (sample := self.sample_ids()) is None else {"sample_ids": sample})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol, cast
 
@@ -73,17 +72,9 @@ class Custom(BaseTokenizer):
             self.options = {"add_special_tokens": False}
             self._before, self._after = self._added()
         if before:
-            self.bos_id, self.adds_bos, self.keeps_bos = before[0], True, True
+            self.bos_id, self.adds_bos = before[0], True
         if after and self.eos_id is None:
             self.eos_id = after[-1]
-        if self._before or self._after:
-            warnings.warn(
-                f"The tokenizer {self.name} puts the ids {self._before} before each text and "
-                f"{self._after} after it. They are taken off, so that none falls inside an "
-                "example, and --bos and --eos decide what surrounds a document. To silence this, "
-                "make its encode add nothing.",
-                stacklevel=2,
-            )
 
     def _added(self) -> tuple[list[int], list[int]]:
         """Returns the ids that the object puts before and after any text."""

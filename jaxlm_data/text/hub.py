@@ -1,16 +1,24 @@
-"""Fetching a tokenizer's files from the Hugging Face hub."""
+"""Fetching a tokenizer's files from the Hugging Face hub.
+
+Most of the files are optional, so one that could not be fetched must not pass for one that the
+repository lacks: the EOS or the chat template would change without a word.
+"""
 
 import fnmatch
 import os
 import warnings
 from types import ModuleType
 
+import numpy as np
+
+from jaxlm_data import cache
 from jaxlm_data.errors import DataError, optional
+from jaxlm_data.text.tokenizer_config import CONFIG
 
 # What may define a tokenizer, best first.
 DEFINITIONS = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt")
-_CONFIG = "tokenizer_config.json"
 _OTHERS = (
+    CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "config.json",
@@ -31,13 +39,33 @@ def download(repository: str) -> str:
     definition = next((name for name in DEFINITIONS if name in listed), DEFINITIONS[0])
     path = _definition(hub, repository, definition)
     commit = os.path.basename(os.path.dirname(path))
-    for pattern in (_CONFIG, *_OTHERS):
+    for pattern in _OTHERS:
         for name in fnmatch.filter(listed, pattern):
             try:
                 hub.hf_hub_download(repository, name, revision=commit)
             except Exception as error:
                 raise _not_fetched(repository, name, type(error).__name__) from error
+    _listing(path, listed)
     return path
+
+
+def _listing(path: str, listed: list[str] | None = None) -> list[str] | None:
+    """Remembers the files of the commit that a path belongs to, or returns those remembered."""
+
+    def build() -> cache.Pieces:
+        if listed is None:
+            raise LookupError
+        return [("names", np.frombuffer("\n".join(listed).encode(), np.uint8))]
+
+    try:
+        return (
+            cache.cached({"kind": "hub", "path": path}, build)["names"]
+            .tobytes()
+            .decode()
+            .split("\n")
+        )
+    except LookupError:
+        return None
 
 
 def _definition(hub: ModuleType, repository: str, name: str) -> str:
@@ -55,19 +83,24 @@ def _without_listing(hub: ModuleType, repository: str, reason: str) -> str:
     """Makes do with the hub's cache, and says so unless the user has asked for that."""
     cached = [name for name in DEFINITIONS if isinstance(_cached(hub, repository, name), str)]
     path = _definition(hub, repository, (cached or DEFINITIONS)[0])
-    if hub.constants.HF_HUB_OFFLINE:
-        return path
-    try:
-        hub.hf_hub_download(repository, _CONFIG)
-    except Exception as error:
-        if _cached(hub, repository, _CONFIG) is None:  # the cache also remembers a true absence
-            raise _not_fetched(repository, _CONFIG, type(error).__name__) from error
-    warnings.warn(
-        f"The hub did not list the files of {repository} ({reason}), so only those in its cache "
-        "are used, and a chat template or added tokens may be missing. Set HF_HUB_OFFLINE=1 if "
-        "the cache is whole.",
-        stacklevel=2,
-    )
+    is_offline, listed = hub.constants.HF_HUB_OFFLINE, _listing(path)
+    if listed is not None:
+        needed = [name for pattern in _OTHERS for name in fnmatch.filter(listed, pattern)]
+    else:  # offline, the user vouches for the cache, as with transformers
+        needed = [] if is_offline else [name for name in _OTHERS if "*" not in name]
+    for name in needed:
+        if _cached(hub, repository, name) is None:  # the cache also remembers a true absence
+            try:
+                hub.hf_hub_download(repository, name)
+            except Exception as error:
+                if _cached(hub, repository, name) is None:
+                    raise _not_fetched(repository, name, type(error).__name__) from error
+    if not is_offline:
+        warnings.warn(
+            f"The hub did not list the files of {repository} ({reason}), so the copy in its cache "
+            "is used.",
+            stacklevel=2,
+        )
     return path
 
 
@@ -80,6 +113,6 @@ def _cached(hub: ModuleType, repository: str, name: str) -> object:
 
 def _not_fetched(repository: str, name: str, reason: str) -> DataError:
     return DataError(
-        f"The hub gave no {name} for the tokenizer {repository!r} ({reason}). Try again, or set "
-        "HF_HUB_OFFLINE=1 to use only the files in its cache."
+        f"The hub gave no {name} for the tokenizer {repository!r} ({reason}). Try again when "
+        "the hub can be reached."
     )

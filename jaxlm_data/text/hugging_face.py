@@ -11,7 +11,7 @@ from jaxlm_data.errors import DataError, optional
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.text import tokenizer_json
 from jaxlm_data.text.base import LITERAL, USUAL_EOS, BaseTokenizer, Ids, RawIds
-from jaxlm_data.text.tokenizer_config import Json, TokenizerConfig
+from jaxlm_data.text.tokenizer_config import Json, TokenizerConfig, config_for
 
 if TYPE_CHECKING:
     import tokenizers
@@ -66,10 +66,14 @@ class HuggingFace(BaseTokenizer):
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "HuggingFace":
-        return cls(files["tokenizer.json"].decode(), "tokenizer.json")
+        return cls(files["tokenizer.json"].decode(), "tokenizer.json", TokenizerConfig.kept(files))
 
     def files(self) -> dict[str, bytes]:
         return {"tokenizer.json": self.definition.encode()}
+
+    def config(self) -> Json:
+        generic = {"tokenizer_class": "PreTrainedTokenizerFast"}  # which changes none of its steps
+        return generic | config_for(self.named_tokens, self.chat_templates)
 
     @cached_property
     def _inner(self) -> "tokenizers.Tokenizer":

@@ -61,7 +61,7 @@ class SlowTransformers(Custom):
 
     def __init__(self, inner: "transformers.PreTrainedTokenizerBase", name: str) -> None:
         super().__init__(inner, name)
-        self.vocab_size, self.keeps_bos = len(inner), False
+        self.vocab_size = len(inner)
         self.named_tokens = _named_tokens(inner)
         names = inner.all_special_tokens
         self.special_tokens = dict(zip(names, inner.convert_tokens_to_ids(names), strict=True))

@@ -1,9 +1,9 @@
 """SentencePiece models."""
 
+import dataclasses
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,13 +12,11 @@ import numpy as np
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.text.base import LITERAL, BaseTokenizer, Ids, RawIds, any_of
-from jaxlm_data.text.tokenizer_config import TokenizerConfig
+from jaxlm_data.text.tokenizer_config import Json, TokenizerConfig, config_for
 
 if TYPE_CHECKING:
     from sentencepiece import SentencePieceProcessor
 
-# transformers numbers these as fairseq did, and not as their models do.
-_RENUMBERED = ("camembert", "m2m100", "mbart", "mbart50", "nllb", "pegasus", "xglm", "xlmroberta")
 # `normalizer_spec { add_dummy_prefix: false }`. A protobuf's later fields replace its earlier ones.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
 
@@ -32,13 +30,6 @@ class SentencePiece(BaseTokenizer):
     def __init__(self, model: bytes, name: str, config: TokenizerConfig | None = None) -> None:
         self.model, self.name = model, name
         config = config or TokenizerConfig()
-        if config.family in _RENUMBERED:
-            warnings.warn(
-                f"{name} gives SentencePiece's ids, but transformers numbers this model's tokens "
-                "otherwise. For those ids, give its tokenizer.json.",
-                stacklevel=2,
-            )
-            config = TokenizerConfig()
         inner = self._inner
         self.vocab_size = inner.get_piece_size()
         self.unknown_id = inner.unk_id()
@@ -93,7 +84,8 @@ class SentencePiece(BaseTokenizer):
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "SentencePiece":
         added = json.loads(files.get("sentencepiece_added.json", b"[]"))
-        return cls(files["tokenizer.model"], "tokenizer.model", TokenizerConfig(added=added))
+        config = dataclasses.replace(TokenizerConfig.kept(files), added=added)
+        return cls(files["tokenizer.model"], "tokenizer.model", config)
 
     def files(self) -> dict[str, bytes]:
         files = {"tokenizer.model": self.model}
@@ -101,6 +93,18 @@ class SentencePiece(BaseTokenizer):
             added = [{"content": n, "special": n in self.special_tokens} for n in self._added]
             files["sentencepiece_added.json"] = json.dumps(added).encode()
         return files
+
+    def config(self) -> Json:
+        added = {
+            str(i): {"content": name, "special": name in self.special_tokens}
+            for name, i in self._added.items()
+        }
+        own = {
+            "add_bos_token": self.adds_bos,
+            "legacy": self._legacy,
+            "added_tokens_decoder": added,
+        }
+        return own | config_for(self.named_tokens, self.chat_templates)
 
     def _load(self, model: bytes) -> "SentencePieceProcessor":
         library = optional("sentencepiece", "sentencepiece", "A SentencePiece model")

@@ -11,6 +11,7 @@ from jaxlm_data.text.inputs import json_object, whole_text
 
 Json = dict[str, Any]
 
+CONFIG = "tokenizer_config.json"
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _NAMES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
@@ -73,10 +74,25 @@ class TokenizerConfig:
             return cls(named=config.named, chat_templates=config.chat_templates)
         return config
 
+    @classmethod
+    def kept(cls, files: Mapping[str, bytes]) -> "TokenizerConfig":
+        """Reads what `config_for` wrote. The tokenizer's other files have its tokens already."""
+        options = json_object(CONFIG, files.get(CONFIG, b"{}").decode(), "Restore it.")
+        named = {k: v for k, v in options.items() if k.endswith("_token") and isinstance(v, str)}
+        templates = templates_by_name(options.get("chat_template"))
+        return cls(options, named=named, chat_templates=templates)
+
     def defaults(self) -> dict[str, str]:
         """Returns the named tokens of the tokenizer's class that the files leave open."""
         usual = zip(_NAMES, _DEFAULTS.get(self.family, ()), strict=False)
         return {key: token for key, token in usual if token and key not in self.options}
+
+
+def config_for(named: Mapping[str, str], templates: Mapping[str, str]) -> Json:
+    """Returns named tokens and chat templates as transformers writes them."""
+    listed = [{"name": name, "template": template} for name, template in templates.items()]
+    chat = templates["default"] if list(templates) == ["default"] else listed
+    return {**named, "chat_template": chat} if templates else dict(named)
 
 
 def templates_by_name(value: object) -> dict[str, str]:
@@ -100,7 +116,7 @@ def added_token(token: str | Json, special: bool) -> Json:
 
 
 def _read(folder: Path) -> TokenizerConfig:
-    options = _json(folder / "tokenizer_config.json")
+    options = _json(folder / CONFIG)
     listed = options.get("added_tokens_decoder")
     if listed is None:  # only then does transformers read the older files
         options |= _json(folder / "special_tokens_map.json")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.errors import DataError, python_terms
-from jaxlm_data.io.files import existing
+from jaxlm_data.formats import manifest
+from jaxlm_data.io.files import LOCAL, existing
 from jaxlm_data.io.finding import PathLike, Systems
 from jaxlm_data.io.urls import unsigned
-from jaxlm_data.text import hub, hugging_face
+from jaxlm_data.text import hub, hugging_face, tokenizer_classes
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.characters import Characters
 from jaxlm_data.text.custom import Tokenizer as Tokenizer
@@ -24,7 +26,7 @@ from jaxlm_data.text.objects import from_object
 from jaxlm_data.text.sentence_piece import SentencePiece
 from jaxlm_data.text.subword import Subwords
 from jaxlm_data.text.tik_token import Tiktoken
-from jaxlm_data.text.tokenizer_config import TokenizerConfig
+from jaxlm_data.text.tokenizer_config import CONFIG, TokenizerConfig
 from jaxlm_data.text.user_code import CODE_NAME, import_named
 from jaxlm_data.text.word_piece import is_word_piece, word_piece
 
@@ -75,6 +77,7 @@ def load_tokenizer(
             - "bytes", for UTF-8 bytes, with 256 as the EOS.
             - A Hugging Face `tokenizer.json`, a SentencePiece `.model` or a WordPiece `vocab.txt`;
               or the folder or hub name of one, such as "openai-community/gpt2".
+            - A folder that `prepare` wrote, for the tokenizer that made it.
             - A `vocab.json` that lists characters.
             - A file of subword-nmt or fastBPE codes, with `vocab`.
             - An object of transformers, tokenizers, sentencepiece or tiktoken, or your own
@@ -82,10 +85,11 @@ def load_tokenizer(
         vocab: The vocabulary file that goes with subword-nmt or fastBPE codes.
         extra_tokens: With `vocab`, special tokens to number after <PAD>, <GO>, <EOS> and <UNK>.
         lowercase: For a WordPiece `vocab.txt`, whether it is uncased. By default, that is what a
-            `tokenizer_config.json` beside it says, or else whether it lacks capitals.
+            `tokenizer_config.json` beside it says, or else what its pieces show.
 
     Raises:
-        DataError: The file is missing or invalid, or the hub does not give the tokenizer.
+        DataError: The file is missing or invalid, the hub does not give the tokenizer, or its
+            class is one whose ids only transformers can give.
         ValueError: "module:name" cannot be imported, the object lacks `encode` or `decode`, or
             `lowercase` is given for another kind of tokenizer.
         ImportError: The tokenizer needs an optional package that is not installed.
@@ -118,20 +122,44 @@ def _refuse_lowercase(lowercase: bool | None, name: str) -> None:
 
 
 def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:
+    if kept := _kept_at(name):
+        _refuse_lowercase(lowercase, name)
+        return kept
     path = _definition(name)
     shown = os.path.basename(name) if os.path.exists(name) else name
     if _SENTENCEPIECE_NAME.fullmatch(path):
         _refuse_lowercase(lowercase, name)
-        return SentencePiece(Path(path).read_bytes(), shown, TokenizerConfig.beside(path))
+        tokenizer_classes.check_sentencepiece(name, config := TokenizerConfig.beside(path))
+        return SentencePiece(Path(path).read_bytes(), shown, config)
     text = whole_text(path)
     if is_word_piece(path, text):
-        return word_piece(text, shown, TokenizerConfig.beside(path), lowercase)
+        tokenizer_classes.check_word_piece(name, config := TokenizerConfig.beside(path))
+        return word_piece(text, shown, config, lowercase)
     _refuse_lowercase(lowercase, name)
     if text.lstrip().startswith("["):
         return Characters.load(path)
     if not text.lstrip().startswith("{"):
         raise DataError(f"{path} is not JSON. If it holds BPE codes, give its --vocab too.")
-    return HuggingFace(text, shown, TokenizerConfig.beside(path))
+    config = TokenizerConfig.beside(path)
+    if path != name:  # whoever names this file wants its ids, whatever the class would do
+        tokenizer_classes.check_tokenizer_json(name, config)
+    return HuggingFace(text, shown, config)
+
+
+def _kept_at(name: str) -> BaseTokenizer | None:
+    """Returns the tokenizer of a folder of ours, given that folder or a file of the tokenizer."""
+    folder, file = (name, None) if os.path.isdir(name) else os.path.split(name)
+    folder = os.path.abspath(folder)
+    listed = manifest.read(LOCAL, folder) if os.path.exists(name) else None
+    record = (listed or {}).get("tokenizer")
+    if not record or file not in (None, *record["files"]):
+        return None
+    if (kept := recorded(record | {"folder": folder}, Systems())) is None:
+        raise DataError(
+            f"{name} was made by the tokenizer {record.get('name')}, which is code and is not kept "
+            "there. Pass that object itself."
+        )
+    return kept
 
 
 def _definition(name: str) -> str:
@@ -174,5 +202,29 @@ def recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | Non
     """Makes a corpus's tokenizer again. Code that a data file names is never imported."""
     for kind in (Characters, HuggingFace, SentencePiece, Subwords, Tiktoken):
         if kind.kind == record["kind"]:
-            return kind.from_files(recorded_files(record, systems))
+            tokenizer = kind.from_files(recorded_files(record, systems))
+            if tokenizer.config() is not None and CONFIG not in record["files"]:
+                _name_markers(tokenizer, record)
+            return tokenizer
     return Bytes() if record["kind"] == Bytes.kind else None
+
+
+def _name_markers(tokenizer: BaseTokenizer, record: Mapping[str, Any]) -> None:
+    """Without a config, the EOS is the one that ends the corpus's documents, and never a guess."""
+    named = {key: name for key, name in tokenizer.named_tokens.items() if key != "eos_token"}
+    eos, bos = record.get("eos_id"), record.get("bos_id")
+    tokenizer.eos_id = eos if isinstance(eos, int) else None
+    if tokenizer.eos_id is not None:
+        (named["eos_token"],) = tokenizer.pieces([tokenizer.eos_id])
+    if isinstance(bos, int):
+        tokenizer.bos_id, tokenizer.adds_bos = bos, True
+        (named["bos_token"],) = tokenizer.pieces([bos])
+    tokenizer.named_tokens = named
+
+
+def kept_files(tokenizer: BaseTokenizer) -> dict[str, bytes]:
+    """Returns the files to keep beside a corpus, from which `recorded` makes a tokenizer again."""
+    config = tokenizer.config()
+    return tokenizer.files() | (
+        {} if config is None else {CONFIG: json.dumps(config, indent=1).encode()}
+    )

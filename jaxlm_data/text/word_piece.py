@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import warnings
+import unicodedata
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.text.hugging_face import HuggingFace
@@ -28,7 +28,7 @@ def word_piece(
     if lowercase is None:
         lowercase = config.options.get("do_lower_case")
     if lowercase is None:
-        lowercase = _is_uncased(vocab, name)
+        lowercase = _is_uncased(vocab, name, has_class=bool(config.family))
     options = config.options | {"do_lower_case": lowercase}
     config = dataclasses.replace(config, options=options, family="bert")
     named = config.defaults() | config.named
@@ -59,15 +59,21 @@ def word_piece(
     return HuggingFace(json.dumps(parts), name, config)
 
 
-def _is_uncased(vocab: dict[str, int], name: str) -> bool:
-    """Capitals show that a vocabulary is cased. Their absence only suggests the opposite."""
+def _is_uncased(vocab: dict[str, int], name: str, has_class: bool) -> bool:
+    """Answers only where the pieces leave no doubt, and transformers would not do otherwise."""
     words = [piece for piece in vocab if not piece.startswith(("[", "<"))]
-    if sum(word != word.lower() for word in words) > len(words) / 100:
+    is_cased = sum(word != word.lower() for word in words) > len(words) / 100
+    has_accents = sum(map(_has_accent, words)) > len(words) / 100
+    if is_cased and not has_class:
         return False
-    warnings.warn(
-        f"{name} has next to no capitals, so text is lowercased and loses its accents, as for an "
-        'uncased BERT. To settle it, put {"do_lower_case": true} or false in a '
-        "tokenizer_config.json beside it, or give load_tokenizer lowercase=True or False.",
-        stacklevel=2,
+    if not is_cased and not has_accents:  # any capital or accent that was kept would be unknown
+        return True
+    raise DataError(
+        f"{name} has {'capitals' if is_cased else 'accents but no capitals'}, and nothing says "
+        'whether text is lowercased and loses its accents. Put {"do_lower_case": false}, or true, '
+        "in a tokenizer_config.json beside it, as the model was trained."
     )
-    return True
+
+
+def _has_accent(word: str) -> bool:
+    return "Mn" in map(unicodedata.category, unicodedata.normalize("NFD", word))

@@ -75,13 +75,13 @@ def restored(tokenizer, folder):
     """Prepares TEXTS with a pickled copy. Returns the ids, and the tokenizer that is kept."""
     path = folder / "texts.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-    jd.prepare(path, folder / "out", pickle.loads(pickle.dumps(tokenizer)), eos="none")
+    jd.prepare(path, folder / "out", pickle.loads(pickle.dumps(tokenizer)), eos="none", bos="none")
     corpus = jd.Corpus(folder / "out")
     return corpus[:].tolist(), recorded(corpus.tokenizer, corpus.store.systems)
 
 
 COMPARE = """if True:
-    import json, pickle, sys, transformers, jaxlm_data as jd
+    import json, pathlib, pickle, sys, tempfile, transformers, jaxlm_data as jd
     from jaxlm_data.text.base import LITERAL
 
     def facts(theirs, texts):
@@ -112,6 +112,16 @@ COMPARE = """if True:
         ours = jd.load_tokenizer(theirs)
         check(ours, theirs, [*texts, "abb<new>"])
         assert ours.eos_id == len(theirs) - 1 and ours.eos_id not in ours.encode("<new>")
+        if len(theirs) < 999:  # transformers loads the copy in a folder as the same tokenizer
+            jd.prepare([{"text": "a"}], out := f"{name}-out", theirs)
+            check(jd.load_tokenizer(out), theirs, texts)
+            check(ours, transformers.AutoTokenizer.from_pretrained(out), texts)
+
+    with tempfile.TemporaryDirectory() as folder:  # the remedy for a class that we cannot match
+        lines = "[UNK] [CLS] [SEP] 日本 日 本".replace(" ", chr(10))
+        pathlib.Path(folder, "vocab.txt").write_bytes(lines.encode())
+        theirs = transformers.BertJapaneseTokenizer(f"{folder}/vocab.txt")
+        assert jd.load_tokenizer(theirs).encode("日本").tolist() == [3]
 
     theirs = transformers.ByT5Tokenizer()
     theirs.add_tokens(["bb"])
@@ -206,7 +216,7 @@ def test_a_marked_name_stays_text_and_gains_no_space(tmp_path):
         assert ours.pieces(marked) == ["<s>", *"▁b</s>b", "</s>"]
         assert ours.pieces(plain) == ["<s>", "▁", "b"]
         assert ours.special_tokens == {"<unk>": 0, "<s>": 1, "</s>": 2}
-        assert ours.prepends_space and ours.unknown_id == 0 and not ours.keeps_bos
+        assert ours.prepends_space and ours.unknown_id == 0
     for ours in (jd.load_tokenizer("bytes"), jd.Characters("ab")):
         assert ours.decode(ours.encode_templates([f"a{LITERAL}b"])[0]) == "ab"
 
@@ -254,8 +264,18 @@ def test_a_failure_of_the_hub_is_not_a_missing_file(tmp_path, monkeypatch):
     with pytest.raises(jd.DataError, match="no tokenizer_config.json"):
         jd.load_tokenizer("some/name")
     save(tmp_path, tokenizer_config_json={})
-    with pytest.warns(UserWarning, match="only those in its cache"):
-        assert jd.load_tokenizer("some/name").eos_id == 2
+    with pytest.raises(jd.DataError, match="no special_tokens_map.json.*Try again"):
+        jd.load_tokenizer("some/name")
+    save(tmp_path, chat_template_jinja="A")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: listed)
+    assert jd.load_tokenizer("some/name").chat_templates == {"default": "A"}
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
+    with pytest.warns(UserWarning, match="the copy in its cache"):
+        assert jd.load_tokenizer("some/name").chat_templates == {"default": "A"}
+    (tmp_path / "chat_template.jinja").unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(jd.DataError, match="no chat_template.jinja"):
+        jd.load_tokenizer("some/name")
 
 
 def test_a_tokenizers_object():
@@ -312,10 +332,17 @@ def test_tiktoken(tmp_path):
     assert ours.encode_template(text).tolist() == theirs.encode(text, allowed_special="all")
 
 
-def test_word_piece_never_lowercases_in_silence(tmp_path):
+def test_word_piece_lowercases_only_where_that_is_sure(tmp_path):
     path = save(tmp_path, vocab_txt="\n".join(PIECES)) / "vocab.txt"
-    with pytest.warns(UserWarning, match="lowercased"):
-        assert jd.load_tokenizer(path).encode("The Foxes").tolist() == [5, 6, 7]
+    assert jd.load_tokenizer(path).encode("The Foxes").tolist() == [5, 6, 7]
+    for word, config in [("é", {}), ("The", {"tokenizer_class": "BertTokenizer"})]:
+        folder = save(
+            tmp_path / "t", vocab_txt="\n".join([*PIECES, word]), tokenizer_config_json=config
+        )
+        with pytest.raises(jd.DataError, match='"do_lower_case": false'):
+            jd.load_tokenizer(folder)
+        save(folder, tokenizer_config_json=config | {"do_lower_case": False})
+        assert jd.load_tokenizer(folder).encode(word).tolist() == [12]
     with warnings.catch_warnings(action="error"):
         assert jd.load_tokenizer(path, lowercase=False).encode("The fox").tolist() == [1, 6]
         path.write_text("\n".join([*PIECES, "The"]))
@@ -328,6 +355,83 @@ def test_word_piece_never_lowercases_in_silence(tmp_path):
     path.write_text("the 9\n")
     with pytest.raises(jd.DataError, match="vocab="):
         jd.load_tokenizer(path)
+
+
+@pytest.mark.parametrize(
+    ("file", "config"),
+    [
+        ("vocab.txt", {"tokenizer_class": "BertJapaneseTokenizer"}),
+        ("sentencepiece.bpe.model", {"tokenizer_class": "XLMRobertaTokenizer"}),
+        ("tokenizer.model", {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}),
+        ("tokenizer.json", {"tokenizer_class": "RoFormerTokenizerFast"}),
+    ],
+)
+def test_a_class_that_we_cannot_match_is_refused(tmp_path, model, file, config):
+    contents = {"vocab.txt": "\n".join(PIECES), "tokenizer.json": json.dumps(like_llama())}
+    path = save(tmp_path, tokenizer_config_json=config) / file
+    path.write_bytes(contents.get(file, "").encode() or model)
+    for name in (tmp_path, path)[: 1 if file == "tokenizer.json" else 2]:
+        with pytest.raises(jd.DataError, match="only transformers can give.*AutoTokenizer"):
+            jd.load_tokenizer(name)
+
+
+def facts(tokenizer):
+    names = (
+        "eos_id bos_id adds_bos unknown_id vocab_size named_tokens chat_templates special_tokens"
+    )
+    ids = tokenizer.encode_template("a b</s> a<|end|>b").tolist()
+    return [ids, tokenizer.record()["digest"], *(getattr(tokenizer, n) for n in names.split())]
+
+
+def made(kind, folder, model):
+    end = {"content": "<|end|>", "special": True}
+    config = {"eos_token": end, "bos_token": "<s>", "tokenizer_class": "LlamaTokenizer"}
+    config |= {"chat_template": [{"name": n, "template": n} for n in ("default", "tool_use")]}
+    if kind == "json":
+        return save(folder, tokenizer_json=like_llama(), tokenizer_config_json=config)
+    if kind == "model":
+        save(folder, tokenizer_config_json=config | {"add_bos_token": True, "chat_template": "A"})
+        (folder / "tokenizer.model").write_bytes(model)
+        return folder
+    if kind == "word_piece":
+        return save(folder, vocab_txt="\n".join(PIECES))
+    if kind == "subword":
+        save(folder, codes_txt="a b 1", words_txt="a 1\nb 1")
+        return jd.load_tokenizer(folder / "codes.txt", vocab=folder / "words.txt")
+    if kind == "tiktoken":
+        ranks, special = {bytes([i]): i for i in range(256)}, {"</s>": 256}
+        return tiktoken.Encoding("t", pat_str=".", mergeable_ranks=ranks, special_tokens=special)
+    return jd.Characters("ab </s>|end") if kind == "characters" else kind
+
+
+@pytest.mark.parametrize(
+    "kind", ["json", "model", "word_piece", "subword", "tiktoken", "characters", "bytes"]
+)
+def test_a_folders_copy_is_the_same_tokenizer(tmp_path, model, kind):
+    ours = jd.load_tokenizer(made(kind, tmp_path / "t", model))
+    jd.prepare([{"text": "a b"}], tmp_path / "out", ours, eos=0)
+    jd.write(jd.Corpus(tmp_path / "out"), tmp_path / "converted")
+    files = [tmp_path / "out" / name for name in ours.files()][:1]
+    for name in (tmp_path / "out", tmp_path / "converted", *files):
+        assert facts(jd.load_tokenizer(name)) == facts(ours)
+
+
+@pytest.mark.parametrize("kind", ["json", "model"])
+@pytest.mark.parametrize("eos", [None, "none"])
+def test_a_folder_without_a_config_has_its_manifests_eos_or_none(tmp_path, model, kind, eos):
+    ours = jd.load_tokenizer(made(kind, tmp_path / "t", model))
+    listed = jd.prepare([{"text": "a b"}], tmp_path / "out", ours, eos=eos)
+    listed["tokenizer"]["files"].remove("tokenizer_config.json")
+    (save(tmp_path / "out", manifest_json=listed) / "tokenizer_config.json").unlink()
+    kept = jd.load_tokenizer(tmp_path / "out")
+    assert kept.eos_id == (None if eos else ours.token_id("<|end|>"))
+    assert kept.named_tokens.get("eos_token") == (None if eos else "<|end|>")
+
+
+def test_a_folder_keeps_no_code(tmp_path):
+    jd.prepare([{"text": "a"}], tmp_path, Plain(), eos="none")
+    with pytest.raises(jd.DataError, match="Plain, which is code.*Pass that object"):
+        jd.load_tokenizer(tmp_path)
 
 
 def test_a_repeated_piece_takes_no_other_id(tmp_path):
@@ -365,7 +469,7 @@ def test_an_objects_optional_attributes():
 
     with warnings.catch_warnings(action="error"):
         ours = jd.load_tokenizer(Rich())
-    assert (ours.vocab_size, ours.eos_id, ours.bos_id, ours.keeps_bos) == (300, 2, 1, True)
+    assert (ours.vocab_size, ours.eos_id, ours.bos_id, ours.adds_bos) == (300, 2, 1, True)
     assert ours.encode_template("<go>pad<end>").tolist() == [299, *b"pad", 2]
     assert (ours.chat_templates, ours.named_tokens) == ({"default": "A"}, {"eos_token": "<end>"})
 
@@ -376,10 +480,9 @@ def test_what_an_object_adds_is_taken_off(before, after):
         def encode(self, text):
             return before + super().encode(text) + after
 
-    with pytest.warns(UserWarning, match="taken off") as said:
-        ours = jd.load_tokenizer(Adding())
-    assert len(said) == 1 and ours.encode("\1a\2").tolist() == [1, 97, 2]
-    assert ours.adds_bos == ours.keeps_bos == bool(before)
+    ours = jd.load_tokenizer(Adding())
+    assert ours.encode("\1a\2").tolist() == [1, 97, 2]
+    assert ours.adds_bos == bool(before)
     assert (ours.bos_id, ours.eos_id) == (1 if before else None, 2 if after else None)
 
 

@@ -86,7 +86,8 @@ def test_hugging_face_adds_and_cuts_nothing(tmp_path, version, kind):
     script = """if True:
         import jaxlm_data as jd, tokenizers
         roles = {"assistant": ("</s>", "")}
-        jd.prepare("a.jsonl", "out", "tokenizer.json", task="chat", roles=roles)
+        jd.prepare("a.jsonl", "out", "tokenizer.json", task="chat", roles=roles,
+                   special_tokens="text")
         print(tokenizers.__version__[0], jd.Corpus("out")[:].tolist())"""
     environment = os.environ | ({"PYTHONPATH": str(old)} if version == "0" else {})
     assert (
