@@ -3,6 +3,9 @@
 The hidden `.job` says which job the folder is for, and which *round* of it: `--overwrite` begins a
 new one. Shards are written in there, and moved up with a receipt only while their round lasts.
 Every change is made in a `Turn`, so none of this needs the file system's locks.
+
+The folder may also hold a user's files, under any names. So a job notes each file before it writes
+it, and removes or replaces only those that some note names.
 """
 
 import contextlib
@@ -13,18 +16,23 @@ import os
 import re
 import socket
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
+import h5py
+
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import manifest
+from jaxlm_data.formats import manifest, metadata
+from jaxlm_data.formats.hdf5_datasets import MARK
 from jaxlm_data.io.atomic import atomic, sync, write_json
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.turns import Turn
 from jaxlm_data.owners import has_ended, owned_name
 
-_OURS = re.compile(r"([\w-]*\.)?shard-\d+-of-\d+\..*")  # also receipts and unfinished shards
+_NOTE = re.compile(r"([\w-]*\.)?shard-\d+-of-\d+\..*")  # a receipt, or an unfinished shard
+_SHARD = re.compile(r"(shard-\d{5,}-of-\d{5,})\.(h5|array_record|index)(\.metadata)?")
+_STALE = "stale.json"  # what an --overwrite has yet to remove
 
 Receipt = dict[str, Any]  # a shard's entry for the manifest
 
@@ -33,9 +41,11 @@ Receipt = dict[str, Any]  # a shard's entry for the manifest
 class Claimant:
     job: dict[str, Any]  # what `job.json` holds
     code: str  # a digest of the user's code and its settings
+    surroundings: str  # and one of its closures and globals
     part: tuple[int, int]  # I and N of a job array
     overwrite: bool
-    assets: frozenset[str]  # the names of the small files that it puts beside its shards
+    shards: Sequence[str]  # their names
+    assets: Mapping[str, bytes]  # the small files that it puts beside them
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +55,7 @@ class JobFolder:
     path: Path
     round: str
     began: datetime.datetime  # when the round did, in the local time of the host that began it
+    has_same_surroundings: bool  # the job's code, as when the round began
 
     def check(self) -> None:
         """Raises if the folder has passed to another job."""
@@ -93,16 +104,18 @@ class JobFolder:
             sync(draft)
             files.append(manifest.entry(draft) | {"name": final})
         with self._turn() as turn:
-            is_first = self.receipt(name) is None
+            if self.receipt(name) is not None:
+                for draft in drafts:
+                    draft.unlink()
+                return
+            # A receipt counts once its files are there, so no remains of an earlier try may be.
+            for final in names:
+                turn.renew()
+                (self.path / final).unlink(missing_ok=True)
+            write_json(self.path / manifest.JOB / f"{name}.json", {"files": files, **counts})
             for draft, final in zip(drafts, names, strict=True):
                 turn.renew()
-                if is_first:
-                    draft.replace(self.path / final)
-                else:
-                    draft.unlink()
-            if is_first:
-                turn.renew()
-                write_json(self.path / manifest.JOB / f"{name}.json", {"files": files, **counts})
+                draft.replace(self.path / final)
 
     def finish(
         self, head: manifest.Manifest, assets: Mapping[str, bytes], receipts: list[Receipt]
@@ -128,13 +141,38 @@ def check_free(folder: Path, claimant: Claimant) -> None:
     """Raises if the folder holds anything but this job's output, and may not be overwritten."""
     if folder.is_file():
         raise DataError(f"{folder} is a file, but the output must be a folder. Use another name.")
-    if not _is_taken(folder) or claimant.overwrite or _is_same_job(folder, claimant):
-        return
+    if _is_taken(folder) and not (claimant.overwrite or _is_same_job(folder, claimant)):
+        raise other_job(folder)
+
+
+def _check_names(folder: Path, claimant: Claimant) -> None:
+    """Raises if a file that no job wrote has a name that this one needs."""
+    shards = set(claimant.shards)
+    if _is_same_job(folder, claimant):  # so that the parts of a large job read no receipts here
+        shards -= {name.removesuffix(".json") for name in os.listdir(folder / manifest.JOB)}
+    indexes = (name.replace(".array_record", ".index") for name in shards)
+    beside = (name + metadata.SUFFIX for name in shards)
+    taken = {manifest.NAME, *claimant.assets, *shards, *indexes, *beside} & set(os.listdir(folder))
+    for name in sorted(taken and taken - _written(folder)):
+        if not _is_own_asset(folder, name, claimant):
+            raise DataError(
+                f"{folder / name} would be replaced, but no job is known to have written it. Move "
+                "it out of the folder."
+            )
+
+
+def other_job(folder: Path) -> DataError:
     what, began = "other files", _read(folder, "round.json")
     if _read(folder, "job.json"):
         what = "the output of another input, other options or other code"
         what += f", from {began['by']}" if began else ""
-    raise DataError(f"{folder} already holds {what}. Use a new folder, or --overwrite.")
+    return DataError(f"{folder} already holds {what}. Use a new folder, or --overwrite.")
+
+
+def _is_own_asset(folder: Path, name: str, claimant: Claimant) -> bool:
+    """Whether a folder of ours that has lost its notes has the very file that the job writes."""
+    is_equal = name in claimant.assets and (folder / name).read_bytes() == claimant.assets[name]
+    return is_equal and bool(_marked_shards(folder, os.listdir(folder)))
 
 
 def _is_taken(folder: Path) -> bool:
@@ -150,6 +188,7 @@ def claim(folder: Path, claimant: Claimant) -> JobFolder:
     """Joins the folder's round if it is this job's, and else begins a new one."""
     with _turn_in(folder) as turn:
         check_free(folder, claimant)
+        _check_names(folder, claimant)
         current, (part, parts) = _read(folder, "round.json"), claimant.part
         # The parts of a job array start at different times, and must not clear each other's work.
         # But a part that comes with --overwrite for a second time means to begin again.
@@ -157,7 +196,7 @@ def claim(folder: Path, claimant: Claimant) -> JobFolder:
             current is not None and current["parts"] == parts and part not in current["begun"]
         )
         if not _is_same_job(folder, claimant) or (claimant.overwrite and not is_sibling):
-            _clear(folder, turn, claimant.assets)
+            _clear(folder, turn, claimant.assets.keys())
             current = None
         current = current or {
             "version": manifest.VERSION,
@@ -165,10 +204,12 @@ def claim(folder: Path, claimant: Claimant) -> JobFolder:
             "by": f"process {os.getpid()} on {socket.gethostname()}",
             "began": datetime.datetime.now().isoformat(),
             "code": claimant.code,
+            "surroundings": claimant.surroundings,
             # Only a round that began with --overwrite can be joined with it.
             "parts": parts if claimant.overwrite else None,
             "begun": [],
         }
+        current["assets"] = sorted(claimant.assets)
         if current["parts"] == parts:
             current["begun"] = sorted({*current["begun"], part})
         else:
@@ -176,9 +217,12 @@ def claim(folder: Path, claimant: Claimant) -> JobFolder:
         turn.renew()
         write_json(folder / manifest.JOB / "round.json", current)
         write_json(folder / manifest.JOB / "job.json", claimant.job)
+        (folder / manifest.JOB / _STALE).unlink(missing_ok=True)
     for name in filter(has_ended, os.listdir(folder / manifest.JOB)):
         (folder / manifest.JOB / name).unlink(missing_ok=True)
-    return JobFolder(folder, current["round"], datetime.datetime.fromisoformat(current["began"]))
+    began = datetime.datetime.fromisoformat(current["began"])
+    is_alike = current.get("surroundings") == claimant.surroundings
+    return JobFolder(folder, current["round"], began, is_alike)
 
 
 def _is_same_job(folder: Path, claimant: Claimant) -> bool:
@@ -186,27 +230,57 @@ def _is_same_job(folder: Path, claimant: Claimant) -> bool:
     return _read(folder, "job.json") == claimant.job and began["code"] == claimant.code
 
 
-def _clear(folder: Path, turn: Turn, new_assets: frozenset[str]) -> None:
+def _clear(folder: Path, turn: Turn, new_assets: Set[str]) -> None:
     """The job's name goes first, so that no job can go on from what an interruption leaves."""
-    notes = folder / manifest.JOB
-    ours = [path for path in (*notes.iterdir(), *folder.iterdir()) if _is_ours(path)]
-    stale = [folder / name for name in _assets_in(folder) - new_assets]  # the others may be in use
-    for path in [notes / "job.json", folder / manifest.NAME, *ours, *stale]:
+    notes, written = folder / manifest.JOB, _written(folder)
+    write_json(notes / _STALE, {"files": [{"name": name} for name in sorted(written)]})
+    receipts = [path for path in notes.iterdir() if _NOTE.fullmatch(path.name)]
+    stale = [folder / name for name in sorted(written - new_assets)]  # the others may be in use
+    first = [folder / manifest.NAME] if manifest.NAME in written else []
+    for path in [notes / "job.json", *first, *receipts, *stale]:
         turn.renew()
         path.unlink(missing_ok=True)
 
 
-def _assets_in(folder: Path) -> set[str]:
+def _written(folder: Path) -> set[str]:
+    """Returns the names of the folder's files that jobs have written."""
+    names = set((_read(folder, "round.json") or {}).get("assets", ()))
+    listed = None
     try:
         listed = manifest.read(LOCAL, str(folder))
     except DataError:
-        return set()
-    return {asset["name"] for asset in listed["assets"]} if listed else set()
+        names.add(manifest.NAME)  # it is ours, but damaged
+    if listed:
+        names |= {manifest.NAME, *manifest.files(listed, assets=True)}
+    receipts = [] if listed else [p.name for p in (folder / manifest.JOB).glob("shard-*.json")]
+    for note in (*receipts, _STALE):
+        with contextlib.suppress(KeyError, TypeError):  # a broken note counts as none
+            names.update(file["name"] for file in (_read(folder, note) or {})["files"])
+    if not listed:
+        names |= _marked_shards(folder, set(os.listdir(folder)) - names)
+    path = folder / manifest.NAME
+    if names and path.is_file() and not _is_json(path):  # damaged past recognition
+        names.add(manifest.NAME)
+    return names & set(os.listdir(folder))
 
 
-def _is_ours(path: Path) -> bool:
-    found = _OURS.fullmatch(path.name)
-    return found is not None and (path.parent.name == manifest.JOB or found[1] in (None, "."))
+def _is_json(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _marked_shards(folder: Path, among: Iterable[str]) -> set[str]:
+    """Where their notes are lost, our shards are still told by the mark in their HDF5 files."""
+    names = set()
+    for shard in filter(None, map(_SHARD.fullmatch, among)):
+        marked = folder / f"{shard[1]}.{'h5' if shard[2] == 'h5' else 'index'}"
+        with contextlib.suppress(OSError), open(marked, "rb") as file, h5py.File(file) as handle:
+            if MARK in handle.attrs:
+                names.add(shard[0])
+    return names
 
 
 def _turn_in(folder: Path) -> Turn:

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import dataclasses
 import datetime
 import enum
 import functools
@@ -14,13 +15,15 @@ import re
 import string
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from jaxlm_data import cache
 
 _DEEPEST = 16  # levels of objects within objects
+_MOST_ITEMS = 10_000  # of a collection that is a setting, and not data
+_NAMESPACES = types.SimpleNamespace | argparse.Namespace
 _PLAIN = str | bytes | int | float
 _KNOWN_BY_REPR = (
     *(str, bytes, bytearray, numbers.Number, np.generic, np.dtype, enum.Enum, os.PathLike),
@@ -47,6 +50,43 @@ def code_digest(*things: object) -> str:
     Globals and closures are left out, since they often hold counters and open files.
     """
     return _mark(things, {}, 0)
+
+
+def surroundings_digest(*things: object) -> str:
+    """Hashes the settings in the closures and globals that some code uses.
+
+    They may also be counters and flags, so this decides only where the code's output cannot.
+    """
+    seen: dict[int, tuple[object, str]] = {}
+    _mark(things, seen, 0)
+    waiting = [thing for thing, _ in seen.values() if isinstance(thing, types.FunctionType)]
+    modules, marks = {function.__module__ for function in waiting}, []
+    for function in waiting:  # which grows by the helpers that each calls
+        for value in _used_by(function):
+            if isinstance(value, types.FunctionType):
+                if value.__module__ in modules and value not in waiting:
+                    waiting.append(value)
+                    marks.append(_mark(value, seen, 0))
+            elif _is_setting(value):
+                marks.append(_mark(value, seen, 0))
+    return cache.digest(marks)
+
+
+def _used_by(function: types.FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            yield cell.cell_contents
+    codes = [function.__code__]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        yield from (function.__globals__.get(name) for name in code.co_names)
+
+
+def _is_setting(value: object) -> bool:
+    if isinstance(value, tuple | list | set | frozenset | dict):
+        return len(value) <= _MOST_ITEMS
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, _NAMESPACES)
+    return is_record or isinstance(value, _KNOWN_BY_REPR)
 
 
 def _mark(thing: object, seen: dict[int, tuple[object, str]], depth: int) -> str:
@@ -94,7 +134,7 @@ def _parts(thing: object) -> list[object]:
     if isinstance(thing, type):
         name = thing.__name__ if thing.__module__ == "builtins" else None
         return [name, *(_members(kind) for kind in thing.__mro__ if _is_users(kind))]
-    if isinstance(thing, types.SimpleNamespace | argparse.Namespace | string.Template):
+    if isinstance(thing, _NAMESPACES | string.Template):
         return [vars(thing)]
     if not _is_users(type(thing)):  # a static or class method, or a cache, wraps a function
         return [

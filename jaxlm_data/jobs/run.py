@@ -26,13 +26,14 @@ from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.io.urls import unsigned
-from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim
-from jaxlm_data.jobs.marks import code_digest
+from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim, other_job
+from jaxlm_data.jobs.marks import code_digest, surroundings_digest
 from jaxlm_data.jobs.output import Output
 from jaxlm_data.terminal import progress
 
 _AGAIN = "run the same command again"
 _RESUME = f"{_AGAIN}, without any --overwrite, which keeps the finished shards"
+_RECHECKED, _RECHECKED_PARTS = 4, 64  # shards of an earlier run, and of an array's other parts
 
 Fill = Callable[[Writer, int], dict[str, int]]  # writes a task's shard, and counts; must pickle
 
@@ -109,6 +110,12 @@ class Job:
     code: Sequence[object] = ()  # the user's functions, objects and classes that it runs
     # In place of `fill`, for work that asks for the date and must get the same after a restart.
     dated_fill: Callable[[datetime.datetime], Fill] | None = None
+    # For a job that runs a user's code: `recheck.is_reproduced`, less its first argument.
+    is_reproduced: Callable[[Path, int, datetime.datetime, bool], bool] | None = None
+
+    def shard_names(self) -> list[str]:
+        digits, suffix = max(5, len(str(self.tasks))), self.output.suffix
+        return [f"shard-{n:0{digits}}-of-{self.tasks:0{digits}}{suffix}" for n in range(self.tasks)]
 
 
 def run(jobs: Mapping[Path, Job], execution: Execution) -> list[manifest.Manifest | None]:
@@ -123,13 +130,30 @@ def run(jobs: Mapping[Path, Job], execution: Execution) -> list[manifest.Manifes
     for folder, claimant in claimants.items():
         with _advising(f"Cannot begin {folder}", _AGAIN):  # any --overwrite is yet to be done
             claimed.append(claim(folder, claimant))
+    # Both sides of pairs have one date.
+    claimed = [dataclasses.replace(held, began=claimed[0].began) for held in claimed]
+    for held, job in zip(claimed, jobs.values(), strict=True):
+        _recheck(held, job, range(job.tasks), _RECHECKED)
     manifests = []
     for held, job in zip(claimed, jobs.values(), strict=True):
         if job.dated_fill:
-            job = dataclasses.replace(job, fill=job.dated_fill(claimed[0].began))
+            job = dataclasses.replace(job, fill=job.dated_fill(held.began))
         with _advising(f"Cannot finish {held.path}", _RESUME):
             manifests.append(_fill_folder(held, job, execution))
     return manifests
+
+
+def _recheck(folder: JobFolder, job: Job, numbers: Iterable[int], most: int) -> None:
+    """Raises unless the job's code gives what some of these shards hold, if they are finished."""
+    if job.is_reproduced is None:
+        return
+    names = job.shard_names()
+    finished = [number for number in numbers if folder.receipt(names[number])]
+    places = {i * (len(finished) - 1) // (most - 1) for i in range(most)} if finished else ()
+    for number in (finished[place] for place in sorted(places)):
+        shard = folder.path / names[number]
+        if not job.is_reproduced(shard, number, folder.began, folder.has_same_surroundings):
+            raise other_job(folder.path)
 
 
 def output_folder(destination: PathLike) -> Path:
@@ -149,8 +173,15 @@ def _claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
         "tasks": job.tasks,
         "job": cache.digest([job.identity, job.output.identity(), job.notes]),
     }
-    code = code_digest(*job.code)
-    return Claimant(described, code, execution.place(), execution.overwrite, frozenset(job.assets))
+    return Claimant(
+        described,
+        code_digest(*job.code),
+        surroundings_digest(*job.code) if job.is_reproduced else "",
+        execution.place(),
+        execution.overwrite,
+        job.shard_names(),
+        job.assets,
+    )
 
 
 @contextlib.contextmanager
@@ -162,11 +193,7 @@ def _advising(fault: str, remedy: str) -> Iterator[None]:
 
 
 def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.Manifest | None:
-    digits, (part, parts) = max(5, len(str(job.tasks))), execution.place()
-    names = [
-        f"shard-{number:0{digits}}-of-{job.tasks:0{digits}}{job.output.suffix}"
-        for number in range(job.tasks)
-    ]
+    names, (part, parts) = job.shard_names(), execution.place()
     todo = [(names[n], n) for n in range(part, job.tasks, parts) if not folder.receipt(names[n])]
     if todo:
         folder.mark_unfinished()
@@ -182,10 +209,10 @@ def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.
         if execution.part is None:
             raise OSError("shards are missing here, so the workers do not share this folder")
         return None
+    others = [number for number in range(min(parts, job.tasks)) if number != part]
+    _recheck(folder, job, others, _RECHECKED_PARTS)  # which may have begun after this part did
     keys = dict.fromkeys(key for receipt in receipts for key in receipt if key != "files")
     totals = {key: sum(receipt.get(key, 0) for receipt in receipts) for key in keys}
-    if not all("text_bytes" in receipt for receipt in receipts):  # an earlier release wrote some
-        totals.pop("text_bytes", None)
     if not totals.get("tokens") and not totals.get("rows"):
         raise DataError(f"The input gave no tokens ({totals}). Check it, --field and --format.")
     head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}

@@ -1,10 +1,12 @@
 """The jobs that `prepare` runs: how their input is divided, and what names them in a folder."""
 
+import functools
 from typing import Any
 
 from jaxlm_data.jobs.encode import Encoder
-from jaxlm_data.jobs.marks import code_digest, outline
+from jaxlm_data.jobs.marks import code_digest
 from jaxlm_data.jobs.output import Output, narrowest
+from jaxlm_data.jobs.recheck import is_reproduced
 from jaxlm_data.jobs.run import Job
 from jaxlm_data.text.custom import Custom
 from jaxlm_data.text.inputs import grouped
@@ -12,6 +14,10 @@ from jaxlm_data.text.options import TaskOptions
 from jaxlm_data.text.recipe import Recipe
 from jaxlm_data.text.records import Reader, ReadOptions
 from jaxlm_data.text.tasks.tokens import Function
+from jaxlm_data.text.tokenizers import kept_files
+
+# Raise this whenever the same input and options give other shards, so that no job keeps old ones.
+_RULES = 2
 
 
 def text_jobs(
@@ -23,7 +29,8 @@ def text_jobs(
     group_size = min(shard_size, max(1 << 20, total // 16))
     groups = grouped(reader.cut(group_size), group_size) or [[]]
 
-    tokenizer, assets = recipe.encoding.tokenizer, recipe.assets()
+    tokenizer = recipe.encoding.tokenizer
+    assets = recipe.assets() | kept_files(tokenizer)
     described = _tokenizer_record(recipe, options.lowercase, list(assets))
     notes: dict[str, Any] = {"holds": "corpus", "placeholders": True}
     if tokenizer.kind:
@@ -35,21 +42,25 @@ def text_jobs(
 
     first = next(iter(recipe.outputs.values()))
     function = first.function if isinstance(first, Function) else None
-    code = [function, type(tokenizer.inner) if isinstance(tokenizer, Custom) else None]
+    own_class = type(tokenizer.inner if isinstance(tokenizer, Custom) else tokenizer)
+    is_ours = own_class.__module__.startswith("jaxlm_data.")
+    code = [function, None if is_ours else own_class]
     # This names the job in its folder. With any change, an interrupted job cannot be finished.
     identity = [
+        _RULES,
         reader.identity,
         _option_values(options, reader.options, group_size),
-        [outline(function), tokenizer.sample_ids(), str(assets.get("labels.json"))],
+        [tokenizer.sample_ids(), tokenizer.config(), str(assets.get("labels.json"))],
+        code_digest(_encoding_values(options, recipe) | first.identity(recipe.encoding)),
     ]
-    if later := _later_options(options, recipe) | first.identity(recipe.encoding):
-        identity.append([code_digest(later)])
 
     jobs = {}
     for name, task in recipe.outputs.items():
         encoder = Encoder(reader, groups, task, recipe.encoding, options.kept)
         job = Job(output, len(groups), encoder.fill, identity, reader.paths, notes, assets, code)
         job.dated_fill = encoder.fill_as_begun_at
+        if function is not None or not is_ours:
+            job.is_reproduced = functools.partial(is_reproduced, encoder)
         jobs[name] = job
     return jobs
 
@@ -76,14 +87,12 @@ def _option_values(options: TaskOptions, reading: ReadOptions, group_size: int) 
     ]
 
 
-def _later_options(options: TaskOptions, recipe: Recipe) -> dict[str, object]:
-    """Returns those that the first release lacked, if they are used, so that its jobs go on."""
-    encoding = recipe.encoding
-    later = {
+def _encoding_values(options: TaskOptions, recipe: Recipe) -> dict[str, object]:
+    """Returns the other options, whose values need not be JSON."""
+    return {
         "prompt": options.prompt,
         "ignore": options.ignored,
-        "parses": encoding.parses,
+        "parses": recipe.encoding.parses,
         "variables": options.template_variables,
-        "markers": None if encoding.tokenizer.kind else [encoding.bos, encoding.eos],
+        "markers": [recipe.encoding.bos, recipe.encoding.eos],
     }
-    return {name: value for name, value in later.items() if value}

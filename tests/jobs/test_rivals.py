@@ -32,7 +32,8 @@ def text(tmp_path, monkeypatch):
 
 
 def prepare(function, **options):
-    return jd.prepare("in.txt", "out", "bytes", function=function, shard_size=70e-6, **options)
+    options = {"documents": "line", "shard_size": 70e-6, **options}
+    return jd.prepare("in.txt", "out", "bytes", function=function, **options)
 
 
 def held():
@@ -62,7 +63,7 @@ def interrupt():
 def racer(name, start):
     start.wait()
     with contextlib.suppress(jd.DataError):
-        jd.prepare(f"{name}.txt", "out", "bytes", shard_size=0.002)
+        jd.prepare(f"{name}.txt", "out", "bytes", shard_size=0.002, documents="line")
         os._exit(0)
     os._exit(3)
 
@@ -177,12 +178,14 @@ def test_pairs_do_not_move_in_with_a_corpus():
         jd.prepare("in.tsv", "out", "bytes", task="pairs", overwrite=True)
 
 
-def test_a_folder_of_the_first_release_is_finished():
+def test_a_folder_without_its_round_is_finished():
     with pytest.raises(KeyboardInterrupt):
         prepare(giving(1, 25, interrupt))
     os.remove("out/.job/round.json")
-    prepare(giving(2))
-    assert held() == {1, 2}  # which shows that its shards were kept
+    first = next(Path("out").glob("shard-00000*"))
+    before = first.stat().st_ino
+    prepare(giving(1))
+    assert held() == {1} and first.stat().st_ino == before
 
 
 @pytest.mark.parametrize("skip_bad", [False, True])
