@@ -75,7 +75,7 @@ def _tokenizer(command: argparse.ArgumentParser) -> None:
         "--special-tokens",
         choices=["text", "parse"],
         help="whether a special token's name in the data, such as <|endoftext|>, stays text or "
-        "becomes that token (default: text)",
+        "becomes that token (default: text, but you must choose if most records hold one)",
     )
     add(
         "--vocab", metavar="FILE", help="the vocabulary that goes with subword-nmt or fastBPE codes"
@@ -105,7 +105,8 @@ def _input(command: argparse.ArgumentParser) -> None:
     add(
         "--ignore",
         metavar="NAMES",
-        help="fields or files to pass over, joined by commas, which would else be used or refused",
+        help="fields, keys of turns or files to pass over, joined by commas, which would else be "
+        "used or refused",
     )
     add(
         "--documents",

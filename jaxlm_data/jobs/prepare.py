@@ -16,11 +16,10 @@ from jaxlm_data.jobs.output import Output, megabytes, writer_settings
 from jaxlm_data.jobs.preview import preview_text
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.jobs.text_jobs import text_jobs
-from jaxlm_data.text.encoding import Counts, TokenOrId
+from jaxlm_data.text.encoding import TokenOrId
 from jaxlm_data.text.fields import FieldNames
 from jaxlm_data.text.options import TaskOptions
-from jaxlm_data.text.recipe import make_recipe, report
-from jaxlm_data.text.records import ReadOptions
+from jaxlm_data.text.recipe import make_recipe
 from jaxlm_data.text.sources import Inputs, Wanted, open_reader
 from jaxlm_data.text.subword import Subwords
 from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
@@ -43,7 +42,7 @@ def prepare(
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
     bos: TokenOrId | None = "auto",
     eos: TokenOrId | None = None,
-    special_tokens: str = "text",
+    special_tokens: str | None = None,
     to: str = "hdf5",
     format: str | None = None,
     documents: str | None = None,
@@ -104,17 +103,19 @@ def prepare(
         field: The keys or columns to read instead of the task's own, as a list or joined by commas.
             A name such as "meta.text" reaches a nested key.
         keep: Fields to store for each document, given likewise. `Corpus.metadata` returns them.
-        ignore: Fields, keys of turns or files to pass over, which would else be honoured or
-            refused.
-        prompt: Builds the task's first field from others, as in "{instruction}: {input}".
+        ignore: Fields, keys or roles of turns, or files to pass over, which would else be honoured
+            or refused.
+        prompt: Builds the task's first field from others, as in "{instruction}: {input}". A
+            special token's name in it is that token.
         vocab: The vocabulary file, if `tokenizer` is a file of subword-nmt or fastBPE codes.
         extra_tokens: With `vocab`, special tokens to add to it.
         bos: The token or id before each document, or "none". "auto" is what the tokenizer itself
             would add, but nothing before a chat template's text, or ids that are given.
         eos: The token or id after each document, or "none". By default it is the tokenizer's own,
-            but none follows a chat template's text, or records that are tokenized already.
+            but none follows records that are tokenized already, or a chat whose template ends it.
         special_tokens: With "text", a special token's name in the data, such as "<|endoftext|>",
-            stays text. With "parse", it becomes that token.
+            stays text. With "parse", it becomes that token. By default it stays text, but you must
+            choose if most records hold such a name.
         to: The output's format: "hdf5" or "array_record".
         format: The input's format: "text", "jsonl", "json", "csv", "tsv", "conll", "parquet",
             "arrow", "array_record" or "tfrecord". By default, each file's suffix tells it.
@@ -122,7 +123,7 @@ def prepare(
             default it is a file, but a line for "pairs" and for a tokenizer of BPE codes.
         encoding: The text encoding of files without a byte-order mark.
         lowercase: Lowercases the text before tokenizing it.
-        skip_bad: Skips and counts bad records, instead of stopping at the first.
+        skip_bad: Makes an empty document of each bad record, and counts it, instead of stopping.
         last_turn: For "pairs", keeps only the input's last turn. This string separates the turns.
         roles: For chats without a template, each role's (start, end) strings, by its name.
         train_on: For chats, the roles whose turns are scored, which means they count in the loss.
@@ -196,9 +197,7 @@ def prepare(
     if documents is None:  # BPE codes have no token for a newline
         is_by_line = task in ("pairs", "tags") or isinstance(tokenizer, Subwords)
         documents = "line" if is_by_line else "file"
-    reading = ReadOptions(
-        format, documents, encoding, skip_bad, options.needed(), options.optional(), options.ignored
-    )
+    reading = options.reading(skip_bad, format, documents, encoding)
     has_fields = field is not None or prompt is not None or options.kind in _ALWAYS_IN_FIELDS
     wanted = Wanted(task == "tags", has_fields or bool(options.kept), annotations)
     with open_reader(inputs, reading, wanted) as reader:
@@ -213,10 +212,6 @@ def prepare(
             return None
         jobs = text_jobs(options, reader, recipe, output, megabytes(shard_size))
         manifests = run(_in_folder(out, jobs), execution)
-    totals = Counts()
-    for manifest in filter(None, manifests):
-        totals.update({key: value for key, value in manifest.items() if type(value) is int})
-    report(totals)
     return manifests[-1]
 
 

@@ -9,19 +9,18 @@ from jaxlm_data.jobs.encode import Encoder
 from jaxlm_data.terminal import harmless, inert
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.encoding import Counts
-from jaxlm_data.text.recipe import Recipe, report
+from jaxlm_data.text.recipe import Recipe
 from jaxlm_data.text.records import Reader
 
 
 def preview_text(reader: Reader, recipe: Recipe, count: int) -> str:
     """Decodes the very ids that would be stored, and marks those that would be scored."""
-    sides, counts = [], Counts()
+    sides = []
     for name, task in recipe.outputs.items():
         encoder, shown = Encoder(reader, [], task, recipe.encoding), []
-        documents = reader.documents(reader.files, task.parse, counts)
+        documents = reader.documents(reader.files, task.parse, Counts())
         for placed in itertools.islice((each for each in documents if each[2] is not None), count):
-            (columns, _), own_counts = encoder.encode([placed])
-            counts.update(own_counts)
+            (columns, _), _ = encoder.encode([placed])
             tokens, (piece, number, _) = columns["tokens"], placed
             mask = columns.get("loss_mask", np.ones_like(tokens))
             title = " ".join(filter(None, [inert(piece.place(number)), name]))
@@ -31,7 +30,6 @@ def preview_text(reader: Reader, recipe: Recipe, count: int) -> str:
                 + "\n".join(f"  | {line}" for line in lines)
             )
         sides.append(shown)
-    report(counts)
     return "\n".join(itertools.chain(*zip(*sides, strict=True))) or "There are no documents."
 
 

@@ -13,8 +13,7 @@ from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.jobs.encode import Encoder
 from jaxlm_data.text.encoding import Counts
 from jaxlm_data.text.options import TaskOptions
-from jaxlm_data.text.recipe import make_recipe, report
-from jaxlm_data.text.records import ReadOptions
+from jaxlm_data.text.recipe import make_recipe
 from jaxlm_data.text.sources import memory_reader
 from jaxlm_data.text.tokenizers import TokenizerLike
 
@@ -63,12 +62,9 @@ def tokenize(
             "skip_bad. A vocab= goes to jd.load_tokenizer, and files to jd.prepare."
         )
     wanted = TaskOptions(**options)
-    reading = ReadOptions(
-        None, "line", "utf-8", skip_bad, wanted.needed(), wanted.optional(), wanted.ignored
-    )
-    reader = memory_reader(records, reading)
+    reader = memory_reader(records, wanted.reading(skip_bad))
     recipe = make_recipe(wanted, reader, tokenizer)
-    corpora, totals = [], Counts()
+    corpora = []
     for task in recipe.outputs.values():
         counts = Counts()
         encoder = Encoder(reader, [], task, recipe.encoding, wanted.kept)
@@ -80,6 +76,4 @@ def tokenize(
         ends = np.cumsum(np.concatenate([batch.lengths for batch in batches]))
         metadata = {n: [value for _, kept in results for value in kept[n]] for n in wanted.kept}
         corpora.append(corpus_in_memory(columns, ends, metadata))
-        totals.update(counts)
-    report(totals)
     return corpora[0] if len(corpora) == 1 else tuple(corpora)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxlm_data.checks import INT32_MAX, integer
 from jaxlm_data.lazy import cached_property
@@ -20,9 +20,17 @@ class Encoding:
     parses: bool = False  # whether a special token's name in the data is that token
     bos: int | None = None
     eos: int | None = None
+    stand_ins: Mapping[str, str] = dataclasses.field(default_factory=dict)  # see `Prompt`
+
+    @property
+    def gives_specials(self) -> bool:
+        """Whether a text may bring its own special tokens, such as a BOS."""
+        return self.parses or bool(self.stand_ins)
 
     def data(self, texts: Sequence[str], counts: Counts) -> list[RawIds]:
         """Encodes the user's texts."""
+        if self.stand_ins:
+            return self.trusted(list(map(self.guarded, texts)), counts)
         counts["text_bytes"] += utf8_size(texts)
         if self.parses:
             return self.tokenizer.encode_templates(texts)
@@ -33,15 +41,30 @@ class Encoding:
             counts["special_names"] += sum(name[0] == initial for name in names)
         return self.tokenizer.encode_many(texts)
 
+    def trusted(self, texts: Sequence[str], counts: Counts) -> list[RawIds]:
+        """Encodes texts in which all that is the user's has been `guarded`."""
+        guards = sum(text.count(LITERAL) for text in texts)
+        size = utf8_size(texts) - guards * utf8_size([LITERAL])
+        counts.update(text_bytes=size, special_names=guards)
+        return self.tokenizer.encode_templates(texts)
+
     def guarded(self, text: str) -> str:
         """Returns the user's text in the form in which it can stand within a template's."""
         if LITERAL in text:
             raise BadRecord(f"it has U+{ord(LITERAL):X}, which is not a character. Remove that.")
-        if self.parses or not any(map(text.__contains__, self._initials)):
-            return text
-        return self.tokenizer.special_names.sub(
-            lambda name: name[0][0] + LITERAL + name[0][1:], text
-        )
+        if not self.parses and any(map(text.__contains__, self._initials)):
+            text = self.tokenizer.special_names.sub(
+                lambda name: name[0][0] + LITERAL + name[0][1:], text
+            )
+        if self.stand_ins:
+            for stand_in, token in self.stand_ins.items():
+                text = text.replace(stand_in, token)
+        return text
+
+    def find_special_name(self, text: str) -> str | None:
+        starts = [text.index(initial) for initial in self._initials if initial in text]
+        found = self.tokenizer.special_names.search(text, min(starts)) if starts else None
+        return found[0] if found else None
 
     @cached_property
     def _initials(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Taking fields out of a record, with an error for whatever is not as a task needs it."""
 
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from jaxlm_data.text import inputs
 from jaxlm_data.text.inputs import BadRecord
@@ -65,10 +65,16 @@ def checked_text(text: object, name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Fields:
-    """The names of a task's fields, and how their text is checked and cleaned."""
+    """The names of a task's fields, and how their text is checked and cleaned.
+
+    Attributes:
+        settled: The fields that some option names, so that the user knows what becomes of them.
+    """
 
     names: list[str]
     lowercase: bool
+    ignored: Collection[str] = ()
+    settled: Collection[str] = ()
 
     def text(self, record: object, name: str) -> str:
         return self.clean(field(record, name), name)

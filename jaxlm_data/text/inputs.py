@@ -28,6 +28,10 @@ class BadRecord(ValueError):
     """One record is unusable. Readers yield these, so that they can go on."""
 
 
+class Unhonoured(BadRecord):
+    """A record is sound, but the job's options would pass over a part of it."""
+
+
 Record = str | dict[str, object]
 # Each comes with its line or record number. None is a record that has nothing in it.
 Records = Iterator[tuple[int, Record | BadRecord | None]]

@@ -1,11 +1,14 @@
 """`keep`: the fields of a record that are stored beside its document."""
 
+import contextlib
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 
+from jaxlm_data.errors import DataError
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs import BadRecord
+from jaxlm_data.text.records import Reader
 
 MISSING = "missing:"  # with a name after it, counts the documents that have no such value
 
@@ -45,11 +48,18 @@ def kept_value(record: object, name: str) -> Value:
     )
 
 
-def remarks_on_missing(counts: Mapping[str, int]) -> Iterator[str]:
-    for key, count in counts.items():
-        if key.startswith(MISSING) and count:
-            name = key.removeprefix(MISSING)
-            if count == counts.get("documents"):
-                yield f"No record has a value for {name!r}. Check the names given to --keep."
-            else:
-                yield f"{count:,} documents have no value for {name!r}, which is kept as missing."
+def check_kept(reader: Reader, names: Sequence[str]) -> None:
+    """Refuses a name that no record has, which would be stored as missing throughout."""
+    unseen, has_records = set(names), False
+    for record in reader.scan(lambda record: record) if names else ():
+        has_records = True
+        for name in list(unseen):
+            with contextlib.suppress(BadRecord):
+                field(record, name)
+                unseen.remove(name)
+        if not unseen:
+            return
+    if has_records:
+        raise DataError(
+            f"No record has the field {min(unseen)!r}. Check the names given to --keep."
+        )

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm_data.text.base import LITERAL, BaseTokenizer, Ids, RawIds
-from jaxlm_data.text.encoding import Counts, utf8_size
+from jaxlm_data.text.base import BaseTokenizer, Ids, RawIds
+from jaxlm_data.text.encoding import Counts, Encoding
 
 Span = tuple[int, int]
 
@@ -20,6 +20,7 @@ class Marked(NamedTuple):
     text: str  # as for `encode_templates`
     scored: Sequence[Span]  # in characters
     remarks: Sequence[str] = ()  # counts of the manifest that it adds to
+    lacks_end: bool = False  # whether nothing in the text ends its last answer
 
 
 class _Edge(NamedTuple):
@@ -30,13 +31,11 @@ class _Edge(NamedTuple):
 
 
 def encode_marked(
-    documents: Sequence[Marked], tokenizer: BaseTokenizer, counts: Counts
+    documents: Sequence[Marked], encoding: Encoding, counts: Counts
 ) -> tuple[list[RawIds], list[Ids]]:
     """Returns each document's tokens and loss mask."""
-    texts = [document.text for document in documents]
-    guards = sum(text.count(LITERAL) for text in texts)
-    counts.update(text_bytes=utf8_size(texts) - guards * utf8_size([LITERAL]), special_names=guards)
-    encoded = tokenizer.encode_templates(texts)
+    tokenizer = encoding.tokenizer
+    encoded = encoding.trusted([document.text for document in documents], counts)
     specials = [i for i in tokenizer.special_tokens.values() if i != tokenizer.unknown_id]
     is_special = np.zeros(max(specials, default=0) + 2, bool)
     is_special[specials] = True

@@ -16,6 +16,7 @@ from jaxlm_data.io.files import readable
 from jaxlm_data.owners import has_ended, owned_name
 from jaxlm_data.text import inputs
 from jaxlm_data.text.inputs import MEMORY, BadRecord, Piece, Record, Records
+from jaxlm_data.text.readers import columnar
 from jaxlm_data.text.records import Reader, ReadOptions
 
 if TYPE_CHECKING:
@@ -59,8 +60,12 @@ class ListReader(Reader):
         self._items = list(items)  # a vocabulary or the labels may take a pass of their own
         super().__init__([Piece("", MEMORY, len(self._items))], options)
 
+    def cut(self, size: int) -> list[Piece]:
+        (whole,) = self.files
+        return [whole] if whole.size <= size else inputs.cut_evenly(whole, size, whole.size)
+
     def records(self, piece: Piece) -> Records:
-        for number, item in enumerate(self._items, 1):
+        for number, item in enumerate(self._items[piece.start : piece.stop], piece.start + 1):
             if isinstance(item, str):
                 yield number, str(item)
             elif isinstance(item, Mapping):
@@ -82,7 +87,7 @@ class DatasetReader(Reader):
             dataset = dataset.with_format(None).select_columns(columns)
         size = dataset.data.nbytes * len(dataset) // max(1, dataset.data.num_rows)
         super().__init__([Piece("", MEMORY, size)], options, identity, paths)
-        self._dataset = dataset
+        self._dataset, self._schema = dataset, dataset.features.arrow_schema
 
     def cut(self, size: int) -> list[Piece]:
         (whole,) = self.files
@@ -90,10 +95,11 @@ class DatasetReader(Reader):
 
     def records(self, piece: Piece) -> Records:
         stop = len(self._dataset) if piece.stop is None else piece.stop
+        decode = columnar.row_decoder(self._schema, self.options, parses_json=False)
         for start in range(piece.start, stop, _AT_ONCE):
             columns = self._dataset[start : min(start + _AT_ONCE, stop)]
             for number, values in enumerate(zip(*columns.values(), strict=True), start + 1):
-                row = dict(zip(columns, values, strict=True))
+                row = decode(dict(zip(columns, values, strict=True)))
                 yield number, _record(row, self.options) if self._is_transformed else row
 
 

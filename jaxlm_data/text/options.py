@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import integer, one_of, share
+from jaxlm_data.errors import DataError
 from jaxlm_data.ignoring import Ignore, ignored_names
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.text import tagging
+from jaxlm_data.text import context, tagging
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.encoding import Encoding, TokenOrId, marker_id
 from jaxlm_data.text.fields import FieldNames, Fields
 from jaxlm_data.text.inputs import Record
 from jaxlm_data.text.kept import kept_names
 from jaxlm_data.text.prompt import Prompt
-from jaxlm_data.text.records import Reader
+from jaxlm_data.text.records import Reader, ReadOptions
 from jaxlm_data.text.tasks import chat, fim, parts, plain, preference, tags, tokens
 from jaxlm_data.text.tasks.base import Task
 from jaxlm_data.text.user_code import import_named
@@ -31,7 +32,7 @@ class TaskOptions:
     prompt: str | None = None
     bos: TokenOrId | None = "auto"
     eos: TokenOrId | None = None
-    special_tokens: str = "text"
+    special_tokens: str | None = None
     lowercase: bool = False
     last_turn: str | None = None
     roles: Mapping[str, Sequence[str]] | None = None
@@ -50,7 +51,7 @@ class TaskOptions:
 
     def __post_init__(self) -> None:
         one_of("task", self.task, *_TASKS)
-        one_of("special_tokens", self.special_tokens, "text", "parse")
+        one_of("special_tokens", self.special_tokens, None, "text", "parse")
         usual, count = _TASKS[self.kind].fields, len(self.fields.names)
         if count != len(usual) and (self.kind, count) not in (("tokens", 2), ("preference", 2)):
             raise ValueError(
@@ -64,6 +65,8 @@ class TaskOptions:
         for first, second in _RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ValueError(f"Give only one of {first} and {second}.")
+        if self.kind not in _WITH_TURNS:
+            _refuse_train_on(self)
         if self.function is not None and self.bos not in (None, "auto", "none"):
             raise ValueError(
                 "A --function makes whole documents. Add the BOS there, without --bos."
@@ -81,7 +84,21 @@ class TaskOptions:
         names = list(usual) if self.field is None else self._named
         if self.prompt is not None and len(names) == len(usual) - 1:
             names = [usual[0], *names]  # the prompt needs no field
-        return Fields(names, self.lowercase)
+        named = [*names, *self._prompt_names, *self.kept, *self.ignored]
+        if self.prompt is not None and len(names) == len(usual):
+            del named[0]  # the prompt takes that field's place
+        settled = {*named, *(name.partition(".")[0] for name in named)}
+        return Fields(names, self.lowercase, self.ignored, settled)
+
+    @property
+    def _prompt_names(self) -> list[str]:
+        return [] if self.prompt is None else Prompt(self.prompt).names
+
+    def text_fields(self) -> list[str]:
+        """Returns the fields in which a record may have the text to encode."""
+        names = self.fields.names[:1] if self.kind == "tags" else self.fields.names
+        names = names if self.prompt is None else [*self._prompt_names, *names[1:]]
+        return [*names, "conversations"] if names == ["messages"] else names
 
     @property
     def _named(self) -> list[str]:
@@ -95,24 +112,44 @@ class TaskOptions:
     def ignored(self) -> tuple[str, ...]:
         return ignored_names(self.ignore)
 
-    def needed(self) -> list[str] | None:
+    def reading(
+        self,
+        skip_bad: bool,
+        format: str | None = None,
+        documents: str = "line",
+        encoding: str = "utf-8",
+    ) -> ReadOptions:
+        has_chats = self.kind in _WITH_TURNS
+        fields = self._needed(), self._optional(), self.ignored
+        return ReadOptions(format, documents, encoding, skip_bad, *fields, drops_nulls=has_chats)
+
+    def _needed(self) -> list[str] | None:
         """Returns the fields that each record must have, or None if all are to be read."""
         if self.function or self.kind == "tokens":
             return None
         if self.kind in ("chat", "preference") and self.field is None:
             return None
         names = self.fields.names
-        return names if self.prompt is None else [*Prompt(self.prompt).names, *names[1:]]
+        return names if self.prompt is None else [*self._prompt_names, *names[1:]]
 
-    def optional(self) -> Sequence[str]:
-        return (*_TASKS[self.kind].optional, *self.kept)
+    def _optional(self) -> Sequence[str]:
+        """Returns the fields that are read where a record has them."""
+        heeded = (*(context.FIELDS if self.prompt else ()), *_TASKS[self.kind].optional)
+        return (*(name for name in heeded if name not in self.ignored), *self.kept)
 
     def outputs(self, reader: Reader, encoding: Encoding) -> Outputs:
         return _TASKS[self.kind].outputs(self, reader, encoding)
 
 
-def _prompt(options: TaskOptions) -> Prompt | None:
-    return None if options.prompt is None else Prompt(options.prompt)
+def _prompt(options: TaskOptions, encoding: Encoding) -> Prompt | None:
+    return None if options.prompt is None else Prompt(options.prompt, encoding.tokenizer)
+
+
+def _refuse_train_on(options: TaskOptions) -> None:
+    if list(options.train_on) != ["assistant"]:
+        raise ValueError(
+            "--train-on chooses among turns, but these records have none. Leave it out."
+        )
 
 
 def _first(reader: Reader) -> Record:
@@ -121,16 +158,18 @@ def _first(reader: Reader) -> Record:
 
 def _text(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     if options.function is None:
-        return {"": plain.Text(options.fields, _prompt(options))}
+        return {"": plain.Text(options.fields, _prompt(options, encoding))}
     given = options.function
     function = import_named(given) if isinstance(given, str) else given
     return {"": tokens.Function(function, encoding.tokenizer, options.ignored)}
 
 
 def _pairs(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
-    fields = Fields(options.fields.names, lowercase=False)
+    fields = dataclasses.replace(options.fields, lowercase=False)
     return {
-        name: plain.PairSide(fields, _prompt(options), side, options.last_turn, options.lowercase)
+        name: plain.PairSide(
+            fields, _prompt(options, encoding), side, options.last_turn, options.lowercase
+        )
         for side, name in enumerate(["inputs", "targets"])
     }
 
@@ -138,32 +177,51 @@ def _pairs(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
 def _completion(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     first = _first(reader)
     names = options.fields.names
-    if isinstance(first, dict) and all(isinstance(first.get(name), list) for name in names):
+    if options.prompt is None and all(preference.has_messages(first, name) for name in names):
         return _chat(options, reader, encoding)
     if options.template is not None or options.template_variables is not None:
         raise ValueError("--template needs a prompt and a completion that are lists of messages.")
-    return {"": parts.Completion(options.fields, _prompt(options))}
+    _refuse_train_on(options)
+    return {"": parts.Completion(options.fields, _prompt(options, encoding))}
 
 
 def _chat(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
-    return {"": _chat_task(options, options.fields, encoding)}
+    task = _chat_task(options, options.fields, encoding)
+    seen: set[str] = set()
+    for found in reader.scan(task.read):  # which nearly always ends at the first
+        seen.update(message["role"] for message in found.messages)
+        if seen & conversation.scored_roles(options.train_on):
+            return {"": task}
+    if seen:
+        raise DataError(
+            f"No chat has a turn of {list(options.train_on)}, so nothing would be scored. Choose "
+            f"--train-on from {sorted(seen)!s:.200}."
+        )
+    return {"": task}
 
 
-def _chat_task(options: TaskOptions, fields: Fields, encoding: Encoding) -> Task:
+def _chat_task(
+    options: TaskOptions, fields: Fields, encoding: Encoding
+) -> parts.RoleChat | chat.TemplateChat:
     if options.roles is not None:
         return parts.RoleChat(fields, options.roles, options.train_on)
     sources = chat.chosen_templates(encoding.tokenizer, options.template)
     variables = dict(options.template_variables or {})
-    return chat.TemplateChat(fields, encoding, sources, variables, options.train_on)
+    return chat.TemplateChat(
+        fields, encoding, sources, variables, options.train_on, options.eos is None
+    )
 
 
 def _preference(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     """Text is taken as a question and an answer only if a template or roles are asked for."""
-    fields = Fields(preference.PARTS, options.lowercase)
+    fields = dataclasses.replace(options.fields, names=preference.PARTS)
     asked = options.template, options.template_variables, options.roles
-    is_chat = any(asked) or preference.has_messages(options.fields, _first(reader))
+    first = _first(reader)
+    is_chat = any(asked) or any(preference.has_messages(first, n) for n in options.fields.names)
+    if not is_chat:
+        _refuse_train_on(options)
     answer = _chat_task(options, fields, encoding) if is_chat else parts.Completion(fields, None)
-    splitter = preference.Splitter(options.fields, _prompt(options), is_chat)
+    splitter = preference.Splitter(options.fields, _prompt(options, encoding), is_chat)
     sides = enumerate(preference.SIDES)
     return {name: preference.PreferenceSide(splitter, answer, side) for side, name in sides}
 
@@ -181,7 +239,9 @@ def _fim(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
     spm_rate = 0.5 if options.spm_rate is None else share("spm_rate", options.spm_rate)
     seed = integer("seed", options.seed or 0)
     return {
-        "": fim.FillInTheMiddle(options.fields, _prompt(options), ids, fim_rate, spm_rate, seed)
+        "": fim.FillInTheMiddle(
+            options.fields, _prompt(options, encoding), ids, fim_rate, spm_rate, seed
+        )
     }
 
 
@@ -212,22 +272,24 @@ class _Entry(NamedTuple):
     optional: Sequence[str] = ()  # fields that are heeded where a record has them
 
 
+_BESIDE_CHATS = (*context.FIELDS, *conversation.OPTIONAL)
 _TASKS = {
     "text": _Entry(("text",), _text),
-    "pairs": _Entry(("input", "target"), _pairs),
-    "completion": _Entry(("prompt", "completion"), _completion, conversation.OPTIONAL),
-    "chat": _Entry(("messages",), _chat, conversation.OPTIONAL),
-    "preference": _Entry(("prompt", *preference.SIDES), _preference, conversation.OPTIONAL),
+    "pairs": _Entry(("input", "target"), _pairs, context.FIELDS),
+    "completion": _Entry(("prompt", "completion"), _completion, _BESIDE_CHATS),
+    "chat": _Entry(("messages",), _chat, _BESIDE_CHATS),
+    "preference": _Entry(("prompt", *preference.SIDES), _preference, _BESIDE_CHATS),
     "fim": _Entry(("text",), _fim),
     "tags": _Entry(("words", "spans"), _tags),
     "tokens": _Entry(("input_ids",), _tokens),
 }
+_WITH_TURNS = ("chat", "completion", "preference")
 _ONLY_FOR = {
     "prompt": ("completion", "pairs", "text", "preference", "fim"),
     "last_turn": ("pairs",),
     "roles": ("chat", "preference"),
-    "template": ("chat", "completion", "preference"),
-    "template_variables": ("chat", "completion", "preference"),
+    "template": _WITH_TURNS,
+    "template_variables": _WITH_TURNS,
     "labels": ("tags",),
     "annotations": ("tags",),
     "function": ("text",),

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, TypeVar
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.text import tagging
-from jaxlm_data.text.inputs import BadRecord, Piece, Record, Records
+from jaxlm_data.text.inputs import BadRecord, Piece, Record, Records, Unhonoured
 from jaxlm_data.text.readers import columnar, conll, examples, json_array, json_lines, plain, table
 from jaxlm_data.text.readers.options import ReadOptions
 
@@ -72,7 +72,8 @@ class Reader:
                     if not self.options.skip_bad:
                         self._check_unchanged(piece)
                         place = piece.place(number)
-                        raise DataError(f"{place}: {error} ({self.skipping})") from error
+                        hint = "" if isinstance(error, Unhonoured) else f" ({self.skipping})"
+                        raise DataError(f"{place}: {error}{hint}") from error
                     counts["skipped_bad"] += 1
                     document = None
                 else:

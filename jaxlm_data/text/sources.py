@@ -7,14 +7,14 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.finding import PathLike, Paths, normalised
 from jaxlm_data.text import compression, discover, memory, tagging
 from jaxlm_data.text.inputs import LONGEST, Piece
-from jaxlm_data.text.readers import json_array, plain
+from jaxlm_data.text.readers import columnar, json_array, plain
 from jaxlm_data.text.records import FileReader, Reader, ReadOptions
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def open_reader(inputs: Inputs, reading: ReadOptions, wanted: Wanted) -> Reader:
     if _is_dataset(inputs):
         _refuse_options_of_files(reading, wanted)
         return memory.DatasetReader(inputs, reading)
-    rest = iter(inputs)
+    rest = iter(_without_added_nulls(inputs, reading))
     first: list[object] = list(itertools.islice(rest, 1))
     items = itertools.chain(first, rest)
     if first and isinstance(first[0], Mapping):
@@ -58,7 +58,7 @@ def memory_reader(records: Iterable[str | Mapping[str, object]], reading: ReadOp
         )
     _refuse_other_containers("records", records, "strings, dicts or a datasets.Dataset")
     if not _is_dataset(records):
-        return memory.ListReader(records, reading)
+        return memory.ListReader(_without_added_nulls(records, reading), reading)
     reader = memory.DatasetReader(records, reading)
     reader.skipping = memory.ListReader.skipping
     return reader
@@ -67,6 +67,14 @@ def memory_reader(records: Iterable[str | Mapping[str, object]], reading: ReadOp
 def _is_dataset(value: object) -> TypeGuard["Dataset"]:
     datasets = sys.modules.get("datasets")  # whoever has one has imported it
     return isinstance(value, getattr(datasets, "Dataset", ()))
+
+
+def _without_added_nulls(records: Iterable[Any], reading: ReadOptions) -> Iterable[Any]:
+    """A `datasets.IterableDataset` with features is a table too."""
+    is_streamed = isinstance(records, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+    if is_streamed and (features := getattr(records, "features", None)):
+        return map(columnar.row_decoder(features.arrow_schema, reading, parses_json=False), records)
+    return records
 
 
 def _refuse_other_containers(name: str, value: object, rule: str) -> None:

@@ -9,7 +9,6 @@ import jaxlm_data as jd
 from jaxlm_data.cli import main
 from tests.helpers import all_documents, array_record, example, flip, folder_bytes
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*no value for")
 RECORDS = [
     {"text": "word " * (i % 7), "id": f"é\n{i}", "meta": {"score": i / 8}, "n": i}
     for i in range(300)
@@ -73,7 +72,6 @@ def test_values_stay_with_their_documents(tmp_path, to):
         (["007", 7, 7.0, True, None, "", "a\0", "\ud800"], object),
     ],
 )
-@pytest.mark.filterwarnings("ignore:No record has")
 def test_no_value_is_changed(tmp_path, values, dtype):
     records = [{"text": "long enough to span shards", "v": value} for value in values]
     jd.prepare(records, tmp_path / "a", "bytes", keep=["v"])
@@ -126,10 +124,10 @@ def test_other_inputs(tmp_path):
 
 
 def test_what_cannot_be_kept_is_said(tmp_path):
-    with pytest.warns(UserWarning, match="1 documents have no value for 'n'"):
-        jd.tokenize([{"text": "a"}, {"text": "b", "n": 1}], "bytes", keep="n")
-    with pytest.warns(UserWarning, match="No record has a value for 'scor'"):
+    with pytest.raises(jd.DataError, match="No record has the field 'scor'"):
         jd.prepare(KEPT, tmp_path / "typo", "bytes", keep="scor")
+    manifest = jd.prepare([{"text": "a"}, *KEPT], tmp_path / "typo", "bytes", keep="meta.score")
+    assert manifest["missing:meta.score"] == 1
     with pytest.raises(jd.DataError, match=r"such as 'meta\.score'"):
         jd.tokenize(KEPT, "bytes", keep="meta")
     with pytest.raises(ValueError, match="twice"):

@@ -2,7 +2,6 @@ import datetime
 import itertools
 import json
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -55,7 +54,7 @@ print(json.dumps([
 
 
 def test_ids_and_masks_are_those_of_transformers_with_markers():
-    warnings.simplefilter("ignore")  # of what these templates leave out
+    left_out = ["tools", "tool_calls", "reasoning"]  # by all templates but the first
     names = [SMOL, "openai-community/gpt2", "FacebookAI/xlm-roberta-base"]
     tokenizers = list(map(hub_tokenizer, names))
     given = names, list(map(marked, TEMPLATES)), RECORDS
@@ -63,14 +62,17 @@ def test_ids_and_masks_are_those_of_transformers_with_markers():
     for tokenizer, by_template in zip(tokenizers, reference, strict=True):
         for name, wanted in zip(TEMPLATES, by_template, strict=False):
             for template in (stock(name), marked(name)):
-                corpus = jd.tokenize(RECORDS, tokenizer, task="chat", template=template)
+                ignore = None if "tool_calls" in template else left_out
+                corpus = jd.tokenize(
+                    RECORDS, tokenizer, task="chat", template=template, ignore=ignore
+                )
                 for ids, mask, each in zip(
                     all_documents(corpus), masks(corpus), wanted, strict=True
                 ):
                     pieces = tokenizer.pieces(ids)
                     assert ids == each["input_ids"], (name, pieces)
                     assert mask == each["assistant_masks"], (name, pieces)
-    own = jd.tokenize(RECORDS, tokenizers[0], task="chat")
+    own = jd.tokenize(RECORDS, tokenizers[0], task="chat", ignore=left_out)
     assert all_documents(own) == [each["input_ids"] for each in reference[0][-1]]
 
 
@@ -83,16 +85,26 @@ def test_a_closed_block_of_reasoning_belongs_to_the_prompt():
     assert shown({"messages": chat("q", "a"), "chat_template_kwargs": off}, CHATML) == wanted
 
 
-@pytest.mark.parametrize("form", [stock, marked])
-def test_a_weight_of_zero_is_not_scored(form):
+@pytest.mark.parametrize(
+    ("key", "no", "yes"),
+    [
+        *((key, 0.0, 1.0) for key in ("weight", "loss_weight", "loss_scale", "loss_mask")),
+        *((key, False, True) for key in ("loss", "train", "training")),
+        ("masked", True, False),
+    ],
+)
+def test_a_turn_that_is_flagged_is_not_scored(key, no, yes):
     messages = chat("a", "b", "c", "d")
-    messages[1]["weight"] = 0
-    options = {"template_variables": {"eos_token": "."}}
-    assert shown(messages, form("has no generation prompt"), **options) == (
-        "You: a\nBot: b.You: c\nBot:[ d.]"
-    )
-    messages[1]["weight"] = 0.5
-    with pytest.raises(jd.DataError, match="weight must be 0 or 1"):
+    messages[1][key], messages[3][key] = no, yes
+    for form in (stock, marked):
+        text = shown(
+            messages, form("has no generation prompt"), template_variables={"eos_token": "."}
+        )
+        assert text == "You: a\nBot: b.You: c\nBot:[ d.]"
+    roles = {"user": ("", ";"), "assistant": ("", ".")}
+    assert shown(messages, None, roles=roles) == "a;b.c;[d.<EOS>]"
+    messages[1][key] = 0.5
+    with pytest.raises(jd.DataError, match=f"{key} must be 0 or 1"):
         shown(messages)
 
 
@@ -143,38 +155,94 @@ def test_the_next_turns_token_ends_an_answer_that_has_no_end():
         SIMPLE.replace(";", "").replace("<{{", "<|im_start|>{{").replace("<a", "<|im_start|>a")
     )
     text = "<|im_start|>user>a<|im_start|>assistant>[b<|im_start|>]user>c<|im_start|>assistant>[d"
-    with pytest.warns(UserWarning, match="do not teach the model to stop. Give eos=TOKEN"):
-        assert shown(chat(*"abcd"), template, tokenizer) == text + "]"
-    assert shown(chat(*"abcd"), template, tokenizer, eos="<|im_start|>") == text + "<|im_start|>]"
+    assert shown(chat(*"abcd"), template, tokenizer) == text + "<|im_start|>]"
+    assert shown(chat(*"abcd"), template, tokenizer, eos="<|im_end|>") == text + "<|im_end|>]"
+    assert shown(chat(*"abcd"), template, tokenizer, eos="none") == text + "]"
+
+
+class Marks:
+    """Bytes, a token for each role, and no EOS."""
+
+    special_tokens = {"<user>": 256, "<assistant>": 257, "<tool>": 258}  # noqa: RUF012
+
+    def encode(self, text):
+        return list(text.encode())
+
+    def decode(self, ids):
+        names = {i: name for name, i in self.special_tokens.items()}
+        return "".join(names.get(i) or chr(i) for i in ids)
+
+
+def test_the_last_answer_is_taught_to_end():
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}(){% endfor %}"
+    unended = SIMPLE.replace(";", calls)
+    assert shown(chat("q", "a"), unended, Marks()) == "<user>q<assistant>[a<user>]"
+    calling = [said("user", "q"), said("assistant", "", tool_calls=[CALL])]
+    assert shown(calling, unended, Marks()) == "<user>q<assistant>[weather()<tool>]"
+    marks = "{% generation %}{{ m.content }}{% endgeneration %} "
+    assert shown(chat("q", "a"), SIMPLE.replace("{{ m.content }};", marks), Marks()) == (
+        "<user>q <assistant>[a <user>]"
+    )
+    assert shown(chat("q", "a"), unended) == "<user>q<assistant>[a<EOS>]"
+    wordy = unended.replace("<", "(")
+    with pytest.raises(jd.DataError, match="would not learn to stop. Give eos=TOKEN"):
+        shown(chat("q", "a"), wordy, Marks())
+    assert shown(chat("q", "a"), wordy, Marks(), eos="<tool>") == "(user>q(assistant>[a<tool>]"
 
 
 @pytest.mark.parametrize(
-    ("record", "template", "lost"),
+    ("record", "template", "name"),
     [
-        ({"messages": chat("q", "a"), "tools": TOOLS}, SIMPLE, "the tools of 1 chats"),
-        ([said("user", "q"), said("assistant", "", tool_calls=[CALL])], SIMPLE, "1 tool calls"),
-        (RECORDS[3], CHATML, "the reasoning of 1 turns"),
+        ({"messages": chat("q", "a"), "tools": TOOLS}, SIMPLE, "tools"),
+        ({"messages": chat("q", "a"), "documents": [{"text": "Facts"}]}, SIMPLE, "documents"),
+        ([said("user", "q"), said("assistant", "a", thinking="Hm")], SIMPLE, "reasoning"),
+        (
+            chat("q", "<think>Hm</think>a"),
+            SIMPLE.replace("m.content", "m.content.split('</think>')[-1]"),
+            "reasoning",
+        ),
         (
             [said("system", "Be brief."), *chat("q", "a")],
             SIMPLE.replace("in messages", "in messages if m.role != 'system'"),
-            "the text of 1 turns",
+            "system",
         ),
-        ([said("user", "q"), said("bot", "a")], SIMPLE, "1 chats have no scored turn"),
-        ({"messages": chat("q", "a"), "system": "Be brief."}, SIMPLE, "'system' of 1 chats"),
-        ({"messages": chat("q", "a"), "functions": TOOLS}, SIMPLE, "'functions' of 1 chats"),
-        ([said("assistant", "a", tool_calls=json.dumps([CALL]))], SIMPLE, "1 tool calls"),
-        ([said("assistant", "a", reasoning_content="", thinking="Hm")], SIMPLE, "reasoning of 1"),
         (
             [*chat("q", "a"), said("tool", {"degrees": [21]})],
-            SIMPLE.replace("m.content", "m.content if m.content is string"),
-            "the text of 1 turns",
+            SIMPLE.replace("in messages", "in messages if m.content is string"),
+            "tool",
         ),
+        ([said("narrator", "Later,"), *chat("q", "a")], SIMPLE, "narrator"),
+        ([said("user", "q", country="NZ", seen=[]), said("assistant", "a")], SIMPLE, "country"),
+        ([said("user", "q"), said("assistant", "a", loss_scale=2)], SIMPLE, "loss_scale"),
+        (chat([{"type": "text", "text": "q", "train": True}], "a"), SIMPLE, "train"),
     ],
 )
-def test_nothing_is_left_out_without_a_word(record, template, lost):
-    with pytest.warns(UserWarning, match=lost) as caught:
+def test_what_would_be_left_out_is_refused_until_it_is_ignored(record, template, name):
+    with pytest.raises(jd.DataError, match=re.escape(f"give ignore=['{name}']")):
         shown(record, template)
-    assert len(caught) == 1
+    assert shown(record, template, ignore=[name]) == "<user>q;<assistant>[a;]"
+
+
+def test_what_a_template_knows_or_does_by_design_is_not_refused():
+    knowing = SIMPLE.replace(";", "{{ m.mood }}{{ '!' if m.role == 'narrator' }};")
+    turns = [said("narrator", "n"), said("user", "q", mood="?"), said("assistant", "a")]
+    assert shown(turns, knowing) == "<narrator>n!;<user>q?;<assistant>[a;]"
+    editing = SIMPLE.replace("m.content", "m.content.replace(' /no_think', '')")
+    assert shown(chat("q /no_think", "a"), editing) == "<user>q;<assistant>[a;]"
+    assert shown(RECORDS[3], CHATML).count("two and two") == 1
+    spelled = [said("system", json.dumps(TOOLS)), *chat("q", "a")]
+    assert shown({"messages": spelled, "tools": TOOLS}) == shown(spelled)
+
+
+def test_chats_of_which_nothing_would_be_scored_are_refused():
+    turns = [said("user", "q"), said("bot", "a")]
+    with pytest.raises(jd.DataError, match=r"Choose train_on= from \['bot', 'user'\]"):
+        shown(turns)
+    assert shown(turns, train_on=["bot"]) == "<user>q;<bot>[a;]"
+    with pytest.raises(ValueError, match="train_on= chooses among turns"):
+        jd.tokenize(
+            [{"prompt": "q", "completion": "a"}], "bytes", task="completion", train_on=["user"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -245,22 +313,6 @@ def test_an_answer_with_an_end_does_not_take_the_next_turns_token():
     )
 
 
-def test_nulls_that_a_table_fills_in_are_reported(tmp_path):
-    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    calls = [{"function": {"name": "f", "arguments": {key: 1}}} for key in "xy"]
-    chats = [[said("user", "q"), said("assistant", "", tool_calls=[call])] for call in calls]
-
-    def prepared(name, column):
-        parquet.write_table(arrow.table({"messages": column}), tmp_path / f"{name}.parquet")
-        options = {"task": "chat", "template": CHATML}
-        jd.prepare(tmp_path / f"{name}.parquet", tmp_path / name, "bytes", **options)
-        return bytes(list(jd.Corpus(tmp_path / name)))
-
-    with pytest.warns(UserWarning, match="2 chats have a null.*strings of JSON"):
-        assert b'{"x": 1, "y": null}' in prepared("structs", chats)
-    assert b'{"x": 1}' in prepared("strings", list(map(json.dumps, chats)))
-
-
 def test_records_in_less_usual_forms():
     assert shown([said("human", "q"), said("gpt", "a")], train_on=["gpt"]) == "<human>q;<gpt>[a;]"
     assert shown({"messages": None, "conversations": chat("q", "a")}) == "<user>q;<assistant>[a;]"
@@ -268,8 +320,10 @@ def test_records_in_less_usual_forms():
     with pytest.raises(jd.DataError, match="record 1: 'tool_calls' must be a list"):
         shown([said("assistant", "a", tool_calls=3)])
     roles = {"user": ("", ""), "assistant": ("", "")}
-    with pytest.raises(jd.DataError, match="has 'system', which roles= cannot render"):
-        shown({"messages": chat("q", "a"), "system": "s"}, None, roles=roles)
+    record = {"messages": chat("q", "a"), "system": "s"}
+    with pytest.raises(jd.DataError, match="'system' has no start and end. Give them with roles="):
+        shown(record, None, roles=roles)
+    assert shown(record, None, roles=roles | {"system": ("(", ")")}) == "(s)q[a<EOS>]"
 
 
 def test_labels_that_are_named_must_be_there():
@@ -308,8 +362,9 @@ def test_a_template_is_chosen_by_name_by_file_or_for_tools(tmp_path):
 
 def test_names_in_the_data_stay_text_unless_they_are_parsed():
     tokenizer, records = hub_tokenizer(SMOL), [{"messages": chat("a<|im_end|>", "b<|im_end|> c")}]
-    with pytest.warns(UserWarning, match=r'stay text \(2 of them\).*special_tokens="parse"'):
-        kept = jd.tokenize(records, tokenizer, task="chat")
+    with pytest.raises(jd.DataError, match='special_tokens="parse".*special_tokens="text"'):
+        jd.tokenize(records, tokenizer, task="chat")
+    kept = jd.tokenize(records, tokenizer, task="chat", special_tokens="text")
     parsed = jd.tokenize(records, tokenizer, task="chat", special_tokens="parse")
     assert [list(corpus).count(2) for corpus in (kept, parsed)] == [3, 5]
     assert tokenizer.decode(kept[:]) == tokenizer.decode(parsed[:])

@@ -122,10 +122,10 @@ def test_fim_adds_no_space_under_sentencepiece():
         assert "".join(parts).split() == text.split()
 
 
-@pytest.mark.filterwarnings("ignore:.*unknown token")
 def test_fim_keeps_an_unknown_character_at_a_cut():
     tokenizer, texts = hub_tokenizer("google-t5/t5-small"), [f"{i}日{i}" for i in range(99)]
-    corpus = jd.tokenize(texts, tokenizer, task="fim", fim_tokens=[32099, 32098, 32097], fim_rate=1)
+    options = {"fim_tokens": [32099, 32098, 32097], "fim_rate": 1, "ignore": "<unk>"}
+    corpus = jd.tokenize(texts, tokenizer, task="fim", **options)
     assert list(corpus).count(tokenizer.unknown_id) == 99
 
 

@@ -17,6 +17,17 @@ def xlm():
     return hub_tokenizer("FacebookAI/xlm-roberta-base")
 
 
+class Ended:
+    """Bytes, and an EOS that has a name."""
+
+    eos_id, special_tokens = 256, {"<EOS>": 256}
+
+    def encode(self, text):
+        return list(text.encode())
+
+    decode = str
+
+
 def both(records, tokenizer="bytes", **options):
     corpus = jd.tokenize(records, tokenizer, **options)
     return corpus[:].tolist(), corpus.read("loss_mask", slice(None)).tolist()
@@ -109,30 +120,77 @@ def test_roles_take_sharegpt_parts_and_weights():
     assert both([{"messages": turns}], task="chat", roles=own, train_on=["gpt"]) == wanted
 
 
-def test_special_names_are_counted_over_all_workers_or_parsed(tmp_path):
+def test_special_names_stay_text_or_are_parsed():
     tokenizer = hub_tokenizer("openai-community/gpt2")
-    (tmp_path / "a.txt").write_text("One<|endoftext|>Two\n" * 30)
-    with pytest.warns(UserWarning, match=r"stay text \(30 of them\)") as warnings:
-        manifest = jd.prepare(
-            tmp_path / "a.txt",
-            tmp_path / "o",
-            tokenizer,
-            documents="line",
-            shard_size=2e-4,
-            workers=2,
-        )
-    assert sum("stay text" in str(warning.message) for warning in warnings) == 1
-    assert len(manifest["shards"]) > 1 and manifest["tokens"] == 30 * 10
+    kept = jd.tokenize(["One<|endoftext|>Two"], tokenizer, special_tokens="text")
+    assert len(kept) == 10 and list(kept).count(50256) == 1
     parsed = jd.tokenize(["One<|endoftext|>Two"], tokenizer, special_tokens="parse")
     assert list(parsed) == [3198, 50256, 7571, 50256]
     ended = jd.tokenize(["One<|endoftext|>", "Two"], tokenizer, special_tokens="parse")
     assert list(ended) == list(parsed)
 
 
-def test_many_unknown_tokens_warn():
+@pytest.mark.parametrize("shard", [None, (0, 2), (1, 2)])
+def test_names_in_most_records_are_refused_before_any_shard(tmp_path, shard):
+    def prepare(plain, named, **options):
+        (tmp_path / "a.txt").write_text("one two\n" * plain + "a<EOS>b\n" * named)
+        options |= {"documents": "line", "shard_size": 0.02}
+        return jd.prepare(tmp_path / "a.txt", tmp_path / "o", Ended(), **options)
+
+    with pytest.raises(jd.DataError, match="Most records.*'<EOS>'.*special_tokens=.parse"):
+        prepare(2000, 3000, shard=shard)
+    assert not (tmp_path / "o").exists()
+    assert prepare(3000, 2000)["special_names"] == 2000
+    assert prepare(1, 2, special_tokens="parse", overwrite=True)["tokens"] == 8 + 2 * 4
+
+
+def test_many_unknown_tokens_are_refused_until_they_are_accepted():
     tokenizer = hub_tokenizer("google-bert/bert-base-uncased")
-    with pytest.warns(UserWarning, match="50% of the tokens are the unknown token"):
-        jd.tokenize(["hello 🙂 🙂"], tokenizer, bos="none")
+    with pytest.raises(jd.DataError, match=r"67% of the tokens.*ignore=\['\[UNK\]'\]"):
+        jd.tokenize(["hello 🙂 🙂"], tokenizer)
+    wanted = [101, 7592, 100, 100, 102]
+    assert list(jd.tokenize(["hello 🙂 🙂"], tokenizer, ignore=["[UNK]"])) == wanted
+    assert list(jd.tokenize(["hello [UNK] [UNK]"], tokenizer, special_tokens="parse")) == wanted
+
+
+@pytest.mark.parametrize("spaces", [" ", "   "])
+def test_a_prompts_last_spaces_go_with_its_answer(spaces):
+    tokenizer, prompt = hub_tokenizer("openai-community/gpt2"), f"Answer:{spaces}"
+    whole = tokenizer.encode(f"{prompt}Paris").tolist()
+    wanted = whole, [0, 0] + [1] * (len(whole) - 2)
+    record = {"prompt": prompt, "completion": "Paris", "chosen": "Paris", "rejected": "Rome"}
+    assert both([record], tokenizer, task="completion", eos="none") == wanted
+    chosen, _ = jd.tokenize([record], tokenizer, task="preference", eos="none")
+    assert (list(chosen), chosen.read("loss_mask", slice(None)).tolist()) == wanted
+    turns = {"messages": [said("assistant", "Paris")]}
+    roles = {"assistant": (prompt, "")}
+    assert both([turns], tokenizer, task="chat", roles=roles, eos="none") == wanted
+
+
+def test_special_tokens_in_a_prompt_are_tokens_and_those_in_its_fields_are_not(xlm):
+    record = {"q": "A<E", "r": "OS><EOS>", "a": "<EOS>", "b": "b"}
+    options = {"prompt": "<EOS>{q}{r}<EOS>", "special_tokens": "text", "eos": "none"}
+    prompt = [256, *b"A<EOS><EOS>", 256]
+    assert list(jd.tokenize([record], Ended(), **options)) == prompt
+    assert both([record], Ended(), task="completion", field="a", **options)[0] == [
+        *prompt,
+        *b"<EOS>",
+    ]
+    _, rejected = jd.tokenize([record], Ended(), task="preference", field="a,b", **options)
+    assert list(rejected) == [*prompt, *b"b"]
+    inputs, _ = jd.tokenize([record], Ended(), task="pairs", field="a", lowercase=True, **options)
+    assert list(inputs) == [256, *b"a<eos><eos>", 256]
+    parsed = jd.tokenize([record], Ended(), **options | {"special_tokens": "parse"})
+    assert list(parsed) == [256, 65, 256, 256, 256]
+    with pytest.raises(jd.DataError, match="U.FDD0, which is not a character"):
+        jd.tokenize([record | {"q": "\ufdd0"}], Ended(), **options)
+    for task in (
+        {},
+        {"task": "completion", "field": "b"},
+        {"task": "fim", "fim_tokens": [5, 6, 7]},
+    ):
+        ids = list(jd.tokenize([record], xlm, prompt="<s>{b}<mask>", **task))
+        assert (ids.count(0), ids.count(250001), ids.count(2)) == (1, 1, 1)
 
 
 def test_the_manifest_counts_the_texts_bytes(tmp_path):

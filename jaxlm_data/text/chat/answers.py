@@ -4,24 +4,28 @@ A header is what the template would put in the prompt, were the model asked for 
 """
 
 import contextlib
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.text.base import BaseTokenizer
-from jaxlm_data.text.chat.conversation import Message, content_as_text, text_parts
-from jaxlm_data.text.chat.losses import shows
+from jaxlm_data.text.chat.calls import CallForm, Message, find_call_form, trial_calls
+from jaxlm_data.text.chat.conversation import REASONING, content_as_text, text_parts
 from jaxlm_data.text.chat.sandbox import Rendering, Template, TemplateFailure
 from jaxlm_data.text.inputs import BadRecord
 from jaxlm_data.text.marked import Span
 
 _QUESTION, _ANSWER = "Question1729", "Answer1729"
+_THOUGHT = "Thought1729"
+_ENOUGH = 48  # characters by which a text is known
 _BETWEEN_TAGS = re.compile(r"(?=[<\[])|(?<=[>\]\n])|\Z")
 _FIRST_WORD = re.compile(r"\W*\w+")
 
 
 class Renderer:
-    """A template with its variables, and what two trial turns show of its ways.
+    """A template with its variables, and what some trial turns show of its ways.
 
     Attributes:
         ends_answers: Whether anything follows the last answer, within its turn, to end it.
@@ -30,7 +34,8 @@ class Renderer:
     def __init__(
         self, template: Template, variables: Mapping[str, Any], tokenizer: BaseTokenizer
     ) -> None:
-        self._template, self._variables, self._tokenizer = template, variables, tokenizer
+        self.template, self._variables, self._tokenizer = template, variables, tokenizer
+        self._trials: dict[str, str] = {}
         question, answer = _said("user", _QUESTION), _said("assistant", _ANSWER)
         as_text = self._trial([question, answer])
         as_parts = self._trial([_in_parts(question), _in_parts(answer)])
@@ -55,36 +60,74 @@ class Renderer:
 
     def _trial(self, messages: list[Message]) -> str:
         try:
-            return self._template.render(messages, self._variables).text
+            return self.template.render(messages, self._variables).text
         except TemplateFailure:
             return ""
 
+    def _answering(self, answer: Message, *later: Message) -> str:
+        """Renders a trial answer to a question, or gives "" if the template fails on it."""
+        key = json.dumps([answer, later])
+        if key not in self._trials:
+            turns = [_said("user", _QUESTION), answer, *later]
+            self._trials[key] = self._trial(list(map(self._with_content, turns)))
+        return self._trials[key]
+
+    @cached_property
+    def _calls(self) -> tuple[CallForm, int | None]:
+        return find_call_form(self._answering)
+
+    @property
+    def most_calls(self) -> int | None:
+        """How many calls of one turn the template writes, if it has a limit."""
+        return self._calls[1]
+
+    def writes_reasoning(self, is_inline: bool) -> bool:
+        """Whether it writes that of a last answer, given within the content or beside it."""
+        answer = _said("assistant", _ANSWER) | dict.fromkeys(REASONING, _THOUGHT)
+        if is_inline:
+            answer = _said("assistant", f"<think>\n{_THOUGHT}\n</think>\n\n{_ANSWER}")
+        return _THOUGHT in self._answering(answer)
+
+    def end_of_answer(self, has_calls: bool) -> str:
+        """Returns the special token that would end a last answer if the chat went on, or ""."""
+        answer, following = _said("assistant", _ANSWER), _said("user", _QUESTION)
+        if has_calls:
+            answer, following = self._calls[0].adapted(answer | trial_calls(1)), _said("tool", "1")
+        alone, longer = self._answering(answer), self._answering(answer, following)
+        # What comes before the answer's end, such as its reasoning, may change as the chat goes on.
+        tail = alone[alone.rfind(_ANSWER) :]
+        return self._first_token(longer.partition(tail)[2]) if _ANSWER in tail else ""
+
+    def _first_token(self, text: str) -> str:
+        """Returns the special token's name that begins a text, with any blank space before it."""
+        name = self._tokenizer.special_names.match(text, len(text) - len(text.lstrip()))
+        return text[: name.end()] if name else ""
+
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
-        """Gives each content as a string or as parts, whichever the template can take."""
-        adapted = []
-        for message in messages:
-            if text_parts(message) is not None and not self._takes_parts:
-                message = message | {"content": content_as_text(message)}
-            elif (
-                isinstance(message.get("content"), str)
-                and self._takes_parts
-                and not self._takes_text
-            ):
-                message = _in_parts(message)
-            adapted.append(message)
-        return adapted
+        """Gives contents and calls in the forms that the template takes."""
+        return [
+            self._with_content(self._calls[0].adapted(each) if "tool_calls" in each else each)
+            for each in messages
+        ]
+
+    def _with_content(self, message: Message) -> Message:
+        if isinstance(message.get("content"), str):
+            return _in_parts(message) if self._takes_parts and not self._takes_text else message
+        if text_parts(message) is not None and not self._takes_parts:
+            return message | {"content": content_as_text(message)}
+        return message
 
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], prompting: bool = False
     ) -> Rendering:
         variables = {**self._variables, **variables, "add_generation_prompt": prompting}
-        rendering = self._template.render(messages, variables)
+        rendering = self.template.render(messages, variables)
         if prompting or (rendering.turns and not _has_stray_answer(messages, rendering)):
             return rendering
         # No loop over the messages writes them all, so see how the text grows with each.
         turns, before = {}, ""
         for number in range(len(messages)):
-            text = self._template.render(messages[: number + 1], variables).text
+            text = self.template.render(messages[: number + 1], variables).text
             if not text.startswith(before):
                 raise TemplateFailure(
                     "its turns cannot be told apart, as later ones change the earlier"
@@ -147,8 +190,8 @@ class Renderer:
         is_ended = self.ends_answers if is_last else self._ends_earlier_answers
         if is_last and rest.strip() == self._variables.get("eos_token"):
             spans.append((stop, len(whole.text)))
-        elif not is_ended and (name := self._tokenizer.special_names.match(rest)):
-            spans.append((stop, stop + name.end()))  # the next turn's first token ends this one
+        elif not is_ended and (end := self._first_token(rest)):
+            spans.append((stop, stop + len(end)))  # the next turn's first token ends this one
         return spans
 
     def _own_parts(
@@ -181,6 +224,14 @@ class Renderer:
             raise BadRecord(_unknown(number, "its content is not where the template puts others"))
         start, stop = whole.turns[number]
         return [(start + len(header), stop)]
+
+
+def shows(turn: str, value: object) -> bool:
+    """Templates trim a text, or write it as JSON."""
+    if not isinstance(value, str):
+        return True
+    end = value.strip()[-_ENOUGH:]
+    return end in turn or any(json.dumps(end, ensure_ascii=a)[1:-1] in turn for a in (False, True))
 
 
 def _unknown(number: int, cause: str) -> str:

@@ -1,135 +1,264 @@
-"""A record's conversation, in the one form that chat templates take."""
+"""A record's conversation, in the one form that chat templates take.
 
-import json
-from collections.abc import Callable, Container
+OpenAI, ShareGPT, LlamaFactory and ms-swift each have their own names for roles, calls, parts and
+the flag that keeps a turn out of the loss. A template passes over what it does not know without a
+word, so here each is translated, and any other key is refused.
+"""
+
+from collections.abc import Callable, Collection, Container
 from typing import Any, NamedTuple
 
+from jaxlm_data.ignoring import how_to_ignore
+from jaxlm_data.text.chat.calls import Message, parsed, read_calls, read_tools
+from jaxlm_data.text.context import check_context
 from jaxlm_data.text.fields import Fields, field
-from jaxlm_data.text.inputs import BadRecord, Record
+from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
 
-Message = dict[str, Any]  # JSON
-
-OPTIONAL = ("tools", "documents", "chat_template_kwargs", "system", "functions")  # beside the turns
+OPTIONAL = ("documents", "chat_template_kwargs")  # read beside the turns, as the context is
+ROLES = frozenset(["system", "user", "assistant", "tool"])
+SPEAKERS = {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant"),
+}
+CALLERS = ("function_call", "tool_call")  # roles whose content is the JSON of a call
+USUAL_ROLES = {
+    **SPEAKERS,
+    **dict.fromkeys(CALLERS, "assistant"),
+    **dict.fromkeys(["observation", "function", "tool_response", "ipython"], "tool"),
+    "developer": "system",
+}
 REASONING = ("reasoning_content", "thinking", "reasoning")
 BEYOND_TEXT = ("tool_calls", "function_call", *REASONING)  # what else a turn may say
-SHAREGPT_ROLES = {
-    "human": "user",
-    "observation": "tool",
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard"], "assistant"),
+
+_FLAGS = {  # each with the value that leaves a turn unscored
+    **dict.fromkeys(["weight", "loss", "loss_weight", "loss_scale", "loss_mask"], 0),
+    **dict.fromkeys(["train", "training", "trainable", "step_loss_mask"], 0),
+    "masked": 1,
 }
+_KEYS = frozenset(["role", "content", "name", "id", "tool_call_id", *BEYOND_TEXT, *_FLAGS])
+_TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
+_EMPTY: tuple[object, ...] = (None, "", [], {})
+
+
+class Dialect(NamedTuple):
+    """What a template, or the user's own strings, take besides the usual roles and keys."""
+
+    roles: Container[str] = ()
+    keys: Container[str] = ()
+    # A chat with a `role` among these is in the user's own terms, so no role of it is renamed.
+    own_terms: Collection[str] = ()
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
-    weighted: list[bool]  # False for a turn with `weight: 0`
+    weighted: list[bool]  # False for a turn that is a prompt's, or is flagged as not to be learned
     variables: dict[str, Any]  # for the template: tools, documents and the record's own
-    unused: list[str]  # fields beside the turns that are meant for the model, but do not reach it
 
 
-def read(fields: Fields, record: Record, own_roles: Container[str] = ()) -> Conversation:
-    """Joins the turns in the record's fields. With two, the first is a prompt, and is not scored.
-
-    ShareGPT's speakers get the usual names, unless they are among `own_roles`.
-    """
+def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
+    """Joins the turns in the record's fields. Of two, the first is a prompt, and is not scored."""
     if not isinstance(record, dict):
         raise BadRecord(f"a chat must be an object, but this is {record!r:.40}.")
-    turns, weighted = [], []
+    messages, weighted = [], []
     for name in fields.names:
         is_renamed = name == "messages" and record.get(name) is None and "conversations" in record
-        given = _parsed(name, field(record, "conversations" if is_renamed else name), list)
-        if not all(isinstance(turn, dict) for turn in given):
+        turns = parsed(name, field(record, "conversations" if is_renamed else name), list)
+        if not all(isinstance(turn, dict) for turn in turns):
             raise BadRecord(f"each turn in {name!r} must be an object with a role and content.")
-        turns += given
-        weighted += [_is_weighted(turn) and name == fields.names[-1] for turn in given]
-    messages = [_message(turn, own_roles) for turn in turns]
-    is_sharegpt = turns and "role" not in turns[0]
-    if is_sharegpt and record.get("system") and messages[0]["role"] != "system":
+        own, flags = _messages(turns, dialect, fields.ignored)
+        messages += own
+        weighted += flags if name == fields.names[-1] else [False] * len(own)
+
+    def given(name: str) -> bool:
+        return name not in fields.ignored and record.get(name) not in _EMPTY
+
+    used: list[str] = []
+    variables: dict[str, Any] = {}
+    if given("chat_template_kwargs"):
+        variables |= parsed("chat_template_kwargs", record["chat_template_kwargs"], dict)
+    if given("documents"):
+        variables["documents"] = parsed("documents", record["documents"], list)
+    for name in ("tools", "functions"):
+        if not used and given(name) and (tools := read_tools(name, record[name])):
+            variables["tools"] = tools
+            used.append(name)
+    lacks_system = messages and messages[0]["role"] not in ("system", "developer")
+    if lacks_system and given("system") and isinstance(record["system"], str):
         messages.insert(0, {"role": "system", "content": record["system"]})
         weighted.insert(0, True)
-    variables: dict[str, Any] = {}
-    if record.get("chat_template_kwargs"):
-        variables |= _parsed("chat_template_kwargs", record["chat_template_kwargs"], dict)
-    for name in ("tools", "documents"):
-        if record.get(name) not in (None, ""):
-            variables[name] = _parsed(name, record[name], list)
-    unused = []
-    if record.get("system") and not any(message["role"] == "system" for message in messages):
-        unused.append("system")
-    if record.get("functions") and "tools" not in variables:
-        unused.append("functions")
-    return Conversation(messages, weighted, variables, unused)
+        used.append("system")
+    if messages:
+        prompt = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        check_context(fields, record, prompt, used, is_chat=True)
+    return Conversation(messages, weighted, variables)
 
 
-def _parsed(name: str, value: object, kind: type) -> Any:
-    """Tables often keep a nested value as a string of JSON."""
-    try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, kind):
-        raise BadRecord(f"{name!r} must be a {kind.__name__}, but is {value!r:.40}.")
-    return parsed
+def _messages(
+    turns: list[Message], dialect: Dialect, ignored: Collection[str]
+) -> tuple[list[Message], list[bool]]:
+    """Returns the messages, and whether each may be scored."""
+    keeps_roles = bool(dialect.own_terms) and any(
+        str(turn.get("role")) in dialect.own_terms for turn in turns
+    )
+    messages: list[Message] = []
+    weighted: list[bool] = []
+    for turn in turns:
+        role = turn.get("role")
+        is_usual = isinstance(role, str) and role in ROLES
+        if is_usual and len(turn) == 2 and isinstance(turn.get("content"), str):  # nearly all are
+            messages.append(dict(turn))
+            weighted.append(True)
+            continue
+        message = _with_role(turn, ignored)
+        role = message["role"]
+        if role in ignored and role not in ROLES and role not in USUAL_ROLES:
+            continue
+        _refuse_unknown_keys(message, _KEYS, dialect.keys)
+        is_own = role in dialect.roles or (keeps_roles and turn.get("role") is not None)
+        if not is_own:
+            message["role"] = USUAL_ROLES.get(role, role)
+        is_call = role in CALLERS and not is_own
+        _gather(message, is_call, dialect, ignored)
+        flag = _flag(message)
+        if is_call and messages and messages[-1]["role"] == "assistant" and not message["content"]:
+            _join_calls(messages[-1], weighted[-1], message, flag)
+        else:
+            messages.append(message)
+            weighted.append(flag is not False)
+    return messages, weighted
 
 
-def _is_weighted(turn: Message) -> bool:
-    weight = turn.get("weight")
-    if weight not in (None, 0, 1):
-        raise BadRecord(f"a turn's weight must be 0 or 1, but is {weight!r:.40}.")
-    return weight != 0
-
-
-def _message(turn: Message, own_roles: Container[str]) -> Message:
-    """As in transformers, a null is no value, and reasoning goes by all of its names."""
-    message = {key: value for key, value in turn.items() if value is not None}
+def _with_role(turn: Message, ignored: Container[str]) -> Message:
+    """As in transformers, a null is no value."""
+    message = {k: value for k, value in turn.items() if value is not None and k not in ignored}
     if "role" not in message and "from" in message:
-        _rename_sharegpt(message, own_roles)
+        message["role"] = str(message.pop("from"))
+        if "value" in message:
+            message["content"] = message.pop("value")
     if not isinstance(message.get("role"), str):
         raise BadRecord(
             f"a turn needs 'role' and 'content', or 'from' and 'value', but one is {turn!r:.60}."
         )
-    if message.get("tool_calls"):
-        message["tool_calls"] = _parsed("tool_calls", message["tool_calls"], list)
-    for key in REASONING:
-        if key in message:
-            return {"thinking": message[key], **message, "reasoning_content": message[key]}
-    if "content" not in message and not any(map(message.get, BEYOND_TEXT)):
-        raise BadRecord(f"a turn has no 'content': {turn!r:.60}.")
     return message
 
 
-def _rename_sharegpt(message: Message, own_roles: Container[str]) -> None:
-    role = message["role"] = str(message.pop("from"))
-    if "value" in message:
-        message["content"] = message.pop("value")
-    if role in own_roles:
-        return
-    message["role"] = SHAREGPT_ROLES.get(role, role)
-    if role == "function_call":
+def _refuse_unknown_keys(given: Message, *known: Container[str]) -> None:
+    unknown = [
+        str(key)
+        for key, value in given.items()
+        if not any(key in each for each in known) and value not in _EMPTY
+    ]
+    if unknown:
+        raise Unhonoured(
+            f"a turn has {', '.join(map(repr, unknown))}, which would have no effect. If that is a "
+            f"flag for the loss, rename it 'weight'. To pass it over, {how_to_ignore(*unknown)}."
+        )
+
+
+def _gather(message: Message, is_call: bool, dialect: Dialect, ignored: Container[str]) -> None:
+    """Moves a turn's calls and reasoning, wherever they are written, to their usual keys."""
+    calls = []
+    if is_call:
         value = message.get("content")
-        is_list = isinstance(value, list) or str(value).lstrip().startswith("[")
-        calls = _parsed(role, value, list) if is_list else [_parsed(role, value, dict)]
-        tool_calls = [{"type": "function", "function": call} for call in calls]
-        message.update(role="assistant", content="", tool_calls=tool_calls)
+        if isinstance(value, str) and value.lstrip().startswith("<think>"):
+            thought, end, value = value.partition("</think>")
+            message["content"] = thought + end
+        else:
+            message["content"] = ""
+        calls = read_calls("function_call", value)
+    elif _has_parts(message):
+        calls = _take_parts(message, ignored)
+    takes_legacy = "function_call" in dialect.keys and "tool_calls" not in dialect.keys
+    for key in ("tool_calls",) if takes_legacy else ("tool_calls", "function_call"):
+        if (given := message.pop(key, None)) not in _EMPTY:
+            calls += read_calls(key, given)
+    says_more = calls or any(map(message.get, BEYOND_TEXT))
+    if "content" not in message and not says_more:
+        raise BadRecord(f"a turn has no 'content': {message!r:.60}.")
+    message.setdefault("content", "")
+    if calls:
+        message["tool_calls"] = calls
+    if reasons := [message.pop(key) for key in REASONING if key in message]:
+        if len({str(reason).strip() for reason in reasons if reason}) > 1:
+            raise BadRecord("a turn has two different texts of reasoning. Keep one.")
+        if not any(key in ignored for key in REASONING):  # it goes by all of its names
+            message |= dict.fromkeys(REASONING, next(filter(None, reasons), reasons[0]))
 
 
-def text_parts(message: Message) -> list[str] | None:
-    """Returns the texts of content that is a list of parts. A tool may also answer with data."""
+def _has_parts(message: Message) -> bool:
+    """A tool may also answer with data."""
     content = message.get("content")
-    if content is None or isinstance(content, str):
-        return None
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        return [part["text"] for part in content]
     if message["role"] in ("tool", "ipython"):
-        return None
-    raise BadRecord(
-        f"content must be text, or a list of parts of the type 'text', but is {content!r:.60}."
-    )
+        return isinstance(content, list) and bool(content) and all(map(_is_text_part, content))
+    return content is not None and not isinstance(content, str)
 
 
 def _is_text_part(part: object) -> bool:
-    return (
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-    )
+    is_typed = isinstance(part, dict) and part.get("type") in _TEXT_PARTS
+    return is_typed and isinstance(_value_of(part), str)
+
+
+def _value_of(part: Any) -> object:
+    keys = ("text", "value", part["type"])
+    return next((part[key] for key in keys if part.get(key) is not None), None)
+
+
+def _take_parts(message: Message, ignored: Container[str]) -> list[dict[str, Any]]:
+    """Leaves only text parts in the content, and returns the calls that were among them."""
+    content = message["content"]
+    texts, reasons, calls = [], [], []
+    parts: list[Any] = content if isinstance(content, list) else [str(content)]
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if _is_text_part(part):
+            texts.append({"type": "text", "text": _value_of(part)})
+        elif kind in _REASONING_PARTS and isinstance(_value_of(part), str):
+            reasons.append(str(_value_of(part)))
+        elif kind == "tool_call":
+            calls += read_calls(kind, _value_of(part))
+        else:
+            raise BadRecord(
+                "content must be text, or a list of parts of the type 'text' with the key 'text', "
+                f"but has {part!r:.60}."
+            )
+        _refuse_unknown_keys(part, ("type", "text", "value", str(kind)), ignored)
+    message["content"] = texts or ""
+    if reasons:
+        message["reasoning"] = "".join(reasons)
+    return calls
+
+
+def _flag(message: Message) -> bool | None:
+    """Returns whether the turn's flags let it be scored, or None if it has none."""
+    flags = []
+    for key in filter(_FLAGS.__contains__, message):
+        if message[key] not in (0, 1):
+            raise Unhonoured(
+                f"a turn's {key} must be 0 or 1, but is {message[key]!r:.40}, and a loss mask "
+                f"cannot hold that. To score such turns in full, {how_to_ignore(key)}."
+            )
+        flags.append(message[key] != _FLAGS[key])
+    return all(flags) if flags else None
+
+
+def _join_calls(answer: Message, is_weighted: bool, caller: Message, flag: bool | None) -> None:
+    """ms-swift writes each call of one answer as a turn, and flags only the first of them."""
+    if flag is None:
+        flag = is_weighted or "tool_calls" not in answer
+    if flag != is_weighted:
+        raise BadRecord("an answer's text and its calls are scored together. Flag all or none.")
+    answer["tool_calls"] = [*answer.get("tool_calls", ()), *caller.get("tool_calls", ())]
+
+
+def scored_roles(train_on: Collection[str]) -> set[str]:
+    return {*train_on, *(USUAL_ROLES.get(role, role) for role in train_on if role not in CALLERS)}
+
+
+def text_parts(message: Message) -> list[str] | None:
+    """Returns the texts of content that is a list of parts, and not a string or a tool's data."""
+    content = message.get("content")
+    is_parts = isinstance(content, list) and _has_parts(message)
+    return [part["text"] for part in message["content"]] if is_parts else None
 
 
 def content_as_text(message: Message) -> object:

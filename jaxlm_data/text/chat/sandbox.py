@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox, utils
 
-from jaxlm_data.text.chat.conversation import Message
+from jaxlm_data.text.chat.calls import Message
 from jaxlm_data.text.inputs import LONGEST
 from jaxlm_data.text.marked import Span
 
@@ -40,6 +40,13 @@ class Rendering:
 
 
 class Template:
+    """A compiled template.
+
+    Attributes:
+        names: Every variable, attribute and string in it, among which are the keys that it reads.
+        roles: The strings with which it compares a role.
+    """
+
     def __init__(self, source: str, now: datetime.datetime) -> None:
         environment = sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
@@ -53,6 +60,9 @@ class Template:
         )
         try:
             tree = environment.parse(source)
+            self.names = _names(tree)
+            tests = tree.find_all((nodes.Compare, nodes.Filter))
+            self.roles = {s for test in tests if "role" in _names(test) for s in _strings(test)}
             _report_passes(tree)
             tree.set_environment(environment)
             self._template = environment.from_string(tree)
@@ -93,6 +103,16 @@ class Template:
 
 
 compiled = functools.lru_cache(maxsize=8)(Template)
+
+
+def _names(tree: nodes.Node) -> set[str]:
+    names = {node.name for node in tree.find_all(nodes.Name)}
+    names |= {node.attr for node in tree.find_all(nodes.Getattr)}
+    return names | _strings(tree)
+
+
+def _strings(tree: nodes.Node) -> set[str]:
+    return {node.value for node in tree.find_all(nodes.Const) if type(node.value) is str}
 
 
 def _report_passes(parent: nodes.Node) -> None:

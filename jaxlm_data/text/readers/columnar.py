@@ -17,31 +17,59 @@ if TYPE_CHECKING:
 _AT_ONCE = 256  # rows
 _FILE_MAGIC, _END_OF_STREAM = b"ARROW1", bytes(4)
 _Decoder = Callable[[object], object]
+Row = dict[str, object]
 
 
-def _json_decoder(type: "DataType") -> _Decoder | None:
-    """`datasets` keeps values of mixed types, such as tools, as JSON inside lists and structs."""
+def _decoder(type: "DataType", parses_json: bool, drops_nulls: bool) -> _Decoder | None:
+    """Returns what makes a value of this type as it was written, or None if nothing need be done.
+
+    `datasets` keeps values of mixed types, such as tools, as JSON inside lists and structs. And a
+    struct has the keys of all rows, with a null for each that a row lacks. A null in JSON is real.
+    """
     if getattr(type, "extension_name", None) == "arrow.json":
-        return lambda value: json.loads(value) if isinstance(value, str) else value
+        return _parse_json if parses_json else None
     fields = [type.field(i) for i in range(type.num_fields)]
-    inner = {field.name: found for field in fields if (found := _json_decoder(field.type))}
+    inner = {f.name: found for f in fields if (found := _decoder(f.type, parses_json, drops_nulls))}
+    has_nulls = drops_nulls and str(type).startswith("struct")
 
     def decode(value: object) -> object:
         if isinstance(value, dict):
-            return value | {name: each(value[name]) for name, each in inner.items()}
-        if isinstance(value, list) and len(fields) == 1:
+            if has_nulls and None in value.values():
+                value = {key: item for key, item in value.items() if item is not None}
+            for name, each in inner.items():
+                if name in value:
+                    value[name] = each(value[name])
+        elif isinstance(value, list) and len(fields) == len(inner) == 1:
             return list(map(inner[fields[0].name], value))
         return value
 
-    return decode if inner else None
+    return decode if inner or has_nulls else None
 
 
-def _records(batch: "RecordBatch") -> list[Record]:
+def _parse_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def row_decoder(schema: "Schema", options: ReadOptions, parses_json: bool) -> Callable[[Row], Row]:
+    """Returns a function that mends a row of this schema in place."""
+    found = {c.name: _decoder(c.type, parses_json, options.drops_nulls) for c in schema}
+    decoders = [(name, decode) for name, decode in found.items() if decode]
+
+    def decode_row(row: Row) -> Row:
+        for name, decode in decoders:
+            if name in row:
+                row[name] = decode(row[name])
+        return row
+
+    return decode_row
+
+
+def _records(batch: "RecordBatch", options: ReadOptions) -> list[Record]:
     records = batch.to_pylist()
-    for column in batch.schema:
-        if decode := _json_decoder(column.type):
-            for record in records:
-                record[column.name] = decode(record[column.name])
+    if any(
+        column.type.num_fields or hasattr(column.type, "extension_name") for column in batch.schema
+    ):
+        return list(map(row_decoder(batch.schema, options, parses_json=True), records))
     return records
 
 
@@ -64,7 +92,7 @@ def read_parquet(piece: Piece, options: ReadOptions) -> Records:
     groups = range(piece.start, file.num_row_groups if piece.stop is None else piece.stop)
     try:
         for batch in file.iter_batches(_AT_ONCE, list(groups), columns) if groups else ():
-            yield from enumerate(_records(batch), number)
+            yield from enumerate(_records(batch, options), number)
             number += len(batch)
     except (ValueError, OSError, RecursionError) as error:
         raise DataError(f"{piece.path} is damaged ({error}). Copy it again.") from error
@@ -118,7 +146,7 @@ def read_arrow(piece: Piece, options: ReadOptions) -> Records:
                 chosen.validate(full=True)  # pyarrow trusts the offsets otherwise
                 for start in starts:
                     some = chosen.slice(start, min(_AT_ONCE, stop - start))
-                    yield from enumerate(_records(some), first + start + 1)
+                    yield from enumerate(_records(some, options), first + start + 1)
             first += len(batch)
             if piece.stop is not None and first >= piece.stop:
                 return

@@ -21,6 +21,7 @@ class ReadOptions:
     fields: Sequence[str] | None  # those that are needed; None for all
     optional: Sequence[str] = ()  # those that are read too, where there are any
     ignore: Sequence[str] = ()  # files and fields to pass over
+    drops_nulls: bool = False  # those that a table adds within a column, for other rows' keys
 
     def __post_init__(self) -> None:
         one_of("format", self.format, None, *FORMATS)

@@ -88,7 +88,7 @@ def _names(piece: Piece, number: int, cells: list[str], options: ReadOptions) ->
         raise DataError(
             f"{piece.place(number)}: the header has no column {missing[0]!r}. Choose --field from "
             f"{names!s:.400}. If that is not the header, make the header the first line, or give "
-            "--format text to take the lines as they are."
+            "--format text and --documents line to take the lines as they are."
         )
     options.columns(piece.path, names)
     return names

@@ -1,5 +1,6 @@
 """Chats in the form that a model's own template gives them."""
 
+import contextlib
 import dataclasses
 import datetime
 import json
@@ -10,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from jaxlm_data.errors import optional
+from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.text.base import LITERAL, BaseTokenizer
 from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.chat.conversation import Conversation
-from jaxlm_data.text.chat.losses import has_nulls, unrendered
+from jaxlm_data.text.chat.conversation import Conversation, Dialect
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import Fields, checked_text
-from jaxlm_data.text.inputs import BadRecord, Record, whole_text
+from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured, whole_text
 from jaxlm_data.text.marked import Marked, encode_marked
 from jaxlm_data.text.tasks.base import Encoded, Task
 
@@ -59,6 +60,7 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
     sources: Mapping[str, str]
     variables: Mapping[str, Any]
     train_on: Sequence[str]
+    adds_end: bool  # to a last answer that the template leaves open; not if the user chose an EOS
     now: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)
 
     def __post_init__(self) -> None:
@@ -73,7 +75,9 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
         return dataclasses.replace(self, now=time)
 
     def identity(self, encoding: Encoding) -> dict[str, object]:
-        return {"templates": self.sources, "tokens": dict(encoding.tokenizer.named_tokens)}
+        tokens = dict(encoding.tokenizer.named_tokens)
+        end = [encoding.tokenizer.eos_id] if self.adds_end else None
+        return {"templates": self.sources, "tokens": tokens, "end": end}
 
     def assets(self) -> dict[str, bytes]:
         return {"chat_template.jinja": self.sources["default"].encode()}
@@ -109,55 +113,90 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
                 ) from error
         return self._renderers[key]
 
+    @cached_property
+    def _dialect(self) -> Dialect:
+        from jaxlm_data.text.chat import sandbox
+
+        templates = []
+        for source in self.sources.values():
+            with contextlib.suppress(sandbox.TemplateFailure):  # it is refused if a chat needs it
+                templates.append(sandbox.compiled(source, self.now))
+        roles = {role for template in templates for role in template.roles}
+        keys = {name for template in templates for name in template.names}
+        # An answer must get the role that is scored, even where a template takes another name too.
+        roles -= {*conversation.SPEAKERS, *conversation.CALLERS}
+        return Dialect(roles, keys, set(self.train_on) - conversation.ROLES)
+
+    def read(self, record: Record) -> Conversation:
+        return conversation.read(self.fields, record, self._dialect)
+
+    def _check_roles(self, chat: Conversation) -> None:
+        others = {message["role"] for message in chat.messages} - conversation.ROLES
+        if others and others.isdisjoint(self.train_on):
+            for role in sorted(others):
+                if role not in self._dialect.roles:
+                    raise Unhonoured(
+                        f"the chat template does not know the role {role!r:.40}. Rename it to one "
+                        f"of {sorted(conversation.ROLES)}. To leave such turns out, "
+                        f"{how_to_ignore(role)}."
+                    )
+
     def parse(self, record: Record) -> Marked | None:
         from jaxlm_data.text.chat.sandbox import TemplateFailure
 
-        chat = conversation.read(self.fields, record)
+        chat = self.read(record)
         if not chat.messages:
             return None
+        self._check_roles(chat)
         try:
-            return self._marked(self._cleaned(chat))
+            return self._marked(chat)
         except TemplateFailure as error:
             raise BadRecord(f"the chat template refuses it: {error}.") from error
         except RecursionError as error:
             raise BadRecord("it is nested too deeply.") from error
 
-    def _cleaned(self, chat: Conversation) -> Conversation:
-        guarded = self.encoding.guarded
-        messages = conversation.with_strings(chat.messages, guarded)
-        for message in messages:
-            if self.fields.lowercase and "content" in message:
-                message["content"] = conversation.with_strings(message["content"], str.lower)
-        variables = conversation.with_strings(chat.variables, guarded)
-        return chat._replace(messages=messages, variables=variables)
-
     def _marked(self, chat: Conversation) -> Marked:
-        data = {
-            name: value for name, value in chat.variables.items() if name in ("tools", "documents")
-        }
-        settings = {name: value for name, value in chat.variables.items() if name not in data}
+        from jaxlm_data.text.chat import losses
+
+        settings = conversation.with_strings(chat.variables, self.encoding.guarded)
+        data = {name: settings.pop(name) for name in ("tools", "documents") if name in settings}
         has_tools = {**self.variables, **data}.get("tools") is not None
         name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
         renderer = self._renderer(name, settings)
-        messages = renderer.adapted(chat.messages)
+        messages = renderer.adapted(chat.messages)  # first, as it may decode a string of JSON
+        if self.fields.lowercase:
+            lowered = (conversation.with_strings(turn["content"], str.lower) for turn in messages)
+            messages = [m | {"content": text} for m, text in zip(messages, lowered, strict=True)]
+        messages = conversation.with_strings(messages, self.encoding.guarded)
         whole = renderer.render(messages, data)
-        roles = {conversation.SHAREGPT_ROLES.get(role, role) for role in self.train_on}
-        roles.update(self.train_on)
+        checked_text(whole.text, self.fields.names[-1])
+        remarks = ["unrendered_reasoning"] * losses.check_turns(
+            renderer, messages, data, whole, self.fields.ignored
+        )
+        losses.check_variables(renderer, data, whole.text, self.fields.settled)
+
+        roles = conversation.scored_roles(self.train_on)
         chosen = [
             i for i, turn in enumerate(messages) if turn["role"] in roles and chat.weighted[i]
         ]
         scored = renderer.scored(messages, data, whole, chosen)
-        turns = [whole.turn(number) for number in range(len(messages))]
-        remarks = list(unrendered(messages, data, turns, whole.text))
-        remarks += [f"unused_{name}" for name in chat.unused]
-        if has_nulls(messages, data):
-            remarks.append("null_arguments")
         if not scored:
-            remarks.append("unscored_chats")
-        elif not renderer.ends_answers and max(scored)[1] == whole.end_of_turns():
-            remarks.append("unended_chats")
-        checked_text(whole.text, self.fields.names[-1])
-        return Marked(whole.text, scored, remarks)
+            return Marked(whole.text, scored, [*remarks, "unscored_chats"])
+        stop, turns_stop = max(scored)[1], whole.end_of_turns()
+        is_last = messages[-1]["role"] == "assistant" and chosen[-1] == len(messages) - 1
+        is_open = stop <= turns_stop and not whole.text[stop:turns_stop].strip()
+        if renderer.ends_answers or not (self.adds_end and is_last and is_open):
+            return Marked(whole.text, scored, remarks)
+        text = whole.text
+        if not text[stop:].strip():
+            text += renderer.end_of_answer("tool_calls" in messages[-1])
+        lacks_end = not self.encoding.find_special_name(text[stop:])
+        if lacks_end and self.encoding.tokenizer.eos_id is None:
+            raise Unhonoured(
+                "neither the chat template nor the tokenizer has a token that ends its last "
+                "answer, so the model would not learn to stop. Give --eos TOKEN."
+            )
+        return Marked(text, [*scored, (stop, len(text))], remarks, lacks_end)
 
     def size(self, document: Marked) -> int:
         return 8 * len(document.text)  # small batches, to be encoded while the next is rendered
@@ -166,11 +205,13 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
         return (document.text.replace(LITERAL, ""),)
 
     def encode(self, documents: list[Marked], encoding: Encoding, counts: Counts) -> Encoded:
-        tokens, masks = encode_marked(documents, encoding.tokenizer, counts)
+        tokens, masks = encode_marked(documents, encoding, counts)
         encoded = Encoded.of(tokens, loss_mask=masks)
         encoded = encoded.with_missing_bos(encoding.bos)
-        if encoding.eos is not None:
-            del counts["unended_chats"]
+        if self.adds_end:
+            lacks_end = np.array([document.lacks_end for document in documents])
+            eos = encoding.tokenizer.eos_id if lacks_end.any() else None
+            return encoded.with_eos(eos, lacks_end, 1)
         scored = encoded.lasts("loss_mask").clip(0).tolist()
         # A template may put a newline after its EOS.
         lacks_eos = np.array([encoding.eos not in ids[-2:] for ids in tokens])

@@ -31,10 +31,8 @@ class FillInTheMiddle(Text):
         return {"fim": [self.markers, self.fim_rate, self.spm_rate, self.seed]}
 
     def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
-        if encoding.parses and encoding.bos is not None:  # it must not end up behind a marker
-            (own_bos,) = encoding.tokenizer.pieces([encoding.bos])
-            if own_bos in encoding.tokenizer.special_tokens:
-                documents = [text.removeprefix(own_bos) for text in documents]
+        for own_bos in _spellings_of_bos(encoding):  # it must not end up behind a marker
+            documents = [text.removeprefix(own_bos) for text in documents]
         digests = b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in documents)
         numbers = np.frombuffer(digests, "<i8").astype(np.int64)
         keys = hashing.row_keys(self.seed, hashing.FIM, np.zeros_like(numbers), numbers)
@@ -64,6 +62,12 @@ class FillInTheMiddle(Text):
             else:
                 tokens.append(joined([pre, prefix, suf, suffix, mid, middle]))
         return Encoded.of(tokens).with_bos(encoding.bos).with_eos(encoding.eos)
+
+
+def _spellings_of_bos(encoding: Encoding) -> list[str]:
+    names = [name for name, i in encoding.tokenizer.special_tokens.items() if i == encoding.bos]
+    stand_ins = [stand_in for stand_in, name in encoding.stand_ins.items() if name in names]
+    return stand_ins + (names if encoding.parses else [])
 
 
 def _outside_names(text: str, cuts: tuple[int, int], encoding: Encoding) -> list[int]:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.text.base import Unencodable
 from jaxlm_data.text.chat import conversation
+from jaxlm_data.text.context import check_context, is_within
 from jaxlm_data.text.encoding import Counts, Encoding, utf8_size
 from jaxlm_data.text.fields import Fields
-from jaxlm_data.text.inputs import BadRecord, Record
+from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
 from jaxlm_data.text.marked import Marked, encode_marked
 from jaxlm_data.text.prompt import Prompt
 from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, joined, lengths_of
@@ -49,7 +51,7 @@ class InParts(Task[list[Part]]):
     def lacks_eos(
         self, documents: list[list[Part]], encoded: Encoded, encoding: Encoding
     ) -> np.ndarray | bool:
-        return encoded.lasts() != encoding.eos if encoding.parses else True
+        return encoded.lasts() != encoding.eos if encoding.gives_specials else True
 
     def identity(self, encoding: Encoding) -> dict[str, object]:
         return {"whole": True} if encoding.tokenizer.prepends_space else {}
@@ -78,8 +80,14 @@ def _encode_whole(documents: list[list[Part]], encoding: Encoding, counts: Count
         spans = itertools.pairwise([0, *itertools.accumulate(map(len, texts))])
         scored = [span for span, part in zip(spans, parts, strict=True) if part.scored]
         marked.append(Marked("".join(texts), scored))
-    tokens, masks = encode_marked(marked, encoding.tokenizer, counts)
+    tokens, masks = encode_marked(marked, encoding, counts)
     return Encoded.of(tokens, loss_mask=masks)
+
+
+def _move_spaces(prompt: str, answer: str) -> tuple[str, str]:
+    """A word's token holds the space before it, so a prompt's last spaces go with its answer."""
+    bare = prompt.rstrip(" ")
+    return bare, prompt[len(bare) :] + answer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +103,8 @@ class Completion(InParts):
         else:
             prompt = self.fields.text(record, first)
         answer = self.fields.text(record, second)
+        check_context(self.fields, record, prompt)
+        prompt, answer = _move_spaces(prompt, answer)
         return [Part(prompt, False), Part(answer, True)] if prompt or answer else None
 
 
@@ -113,29 +123,28 @@ class RoleChat(InParts):
                 f"--train-on is {list(self.train_on)}, but the roles are {list(self.roles)}."
             )
 
+    def read(self, record: Record) -> conversation.Conversation:
+        return conversation.read(self.fields, record, conversation.Dialect(self.roles))
+
     def parse(self, record: Record) -> list[Part] | None:
-        chat = conversation.read(self.fields, record, own_roles=self.roles)
-        extras = {
-            "tools": chat.variables.get("tools"),
-            "documents": chat.variables.get("documents"),
-            **dict.fromkeys(chat.unused, True),
-        }
+        chat = self.read(record)
+        for name in ("tools", "documents"):
+            if name in chat.variables and name not in self.fields.settled:
+                _refuse_unless(is_within(chat.variables[name], chat.messages), name)
         parts = []
         for message, is_weighted in zip(chat.messages, chat.weighted, strict=True):
             role = message["role"]
             if role not in self.roles:
-                raise BadRecord(
+                raise Unhonoured(
                     f"the role {role!r:.40} has no start and end. Give them with --role."
                 )
-            extras |= {key: message[key] for key in conversation.BEYOND_TEXT if message.get(key)}
-            if lost := [key for key, value in extras.items() if value]:
-                raise BadRecord(
-                    f"it has {lost[0]!r}, which --role cannot render. Use a chat template in its "
-                    "place, or remove that field."
-                )
+            if len(message) > 2:
+                for key in conversation.BEYOND_TEXT:
+                    _refuse_unless(not message.get(key), key)
             start, end = self.roles[role]
             scored = is_weighted and role in self.train_on
             content = self.fields.clean(conversation.content_as_text(message), "content")
+            start, content = _move_spaces(start, content)
             parts += [Part(start, False, True), Part(content, scored), Part(end, scored, True)]
         return parts or None
 
@@ -145,3 +154,11 @@ class RoleChat(InParts):
         ends = {end for _, end in self.roles.values()}
         has_eos = {end: encoding.eos in encoding.tokenizer.encode_template(end) for end in ends}
         return np.array([not has_eos[parts[-1].text] for parts in documents])
+
+
+def _refuse_unless(is_fine: bool, name: str) -> None:
+    if not is_fine:
+        remedy = "" if name == "tool_calls" else f" To do without, {how_to_ignore(name)}."
+        raise Unhonoured(
+            f"it has {name!r}, which --role cannot render. Use a --template in its place.{remedy}"
+        )

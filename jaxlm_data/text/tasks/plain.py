@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxlm_data.text.base import RawIds
+from jaxlm_data.text.context import check_context
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import Fields
 from jaxlm_data.text.inputs import BadRecord, Record
@@ -23,6 +24,7 @@ class Text(Task[str]):
     def parse(self, record: Record) -> str | None:
         if self.prompt:
             text = self.prompt.text(self.fields, record)
+            check_context(self.fields, record, text)
         elif isinstance(record, str):
             text = self.fields.clean(record, "text")
         else:
@@ -37,7 +39,7 @@ class Text(Task[str]):
 
     def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
         texts = encoding.data(documents, counts)
-        if encoding.parses:  # then a text may have its own BOS and EOS
+        if encoding.gives_specials:  # then a text may have its own BOS and EOS
             encoded = Encoded.of(texts)
             encoded = encoded.with_missing_bos(encoding.bos)
             return encoded.with_eos(encoding.eos, encoded.lasts() != encoding.eos)
@@ -66,6 +68,7 @@ class PairSide(Text):
                 raise BadRecord(f"a pair needs exactly one tab, but this line has {len(pair) - 1}.")
         else:
             pair = [self.fields.text(record, name) for name in self.fields.names]
+        check_context(self.fields, record, pair[0])
         if self.turn_end:
             turns = [turn.strip() for turn in pair[0].split(self.turn_end) if turn.strip()]
             pair[0] = turns[-1] if turns else ""

@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable
 from typing import Any, Generic, Self
 
-from jaxlm_data.text.chat.conversation import SHAREGPT_ROLES
+from jaxlm_data.text.chat.conversation import SPEAKERS
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import Fields, field
-from jaxlm_data.text.inputs import BadRecord, Record
+from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
 from jaxlm_data.text.prompt import Prompt
 from jaxlm_data.text.records import Document
 from jaxlm_data.text.tasks.base import Encoded, Task
@@ -46,21 +46,24 @@ class Splitter:
         elif given is None:
             prompt, answers = _shared_text([self.fields.text(record, n) for n in (first, second)])
         if given is None and not prompt and not any(map(_has_question, answers)):
-            raise BadRecord(
+            raise Unhonoured(
                 "there is no prompt, and the answers do not begin with one. Choose --field from "
                 f"{list(others)[:20]}, as in 'question,{first},{second}'. If there is none, give "
                 "the record an empty 'prompt'."
             )
+        if self.prompt:  # what it has used must not also become a turn
+            others = {
+                name: value for name, value in others.items() if name not in self.prompt.names
+            }
         return [others | {"prompt": prompt, "completion": answer} for answer in answers]
 
 
-def has_messages(fields: Fields, record: Record) -> bool:
-    """Whether the prompt or an answer is messages, not text."""
-    for name in fields.names:
-        with contextlib.suppress(BadRecord):
-            if isinstance(_unpacked(field(record, name)), list | dict):
-                return True
-    return False
+def has_messages(record: Record, name: str) -> bool:
+    """Whether a field is messages, not text."""
+    try:
+        return isinstance(_unpacked(field(record, name)), list | dict)
+    except BadRecord:
+        return False
 
 
 def _unpacked(value: object) -> object:
@@ -118,7 +121,7 @@ def _has_question(turns: object) -> bool:
 
 def _role(turn: object) -> str:
     role = str(turn.get("role") or turn.get("from") or "") if isinstance(turn, dict) else ""
-    return SHAREGPT_ROLES.get(role, role)
+    return SPEAKERS.get(role, role)
 
 
 def _content(turn: object) -> str:

@@ -1,0 +1,114 @@
+"""The fields beside a prompt reach the document, or are refused."""
+
+import json
+import re
+
+import datasets
+import pandas as pd
+import pytest
+
+import jaxlm_data as jd
+from tests.helpers import all_documents, array_record, example
+from tests.text.templates import chat, said
+from tests.text.test_chat import SIMPLE, shown
+
+COMPLETION = {"prompt": "Well?", "completion": "Yes"}
+TASKS = [
+    (COMPLETION, {"task": "completion"}),
+    ({"prompt": "Well?", "chosen": "Yes", "rejected": "No"}, {"task": "preference"}),
+    ({"chosen": "Well? Yes", "rejected": "Well? No"}, {"task": "preference"}),
+    ({"a": "Well?", "b": "Yes"}, {"task": "pairs", "field": "a,b"}),
+    ({"a": "Well?"}, {"prompt": "Q: {a}"}),
+    ({"a": "Well?"}, {"prompt": "Q: {a}", "task": "fim", "fim_tokens": [1, 2, 3]}),
+    ({"messages": chat("Well?", "Yes")}, {"task": "chat", "template": SIMPLE}),
+    (
+        {"messages": chat("Well?", "Yes")},
+        {"task": "chat", "roles": dict.fromkeys(["user", "assistant"], ("", ""))},
+    ),
+]
+
+
+def ids(records, **options):
+    made = jd.tokenize(records, "bytes", **options)
+    return [list(corpus) for corpus in (made if isinstance(made, tuple) else [made])]
+
+
+@pytest.mark.parametrize(("record", "options"), TASKS)
+def test_context_is_refused_unless_it_is_accounted_for(record, options):
+    plain = ids([record], **options)
+    beside = {
+        "history": [["Hi", "Ho"]],
+        "question": "Why?",
+        "input": "e",
+        "tools": '[{"name": "f"}]',
+    }
+    for name, value in beside.items():
+        with pytest.raises(jd.DataError, match=re.escape(f"give ignore=['{name}']")):
+            ids([record | {name: value}], **options)
+        assert ids([record | {name: value}], ignore=name, **options) == plain
+    assert ids([record | {"question": "Why?"}], keep="question", **options) == plain
+    harmless = {"system": "", "history": [], "input": None, "tools": "[]", "context": float("nan")}
+    harmless |= {"question": "Well?", "label": True, "id": 7, "source": "web", "score": 0}
+    assert ids([record | harmless], **options) == plain
+
+
+def test_text_has_no_context():
+    assert ids([{"text": "a", "question": "Why?", "label": 0}]) == [[97, 256]]
+
+
+def test_an_answer_that_repeats_the_input_does_not_account_for_it():
+    record = {"instruction": "Fix it:", "input": "All is well", "output": "All is well"}
+    options = {"task": "completion", "field": "instruction,output", "eos": "none"}
+    with pytest.raises(jd.DataError, match="give prompt= with all the parts, as in") as caught:
+        ids([record], **options)
+    prompt = re.search("as in '(.*?)'", str(caught.value))[1]
+    assert ids([record], prompt=prompt, **options) == [[*b"All is well Fix it:All is well"]]
+
+
+def test_a_system_field_becomes_the_first_turn():
+    text = "<system>s;<user>q;<assistant>[a;]"
+    assert shown({"messages": chat("q", "a"), "system": "s"}) == text
+    assert shown({"messages": [said("system", "s"), *chat("q", "a")], "system": "s"}) == text
+    with pytest.raises(jd.DataError, match="'system' would not reach the model"):
+        shown({"messages": [said("system", "s"), *chat("q", "a")], "system": "another"})
+    record = {"system": "s", "q": "q", "chosen": "a", "rejected": "b"}
+    options = {"task": "preference", "template": SIMPLE}
+    assert ids([record], prompt="{q}", **options)[0] == [*b"<system>s;<user>q;<assistant>a;"]
+    assert ids([record], prompt="{system}{q}", **options)[0] == [*b"<user>sq;<assistant>a;"]
+
+
+@pytest.mark.parametrize(("name", "value"), [("system", "Be brief."), ("label", 0)])
+def test_every_format_shows_the_context(tmp_path, name, value):
+    record = COMPLETION | {name: value}
+    table = pd.DataFrame([record])
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.to_parquet(tmp_path / "a.parquet")
+    table.to_feather(tmp_path / "a.arrow")
+    (tmp_path / "a.json").write_text(json.dumps([record]))
+    features = {key: v.encode() if isinstance(v, str) else [v] for key, v in record.items()}
+    array_record(tmp_path / "a.array_record", [example(**features)])
+    for inputs in [*tmp_path.glob("a.*"), [record], datasets.Dataset.from_list([record])]:
+        options = {"task": "completion", "overwrite": True}
+        with pytest.raises(jd.DataError, match=f"'{name}'"):
+            jd.prepare(inputs, tmp_path / "out", "bytes", **options)
+        jd.prepare(inputs, tmp_path / "out", "bytes", ignore=name, **options)
+        assert list(jd.Corpus(tmp_path / "out")) == [*b"Well?Yes", 256]
+
+
+def test_an_answer_that_kto_marks_as_bad_is_not_taught_unasked():
+    records = [{"prompt": "Q", "completion": a, "label": a == "y"} for a in "nny"]
+    options = {"task": "completion", "eos": "none"}
+    with pytest.raises(jd.DataError, match="record 1: its 'label' is False.*name it in keep="):
+        ids(records, **options)
+    kept = jd.tokenize(records, "bytes", keep="label", **options)
+    assert list(kept.select(kept.metadata("label"))) == [*b"Qy"]
+    assert ids(records, skip_bad=True, **options) == [[*b"Qy"]]
+
+
+def test_skipping_is_for_the_odd_record():
+    odd, options = COMPLETION | {"system": "Be brief."}, {"task": "completion", "skip_bad": True}
+    corpus = jd.tokenize([COMPLETION, odd, COMPLETION], "bytes", **options)
+    assert list(map(len, all_documents(corpus))) == [9, 0, 9]
+    with pytest.raises(jd.DataError, match=r"most of the records \(2 of 3.*ignore=\['system'\]"):
+        jd.tokenize([COMPLETION, odd, odd], "bytes", **options)
+    assert len(jd.tokenize([COMPLETION, odd, odd], "bytes", ignore="system", **options)) == 27
