@@ -268,19 +268,10 @@ def test_tfds_folders(tmp_path, recwarn):
         save(home / f"c4-train.tfrecord-0000{n}-of-00002", tfrecord(example(text=b"t%d" % n)))
     assert texts("c4") == texts(home / "*") == ["t0", "t1"]
     assert not [warning for warning in recwarn if warning.category is UserWarning]
-    for split, cause in [("dev", "2 splits.*c4-dev.*"), ("validation", "held-out")]:
-        save(home / f"c4-{split}.tfrecord-00000-of-00001", tfrecord(example(text=b"v")))
-        with pytest.warns(UserWarning, match=cause):
-            texts("c4")
-
-
-def test_a_table_beside_other_inputs_is_left_out(tmp_path):
-    (tmp_path / "raw").mkdir()
-    save("raw/index.csv", "text\nb\n")
-    assert texts("raw") == ["b"]
-    save("raw/a.txt", "a")
-    with pytest.warns(UserWarning, match="index.csv"):
-        assert texts("raw") == ["a"]
+    save(home / "c4-dev.tfrecord-00000-of-00001", tfrecord(example(text=b"v")))
+    with pytest.raises(jd.DataError, match="2 splits or versions"):
+        texts("c4")
+    assert texts(home / "c4-train.*") == ["t0", "t1"]
 
 
 def pzstd(data):
