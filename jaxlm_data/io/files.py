@@ -5,7 +5,6 @@ import itertools
 import os
 import resource
 import stat
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -147,7 +146,7 @@ class File:
         return self.read(0, min(size, self.size))
 
     def take_sample(self) -> int:
-        """Checksums a few bytes, to tell later whether a file was only touched or rewritten."""
+        """Checksums a few bytes, to tell later whether a file was rewritten."""
         return sampling.checksum(
             self.size, lambda spots: self.system.read_many([(self, *spot) for spot in spots])
         )
@@ -167,7 +166,7 @@ class File:
         )
 
     def refresh(self) -> None:
-        """Raises unless this is still the same file. One that was only touched is accepted."""
+        """Raises unless this is still the same file. Only a small one's sample can prove that."""
         if not self.system.local:
             return  # each request is checked
         now = self.system.stamp(self.path)
@@ -176,11 +175,11 @@ class File:
         if now[1] != self.version:
             if self.take_sample() != self.sample:
                 raise self.changed(now)
-            warnings.warn(
-                f"{self.path} was touched or written to after it was opened. Its size and a small "
-                "sample are unchanged, so it is read on. If it was edited, start again.",
-                stacklevel=2,
-            )
+            if self.size > sampling.WHOLE:
+                raise DataError(
+                    f"{self.path} was touched or written to after it was opened, and may have been "
+                    "edited. Open it again: a run can resume from its state if it was only touched."
+                )
         self.version = now[1]
         core.renew_file(self.handle, int(self.version or 0))
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -74,6 +75,8 @@ def normalised(paths: Paths) -> list[str]:
 
 
 def _absolute(name: str) -> str:
+    if re.match(r"https?:/[^/]", name):
+        raise TypeError("A URL was given as a Path, which drops one of its slashes. Give a string.")
     if "://" not in name:
         return os.path.abspath(os.path.expanduser(name))
     return name if without_query(name) != name else name.rstrip("/")

@@ -10,7 +10,7 @@ import glob
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from jaxlm_data.errors import DataError
@@ -77,8 +77,9 @@ def check_together(
     _check_library_splits(system, where, paths)
     _check_held_out(where, paths)
     _check_copies(where, paths)
-    _check_one_set(where, paths)
-    _check_gaps(where, paths, ignore, ignored)
+    shards = {path: name for path in paths if (name := ShardName.of(path))}
+    _check_one_set(where, paths, shards)
+    _check_gaps(where, shards, ignore, ignored)
 
 
 def refuse_other_stores(paths: Sequence[str]) -> None:
@@ -175,12 +176,11 @@ def _check_copies(where: str, paths: Sequence[str]) -> None:
         )
 
 
-def _check_one_set(where: str, paths: Sequence[str]) -> None:
+def _check_one_set(where: str, paths: Sequence[str], shards: Mapping[str, ShardName]) -> None:
     """Writing a split again with another count of shards, or other hashes, replaces no file."""
     sets: dict[tuple[str, str], dict[str, ShardName]] = {}
-    for path in paths:
-        if name := ShardName.of(path):
-            sets.setdefault((name.before, COMPRESSED.sub("", name.after)), {})[path] = name
+    for path, name in shards.items():
+        sets.setdefault((name.before, COMPRESSED.sub("", name.after)), {})[path] = name
     for names in sets.values():
         by_number: dict[int, str] = {}
         first, first_name = min(names.items())
@@ -199,13 +199,15 @@ def _check_one_set(where: str, paths: Sequence[str]) -> None:
             )
 
 
-def _check_gaps(where: str, paths: Sequence[str], ignore: Sequence[str], ignored: Set[str]) -> None:
+def _check_gaps(
+    where: str, shards: Mapping[str, ShardName], ignore: Sequence[str], ignored: Set[str]
+) -> None:
     """Sets may count from 0 or from 1. A shard that the glob would not match is not missed."""
     sets: dict[tuple[str, str, str], dict[int, ShardName]] = {}
-    for name in filter(None, map(ShardName.of, paths)):
+    for name in shards.values():
         key = name.before, name.total, COMPRESSED.sub("", name.after)
         sets.setdefault(key, {})[int(name.number)] = name
-    wanted = "*" if all(path.startswith(where) for path in paths) else where.replace("**/", "*")
+    wanted = "*" if all(path.startswith(where) for path in shards) else where.replace("**/", "*")
     passed_over = {
         name.sibling(int(name.number)) for name in filter(None, map(ShardName.of, ignored))
     }
@@ -222,5 +224,5 @@ def _check_gaps(where: str, paths: Sequence[str], ignore: Sequence[str], ignored
         if missing:
             raise DataError(
                 f"{', '.join(missing[:20])}: missing from a set of {int(name.total)}. Restore the "
-                f"set. To read only a part, {how_to_pass_over(missing, paths)}."
+                f"set. To read only a part, {how_to_pass_over(missing, list(shards))}."
             )

@@ -1,4 +1,4 @@
-"""A checksum of a little of a file, which tells one that was rewritten from one only touched."""
+"""A checksum of a little of a file, which tells most that were rewritten from what they were."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 Read = Callable[[Sequence[tuple[int, int]]], Sequence[bytes]]  # of each (offset, size)
 
 _SPOTS, _SPOT = 8, 1 << 10  # bytes in each
+WHOLE = 2 * _SPOTS * _SPOT  # bytes up to which the checksum covers all of a file
 _GOLDEN = 0.6180339887  # spreads the spots so that they do not all meet one part of a row
 _RUNS = (1 << 16, 1 << 18, 1 << 20, 1 << 22)  # bytes
 _ENOUGH = 1 << 14  # bytes that are not padding
@@ -15,7 +16,7 @@ _ENOUGH = 1 << 14  # bytes that are not padding
 
 def checksum(size: int, read: Read) -> int:
     """Takes a few spots. If they are mostly padding, it reads on until it has seen real content."""
-    if size <= 2 * _SPOTS * _SPOT:
+    if size <= WHOLE:
         return zlib.crc32(read([(0, size)])[0]) if size else 0
     starts = [int(i * _GOLDEN % 1 * (size - _SPOT)) for i in range(_SPOTS)]
     spots = b"".join(read([(start, _SPOT) for start in starts]))

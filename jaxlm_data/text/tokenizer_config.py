@@ -66,7 +66,7 @@ class TokenizerConfig:
                 raise
             raise DataError(
                 f"The tokenizer_config.json or another file beside {path} is not as transformers "
-                f"writes it ({error!r}). Save the tokenizer again, or move {path} away from them."
+                f"writes it ({error!r}). Save the tokenizer again."
             ) from error
         own = folder / "tokenizer.json"
         if path.endswith(".json") and own.exists() and not own.samefile(path):

@@ -177,3 +177,20 @@ def test_a_merged_index_without_documents(tmp_path):
     index = (tmp_path / "a.idx").read_bytes()
     (tmp_path / "a.idx").write_bytes(index[:26] + struct.pack("<Q", 1) + index[34:-8])
     assert all_documents(jd.Corpus(tmp_path)) == [[1, 2], [3], [4, 5]]
+
+
+def test_a_touched_file_is_read_on_only_if_it_is_known_to_be_the_same(tmp_path):
+    def batches(name):
+        return jd.Batches(jd.Windows(jd.Corpus(tmp_path / name), 4), 2)
+
+    np.save(tmp_path / "small.npy", np.arange(99))
+    np.save(tmp_path / "large.npy", np.arange(9999))
+    small, large = batches("small.npy"), batches("large.npy")
+    state = large.state(1)
+    for path in tmp_path.iterdir():
+        os.utime(path, (5, 5))
+    assert small[1]["tokens"][0].tolist() == [8, 9, 10, 11]
+    with pytest.raises(jd.DataError, match="large.npy was touched.*Open it again"):
+        large[1]
+    resumed = next(iter(jd.Loader(batches("large.npy"), state=state)))
+    assert resumed["tokens"][0].tolist() == [8, 9, 10, 11]

@@ -1,6 +1,7 @@
 """URLs with a login or a query open their files, and neither appears in anything we keep."""
 
 import base64
+import pathlib
 import pickle
 import traceback
 
@@ -136,6 +137,7 @@ def test_a_mask_that_was_not_signed_may_exist(server, tmp_path):
 def test_a_mistake_does_not_show_the_signature(server, tmp_path):
     url = server.signed("a.h5")
     assert "named twice" in refusal(jd.Corpus, [url, url])
+    assert "Give a string" in refusal(jd.Corpus, pathlib.Path(url))
     assert "Unpack" in refusal(jd.Corpus, f"zip://a.h5::{url}")
     assert "Open it first" in refusal(jd.Windows, url, 4)
     assert "Only local folders" in refusal(jd.write, jd.Corpus(url), url)
