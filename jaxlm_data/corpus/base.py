@@ -200,7 +200,26 @@ class BaseCorpus(PicklesWithoutCache):
             described["documents"] = self._document_digest
         if self.view.selection_digest is not None:
             described["selection"] = self.view.selection_digest
+        if self._has_unsampled_changes(with_documents):
+            described["honoured"] = list(self.honoured)
         return described
+
+    @property
+    def honoured(self) -> tuple[str, ...]:
+        """What to give as `ignore=` to read the stored tokens without the columns and side files
+        that change them. It is empty if none does."""
+        return self.store.honoured
+
+    def _has_unsampled_changes(self, with_documents: bool) -> bool:
+        """Columns that change only a few records would else pass for none in a saved state.
+
+        Removed padding always shows, in the number of tokens, and so does a mask that is new.
+        """
+        if not self.honoured or any(shard.padding for shard in self.store.shards):
+            return False
+        changes = self.store.changes(with_documents)
+        places, _ = self.from_whole(changes, changes + 1)
+        return bool(len(places)) and fingerprint.would_miss(places, len(self))
 
     @cached_property
     def _content_digest(self) -> str:

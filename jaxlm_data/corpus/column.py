@@ -51,22 +51,50 @@ class Part:
                 self.files[path].refresh()
 
 
+class MaskOfRanges(Format):
+    """Reads a loss mask that lies in no file, from the start and stop of each unscored range."""
+
+    def __init__(self, edges: Ints) -> None:
+        self._starts, self._stops = edges[::2], edges[1::2]
+
+    def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
+        firsts, lasts = np.array(ranges).T
+        owners, starts, stops = runs.overlaps(firsts, lasts, self._starts, self._stops)
+        ends = (lasts - firsts).cumsum()
+        edges = (np.c_[starts, stops] + (ends - lasts)[owners, None]).ravel()
+        lengths = np.diff(edges, prepend=0, append=ends[-1])
+        return np.split(
+            np.resize(np.array([1, 0], np.uint8), len(lengths)).repeat(lengths), ends[:-1]
+        )
+
+
 class Column:
     """One array of each shard, joined. The core knows it by its number.
 
     Args:
         name: What a corpus calls it, which limits its values. The arrays of stored rows have none.
+        padding: For each part, the start and the stop of each range of values that is left out.
+            All positions in a column count only the values that are kept.
     """
 
     by_number: ClassVar[weakref.WeakValueDictionary[int, "Column"]] = weakref.WeakValueDictionary()
     _numbers = itertools.count()
 
     def __init__(
-        self, parts: Sequence[Part], blocks: Ints, name: str, memory: Array | None = None
+        self,
+        parts: Sequence[Part],
+        blocks: Ints,
+        name: str,
+        memory: Array | None = None,
+        padding: Sequence[Ints] = (),
     ) -> None:
         self.name, self.forbidden = name, _FORBIDDEN.get(name, 0)
         self.parts, self.blocks, self.memory = parts, blocks, memory
-        self.starts = list(itertools.accumulate((part.array.size for part in parts), initial=0))
+        self._padding = padding if any(map(len, padding)) else ()
+        sizes = [part.array.size for part in parts]
+        for i, edges in enumerate(self._padding):
+            sizes[i] -= int(np.sum(edges[1::2] - edges[::2]))
+        self.starts = list(itertools.accumulate(sizes, initial=0))
         self.size = self.starts[-1]
         self.number = next(self._numbers)
         self.by_number[self.number] = self
@@ -76,6 +104,17 @@ class Column:
         array = StoredArray("<memory>", values.dtype.str, values.shape)
         blocks = np.concatenate([blocks_of(array, values.nbytes), last_block(len(values))])
         return cls([Part(array, Format(), {})], blocks.view(np.int64), name, values)
+
+    def stored_runs(self, table: Ints) -> Ints:
+        """Turns a table of runs in this column into one of runs in its parts' stored values."""
+        return runs.composed(table, self._kept) if self._padding else table
+
+    @cached_property
+    def _kept(self) -> Ints:
+        stored = np.cumsum([0, *(part.array.size for part in self.parts)])
+        padding = [edges + start for edges, start in zip(self._padding, stored, strict=False)]
+        starts, stops = np.concatenate([[0], *padding, stored[-1:]]).reshape(-1, 2).T
+        return runs.table_between(starts, stops)
 
     def places(self, start: int, stop: int) -> Iterator[Place]:
         while start < stop:
@@ -105,7 +144,12 @@ class Stream:
             parts.append((handle, part.array.dtype, part.is_encoded, feature.encode()))
         memory = b"" if column.memory is None else column.memory
         return core.open_stream(
-            column.number, self.table, column.blocks, tuple(parts), memory, column.forbidden
+            column.number,
+            column.stored_runs(self.table),
+            column.blocks,
+            tuple(parts),
+            memory,
+            column.forbidden,
         )
 
     def places(self, start: int, stop: int) -> list[Place]:

@@ -12,7 +12,6 @@ from jaxlm_data.arrays import Int32s, Ints
 from jaxlm_data.cache import Folder
 from jaxlm_data.checks import as_int32, integer, token_id
 from jaxlm_data.corpus import choices, documents
-from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.base import BaseCorpus
 from jaxlm_data.corpus.by_document import CorpusByDocument
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
@@ -34,6 +33,7 @@ class Corpus(CorpusByDocument):
     `len(corpus)` counts its tokens, and `corpus[start:stop]` reads some as an int32 array.
 
     Its documents are those that the files store, or else those that `eos_id` or `bos_id` marks.
+    Columns beside the tokens, such as `attention_mask` and `labels`, are honoured or refused.
     `select`, `drop`, `shuffle`, `subset` and `split` return *views*: corpora over the same files
     that copy no tokens.
 
@@ -86,7 +86,6 @@ class Corpus(CorpusByDocument):
             key, code, cache=caching.absolute(cache), ignore=ignored_names(ignore)
         )
         store = Store(paths, options, sort, storage_options)
-        store.give_warnings()
         self._open(store, markers)
         kinds = {shard.documents is None: shard.path for shard in self.store.shards}
         if len(kinds) > 1 and not self.has_documents:
@@ -95,7 +94,6 @@ class Corpus(CorpusByDocument):
                 "or bos_id that marks them there, or open each kind as a corpus of its own."
             )
         check_same_meaning([("", self)])
-        labelling.check(self.store.shards[0].path, self.store.columns)
 
     def _open(
         self, store: Store | MemoryStore, markers: Markers = NO_MARKERS, array: str | None = None
@@ -129,16 +127,15 @@ class Corpus(CorpusByDocument):
             loss_mask: For each document, a 0 or 1 for each token: whether predicting it counts in
                 the loss.
             labels: For each document, a target for each token. They replace next-token targets and
-                are not shifted. A negative label has no loss.
+                are not shifted. A negative label has no loss. Labels that only repeat the ids, as
+                Hugging Face's do, become a loss mask instead.
 
         Raises:
             TypeError: A document holds something other than integers, such as text.
             ValueError: A document is not flat, a value does not fit int32, `loss_mask` is not 0 or
                 1, or it or `labels` does not match the documents' lengths.
         """
-        store = documents.in_memory(arrays, labels, loss_mask)
-        labelling.check("this corpus", store.columns)
-        return cls._of(store)
+        return cls._of(documents.in_memory(arrays, labels, loss_mask))
 
     @shortened
     def __repr__(self) -> str:

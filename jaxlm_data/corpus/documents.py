@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Int32s, Ints, count_up, run_starts
 from jaxlm_data.checks import as_int32
+from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.column import Column, Stream
 from jaxlm_data.corpus.scanning import scanned
 from jaxlm_data.corpus.store import MemoryStore, Store
@@ -54,7 +55,7 @@ def ends_of(store: Store | MemoryStore, markers: Markers) -> Iterator[Ints]:
         for shard in run:
             if stored:
                 yield from (ends + at for ends in store.document_ends(shard))
-            at += shard.arrays["tokens"].size
+            at += shard.arrays["tokens"].size - shard.padding
         if not stored and first < at:
             yield from scan(store.columns["tokens"], first, at, markers)
             yield np.array([at], np.int64)
@@ -131,6 +132,8 @@ def in_memory(
         values[name] = np.concatenate([np.empty(0, np.int32), *parts])
     if "loss_mask" in values and (values["loss_mask"] >> 1).any():
         raise ValueError("loss_mask must hold only 0 and 1.")
+    if "labels" in values and labelling.repeat([(values["tokens"], values["labels"])]):
+        values["loss_mask"] = (values.pop("labels") >= 0) * values.get("loss_mask", np.int32(1))
     return MemoryStore(values, np.cumsum(lengths, dtype=np.int64))
 
 

@@ -30,6 +30,15 @@ def _sampled(size: int) -> tuple[Ints, Ints]:
     return starts, starts + _SAMPLE_LENGTH
 
 
+def would_miss(places: Ints, size: int) -> bool:
+    """Whether the sample has none of some sorted places inside it."""
+    starts, stops = _sampled(size)
+    is_partial = size > _SAMPLES * _SAMPLE_LENGTH
+    return (
+        is_partial and not (places.searchsorted(starts, "right") < places.searchsorted(stops)).any()
+    )
+
+
 def content_digest(streams: Mapping[str, Stream], size: int) -> str:
     total = hashlib.sha256()
     for name, stream in sorted(streams.items()):

@@ -1,15 +1,20 @@
-"""Labels as other tools store them: negative where unscored, and often the tokens over again."""
+"""Labels as other tools store them: negative where unscored, and often the tokens over again.
 
-import warnings
-from collections.abc import Mapping
+Our labels are targets as they stand. Hugging Face's repeat the tokens, and its models shift them,
+so such labels only say which tokens are scored, and become a loss mask.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
+from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Int32s, Ints
 from jaxlm_data.corpus.column import Column, Stream
 from jaxlm_data.corpus.gather import read
 
-_SPANS, _SPAN = 16, 1024
+_SPANS, _SPAN, _STRETCH = 16, 1024, 1 << 22
 
 
 def unscore_negative(targets: Array, mask: Array, rows: Ints) -> None:
@@ -19,22 +24,48 @@ def unscore_negative(targets: Array, mask: Array, rows: Ints) -> None:
         mask[rows] *= targets[rows] >= 0
 
 
-def check(where: str, columns: Mapping[str, Column]) -> None:
-    """Warns if a corpus has labels that repeat its tokens."""
-    if "labels" in columns and (size := columns["labels"].size):
-        starts = np.arange(0, size, max(_SPAN, size // _SPANS))
-        streams = (Stream(columns[name], ((0, size),)) for name in ("tokens", "labels"))
-        tokens, labels = (read(s, starts, np.minimum(starts + _SPAN, size)) for s in streams)
-        warn_if_repeated(where, tokens, labels)
+def contradict(tokens: Int32s, labels: Int32s) -> bool:
+    """Whether some label is not its token."""
+    return bool(((labels >= 0) & (labels != tokens)).any())
 
 
-def warn_if_repeated(where: str, tokens: Int32s, labels: Int32s) -> None:
-    """Takes a sample of both. A run of one id proves nothing, since it is its own next token."""
-    kept = labels >= 0
-    if np.array_equal(tokens[kept], labels[kept]) and len(np.unique(labels[kept])) > 1:
-        warnings.warn(
-            f"The labels of {where} repeat its tokens, as Hugging Face's do. Labels are not "
-            "shifted here, so a model would learn to copy its input. For next-token targets, make "
-            "a corpus without labels, and with loss_mask = (labels != -100).",
-            stacklevel=4,
-        )
+def repeat(stretches: Iterable[tuple[Int32s, Int32s]]) -> bool:
+    """Whether all labels repeat their tokens. A run of one id proves nothing, since it is also
+    what shifted labels would be."""
+    is_shown = False
+    for tokens, labels in stretches:
+        if contradict(tokens, labels):
+            return False
+        is_shown = is_shown or bool(((labels >= 0) & (tokens != np.roll(tokens, -1))).any())
+    return is_shown
+
+
+def as_loss_mask(
+    columns: dict[str, Column], key: dict[str, Any], folder: cache.Folder
+) -> dict[str, Column]:
+    """Returns a store's columns, with a loss mask in place of labels that repeat the tokens."""
+    size = columns["tokens"].size
+    if "labels" not in columns or not size:
+        return columns
+    streams = {name: Stream(column, ((0, size),)) for name, column in columns.items()}
+    starts = np.arange(0, size, max(_SPAN, size // _SPANS))
+    stops = np.minimum(starts + _SPAN, size)
+    if contradict(read(streams["tokens"], starts, stops), read(streams["labels"], starts, stops)):
+        return columns
+
+    def stretches(name: str) -> Iterator[Int32s]:
+        for start in range(0, size, _STRETCH):
+            yield read(streams[name], np.array([start]), np.array([min(start + _STRETCH, size)]))
+
+    def build() -> cache.Pieces:
+        yield "mask", np.empty(0, np.uint8)
+        if repeat(zip(stretches("tokens"), stretches("labels"), strict=True)):
+            masks = stretches("loss_mask")
+            for labels in stretches("labels"):
+                scored = (labels >= 0) & (next(masks) if "loss_mask" in columns else 1)
+                yield "mask", scored.astype(np.uint8)
+
+    mask = cache.cached(key | {"kind": "labels"}, build, folder, optional=True)["mask"]
+    if not len(mask):
+        return columns
+    return {"tokens": columns["tokens"], "loss_mask": Column.in_memory(mask, "loss_mask")}

@@ -66,10 +66,11 @@ class Metadata:
                     f"{shard.path} stores no documents, so the metadata of the other files cannot "
                     "be lined up with it. Open it as a corpus of its own, or convert it first."
                 )
-            total += shard.documents
             if listed is None or name not in listed.names:
-                yield [None] * shard.documents
+                total += (count := store.count_documents(shard))
+                yield [None] * count
                 continue
+            total += shard.documents
             path, count = shard.path + metadata.SUFFIX, 0
             why = f"{posixpath.dirname(path)}/{manifest.NAME} lists it. Restore it."
             file = existing(store.systems(path), path, why)

@@ -18,6 +18,26 @@ def table_of(ranges: Ranges) -> Ints:
     return np.array([*rows, (at, 0)], np.int64)
 
 
+def table_between(starts: Ints, stops: Ints) -> Ints:
+    """As `table_of`, for arrays. Empty runs are left out."""
+    sizes = (stops - starts)[starts < stops]
+    if not len(sizes):
+        return np.zeros((2, 2), np.int64)
+    return np.c_[np.append(0, sizes.cumsum()), np.append(starts[starts < stops], 0)]
+
+
+def composed(outer: Ints, inner: Ints) -> Ints:
+    """Returns the runs in a column of a view of a view of it."""
+    firsts = outer[:-1, 1]
+    if len(outer) == 2 and not firsts[0] and outer[-1, 0] == inner[-1, 0]:
+        return inner
+    places = np.ascontiguousarray(inner[:, 0])
+    _, starts, stops = overlaps(firsts, firsts + np.diff(outer[:, 0]), places[:-1], places[1:])
+    which = places.searchsorted(starts, "right") - 1
+    shifts = inner[which, 1] - places[which]
+    return table_between(starts + shifts, stops + shifts)
+
+
 def runs_between(table: Ints, start: int, stop: int) -> tuple[Ints, Ints]:
     """Returns the starts and stops in the column of a range of the view."""
     start, stop = max(start, 0), min(stop, int(table[-1, 0]))

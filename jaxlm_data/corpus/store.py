@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import posixpath
-import warnings
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -11,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import Array, Int32s, Ints
+from jaxlm_data.arrays import NO_INTS, Array, Int32s, Ints
 from jaxlm_data.checks import as_int64
-from jaxlm_data.corpus.column import Column, Part, blocks_of, last_block
+from jaxlm_data.corpus import labels
+from jaxlm_data.corpus.column import Column, MaskOfRanges, Part, blocks_of, last_block
 from jaxlm_data.corpus.discover import CorpusFinder
-from jaxlm_data.errors import DataError
-from jaxlm_data.formats import manifest, masks
-from jaxlm_data.formats.base import Format, OpenOptions, Shard, StoredArray
+from jaxlm_data.errors import DataError, Forbidden
+from jaxlm_data.formats import manifest
+from jaxlm_data.formats.base import UNCOUNTED, Format, OpenOptions, Shard, StoredArray, npy_files
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import format_of, formats, register_format
+from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, StorageOptions, Systems
 from jaxlm_data.io.threads import for_each
@@ -33,6 +34,8 @@ class Store:
         identity: Tells these files, as they are now, from all others. Stored jobs are named by it.
         content: Also changes with new content under the same size and time, for the cache's keys.
         has_placeholders: An empty document only keeps the number of a record that was left out.
+        honoured: The columns and side files that make the tokens, mask or documents differ from
+            those of the stored arrays by themselves, as names for `ignore=`.
     """
 
     def __init__(
@@ -53,13 +56,17 @@ class Store:
             "options": [options.key, options.dtype, options.rows, options.datasets],
             "formats": {name: format.version for name, format in self._formats.items()},
         }
+        if options.ignore:
+            description["options"] = [*description["options"], options.ignore]
         arrays = cache.cached(
             description, self._survey, self.cache, optional=True, current=self._is_current
         )
         layout = json.loads(arrays["layout"].tobytes())
-        # A mask that is absent is left out, so that the identities in stored jobs hold.
+        # Optional files that are absent are left out, so that the identities in stored jobs hold.
         others = {
-            p: stamp for p, stamp in layout["others"].items() if stamp or not masks.is_mask(p)
+            path: stamp
+            for path, stamp in layout["others"].items()
+            if stamp or not path.endswith((".npy", ".csv.gz"))
         }
         self.identity: dict[str, Any] | None = {
             "first": description["first"],
@@ -74,7 +81,7 @@ class Store:
                 self.files[path] = File(self.systems(path), path, stamp)
         for path, sample in layout["samples"].items():
             self.files[path].sample = sample
-        shards = [_shard_from_json(**shard) for shard in layout["shards"]]
+        shards = [_shard_from_json(shard, arrays) for shard in layout["shards"]]
         for folder in {posixpath.dirname(shard.path) for shard in shards if shard.ours}:
             if folder in finder.folders and folder not in self.manifests:
                 raise manifest.unfinished(folder)
@@ -83,30 +90,55 @@ class Store:
             for folder in finder.folders & self.manifests.keys():
                 manifest.check_counts(folder, self.manifests[folder], by_path)
         self.shards = list(filter(_has_content, shards)) or shards[:1]
+        if not any(len(shard.derived.get("unscored", [0])) for shard in self.shards):
+            for shard in self.shards:  # whose labels or masks turn out to score every token
+                del shard.arrays["loss_mask"]
+        padding = [shard.derived.get("padding", NO_INTS) for shard in self.shards]
         self.columns = {
             name: Column(
                 [self._part(shard, name) for shard in self.shards],
                 arrays[f"blocks{i}"],
                 "" if options.rows else name,
+                padding=padding,
             )
             for i, name in enumerate(self.shards[0].arrays)
         }
-
-    def give_warnings(self) -> None:
-        """Gives the first of the shards' cautions on each subject."""
-        cautions: dict[str, str] = {}
-        for shard in self.shards:
-            cautions = shard.cautions | cautions
-        for message in cautions.values():
-            warnings.warn(message, stacklevel=3)
+        is_changed = any(
+            shard.documents == UNCOUNTED or any(map(len, shard.derived.values()))
+            for shard in self.shards
+        )
+        names = {name for shard in self.shards for name in shard.honoured}
+        self.honoured = tuple(sorted(names)) if is_changed else ()
+        if self.honoured:
+            self.identity["honoured"] = self.honoured
+        if "labels" in self.columns and not options.rows:
+            key = {"corpus": self.identity, "content": self.content}
+            self.columns = labels.as_loss_mask(self.columns, key, self.cache)
+            self.identity = self.identity | ({} if "labels" in self.columns else {"labels": "mask"})
 
     def _part(self, shard: Shard, name: str) -> Part:
-        return Part(shard.arrays[name], self._formats[shard.format], self.files)
+        format = self._formats[shard.format]
+        if name == "loss_mask" and "unscored" in shard.derived:
+            format = MaskOfRanges(shard.derived["unscored"])
+        return Part(shard.arrays[name], format, self.files)
+
+    def changes(self, with_documents: bool) -> Ints:
+        """Returns places at which `honoured` has changed a stored mask, or begun a document."""
+        kinds = ("remasked", "cuts") if with_documents else ("remasked",)
+        shards = zip(self.shards, self.columns["tokens"].starts, strict=False)
+        places = [shard.derived.get(kind, NO_INTS) + at for shard, at in shards for kind in kinds]
+        return np.unique(np.concatenate(places))
 
     def _is_current(self, arrays: cache.Arrays) -> bool:
         layout = json.loads(arrays["layout"].tobytes())
+        for folder, digest in layout["listings"].items():
+            if _digest_of(npy_files(self.systems(folder), folder)) != digest:
+                return False
         for path, stamp in layout["others"].items():
-            file = file_at(self.systems(path), path)
+            try:
+                file = file_at(self.systems(path), path)
+            except Forbidden:
+                return False  # the format that wants it says what to do
             now = file and [file.size, file.version, file.change_time]
             if now != (stamp and [*stamp, layout["changes"][path]]):
                 return False
@@ -123,11 +155,15 @@ class Store:
 
     def _survey(self) -> cache.Pieces:
         """Yields each column's table of blocks, and last the rest of the layout as JSON."""
-        options = dataclasses.replace(self._options, seen={})
+        options = dataclasses.replace(self._options, seen={}, listings={})
         shards: list[Shard] = []
-        tables = _BlockTables()
+        tables, held = _BlockTables(), 0
+        yield "derived", NO_INTS
         for file, shard in self._inspected(options):
             shards.append(shard)
+            for name, values in shard.derived.items():  # the layout keeps where each lies
+                yield "derived", values
+                shard.derived[name] = np.array([held, held := held + len(values)])
             if _has_content(shard):
                 files = (options.seen.get(array.path) or file for array in shard.arrays.values())
                 yield from tables.add(shard, {home.path: home.size for home in files})
@@ -139,12 +175,16 @@ class Store:
             "shards": shards,
             "others": {path: file and (file.size, file.version) for path, file in others.items()},
             "changes": {path: file.change_time for path, file in others.items() if file},
+            "listings": {folder: _digest_of(paths) for folder, paths in options.listings.items()},
             "samples": {file.path: file.take_sample() for file in local},
         }
         yield "layout", np.frombuffer(json.dumps(layout, default=_as_json).encode(), np.uint8)
 
     def document_ends(self, shard: Shard) -> Iterator[Ints]:
         """Yields the document ends that a shard stores."""
+        if "document_ends" in shard.derived:
+            yield shard.derived["document_ends"]
+            return
         size, last = shard.arrays["tokens"].size, 0
         for stored in self._formats[shard.format].document_ends(shard, self.files):
             ends = as_int64(f"The document ends of {shard.path}", stored)
@@ -156,6 +196,11 @@ class Store:
             last = int(ends[-1]) if len(ends) else last
             yield ends
 
+    def count_documents(self, shard: Shard) -> int:
+        if shard.documents == UNCOUNTED:
+            return sum(map(len, self.document_ends(shard)))
+        return shard.documents or 0
+
     def __reduce__(self) -> tuple[object, ...]:
         names = zlib.compress(json.dumps([file.path for file in self._given]).encode())
         kinds = [type(self._formats[name]) for name in {shard.format for shard in self.shards}]
@@ -163,6 +208,10 @@ class Store:
 
     def _contents(self) -> str:
         return cache.digest([(file.size, file.sample) for file in self.files.values()])
+
+
+def _digest_of(listing: frozenset[str] | None) -> str:
+    return cache.digest(sorted(listing or ()))
 
 
 def _probes(files: list[File]) -> list[int]:
@@ -228,6 +277,9 @@ def _inspect(file: File, options: OpenOptions) -> Shard:
     if options.rows and not format.holds_rows:
         raise DataError(f"{file.path} is a corpus ({format.name}), not rows. Read it with Corpus.")
     shard = format.inspect(file, options)
+    for name, message in shard.cautions.items():
+        if name not in options.ignore:
+            raise DataError(f"{message} To pass it over, {how_to_ignore(name)}.")
     shard.format = format.name
     return shard
 
@@ -236,14 +288,18 @@ def _has_content(shard: Shard) -> bool:
     return bool(shard.documents) or any(array.size for array in shard.arrays.values())
 
 
-def _as_json(value: StoredArray | Shard | np.generic) -> object:
-    if isinstance(value, np.generic):
-        return value.item()
+def _as_json(value: StoredArray | Shard | np.generic | Array) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
     return {name: item for name, item in vars(value).items() if name != "blocks"}
 
 
-def _shard_from_json(arrays: dict[str, Any], **fields: Any) -> Shard:
-    return Shard(arrays={name: StoredArray(**array) for name, array in arrays.items()}, **fields)
+def _shard_from_json(fields: dict[str, Any], cached: cache.Arrays) -> Shard:
+    shard = Shard(fields["path"], {})
+    vars(shard).update(fields)
+    shard.arrays = {name: StoredArray(**array) for name, array in fields["arrays"].items()}
+    shard.derived = {name: cached["derived"][a:b] for name, (a, b) in fields["derived"].items()}
+    return shard
 
 
 def _check_agreement(first: Shard, shard: Shard) -> None:
@@ -263,7 +319,7 @@ class MemoryStore:
     """Columns held in this process. Nothing derived from them is cached."""
 
     identity, content, cache, systems = None, "", None, Systems()
-    ignore = ()
+    ignore = honoured = ()
 
     def __init__(
         self,
@@ -283,6 +339,12 @@ class MemoryStore:
     def document_ends(self, shard: Shard) -> Iterator[Ints]:
         if self._ends is not None:
             yield self._ends
+
+    def count_documents(self, shard: Shard) -> int:
+        return shard.documents or 0
+
+    def changes(self, with_documents: bool) -> Ints:
+        return NO_INTS
 
     def __reduce__(self) -> tuple[object, ...]:
         return MemoryStore, (self._values, self._ends, self.metadata, self.has_placeholders)

@@ -5,7 +5,12 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from jaxlm_data.arrays import Int32s, Ints
 from jaxlm_data.checks import integer
+from jaxlm_data.corpus import gather
+from jaxlm_data.corpus.column import Stream
 from jaxlm_data.corpus.store import Store
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import cerebras
@@ -34,23 +39,33 @@ class StoredRows:
     Attributes:
         has_full_mask: The rows are bare tokens, all of which are scored.
         lacks_segment_ids: The rows are packed in Cerebras's way, from which these follow.
+        meanings: Of the arrays that are no column of a row, but describe the array `described`.
     """
 
     def __init__(
-        self, paths: Paths, columns: ColumnNames | None, cache: str | None, storage: StorageOptions
+        self,
+        paths: Paths,
+        columns: ColumnNames | None,
+        ignore: Sequence[str],
+        cache: str | None,
+        storage: StorageOptions,
     ) -> None:
         named = None if columns is None else _places_of(columns)
         datasets = sorted({dataset for dataset, _ in (named or {}).values()})
         options = OpenOptions(
-            rows=True, datasets=() if datasets == ["data"] else datasets, cache=cache
+            rows=True, datasets=() if datasets == ["data"] else datasets, cache=cache, ignore=ignore
         )
         self.store = store = Store(paths, options, True, storage)
         self.length = sum(next(iter(shard.arrays.values())).shape[0] for shard in store.shards)
-        folders = dict.fromkeys(posixpath.dirname(shard.path) for shard in store.shards)
+        folders = dict.fromkeys(
+            posixpath.dirname(each.path) for each in store.shards if not each.ours
+        )
         self._params = {
-            folder: cerebras.Params(store.systems(folder), folder) for folder in folders
+            folder: cerebras.Params(store.systems(folder), folder, ignore) for folder in folders
         }
         self._first, written = store.shards[0], store.shards[0].notes.get("rows")
+        self.meanings: dict[str, str] = self._first.notes.get("beside", {})
+        self.described: str = self._first.notes.get("described", "")
         self.has_full_mask = not (named or written) and len(self._first.arrays["data"].shape) == 2
         if self._first.format == "array_record":
             if columns is not None:
@@ -61,6 +76,10 @@ class StoredRows:
             self.fields = {
                 name: self._field(array, row, columns) for name, (array, row) in places.items()
             }
+        if named is None:
+            self.fields = {name: each for name, each in self.fields.items() if name not in ignore}
+        if not self.fields:
+            raise ValueError(f"ignore={list(ignore)} leaves {self._first.path} with no columns.")
         is_packed = self.fields.keys() >= set(cerebras.PACKED)
         self.lacks_segment_ids = is_packed and "segment_ids" not in self.fields and not written
         if self.lacks_segment_ids:
@@ -104,6 +123,21 @@ class StoredRows:
                 f"{array.shape}. Give a name, or None, for each row of its second axis."
             )
         return Field(dataset, math.prod(shape), row * math.prod(shape[1:]), shape[1:])
+
+    def whole(self, array: str) -> Field:
+        return self._field(array, None, None)
+
+    def read(self, field: Field, rows: Ints) -> Int32s:
+        """Returns a field's values, flat for each row."""
+        column, starts = self.store.columns[field.array], rows * field.stride + field.offset
+        values = gather.read(Stream(column, ((0, column.size),)), starts, starts + field.size)
+        return values.reshape(len(rows), field.size)
+
+    def paths_of(self, rows: Ints) -> str:
+        """Names the files of some consecutive rows."""
+        ends = np.cumsum([next(iter(each.arrays.values())).shape[0] for each in self.store.shards])
+        first, last = (self.store.shards[i].path for i in ends.searchsorted(rows[[0, -1]], "right"))
+        return first if first == last else f"One of {first} to {last}"
 
     def is_mask_inverted(self) -> bool:
         """Returns what the files, or the `data_params.json` beside them, say."""

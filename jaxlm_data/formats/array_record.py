@@ -19,7 +19,17 @@ from array_record.python.array_record_module import ArrayRecordReader, ArrayReco
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up
 from jaxlm_data.errors import DataError, NotACorpus
-from jaxlm_data.formats import example, features, foreign, hdf5, hdf5_writer, riegeli
+from jaxlm_data.formats import (
+    example,
+    features,
+    findings,
+    foreign,
+    hdf5,
+    hdf5_writer,
+    meanings,
+    riegeli,
+    tables,
+)
 from jaxlm_data.formats.base import (
     LIBRARY,
     Blocks,
@@ -33,6 +43,7 @@ from jaxlm_data.formats.base import (
 )
 from jaxlm_data.formats.features import TokenFeature
 from jaxlm_data.formats.hdf5_datasets import Datasets
+from jaxlm_data.formats.meanings import Lists
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File
 from jaxlm_data.terminal import progress
@@ -46,7 +57,7 @@ _AT_ONCE = 1024  # records
 class ArrayRecord(Format):
     name, pattern = "array_record", r".*\.array_?record(-\d+-of-\d+)?"
     magic, suffix, holds_rows = riegeli.MAGIC, ".array_record", True
-    version = 2
+    version = 3
 
     def side_files(self, paths: Set[str]) -> Iterator[str]:
         return map(_index_path, filter(self.matches, paths))
@@ -64,11 +75,18 @@ class ArrayRecord(Format):
                 f"{file.path} has no index, but Samples reads only the ArrayRecord rows that "
                 "jaxlm_data wrote. Read other files with Corpus."
             )
-        feature = _choose_feature(file, options)
+        with opened(file.path, _RANDOM_ACCESS) as reader:
+            count = min(4, reader.num_records())
+            first = reader.read(list(range(count))) if count else []
+        feature = TokenFeature(options.key or FEATURE)
+        feature = features.choose(file.path, first, options) if first else feature
         scanned = _scanned(file, feature, options.cache)
         starts, chunks = scanned["starts"], scanned["chunks"]
         tokens = _array(file, feature, (starts[-1],), starts, chunks, options)
-        return Shard(file.path, {"tokens": tokens}, documents=len(starts) - 1)
+        shard = Shard(file.path, {"tokens": tokens}, documents=len(starts) - 1)
+        if known := first and _meanings(file, first, feature, options):
+            findings.apply(shard, _findings(file, first, feature, known, options))
+        return shard
 
     def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
         if shard.ours:
@@ -172,18 +190,46 @@ def _inspect_ours(file: File, index: File, options: OpenOptions) -> Shard:
             return shard
         feature = TokenFeature(FEATURE)
         shard.arrays["tokens"] = _array(file, feature, (starts[-1],), starts, chunks, options)
-        for name in mark["columns"]:
+        for name in (name for name in mark["columns"] if name not in options.ignore):
             shard.arrays[name] = hdf5.array_of(index, handle, name, options)
         shard.documents = len(handle[hdf5_writer.ENDS]) if mark["documents"] else None
         return shard
 
 
-def _choose_feature(file: File, options: OpenOptions) -> TokenFeature:
-    with opened(file.path, _RANDOM_ACCESS) as reader:
-        if not reader.num_records():
-            return TokenFeature(options.key or FEATURE)
-        first = reader.read(list(range(min(4, reader.num_records()))))
-    return features.choose(file.path, first, options)
+def _meanings(
+    file: File, first: list[bytes], feature: TokenFeature, options: OpenOptions
+) -> dict[str, str]:
+    lists = [n for n, kind in features.kinds_in(file.path, first).items() if kind != tables.TEXT]
+    usual = next((name for name in (FEATURE, "input_ids") if name in lists), None)
+    words = meanings.related(feature.name, lists, options.ignore, usual)
+    sample = {
+        n: features.sample(file.path, first, n, options.dtype) for n in (feature.name, *words)
+    }
+    tokens = sample.pop(feature.name)
+    return meanings.understand(file.path, tokens, sample, words) if tokens else {}
+
+
+def _findings(
+    file: File,
+    first: list[bytes],
+    tokens: TokenFeature,
+    known: dict[str, str],
+    options: OpenOptions,
+) -> cache.Arrays:
+    chosen = [tokens, *(features.named(file.path, first, name, options.dtype) for name in known)]
+
+    def scan() -> cache.Pieces:
+        found = findings.Findings(file.path, known, None)
+        with opened(file.path) as reader:
+            for start in range(0, reader.num_records(), _AT_ONCE):
+                numbers = range(start, min(start + _AT_ONCE, reader.num_records()))
+                some = reader.read(start, numbers.stop)
+                run = {f.name: Lists.of(*_values(file.path, numbers, some, f)) for f in chosen}
+                yield from found.add(run[tokens.name], run)
+        yield from found.close()
+
+    description = {"kind": "columns", "file": file.content_key(), "features": chosen}
+    return cache.cached(description | {"known": known}, scan, options.cache)
 
 
 def _feature_of(array: StoredArray) -> TokenFeature:

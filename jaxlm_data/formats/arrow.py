@@ -7,7 +7,6 @@ pyarrow does not tell where that lies in the file, so the messages are parsed he
 import contextlib
 import posixpath
 import struct
-import warnings
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
@@ -17,9 +16,9 @@ from jaxlm_data.arrays import Array
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, saved_datasets, tables
 from jaxlm_data.formats.flatbuffer import Node
+from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.table_format import TableFormat
-from jaxlm_data.formats.tables import Lists, Run
 from jaxlm_data.io.files import File, System, file_at
 
 _FILE_MAGIC, _MESSAGE_MARK = b"ARROW1", b"\xff" * 4
@@ -28,6 +27,8 @@ _MOST_FIELDS = 1 << 14  # in one column
 # The numbers below are those of Arrow's Message.fbs and Schema.fbs.
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 _INT, _LIST, _STRUCT, _UNION, _FIXED_LIST, _LARGE_LIST = 2, 12, 13, 14, 16, 21
+_FLOAT, _BOOL = 3, 6
+_LISTS = (_LIST, _LARGE_LIST, _FIXED_LIST)
 _UTF8, _LARGE_UTF8, _BINARY_VIEW, _UTF8_VIEW = 5, 20, 23, 24
 _STRINGS, _VIEWS = (_UTF8, _LARGE_UTF8, _UTF8_VIEW), (_BINARY_VIEW, _UTF8_VIEW)
 _NULL, _RUNS, _BINARY, _LARGE_BINARY, _LIST_VIEW, _LARGE_LIST_VIEW = 1, 22, 4, 19, 25, 26
@@ -54,13 +55,7 @@ class Arrow(TableFormat):
             yield from filter(saved_datasets.is_metadata, paths)
         caches = set(filter(saved_datasets.is_cache, files))
         with_data = set(map(posixpath.dirname, files - caches))
-        if repeats := [path for path in caches if posixpath.dirname(path) in with_data]:
-            warnings.warn(
-                f"{min(repeats)} is what `datasets` cached from the data beside it, and is not "
-                "read. To read it, open it without that data.",
-                stacklevel=2,
-            )
-            yield from repeats
+        yield from (path for path in caches if posixpath.dirname(path) in with_data)
 
     def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
         if f"{folder}/{saved_datasets.SPLITS}" in paths:
@@ -87,7 +82,8 @@ class _Column(NamedTuple):
     nodes: int  # one for each field, nested ones included
     buffers: int
     views: int  # fields that have more buffers, whose number each batch gives
-    dtype: str = ""  # of its ids
+    is_list: bool = False  # of numbers, or of more lists
+    dtype: str = ""  # of its values, if they are numbers
     offsets: str = ""  # their type, if its lists have any
     width: int = 0  # of each list, if they have none
 
@@ -107,20 +103,31 @@ def _column(field: Node) -> _Column:
         views += code in _VIEWS
         waiting += [] if each.has(4) else each.nodes(5)
     code = field.number(2, "<B")
-    is_list = code in (_LIST, _LARGE_LIST, _FIXED_LIST) and not field.has(4)
+    is_list = code in _LISTS and not field.has(4)
     (item,) = field.nodes(5) if is_list else [field]
     if item.number(2, "<B") in (*_STRINGS, _STRUCT):
         return _Column(tables.TEXT, nodes, buffers, views)
-    if not is_list or item.number(2, "<B") != _INT or item.has(4):
-        return _Column("no lists of integers", nodes, buffers, views)
-    bits, is_signed = item.node(3).number(0, "<i"), item.node(3).number(1, "<B")
-    if bits not in (8, 16, 32, 64):
-        raise ValueError(f"it has integers of {bits} bits")
-    dtype = np.dtype(f"<{'i' if is_signed else 'u'}{bits // 8}").str
-    column = _Column(tables.IDS, nodes, buffers, views, dtype)
+    column = _Column("no lists of integers", nodes, buffers, views)
+    if not is_list or item.number(2, "<B") not in (_INT, _FLOAT, _BOOL, *_LISTS):
+        return column
+    column = column._replace(is_list=True, dtype="" if item.has(4) else _dtype(item))
+    if column.dtype[1:2] in ("i", "u"):
+        column = column._replace(kind=tables.IDS)
     if code == _FIXED_LIST:
         return column._replace(width=field.node(3).number(0, "<i"))
     return column._replace(offsets="<i4" if code == _LIST else "<i8")
+
+
+def _dtype(item: Node) -> str:
+    code = item.number(2, "<B")
+    if code == _FLOAT:
+        return ("<f2", "<f4", "<f8")[item.node(3).number(0, "<H")]
+    if code != _INT:
+        return "|b1" if code == _BOOL else ""
+    bits, is_signed = item.node(3).number(0, "<i"), item.node(3).number(1, "<B")
+    if bits not in (8, 16, 32, 64):
+        raise ValueError(f"it has integers of {bits} bits")
+    return np.dtype(f"<{'i' if is_signed else 'u'}{bits // 8}").str
 
 
 class _Message(NamedTuple):
@@ -143,6 +150,10 @@ class _Batches:
             if not self.columns and self._message(schema.stop):
                 raise ValueError("it has rows but no columns")
         self.first, self.kinds = schema.stop, {name: each.kind for name, each in self.columns}
+        self.lists = [name for name, each in self.columns if each.is_list]
+
+    def sample(self, name: str) -> Lists | None:
+        return tables.first_run(self, name)
 
     @contextlib.contextmanager
     def _parsing(self) -> Iterator[None]:
@@ -198,12 +209,12 @@ class _Batches:
         for name, column in self.columns:
             if name in names:
                 (rows, null_rows), (count, null_values) = nodes[node : node + 2]
-                if null_rows or null_values:
-                    raise tables.has_nulls(self.file.path, name)
-                if rows != batch.number(0, "<Q") or max(rows, count) > self.file.size:
+                if rows != batch.number(0, "<Q") or max(rows, count // 8) > self.file.size:
                     raise ValueError(f"its column {name!r} has the wrong length")
                 mine = buffers[buffer : buffer + column.buffers]
                 run[name] = self._lists(message, column, rows, count, mine)
+                if null_rows or null_values:
+                    run[name] = tables.with_nulls(self.file.path, name, run[name].ends)
             node += column.nodes
             buffer += column.buffers + sum(more[view : view + column.views])
             view += column.views
@@ -232,10 +243,12 @@ class _Batches:
             bounds = np.frombuffer(stored, column.offsets).astype(np.int64)
         if bounds[0] or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
             raise ValueError("the offsets of its lists do not cover their values")
-        size = count * np.dtype(column.dtype).itemsize
+        is_bits = column.dtype == "|b1"
+        size = -(-count // 8) if is_bits else count * np.dtype(column.dtype or "V0").itemsize
         start = start_of(buffers[-1], size)
 
         def values() -> Array:
-            return np.frombuffer(self.file.read(start, size), column.dtype)
+            stored = np.frombuffer(self.file.read(start, size), "u1" if is_bits else column.dtype)
+            return np.unpackbits(stored, count=count, bitorder="little") if is_bits else stored
 
         return Lists(bounds[1:], column.dtype, values, np.array([[0, start, size]]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -14,13 +15,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxlm_data.arrays import Array, Batch, Ints
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, Forbidden
+from jaxlm_data.ignoring import how_to_ignore, is_ignored_file
 from jaxlm_data.io.files import File, System, file_at
 
 VERSION = 1  # of the shards that we write
 PLAIN, LIBRARY = "plain", "library"
 # Before an int64 feature's name, this is the encoding of blocks that the core decodes by itself.
 FRAMES = "tfrecord:"
+UNCOUNTED = -1  # as a shard's `documents`: it stores them, but counting would take a long read
 
 Buffer = bytes | bytearray | memoryview | Array
 Files = Mapping[str, File]  # by path
@@ -104,8 +107,8 @@ class Shard:
         notes: Anything that the format needs later. It is cached, so it must be valid JSON.
         ours: Whether jaxlm_data wrote the file. Leave it False.
         format: The name of the format. It is set for you.
-        cautions: Warnings to give when the file is opened, by any key. If several files have the
-            same key, only the first file's warning is given.
+        cautions: By the name of something in the file that is not read, a message that says so.
+            The file is refused with that message, unless `ignore=` has the name.
     """
 
     path: str
@@ -115,6 +118,11 @@ class Shard:
     ours: bool = False
     format: str = ""
     cautions: dict[str, str] = dataclasses.field(default_factory=dict)
+    # What `findings` has made of the columns beside the tokens: how many of the stored tokens are
+    # padding, its tables, and the columns that said anything.
+    padding: int = dataclasses.field(default=0, init=False, repr=False)
+    derived: dict[str, Ints] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    honoured: list[str] = dataclasses.field(default_factory=list, init=False, repr=False)
 
 
 @dataclasses.dataclass
@@ -128,12 +136,51 @@ class OpenOptions:
     cache: str | None = None
     ignore: Sequence[str] = ()  # columns and files to pass over
     seen: dict[str, File | None] = dataclasses.field(default_factory=dict)
+    listings: dict[str, frozenset[str] | None] = dataclasses.field(default_factory=dict)
 
     def beside(self, file: File, path: str) -> File | None:
         """Opens a file that `file` depends on. Caches notice if it changes, comes or goes."""
         if path not in self.seen:
-            self.seen[path] = file_at(file.system, path)
+            if is_ignored_file(path, self.ignore):
+                return None
+            self.seen[path] = side_file(file.system, path, f"*{posixpath.splitext(path)[1]}")
         return self.seen[path]
+
+    def hint_beside(self, file: File, path: str) -> File | None:
+        """As `beside`, for a file that changes no token, and so may be refused."""
+        with contextlib.suppress(Forbidden):
+            return self.beside(file, path)
+        return None
+
+    def arrays_beside(self, file: File) -> frozenset[str] | None:
+        """Returns the `.npy` files in a file's folder, if that can be listed."""
+        folder = posixpath.dirname(file.path)
+        if folder not in self.listings:
+            self.listings[folder] = npy_files(file.system, folder)
+        return self.listings[folder]
+
+
+def side_file(system: System, path: str, *ignored_as: str) -> File | None:
+    """A store that refuses to say whether a side file exists has not said that there is none."""
+    try:
+        return file_at(system, path)
+    except Forbidden as refusal:
+        raise may_exist(refusal, *ignored_as) from refusal
+
+
+def may_exist(refusal: BaseException, *ignored_as: str) -> Forbidden:
+    return Forbidden(
+        f"{refusal} It would change how the tokens are read. If there is no such file, "
+        f"{how_to_ignore(*ignored_as)}."
+    )
+
+
+def npy_files(system: System, folder: str) -> frozenset[str] | None:
+    try:
+        (listing,) = system.list_many([folder])
+    except DataError:  # the files that matter most are then looked for by name
+        return None
+    return frozenset(entry.path for entry in listing or () if entry.path.endswith(".npy")) or None
 
 
 @dataclasses.dataclass
@@ -225,7 +272,7 @@ class Format:
         Args:
             file: It has `path`, `size` and `read(offset, size)`, which works for URLs too.
             options: It has the user's `key` and `dtype`. `options.beside(file, path)` opens another
-                file, such as an index, or returns None if that is missing.
+                file, such as an index, or returns None if that is missing or ignored.
 
         Raises:
             DataError: The file is damaged, or is not of this format.

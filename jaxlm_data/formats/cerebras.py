@@ -1,14 +1,16 @@
 """Cerebras's layouts of ready-made rows, and what `data_params.json` says about them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxlm_data.arrays import Int32s
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.files import System, file_at
+from jaxlm_data.formats.base import side_file
+from jaxlm_data.ignoring import is_ignored_file
+from jaxlm_data.io.files import System
 
 PLAIN = ("tokens", "mask", "targets")
 PACKED = (*PLAIN, "attention_span", "positions")
@@ -69,11 +71,12 @@ def segment_ids(spans: Int32s, positions: Int32s, mask: Int32s) -> Int32s:
 class Params:
     """A folder's `data_params.json`. Without one, nothing is known."""
 
-    def __init__(self, system: System, folder: str) -> None:
+    def __init__(self, system: System, folder: str, ignore: Sequence[str]) -> None:
         self.path, self.sections = "", []
         # Each node writes its own file, and they may not have been merged.
         paths = (f"{folder}/{name}" for name in ("data_params.json", "data_params_0.json"))
-        file = next(filter(None, (file_at(system, path) for path in paths)), None)
+        wanted = (path for path in paths if not is_ignored_file(path, ignore))
+        file = next(filter(None, (side_file(system, p, "data_params*.json") for p in wanted)), None)
         if file is None:
             return
         self.path = file.path

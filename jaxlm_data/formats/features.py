@@ -10,15 +10,16 @@ from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import example, foreign, tables
 from jaxlm_data.formats.base import Buffer, OpenOptions
+from jaxlm_data.formats.meanings import Lists
 
 USUAL = "text"  # MaxText's default name
-_BYTES = "bytes:"
+_BYTES, _FLOAT = "bytes:", "<f4"
 _TENSOR = [0x08, 0x12, 0x22]  # the tags of a TensorProto's type, shape and content
 
 
 class TokenFeature(NamedTuple):
     name: str
-    dtype: str = ""  # of the ids in a bytes feature; an int64 feature has none
+    dtype: str = ""  # of the ids in a bytes feature, or of floats; an int64 feature has none
 
     @classmethod
     def of_encoding(cls, encoding: str, dtype: str) -> "TokenFeature":
@@ -34,11 +35,12 @@ class TokenFeature(NamedTuple):
         if not self.dtype:
             return example.decode(records, record_ends, self.name, most)
         data, width, parts = memoryview(records), np.dtype(self.dtype).itemsize, []  # type: ignore[arg-type]
+        kind = "float" if self.dtype == _FLOAT else "bytes"
         for number, (start, stop) in enumerate(itertools.pairwise([0, *record_ends.tolist()])):
             feature = example.features(bytes(data[start:stop]), number).get(self.name)
-            if feature is None or (feature.kind != "bytes" and feature.wire):
-                raise example.BadExample(f"has no bytes feature {self.name!r}", number)
-            parts.append(b"".join(feature.strings()))
+            if feature is None or (feature.kind != kind and feature.wire):
+                raise example.BadExample(f"has no {kind} feature {self.name!r}", number)
+            parts.append(b"".join(value for _, value in core.wire_fields(feature.wire) or ()))
             if len(parts[-1]) % width:
                 fault = f"has {len(parts[-1])} bytes, no whole number of {np.dtype(self.dtype)} ids"
                 raise example.BadExample(f"{fault}, so dtype may be wrong", number)
@@ -72,6 +74,28 @@ def kinds_in(path: str, records: list[bytes]) -> dict[str, str]:
     return kinds or {USUAL: tables.TEXT}  # records that are no Examples are bare text
 
 
+def named(path: str, records: list[bytes], name: str, dtype: str | None) -> TokenFeature:
+    """Returns any feature of numbers, going by a file's first records."""
+    if _sampled(path, records)[0].get(name) == "float":
+        return TokenFeature(name, _FLOAT)
+    return choose(path, records, OpenOptions(name, dtype))
+
+
+def sample(path: str, records: list[bytes], name: str, dtype: str | None) -> Lists | None:
+    """As `Table.sample`. A record may lack the feature, or hold a number too wide for an id."""
+    found = [example.features(record).get(name) for record in records]
+    try:
+        if any(each and each.kind == "bytes" for each in found):
+            joined, ends = b"".join(records), np.cumsum(list(map(len, records)))
+            return Lists.of(*named(path, records, name, dtype).decode(joined, ends, len(joined)))
+        pairs = zip(records, found, strict=True)
+        values = [example.numbers(record, name, each) if each else [] for record, each in pairs]
+    except ValueError:
+        return None
+    ends = np.cumsum(list(map(len, values)))
+    return Lists.of(np.array([*itertools.chain(*values)]), ends)
+
+
 def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeature:
     """Goes by a file's first records: `key`, else the usual name, else the only candidate."""
     kinds, strings = _sampled(path, records)
@@ -79,7 +103,8 @@ def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeatur
     binary = [name for name, values in strings.items() if not _is_text(b"".join(values))]
     likely = numeric or binary
     is_only = USUAL not in kinds and len(likely) == 1
-    name = options.key or (likely[0] if is_only else USUAL)
+    usual = "input_ids" if "input_ids" in likely and USUAL not in likely else USUAL
+    name = options.key or (likely[0] if is_only else usual)
     if name in numeric:
         return TokenFeature(name)
     as_bytes = name in strings and options.dtype and np.dtype(options.dtype).itemsize == 1

@@ -1,52 +1,71 @@
-"""Flat files: `.npy`, llm.c's `.bin`, datatrove's `.ds`, and bare tokens (nanoGPT, OLMo)."""
+"""Flat files: `.npy`, llm.c's `.bin`, datatrove's `.ds`, and bare tokens (nanoGPT, OLMo).
 
+Bare tokens can be any bytes, so a file is taken for them only once it has shown no header.
+"""
+
+import posixpath
 import struct
-import warnings
 from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.errors import DataError, NotACorpus
-from jaxlm_data.formats import foreign, masks, npy
-from jaxlm_data.formats.base import Files, Format, OpenOptions, Shard, StoredArray, numbers_in
+from jaxlm_data.errors import DataError, Forbidden, NotACorpus
+from jaxlm_data.formats import findings, foreign, masks, meanings, npy, olmo
+from jaxlm_data.formats.base import (
+    UNCOUNTED,
+    Files,
+    Format,
+    OpenOptions,
+    Shard,
+    StoredArray,
+    may_exist,
+    numbers_in,
+)
 from jaxlm_data.formats.registry import register_format
+from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.io.files import File
 
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_EVALUATION = 20240522
+_AUTOMODEL = (
+    278895051  # NeMo Automodel's header is llm.c's, with the width of an id as a fourth int
+)
 
 
 @register_format
 class Flat(Format):
     name, pattern, magic, generic = "flat", r".*\.(bin|npy|ds)", npy.MAGIC, True
-    version = 2
+    version = 3
 
     def select(self, paths: Sequence[str]) -> set[str]:
         files = super().select(paths)
         if any(path.endswith((".idx", ".ds")) for path in paths):  # then .npy are their caches
             return {path for path in files if not path.endswith(".npy")}
-        tokens = {path for path in files if not masks.is_mask(path)}
-        if tokens and (unpaired := files - tokens - masks.paired(files)):
-            warnings.warn(
-                f"{min(unpaired)} is named as a mask, but has no tokens beside it, and is not "
-                "read. A mask has its tokens' name, with label_mask for input_ids or token_ids.",
-                stacklevel=2,
-            )
-        return tokens
+        return files - masks.paired(files)
 
     def side_files(self, paths: Set[str]) -> Iterator[str]:
         yield from masks.paired(paths)
         for path in paths:
             if path.endswith(".ds"):
                 yield from (f"{path}.index", f"{path}.loss", f"{path}.metadata")
+            elif path.endswith(".npy"):
+                yield olmo.index_path(path)
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
-        head = file.head(12)
-        magic, version, count = struct.unpack("<iii", head.ljust(12, b"\0"))
+        head = file.head(16)
+        magic, version, count, width = struct.unpack("<4i", head.ljust(16, b"\0"))
+        if masks.is_mask(file.path):
+            raise DataError(
+                f"{file.path} is named as a mask, and is read only beside its tokens, whose name "
+                f"has one of {masks.TOKENS} in the mask's place. Open those, or restore them. To "
+                f"leave it out of a folder, {how_to_ignore(posixpath.basename(file.path))}."
+            )
         if head.startswith(self.magic):
             shard = _npy(file)
-        elif magic in (_LLM_C_EVALUATION, *(known for known, _ in _LLM_C)):
+        elif (magic, version) == (_AUTOMODEL, 1) and width in (2, 4):
+            shard = _shard(file, "automodel", f"<u{width}", 1024, count)
+        elif has_header(head):
             if (magic, version) not in _LLM_C:
                 raise DataError(
                     f"{file.path} has llm.c's header {magic}, version {version}, which is an "
@@ -62,13 +81,61 @@ class Flat(Format):
             raise DataError(
                 f"{file.path} holds {stored}, not {np.dtype(options.dtype)}. Drop dtype."
             )
-        for path in masks.names_for(file.path):
-            if mask := options.beside(file, path):
-                shard.arrays["loss_mask"] = _mask(mask, shard.arrays["tokens"])
+        if file.path.endswith(".npy"):
+            _add_side_files(file, shard, options)
+        elif file.path.endswith(".ds") and "loss_mask" not in options.ignore:
+            loss = options.beside(file, f"{file.path}.loss")
+            if loss and loss.size:
+                shard.arrays["loss_mask"] = _mask(_column(loss), shard.arrays["tokens"])
         return shard
 
     def document_ends(self, shard: Shard, files: Files) -> Iterator[Ints]:
-        return numbers_in(files[shard.notes["index"]], 0, shard.documents or 0, "<i8")
+        index = files[shard.notes["index"]]
+        if shard.documents == UNCOUNTED:
+            return olmo.document_ends(index, shard.arrays["tokens"].size)
+        return numbers_in(index, 0, shard.documents or 0, "<i8")
+
+
+def has_header(head: bytes) -> bool:
+    """Whether a file begins as llm.c's do."""
+    magic = int.from_bytes(head[:4], "little")
+    return magic in (_LLM_C_EVALUATION, _AUTOMODEL, *(known for known, _ in _LLM_C))
+
+
+def _add_side_files(file: File, shard: Shard, options: OpenOptions) -> None:
+    """Honours the masks and other columns beside a `.npy` file, and OLMo's list of documents."""
+    is_bare, stored = shard.notes["kind"] == "raw", shard.arrays["tokens"]
+    # Real .npy files seldom have OLMo's list, so a store that will not say is taken to have none.
+    look, refusal = options.beside if is_bare else options.hint_beside, None
+    try:
+        index = look(file, olmo.index_path(file.path))
+    except Forbidden as error:
+        index, refusal = None, error.__cause__
+    also = [olmo.IGNORED_AS] if refusal else []
+    found = npy.columns_beside(
+        file, options, masks.OLMO if is_bare else meanings.MEANINGS, (), also
+    )
+    if refusal:
+        raise may_exist(refusal, olmo.IGNORED_AS)
+    tokens = npy.Values(file, np.dtype(stored.dtype), tuple(stored.shape), stored.offset)
+    others = {name: _column(other) for name, other in found.items()}
+    mask = next((name for name in reversed(masks.OLMO) if name in others), None)
+    if mask:
+        shard.arrays["loss_mask"] = _mask(others[mask], stored)
+    known = npy.understood(findings.meanings_beside_flat, tokens, others)
+    if list(known) != [mask]:
+        findings.apply_to_flat(shard, tokens, others, known, mask)
+    if index is None:
+        return
+    if shard.padding or shard.documents is not None:
+        raise DataError(
+            f"{index.path} lists documents, but {shard.honoured} beside it also pad or divide the "
+            f"tokens. To go by those, {how_to_ignore(olmo.IGNORED_AS)}."
+        )
+    olmo.check_start(index, stored.size)
+    if stored.size:
+        shard.documents, shard.notes["index"] = UNCOUNTED, index.path
+        shard.honoured.append(olmo.IGNORED_AS)
 
 
 def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
@@ -84,6 +151,7 @@ def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
 
 def _headerless(file: File, options: OpenOptions) -> Shard:
     foreign.refuse_as_tokens(file, np.dtype(options.dtype or "u2").itemsize == 1)
+    _refuse_unknown_header(file)
     if options.dtype is None:
         index = " If it is Megatron's, its .idx is missing." if file.path.endswith(".bin") else ""
         raise DataError(
@@ -99,13 +167,34 @@ def _headerless(file: File, options: OpenOptions) -> Shard:
     return _shard(file, "raw", options.dtype, 0, file.size // dtype.itemsize)
 
 
-def _mask(file: File, tokens: StoredArray) -> StoredArray:
+def _refuse_unknown_header(file: File) -> None:
+    """Some headers have no signature, but give themselves away by stating the file's size."""
+    head = file.head(1024)
+    words = np.frombuffer(head.ljust(1024, b"\0"), "<u4").tolist()
+    count, what = words[0], None
+    has_room = count and 4 * (count + 2) <= words[1] <= file.size
+    if has_room and int.from_bytes(file.read(4 * count + 4, 4), "little") == file.size:
+        what = "a table of offsets, as LitData's chunks and Mosaic's shards do"
+    if words[2] and file.size - 1024 in (2 * words[2], 4 * words[2]) and not any(words[16:]):
+        what = "a header like llm.c's, of an unknown version"
+    if what:
+        raise DataError(
+            f"{file.path} begins with {what}, and is not read as bare tokens. Load them with its "
+            "own library, and pass them to Corpus.from_documents."
+        )
+
+
+def _column(file: File) -> npy.Values:
+    """Without a header, it has a byte for each token."""
     foreign.refuse_stand_in(file.path, head := file.head(256))
-    if head.startswith(Flat.magic):
-        mask = _npy(file, is_mask=True).arrays["tokens"]
-    else:
-        mask = StoredArray(file.path, "|u1", (file.size,))
-    if mask.size != tokens.size:
+    if head.startswith(npy.MAGIC):
+        return npy.values_in(file)
+    return npy.Values(file, np.dtype("u1"), (file.size,))
+
+
+def _mask(values: npy.Values, tokens: StoredArray) -> StoredArray:
+    mask, file = values.stored(is_mask=True), values.file
+    if mask.shape != tokens.shape:
         raise DataError(
             f"{file.path} masks {mask.size} tokens, but {tokens.path} has {tokens.size} of type "
             f"{np.dtype(tokens.dtype)}. Check dtype; if it is right, copy both again."
@@ -113,10 +202,10 @@ def _mask(file: File, tokens: StoredArray) -> StoredArray:
     return mask
 
 
-def _npy(file: File, is_mask: bool = False) -> Shard:
-    array = npy.array_in(file, is_mask)
+def _npy(file: File) -> Shard:
+    array = npy.values_in(file).stored()
     if len(array.shape) != 1:
-        error = NotACorpus if array.shape and not is_mask else DataError
+        error = NotACorpus if array.shape else DataError
         raise error(
             f"{file.path}: a corpus must have rank 1, but its shape is {array.shape}. Read rows "
             "with Samples, or save it flattened."
@@ -128,7 +217,7 @@ def _datatrove(file: File, index: File, options: OpenOptions) -> Shard:
     foreign.refuse_stand_in(index.path, index.head(256))
     count = int.from_bytes(index.read(index.size - 8, 8), "little") if index.size >= 8 else 0
     widths = [2, 4]
-    if notes := options.beside(file, f"{file.path}.metadata"):
+    if notes := options.hint_beside(file, f"{file.path}.metadata"):
         noted = notes.head(4096).split(b"\n")[0].rpartition(b"|")[2].strip()
         widths = [int(noted)] if noted in (b"2", b"4") else widths
     width = next((width for width in widths if count * width == file.size), None)
@@ -139,6 +228,4 @@ def _datatrove(file: File, index: File, options: OpenOptions) -> Shard:
         )
     shard = _shard(file, "datatrove", f"<u{width}", 0, count)
     shard.documents, shard.notes["index"] = index.size // 8, index.path
-    if (loss := options.beside(file, f"{file.path}.loss")) and loss.size:
-        shard.arrays["loss_mask"] = _mask(loss, shard.arrays["tokens"])
     return shard

@@ -15,6 +15,7 @@ CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # which text does not 
 
 _PREPARE = "Tokenize it with `jaxlm-data prepare`."
 _IDS = "load them with its own library, and pass them to Corpus.from_documents."
+_LOAD = f"If it holds or describes ids, {_IDS}"
 _TABLE = "If it holds ids, rename it to end in .{}. If it holds text, use `jaxlm-data prepare`."
 _EXPORT = "Save its text as JSON Lines or Parquet, and give that to `jaxlm-data prepare`."
 _EXPORT_OR_IDS = f"{_EXPORT} If it holds ids, {_IDS}"
@@ -109,8 +110,24 @@ _KINDS = (
         f"{_UNPACK} If it holds arrays of ids, {_IDS}",
         _UNPACK,
     ),
-    Kind("a pickle", _begins(rb"\x80[\x04\x05]\x95.{4}\0{4}"), f"If it holds ids, {_IDS}", _EXPORT),
+    Kind("a pickle", _begins(rb"\x80[\x04\x05]\x95.{4}\0{4}"), _LOAD, _EXPORT),
     Kind("a safetensors file", _begins(rb'.{3}\0{5}\{"[ -~]{16}'), _EXPORT_OR_IDS, _EXPORT),
+    Kind("a chunk of lit-gpt's packed data", _begins(rb"LITPKDS"), _LOAD, _EXPORT),
+    Kind("a Fast-LLM data set", _begins(rb"fast_llm_prepared_dataset"), _LOAD, _EXPORT),
+    Kind("an index of fairseq's", _begins(rb"TNTIDX\0\0"), _LOAD, _EXPORT),
+    Kind("a PyTorch file", _begins(rb"\x80\x02\x8a\nl\xfc\x9cF"), _LOAD, _EXPORT),
+    Kind("a pickle", _begins(rb"\x80[\x02\x03](c[\w.]+\n\w+\n|[\]}]q\0)"), _LOAD, _EXPORT),
+    Kind("a GGUF model", _begins(rb"GGUF[\x01-\x09]\0{3}"), _NO_DATA, _NO_DATA),
+    Kind("an SQLite database", _begins(rb"SQLite format 3\0"), _EXPORT_OR_IDS, _EXPORT),
+    Kind("an LMDB database", _begins(rb"\0{8}.{8}\xde\xc0\xef\xbe"), _EXPORT_OR_IDS, _EXPORT),
+    Kind("an Avro file", _begins(rb"Obj\x01.{1,64}avro\."), _EXPORT_OR_IDS, _EXPORT),
+    Kind("compressed with LZ4", _begins(rb'\x04"M\x18[@-\x7f][@P`p]'), _COMPRESSED, _UNPACK),
+    Kind(
+        "the description of a Levanter cache, a Zarr array or LitData's chunks",
+        _begins(rb'\s*\{[^\n]{0,200}?\s*"(total_num_rows|zarr_format|chunk_bytes)":'),
+        _LOAD,
+        None,
+    ),
     Kind("a tar archive", _begins(rb".{257}ustar(\x0000|  \0)"), _UNPACK, _UNPACK),
     Kind("compressed with gzip", _is_gzip, _COMPRESSED, _UNPACK),
     Kind(

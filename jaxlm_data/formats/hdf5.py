@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import math
+import posixpath
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError, NotACorpus, install_hint
-from jaxlm_data.formats import foreign, hdf5_virtual
+from jaxlm_data.formats import findings, foreign, hdf5_virtual, meanings
 from jaxlm_data.formats.base import (
     LIBRARY,
     PLAIN,
@@ -39,13 +40,14 @@ from jaxlm_data.io.streams import PagedStream
 from jaxlm_data.io.threads import ReadingLock
 
 _ONE_READER = ReadingLock()  # h5py runs one call at a time in any case
+_USUAL = ("data", "input_ids", "tokens", "token_ids")
 _DECODED = {(1,): "gzip", (2, 1): "shuffled gzip"}  # by HDF5's numbers for the filters
 
 
 @register_format
 class Hdf5(Format):
     name, pattern, suffix, holds_rows = "hdf5", r"(?i).*\.(h5|hdf5)", ".h5", True
-    version = 2
+    version = 3
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         with opened(file) as handle:
@@ -163,7 +165,33 @@ def _inspect_rows(
     arrays = {name: array_of(file, handle, name, options) for name in dict.fromkeys(names)}
     arrays = arrays or {"data": array_of(file, handle, None, options)}
     notes = {"rows": mark.get("rows"), "inverted_mask": mark.get("inverted_mask")}
+    if not mark:
+        main = next((name for name in arrays if posixpath.basename(name) in _USUAL), min(arrays))
+        read = [array.name for array in arrays.values()]
+        others, words = _beside(handle, arrays[main].name, [*read, *options.ignore])
+        known = findings.meanings_beside_rows(file.path, handle[arrays[main].name], others, words)
+        arrays |= {name: array_of(file, handle, name, options) for name in known}
+        notes |= {"described": main, "beside": known}
     return Shard(file.path, arrays, notes=notes, ours=bool(mark))
+
+
+def _beside(
+    handle: h5py.File, tokens: str, ignore: Sequence[str]
+) -> tuple[dict[str, h5py.Dataset], dict[str, str]]:
+    """Returns the datasets of numbers that may describe the tokens, and what `related` gives."""
+    folder, own = posixpath.split(tokens)
+    group = handle[folder] if folder else handle
+    items = {name: group.get(name) for name in group if name != own}
+    arrays = [
+        name
+        for name, item in items.items()
+        if isinstance(item, h5py.Dataset) and item.shape and item.dtype.kind in "iufb"
+    ]
+    usual = next((name for name in _USUAL if name == own or name in arrays), None)
+    paths = {name: posixpath.join(folder, name) for name in arrays}
+    words = meanings.related(own, arrays, ignore, usual)
+    words = {name: word for name, word in words.items() if paths[name] not in ignore}
+    return {paths[n]: items[n] for n in words}, {paths[n]: word for n, word in words.items()}
 
 
 def _inspect_corpus(
@@ -175,7 +203,7 @@ def _inspect_corpus(
         file.path, {"tokens": array_of(file, handle, options.key, options)}, ours=bool(mark)
     )
     if options.key in (None, "data"):
-        for name in mark.get("columns", ()):
+        for name in (name for name in mark.get("columns", ()) if name not in options.ignore):
             shard.arrays[name] = array_of(file, handle, name, options)
         shard.documents = len(handle[ENDS]) if mark.get("documents") else None
     for array in shard.arrays.values():
@@ -184,6 +212,12 @@ def _inspect_corpus(
                 f"{file.path}: a corpus must have rank 1, but {array.name!r} has shape "
                 f"{array.shape}. Read ready-made rows with Samples."
             )
+    if not mark:
+        name = shard.arrays["tokens"].name
+        others, words = _beside(handle, name, options.ignore)
+        if others:
+            known = findings.meanings_beside_flat(file.path, handle[name], others, words)
+            findings.apply_to_flat(shard, handle[name], others, known)
     return shard
 
 

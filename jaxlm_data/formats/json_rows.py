@@ -8,6 +8,7 @@ import posixpath
 import re
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Batch
 from jaxlm_data.checks import as_int32
 from jaxlm_data.errors import DataError, NotACorpus
-from jaxlm_data.formats import foreign
+from jaxlm_data.formats import foreign, meanings
 from jaxlm_data.formats.base import LIBRARY, Files, Format, OpenOptions, Shard, StoredArray
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, System, file_at
@@ -29,8 +30,17 @@ _BEGINS_WITH_A_ROW = re.compile(
     rb'(\xef\xbb\xbf)?\s*\{( *("[^"]*": *-?\d+, *)*"[^"]*": *[\[ ]*\[ *-?\d'
     rb'|[^\n]*"((tokens|x)": *\[ *\d|x_str": *\[))'
 )
+_USUAL = ("input_ids", "tokens", "token_ids")
 _READ, _LONGEST = 1 << 22, 1 << 26  # bytes at a time, and in a line
 _DOCUMENTS = "If its lines are documents, give it to `jaxlm-data prepare`."
+
+
+class _Wanted(NamedTuple):
+    """What to take from each line."""
+
+    keys: Sequence[str]  # none stands for all
+    beside: dict[str, str]  # the meanings of other keys that describe the tokens
+    passed: Sequence[str]  # keys that are ignored, or that the first line shows to be harmless
 
 
 @register_format
@@ -38,9 +48,10 @@ class JsonRows(Format):
     """It has no `pattern`, since JSON beside other files of tokens is their metadata."""
 
     name, holds_rows = NAME, True
+    version = 2
 
     def __init__(self) -> None:
-        self._loaded: weakref.WeakKeyDictionary[File, dict[tuple[str, ...], Batch]]
+        self._loaded: weakref.WeakKeyDictionary[File, dict[str, Batch]]
         self._loaded = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -58,21 +69,22 @@ class JsonRows(Format):
             raise NotACorpus(
                 f"{file.path} holds rows, not a corpus. Read it with Samples. {_DOCUMENTS}"
             )
-        notes = {"cache": options.cache, "keys": list(options.datasets)}
+        main = next((k for k in _USUAL if k in options.datasets), min(options.datasets, default=""))
+        wanted = _wanted(file, main, options)
+        notes = {"cache": options.cache, "wanted": wanted}
         arrays = {
             name: StoredArray(file.path, "<i4", v.shape, encoding=LIBRARY, name=name, notes=notes)
-            for name, v in _columns(file, options.datasets, options.cache).items()
+            for name, v in _columns(file, wanted, options.cache).items()
         }
         places = {name: [name, None] for name in arrays}
-        return Shard(
-            file.path, arrays, notes={"kind": "jsonl", "rows": places}, ours=_is_ours(file)
-        )
+        facts = {"kind": "jsonl", "rows": places, "described": main, "beside": wanted.beside}
+        return Shard(file.path, arrays, notes=facts, ours=_is_ours(file))
 
     def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
-        file, keys = files[array.path], tuple(array.notes["keys"])
-        loaded = self._loaded.setdefault(file, {})
+        file, wanted = files[array.path], _Wanted(*array.notes["wanted"])
+        loaded, keys = self._loaded.setdefault(file, {}), repr(wanted)
         if keys not in loaded:
-            loaded[keys] = _columns(file, keys, array.notes["cache"])
+            loaded[keys] = _columns(file, wanted, array.notes["cache"])
         values = loaded[keys][array.name].reshape(-1)
         return [values[start:stop] for start, stop in ranges]
 
@@ -93,12 +105,31 @@ def _is_ours(file: File) -> bool:
     return bool(_OURS.fullmatch(posixpath.basename(file.path)))
 
 
-def _columns(file: File, keys: Sequence[str], folder: cache.Folder) -> Batch:
-    """Returns the arrays of `keys`, or else of all columns, each with a row an entry."""
+def _wanted(file: File, tokens: str, options: OpenOptions) -> _Wanted:
+    """Without `columns`, every key is given in the rows, so none is passed over."""
+    keys, ignore = list(options.datasets), list(options.ignore)
+    if not keys:
+        return _Wanted(keys, {}, ignore)
+    for number, line in _lines(file):
+        place = f"{file.path}:{number}"
+        record = _record(place, line, keys)
+        lists = {name: each for name in record if (each := meanings.lists_of(record[name]))}
+        if tokens not in lists or _is_ours(file):
+            return _Wanted(keys, {}, [*ignore, *record])
+        usual = next((name for name in _USUAL if name in lists), None)
+        words = meanings.related(tokens, lists, [*keys, *ignore], usual)
+        known = meanings.understand(place, lists[tokens], {n: lists[n] for n in words}, words)
+        return _Wanted(keys, known, [*ignore, *record])
+    return _Wanted(keys, {}, ignore)
+
+
+def _columns(file: File, wanted: _Wanted, folder: cache.Folder) -> Batch:
+    """Returns an array for each column, with a row an entry."""
+    keys = wanted.keys
     if not file.size:  # as mead's last file may be
         return _without_rows(keys)
-    description = {"kind": "json-rows", "file": file.content_key(), "keys": list(keys)}
-    arrays = cache.cached(description, lambda: _parse(file, keys), folder)
+    description = {"kind": "json-rows", "file": file.content_key(), "wanted": wanted}
+    arrays = cache.cached(description, lambda: _parse(file, wanted), folder)
     shapes = json.loads(arrays["shapes"].tobytes())
     columns = {name: arrays[str(i)].reshape(shapes[name]) for i, name in enumerate(shapes)}
     return columns or _without_rows(keys)
@@ -108,12 +139,12 @@ def _without_rows(keys: Sequence[str]) -> Batch:
     return dict.fromkeys(keys or ["tokens"], np.empty((0, 1), np.int32))
 
 
-def _parse(file: File, keys: Sequence[str]) -> cache.Pieces:
+def _parse(file: File, wanted: _Wanted) -> cache.Pieces:
     shapes: dict[str, tuple[int, ...]] = {}
-    count, may_be_meads = 0, not keys and not _is_ours(file)
+    count, may_be_meads = 0, not wanted.keys and not _is_ours(file)
     for number, line in _lines(file):
         place = f"{file.path}:{number}"
-        row = _row(place, line, keys)
+        row = _row(place, line, wanted)
         if may_be_meads and "x" in row and row.keys() <= {"x", "y"}:
             row = _from_mead(row)
         found = {name: values.shape for name, values in row.items()}
@@ -154,7 +185,7 @@ def _lines(file: File) -> Iterator[tuple[int, bytes]]:
             bar.update(len(data))
 
 
-def _row(place: str, line: bytes, keys: Sequence[str]) -> Batch:
+def _record(place: str, line: bytes, keys: Sequence[str]) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -167,7 +198,13 @@ def _row(place: str, line: bytes, keys: Sequence[str]) -> Batch:
         raise DataError(f"{place}: each line must be one JSON object, but this is {record!r:.40}.")
     if missing := [key for key in keys if key not in record]:
         raise DataError(f"{place} has no {missing[0]!r}. Choose columns= from {list(record)[:20]}.")
-    names = keys or [name for name, value in record.items() if not _is_spelling(name, value)]
+    return record
+
+
+def _row(place: str, line: bytes, wanted: _Wanted) -> Batch:
+    record = _record(place, line, wanted.keys)
+    new = [name for name in record if name not in wanted.passed]
+    names = wanted.keys or [name for name in new if not _is_spelling(name, record[name])]
     if not names:
         raise DataError(
             f"{place} has no ids, only {list(record)[:20]}. Write the rows again with their ids "
@@ -183,6 +220,17 @@ def _row(place: str, line: bytes, keys: Sequence[str]) -> Batch:
                 "it as integers, or name only the keys to read, as in "
                 f"columns={{'tokens': 'input_ids'}}. {_DOCUMENTS}"
             ) from error
+    late = [name for name in new if wanted.keys and meanings.says_more(name) and record[name]]
+    for name in (*wanted.beside, *late):
+        lists, width = meanings.lists_of(record.get(name)), max(each.size for each in row.values())
+        try:
+            if lists is None or name in late:
+                raise meanings.BadColumn(name, "must be a list in every line, or in none")
+            row[name] = as_int32(name, meanings.whole_numbers(name, lists))
+        except ValueError as error:
+            raise DataError(f"{place}: {error}") from error
+        if wanted.beside[name] == meanings.LENGTHS:  # of which rows have different numbers
+            row[name] = np.pad(row[name], (0, max(0, width - lists.size)))
     return row
 
 

@@ -1,28 +1,61 @@
-"""The names of the mask files that OLMo keeps beside its tokens."""
+"""The names of the `.npy` files of masks and other columns that lie beside a file of tokens.
 
+Each has its tokens' name, with the column's in place of the word for tokens: `labels_mask_00.npy`
+goes with `token_ids_00.npy`.
+"""
+
+import functools
 import re
 from collections.abc import Iterable
 
-_TOKENS = re.compile(r"(input_ids|token_ids|tokens)(?=[^/]*\.npy$)")
-_MASK = re.compile(r"labels?_mask[^/]*\.npy$")
+from jaxlm_data.formats import meanings
+from jaxlm_data.formats.meanings import MEANINGS
+
+TOKENS = ("input_ids", "token_ids", "tokens")
+OLMO = ("label_mask", "labels_mask")
+
+_TOKENS = re.compile(rf"(?<!assistant_)(?<!special_)({'|'.join(TOKENS)})(?=[^/]*\.npy$)")
+_MASKS = [name for name, each in MEANINGS.items() if each in (meanings.PADDING, meanings.SCORED)]
+_MASK = re.compile(rf"({'|'.join(_MASKS)})[^/]*\.npy$")
+_COLUMN = re.compile(rf"({'|'.join(MEANINGS)})[^/]*\.npy$")
 
 
 def is_mask(path: str) -> bool:
     return "_mask" in path and bool(_MASK.search(path))
 
 
-def names_for(path: str) -> list[str]:
-    """Returns the paths that the mask of a file of tokens may have."""
+def _around_word(path: str) -> tuple[str, str, str] | None:
+    """Splits a path at the last word for tokens in its name."""
     found = [] if is_mask(path) else list(_TOKENS.finditer(path))
-    return [
-        path[: word.start()] + mask + path[word.end() :]
-        for word in found[-1:]
-        for mask in ("label_mask", "labels_mask")
-    ]
+    return (path[: found[-1].start()], found[-1][0], path[found[-1].end() :]) if found else None
+
+
+def names_for(path: str, columns: Iterable[str] = MEANINGS) -> dict[str, str]:
+    """Returns the path that each column of a file of tokens would have."""
+    parts = _around_word(path)
+    return {name: parts[0] + name + parts[2] for name in columns} if parts else {}
 
 
 def paired(paths: Iterable[str]) -> set[str]:
-    """Returns the masks among `paths` whose tokens are among them too."""
+    """Returns the columns among `paths` whose tokens are among them too."""
     every = set(paths)
-    masks = set(filter(is_mask, every))
-    return masks and masks & {name for path in every for name in names_for(path)}
+    columns = set(filter(_COLUMN.search, every))
+    return columns and columns & {name for path in every for name in names_for(path).values()}
+
+
+def unknown_beside(path: str, listing: frozenset[str]) -> dict[str, str]:
+    """Returns the files that may be other columns of a file of tokens, by the word in their names.
+
+    Beside "input_ids" that is any word. "tokens" is too common a name to tell so much.
+    """
+    if not (parts := _around_word(path)):
+        return {}
+    before, word, after = parts
+    others = (each for each in _unknown(listing, word) if each.startswith(before))
+    words = {each[len(before) : -len(after)]: each for each in others if each.endswith(after)}
+    return {w: each for w, each in words.items() if word == TOKENS[0] or meanings.says_more(w)}
+
+
+@functools.lru_cache(maxsize=4)
+def _unknown(listing: frozenset[str], word: str) -> list[str]:
+    return sorted(path for path in listing - paired(listing) if word not in path.rpartition("/")[2])

@@ -23,9 +23,9 @@ from jaxlm_data.arrays import Array, run_starts
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, tables
 from jaxlm_data.formats.base import OpenOptions, Shard
+from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.table_format import TableFormat
-from jaxlm_data.formats.tables import Lists, Run
 from jaxlm_data.io.files import File, System, file_at
 from jaxlm_data.io.streams import FileStream
 
@@ -38,6 +38,8 @@ INDEX = "index.json"
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _TYPES = {bits: f"uint{bits}" for bits in (8, 16, 32, 64)}  # by the code in a bare `ndarray`
 _TYPES |= {bits + 1: f"int{bits}" for bits in (8, 16, 32, 64)}
+_LISTS = ("ndarray", "bytes", "pkl", "json")  # encodings, of which the last two are not read
+_FLOATS = {bits + 2: f"float{bits}" for bits in (16, 32, 64)}
 _HASHES = hashlib.algorithms_guaranteed - {"shake_128", "shake_256"}
 _NOT_PARSED = (ValueError, KeyError, TypeError, IndexError, RecursionError, struct.error)
 
@@ -53,7 +55,6 @@ class _Listed(NamedTuple):
 class Mds(TableFormat):
     name, pattern, title = "mds", r".*\.mds(\.(zstd|gz|bz2|br|snappy))?", "an MDS shard"
     for_text = "Save its text as JSON Lines, and give that to `jaxlm-data prepare`"
-    for_columns = "Read it by itself with key=, and join the columns with Corpus.from_documents."
 
     def table(self, file: File, dtype: str | None) -> "_Samples":
         return _Samples(file, dtype)
@@ -96,7 +97,7 @@ class Mds(TableFormat):
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         foreign.refuse_stand_in(file.path, file.head(256))
-        if index := options.beside(file, f"{posixpath.dirname(file.path)}/{INDEX}"):
+        if index := options.hint_beside(file, f"{posixpath.dirname(file.path)}/{INDEX}"):
             listed = _by_path(index).get(file.path, _Listed(file.size, {}))
             if listed.size != file.size:
                 cause = f"it has {file.size} bytes, but {index.path} says {listed.size}"
@@ -180,6 +181,7 @@ class _Samples:
             self.encodings = dict(zip(names, encodings, strict=True))
             self.sizes = dict(zip(names, settings["column_sizes"], strict=True))
         self.kinds = {name: _kind(encoding) for name, encoding in self.encodings.items()}
+        self.lists = [name for name, each in self.encodings.items() if each.startswith(_LISTS)]
         self.head = struct.Struct(f"<{list(self.sizes.values()).count(None)}I")
 
     @contextlib.contextmanager
@@ -191,6 +193,9 @@ class _Samples:
             raise
         except (*_NOT_PARSED, EOFError, zstd.ZstdError) as error:
             raise tables.damaged(self.file.path, error) from error
+
+    def sample(self, name: str) -> Lists | None:
+        return None if self.encodings[name] in _LISTS[2:] else tables.first_run(self, name)
 
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
         edges = run_starts(self.offsets[:-1] // tables.RUN).tolist()
@@ -244,9 +249,9 @@ class _Samples:
                 )
             return self.dtype, start
         if not dtype:
-            if data[start] not in _TYPES:
-                raise DataError(f"{self.file.path}: {name!r} must hold integers. Write it again.")
-            dtype, start = _TYPES[data[start]], start + 1
+            if data[start] not in _TYPES and data[start] not in _FLOATS:
+                raise ValueError(f"an array of {name!r} has the unknown type {data[start]}")
+            dtype, start = (_TYPES | _FLOATS)[data[start]], start + 1
         if dims:
             shape = tuple(map(int, dims.split(",")))
         else:

@@ -1,13 +1,13 @@
 """Megatron's `.bin` of bare tokens with its `.idx`, and fairseq's variant without documents."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.errors import DataError
-from jaxlm_data.formats import foreign
+from jaxlm_data.errors import DataError, Forbidden
+from jaxlm_data.formats import flat, foreign
 from jaxlm_data.formats.base import Files, Format, OpenOptions, Shard, StoredArray, numbers_in
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, truncated
@@ -22,10 +22,21 @@ class Megatron(Format):
     version = 2
 
     def claims(self, file: File, options: OpenOptions) -> bool:
-        return self.matches(file.path) and _index_of(file, options) is not None
+        try:
+            return self.matches(file.path) and _index_of(file, options) is not None
+        except Forbidden:
+            if flat.has_header(file.head(4)):
+                return False
+            raise
 
     def select(self, paths: Sequence[str]) -> set[str]:
-        return {data for path in paths if (data := self.stands_for(path, is_file=True))}
+        indexes = set(paths) - set(self.side_files(set(paths)))
+        return {data for path in indexes if (data := self.stands_for(path, is_file=True))}
+
+    def side_files(self, paths: Set[str]) -> Iterator[str]:
+        """NeMo Automodel lists where its BOS ids lie, which `bos_id` finds too."""
+        names = (path.removesuffix(".bin") for path in paths if path.endswith(".bin"))
+        return (f"{name}.bos.idx" for name in names if f"{name}.bos.bin" not in paths)
 
     def stands_for(self, name: str, is_file: bool) -> str | None:
         if not is_file:

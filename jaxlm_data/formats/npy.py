@@ -1,24 +1,54 @@
-"""NumPy's `.npy` header, and arrays of rank 2 or more as ready-made rows. `flat` reads rank 1."""
+"""NumPy's `.npy` header, the files of columns beside one, and arrays of rank 2 or more as rows.
 
+`flat` reads rank 1.
+"""
+
+import dataclasses
 import io
 import math
 import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxlm_data.errors import DataError
-from jaxlm_data.formats import foreign, tables
-from jaxlm_data.formats.base import Format, OpenOptions, Shard, StoredArray
+from jaxlm_data.arrays import Array
+from jaxlm_data.errors import DataError, Forbidden
+from jaxlm_data.formats import findings, foreign, masks, meanings
+from jaxlm_data.formats.base import (
+    Format,
+    OpenOptions,
+    Shard,
+    StoredArray,
+    integer_dtype,
+    may_exist,
+)
 from jaxlm_data.formats.registry import register_format
+from jaxlm_data.ignoring import is_ignored_file
 from jaxlm_data.io.files import File
 
 MAGIC = b"\x93NUMPY"
-_TOKENS = ("input_ids", "token_ids", "tokens")
-# Columns that give a warning if they are not read.
-_BESIDE = (*tables.MASKS, "attention_mask", "labels_mask", "label_mask", "labels", "targets")
-_POSITIONS = ("position_ids", "positions", "segment_ids", "token_type_ids")
-_WEIGHTS = ("special_tokens_mask", "input_mask", "masks", "mask", "loss_weights", "weights")
-_COLUMNS = (*_BESIDE, *_POSITIONS, *_WEIGHTS)  # none of which is more rows of tokens
+# A file with one of these words in place of the tokens' is not more rows of tokens.
+_COLUMNS = (*meanings.MEANINGS, "masks", "mask", "loss_weights", "weights")
+
+
+@dataclasses.dataclass
+class Values:
+    """An array of any type in a file, as a `findings.Source`."""
+
+    file: File
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int = 0
+
+    def __getitem__(self, rows: slice) -> Array:
+        wanted, width = range(self.shape[0])[rows], math.prod(self.shape[1:]) * self.dtype.itemsize
+        data = self.file.read(self.offset + wanted.start * width, len(wanted) * width)
+        return np.frombuffer(data, self.dtype).reshape(len(wanted), *self.shape[1:])
+
+    def stored(self, is_mask: bool = False) -> StoredArray:
+        dtype = "|u1" if is_mask and self.dtype.kind == "b" else self.dtype.str
+        return StoredArray(self.file.path, dtype, self.shape, self.offset)
 
 
 @register_format
@@ -26,49 +56,100 @@ class NpyRows(Format):
     """It has no `pattern`, since `flat` picks the `.npy` files of a folder."""
 
     name, holds_rows = "npy", True
+    version = 2
 
     def claims(self, file: File, options: OpenOptions) -> bool:
         return options.rows and file.head(len(MAGIC)) == MAGIC
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         """The array is "data". Any other has its name in place of "input_ids" in the file's."""
-        for name in _TOKENS:
-            if tokens := _named(file, _COLUMNS, name, options):
+        for name in masks.TOKENS:
+            if tokens := _named(file, _COLUMNS, name, options.hint_beside):
                 raise DataError(
                     f"{file.path} is a column beside {tokens.path}, not more rows. Name only the "
                     f"files of tokens, with a glob such as *{name}*.npy."
                 )
-        shard = Shard(file.path, {"data": array_in(file)})
+        rows = values_in(file)
+        shard = Shard(file.path, {"data": rows.stored()})
         if len(shard.arrays["data"].shape) < 2:
             raise DataError(f"{file.path} is a flat corpus, not rows. Read it with Corpus.")
         for name in options.datasets:
-            other = file if name == "data" else _named(file, _TOKENS, name, options)
+            other = file if name == "data" else _named(file, masks.TOKENS, name, options.beside)
             if other is None:
                 raise DataError(
                     f"{file.path} has no array {name!r}. Its own is 'data', and others lie beside "
-                    f"it, with their names in place of one of {_TOKENS} in its own."
+                    f"it, with their names in place of one of {masks.TOKENS} in its own."
                 )
-            shard.arrays[name] = array_in(other, is_mask=other.path != file.path)
-        for name in () if options.datasets else _BESIDE:
-            if other := _named(file, _TOKENS, name, options):
-                column = "mask" if "mask" in name else "targets"
-                shard.cautions[name] = (
-                    f"{other.path} lies beside {file.path}, and is not read. To read it, give "
-                    f"Samples columns={ {'tokens': 'data', column: name} }."
-                )
+            shard.arrays[name] = values_in(other).stored(is_mask=other.path != file.path)
+        found = columns_beside(file, options, meanings.MEANINGS, options.datasets)
+        others = {name: values_in(other) for name, other in found.items()}
+        known = understood(findings.meanings_beside_rows, rows, others)
+        shard.arrays |= {name: others[name].stored(is_mask=True) for name in known}
+        shard.notes = {"described": "data", "beside": known}
         return shard
 
 
-def _named(file: File, words: tuple[str, ...], name: str, options: OpenOptions) -> File | None:
+def columns_beside(
+    file: File,
+    options: OpenOptions,
+    likely: Iterable[str],
+    read: Sequence[str] = (),
+    also_refused: Sequence[str] = (),
+) -> dict[str, File]:
+    """Opens the files of other columns, but for those that are `read` already or ignored.
+
+    If the folder cannot be listed, only the `likely` names are looked for. If a store refuses
+    those, one remedy also covers what it has refused before.
+    """
+    paths = masks.names_for(file.path, [*masks.OLMO, *meanings.MEANINGS])
+    if not paths:
+        return {}
+    listing, ignore = options.arrays_beside(file), options.ignore
+    sure = set(masks.OLMO if listing else likely)
+    paths = {name: path for name, path in paths.items() if name in sure or path in (listing or ())}
+    paths |= masks.unknown_beside(file.path, listing) if listing else {}
+    found, refusals = {}, {}
+    for name, path in paths.items():
+        try:
+            if name not in (*read, *ignore) and (other := options.beside(file, path)):
+                found[name] = other
+        except Forbidden as refusal:
+            refusals[name] = refusal.__cause__ or refusal
+    # A store that hides its list refuses every absent name. One word from the user answers for all.
+    usual = masks.OLMO[0]
+    is_answered = usual in ignore or is_ignored_file(paths.get(usual, ""), ignore)
+    has_mask = any(meanings.MEANINGS.get(name) == meanings.SCORED for name in (*found, *read))
+    if refusals and not (is_answered or has_mask):
+        name, cause = next(iter(refusals.items()))
+        raise may_exist(cause, name, *also_refused)
+    return found
+
+
+def understood(
+    understand: Callable[..., dict[str, str]], tokens: Values, others: Mapping[str, Values]
+) -> dict[str, str]:
+    """Calls one of `findings`' functions. A file that it refuses must be ignored as a file, or it
+    would be taken for more tokens."""
+    try:
+        return understand(tokens.file.path, tokens, others, {name: name for name in others})
+    except meanings.NotUnderstood as error:
+        paths = [others[name].file.path.rpartition("/")[2] for name in error.names]
+        patterns = [f"*{name}*.npy" for name in error.names]
+        raise meanings.NotUnderstood(tokens.file.path, paths, patterns) from None
+
+
+def _named(
+    file: File, words: tuple[str, ...], name: str, look: Callable[[File, str], File | None]
+) -> File | None:
     """Opens the file that has `name` where this one's own name has one of `words`."""
     for word in re.finditer(rf"({'|'.join(words)})(?=[^/]*$)", file.path):
         path = file.path[: word.start()] + name + file.path[word.end() :]
-        if other := options.beside(file, path):
+        if other := look(file, path):
             return other
     return None
 
 
-def array_in(file: File, is_mask: bool = False) -> StoredArray:
+def values_in(file: File) -> Values:
     head = io.BytesIO(file.head(1 << 14))
     foreign.refuse_stand_in(file.path, head.getvalue())
     try:
@@ -83,12 +164,12 @@ def array_in(file: File, is_mask: bool = False) -> StoredArray:
             f"{file.path} is in Fortran order, so a row's values do not lie together. Save "
             "np.ascontiguousarray(array) instead."
         )
-    is_bool = is_mask and dtype.kind == "b"
-    array = StoredArray(file.path, "|u1" if is_bool else dtype.str, shape, head.tell())
-    expected = array.offset + math.prod(shape) * dtype.itemsize
+    if dtype.hasobject:
+        integer_dtype(file.path, dtype)
+    expected = head.tell() + math.prod(shape) * dtype.itemsize
     if file.size != expected or min(shape, default=0) < 0:
         raise DataError(
-            f"{file.path} is truncated or damaged: it has {file.size} bytes, but {array.size} "
-            f"tokens need {expected}. Copy or write it again."
+            f"{file.path} is truncated or damaged: it has {file.size} bytes, but "
+            f"{math.prod(shape)} values need {expected}. Copy or write it again."
         )
-    return array
+    return Values(file, dtype, shape, head.tell())

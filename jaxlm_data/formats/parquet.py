@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.formats import foreign, tables
+from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.table_format import TableFormat
-from jaxlm_data.formats.tables import Lists, Run
 from jaxlm_data.io.files import File
 from jaxlm_data.io.streams import FileStream
 
@@ -42,21 +42,38 @@ class _RowGroups:
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            self.kinds = {field.name: self._kind(field.type) for field in self.reader.schema_arrow}
+            types = {field.name: field.type for field in self.reader.schema_arrow}
+            self.kinds = {name: self._kind(type) for name, type in types.items()}
+            self.lists = [name for name, type in types.items() if self._has_numbers(type)]
             self.streams, metadata = self.reader.num_row_groups, self.reader.metadata
             rows = sum(metadata.row_group(i).num_rows for i in range(self.streams))
         if rows != metadata.num_rows or (rows and not self.kinds):
             raise tables.damaged(self.path, "its row groups do not add up")
 
-    def _kind(self, type: "pyarrow.DataType") -> str:
+    def _is_list(self, type: "pyarrow.DataType") -> bool:
         types = self.arrow.types
-        is_list = types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type)
+        return types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type)
+
+    def _is_number(self, type: "pyarrow.DataType") -> bool:
+        types = self.arrow.types
+        return types.is_integer(type) or types.is_floating(type) or types.is_boolean(type)
+
+    def _has_numbers(self, type: "pyarrow.DataType") -> bool:
+        return self._is_list(type) and (
+            self._is_number(type.value_type) or self._is_list(type.value_type)
+        )
+
+    def _kind(self, type: "pyarrow.DataType") -> str:
+        types, is_list = self.arrow.types, self._is_list(type)
         item = type.value_type if is_list else type
         if is_list and types.is_integer(item):
             return tables.IDS
         if types.is_string(item) or types.is_large_string(item) or types.is_struct(item):
             return tables.TEXT
         return str(type)
+
+    def sample(self, name: str) -> Lists | None:
+        return tables.first_run(self, name)
 
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
         with self._reading():
@@ -72,10 +89,13 @@ class _RowGroups:
             raise tables.damaged(self.path, f"row group {stream} lacks some of its rows")
 
     def _lists(self, name: str, column: "pyarrow.Array") -> Lists:
-        values = column.flatten()
+        values, lengths = column.flatten(), column.value_lengths()
+        ends = np.cumsum(lengths.fill_null(0) if column.null_count else lengths, dtype=np.int64)
         if column.null_count or values.null_count:
-            raise tables.has_nulls(self.path, name)
-        return Lists.of(values.to_numpy(), np.cumsum(column.value_lengths(), dtype=np.int64))
+            return tables.with_nulls(self.path, name, ends)
+        if not self._is_number(values.type):
+            return Lists(ends, "", values.to_numpy)
+        return Lists.of(values.to_numpy(zero_copy_only=False), ends)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -10,8 +10,9 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import decoded, foreign, tables
+from jaxlm_data.formats import decoded, findings, foreign, tables
 from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, OpenOptions, Shard, StoredArray
+from jaxlm_data.formats.meanings import Lists
 from jaxlm_data.formats.tables import Choice, Table
 from jaxlm_data.io.files import File
 from jaxlm_data.terminal import progress
@@ -23,16 +24,11 @@ class TableFormat(Format):
     Attributes:
         title: What messages call a file of it.
         for_text: The remedy for a file of text.
-        for_columns: The remedy for a column that is not read.
     """
 
-    last_resort = True
+    last_resort, version = True, 2
     title: str
     for_text = "Tokenize it with `jaxlm-data prepare`"
-    for_columns = (
-        "`jaxlm-data prepare --task tokens` drops the padding that attention_mask shows, and makes "
-        "a loss_mask of the other masks and of labels of -100. key= reads any column by itself."
-    )
 
     def table(self, file: File, dtype: str | None) -> Table:
         raise NotImplementedError
@@ -52,7 +48,8 @@ class TableFormat(Format):
         if not table.kinds:  # a writer's shard that got no records
             return Shard(file.path, {"tokens": StoredArray(file.path, "<i4", (0,))}, 0)
         what = f"{file.path} is {self.title}"
-        choice = tables.choose(what, table.kinds, options.key, self.for_text)
+        tokens = tables.column_of_tokens(what, table.kinds, options.key, self.for_text)
+        choice = tables.choose(file.path, table, tokens, options.ignore)
         # All that the scan depends on, which is thus its name in the cache.
         scan = {"kind": self.name, "version": self.version, "file": file.content_key()}
         scan |= {"choice": choice, "dtype": options.dtype}
@@ -71,12 +68,7 @@ class TableFormat(Format):
                 array.notes = {"starts": starts, "scan": cache.digest(scan), "dtype": options.dtype}
                 array.notes["columns"] = list(choice.arrays.values())
             shard.arrays[name] = array
-        for name in facts["lost"]:
-            effect = "its padding counts as tokens" if "attention" in name else "it has no effect"
-            shard.cautions[name] = (
-                f"{file.path} has a column {name!r} beside {choice.tokens!r} that is not read, so "
-                f"{effect}. {self.for_columns}"
-            )
+        findings.apply(shard, index)
         return shard
 
     def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
@@ -101,9 +93,8 @@ class TableFormat(Format):
 
 
 def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
-    """Yields the documents' ends, each array's blocks, and last the other facts as JSON."""
-    watched = [name for name in choice.others if table.kinds[name] == tables.IDS]
-    lost = set(choice.others) - set(watched)
+    """Yields the records' ends, each array's blocks, the findings, and other facts as JSON."""
+    found = findings.Findings(file.path, choice.known, choice.mask)
     dtypes: dict[str, str] = {}
     encodings: dict[str, str] = {}
     starts, size = [0], 0
@@ -111,7 +102,7 @@ def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
     with progress(f"Indexing {posixpath.basename(file.path)}", 0, "record") as bar:
         bar.leave = False
         for stream in range(table.streams):
-            for run in table.runs([*choice.arrays.values(), *watched], stream):
+            for run in table.runs([choice.tokens, *choice.known], stream):
                 tokens = run[choice.tokens]
                 for name, column in choice.arrays.items():
                     lists = run[column]
@@ -119,18 +110,20 @@ def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
                     if lists.blocks is not None:
                         encodings[name] = lists.encoding
                         yield name, lists.blocks + np.array([size, 0, 0])
-                unsure = set(watched) - lost
-                lost |= {name for name in unsure if not tables.adds_nothing(name, run, choice)}
+                yield from found.add(tokens, run)
                 yield "ends", tokens.ends + size
                 size += tokens.size
                 bar.update(len(tokens.ends))
             starts.append(size)
-    facts: dict[str, Any] = {"starts": starts, "lost": sorted(lost), "encodings": encodings}
+    yield from found.close()
+    facts: dict[str, Any] = {"starts": starts, "encodings": encodings}
     facts["dtypes"] = dict.fromkeys(choice.arrays, "<i4") | dtypes
     yield "facts", np.frombuffer(json.dumps(facts).encode(), np.uint8)
 
 
-def _check(file: File, name: str, lists: tables.Lists, tokens: tables.Lists, dtype: str) -> None:
+def _check(file: File, name: str, lists: Lists, tokens: Lists, dtype: str) -> None:
+    if not lists.dtype:
+        lists.values()  # raises the cause
     if not np.array_equal(lists.ends, tokens.ends):
         raise DataError(
             f"{file.path}: {name!r} must have a value for each token, but in some records their "

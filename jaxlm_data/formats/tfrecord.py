@@ -12,11 +12,11 @@ import numpy as np
 from jaxlm_data.arrays import Array, Ints, run_starts
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import example, features, foreign, framing, tables
-from jaxlm_data.formats.base import FRAMES, Blocks, Buffer, OpenOptions
+from jaxlm_data.formats.base import FRAMES, Blocks, Buffer
 from jaxlm_data.formats.features import TokenFeature
+from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.table_format import TableFormat
-from jaxlm_data.formats.tables import Lists, Run
 from jaxlm_data.io.files import File, truncated
 
 _BLOCK = 512  # records that begin within so many bytes are read together
@@ -53,15 +53,18 @@ class _Records:
             raise truncated(file.path)  # a compressed stream of no records still has a header
         head = file.head(foreign.HEAD)
         self.in_place = framing.is_tfrecord(head) or not framing.is_deflated(head)
-        self.sample: list[bytes] = []
+        self.first: list[bytes] = []
         for _, _, records, ends in self._unwrapped(1 << 16):
-            self.sample = [part.tobytes() for part in np.split(records, ends[:_SAMPLED])[:-1]]
+            self.first = [part.tobytes() for part in np.split(records, ends[:_SAMPLED])[:-1]]
             break
-        self.kinds = features.kinds_in(file.path, self.sample) if self.sample else {}
+        self.kinds = features.kinds_in(file.path, self.first) if self.first else {}
+        self.lists = [name for name, kind in self.kinds.items() if kind != tables.TEXT]
+
+    def sample(self, name: str) -> Lists | None:
+        return features.sample(self.file.path, self.first, name, self.dtype)
 
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
-        options = (OpenOptions(name, self.dtype) for name in names)
-        chosen = [features.choose(self.file.path, self.sample, each) for each in options]
+        chosen = [features.named(self.file.path, self.first, name, self.dtype) for name in names]
         for before, offset, records, record_ends in self._unwrapped(tables.RUN):
             run, bounds = {}, offset + np.r_[0, framing.frame_ends(record_ends)]
             edges = run_starts(bounds[:-1] // _BLOCK)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import hashlib
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -31,7 +30,7 @@ def open_any(paths: Paths, **options: Any) -> Corpus | Samples:
     try:
         return Corpus(paths, **options)
     except NotACorpus:
-        shared = {name: options.get(name) for name in ("cache", "storage_options")}
+        shared = {name: options.get(name) for name in ("ignore", "cache", "storage_options")}
         return Samples(paths, **shared)
 
 
@@ -65,7 +64,7 @@ def info(paths: Paths, **options: Any) -> dict[str, Any]:
     types = {np.dtype(next(iter(shard.arrays.values())).dtype).name for shard in shards}
     facts: dict[str, Any] = {"format": ", ".join(sorted(kinds)), "files": len(shards)}
     if isinstance(opened, Corpus):
-        stored = sum(shard.documents or 0 for shard in shards)
+        stored = sum(map(opened.store.count_documents, shards))
         facts["tokens"] = len(opened)
         facts["documents"] = stored if opened.stores_documents else opened.num_documents
         facts["columns"] = list(opened.columns)
@@ -129,8 +128,7 @@ def verify(paths: Paths, *, vocab_size: int | None = None, **options: Any) -> li
                 problems[file.path] = str(error)
             bar.update()
     try:
-        with warnings.catch_warnings(action="ignore"):
-            open_any(paths, **options)  # finds what is wrong with the set as a whole
+        open_any(paths, **options)  # finds what is wrong with the set as a whole
     except DataError as error:
         if not any(path in str(error) for path in problems):
             problems[""] = str(error)
@@ -153,8 +151,7 @@ def _checksum_fault(systems: Systems, path: str, size: int, checksum: str) -> st
 
 
 def _read_all(file: File, limit: int, options: Mapping[str, Any]) -> None:
-    with warnings.catch_warnings(action="ignore"):
-        opened = open_any(file, **options)  # as a `File`, so that no manifest is read again
+    opened = open_any(file, **options)  # as a `File`, so that no manifest is read again
     if isinstance(opened, Corpus) and opened.store.shards[0].notes.get("kind") == "raw":
         _check_width(opened)
     for ids in _ids(opened):

@@ -1,8 +1,7 @@
 """What a job's shards are written as."""
 
 import math
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,20 +54,6 @@ def add_metadata(writer: Writer, columns: Mapping[str, Sequence[Value]]) -> None
         if path not in writer.paths:
             writer.paths.append(path)
         metadata.append(path, columns)
-
-
-def warn_of_unread_columns(format: str, columns: Iterable[str]) -> None:
-    """A corpus's ArrayRecord records hold its tokens alone, and other readers take only those."""
-    others = sorted(set(columns) - {"tokens"})
-    if format == "array_record" and others:
-        effect = ", and would train on every token" if "loss_mask" in others else ""
-        warnings.warn(
-            f"The records hold only the tokens, and the .index files hold {' and '.join(others)}. "
-            f"jaxlm_data reads both, but grain's and MaxText's own readers see only the tokens"
-            f"{effect}. For MaxText, train with `python -m jaxlm_data.trainers.maxtext`. For "
-            "grain, write rows, such as Packed, whose records hold every column.",
-            stacklevel=4,  # the caller of `write` or `prepare`, beyond their decorator
-        )
 
 
 def writable_formats() -> list[str]:

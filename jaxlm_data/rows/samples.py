@@ -7,17 +7,18 @@ import hashlib
 import numpy as np
 
 from jaxlm_data import cache as caching
-from jaxlm_data.arrays import Batch, Int32s, Ints
+from jaxlm_data.arrays import Batch, Ints
 from jaxlm_data.cache import Folder
 from jaxlm_data.corpus import labels
 from jaxlm_data.corpus.column import Place
-from jaxlm_data.corpus.corpus import Corpus, corpus_of_array
+from jaxlm_data.corpus.corpus import Corpus, corpus_of_array, corpus_of_tokens
 from jaxlm_data.corpus.fingerprint import sample_starts
-from jaxlm_data.corpus.gather import read
 from jaxlm_data.corpus.layout import Layout, Spans
-from jaxlm_data.corpus.stored_rows import ColumnNames, StoredRows
+from jaxlm_data.corpus.row_columns import RowColumns
+from jaxlm_data.corpus.stored_rows import ColumnNames, Field, StoredRows
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import cerebras
+from jaxlm_data.ignoring import Ignore, ignored_names
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.reprs import call_text
@@ -34,7 +35,8 @@ class Samples(SpanRows):
 
     The files are read in place. An array of shape [rows, length] holds tokens. One of [rows, 3,
     length] or [rows, 5, length] is read in Cerebras's layout: tokens, mask and targets, and then
-    `attention_span` and `positions`.
+    `attention_span` and `positions`. Arrays beside the tokens that are no column of a row, such as
+    `attention_mask` and `labels`, are honoured or refused.
 
     >>> manifest = jd.write(jd.Windows(jd.Corpus.from_documents([range(9)]), 4), "rows")
     >>> jd.Samples("rows")[1]["targets"].tolist()
@@ -48,14 +50,15 @@ class Samples(SpanRows):
             key. Beside `input_ids.npy`, which is `data`, "labels" means `labels.npy`.
         inverted_mask: Whether 1 in the stored mask means "ignore". By default, what
             `data_params.json` says.
+        ignore: Names of columns or files to pass over, which would else be honoured or refused.
         cache: The cache folder; by default the user's cache.
         storage_options: Passed to fsspec for URLs.
 
     Raises:
         TypeError: `paths` holds something other than paths.
         ValueError: `columns` is malformed, or `inverted_mask` is set for rows without a mask.
-        DataError: A file is missing or damaged, holds a corpus and not rows, or does not fit
-            `columns`.
+        DataError: A file is missing or damaged, holds a corpus and not rows, does not fit
+            `columns`, or has an array beside its tokens that is not understood.
         ImportError: The format or the URL needs an extra that is not installed.
     """
 
@@ -67,20 +70,13 @@ class Samples(SpanRows):
         *,
         columns: ColumnNames | None = None,
         inverted_mask: bool | None = None,
+        ignore: Ignore = None,
         cache: Folder = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        self._stored = stored = StoredRows(paths, columns, caching.absolute(cache), storage_options)
-        stored.store.give_warnings()
-        self._fields = {name: field for name, field in stored.fields.items() if field.size}
+        ignored, folder = ignored_names(ignore), caching.absolute(cache)
+        self._stored = stored = StoredRows(paths, columns, ignored, folder, storage_options)
         self._arrays = {name: corpus_of_array(stored.store, name) for name in stored.store.columns}
-        self.layouts = [
-            Layout(self._arrays[field.array], field.size, {"tokens": name})
-            for name, field in self._fields.items()
-        ]
-        if stored.has_full_mask:
-            both = {"tokens": "tokens", "mask": "mask"}
-            self.layouts = [Layout(side.corpus, side.length, both) for side in self.layouts]
         self._main = stored.fields.get("tokens") or next(iter(stored.fields.values()))
         first = stored.store.shards[0].path
         if inverted_mask and "mask" not in stored.fields:
@@ -88,21 +84,41 @@ class Samples(SpanRows):
         self._inverted = stored.is_mask_inverted() if inverted_mask is None else bool(inverted_mask)
         if inverted_mask is None and self._inverted and stored.lacks_segment_ids:
             self._check_inverted_once()
-        if len(self) and self._are_alike("tokens", "targets"):
-            labels.warn_if_repeated(first, self._first_row("tokens"), self._first_row("targets"))
+        self.honoured = self._derived.honoured
+
+    @cached_property
+    def _derived(self) -> RowColumns:
+        return RowColumns(self._stored, self._inverted)
+
+    @cached_property
+    def _fields(self) -> dict[str, Field]:
+        """Where each column that is read lies: in a stored array, or else in a derived one."""
+        fields = {name: field for name, field in self._stored.fields.items() if field.size}
+        like_tokens = Field("", self._main.size, 0, self._main.shape)
+        if self._derived.shifts:
+            fields["targets"] = self._main  # which `finish` shifts
+        return fields | dict.fromkeys(self._derived.values, like_tokens)
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        layouts, derived = [], self._derived.values
+        for name, field in self._fields.items():
+            corpus = (
+                corpus_of_tokens(derived[name]) if name in derived else self._arrays[field.array]
+            )
+            has_full_mask = self._stored.has_full_mask and not derived
+            names = {"tokens": name} | ({"mask": "mask"} if has_full_mask else {})
+            layouts.append(Layout(corpus, field.size, names))
+        return layouts
 
     def _are_alike(self, *names: str) -> bool:
         fields = self._fields
         return fields.keys() >= set(names) and len({fields[name].shape for name in names}) == 1
 
-    def _first_row(self, name: str) -> Int32s:
-        field = self._fields[name]
-        return self._arrays[field.array][field.offset : field.offset + field.size]
-
     def _check_inverted_once(self) -> None:
-        mask = self._fields["mask"]
-        start = np.arange(min(len(self), _SAMPLED)) * mask.stride + mask.offset
-        sampled = read(self._arrays[mask.array].streams["tokens"], start, start + mask.size)
+        sampled = self._stored.read(
+            self._stored.fields["mask"], np.arange(min(len(self), _SAMPLED))
+        )
         if len(self) and sampled.all():
             raise DataError(
                 f"{self._stored.store.shards[-1].path} is said to have an inverted mask, but it is "
@@ -124,7 +140,8 @@ class Samples(SpanRows):
 
     @cached_property
     def filled_columns(self) -> Columns:
-        columns = {name: Column(field.shape) for name, field in self._stored.fields.items()}
+        fields = self._stored.fields | self._fields
+        columns = {name: Column(field.shape) for name, field in fields.items()}
         if self._stored.has_full_mask:
             columns["mask"] = columns["tokens"]
         if self._stored.lacks_segment_ids:
@@ -136,7 +153,9 @@ class Samples(SpanRows):
         return [Spans(at, at + side.length) for at, side in zip(starts, self.layouts, strict=True)]
 
     def finish(self, batch: Batch, places: Ints) -> None:
-        if self._inverted:
+        if self._derived.shifts:
+            batch["targets"][places] = np.pad(batch["targets"][places, 1:], [(0, 0), (0, 1)])
+        if self._inverted and not self._derived.values:
             batch["mask"][places] = batch["mask"][places] == 0
         if self._stored.lacks_segment_ids:
             given = (batch[name][places] for name in ("attention_span", "positions", "mask"))
@@ -179,8 +198,11 @@ class Samples(SpanRows):
         True
         """
         n = len(self)
-        rows = self.take(np.arange(n) if n <= _SAMPLED else sample_starts(n, _SAMPLED, 1))
-        total = hashlib.sha256(str(n).encode())
+        sampled = np.arange(n) if n <= _SAMPLED else sample_starts(n, _SAMPLED, 1)
+        rows, total = self.take(sampled), hashlib.sha256(str(n).encode())
+        changed = self._derived.changed
+        if len(changed) and not np.isin(sampled, changed).any():  # or it would pass for unchanged
+            total.update(changed.tobytes())
         for name in sorted(rows):
             total.update(name.encode() + rows[name].astype("<i4").tobytes())
         return total.hexdigest()[:32]

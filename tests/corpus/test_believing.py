@@ -184,15 +184,3 @@ def test_a_negative_label_is_never_scored(tmp_path):
     plain = jd.Windows(jd.Corpus.from_documents([range(5)]), 4)
     mixed = jd.Mixture([windows, plain, stored], [1, 1, 1]).take(range(3))
     assert sorted(mixed["mask"].sum(1)) == [2, 2, 4]
-
-
-def test_labels_that_repeat_the_tokens(tmp_path):
-    tokens, labels = [5, 6, 7, 8], np.array([-100, -100, 7, 8])
-    with pytest.warns(UserWarning, match="repeat its tokens.*loss_mask"):
-        jd.write(jd.Corpus.from_documents([tokens], labels=[labels]), tmp_path / "corpus", "hdf5")
-    with pytest.warns(UserWarning, match="shard-00000.* repeat its tokens"):
-        jd.Corpus(tmp_path / "corpus")
-    with pytest.warns(UserWarning, match="a.h5 repeat its tokens"):
-        jd.Samples(h5(tmp_path / "a.h5", [[tokens, [1] * 4, labels]]))
-    row = jd.Windows(jd.Corpus.from_documents([tokens], loss_mask=[labels != -100]), 3)[0]
-    assert (row["targets"].tolist(), row["mask"].tolist()) == ([6, 7, 8], [0, 1, 1])

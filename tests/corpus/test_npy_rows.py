@@ -32,12 +32,13 @@ def test_a_mask_beside_the_tokens(tmp_path):
     np.save(tmp_path / "input_ids.npy", ROWS)
     np.save(tmp_path / "attention_mask.npy", ROWS % 4 < 3)
     columns = {"tokens": "data", "mask": "attention_mask"}
-    with pytest.warns(UserWarning, match=f"attention_mask.npy .*columns={columns}"):
-        jd.Samples(tmp_path / "input_ids.npy")
-    row = jd.Samples(tmp_path / "*input_ids*.npy", columns=columns)[1]
-    assert (row["tokens"].tolist(), row["mask"].tolist()) == ([4, 5, 6, 7], [1, 1, 1, 0])
+    for rows in (jd.Samples(tmp_path), jd.Samples(tmp_path / "*input_ids*.npy", columns=columns)):
+        assert (rows[1]["tokens"].tolist(), rows[1]["mask"].tolist()) == (
+            [4, 5, 6, 7],
+            [1, 1, 1, 0],
+        )
     with pytest.raises(jd.DataError, match="attention_mask.npy is a column beside"):
-        jd.Samples(tmp_path)
+        jd.Samples(tmp_path / "attention_mask.npy")
     with pytest.raises(jd.DataError, match="no array 'labels'"):
         jd.Samples(tmp_path / "input_ids.npy", columns={"targets": "labels"})
 
@@ -47,7 +48,7 @@ def test_no_column_is_taken_for_more_rows(tmp_path, column):
     np.save(tmp_path / "tokens_0_input_ids.npy", ROWS)
     np.save(tmp_path / f"tokens_0_{column}.npy", ROWS % 2)
     with pytest.raises(jd.DataError, match=f"{column}.npy is a column beside"):
-        jd.Samples(tmp_path)
+        jd.Samples(tmp_path / f"*{column}.npy")
     rows = jd.Samples(tmp_path / "*input_ids*.npy", columns={"tokens": "data", "other": column})
     assert everything(rows)["other"].tolist() == (ROWS % 2).tolist()
 

@@ -214,35 +214,6 @@ def test_text_is_sent_to_prepare(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-@pytest.mark.parametrize(
-    ("column", "harmless", "telling"),
-    [
-        ("attention_mask", [1, 1], [1, 0]),
-        ("labels", [5, 6], [-100, 6]),
-        ("position_ids", [0, 1], [0, 0]),
-        ("seq_lengths", [2], [1, 1]),
-    ],
-)
-def test_a_column_that_would_be_lost_warns(tmp_path, name, column, harmless, telling):
-    tokens = [[5, 6]] * 5
-    jd.Corpus(write(tmp_path, name, input_ids=tokens, **{column: [harmless] * 5}))
-    path = write(tmp_path, name, input_ids=tokens, **{column: [harmless] * 4 + [telling]})
-    for _ in ("scanned", "cached"):
-        with pytest.warns(UserWarning, match=f"{name} has a column '{column}'"):
-            assert all_documents(jd.Corpus(path)) == tokens
-    assert jd.Corpus(path, key=column).document(4).tolist() == telling
-
-
-@pytest.mark.parametrize("name", ["a.tfrecord", "a.arrow", "a.parquet"])
-def test_the_remedy_for_padding_and_labels(tmp_path, name):
-    columns = {"attention_mask": [[1, 1, 0]], "labels": [[-100, 6, -100]]}
-    path = write(tmp_path, name, input_ids=[[5, 6, 0]], **columns)
-    jd.prepare(path, tmp_path / "out", "bytes", task="tokens", eos="none")
-    corpus = jd.Corpus(tmp_path / "out")
-    assert (corpus[:].tolist(), corpus.read("loss_mask", slice(None)).tolist()) == ([5, 6], [0, 1])
-
-
-@pytest.mark.parametrize("name", WRITERS)
 def test_a_mask_must_fit_its_tokens(tmp_path, name):
     with pytest.raises(jd.DataError, match=f"{name}: 'loss_mask' must have a value for each"):
         jd.Corpus(write(tmp_path, name, input_ids=[[1, 2], [3]], loss_mask=[[1], [1, 1]]))
@@ -266,8 +237,7 @@ def test_a_saved_folder_goes_by_its_state(real, tmp_path):
     for paths in (folder, folder / "*.arrow"):
         assert all_documents(pickle.loads(pickle.dumps(jd.Corpus(paths)))) == expected
     writers.arrow(folder / "more.arrow", input_ids=[[9]])
-    with pytest.warns(UserWarning, match="more.arrow is not in the index"):
-        assert all_documents(jd.Corpus(folder)) == expected
+    assert all_documents(jd.Corpus(folder, ignore=["more.arrow"])) == expected
     with pytest.raises(jd.DataError, match="DatasetDict.*splits/train"):
         jd.Corpus(real / "splits")
     assert all_documents(jd.Corpus(real / "splits/train")) == DOCUMENTS
@@ -309,8 +279,8 @@ def test_a_stray_file_changes_no_folder_of_another_format(tmp_path, name):
     megatron(tmp_path / "prefix", [[[1, 2]]])
     (tmp_path / "rows/a.jsonl").write_text('{"tokens": [1, 2]}')
     for paths in ("h5", "h5/*", "npy", "npy/*", "prefix"):
-        assert jd.Corpus(tmp_path / paths)[:].tolist() == [1, 2]
-    assert jd.Samples(tmp_path / "rows")[0]["tokens"].tolist() == [1, 2]
+        assert jd.Corpus(tmp_path / paths, ignore=[name])[:].tolist() == [1, 2]
+    assert jd.Samples(tmp_path / "rows", ignore=[name])[0]["tokens"].tolist() == [1, 2]
 
 
 def test_an_mds_folder_that_is_partly_unpacked_gives_each_shard_once(tmp_path):
@@ -327,8 +297,7 @@ def test_an_mds_folder_that_is_partly_unpacked_gives_each_shard_once(tmp_path):
 def test_side_files_that_a_shell_names_are_not_tokens(real, tmp_path):
     folder = shutil.copytree(real / "saved", tmp_path / "saved")
     cached = writers.arrow(folder / "cache-0123.arrow", input_ids=[[9]], loss_mask=[[1]])
-    with pytest.warns(UserWarning, match="cache-0123.arrow .*not read"):
-        assert all_documents(jd.Corpus(sorted(folder.iterdir()))) == DOCUMENTS
+    assert all_documents(jd.Corpus(sorted(folder.iterdir()))) == DOCUMENTS
     assert jd.Corpus([cached, real / "saved"]).num_documents == len(DOCUMENTS) + 1
     np.uint16([5, 6, 7]).tofile(tmp_path / "a.ds")
     np.int64([1, 3]).tofile(tmp_path / "a.ds.index")

@@ -1,25 +1,31 @@
 """Tasks that get their ids from elsewhere: from the record, or from the user's function."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import as_int32
-from jaxlm_data.formats.tables import MASKS
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats import meanings
+from jaxlm_data.formats.meanings import Lists
+from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs import BadRecord, Record
 from jaxlm_data.text.tasks.base import Encoded, Task
 
-_IGNORED = -100
+_SCORING = (meanings.SCORED, meanings.LABELS)
 
 
 class Example(NamedTuple):
     tokens: Ids
     mask: Ids | None
+    cuts: Ints | None = None  # where a packed record's later documents begin
 
 
 class _Given(Task[Example]):
@@ -28,17 +34,32 @@ class _Given(Task[Example]):
     def size(self, document: Example) -> int:
         return len(document.tokens)
 
+    def count(self, document: Example) -> int:
+        return 1 if document.cuts is None else len(document.cuts) + 1
+
     def encode(self, documents: list[Example], encoding: Encoding, counts: Counts) -> Encoded:
         masks = [document.mask for document in documents if document.mask is not None]
         columns = {"loss_mask": masks} if masks else {}
         encoded = Encoded.of([document.tokens for document in documents], **columns)
+        if any(document.cuts is not None for document in documents):
+            starts = zip(documents, encoded.lengths.cumsum() - encoded.lengths, strict=True)
+            cuts = [
+                document.cuts + start for document, start in starts if document.cuts is not None
+            ]
+            ends = np.sort(np.concatenate([encoded.lengths.cumsum(), *cuts]))
+            encoded = encoded._replace(lengths=np.diff(ends, prepend=0))
         encoded = encoded.with_missing_bos(encoding.bos)
         scored = encoded.lasts("loss_mask").tolist() if masks else 0
         return encoded.with_eos(encoding.eos, encoded.lasts() != encoding.eos, scored)
 
 
 class Tokens(_Given):
-    """A record has `input_ids`, and perhaps says which of them are scored, or are padding."""
+    """A record has `input_ids`, and perhaps other columns, which mean what they do to `Corpus`.
+
+    Args:
+        labels: The field of labels, if the user has named one.
+        first: The first record, which shows whether there is a mask, and which fields are harmless.
+    """
 
     def __init__(
         self,
@@ -49,44 +70,81 @@ class Tokens(_Given):
         ignore: Sequence[str],
         kept: Sequence[str],
     ) -> None:
-        self.ignore, self.kept = ignore, kept
-        self.name, self.labels, self.vocab_size = name, labels or "labels", vocab_size or 2**31
-        self.required = [labels] if labels else []  # the user named it
-        self.is_masked = bool(self._masks_in(first))
+        self.name, self.vocab_size = name, vocab_size or 2**31
+        self.named = {labels: meanings.LABELS} if labels else {}
+        # Field by field, what those that have held lists mean. None is nothing.
+        self.known: dict[str, str | None] = dict.fromkeys([name, *ignore]) | self.named
+        if labels and labels != "labels":
+            self.known["labels"] = None  # the user has chosen others
+        self.kept = {*kept, *(path.partition(".")[0] for path in kept)}
+        self.parent = name.rpartition(".")[0]
+        with contextlib.suppress(BadRecord):  # which is reported when it is parsed
+            self.known |= self._understand(self._fields(first), _as_record(_ids(first, name)))
+        self.is_masked = any(meaning in _SCORING for meaning in self.known.values())
         self.columns = ("tokens", "loss_mask") if self.is_masked else ("tokens",)
 
-    def _masks_in(self, record: Record) -> list[str]:
-        given = record if isinstance(record, dict) else {}
-        usual = MASKS if self.required else (self.labels, *MASKS)
-        return self.required + [name for name in usual if given.get(name) is not None]
+    def _fields(self, record: Record) -> dict[str, object]:
+        """Returns a record's fields, with those that lie beside ids that are nested in it."""
+        if not isinstance(record, dict):
+            return {}
+        inner = field(record, self.parent) if self.parent and self.name not in record else None
+        if isinstance(inner, dict):
+            return record | {f"{self.parent}.{name}": value for name, value in inner.items()}
+        return record
+
+    def _understand(self, fields: Mapping[str, object], tokens: Lists) -> dict[str, str | None]:
+        """Returns the meanings of the fields that `known` lacks, or refuses them."""
+        new = [
+            name
+            for name, value in fields.items()
+            if name not in self.known and not meanings.is_plainly_harmless(name, value)
+        ]
+        lists = {name: each for name in new if (each := meanings.lists_of(fields[name]))}
+        if not lists:
+            return {}
+        usual = "input_ids" if "input_ids" in fields else None
+        words = meanings.related(self.name, lists, (), usual)
+        words = {n: w for n, w in words.items() if w in meanings.MEANINGS or n not in self.kept}
+        found = meanings.understand("A record", tokens, {n: lists[n] for n in words}, words)
+        # A list of one value may be a lone number, or belong to one segment, so it proves nothing.
+        return {name: None for name in lists if lists[name].size > 1} | found
 
     def parse(self, record: Record) -> Example | None:
-        tokens, masks = _ids(record, self.name), self._masks_in(record)
-        if ((tokens < 0) | (tokens >= self.vocab_size)).any():
+        tokens = _ids(record, self.name)
+        fields, whole = self._fields(record), _as_record(tokens)
+        known = self.known | self._understand(fields, whole)
+        given = {
+            n: field(record, n) if n in self.named else fields.get(n) for n in known if known[n]
+        }
+        present = {name: str(known[name]) for name, value in given.items() if value is not None}
+        if any(meaning in _SCORING for meaning in present.values()) != self.is_masked:
+            raise BadRecord("either all records or none must have 'labels' or a mask.")
+        scored = cuts = None
+        if present:
+            try:
+                columns = {name: _column(name, given[name]) for name in present}
+                kept, scored, _, cuts, _ = meanings.interpret(whole, columns, present)
+            except meanings.BadColumn as error:
+                raise BadRecord(str(error)) from error
+            if kept is not None:
+                tokens, scored = tokens[kept], None if scored is None else scored[kept]
+        if not len(tokens):
+            return None
+        if int(tokens.view(np.uint32).max()) >= self.vocab_size:
             raise BadRecord(f"{self.name!r} has an id that is negative, or outside the vocabulary.")
-        if bool(masks) != self.is_masked:
-            raise BadRecord(f"either all records or none must have {self.labels!r} or a mask.")
-        scored = np.ones(len(tokens), np.int32)
-        for name in masks:
-            if name == self.labels:
-                scored &= self._scored(record, tokens)
-            else:
-                scored &= _mask(record, name, tokens)
-        kept: slice | np.ndarray = slice(None)
-        if isinstance(record, dict) and record.get("attention_mask") is not None:
-            kept = _mask(record, "attention_mask", tokens) == 1
-        example = Example(tokens[kept], scored[kept] if masks else None)
-        return example if len(example.tokens) else None
+        if self.is_masked and scored is None:
+            scored = np.ones(len(tokens), np.int32)
+        return Example(tokens, scored, cuts)
 
-    def _scored(self, record: Record, tokens: Ids) -> Ids:
-        labels = _ids(record, self.labels)
-        if labels.shape != tokens.shape or ((labels != tokens) & (labels != _IGNORED)).any():
-            raise BadRecord(
-                f"{self.labels!r} must repeat {self.name!r}, with {_IGNORED} where there is no "
-                "loss. If they are shifted, shift them back. If they are tags or a decoder's "
-                "targets, build the corpus with Corpus.from_documents."
-            )
-        return (labels != _IGNORED).astype(np.int32)
+
+def _as_record(tokens: Ids) -> Lists:
+    return Lists.of(tokens, np.array([len(tokens)]))
+
+
+def _column(name: str, value: object) -> Lists:
+    if (lists := meanings.lists_of(value)) is None:
+        raise meanings.BadColumn(name, f"must be a flat list of numbers, but is {value!r:.40}")
+    return lists
 
 
 def _ids(record: Record, name: str) -> Ids:
@@ -98,13 +156,6 @@ def _ids(record: Record, name: str) -> Ids:
     if ids is None or ids.ndim != 1:
         raise BadRecord(f"{name!r} must be a flat list of integers, but is {given!r:.40}.")
     return ids
-
-
-def _mask(record: Record, name: str, tokens: Ids) -> Ids:
-    mask = _ids(record, name)
-    if mask.shape != tokens.shape or (mask >> 1).any():
-        raise BadRecord(f"{name!r} must have a 0 or 1 for each of the {len(tokens)} tokens.")
-    return mask
 
 
 class Function(_Given):
@@ -135,11 +186,21 @@ class Function(_Given):
             tokens, mask = (as_int32("its result", values) for values in pair)
         except Exception as error:
             raise BadRecord(f"the function failed: {error!r:.200}.") from error
+        if isinstance(made, Mapping) and len(made) > 2:
+            self._refuse_other_keys(made)
         if tokens.ndim != 1 or mask.shape != tokens.shape or (mask >> 1).any():
             raise BadRecord("the function must give flat tokens, and a 0 or 1 for each.")
         if ((tokens < 0) | (tokens >= self.vocab_size)).any():
             raise BadRecord("the function gave an id outside the tokenizer's vocabulary.")
         return Example(tokens, mask) if len(tokens) else None
+
+    def _refuse_other_keys(self, made: Mapping[str, object]) -> None:
+        """This is no `BadRecord`, with which every record would be skipped."""
+        if others := [str(key) for key in made if key not in (*self.columns, *self.ignore)]:
+            raise DataError(
+                f"The function returned {others}, but a corpus holds only its 'tokens' and "
+                f"'loss_mask'. If that has no bearing on training, {how_to_ignore(*others)}."
+            )
 
 
 def _tokenizer_parameter(function: Callable[..., Any]) -> str | None:
