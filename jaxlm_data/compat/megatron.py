@@ -16,6 +16,7 @@ from jaxlm_data.compat.megatron_order import shape_of
 from jaxlm_data.compat.megatron_samples import Masks, MegatronSamples, Prefix
 from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.io.finding import StorageOptions
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import LONGEST
@@ -173,8 +174,8 @@ class _Builder:
             if source.draws > len(source.rows):
                 remedy = "Raise surplus" if part.weights else "Give None for its count in samples"
                 raise ValueError(
-                    f"The {name} blend draws {source.draws:,} samples from {path}, which has "
-                    f"{len(source.rows):,}. Megatron refuses that too. {remedy}."
+                    f"The {name} blend draws {source.draws:,} samples from {unsigned(path)}, "
+                    f"which has {len(source.rows):,}. Megatron refuses that too. {remedy}."
                 )
         return Replayed(mixture)
 
@@ -194,16 +195,16 @@ class _Builder:
                 return MegatronSamples(prefix, range(first, stop), shape, self.masks)
         if is_needed:
             raise ValueError(
-                f"The {name} part of {path} has {tokens} tokens in {stop - first} of its {count} "
-                "sequences, which make no sample. Give it a larger share in split, or a count of "
-                "0 in samples."
+                f"The {name} part of {unsigned(path)} has {tokens} tokens in {stop - first} of "
+                f"its {count} sequences, which make no sample. Give it a larger share in split, or "
+                "a count of 0 in samples."
             )
         return None
 
 
 def _names(prefixes: list[str]) -> list[str]:
     """Names sources by their files, with their positions first if two files have one name."""
-    names = [posixpath.basename(prefix) for prefix in prefixes]
+    names = [posixpath.basename(unsigned(prefix)) for prefix in prefixes]
     if len(set(names)) == len(names):
         return names
     return [f"{i}-{name}" for i, name in enumerate(names)]

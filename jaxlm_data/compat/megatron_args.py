@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.finding import resolved
+from jaxlm_data.io.urls import redacted
 from jaxlm_data.text.inputs import json_object, whole_text
 
 PARTS = ("train", "valid", "test")
@@ -82,7 +83,7 @@ def _words(given: object, origin: str) -> list[str]:
         else:
             raise TypeError(
                 f"{origin} must be a string or a flat list of weights and prefixes, such as "
-                f"[0.7, 'a', 0.3, 'b'], but holds {item!r:.80}."
+                f"[0.7, 'a', 0.3, 'b'], but holds {redacted(repr(item)):.80}."
             )
     return words
 
@@ -104,14 +105,15 @@ def _blend(given: object, origin: str, root: str) -> tuple[list[str], list[float
             if _number(word) is not None and not os.path.exists(resolved(f"{word}.idx", root)):
                 raise ValueError(
                     f"{origin} has the weight {word}, but is not pairs of a weight and a prefix: "
-                    f"{' '.join(words)!r:.200}. Give every prefix a weight before it, or none."
+                    f"{redacted(' '.join(words))!r:.200}. Give every prefix a weight before it, "
+                    "or none."
                 )
         return [_prefix(word, origin, root) for word in words], None
     for weight, word in zip(weights, words[1::2], strict=True):
         if not 0 < weight < math.inf:
             raise ValueError(
-                f"Megatron's weights are positive and finite, but {origin} gives {word} the weight "
-                f"{weight}. Correct it, or leave that prefix out."
+                f"Megatron's weights are positive and finite, but {origin} gives "
+                f"{redacted(word)} the weight {weight}. Correct it, or leave that prefix out."
             )
     prefixes = [_prefix(word, origin, root) for word in words[1::2]]
     return prefixes, (np.array(weights) / np.sum(weights)).tolist()
@@ -120,7 +122,7 @@ def _blend(given: object, origin: str, root: str) -> tuple[list[str], list[float
 def _prefix(word: str, origin: str, root: str) -> str:
     prefix = resolved(word, root)
     if not os.path.exists(f"{prefix}.idx"):
-        prefix = re.sub(r"\.(bin|idx)$", "", prefix)
+        prefix = re.sub(r"\.(bin|idx)(?=$|\?)", "", prefix, count=1)
     for path in (f"{prefix}.idx", f"{prefix}.bin"):
         if "://" not in path and not os.path.isfile(path):
             raise DataError(

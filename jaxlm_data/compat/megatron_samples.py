@@ -17,6 +17,7 @@ from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.megatron import sequence_lengths
 from jaxlm_data.io.finding import StorageOptions
+from jaxlm_data.io.urls import unsigned, without_query
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.rows.base import Settings
 from jaxlm_data.rows.span_rows import SpanRows
@@ -39,9 +40,14 @@ class Prefix(PicklesWithoutCache):
     """A `.bin` with its `.idx`. Megatron reads it by sequences, and a document may have many."""
 
     def __init__(self, path: str, folder: cache.Folder, storage_options: StorageOptions) -> None:
-        self.corpus = Corpus(f"{path}.bin", cache=folder, storage_options=storage_options)
+        bare = without_query(path) if "://" in path else path
+        query = path.removeprefix(bare)
+        paths = [f"{bare}{ending}{query}" for ending in (".bin", ".idx")[: 1 + bool(query)]]
+        self.corpus = Corpus(paths, cache=folder, storage_options=storage_options)
         if [shard.format for shard in self.corpus.store.shards] != ["megatron"]:
-            raise DataError(f"{path} must be the prefix of one .bin and its .idx. Correct it.")
+            raise DataError(
+                f"{unsigned(path)} must be the prefix of one .bin and its .idx. Correct it."
+            )
 
     @cached_property
     def bounds(self) -> Ints:

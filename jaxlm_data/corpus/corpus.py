@@ -93,6 +93,8 @@ class Corpus(CorpusByDocument):
                 f"{kinds[False]} stores its documents but {kinds[True]} does not. Give the eos_id "
                 "or bos_id that marks them there, or open each kind as a corpus of its own."
             )
+        if self.stores_documents:
+            documents.check_markers(store, markers)
         check_same_meaning([("", self)])
 
     def _open(
@@ -263,7 +265,8 @@ class Corpus(CorpusByDocument):
 
         Raises:
             TypeError: A weight is not a number.
-            ValueError: A weight is not positive, or a part would be empty.
+            ValueError: There are fewer than two weights, one is not positive, or a part would be
+                empty.
         """
         points = split_points(weights, len(self))
         if self.has_documents and len(self.bounds) > 2:
@@ -272,7 +275,7 @@ class Corpus(CorpusByDocument):
                 after = int(np.searchsorted(inner, point))
                 near = inner[max(after - 1, 0) : after + 1]
                 points[i] = int(near[np.abs(near - point).argmin()])
-        elif self.has_documents and len(points) > 1:
+        elif self.has_documents:
             raise ValueError(
                 f"split cuts between documents, so a part of {self!r}, which has one, would be "
                 "empty. Check eos_id, or use subset()."

@@ -11,11 +11,16 @@ from jaxlm_data.arrays import Int32s, Ints, count_up, run_starts
 from jaxlm_data.checks import as_int32
 from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.column import Column, Stream
+from jaxlm_data.corpus.gather import read
 from jaxlm_data.corpus.scanning import scanned
-from jaxlm_data.corpus.store import MemoryStore, Store
+from jaxlm_data.corpus.store import DOCUMENT_ENDS, MemoryStore, Store
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats.registry import formats
+from jaxlm_data.formats.table_format import TableFormat
+from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.order.ranges import Ranges
 
-_STRETCH = 1 << 20
+_STRETCH, _SAMPLED = 1 << 20, 1 << 16
 
 
 class Markers(NamedTuple):
@@ -59,6 +64,27 @@ def ends_of(store: Store | MemoryStore, markers: Markers) -> Iterator[Ints]:
         if not stored and first < at:
             yield from scan(store.columns["tokens"], first, at, markers)
             yield np.array([at], np.int64)
+
+
+def check_markers(store: Store, markers: Markers) -> None:
+    """Refuses an EOS or BOS that would have no effect, although it shows documents inside records.
+
+    Another tool's record may be many documents end to end, which the user then means to cut apart.
+    It goes by the first tokens.
+    """
+    shard, column = store.shards[0], store.columns["tokens"]
+    has_records = shard.format == "array_record" or isinstance(formats()[shard.format], TableFormat)
+    if markers == NO_MARKERS or shard.ours or not has_records or "cuts" in shard.derived:
+        return
+    size = min(column.starts[1], _SAMPLED)
+    tokens = read(Stream(column, ((0, column.size),)), np.array([0]), np.array([size]))
+    ends = np.concatenate([[0], *(some[some <= size] for some in store.document_ends(shard))])
+    if len(np.setdiff1d(markers.ends_in(tokens), np.r_[ends - 1, ends, ends + 1, size - 1])):
+        raise DataError(
+            f"{shard.path} has a document for each record, but the given eos_id or bos_id lies "
+            f"inside records too. To cut the documents at that id, {how_to_ignore(DOCUMENT_ENDS)}. "
+            "To keep the records whole, leave the id out."
+        )
 
 
 def scan(column: Column, first: int, stop: int, markers: Markers) -> Iterator[Ints]:

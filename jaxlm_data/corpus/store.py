@@ -26,6 +26,8 @@ from jaxlm_data.io.finding import Paths, StorageOptions, Systems
 from jaxlm_data.io.threads import for_each
 from jaxlm_data.terminal import progress
 
+DOCUMENT_ENDS = "document_ends"  # what `ignore=` calls the documents that files store
+
 
 class Store:
     """Opens files by their metadata. What is slow to learn, or large, is kept in the cache.
@@ -93,6 +95,10 @@ class Store:
         if not any(len(shard.derived.get("unscored", [0])) for shard in self.shards):
             for shard in self.shards:  # whose labels or masks turn out to score every token
                 del shard.arrays["loss_mask"]
+        if DOCUMENT_ENDS in options.ignore:
+            self.has_placeholders = False
+            for shard in self.shards:
+                shard.documents = None
         padding = [shard.derived.get("padding", NO_INTS) for shard in self.shards]
         self.columns = {
             name: Column(

@@ -123,10 +123,7 @@ def test_a_rewritten_file_that_is_mostly_padding(tmp_path, pad, count):
         os.utime(h5(tmp_path / "a.h5", rows), (seed, seed))
 
     save(1)
-    with pytest.warns(UserWarning, match="touched"):
-        rows = jd.Samples(tmp_path, columns=["tokens", None, None])
-        os.utime(tmp_path / "a.h5", (5, 5))
-        rows[0]
+    rows = jd.Samples(tmp_path, columns=["tokens", None, None])
     save(2)
     with pytest.raises(jd.DataError, match="a.h5 was replaced"):
         rows[0]

@@ -311,6 +311,15 @@ def test_megatron_bridges_packs_are_refused_with_a_remedy(tmp_path):
     assert sorted(row["targets"][row["mask"] == 1]) == [71, 81]
 
 
+def test_an_eos_inside_records_is_not_passed_over(tmp_path):
+    path = write(tmp_path, "a.mds", tokens=[[5, 0, 6, 7], [8, 0]])
+    with pytest.raises(jd.DataError, match="a.mds has a document for each record") as error:
+        jd.Corpus(path, eos_id=0)
+    assert all_documents(jd.Corpus(path, eos_id=0, ignore=remedy(error))) == [[5, 0], [6, 7, 8, 0]]
+    assert all_documents(jd.Corpus(path)) == [[5, 0, 6, 7], [8, 0]]
+    assert jd.Corpus(path, eos_id=7).num_documents == 2
+
+
 def test_a_function_may_return_no_other_key():
     def encode(record):
         return {"tokens": [1, 2], "loss_mask": [0, 1], "teacher": [-0.1, -0.2]}

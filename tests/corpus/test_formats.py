@@ -170,6 +170,7 @@ def test_one_kind_of_flat_file_never_hides_another(tmp_path):
     with pytest.raises(jd.DataError, match="glob"):
         jd.Corpus(tmp_path, dtype="i8")
     megatron(tmp_path / "c", SENTENCES)  # Megatron keeps .npy caches beside its files
+    (tmp_path / "a.npy").rename(tmp_path / "c_doc_idx.npy")
     assert len(jd.Corpus(tmp_path)) == 6
 
 

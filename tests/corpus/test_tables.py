@@ -6,7 +6,6 @@ import os
 import pickle
 import shutil
 import sys
-import warnings
 import zlib
 
 import datasets
@@ -147,10 +146,10 @@ def test_arrow_files_with_a_footer_or_compression(tmp_path):
 
 def test_the_forms_of_an_mds_column():
     folder, documents = STORED / "mds_forms", DOCUMENTS[:2]
-    with warnings.catch_warnings(action="ignore"):  # of the labels
-        assert all_documents(jd.Corpus(folder, dtype="int64")) == documents
-        assert all_documents(jd.Corpus(folder, key="any")) == documents
-        assert all_documents(jd.Corpus(folder, key="fixed")) == [documents[0][:4], documents[1] * 4]
+    others = ["any", "floats"]
+    assert all_documents(jd.Corpus(folder, dtype="int64", ignore=others)) == documents
+    assert all_documents(jd.Corpus(folder, key="any")) == documents
+    assert all_documents(jd.Corpus(folder, key="fixed")) == [documents[0][:4], documents[1] * 4]
     for options, message in [({}, "Give the dtype"), ({"key": "floats"}, "ndarray:float64")]:
         with pytest.raises(jd.DataError, match=message):
             jd.Corpus(folder, **options)
@@ -190,7 +189,7 @@ def test_no_column_stands_in_for_unfit_ids(tmp_path, name, unfit, other):
     path = write(tmp_path, name, input_ids=unfit, **{other: [[1, 1]]})
     with pytest.raises(jd.DataError, match="ids 'input_ids'.*flat arrays"):
         jd.Corpus(path)
-    assert jd.Corpus(path, key=other)[:].tolist() == [1, 1]
+    assert jd.Corpus(path, key=other, ignore="input_ids")[:].tolist() == [1, 1]
     with pytest.raises(jd.DataError, match="ids 'tokens'.*flat arrays"):
         jd.Corpus(write(tmp_path, name, tokens=unfit, spans=[[1, 1]]))
     with pytest.raises(jd.DataError, match="raw text"):

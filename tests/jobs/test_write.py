@@ -199,7 +199,9 @@ def test_a_killed_job_is_finished_and_keeps_its_shards(tmp_path, source):
             time.sleep(0.002)
         process.kill()
     assert not (tmp_path / "out/manifest.json").exists()
-    kept = {path.stem: (tmp_path / "out" / path.stem).stat().st_mtime_ns for path in done}
+    shards = (tmp_path / "out" / path.stem for path in done)  # the last may not be in place yet
+    kept = {path.name: path.stat().st_mtime_ns for path in shards if path.exists()}
+    assert len(kept) >= 2
     python(*command)
     assert kept == {name: (tmp_path / "out" / name).stat().st_mtime_ns for name in kept}
     assert (jd.Corpus(tmp_path / "out")[:] == source[:]).all() and not list(

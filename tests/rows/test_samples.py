@@ -35,7 +35,10 @@ def test_other_layouts_by_columns(tmp_path):
         file["labels"], file["next"] = PLAIN[:, 2:], np.arange(9)
     with pytest.raises(jd.DataError, match="a.h5.*columns="):
         jd.Samples(tmp_path)
-    assert_same(everything(jd.Samples(tmp_path, columns=[None, "x"])), {"x": PLAIN[:, 1]})
+    with pytest.raises(jd.DataError, match=r"a.h5 has \['labels'\].*ignore="):
+        jd.Samples(tmp_path, columns=[None, "x"])
+    rows = jd.Samples(tmp_path, columns=[None, "x"], ignore=["labels"])
+    assert_same(everything(rows), {"x": PLAIN[:, 1]})
     rows = jd.Samples(tmp_path, columns={"tokens": 0, "targets": ("labels", 0), "n": "next"})
     assert_same(everything(rows), {"tokens": PLAIN[:, 0], "targets": PLAIN[:, 2], "n": range(9)})
     with pytest.raises(jd.DataError, match="does not fit"):
