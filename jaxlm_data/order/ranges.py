@@ -37,6 +37,12 @@ def split_points(weights: Sequence[float], n: int) -> list[int]:
     if not exact or not all(exact):
         given = f"({', '.join(map(str, weights))})"
         raise ValueError(f"split needs a positive weight for each part, but got {given}.")
+    if len(exact) == 1:
+        example = f"{weights[0]}, {float(1 - exact[0])}" if exact[0] < 1 else "9, 1"
+        raise ValueError(
+            f"split needs a weight for each of two or more parts, but got only {weights[0]}, and "
+            f"that part would be everything. Give them all, as in split({example})."
+        )
     return [n * upto // sum(exact) for upto in itertools.accumulate(exact)]
 
 

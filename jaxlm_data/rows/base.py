@@ -224,7 +224,8 @@ class Rows(PicklesWithoutCache):
 
         Raises:
             TypeError: A weight is not a number.
-            ValueError: A weight is not positive, a part would be empty, or the rows are infinite.
+            ValueError: There is only one weight, a weight is not positive, a part would be empty,
+                or the rows are infinite.
         """
         from jaxlm_data.rows.subset import Subset
 

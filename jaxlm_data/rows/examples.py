@@ -15,6 +15,7 @@ from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Spans
 from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import Settings
+from jaxlm_data.rows.records import KeptDocuments, placeholders, require_whole_documents
 from jaxlm_data.rows.span_rows import SpanRows
 
 
@@ -37,7 +38,8 @@ class Examples(SpanRows):
     suits fine-tuning and evaluation without packing.
 
     The columns are `tokens`, `targets`, `mask`, `segment_ids`, `positions` and `index`, which is
-    the document's number in the corpus as it was opened.
+    the document's number in the corpus as it was opened. For a corpus from `prepare` or
+    `tokenize`, that is its record's number, and a record that was left out gets no row.
 
     >>> corpus = jd.Corpus.from_documents([[1, 2, 3, 4, 5, 6], [7, 8, 9]])
     >>> rows = jd.Examples(corpus, 4, long="drop", pad="left")
@@ -91,10 +93,12 @@ class Examples(SpanRows):
                 f"{too_long[0]}. Choose long='truncate' or 'drop', or a length of at least "
                 f"{sizes.max() - self.shift}."
             )
-        self._drop(too_long if long == "drop" else NO_INTS)
+        if "loss_mask" in corpus.columns:  # a cut would part an answer from its prompt
+            require_whole_documents(corpus, "Examples")
+        self._drop(np.union1d(too_long if long == "drop" else NO_INTS, placeholders(corpus)))
 
     def _drop(self, documents: Ints) -> None:
-        self.dropped, self._kept_before = documents, documents - np.arange(len(documents))
+        self.kept = KeptDocuments(documents)
         sizes = np.diff(self.corpus.bounds)
         slots = np.maximum(np.delete(sizes, documents) - self.shift, 0)
         excess = slots[slots > self.length] - self.length
@@ -104,7 +108,7 @@ class Examples(SpanRows):
             rows=len(slots),
             real_slots=real,
             padding_slots=len(slots) * self.length - real,
-            dropped_long_documents=len(documents),
+            dropped_long_documents=len(documents) - len(placeholders(self.corpus)),
             dropped_long_tokens=int(sizes[documents].sum()),
             truncated_documents=len(excess),
             truncated_tokens=int(excess.sum()),
@@ -113,7 +117,7 @@ class Examples(SpanRows):
     def also_dropping(self, documents: Ints) -> Examples:
         """Returns these rows without some more documents, as `Zip` needs to keep sides together."""
         fewer = copy.copy(self)
-        fewer._drop(np.union1d(self.dropped, documents))
+        fewer._drop(np.union1d(self.kept.dropped, documents))
         return fewer
 
     def __len__(self) -> int:
@@ -122,26 +126,21 @@ class Examples(SpanRows):
     def __repr__(self) -> str:
         return call_text(Examples, self.corpus, **self._options)
 
-    def documents(self, indices: Ints) -> Ints:
-        """Returns each row's place among the corpus's documents."""
-        return indices + self._kept_before.searchsorted(indices, "right")
-
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
-        start, stop = self.corpus.document_bounds(self.documents(indices))
+        start, stop = self.corpus.document_bounds(self.kept.of_rows(indices))
         return Spans(start, np.minimum(stop, start + self.length + self.shift))
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
-        documents = np.setdiff1d(documents_meeting(corpus.bounds, start, stop), self.dropped)
-        return documents - self.dropped.searchsorted(documents)
+        return self.kept.rows_of(documents_meeting(corpus.bounds, start, stop))
 
     def row_values(self, indices: Ints, epochs: Ints) -> Batch:
-        return {"index": self.corpus.view.ids_of(self.documents(indices))}
+        return {"index": self.corpus.view.ids_of(self.kept.of_rows(indices))}
 
     def filler(self) -> dict[str, int]:
         return super().filler() | {"index": -1}
 
     def settings(self) -> Settings:
-        dropped = cache.digest(self.dropped.tolist())
+        dropped = cache.digest(self.kept.dropped.tolist())
         return {"kind": "Examples", **self._options, "rows": len(self), "dropped": dropped}
 
     def padding_share(self) -> float:

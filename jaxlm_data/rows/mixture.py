@@ -24,7 +24,15 @@ from jaxlm_data.rows.contract import Contract
 from jaxlm_data.rows.epochs import Limits, MaxEpochs
 from jaxlm_data.rows.lineage import check_limits
 from jaxlm_data.rows.ordering import Ordering
-from jaxlm_data.rows.sources import Sources, checked_labels, leaves_of, named_sources, rewrapped
+from jaxlm_data.rows.sources import (
+    Sources,
+    check_tokenizers,
+    checked_labels,
+    leaves_of,
+    named_sources,
+    paths_drawn,
+    rewrapped,
+)
 from jaxlm_data.rows.weighing import Weighing
 
 if TYPE_CHECKING:
@@ -84,6 +92,7 @@ class Mixture(Contract):
         TypeError: A source is not rows, or a weight is not a number.
         ValueError: A source is empty or has different columns, the weights do not fit the sources,
             the options conflict, or `size` rows would exceed `max_epochs`.
+        DataError: The sources were made by tokenizers that give an id different meanings.
     """
 
     def __init__(
@@ -114,6 +123,7 @@ class Mixture(Contract):
             is_weighted=self.is_weighted,
         )
         self.labels = checked_labels(self._sources, leaf)
+        check_tokenizers({f"source {name!r}": rows for name, rows in self._sources.items()})
         self.weighing = Weighing(self._sources, self._by_name, weights_by)
         find_limited = functools.partial(self.weighing.find, role="max_epochs names")
         self._limits = Limits(max_epochs, find_limited)
@@ -290,6 +300,10 @@ class Mixture(Contract):
         if ordering.takes_stages and self._first_tie_by_form < draws:
             settings["ties"] = "by name" if self._by_name else "by position"
         settings["sources"] = sources
+        if "leaf" in self.labels:
+            numbers = {leaf: number for number, leaf in enumerate(self.leaves)}
+            paths = map("/".join, paths_drawn(self, draws))
+            settings["leaves"] = {path: numbers[path] for path in paths if path in numbers}
         if draws > self._size and not self._repeats_seamlessly():
             settings["rows"] = self._size
         return settings

@@ -14,6 +14,7 @@ from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Layout, Spans, checked_corpus
 from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import Settings
+from jaxlm_data.rows.records import KeptDocuments, files_of, placeholders, require_whole_documents
 from jaxlm_data.rows.span_rows import LONGEST, SpanRows
 
 _ENCODER = {name: f"encoder_{name}" for name in ("tokens", "mask", "segment_ids")}
@@ -49,8 +50,9 @@ class Pairs(SpanRows):
 
     Raises:
         TypeError: `inputs` or `targets` is not a `Corpus`, or a number is not an integer.
-        ValueError: A corpus has no documents, the two have different numbers of them, `keep` is
-            invalid, or a prefix and suffix leave no room for the document.
+        ValueError: A corpus has no documents, the two have different numbers of them or are
+            views of different records, `keep` is invalid, or a prefix and suffix leave no room for
+            the document.
     """
 
     def __init__(
@@ -95,7 +97,11 @@ class Pairs(SpanRows):
                 f"Pairs needs as many inputs as targets, but there are {inputs.num_documents} and "
                 f"{targets.num_documents} documents. Prepare both from the same records."
             )
-        self._length = len(inputs.bounds) - 1
+        for corpus in (inputs, targets):
+            require_whole_documents(corpus, "Pairs")
+        _check_same_records(inputs, targets)
+        self.kept = KeptDocuments(np.union1d(placeholders(inputs), placeholders(targets)))
+        self._length = inputs.view.count - len(self.kept.dropped)
 
     def __len__(self) -> int:
         return self._length
@@ -104,9 +110,9 @@ class Pairs(SpanRows):
         return call_text(Pairs, *self.corpora, **self._options())
 
     def spans(self, indices: Ints, epochs: Ints) -> list[Spans]:
-        sides = []
+        sides, documents = [], self.kept.of_rows(indices)
         for layout, keep in zip(self.layouts, (self._keep, "head"), strict=True):
-            start, stop = layout.corpus.document_bounds(indices)
+            start, stop = layout.corpus.document_bounds(documents)
             if keep == "head":
                 sides.append(Spans(start, np.minimum(stop, start + layout.room)))
             else:
@@ -114,7 +120,7 @@ class Pairs(SpanRows):
         return sides
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
-        return documents_meeting(corpus.bounds, start, stop)
+        return self.kept.rows_of(documents_meeting(corpus.bounds, start, stop))
 
     def _options(self) -> Settings:
         encoder, decoder = self.layouts
@@ -133,9 +139,26 @@ class Pairs(SpanRows):
         return {"kind": "Pairs", **self._options(), "rows": len(self)}
 
     def describe_data(self) -> Settings:
-        some = np.arange(65) * len(self) // 64  # empty documents leave no other mark
+        # Empty documents leave no other mark.
+        some = self.kept.of_rows(np.arange(65) * len(self) // 64)
         inputs, targets = (
             corpus.describe() | {"alignment": cache.digest(corpus.bounds[some].tolist())}
             for corpus in self.corpora
         )
         return {"inputs": inputs, "targets": targets}
+
+
+def _check_same_records(inputs: Corpus, targets: Corpus) -> None:
+    """To pair different documents of one corpus, or of two of different sizes, is no mistake."""
+    same_count = inputs.whole.num_documents == targets.whole.num_documents
+    has_views = inputs is not inputs.whole or targets is not targets.whole
+    if not (has_views and same_count and files_of(inputs) != files_of(targets)):
+        return
+    first, second = inputs.document_ids, targets.document_ids
+    if len(differ := np.flatnonzero(first != second)):
+        raise ValueError(
+            f"These Pairs join different records, such as input {first[differ[0]]} and target "
+            f"{second[differ[0]]}. Give both corpora the same select, drop or shuffle, and split "
+            "the Pairs, not their corpora. To join them so on purpose, store each view with "
+            "jd.write(view, folder), which numbers its documents anew."
+        )

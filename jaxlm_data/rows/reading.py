@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from jaxlm_data import arrays
-from jaxlm_data.arrays import NO_INTS, Batch, Ints
+from jaxlm_data.arrays import NO_INTS, Batch, Int32s, Ints
 from jaxlm_data.corpus.gather import BadSpans
 from jaxlm_data.corpus.layout import Layout, Spans, blank, fill
 from jaxlm_data.errors import DataError
@@ -203,12 +203,30 @@ def _transformed(
     adds_segments = rows.needs_segment_ids and "segment_ids" not in given
     if adds_segments:
         given["segment_ids"] = used_slots(rows, indices, epochs, given["mask"])
+        if rows.keeps_slots and excluded is not None:
+            _mark_blanked(given["segment_ids"], rows, indices, epochs, excluded, holes)
     values = checked(rows, rows.apply(dict(given), keys), len(indices))
     if adds_segments and "segment_ids" in values:
         values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
     if not rows.gives_new_arrays:
         values = _unshared(values, given)
     return values, holes
+
+
+def _mark_blanked(
+    used: Int32s, rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded, later: list[Holes]
+) -> None:
+    """Clears the slots that became padding before a `map`, which would else pass for tokens."""
+    is_whole = np.zeros(len(used), bool)
+    for some in later:
+        is_whole[some.places] = True
+    places = np.flatnonzero(~is_whole)
+    for origin in origins(rows, indices[places], epochs[places]) if len(places) else ():
+        documents = within_source(excluded, *origin.path)
+        if isinstance(documents, Documents) and isinstance(origin.rows, SpanRows):
+            for layout, spans in sides_of(origin.rows, origin.indices, origin.epochs):
+                holes = documents.intervals(layout.corpus)
+                blank({"segment_ids": used}, layout, places[origin.places], spans, holes)
 
 
 def _with_holes(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Ints:

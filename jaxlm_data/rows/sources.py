@@ -3,12 +3,15 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, require_rows
 from jaxlm_data.rows.columns import Column, without_labels
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import lineage, parents_of
+from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.transform import Transform
 
 Sources = Mapping[str, object] | Sequence[object]
@@ -54,6 +57,31 @@ def checked_labels(sources: dict[str, Rows], leaf: bool) -> tuple[str, ...]:
     return tuple(labels)
 
 
+def check_tokenizers(sources: Mapping[str, Rows]) -> None:
+    """Refuses rows in whose ids one column has two meanings. The keys name them in the message.
+
+    Columns are compared one by one, since an encoder and a decoder may have a vocabulary each.
+    """
+    columns: dict[str, list[tuple[str, Corpus]]] = {}
+    for name, rows in sources.items():
+        for column, corpus in _token_columns(rows):
+            columns.setdefault(column, []).append((name, corpus))
+    for corpora in columns.values():
+        check_same_meaning(corpora)
+
+
+def _token_columns(rows: Rows) -> Iterator[tuple[str, Corpus]]:
+    if isinstance(rows, SpanRows):
+        yield from ((layout.names[0] or "", layout.corpus) for layout in rows.layouts)
+    elif isinstance(rows, Transform):
+        for side, parent in rows.sides.items():
+            for column, corpus in _token_columns(parent):
+                yield f"{side}_{column}" if side else column, corpus
+    else:
+        for _, parent, _ in parents_of(rows, 0):
+            yield from _token_columns(parent)
+
+
 def is_mixture(rows: Rows) -> bool:
     return any(parent.name is not None for parent in parents_of(rows, 0))
 
@@ -69,6 +97,16 @@ def sources_in(rows: Rows, path: Path = ()) -> Iterator[tuple[Path, Rows]]:
         if name is not None:
             yield inner, parent
         yield from sources_in(parent, inner)
+
+
+def paths_drawn(rows: Rows, draws: int, path: Path = ()) -> Iterator[Path]:
+    """Yields the path of each source, at any depth, that the first `draws` draws reach."""
+    for name, parent, count in parents_of(rows, draws):
+        if count:
+            inner = path if name is None else (*path, name)
+            if name is not None:
+                yield inner
+            yield from paths_drawn(parent, count, inner)
 
 
 def leaves_of(rows: Rows) -> dict[str, Rows]:

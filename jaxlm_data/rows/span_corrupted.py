@@ -158,6 +158,7 @@ class SpanCorrupted(Transform):
         padding_before = np.arange(len(keys)) * self.raw_length - (sizes.cumsum() - sizes)
         starts = (clean + noisy).cumsum() - noisy + padding_before.repeat(spans)
         sentinels, tokens = self._sentinel_id - count_up(0, spans), rows["tokens"].reshape(-1)
+        has_blanks = tokens.min() == _BLANK  # asked now, since a sentinel may replace the only one
 
         moved = count_up(starts - 1, noisy + 1)  # with a slot for the sentinel before each span
         answers = tokens[moved]
@@ -168,7 +169,7 @@ class SpanCorrupted(Transform):
         tokens[starts] = sentinels
         encoder = self._encoder(tokens[stays], sizes - noise + spans)
         batch = self._decoder(answers, noise + spans) | encoder
-        if tokens.min() == _BLANK:
+        if has_blanks:
             self._blank(batch, "targets", "mask")
             self._blank(batch, "tokens", "segment_ids", "positions", "mask")
             self._blank(batch, *_ENCODER)

@@ -82,6 +82,11 @@ class Transform(Contract):
     def settings(self) -> Settings:
         return {"kind": type(self).__name__, "seed": self.seed}
 
+    def settings_before(self, draws: int) -> Settings | None:
+        """The sides' names become the columns' prefixes, whatever a subclass's settings say."""
+        names = {} if list(self.sides) == [""] else {"sides": list(self.sides)}
+        return names | (super().settings_before(draws) or {})
+
     def parents(self, draws: int) -> list[Parent]:
         return [Parent(None, rows, draws) for rows in self.sides.values()]
 

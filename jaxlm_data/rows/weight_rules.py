@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
@@ -41,7 +40,7 @@ def temperature_weights(
         ValueError: There is no source, a size or `temperature` is not positive, or a source's size
             or (with "tokens") its padding is unknown.
     """
-    exponent, sizes = 1 / positive("temperature", temperature), _sizes(sources, weights_by)
+    exponent, sizes = 1 / positive("temperature", temperature), sizes_of(sources, weights_by)
     largest = max(sizes.values())
     return _shares(sources, {name: (size / largest) ** exponent for name, size in sizes.items()})
 
@@ -51,8 +50,6 @@ def unimax_weights(
 ) -> dict[str, float] | list[float]:
     """Returns UniMax's mixture weights: the most even shares that repeat no source more than
     `max_epochs` times in a run. The result is a dict or a list, like `sources`.
-
-    If the sources are too small for that, it warns, and the shares follow their sizes.
 
     >>> jd.unimax_weights({"en": 9000, "de": 800, "sw": 50}, 1000, max_epochs=4)
     {'en': 0.4, 'de': 0.4, 'sw': 0.2}
@@ -67,18 +64,19 @@ def unimax_weights(
 
     Raises:
         TypeError: A source is neither rows nor a number, or a number has the wrong type.
-        ValueError: There is no source, a number is not positive, or a source's size or (with
-            "tokens") its padding is unknown.
+        ValueError: The sources together are too small for so many rows; there is no source; a
+            number is not positive; or a source's size or (with "tokens") its padding is unknown.
     """
     budget, max_epochs = integer("rows", rows, 1), positive("max_epochs", max_epochs)
-    caps = {name: max_epochs * size for name, size in _sizes(sources, weights_by).items()}
-    if sum(caps.values()) < budget:
-        warnings.warn(
+    caps = {name: max_epochs * size for name, size in sizes_of(sources, weights_by).items()}
+    needed = budget / math.fsum(sizes_of(sources, "rows").values())
+    if needed > max_epochs:
+        raise ValueError(
             f"UniMax cannot hold {list(caps)!s:.200} to {max_epochs:g} epochs: {budget:,} rows are "
-            f"{max_epochs * budget / sum(caps.values()):.4g} epochs of them all. The weights "
-            "follow their sizes.",
-            stacklevel=2,
+            f"{needed:.4g} epochs of them all. Shorten the run, or raise the limit to "
+            f"{math.ceil(needed * 100) / 100:g}. The weights of temperature 1 repeat all alike."
         )
+    if sum(caps.values()) < budget:  # by tokens, where the rest of the rows is padding
         return _shares(sources, caps)
     given = _spread(budget, caps)
     labels = list(caps) if isinstance(sources, Mapping) else range(len(caps))
@@ -108,7 +106,7 @@ def _shares(sources: Sources, weights: dict[str, float]) -> dict[str, float] | l
     return shares if isinstance(sources, Mapping) else list(shares.values())
 
 
-def _sizes(sources: Sources, weights_by: str) -> dict[str, float]:
+def sizes_of(sources: Sources, weights_by: str) -> dict[str, float]:
     """Returns sizes in rows. By tokens, those are rows without any padding."""
     by_tokens = one_of("weights_by", weights_by, "rows", "tokens") == "tokens"
     if not isinstance(sources, Mapping | Sequence) or isinstance(sources, str) or not sources:

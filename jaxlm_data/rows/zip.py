@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-import warnings
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +16,14 @@ from jaxlm_data.rows.examples import Examples
 from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.origins import origins
+from jaxlm_data.rows.packed import Packed
+from jaxlm_data.rows.pairs import Pairs
+from jaxlm_data.rows.records import files_of
+from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.transform import Transform
 
-_PROBES = 64  # the first rows, in which the sides' documents are compared
+_PROBES, _AT_ONCE = 1 << 12, 1 << 20  # rows
 
 
 class Zip(Transform):
@@ -40,8 +46,8 @@ class Zip(Transform):
 
     Raises:
         TypeError: A side is not rows.
-        ValueError: There is no side, or the sides have different numbers of rows, or have dropped
-            different documents.
+        ValueError: There is no side, the sides have different numbers of rows or have dropped
+            different documents, or a row would join different records.
     """
 
     gives_new_arrays = True
@@ -57,7 +63,7 @@ class Zip(Transform):
                 "same records, with a row for each."
             )
         super().__init__(sides)
-        _warn_if_unmatched(sides, np.arange(min(len(self), _PROBES)))
+        _check_same_records(sides)
 
     def __repr__(self) -> str:
         return f"Zip({', '.join(f'{name}={side!r}' for name, side in self.sides.items())})"
@@ -72,7 +78,7 @@ class Zip(Transform):
         return super().filler() | {"prompt_mask": 0}  # which `map(to_dpo)` would add
 
     def settings(self) -> Settings:
-        return {"kind": "Zip", "sides": list(self.sides)}
+        return {"kind": "Zip"}
 
 
 def _together(sides: dict[str, Rows]) -> dict[str, Rows]:
@@ -85,7 +91,7 @@ def _together(sides: dict[str, Rows]) -> dict[str, Rows]:
                 f"Zip needs as many documents on each side, but they have {counts}. Prepare them "
                 "from the same records, and split the Zip, not its corpora."
             )
-        dropped = functools.reduce(np.union1d, (side.dropped for side in plain.values()))
+        dropped = functools.reduce(np.union1d, (side.kept.dropped for side in plain.values()))
         return {name: side.also_dropping(dropped) for name, side in plain.items()}
     if len({_drops(side) for side in sides.values()}) > 1:
         raise ValueError(
@@ -96,31 +102,72 @@ def _together(sides: dict[str, Rows]) -> dict[str, Rows]:
 
 
 def _drops(side: Rows) -> frozenset[bytes]:
-    found = (rows.dropped for rows in lineage(side) if isinstance(rows, Examples))
+    found = (rows.kept.dropped for rows in lineage(side) if isinstance(rows, Examples))
     return frozenset(dropped.tobytes() for dropped in found if len(dropped))
 
 
-def _warn_if_unmatched(sides: dict[str, Rows], indices: Ints) -> None:
-    """To pair different documents of one corpus is no mistake, but of two it usually is."""
-    stores = {id(corpus.store) for side in sides.values() for corpus in corpora_of(side)}
-    if len(stores) < 2 or not len(indices):
+class _Records(NamedTuple):
+    """Which record one side holds in each of some rows. Each is -1 where it holds none."""
+
+    files: Ints  # tells one corpus's from another's
+    total: Ints  # of the records in those files
+    number: Ints
+
+
+def _check_same_records(sides: dict[str, Rows]) -> None:
+    """Refuses a row that joins different records of two corpora with as many records each.
+
+    If two sides read one corpus, only one must match, since the other may give random negatives.
+    """
+    corpora = [corpus for side in sides.values() for corpus in corpora_of(side)]
+    if len(set(map(files_of, corpora))) < 2:
         return
-    numbers = {name: _document_numbers(side, indices) for name, side in sides.items()}
-    for row in indices:
-        held = {name: int(each[row]) for name, each in numbers.items() if each[row] >= 0}
-        if len(set(held.values())) > 1:
-            warnings.warn(
-                f"Row {row} of this Zip joins different documents: {held}. If they should match, "
-                "shuffle and split the Zip, not its sides or their corpora.",
-                stacklevel=3,
-            )
-            return
+    has_views = any(corpus is not corpus.whole for corpus in corpora)
+    for rows in _rows_to_check(len(next(iter(sides.values()))), has_views):
+        held = {name: _records_in(side, rows) for name, side in sides.items()}
+        for (first, a), (second, b) in itertools.combinations(held.items(), 2):
+            differ = (a.total == b.total) & (a.files != b.files)
+            for c in held.values():
+                differ &= (c.files != a.files) | (c.number != b.number)
+                differ &= (c.files != b.files) | (c.number != a.number)
+            if differ.any():
+                at = int(differ.argmax())
+                raise ValueError(
+                    f"Row {rows[at]} of this Zip joins different records: number {a.number[at]} of "
+                    f"{first!r} and number {b.number[at]} of {second!r}. Make each side with "
+                    "Examples, from corpora with the same select, drop or shuffle, and then "
+                    "shuffle and split the Zip itself. To join unrelated rows on purpose, give the "
+                    "sides as a dict to a Transform whose apply returns its rows."
+                )
 
 
-def _document_numbers(side: Rows, indices: Ints) -> Ints:
-    """Returns each row's `index` without reading it, or -1 if it is not from `Examples`."""
-    numbers = np.full(len(indices), -1)
-    for origin in origins(side, indices, np.zeros_like(indices)):
-        if isinstance(origin.rows, Examples):
-            numbers[origin.places] = origin.rows.row_values(origin.indices, origin.epochs)["index"]
-    return numbers
+def _rows_to_check(count: int, has_views: bool) -> Iterator[Ints]:
+    """Views may differ in one document. Orders that differ do so all over, so a sample will do."""
+    if count == ENDLESS:
+        yield np.arange(_AT_ONCE if has_views else _PROBES)
+    elif has_views:
+        yield from (np.arange(at, min(at + _AT_ONCE, count)) for at in range(0, count, _AT_ONCE))
+    elif count:
+        yield np.unique([(count - 1) * i // _PROBES for i in range(_PROBES + 1)])
+
+
+def _records_in(side: Rows, rows: Ints) -> _Records:
+    """Reads no tokens. A packed row counts as its first document, and a window as no record."""
+    held = _Records(*np.full((3, len(rows)), -1))
+    for kind, indices, epochs, places, *_ in origins(side, rows, np.zeros_like(rows)):
+        if isinstance(kind, Samples):
+            corpus, count, numbers = kind.corpora[0], len(kind), indices
+        elif isinstance(kind, Examples | Pairs | Packed):
+            corpus = kind.corpora[0]
+            if isinstance(kind, Packed):
+                spans = kind.spans(indices, epochs)
+                starts = spans.start[spans.row_numbers().searchsorted(np.arange(len(indices)))]
+                documents = corpus.bounds.searchsorted(starts, "right") - 1
+            else:
+                documents = kind.kept.of_rows(indices)
+            count, numbers = corpus.whole.view.count, corpus.ids_of(documents)
+        else:
+            continue
+        held.files[places], held.total[places] = hash(files_of(corpus)), count
+        held.number[places] = numbers
+    return held

@@ -54,7 +54,8 @@ KINDS = {
     "heads": lambda c: Heads(c, 4, **SEGMENTED),
 }
 VIEWS = [CORPUS, SCORED, CORPUS.subset("0.6-1,0.1-0.5")]
-VIEWS += [CORPUS.select([8, 2, 3, 1, 5, 2, 4, 0, 10]), SCORED.drop([4]).shuffle(0).subset("0.1-1")]
+VIEWS += [CORPUS.select([8, 2, 3, 1, 5, 2, 4, 0, 10]), SCORED.drop([4]).shuffle(0).split(1, 9)[1]]
+VIEWS += [CORPUS.drop([4]).shuffle(0).subset("0.1-1")]
 ORDERS = [
     lambda rows: rows.shuffle(1),
     lambda rows: rows.shuffle(2, block=3, window=2),
@@ -359,3 +360,25 @@ def test_the_ngram_filter_is_olmos_rule(docs, count):
             for i in range(len(doc) - p + 1)
         )
         assert_same(row, plain | {"mask": plain["mask"] * (not fails)})
+
+
+@given(st.integers(0, 50), st.lists(st.integers(0, 11), min_size=1, max_size=3))
+def test_span_corruption_blanks_alike_on_any_host(seed, excluded):
+    corpus = corpus_of([11, 1, 1, 10, 1, 12, 1, 11, 1, 1, 9, 1])
+    rows = jd.SpanCorrupted(corpus, 11, sentinel_id=99, eos_id=1, seed=seed, density=0.3)
+    batches = jd.Batches(rows, len(rows), exclude={0: excluded})
+    whole, plain = batches[0], jd.Batches(rows, len(rows))[0]
+    for host in range(len(rows)):
+        assert_same(batches.shard(host, len(rows))[0], {n: v[[host]] for n, v in whole.items()})
+    for name in ("targets", "tokens", "encoder_tokens"):
+        is_excluded = np.isin(plain[name] // 100 - 1, excluded)
+        assert (whole[name] == np.where(is_excluded, 0, plain[name])).all()
+    assert not whole["mask"][np.isin(plain["targets"] // 100 - 1, excluded)].any()
+
+
+def test_a_filter_after_a_map_takes_no_excluded_slots_for_repeats():
+    windows = jd.Windows(corpus_of([6, 9, 6]), 20)
+    plain = jd.Batches(windows, 1, exclude={0: [1]})[0]
+    filtered = jd.Batches(jd.NgramFilter(windows.map(dict), count=4), 1, exclude={0: [1]})[0]
+    assert plain["mask"].any()
+    assert_same(filtered, plain)

@@ -1,7 +1,6 @@
 """`Examples`, `Zip`, filler rows and the DPO columns."""
 
 import json
-import warnings
 
 import jax
 import numpy as np
@@ -181,17 +180,6 @@ def test_the_dpo_columns_under_jit_and_with_microbatches():
     jitted = jax.jit(lambda batch: jd.to_dpo(batch, 2, 4))(jd.Batches(pairs, 4, microbatches=2)[0])
     assert flat["chosen_ids"][0].tolist() == [*b"yes", 256]
     assert all((jitted[name].reshape(4, -1) == flat[name]).all() for name in flat)
-
-
-def test_sides_that_hold_different_documents_get_a_warning():
-    a, b = examples(*[2] * 10), examples(*[3] * 10)
-    with pytest.warns(UserWarning, match="joins different documents"):
-        jd.Zip(a=a.shuffle(0), b=b.shuffle(1))
-    with pytest.warns(UserWarning, match="Row 0.*{'a': 0, 'b': 5}"):
-        jd.Zip(a=jd.Examples(a.corpus.split(1, 1)[0], 4), b=jd.Examples(b.corpus.split(1, 1)[1], 4))
-    with warnings.catch_warnings(action="error"):
-        jd.Zip(a=a.shuffle(0), b=b.shuffle(0))
-        jd.Zip(anchor=a, negative=a.shuffle(1))
 
 
 def test_a_zip_joins_one_of_its_own_sides():

@@ -66,7 +66,6 @@ def test_weights_may_be_scalars_of_arrays(number):
         lambda rows: rows.repeat(),
         lambda rows: rows.sample(0),
         lambda rows: rows.subset("0-1"),
-        lambda rows: rows.split(1),
         lambda rows: rows.map(dict).shapes,
         lambda rows: jd.Masked(rows.map(dict), mask_id=1, vocab_size=9, seed=0),
     ],
@@ -75,6 +74,15 @@ def test_empty_rows_are_named(use):
     with pytest.raises(ValueError, match=r"Windows\(.* is empty.*remainder='pad'"):
         use(jd.Windows(counting(3), 4, targets=False, remainder="drop"))
     use(jd.Windows(counting(3), 4, targets=False, remainder="pad"))
+
+
+def test_a_split_needs_rows_and_two_parts():
+    with pytest.raises(ValueError, match=r"Windows\(.* is empty"):
+        jd.Windows(counting(3), 4, remainder="drop").split(1, 1)
+    for whole in (counting(100), jd.Windows(counting(100), 1, targets=False)):
+        with pytest.raises(ValueError, match=r"only 0.9.*split\(0.9, 0.1\)"):
+            whole.split(0.9)
+    assert list(map(len, whole.split(0.9, 0.1))) == [90, 10]
 
 
 @pytest.mark.parametrize(("count", "rows", "size"), [(3, 4096, 64), (30, 4096, 64), (30, 16, 240)])

@@ -122,7 +122,6 @@ def test_ramps_are_traced_located_and_resumed():
         assert train.locate(LEAVES[leaf], tokens=draw) == [(step, row)]
     assert train.check(jd.Batches(nested(), 4).state(5)) == 5
     state = train.state(10)
-    assert state["version"] == 1
     assert jd.Batches(nested(stages | {40: {"code": 1}}), 4).check(state) == 10
     for other in (jd.Ramp(stages[20].weights, 101), jd.Ramp({"web/eu/fr": 3, "code": 1}, 100)):
         with pytest.raises(jd.ResumeError, match="weights"):
@@ -280,9 +279,17 @@ def test_unimax_is_the_papers_and_its_cap_holds(sizes, fullness):
     jd.Mixture(sources, shares, size=budget, max_epochs=3)
 
 
-def test_unimax_warns_where_it_cannot_hold():
-    with pytest.warns(UserWarning, match="1,000 rows are 2.5 epochs"):
-        assert jd.unimax_weights([100, 300], 1000, 2) == [0.25, 0.75]
+def test_unimax_is_refused_where_it_cannot_hold():
+    with pytest.raises(ValueError, match="1,000 rows are 2.5 epochs.*raise the limit to 2.5"):
+        jd.unimax_weights([100, 300], 1000, 2)
+    assert jd.unimax_weights([100, 300], 1000, 2.5) == [0.25, 0.75]
+    assert jd.temperature_weights([100, 300], 1) == [0.25, 0.75]
+
+
+def test_unimax_by_tokens_counts_epochs_in_rows():
+    half_empty = [jd.Examples(jd.Corpus.from_documents([[1, 2, 3]] * n), 4) for n in (100, 300)]
+    weights = jd.unimax_weights(half_empty, 800, 2, weights_by="tokens")
+    assert jd.Mixture(half_empty, weights, weights_by="tokens").drawn(800) == [200, 600]
 
 
 def test_two_leaves_with_one_path_are_counted_together():

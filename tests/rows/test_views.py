@@ -80,8 +80,8 @@ def test_one_class_adds_a_kind():
             column = (np.asarray(indices) ** 2 + 100 * np.asarray(epochs))[:, None]
             return {"tokens": column, "mask": np.ones_like(column)}
 
-    mix = jd.Mixture([Squares().repeat(2), numbered(1, -1)], order="concat")
-    assert jd.Batches(mix, 9)[0]["tokens"].ravel().tolist() == [0, 1, 4, 9, 100, 101, 104, 109, -1]
+    mix = jd.Mixture([Squares().repeat(2), numbered(1, 7)], order="concat")
+    assert jd.Batches(mix, 9)[0]["tokens"].ravel().tolist() == [0, 1, 4, 9, 100, 101, 104, 109, 7]
 
 
 def test_large_chunks_warn_once_under_a_full_shuffle(tmp_path):
