@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from jaxlm_data.cli.parser import make_parser
 from jaxlm_data.errors import ON_COMMAND_LINE
+from jaxlm_data.ignoring import ignored_names
 from jaxlm_data.io.urls import redacted
 from jaxlm_data.terminal import inert
 
@@ -18,6 +19,7 @@ def _say(level: str, message: object) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(make_parser().parse_args(argv))
     from jaxlm_data.cli import commands
+    from jaxlm_data.io.finding import from_shell
 
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -26,6 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # one dependency's, of another
             warnings.showwarning = lambda message, *where: _say("warning", message)
+            if "inputs" in options:
+                ignored = ignored_names(options.get("ignore"))
+                options["inputs"] = from_shell(options["inputs"], ignored)
             status = getattr(commands, options.pop("command"))(**options)
         sys.stdout.flush()
         return status

@@ -186,6 +186,7 @@ def _find(command: argparse.ArgumentParser) -> None:
         help="list only the steps before N (required if the run is infinite)",
     )
     add("--save", metavar="FILE", help="save the documents as JSON, for a config's exclude key")
+    add("--ignore", metavar="NAMES", help="sources not to search, joined by commas")
     _looking_options(command)
 
 

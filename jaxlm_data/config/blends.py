@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from jaxlm_data.config import schema
+from jaxlm_data.config.document import Place
+from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.weights import Ramp, Weights
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.weight_rules import temperature_weights, unimax_weights
+from jaxlm_data.rows.weight_rules import sizes_of, temperature_weights, unimax_weights
+
+_BLEND_NOISE = 64  # rows by which the random order may pass a share
 
 
 def sources_within(blend: schema.Blend, path: str = "") -> Iterator[tuple[str, schema.Source]]:
@@ -48,6 +53,30 @@ def weights_by_rule(
         weights = unimax_weights(sources, max(rows, 1), rule.unimax, weights_by=weights_by)
     assert isinstance(weights, dict)
     return weights
+
+
+class UniMax(NamedTuple):
+    """A nested mixture's rule, which planned for `share` of the run's `rows`."""
+
+    place: Place
+    limit: float
+    rows: int
+    share: float
+    sources: Mapping[str, Rows]
+
+    def check_limit(self, name: str, schedule: Schedule) -> None:
+        """Its share may turn out larger, through a later stage or the padding of other sources."""
+        paths = {f"{name}/{source}": n for source, n in sizes_of(self.sources, "rows").items()}
+        drawn = schedule.leaf_rows(0, schedule.stop, exact=False, leaves=paths)
+        for path, size in paths.items():
+            if drawn.get(path, 0) > 1.01 * self.limit * size + _BLEND_NOISE:
+                needed = math.ceil(sum(drawn[each] for each in paths) / self.share)
+                raise ValueError(
+                    f"UniMax cannot hold {path!r} to {self.limit:g} epochs. The run draws "
+                    f"{drawn[path] / size:.3g}, since {name!r} gets more of its rows than it has "
+                    f"at step 0. Add rows: {needed} here to plan for that. A run that has begun "
+                    f"keeps its weights with rows: {self.rows}."
+                )
 
 
 def share_of(name: str, weights: Weights | Ramp | None) -> float:

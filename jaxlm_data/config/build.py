@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
-from jaxlm_data.checks import suggestion
-from jaxlm_data.config import blends, choosing, columns, other_tools, schema
+from jaxlm_data.config import blends, choosing, columns, extent, keys, other_tools, schema
 from jaxlm_data.config.document import Document, Place
 from jaxlm_data.config.exclusions import excluded_documents
-from jaxlm_data.config.leaves import ANY_SOURCE, Opener, kind_name
+from jaxlm_data.config.keys import Defaults
+from jaxlm_data.config.leaves import Opener, kind_name
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.config.stages import Stages
 from jaxlm_data.feed.schedule import Schedule
@@ -20,6 +20,7 @@ from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.masked import Masked
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.ngram_filter import NgramFilter
+from jaxlm_data.rows.sources import check_tokenizers
 
 
 def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False) -> Config:
@@ -45,14 +46,16 @@ def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False)
 
     Raises:
         DataError: The config, or a file that it names, is missing or damaged.
-        ValueError: The YAML, a key or a value is invalid, or it names code without `allow_code`.
-            The message gives the line.
+        ValueError: The YAML, a key or a value is invalid, a key has no effect, an evaluation set
+            shares tokens with training, or the file names code without `allow_code`. The message
+            gives the line.
     """
     builder = _Builder(Document(os.fspath(path)), allow_code)
     if leaf:
         builder.run.leaf = True
     train, given = builder.train(), builder.run.evals or {}
     evals = {name: builder.evaluation(name, source, train) for name, source in given.items()}
+    builder.refuse_unused_defaults()
     return Config(os.fspath(path), train, evals)
 
 
@@ -74,7 +77,10 @@ class _Context(NamedTuple):
 class _Builder:
     def __init__(self, document: Document, allow_code: bool) -> None:
         self.document, self.run = document, schema.validated(document)
+        keys.refuse_blanks(document)
         self.at = document.at
+        self._defaults: dict[Place, Defaults] = {(): Defaults(self.run)}
+        self._unimax: dict[str, blends.UniMax] = {}  # the nested ones that plan for the whole run
         self.opener = Opener(self.run, os.path.dirname(os.path.abspath(document.path)), allow_code)
         self.leaves: dict[str, Leaf] = {}
         self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
@@ -92,14 +98,17 @@ class _Builder:
         if run.steps is not None and run.tokens is not None:
             with self.at("tokens"):
                 raise ValueError("Give steps or tokens, not both.")
-        rows = self.mixture(run, _Context((), "", True, columns.flags_within(run)), run.seed)
+        rows = self.mixture(run, _Context((), "", True, columns.flags_within(run)))
         unweighted = isinstance(rows, Mixture) and not rows.is_weighted
         if run.repeat or (unweighted and (run.steps or run.tokens) and run.size is None):
             with self.at("repeat"):
                 rows = rows.repeat(run.repeat)
         arguments["exclude"] = {step: self.excluded(step) for step in run.exclude or ()}
         pipeline = self.pipeline((), rows, arguments)
-        pipeline.schedule.budget = self.stages.used_budget()
+        pipeline.schedule.timetable = self.stages
+        for name, unimax in self._unimax.items():
+            with self.at(*unimax.place):
+                unimax.check_limit(name, pipeline.schedule)
         return pipeline
 
     def excluded(self, step: int) -> Any:
@@ -118,16 +127,24 @@ class _Builder:
             rows = columns.like_training(rows, as_written, name, train)
         size = source.batch_size or self.run.batch_size[max(self.run.batch_size)]
         arguments = {"size": size, "remainder": source.batch_remainder or "pad"}
-        return self.pipeline(
-            place, rows, arguments | source.given("steps", "microbatches", "filler")
-        )
+        arguments |= source.given("steps", "microbatches", "filler")
+        pipeline = self.pipeline(place, rows, arguments)
+        with self.at(*place):
+            check_tokenizers({"training": train.schedule.rows, f"evaluation set {name!r}": rows})
+            if not source.overlaps_training:
+                extent.refuse_shared_tokens(train.leaves, pipeline.leaves)
+        return pipeline
+
+    def refuse_unused_defaults(self) -> None:
+        for place, defaults in reversed(self._defaults.items()):
+            defaults.refuse_unused(self.document, place)
 
     def pipeline(self, place: Place, rows: Rows, arguments: dict[str, Any]) -> Pipeline:
         leaves, self.leaves, self._made = self.leaves, {}, {}
         with self.at(*place):
             return Pipeline(Schedule(rows, **arguments), leaves)
 
-    def mixture(self, blend: schema.Blend, context: _Context, seed: int) -> Rows:
+    def mixture(self, blend: schema.Blend, context: _Context) -> Rows:
         context = context._replace(
             shuffled=context.shuffled and blend.cerebras is None,
             weights_by=blend.weights_by or context.weights_by,
@@ -142,15 +159,16 @@ class _Builder:
                 with self.at(*place, "sources", name):
                     share = context.share * blends.share_of(name, weights or stages.get(0))
                 sources[name] = self.source(source, context.within(name, share))
+        defaults = self._defaults[place]
         with self.at(*place or ("sources",)):
             if blend.cerebras is not None:
-                return other_tools.cerebras(blend, sources, seed, self.opener)
+                return other_tools.cerebras(blend, sources, defaults, self.opener)
             return Mixture(
                 sources,
                 weights,
                 stages_by_row=stages,
                 max_epochs=blends.limits(blend),
-                seed=seed,
+                seed=defaults.take("seed") if blend.order == "random" else defaults.peek("seed"),
                 cache=self.opener.cache,
                 weights_by=context.weights_by,
                 **blend.given("order", "size", "leaf"),
@@ -162,17 +180,22 @@ class _Builder:
         staged = {name for stage in (blend.stages_by_row or {}).values() for name in stage.weights}
         if context.place[:1] != ("evals",):
             own = f"{context.name}/" if context.name else ""
-            outer = (name for stage in (self.run.stages or {}).values() for name in stage.weights)
+            stages = [*(self.run.stages or {}).values(), *(self.run.stages_by_row or {}).values()]
+            outer = (name for stage in stages for name in stage.weights)
             staged |= {name.removeprefix(own) for name in outer if name.startswith(own)}
         stated = blends.stated_weights(blend, staged)
         if blend.weights is None:
             return stated
-        place = *context.place, "weights"
+        place, limit, share = (*context.place, "weights"), blend.weights.unimax, context.share
 
         def run_rows() -> int:
             if place[0] == "evals":
                 raise ValueError("In an evaluation set, unimax needs rows: N beside it.")
-            return self.stages.budget(sources).rows_for(".".join(place))
+            rows = self.stages.budget(sources).rows_for(".".join(place))
+            is_set_aside = any(name.partition("/")[0] in sources for name in staged)  # by a stage
+            if limit and share and context.name and not is_set_aside:
+                self._unimax[context.name] = blends.UniMax(place, limit, rows, share, sources)
+            return rows
 
         with self.at(*place):
             if stated:
@@ -190,36 +213,39 @@ class _Builder:
 
     def new_source(self, source: schema.Source, context: _Context) -> Rows:
         place, name, shuffled, flags = context.place, context.name, context.shuffled, context.flags
-        seed = self.run.seed if source.seed is None else source.seed
+        outer = self._defaults[place[:-2] if place[-2] == "sides" else ()]
+        defaults = self._defaults.setdefault(place, Defaults(source, outer))
         self.check_keys(source, place)
         rows: Rows
         if source.sources is not None:
-            rows, shuffled = self.mixture(source, context, seed), False
+            rows, shuffled = self.mixture(source, context), False
         sides = self.sides(source, place, name)
         with self.at(*place):
             if source.megatron is not None:
                 rows, leaves = other_tools.megatron(
-                    source, self.opener, self.run.length, place[0] == "evals", flags
+                    source, self.opener, defaults, place[0] == "evals", flags
                 )
                 self.leaves |= {f"{name}/{n}".strip("/"): leaf for n, leaf in leaves.items()}
                 shuffled = False
             elif source.sources is None:
-                self.leaves[name] = leaf = self.opener.leaf(source, seed, flags, sides)
+                self.leaves[name] = leaf = self.opener.leaf(source, defaults, flags, sides)
                 require_rows(leaf.kept, "A source")
                 rows, shuffled = leaf.kept, shuffled and len(leaf.kept) != ENDLESS
-            rows = self.transformed(rows, source, seed)
+            rows = self.transformed(rows, source, defaults)
             if source.sample:
-                rows = rows.sample(seed)
+                rows = rows.sample(defaults.take("seed"))
             elif source.shuffle or source.block or (shuffled and source.shuffle is None):
-                rows = rows.shuffle(seed, **source.given("block", "window"))
+                rows = rows.shuffle(defaults.take("seed"), **source.given("block", "window"))
             return rows.repeat(source.repeat) if source.repeat else rows
 
-    def transformed(self, rows: Rows, source: schema.Source, seed: int) -> Rows:
+    def transformed(self, rows: Rows, source: schema.Source, defaults: Defaults) -> Rows:
         if source.ngram_filter:
             rows = NgramFilter(rows, **source.ngram_filter.given(*schema.Ngrams.model_fields))
         if source.masked:
             options = source.masked.given(*schema.Masking.model_fields)
-            rows = Masked(rows, **{"seed": seed, **options})
+            if "seed" not in options:
+                options["seed"] = defaults.take("seed")
+            rows = Masked(rows, **options)
         if source.map:
             rows = rows.map(self.opener.imported(source.map.function), seed=source.map.seed)
         for wrapper in source.wrap or ():
@@ -228,20 +254,11 @@ class _Builder:
         return rows
 
     def sides(self, source: schema.Source, place: Place, name: str) -> dict[str, Rows]:
-        """Each side takes the length and seed of the zip, unless it has its own."""
         sides = {}
-        for side, keys in (source.sides or {}).items():
-            inherited = source.given("length", "seed") | keys.given("length", "seed")
+        for side, given in (source.sides or {}).items():
             with self.at(*place, "sides", side):
-                if keys.sources is not None:
-                    raise ValueError("A side cannot be a mixture. Mix the zips instead.")
-                for key in ("shuffle", "block", "window", "sample", "weight"):
-                    if getattr(keys, key):
-                        raise ValueError(
-                            f"A side takes no {key}. Give it to the zip, beside sides."
-                        )
-                inherited |= choosing.inherited(source, keys)
-            own = keys.model_copy(update=inherited)
+                keys.check_side(given)
+                own = given.model_copy(update=choosing.inherited(source, given))
             sides[side] = self.source(own, _Context((*place, "sides", side), name))
         return sides
 
@@ -254,11 +271,4 @@ class _Builder:
             with self.at(*place, "rows"):
                 kind = kind_name(source)
                 allowed = self.opener.keys_of(source)
-        for key in sorted(source.model_fields_set - allowed - ANY_SOURCE):
-            with self.at(*place, key):
-                near = suggestion(key, allowed | ANY_SOURCE)
-                raise ValueError(f"this key does not apply to {kind}.{near}")
-        if source.sources is None and source.max_epochs is not None:
-            with self.at(*place, "max_epochs"):
-                if place[-2] != "sources" or isinstance(source.max_epochs, dict):
-                    raise ValueError("it must be one number, on a source of a mixture.")
+        keys.check_source(self.document, place, source, kind, allowed)

@@ -9,6 +9,7 @@ from jaxlm_data.config import schema
 from jaxlm_data.config.conditions import Condition
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.id_files import read_ids
+from jaxlm_data.rows.records import placeholders
 
 
 class ForSides(schema.Documents):
@@ -33,7 +34,6 @@ def chosen(
     corpus: Corpus,
     keys: schema.Documents,
     together: list[Corpus],
-    seed: int,
     resolved: Callable[[str], str],
 ) -> Corpus:
     """Returns a view of `corpus`. A condition must hold in all the corpora that go `together`."""
@@ -59,8 +59,8 @@ def chosen(
     for condition in conditions:
         having = [each for each in together if condition.applies_to(each)]
         for each in having or together:
+            is_kept[placeholders(each)] = False  # a bad record has no values to judge
             is_kept[is_kept] = condition.holds(each, is_kept, keys.missing)
     if not is_kept.any():
         raise ValueError(f"documents leaves none of the {view.count} documents. Loosen it.")
-    corpus = corpus.select(is_kept if listed is None else listed[is_kept[listed]])
-    return corpus.shuffle(seed) if keys.shuffle else corpus
+    return corpus.select(is_kept if listed is None else listed[is_kept[listed]])

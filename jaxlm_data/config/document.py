@@ -16,6 +16,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from jaxlm_data.errors import DataError
+from jaxlm_data.io.urls import redacted
 from jaxlm_data.text.inputs import whole_text
 
 _MAX_BYTES, _MAX_DEPTH = 1 << 20, 32
@@ -32,11 +33,12 @@ Value: TypeAlias = "str | int | float | list[Value] | dict[str, Value] | None"
 
 
 class Document:
-    """A YAML file's `data`, and the line of each key in it."""
+    """A YAML file's `data`, the line of each key in it, and the `blanks`: keys with no value."""
 
     def __init__(self, path: str) -> None:
         self.path, self._values = path, 0
         self.lines: dict[Place, int] = {}
+        self.blanks: list[Place] = []
         root = _compose(path)
         self.data = None if root is None else self._value(root, ())
 
@@ -87,6 +89,8 @@ class Document:
             self.lines[inner] = key.start_mark.line + 1
             if key.value in own:
                 raise ValueError(f"{self.where(inner)}: duplicate key. Keep one.")
+            if value.tag == _UNQUOTED and not value.value:
+                self.blanks.append(inner)
             own[key.value] = self._value(value, inner)
         return merged | own
 
@@ -135,7 +139,7 @@ def _compose(path: str) -> Node | None:
         problem = error.problem
     except yaml.YAMLError as error:
         where, problem = path, " ".join(str(error).split())
-    raise ValueError(f"{where}: this is not valid YAML: {problem}.")
+    raise ValueError(f"{where}: this is not valid YAML: {redacted(str(problem))}.")
 
 
 class SpelledInt(int):

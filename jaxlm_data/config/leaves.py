@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jaxlm_data.config import choosing, schema
+from jaxlm_data.config.keys import ANY_SOURCE, Defaults
 from jaxlm_data.config.run import Leaf
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.io import finding
@@ -34,18 +35,15 @@ _KINDS: dict[str, Kind] = {
     "span_corrupted": SpanCorrupted,
     "zip": Zip,
 }
-_FILE_KEYS = ("key", "dtype", "eos_id", "bos_id", "sort", "storage_options")
+_FILE_KEYS = ("key", "dtype", "eos_id", "bos_id", "ignore", "sort", "storage_options")
 _ANY_LEAF = {"path", "rows", "subset", "split"}
-ANY_SOURCE = {"weight", "seed", "tokenizer", "ngram_filter", "masked", "map", "wrap"}
-ANY_SOURCE |= {"shuffle", "block", "window", "sample", "repeat", "max_epochs"}
-ANY_SOURCE |= schema.Evaluation.model_fields.keys() - schema.Source.model_fields.keys()
 
 
 class Opener:
     """Opens each corpus once, however many sources read it. Paths are relative to `folder`."""
 
     def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
-        self._run, self.folder, self._allow_code = run, folder, allow_code
+        self.folder, self._allow_code = folder, allow_code
         self.cache = run.cache and self.resolved(run.cache)
         self._corpora: dict[str, Corpus] = {}
 
@@ -59,62 +57,84 @@ class Opener:
         if kind is Zip:
             return {"sides", "length", "documents", *_ANY_LEAF} - {"path"}
         keys = {*_ANY_LEAF, *_arguments(kind)}
-        if kind is not Samples:
+        if kind is not Samples and (source.path is not None or kind in _KINDS.values()):
             keys |= {"length", "documents", *_FILE_KEYS}
         if kind is Pairs:
             keys.add("target")
         return keys if kind in _KINDS.values() else keys | {"options"}
 
     def leaf(
-        self, source: schema.Source, seed: int, flags: frozenset[str], sides: dict[str, Rows]
+        self,
+        source: schema.Source,
+        defaults: Defaults,
+        flags: frozenset[str],
+        sides: dict[str, Rows],
     ) -> Leaf:
         """`flags` are the arguments that are on by default, where the kind has them."""
-        kind, length = self._kind(source), source.length or self._run.length
+        kind, tokenizer = self._kind(source), self.tokenizer(defaults)
         options = source.given(*_arguments(kind)) | (source.options or {})
+
+        def fill_in(key: str, *arguments: str) -> None:
+            """Gives a default to those arguments that have no key of their own."""
+            for name in arguments:
+                if name not in (source.options or {}) and (name == key or name not in options):
+                    options[name] = defaults.take(key)
+
+        has_files = source.path is not None or kind in _KINDS.values()
+        for key in {"length", "seed"} & set(_arguments(kind)):
+            # Packed is shuffled afterwards, and a kind without files gets only its own keys.
+            if not defaults.is_from_top(key) or (has_files and kind is not Packed):
+                fill_in(key, key)
         rows: Rows
         if kind is Zip:
             rows = Zip(**sides)
         elif kind is Samples:
             rows = kind(self._paths(source), cache=self.cache, **options)
-        elif source.path is None and kind not in _KINDS.values():
-            if source.documents:
-                raise ValueError("documents chooses from a corpus. Give a path, or leave it out.")
+            if rows.shapes.get("tokens") == (defaults.peek("length"),):
+                defaults.take("length")
+            defaults.pass_over("length")
+        elif not has_files:
             rows = as_rows(f"{source.rows}", kind(**options))
-        elif kind is SpanCorrupted:
-            rows = self._span_corrupted(source, {"input_length": length, "seed": seed} | options)
-            return Leaf(rows, rows, self.tokenizer(source))
-        elif length is None and not {"input_length", "target_length"} <= options.keys():
-            raise ValueError("length is missing. Give it here, or at the top of the file.")
         elif kind is Pairs:
-            options = {"input_length": length, "target_length": length} | options
+            fill_in("length", "input_length", "target_length")
+            _require_lengths(options, "input_length", "target_length")
             pair = [self._corpus(source), self._corpus(source.target)]
-            inputs, targets = (self._chosen(side, source, pair) for side in pair)
+            inputs, targets = (self._chosen(side, source, pair, defaults) for side in pair)
             rows = kind(inputs, targets, **options)
         else:
-            options = {"length": length} | _defaults(kind, seed, flags) | options
-            rows = as_rows(f"{source.rows}", kind(self._view(source), **options))
-            return Leaf(rows, rows, self.tokenizer(source))
-        return Leaf(rows, _part(rows, source), self.tokenizer(source))
+            length = "input_length" if kind is SpanCorrupted else "length"
+            fill_in("length", length)
+            if kind is SpanCorrupted or not {"input_length", "target_length"} <= options.keys():
+                _require_lengths(options, length)
+            for key in ("sentinel_id", "eos_id") if kind is SpanCorrupted else ():
+                if key not in options:
+                    raise ValueError(f"span_corrupted needs the key {key}. Add it.")
+            view = self._view(source, defaults)
+            rows = as_rows(f"{source.rows}", kind(view, **_flags(kind, flags) | options))
+            return Leaf(rows, rows, tokenizer)
+        return Leaf(rows, _part(rows, source), tokenizer)
 
-    def _span_corrupted(self, source: schema.Source, options: dict[str, Any]) -> Rows:
-        for key in ("input_length", "sentinel_id", "eos_id"):
-            if options.get(key) is None:
-                raise ValueError(f"span_corrupted needs the key {key}. Add it.")
-        return SpanCorrupted(self._view(source), **options)
-
-    def _view(self, source: schema.Source) -> Corpus:
+    def _view(self, source: schema.Source, defaults: Defaults) -> Corpus:
         """Documents are chosen after a split, so that no choice moves the split."""
         corpus = _part(self._corpus(source), source)
+        if source.rows is None and "loss_mask" in corpus.columns:
+            raise ValueError(
+                "its corpus has a loss_mask, so it holds examples, which windows would cut from "
+                "their prompts. Say which rows you want: rows: packed, rows: examples, or to cut "
+                "them all the same, rows: windows."
+            )
         together = [corpus]
         if isinstance(source.documents, choosing.ForSides):
             together = [_part(self._corpus(side), side) for side in source.documents.sides]
-        return self._chosen(corpus, source, together)
+        return self._chosen(corpus, source, together, defaults)
 
-    def _chosen(self, corpus: Corpus, source: schema.Source, together: list[Corpus]) -> Corpus:
+    def _chosen(
+        self, corpus: Corpus, source: schema.Source, together: list[Corpus], defaults: Defaults
+    ) -> Corpus:
         if source.documents is None:
             return corpus
-        seed = self._run.seed if source.seed is None else source.seed
-        return choosing.chosen(corpus, source.documents, together, seed, self.resolved)
+        chosen = choosing.chosen(corpus, source.documents, together, self.resolved)
+        return chosen.shuffle(defaults.take("seed")) if source.documents.shuffle else chosen
 
     def _kind(self, source: schema.Source) -> Kind:
         name = kind_name(source)
@@ -144,8 +164,8 @@ class Opener:
             self._corpora[key] = Corpus(paths, cache=self.cache, **options)
         return self._corpora[key]
 
-    def tokenizer(self, source: schema.Source) -> str | None:
-        name = source.tokenizer or self._run.tokenizer
+    def tokenizer(self, defaults: Defaults) -> str | None:
+        name: str | None = defaults.take("tokenizer")
         if name and os.path.exists(self.resolved(name)):
             return self.resolved(name)
         if name and CODE_NAME.fullmatch(name):
@@ -166,15 +186,15 @@ def _arguments(kind: Kind) -> list[str]:
     return sorted(names & schema.Source.model_fields.keys())
 
 
-def _defaults(kind: Kind, seed: int, flags: frozenset[str]) -> dict[str, Any]:
-    """Returns the arguments that a kind gets from the run, unless its source gives them."""
+def _require_lengths(options: dict[str, Any], *names: str) -> None:
+    if any(options[name] is None for name in names):
+        raise ValueError("length is missing. Give it here, or at the top of the file.")
+
+
+def _flags(kind: Kind, flags: frozenset[str]) -> dict[str, bool]:
+    """Returns the flags that a kind gets from the run, unless its source gives them."""
     taken = _arguments(kind)
-    defaults: dict[str, Any] = {flag: True for flag in flags if flag in taken}
-    if "segments" in taken:
-        defaults["segments"] = "segments" in flags
-    if "seed" in taken and kind is not Packed:
-        defaults["seed"] = seed
-    return defaults
+    return {flag: flag in flags for flag in {*flags, "segments"} if flag in taken}
 
 
 def kind_name(source: schema.Source) -> str:

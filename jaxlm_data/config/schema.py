@@ -32,6 +32,11 @@ from jaxlm_data.io.urls import redacted
 class Section(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, defer_build=True)
 
+    @property
+    def stated(self) -> set[str]:
+        """The keys that the file sets. A null takes back one that an alias has brought."""
+        return {name for name in self.model_fields_set if getattr(self, name) is not None}
+
     def given(self, *names: str) -> dict[str, Any]:
         """Returns those of the keys that the file sets."""
         values = dict(self)
@@ -126,6 +131,7 @@ class Files(Section):
     dtype: str | None = None
     eos_id: Int | None = None
     bos_id: Int | None = None
+    ignore: Words | None = None
     sort: Flag | None = None
     storage_options: dict[str, Any] | None = None
 
@@ -197,6 +203,7 @@ class Evaluation(Source):
     batch_size: Positive | None = None
     steps: Count | None = None
     microbatches: Positive | None = None
+    overlaps_training: Flag | None = None
     batch_remainder: Literal["pad", "drop"] | None = None
     filler: dict[str, int | float] | None = None
 

@@ -1,6 +1,7 @@
 """From a config's stages, in steps, tokens or shares of the run, to a mixture's, in rows."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from jaxlm_data.checks import suggestion
 from jaxlm_data.config import schema
@@ -14,9 +15,12 @@ from jaxlm_data.rows.sources import sources_in
 
 
 class Stages:
+    """Places the stages, and remembers how, so that a refused resume can say what to pin."""
+
     def __init__(self, document: Document, run: schema.Run, steps: Steps) -> None:
         self._at, self._run, self._steps = document.at, run, steps
         self._budget: Budget | None = None
+        self._before_skips: dict[str, int] = {}  # the step of each stage that a skip has pinned
 
     def budget(self, sources: Mapping[str, Rows]) -> Budget:
         """All sources have rows of one size, so any of them will do."""
@@ -26,28 +30,45 @@ class Stages:
             self._budget = Budget(self._steps, slots, tokens)
         return self._budget
 
-    def used_budget(self) -> Budget | None:
-        """Returns the budget, if any stage or weight depends on it."""
+    def describe(self) -> dict[str, Any]:
+        """A state keeps the run's length, if any stage or weight depends on it."""
         budget = self._budget
-        return budget if budget and (budget.shared or budget.unimax) else None
+        return {"budget": budget.describe()} if budget and (budget.shared or budget.unimax) else {}
+
+    def pins(self, state: Mapping[str, Any]) -> str:
+        saved = state.get("budget")
+        if self._budget and saved and (pins := self._budget.pins(saved, state["step"])):
+            return pins
+        steps, consumed = self._steps, state["batches"]["consumed"]
+        moves = [
+            f"`{start}:` to `stages_by_row: {{{steps.row(steps.place(step))}: …}}`"
+            for start, step in self._before_skips.items()
+            if steps.stage_row(step) < consumed
+        ]
+        if not moves:
+            return ""
+        return (
+            "A stage that begins before a skip ends is taken to be the older, so that the skip "
+            "leaves out the rows that its steps held. If it is the newer, or the run began on a "
+            f"release that took it so, move the stage {', and '.join(moves)}, and give any ramp "
+            "in rows."
+        )
 
     def by_row(
         self, blend: schema.Blend, place: Place, sources: Mapping[str, Rows]
     ) -> dict[int, Weights | Ramp]:
         by_step = blend.stages if isinstance(blend, schema.Run) else None
-        if by_step and blend.stages_by_row:
-            with self._at("stages"):
-                raise ValueError("Give stages or stages_by_row, not both.")
-        key, given = ("stages", by_step) if by_step else ("stages_by_row", blend.stages_by_row)
+        given: list[tuple[int | str, schema.StageKeys]] = [*(blend.stages_by_row or {}).items()]
         stages: dict[int, Weights | Ramp] = {}
         rounded: set[int] = set()  # the rows of ramps that need not end where a step does
-        for start, stage in (given or {}).items():
+        for start, stage in [*given, *(by_step or {}).items()]:
+            key = "stages_by_row" if isinstance(start, int) else "stages"
             for name in stage.weights:
                 with self._at(*place, key, str(start), name):
                     _check_name(name, sources)
             with self._at(*place, key, str(start), "ramp"):
                 ramp = None if stage.ramp is None else amount(stage.ramp)
-                if ramp and not by_step and not str(stage.ramp).isdecimal():
+                if ramp and isinstance(start, int) and not str(stage.ramp).isdecimal():
                     raise ValueError("in stages_by_row, it must be a whole number of rows.")
             with self._at(*place, key, str(start)):
                 if isinstance(start, int):
@@ -87,7 +108,10 @@ class Stages:
         in_steps = all(each is None or each.unit == "steps" for each in timing)
         budget = Budget(self._steps, 1, None) if in_steps else self.budget(sources)
         step, rows = budget.placed(timing)
-        return self._steps.row(self._steps.place(step)), rows
+        row = self._steps.stage_row(step)
+        if row != self._steps.row(self._steps.place(step)):
+            self._before_skips[timing.start.text] = step
+        return row, rows
 
 
 def _check_name(name: str, sources: Mapping[str, Rows]) -> None:

@@ -3,7 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.order.steps import Steps
 from jaxlm_data.order.weights import Path
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.lineage import branches
+from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.span_rows import corpora_of
 
 
 class _Stage(NamedTuple):
@@ -21,17 +27,26 @@ def for_batches(setting: str, step: int) -> str:
         "skip": (
             f"Keep the past skips, and add new ones after them from here on: range({step}, …). "
             "Each is numbered by the steps of the run that had the skips before it. A skip brings "
-            "later stages_by_row forward by its length, while a config's stages keep their steps."
+            "later stages_by_row forward by its length, while a config's later stages keep their "
+            "steps."
         ),
     }.get(setting.split()[0], "Keep the rows as they were up to this step.")
 
 
-def for_rows(setting: str, path: Path, state: Mapping[str, Any], position: int) -> str:
-    """`position` is the first row of the state's step."""
+def for_rows(setting: str, path: Path, state: Mapping[str, Any], steps: Steps) -> str:
+    if setting == "leaf":
+        return (
+            "Keep the leaves in their old order. Add a new one at the end of the outermost "
+            "mixture, and not within a nested one that others follow."
+        )
+    if setting == "sides":
+        return "Give the sides their old names, in their old order."
     if setting == "index":
         return "Keep the sources in their old order, and add new ones at the end."
     if setting == "ties":
         return "Keep the sources as they were: a list breaks ties by position, and a dict by name."
+    step = state["step"]
+    position = steps.row(steps.place(step))
     holder = path if setting == "weights" else path[:-1]
     stages = list(_stages(state["rows"], holder, ()))
     if not stages and _has_mixture(state["rows"]):
@@ -42,7 +57,7 @@ def for_rows(setting: str, path: Path, state: Mapping[str, Any], position: int) 
     stage = stages[-1] if stages else _Stage((), position)
     if not stage.path and stage.row == state["batches"].get("consumed"):
         stage = _Stage((), position)  # past any skip that begins here
-    how = _spelled(stage, state["step"], position)
+    how = _spelled(stage, step, steps.stage_row(step))
     if setting.startswith("data"):
         return (
             "The data is not what the run read. If new shards have arrived, pin the old list of "
@@ -55,10 +70,40 @@ def for_rows(setting: str, path: Path, state: Mapping[str, Any], position: int) 
     return f"Restore it. To change it from here on, add the new rows as a source with {how}"
 
 
-def _spelled(stage: _Stage, step: int, position: int) -> str:
+def for_earlier_release(rows: Rows, path: Path, setting: str) -> str:
+    """Says how to read a source as the releases did whose states have version 1 or 2."""
+    kinds = [kind for where, kind in branches(rows) if where[: len(path)] == path]
+    corpora = [corpus for kind in kinds for corpus in corpora_of(kind)]
+    opened: list[Corpus | Samples] = [
+        *corpora,
+        *(kind for kind in kinds if isinstance(kind, Samples)),
+    ]
+    earlier = "The state is from an earlier release"
+    if names := sorted({name for each in opened for name in each.honoured}):
+        return (
+            f"{earlier}, which passed over {', '.join(names)}. To get its rows back, open the "
+            f"source with ignore={names}. If that is not the cause: "
+        )
+    if any(corpus.markers.is_one_id for corpus in corpora):
+        return (
+            f"{earlier}, which passed over a bos_id that equals eos_id. To get its rows back, "
+            "leave out bos_id. If that is not the cause: "
+        )
+    if setting in ("data", "dropped") and any(c.store.has_placeholders for c in corpora):
+        return (
+            f"{earlier}, and the text has been tokenized again since. To get its rows back, use "
+            'the folder that it wrote, or give bos="none", and documents="line" for plain text, '
+            "and leave out empty and bad records beforehand. CHANGELOG.md has the rest. If that is "
+            "not the cause: "
+        )
+    return ""
+
+
+def _spelled(stage: _Stage, step: int, row_of_step: int) -> str:
+    """A config's stage at `step` would begin at `row_of_step`, which may lie in a skip."""
     place = ".".join(f"sources.{name}" for name in stage.path)
     keys = f"stages_by_row: {{{stage.row}: weights}} " + (f"under {place}" if place else "on top")
-    if stage == ((), position):
+    if stage == ((), row_of_step):
         keys = f"a stage at step {step}"
     owner = f" in the mixture {'/'.join(stage.path)!r}, which counts its own rows" if place else ""
     return (

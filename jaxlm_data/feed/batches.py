@@ -37,7 +37,7 @@ class Batches(StepLookups, OfBatches):
             spike. Later rows move up, so step numbers have no gaps. Each range uses the step
             numbers that result from the skips before it.
         microbatches: For gradient accumulation, gives arrays of shape [microbatches, size /
-            microbatches, length].
+            microbatches, length]. The real rows of a padded last batch are spread evenly over them.
         length: A sequence-length schedule, as {step: length}. From that step on, each row is split
             into shorter rows of that length, so the tokens in a step stay the same.
         filler: {column: value} for other columns to overwrite in filler rows, such as weights that
@@ -160,7 +160,7 @@ class Batches(StepLookups, OfBatches):
         ...     iterator.batches.reweights
         {5: {'b': 1.0}}
         """
-        return {step: dict(weights) for step, weights in self.schedule.history.reweights}
+        return {step: dict(weights) for step, _, weights in self.schedule.history.reweights}
 
     def delivered(self) -> Rows:
         """Returns the rows of all the steps as `Rows`, in order, without skipped or filler rows.

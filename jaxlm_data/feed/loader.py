@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -240,12 +239,13 @@ class LoaderIterator(StepIterator):
             TypeError: A weight is not a number.
             ValueError: The rows are not a mixture that is read in order; or the weights do not fit
                 the sources, would exceed `max_epochs` if they held to the end, or differ between
-                hosts. Every host then raises, and nothing changes.
+                hosts; or the batches are shards that cannot be compared. Every host then raises,
+                and nothing changes.
         """
         step, read = self.step, self._read
         schedule = read.batches.schedule
         try:
-            reweight = reweights.checked(schedule.rows, step, weights)
+            reweight = reweights.checked(schedule.rows, step, schedule.position(step), weights)
             changed = schedule.reweighted([reweight])
         except Exception as error:
             self._compare_hosts({"error": str(error)})
@@ -259,14 +259,14 @@ class LoaderIterator(StepIterator):
         batches, placement = self.batches, self._read.placement
         devices: Collection[Any] = placement.sharding.device_set if placement else ()
         if batches.schedule.hosts > 1:
-            if jax.distributed.is_initialized() and batches.schedule.hosts == jax.process_count():
-                devices = jax.devices()
-            else:
-                warnings.warn(
-                    "reweight cannot compare these shards' weights, since they are not one for "
-                    "each JAX process. Give every shard the same, or give the Loader a sharding.",
-                    stacklevel=3,
+            if not jax.distributed.is_initialized() or jax.process_count() % batches.schedule.hosts:
+                raise ValueError(
+                    "reweight cannot compare these shards' weights, since JAX's processes do not "
+                    "read one each, and shards that differed would lose rows. Give the Loader a "
+                    "sharding in place of shard(). Or reweight one iterator of the whole batches "
+                    "at this step, and give its state to each shard's set_state."
                 )
+            devices = jax.devices()
         return disagreeing(devices, view) if spans_hosts(devices) else {}
 
 

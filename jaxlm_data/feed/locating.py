@@ -106,7 +106,7 @@ def _rows_of(schedule: Schedule, rows: list[int]) -> Iterator[tuple[int, int]]:
         if steps.row(place) != row:
             continue
         step = steps.step_of(place)
-        pieces, numbers = at_step(schedule.pieces, step), schedule.row_numbers(step).ravel()
-        first = (place - steps.place(step)) * pieces
-        for number in range(*numbers.searchsorted([first, first + pieces])):
+        held = schedule.held_at(step, schedule.row_numbers(step).ravel())
+        is_piece = held // at_step(schedule.pieces, step) == place - steps.place(step)
+        for number in np.flatnonzero(is_piece).tolist():
             yield step, number

@@ -1,6 +1,7 @@
 """Which rows each step holds, and reading them. This is `Batches` without grain or JAX."""
 
 import copy
+import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -36,7 +37,7 @@ class Schedule:
         draws: How many of the rows the run goes through, those that it skips included.
         pieces: Into how many pieces a row is cut, from each step on.
         history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
-        budget: A config's, if its stages or weights depend on the length of the run.
+        timetable: How a config placed its stages, if one made this run.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Schedule:
         self.rows = self._given_rows = require_rows(as_rows("rows", rows), "Batches")
         self.history = History()
         self._last_seen: tuple[Rows, int, dict[str, int]] = self.rows, 0, {}
-        self.budget: states.Budget | None = None
+        self.timetable: states.Timetable | None = None
         self.steps = Steps(size, skip)
         one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
@@ -189,21 +190,21 @@ class Schedule:
         return dict(seen)
 
     def reweighted(self, later: Sequence[Reweight]) -> Self:
-        """Returns a copy in which these replace any reweights from the first one's step on."""
+        """Returns a copy in which these replace any reweights from the first one's row on."""
         changed = copy.copy(self)
         if later:
-            by_row = {self.position(step): weights for step, weights in later}
-            changed.rows = reweights.reweighted(self.rows, by_row)
+            changed.rows = reweights.reweighted(self.rows, later)
             changed.history = self.history.followed_by(later)
             check_limits(changed.rows, self.draws)
         return changed
 
     def state(self, step: int) -> dict[str, Any]:
         step = integer("step", step, 0, self.stop)
-        return states.stamped(step, self.describe(step), self.history.before(step + 1), self.budget)
+        made = self.history.before(step + 1)
+        return states.stamped(step, self.describe(step), made, self.timetable)
 
     def replay(self, state: Mapping[str, Any]) -> Self:
-        step, past = states.step_of(state), reweights.from_json(state)
+        step, past = states.step_of(state), reweights.from_json(state, self.steps)
         ours, replayed = self.history.reweights, self
         own_past = self.history.before(max(step, past[-1].step + 1) if past else step)
         if past != own_past:
@@ -216,7 +217,7 @@ class Schedule:
             except (TypeError, ValueError) as error:
                 raise ResumeError(f"Cannot replay the state's reweights: {error}") from error
         now = replayed.describe(min(step, self.stop))
-        states.compare(state, now, self.stop, self.position, self.budget)
+        states.compare(state, now, self)
         return replayed
 
     def check(self, state: Mapping[str, Any]) -> int:
@@ -229,8 +230,8 @@ class Schedule:
     def served(self, step: int, row: int) -> Served:
         step = position_in(step, self.stop, "steps")
         numbers = self.row_numbers(step).ravel()
-        number = int(numbers[position_in(row, len(numbers), "rows")])
-        whole, piece = divmod(number, at_step(self.pieces, step))
+        number = numbers[position_in(row, len(numbers), "rows")]
+        whole, piece = divmod(int(self.held_at(step, number)), at_step(self.pieces, step))
         place = self.steps.place(step) + whole
         index = self.steps.row(min(place, self.available - 1))
         sides = list(origins(self.rows, np.array([index]), np.array([0])))
@@ -250,12 +251,26 @@ class Schedule:
         numbers = np.arange(self.host * each, (self.host + 1) * each)
         return numbers + count * np.arange(micro[0])[:, None] if micro else numbers
 
+    def held_at(self, step: int, numbers: Ints) -> Ints:
+        """Returns which of a step's rows, counted in their order, stand at some places in it.
+
+        They differ only in a padded batch with microbatches. Each microbatch then gets an equal
+        share of the real rows and ends in filler, since one of filler alone would have no loss.
+        """
+        real = (self.available - self.steps.place(step)) * at_step(self.pieces, step)
+        if not self.microbatches or real >= math.prod(self.leading_shape(step)):
+            return numbers
+        microbatch, row = np.divmod(numbers, self.leading_shape(step)[1])
+        each, extra = divmod(real, self.microbatches)
+        before, own = microbatch * each + np.minimum(microbatch, extra), each + (microbatch < extra)
+        return np.where(row < own, before + row, real + numbers - before - own)
+
     def read(self, step: int, numbers: Ints | None = None, excluding: bool = True) -> Batch:
         """Reads the given rows of a step's global batch; by default, this shard's."""
         numbers = self.row_numbers(step) if numbers is None else numbers
         pieces = at_step(self.pieces, step)
         first, size = self.steps.place(step), self.steps.size(step)
-        wholes = numbers.ravel()
+        wholes = held = self.held_at(step, numbers.ravel())
         if pieces > 1:
             wholes, which = np.unique(wholes // pieces, return_inverse=True)
         places = first + wholes
@@ -267,7 +282,7 @@ class Schedule:
             for name, value in self._filler.items():
                 batch[name][places >= self.available] = value
         if pieces > 1:
-            batch = cut(batch, pieces, which, numbers.ravel() % pieces)
+            batch = cut(batch, pieces, which, held % pieces)
             if excluded is not None and "segment_ids" in batch:
                 self._renumber(batch["segment_ids"], step, numbers.ravel())
         if numbers.ndim > 1:

@@ -1,29 +1,41 @@
 """The loader's state: a step, and a description of all that decided the steps before it."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed import advice
 from jaxlm_data.feed.reweights import Reweight, as_json
+from jaxlm_data.order.steps import Steps
 from jaxlm_data.order.weights import Path
+from jaxlm_data.rows.base import Rows
 
-MARK, VERSION = "jaxlm_data.state", 2
+MARK, VERSION = "jaxlm_data.state", 3
 _ABSENT = "not there"
+_NEWER_KEYS = ("ties", "sides")  # which the states of earlier releases may lack
 
 State = Mapping[str, Any]  # JSON
 
 
-class Budget(Protocol):
-    """The length of a run whose stages or weights depend on it."""
+class Timetable(Protocol):
+    """How a config placed its stages and weights, which may depend on its length and its skips."""
 
-    def describe(self) -> dict[str, int]:
-        """Returns what a state keeps of it."""
+    def describe(self) -> dict[str, Any]:
+        """Returns the keys that a state gets for it."""
 
-    def pins(self, saved: Mapping[str, int], step: int) -> str:
-        """Says what to write to keep the first `step` steps of a run that had the saved length."""
+    def pins(self, state: State) -> str:
+        """Says what to write to keep the steps before a state, if they have moved."""
+
+
+class Run(Protocol):
+    """What a refusal needs to know of the run that is to resume, for its advice."""
+
+    rows: Rows
+    steps: Steps
+    stop: int
+    timetable: Timetable | None
 
 
 class Difference(NamedTuple):
@@ -51,15 +63,16 @@ def _decimals(shares: Any, digits: int) -> Any:
 
 
 def stamped(
-    step: int, description: dict[str, Any], reweights: Sequence[Reweight], budget: Budget | None
+    step: int,
+    description: dict[str, Any],
+    reweights: Sequence[Reweight],
+    timetable: Timetable | None,
 ) -> dict[str, Any]:
-    """Version 2 adds `reweights`. A state without any has version 1, which every release reads."""
-    state = {"format": MARK, "version": 1, "step": step, **description}
+    """Version 2 added `reweights`, and version 3 their rows, and the keys `leaves` and `sides`."""
+    state = {"format": MARK, "version": VERSION, "step": step, **description}
     if reweights:
-        state |= {"version": 2, "reweights": as_json(reweights)}
-    if budget is not None:
-        state["budget"] = budget.describe()
-    return state
+        state["reweights"] = as_json(reweights)
+    return state | timetable.describe() if timetable else state
 
 
 def step_of(state: Any) -> int:
@@ -80,18 +93,12 @@ def step_of(state: Any) -> int:
     return state["step"]
 
 
-def compare(
-    state: State,
-    now: Mapping[str, Any],
-    steps: int,
-    position: Callable[[int], int],
-    budget: Budget | None,
-) -> None:
+def compare(state: State, now: Mapping[str, Any], run: Run) -> None:
     """Raises `ResumeError` unless `now` describes the same past as `state`."""
-    step = state["step"]
+    step, steps = state["step"], run.stop
     try:
         found = difference(state, now) if now["rows"] else None
-        refusal = found and _refusal(found, state, position(step), budget)
+        refusal = found and _refusal(found, state, run)
     except (
         AttributeError,
         LookupError,
@@ -107,20 +114,17 @@ def compare(
         raise ResumeError(refusal)
 
 
-def _refusal(found: Difference, state: State, position: int, budget: Budget | None) -> str:
+def _refusal(found: Difference, state: State, run: Run) -> str:
     step = state["step"]
     is_of_blend = found.kind == "Mixture" and found.setting in ("weights", "drawn")
     if found.kind == "Batches":
         remedy = advice.for_batches(found.setting, step)
-    elif (
-        is_of_blend
-        and budget
-        and "budget" in state
-        and (pins := budget.pins(state["budget"], step))
-    ):
+    elif is_of_blend and run.timetable and (pins := run.timetable.pins(state)):
         remedy = pins
     else:
-        remedy = advice.for_rows(found.setting, found.path, state, position)
+        remedy = advice.for_rows(found.setting, found.path, state, run.steps)
+    if state["version"] < 3 and found.setting not in ("size", "skip"):
+        remedy = f"{advice.for_earlier_release(run.rows, found.path, found.setting)}{remedy}"
     unchecked = f"Loader(start={step}) goes on without this check"
     if "reweights" in state:
         unchecked += ", but forgets the reweights, so each source would repeat or miss rows"
@@ -168,14 +172,23 @@ def _rows_difference(old: Any, new: Any, path: tuple[str, ...]) -> Difference | 
     sources = old.get("sources", {}), new.get("sources", {})
     shared = [name for name in sources[0] if name in sources[1]]
     for key in dict.fromkeys([*(k for k in new if k != "rows"), *old, *new]):
-        if (kind, key) == ("Mixture", "ties") and key not in old:  # the first release kept none
+        if key in _NEWER_KEYS and key not in old:
             continue
-        if key not in ("of", "beside", "sources") and old.get(key) != new.get(key):
+        if key not in ("of", "beside", "sources", "leaves") and old.get(key) != new.get(key):
             found = Difference(path, kind, key, old.get(key, _ABSENT), new.get(key, _ABSENT))
             if key == "rows":
                 return found._replace(setting="the number of rows (size, remainder or data)")
             return _sources_difference(sources, shared, path, data_only=True) or found
-    return _sources_difference(sources, list({**sources[0], **sources[1]}), path, data_only=False)
+    found = _sources_difference(sources, list({**sources[0], **sources[1]}), path, data_only=False)
+    return found or _leaf_difference(old.get("leaves", {}), new.get("leaves", {}), path)
+
+
+def _leaf_difference(old: Any, new: Any, path: tuple[str, ...]) -> Difference | None:
+    """The column `leaf` may come or go at a resume, but no number in it may change its meaning."""
+    for leaf in old:
+        if new.get(leaf, old[leaf]) != old[leaf]:
+            return Difference((*path, leaf), "Mixture", "leaf", old[leaf], new[leaf])
+    return None
 
 
 def _sources_difference(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.errors import python_terms
+from jaxlm_data.ignoring import Ignore, how_to_ignore, ignored_names
 from jaxlm_data.inspect.phrases import Pattern, patterns_of
 from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config, tokenizer_of
 from jaxlm_data.inspect.sightings import Hit, sightings
@@ -39,12 +39,12 @@ def find(
     before_step: int | None = None,
     tokenizer: TokenizerLike | None = None,
     state: LoaderState | None = None,
+    ignore: Ignore = None,
 ) -> list[dict[str, Any]]:
     """Searches a run's training data for phrases, and returns each document that holds one, with
     the steps and rows in which the model sees it. Use it to check for benchmark contamination.
 
-    The match is exact, in case and spacing too. Evaluation sets are not searched, and a source of
-    ready-made rows is skipped with a warning.
+    The match is exact, in case and spacing too. Evaluation sets are not searched.
 
     >>> corpus = jd.tokenize(["a cat", "a dog", "two cats"], "bytes")
     >>> train = jd.Batches(jd.Examples(corpus, length=8), size=2)
@@ -60,6 +60,8 @@ def find(
         tokenizer: Encodes the texts. It may be anything that `load_tokenizer` takes. By default it
             is the config's, or else the one that made the corpus.
         state: A saved loader state, needed only if the run changed its weights with `reweight`.
+        ignore: Sources not to search. One that has no corpus, such as ready-made rows, cannot be
+            searched, and must be named here.
 
     Returns:
         A dict for each document. `source` is its source's path, such as "web/de", or None without a
@@ -68,8 +70,8 @@ def find(
         None and `tokens` is the match's (start, stop).
 
     Raises:
-        ValueError: A phrase is empty, a source's tokenizer is unknown, or the run is infinite and
-            there is no `before_step`.
+        ValueError: A phrase is empty, a source has no corpus or its tokenizer is unknown, or the
+            run is infinite and there is no `before_step`.
         TypeError: `config` is not a run.
         DataError: A file is missing or damaged.
         ResumeError: `state` is not from this run.
@@ -85,7 +87,7 @@ def find(
     search = functools.cache(functools.partial(_hits, wanted))  # for sources that share a corpus
     numbers: dict[tuple[Path, Hit], set[int]] = collections.defaultdict(set)  # of the phrases
     holders: dict[tuple[Path, Hit], set[Corpus]] = collections.defaultdict(set)
-    for (path, corpus), own in _searches(pipeline, wanted, given).items():
+    for (path, corpus), own in _searches(pipeline, wanted, given, ignored_names(ignore)).items():
         for hit, number in search(corpus, own):
             numbers[path, hit].add(number)
             holders[path, hit].add(corpus.whole)
@@ -120,19 +122,20 @@ def _checked(phrases: str | Sequence[Phrase]) -> list[Phrase]:
 
 
 def _searches(
-    pipeline: Pipeline, phrases: list[Phrase], given: BaseTokenizer | None
+    pipeline: Pipeline, phrases: list[Phrase], given: BaseTokenizer | None, ignored: Sequence[str]
 ) -> dict[tuple[Path, Corpus], BaseTokenizer | None]:
     """Returns each corpus of each source, with its tokenizer if any phrase needs one."""
     has_text = any(isinstance(phrase, str) for phrase in phrases)
     searches: dict[tuple[Path, Corpus], BaseTokenizer | None] = {}
     for path, kind in branches(pipeline.schedule.rows):
         source = "/".join(path)
-        if not isinstance(kind, SpanRows) or kind.stores_padding:
-            warnings.warn(
-                f"Source {source or UNMIXED!r} has no corpus, and is not searched.",
-                stacklevel=4,  # the caller of `find`, beyond its decorator
-            )
+        if (name := source or UNMIXED) in ignored:
             continue
+        if not isinstance(kind, SpanRows) or kind.stores_padding:
+            raise ValueError(
+                f"Source {name!r} has no corpus, so it cannot be searched, and may hold the "
+                f"phrase. To search the other sources, {how_to_ignore(*ignored, name)}."
+            )
         leaf = pipeline.leaves[pipeline.leaf_of(source)]
         for corpus in kind.corpora:
             own = (given or tokenizer_of(leaf, corpus)) if has_text else None

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxlm_data.config.run import Config, Leaf, Pipeline
+from jaxlm_data.config.run import Config, Pipeline
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.inspect import extent
 from jaxlm_data.rows.base import ENDLESS, Rows
 from jaxlm_data.rows.lineage import parents_of
 from jaxlm_data.rows.mixture import Mixture
@@ -19,17 +18,10 @@ def warnings_for(
     config: Config, report: Mapping[str, Any], tokenizer: TokenizerLike | None
 ) -> Iterator[str]:
     train = config.train_pipeline
-    held_out = {
-        f"{name}/{inner}".rstrip("/"): leaf
-        for name, pipeline in config.eval_pipelines.items()
-        for inner, leaf in pipeline.leaves.items()
-    }
     yield from _unused_or_overused(report)
     yield from _unreached_stages(train.schedule)
     yield from _unreached_exclusions(train.schedule)
     yield from _missing_columns(config)
-    yield from _shared_tokens(train.leaves, held_out)
-    yield from _mixed_tokenizers([*train.leaves.items(), *held_out.items()])
     if tokenizer is not None:
         yield from _made_by_others(train, tokenizer)
 
@@ -73,27 +65,6 @@ def _unreached_exclusions(schedule: Schedule) -> Iterator[str]:
                 f"The exclusion at step {step:,} is never reached: the run has "
                 f"{schedule.stop:,} steps."
             )
-
-
-def _shared_tokens(trained: Mapping[str, Leaf], held_out: Mapping[str, Leaf]) -> Iterator[str]:
-    if not held_out:
-        return
-    extents = {name: extent.by_file(leaf.kept) for name, leaf in trained.items()}
-    for name, leaf in held_out.items():
-        own = extent.by_file(leaf.kept)
-        for source, files in extents.items():
-            if shared := extent.shared(files, own):
-                yield f"Source {source!r} and evaluation set {name!r} share {shared:,} tokens."
-
-
-def _mixed_tokenizers(leaves: list[tuple[str, Leaf]]) -> Iterator[str]:
-    makers: dict[str, str] = {}
-    for name, leaf in leaves:
-        for corpus in corpora_of(leaf.rows):
-            for record in corpus.tokenizers:
-                makers.setdefault(record["digest"], f"{name!r} by {record['name']}")
-    if len(makers) > 1:
-        yield f"The sources were made by different tokenizers: {', '.join(makers.values())}."
 
 
 def _missing_columns(config: Config) -> Iterator[str]:

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jaxlm_data.compat.megatron_samples import MegatronSamples
-from jaxlm_data.config import Config
+from jaxlm_data.config import Config, extent
 from jaxlm_data.config.run import Leaf, Pipeline
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.inspect import extent
 from jaxlm_data.inspect.plan_warnings import warnings_for
 from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config
 from jaxlm_data.rows.base import ENDLESS, Rows

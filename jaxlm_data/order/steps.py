@@ -68,7 +68,8 @@ class Steps:
         for start, stop in itertools.pairwise(self._starts):
             self._places.append(self._places[-1] + (stop - start) * self.sizes[start])
         skips = [skip] if isinstance(skip, range) else skip
-        self.gaps = _joined([self._cut(steps) for steps in skips])
+        self._cuts = [self._cut(steps) for steps in skips]
+        self.gaps = _joined(self._cuts)
         self._gaps = _Gaps(self.gaps)
 
     def _cut(self, steps: range) -> tuple[int, int]:
@@ -101,6 +102,26 @@ class Steps:
 
     def row(self, place: int) -> int:
         return place + self._gaps.left_out[bisect.bisect_right(self._gaps.places, place)]
+
+    def stage_row(self, step: int) -> int:
+        """Returns the row at which new weights that were planned for a step begin.
+
+        A skip must leave out the rows that its steps held, and those depend on every stage that
+        began before its end. So a stage keeps its step only through the skips that end before it.
+        From the first that does not, it keeps its row.
+        """
+        place = self.place(step)
+        return place + self._left_out_by[bisect.bisect_right(self._furthest, place)]
+
+    @cached_property
+    def _furthest(self) -> list[int]:
+        """For each skip, the furthest place at which it or one before it ends."""
+        return list(itertools.accumulate((start + rows for start, rows in self._cuts), max))
+
+    @cached_property
+    def _left_out_by(self) -> list[int]:
+        """The rows that the first so many skips leave out."""
+        return [0, *itertools.accumulate(rows for _, rows in self._cuts)]
 
     def rows(self, places: Ints) -> Ints:
         if not self.gaps:

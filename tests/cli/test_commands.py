@@ -18,11 +18,11 @@ skip: [[3, 5]]
 sources:
   web: {path: web, weight: 3, subset: 0-0.9, shuffle: false}
   tiny: {path: web, weight: 1, subset: 0-0.01}
-  idle: {path: letters, weight: 0}
+  idle: {path: letters, weight: 0, ignore: tokenizer}
 stages:
   40: {web: 1}
 evals:
-  held: {path: web, subset: 0.8-1, overlap: 2}
+  held: {path: web, subset: 0.8-1, overlap: 2, overlaps_training: true}
 """
 
 
@@ -36,8 +36,10 @@ def cli(tmp_path, monkeypatch, capsys):
         assert main(line.split()) == status
         return "".join(capsys.readouterr())
 
-    assert "2,000 tokens, 201 documents" in run("prepare text.txt --out web --tokenizer bytes")
-    run("prepare text.txt --out letters --tokenizer characters --eos none")
+    assert "2,000 tokens, 201 documents" in run(
+        "prepare text.txt --out web --tokenizer bytes --documents line"
+    )
+    run("prepare text.txt --out letters --tokenizer characters --eos none --documents line")
     return run
 
 
@@ -103,8 +105,6 @@ def test_plan_counts_what_is_delivered(cli, tmp_path):
     assert report["warnings"] == [
         "Source 'tiny' is repeated 13.3 times.",
         "Source 'idle' is never drawn.",
-        "Source 'web' and evaluation set 'held' share 200 tokens.",
-        "The sources were made by different tokenizers: 'web' by bytes, 'idle' by characters.",
     ]
     assert (tmp_path / "blend.png").read_bytes().startswith(b"\x89PNG")
     assert "3 or 6" in cli("plan run.yaml --hosts 3", 1)
@@ -164,3 +164,12 @@ def test_the_examples_in_the_help_parse(command, capsys):
         main([command, "--help"])
     examples = re.findall(r"^  jaxlm-data (.*)", capsys.readouterr().out, re.MULTILINE)
     assert {make_parser().parse_args(shlex.split(line)).command for line in examples} == {command}
+
+
+def test_a_shells_star_joins_no_training_file_with_a_held_out_one(cli, tmp_path):
+    (tmp_path / "d").mkdir()
+    for name in ("train", "val"):
+        (tmp_path / f"d/{name}.txt").write_text(name)
+    assert "held-out" in cli("prepare d/train.txt d/val.txt --out a --tokenizer bytes", 1)
+    assert "6 tokens" in cli("prepare d/train.txt --out b --tokenizer bytes")
+    assert "10 tokens" in cli("prepare d/train* d/val* --out c --tokenizer bytes")

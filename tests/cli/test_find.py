@@ -12,7 +12,7 @@ from jaxlm_data.corpus import search
 from jaxlm_data.corpus.corpus import corpus_of_tokens
 from tests.helpers import hub_tokenizer
 
-IDS = st.lists(st.sampled_from([0, 1, -1, 2**20]), min_size=1, max_size=11)
+IDS = st.lists(st.sampled_from([0, 1, 2, 2**20]), min_size=1, max_size=11)
 
 
 @given(st.lists(IDS, min_size=1, max_size=9), st.lists(IDS, min_size=1, max_size=9))
@@ -185,3 +185,13 @@ def test_from_a_phrase_to_its_exclusion(tmp_path, monkeypatch, capsys):
     assert "source plain, tokens [22, 25)\n  step 1, row" in said(
         "find", "run.yaml", "key", "--tokenizer", "bytes"
     )
+
+
+def test_a_source_that_cannot_be_searched_must_be_named(tmp_path):
+    rows = jd.Examples(jd.tokenize(["a cat", "a dog"], "bytes"), 8)
+    jd.write(rows, tmp_path / "rows", "hdf5")
+    train = jd.Batches(jd.Mixture({"text": rows, "ready": jd.Samples(tmp_path / "rows")}), 2)
+    with pytest.raises(ValueError, match=r"'ready' has no corpus.*ignore=\['ready'\]"):
+        jd.find(train, "dog", tokenizer="bytes")
+    (found,) = jd.find(train, "dog", tokenizer="bytes", ignore=["ready"])
+    assert (found["source"], found["document"]) == ("text", 1)

@@ -79,14 +79,16 @@ def test_every_kind_of_rows(load, tmp_path):
     evals = load(
         RUN.replace(", rows: packed", "")
         + """\
-  random: &random {path: [data/web.h5], rows: random_windows, length: 8, prefix: [1]}
+  random: &random {path: [data/web.h5], rows: random_windows, length: 8, prefix: [1],
+    overlaps_training: true}
   reseeded: {<<: *random, seed: 1}
   samples: {path: data/rows.h5, rows: samples, subset: 0.5-1, block: 2, repeat: 2}
   pairs: {path: data/code.h5, eos_id: 0, rows: pairs,
-    target: {path: data/code.h5, eos_id: 0}, input_length: 4, keep: tail}
+    target: {path: data/code.h5, eos_id: 0}, input_length: 4, keep: tail, overlaps_training: true}
   masked: {path: data/code.h5, eos_id: 0, targets: no, split: {weights: [1, 1], part: 1},
-    masked: {mask_id: 1, vocab_size: 11}, map: {function: "builtins:dict"}, sample: true}
-  nested: {order: greedy, size: 9,
+    masked: {mask_id: 1, vocab_size: 11}, map: {function: "builtins:dict"}, sample: true,
+    overlaps_training: true}
+  nested: {order: greedy, size: 9, overlaps_training: true,
     sources: {a: {path: data/web.h5, weight: 1}, 2024: {path: data/web.h5, weight: 2}}}
 """,
         allow_code=True,

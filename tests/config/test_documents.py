@@ -108,9 +108,9 @@ def test_sides_stay_together(load, tmp_path):
 def test_plan_counts_the_tokens_of_views(load):
     source = {"path": "web", "documents": {"select": "ids.txt", "shuffle": True}}
     evals = {"held": {"path": "web", "documents": {"drop": "bad.npy"}}}
-    report = jd.plan(load(source, evals=evals))
-    assert report["sources"]["web"]["tokens"] == 9 + 4 + 4 + 11
-    assert report["warnings"] == ["Source 'web' and evaluation set 'held' share 13 tokens."]
+    assert jd.plan(load(source))["sources"]["web"]["tokens"] == 9 + 4 + 4 + 11
+    with pytest.raises(ValueError, match="25% of the tokens"):  # 13 of 52
+        load(source, evals=evals)
 
 
 @pytest.mark.parametrize(

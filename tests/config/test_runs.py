@@ -24,6 +24,7 @@ sources:
 def load(tmp_path):
     h5(tmp_path / "a.h5", np.arange(900) % 11)
     h5(tmp_path / "b.h5", np.arange(900) + 1000)
+    h5(tmp_path / "c.h5", np.arange(800) % 11)
     h5(tmp_path / "one.h5", [7])
 
     def run(text):
@@ -74,7 +75,7 @@ def test_an_empty_skip_is_refused(load):
     assert load(NESTED + "skip: [[5, 6]]").train.position(5) == 24
 
 
-@pytest.mark.parametrize("tail", ["", "\nevals: {a: {path:[a.h5]}}"])
+@pytest.mark.parametrize("tail", ["", "\nevals: {a: {path:[c.h5]}}"])
 def test_a_long_list_of_skips(load, tail):
     skips = [[3 * i, 3 * i + 1] for i in range(3000)]
     assert load(f"{NESTED}skip: {skips}{tail}").train.position(9000) == 4 * 12_000
@@ -97,7 +98,8 @@ def test_evaluation_sets_get_the_training_columns(load, trained, scored):
     files = "path: a.h5, eos_id: 0"
     config = load(
         f"length: 4\nbatch_size: 2\nsources: {{a: &a {{{files}, {trained}}}, b: *a}}\n"
-        f"evals: {{b: &b {{{files}, {scored}}}, other: *b, mixed: {{sources: {{x: *b}}}}}}"
+        f"evals: {{b: &b {{path: c.h5, eos_id: 0, {scored}}}, other: *b, "
+        "mixed: {sources: {x: *b}}}"
     )
     for name, source in {"b": 1, "other": -1, "mixed": 0}.items():
         batch = config.evals[name][0]
@@ -105,7 +107,7 @@ def test_evaluation_sets_get_the_training_columns(load, trained, scored):
     assert "step 0, row 1" in jd.show(config, 0, evaluation="b")
 
 
-@pytest.mark.parametrize("files", ["path: a.h5", "path: a.h5, eos_id: 0"])
+@pytest.mark.parametrize("files", ["path: c.h5", "path: c.h5, eos_id: 0"])
 def test_an_evaluation_state_does_not_depend_on_the_training_columns(load, files):
     text = "length: 4\nbatch_size: 2\nsources: {a: {path: a.h5, eos_id: 0, rows: %s}}\n"
     text += f"evals: {{b: {{{files}}}, mixed: {{sources: {{x: {{{files}}}}}}}}}"
@@ -166,7 +168,8 @@ def test_the_kinds_for_fine_tuning_and_t5_have_keys(load, tmp_path):
         ),
     }.items():
         config = load(
-            f"length: 4\nseed: 3\nbatch_size: 2\nsources: &all {{a: {{{keys}}}}}\nevals: *all"
+            f"length: 4\nseed: 3\nbatch_size: 2\nsources: {{a: &a {{{keys}}}}}\n"
+            "evals: {a: {<<: *a, overlaps_training: true}}"
         )
         train = jd.Batches(jd.Mixture({"a": rows.shuffle(3)}), 2)
         assert config.train.state(1) == train.state(1) and "row 0" in jd.show(config, 0)

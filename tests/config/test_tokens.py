@@ -28,7 +28,7 @@ sources:
 stages:
   90%: {weights: {web/en: 0.4, code: 0.3, math: 0.3}, ramp: 5%}
 evals:
-  web/de: {path: de}
+  web/de: {path: de, overlaps_training: true}
 """
 
 
@@ -139,9 +139,9 @@ def test_a_future_share_moves_with_the_budget(load):
     assert jd.plan(longer)["stages"][1]["start"] == 100 + -(-(180_000 // 16 - 400) // 8)
 
 
-def test_a_run_without_shares_writes_the_state_of_the_first_release(load):
+def test_the_state_of_a_run_without_shares_has_no_budget(load):
     state = load("unimax: 4", "temperature: 2", "90%", "1000", ", ramp: 5%", "").train.state(9)
-    assert state["version"] == 1 and list(state) == ["format", "version", "step", "batches", "rows"]
+    assert list(state) == ["format", "version", "step", "batches", "rows"]
 
 
 def test_a_leafs_limit_replaces_its_mixtures(load):
@@ -181,7 +181,7 @@ def test_show_and_find_take_a_state(load, folder, capsys):
         ("weights: {unimax: 4}", "temperature: 2", "unknown key. Beside sources, write weights"),
         ("leaf: true", "curriculum: 2", r"unknown key\. docs"),
         ("max_epochs: 2", "max_epochs: 0.5", "source 'code', over max_epochs=0.5"),
-        ("web/de: {path: de}", "web/de: {path: de, max_epochs: 1}", "on a source of a mixture"),
+        ("overlaps_training: true", "max_epochs: 1", "on a source of a mixture"),
     ],
 )
 def test_errors(load, old, new, message):

@@ -42,7 +42,24 @@ def test_any_host_count_gives_the_same_global_batch(n, hosts, microbatches, leng
             assert (
                 np.concatenate([p[name] for p in parts], int(bool(microbatches))) == whole
             ).all()
-            assert (whole.ravel() == flat[step][name].ravel()).all()
+            rows = whole.reshape(flat[step][name].shape)
+            is_filler = [batches.trace(step, row).padding for row in range(len(rows))]
+            assert (rows[np.argsort(is_filler, kind="stable")] == flat[step][name]).all()
+
+
+@given(st.integers(1, 24), st.sampled_from([2, 3, 4, 6]), st.sampled_from([None, 2]))
+def test_the_real_rows_of_a_last_batch_are_spread_over_its_microbatches(n, count, length):
+    rows = jd.Examples(jd.Corpus.from_documents(documents([5] * n)), 4)
+    batches = jd.Batches(rows, 12, microbatches=count, length=length)
+    step = len(batches) - 1
+    real = (batches[step]["index"] >= 0).sum(1)
+    assert real.max() - real.min() <= 1 and real.sum() == (n - 12 * step) * (2 if length else 1)
+    for mine in (batches, batches.shard(1, 2) if 12 // count % 2 == 0 else batches):
+        indices = mine[step]["index"].ravel()
+        for document in range(12 * step, n):
+            held = np.flatnonzero(indices == document).tolist()
+            assert mine.locate(document=document) == [(step, row) for row in held]
+            assert all(mine.trace(step, row).documents == [document] for row in held)
 
 
 @given(

@@ -40,7 +40,7 @@ def test_a_reweight_is_a_stage_and_the_state_alone_replays_it(updates, stop, pre
         replayed = first.replay(saved(batches))
         assert replayed.reweights == updates
         assert replayed.tokens_seen(30) == expected.tokens_seen(30)
-        assert state["version"] == (2 if any(step <= stop for step in updates) else 1)
+        assert ("reweights" in state) == any(step <= stop for step in updates)
         batches.set_state(state)  # back, to before the later reweights
         assert batches.batches.reweights == {s: w for s, w in updates.items() if s <= stop}
         assert_same(next(batches), expected[stop])
@@ -169,3 +169,14 @@ def test_a_refusal_says_that_an_unchecked_start_forgets_the_reweights():
         changed.check(state)
     with pytest.raises(jd.ResumeError, match=r"without this check\.$"):
         changed.check(plain)
+
+
+def test_shards_that_cannot_be_compared_take_their_weights_from_a_state():
+    batches = jd.Batches(jd.Mixture([numbered(9), numbered(9, 50)], [1, 0]), 4)
+    with iter(jd.Loader(batches.shard(1, 2), start=3)) as shard:
+        with pytest.raises(ValueError, match="cannot compare.*set_state"):
+            shard.reweight([0, 1])
+        with iter(jd.Loader(batches, start=3)) as whole:
+            whole.reweight([0, 1])
+            shard.set_state(whole.get_state())
+        assert next(shard)["tokens"].ravel().tolist() == [52, 53]

@@ -116,7 +116,7 @@ def test_a_corpus_is_known_by_content_not_by_files(tmp_path):
     "change",
     [
         {"format": None},
-        {"version": 3},
+        {"version": 4},
         {"version": "1"},
         {"step": -1},
         {"step": 4},
@@ -172,3 +172,35 @@ def test_weights_are_shown_as_decimals():
         run(weights={"web": 1, "code": 2}).check(run().state(1))
     with pytest.raises(jd.ResumeError, match='"web": 0.7, .*"web": 0.70000000'):
         run(weights={"web": 0.700000001, "code": 0.3}).check(run().state(1))
+
+
+def test_a_leaf_keeps_its_number():
+    def blend(languages, leaf=True, **later):
+        web = jd.Mixture({name: numbered(9) for name in languages}, languages)
+        sources = {"web": web, "code": numbered(9)} | {name: numbered(9) for name in later}
+        return jd.Batches(jd.Mixture(sources, {"web": 1, "code": 1} | later, leaf=leaf), 4)
+
+    before = blend({"en": 1})
+    with pytest.raises(jd.ResumeError, match="leaf of source 'code'.* 1 in the state, but 2 now"):
+        blend({"en": 1, "de": 0}).check(before.state(9))
+    after = blend({"en": 1}, de=0)  # as the refusal advises
+    assert after.check(before.state(9)) == 9
+    assert_same(after[9], before[9])
+    assert blend({"en": 1, "de": 0}, leaf=False).check(before.state(9)) == 9
+    assert before.check(blend({"en": 1}, leaf=False).state(9)) == 9
+
+
+def test_the_sides_of_a_transform_keep_their_names():
+    class Joined(jd.Transform):
+        def apply(self, rows, keys):
+            return rows
+
+        def settings(self):
+            return {}
+
+    def joined(*names):
+        return jd.Batches(Joined(dict(zip(names, [numbered(9), numbered(9, 9)], strict=True))), 2)
+
+    with pytest.raises(jd.ResumeError, match="sides of Joined.*their old names"):
+        joined("rejected", "chosen").check(joined("chosen", "rejected").state(3))
+    assert joined("chosen", "rejected").check(joined("chosen", "rejected").state(3)) == 3
