@@ -32,7 +32,7 @@ class Model(nnx.Module):
 
 def loss_of(model: Model, batch: dict) -> jax.Array:
     losses = optax.softmax_cross_entropy_with_integer_labels(model(batch), batch["targets"])
-    return losses.mean(where=batch["mask"] == 1)
+    return (losses * batch["mask"]).sum() / batch["mask"].sum().clip(1)
 
 
 @nnx.jit
