@@ -243,6 +243,10 @@ def test_tagging_from_each_source(prepared, tmp_path):
         0,
         5,
     ]
+    assert corpus.num_documents == 2 and not len(corpus.document(1))  # it has no annotations
+    (tmp_path / "notes/x").write_text(files["notes/x"] + "ID b 3\n")
+    with pytest.raises(jd.DataError, match="annotates document '3'.*Remove that annotation"):
+        prepared("docs", None, task="tags", annotations=tmp_path / "notes", skip_bad=True)
     (tmp_path / "notes/x").write_text("ID b 1\n1\t1\t3\t1\n")
     with pytest.raises(jd.DataError, match="notes/x:2.*out of range"):
         prepared("docs", None, task="tags", annotations=tmp_path / "notes")

@@ -123,6 +123,9 @@ def test_faults_in_tables():
         texts(save("a.csv", 'id,text\n1,"a\n2,b\n'), skip_bad=True)
     with pytest.raises(jd.DataError, match="more than one column 'text'"):
         texts(save("a.csv", "text,text\na,b\n"))
+    with pytest.raises(jd.DataError, match='format="text" and documents=.*line'):
+        texts(save("a.csv", "one, two\nthree\n"))
+    assert texts("a.csv", format="text", documents="line") == ["one, two", "three"]
     assert texts(save("a.csv", "sep=;\ntext;a,b,c\nx, y;z\n")) == ["x, y"]
     assert texts(save("a.csv", 'id, text\n1, "a, b"\n')) == ["a, b"]
     assert texts(save("a.tsv", "id\ttext\n1\ta\n")) == ["id\ttext\n1\ta\n"]

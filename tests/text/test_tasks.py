@@ -109,6 +109,9 @@ def test_a_chat_has_no_second_eos():
 def test_roles_refuse_what_they_cannot_render(record, name):
     with pytest.raises(jd.DataError, match=f"it has '({name})', which roles= cannot render"):
         both([record], task="chat", roles=ROLES)
+    if name != "tool_calls":
+        tokens, _ = both([record], task="chat", roles=ROLES, ignore=name.partition("|")[0])
+        assert bytes(tokens[:-1]) in (b"A:a.", b"U:q;A:a.")
 
 
 def test_roles_take_sharegpt_parts_and_weights():

@@ -15,6 +15,7 @@ from jaxlm_data.text.fields import Fields, field
 from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
 
 OPTIONAL = ("documents", "chat_template_kwargs")  # read beside the turns, as the context is
+_USED = frozenset([*OPTIONAL, "tools", "functions", "system"])
 ROLES = frozenset(["system", "user", "assistant", "tool"])
 SPEAKERS = {
     "human": "user",
@@ -69,21 +70,21 @@ def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
         messages += own
         weighted += flags if name == fields.names[-1] else [False] * len(own)
 
-    def given(name: str) -> bool:
-        return name not in fields.ignored and record.get(name) not in _EMPTY
-
+    given = {
+        n for n in _USED.intersection(record) if record[n] not in _EMPTY and n not in fields.ignored
+    }
     used: list[str] = []
     variables: dict[str, Any] = {}
-    if given("chat_template_kwargs"):
+    if "chat_template_kwargs" in given:
         variables |= parsed("chat_template_kwargs", record["chat_template_kwargs"], dict)
-    if given("documents"):
+    if "documents" in given:
         variables["documents"] = parsed("documents", record["documents"], list)
     for name in ("tools", "functions"):
-        if not used and given(name) and (tools := read_tools(name, record[name])):
+        if name in given and not used and (tools := read_tools(name, record[name])):
             variables["tools"] = tools
             used.append(name)
     lacks_system = messages and messages[0]["role"] not in ("system", "developer")
-    if lacks_system and given("system") and isinstance(record["system"], str):
+    if lacks_system and "system" in given and isinstance(record["system"], str):
         messages.insert(0, {"role": "system", "content": record["system"]})
         weighted.insert(0, True)
         used.append("system")
@@ -103,22 +104,27 @@ def _messages(
     messages: list[Message] = []
     weighted: list[bool] = []
     for turn in turns:
-        role = turn.get("role")
-        is_usual = isinstance(role, str) and role in ROLES
-        if is_usual and len(turn) == 2 and isinstance(turn.get("content"), str):  # nearly all are
-            messages.append(dict(turn))
-            weighted.append(True)
-            continue
+        if len(turn) == 2:  # nearly all turns are just a usual role and a text
+            role, text = turn.get("role"), turn.get("content")
+            if role is None and (role := turn.get("from")) and str(role) not in dialect.roles:
+                role, text = SPEAKERS.get(str(role), role), turn.get("value")
+            if isinstance(text, str) and isinstance(role, str) and role in ROLES:
+                messages.append({"role": role, "content": text})
+                weighted.append(True)
+                continue
         message = _with_role(turn, ignored)
         role = message["role"]
         if role in ignored and role not in ROLES and role not in USUAL_ROLES:
             continue
-        _refuse_unknown_keys(message, _KEYS, dialect.keys)
+        if not _KEYS.issuperset(message):
+            _refuse_unknown_keys(message, _KEYS, dialect.keys)
         is_own = role in dialect.roles or (keeps_roles and turn.get("role") is not None)
         if not is_own:
             message["role"] = USUAL_ROLES.get(role, role)
         is_call = role in CALLERS and not is_own
-        _gather(message, is_call, dialect, ignored)
+        is_text = isinstance(message.get("content"), str) and message.keys().isdisjoint(BEYOND_TEXT)
+        if is_call or not is_text:
+            _gather(message, is_call, dialect, ignored)
         flag = _flag(message)
         if is_call and messages and messages[-1]["role"] == "assistant" and not message["content"]:
             _join_calls(messages[-1], weighted[-1], message, flag)
