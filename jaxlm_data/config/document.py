@@ -49,13 +49,14 @@ class Document:
             yield
         except (ValueError, TypeError) as error:
             kind = DataError if isinstance(error, DataError) else ValueError
-            raise kind(f"{self.where(place)}: {error}") from error
+            text = redacted(str(error))  # a URL may stand under any key, by a slip
+            raise kind(f"{self.where(place)}: {text}") from error if text == str(error) else None
 
     def where(self, place: Place) -> str:
         """Returns "run.yaml:7: sources.web", by the nearest key that is in the file."""
         known = (self.lines.get(place[:n]) for n in range(len(place), 0, -1))
         line = next(filter(None, known), 1)
-        return f"{self.path}:{line}: {'.'.join(place)}" if place else f"{self.path}"
+        return f"{self.path}:{line}: {redacted('.'.join(place))}" if place else f"{self.path}"
 
     def _value(self, node: Node, place: Place) -> Value:
         self._values += 1

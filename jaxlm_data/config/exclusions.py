@@ -13,6 +13,7 @@ from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import check_version
 from jaxlm_data.io.atomic import write_json
+from jaxlm_data.io.urls import redacted
 from jaxlm_data.text.inputs import whole_text
 
 MARK, VERSION = "jaxlm_data.documents", 1
@@ -27,8 +28,8 @@ def excluded_documents(given: Any, resolved: Callable[[str], str]) -> Any:
         return given
     if not all(isinstance(item, str) for item in items):
         raise ValueError(
-            f"it must be all files or all numbers, but is {given!r:.60}. To mix them, name the "
-            "source, as in {web: [3, numbers.txt]}."
+            f"it must be all files or all numbers, but is {redacted(repr(given)):.60}. To mix "
+            "them, name the source, as in {web: [3, numbers.txt]}."
         )
     sources: dict[str, list[Any]] = {}
     for path in items:

@@ -1,6 +1,7 @@
 """A key takes effect or is refused, and an evaluation set is held out of training."""
 
 import shutil
+import traceback
 
 import h5py
 import numpy as np
@@ -214,3 +215,13 @@ def test_unimax_is_held_to_its_limit_through_later_stages(load):
     assert jd.plan(load(web % ", rows: 7760", top))["sources"]["web/de"]["epochs"] <= 2
     unstaged = load(web % "", "length: 4\nsteps: 560").train
     assert load(web % ", rows: 2240", top).train.check(unstaged.state(100)) == 100
+
+
+@pytest.mark.parametrize(
+    "source", ["path: a.npy, '%s'", "path: {a: '%s'}", "path: a.npy, rows: '%s'", "path: '%s' ["]
+)
+def test_no_message_shows_the_secrets_of_a_misplaced_url(load, source):
+    word = "hush"
+    with pytest.raises(ValueError) as refusal:
+        load(source % f"https://me:{word}@127.0.0.1/a.bin?key={word}")
+    assert word not in "".join(traceback.format_exception(refusal.value))
