@@ -13,7 +13,7 @@ with tempfile.TemporaryDirectory() as scratch:
             question = {"role": "user", "content": f"What is {n} squared?"}
             answer = {"role": "assistant", "content": str(n * n)}
             print(json.dumps({"messages": [question, answer]}), file=file)
-    roles = {"user": ("Q: ", "\n"), "assistant": ("A: ", "\n")}
+    roles = {"user": ("Q:\n", "\n"), "assistant": ("A:\n", "\n")}
     jd.prepare(chats, data, "bytes", task="chat", roles=roles)
 
     rows = jd.Packed(jd.Corpus(data), 128, long="drop").shuffle(seed=0)
