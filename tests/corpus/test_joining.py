@@ -8,9 +8,13 @@ import re
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import jaxlm_data as jd
+from jaxlm_data.ignoring import is_ignored_file
 from jaxlm_data.io.finding import from_shell
+from jaxlm_data.io.joining import how_to_pass_over
 from tests import table_writers as writers
 from tests.helpers import h5, megatron
 
@@ -80,8 +84,8 @@ def remedied(read, paths, cause):
 )
 def test_files_that_are_not_one_set(files, wanted, unwanted, cause):
     paths = files.make(wanted + unwanted)
-    for given in (files.folder, files.folder / f"*{files.suffix}"):
-        assert remedied(files.read, given, cause) == list(range(len(wanted)))
+    for name in (files.folder, files.folder / f"*{files.suffix}"):
+        assert remedied(files.read, name, cause) == list(range(len(wanted)))
     assert files.read(paths) == list(range(len(paths)))  # a list joins them on purpose
     with pytest.raises(jd.DataError, match=cause):
         from_shell(list(map(str, paths)), ())
@@ -98,6 +102,18 @@ def test_files_that_are_not_one_set(files, wanted, unwanted, cause):
 def test_files_that_are_one_set(files, names):
     files.make(names)
     assert files.read(files.folder) == list(range(len(names)))
+
+
+@given(
+    st.dictionaries(
+        st.from_regex(r"/d/(s/)?[ab\[][0-2]{0,2}(-of-3)?\.h5", fullmatch=True), st.booleans()
+    )
+)
+def test_a_remedy_passes_over_just_the_unwanted_files(is_wanted):
+    wanted = ["/d/s/c.h5", *(path for path in is_wanted if is_wanted[path])]
+    unwanted = ["/d/c.h5", *(path for path in is_wanted if not is_wanted[path])][:8]
+    names = ast.literal_eval(how_to_pass_over(unwanted, wanted).partition("=")[2])
+    assert [path for path in wanted + unwanted if is_ignored_file(path, names)] == unwanted
 
 
 def test_splits_in_subfolders(files):
@@ -123,8 +139,8 @@ def test_a_part_of_a_set_on_purpose(files):
 def test_a_compressed_copy(files):
     (path,) = files.make(["a"])
     path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
-    for given in (files.folder, files.folder / "*"):
-        assert remedied(files.read, given, "compressed copy") == [0]
+    for name in (files.folder, files.folder / "*"):
+        assert remedied(files.read, name, "compressed copy") == [0]
 
 
 def test_metadata_is_skipped(files):
@@ -174,8 +190,8 @@ def test_loose_tokens_are_refused_but_their_source_is_not(tmp_path, kind, name):
     np.save(folder / "a_train_indexmap_9ns_doc_idx.npy", [0])
     assert read(folder) == [1, 2]
     LOOSE[name](folder / name)
-    for given in (folder, folder / "*"):
-        assert remedied(read, given, name) == [1, 2]
+    for paths in (folder, folder / "*"):
+        assert remedied(read, paths, name) == [1, 2]
 
 
 def test_side_files_go_with_their_ignored_tokens(tmp_path):
@@ -209,6 +225,6 @@ def test_the_metadata_of_other_stores_is_not_text(tmp_path):
             read(tmp_path / "cache")
     (tmp_path / "mds").mkdir()
     writers.mds(tmp_path / "mds/shard.00000.mds", input_ids=[[1]])
-    for given in ("mds", "mds/*"):
+    for name in ("mds", "mds/*"):
         with pytest.raises(jd.DataError, match="MDS shards.*Corpus"):
-            Texts(tmp_path).read(tmp_path / given)
+            Texts(tmp_path).read(tmp_path / name)
