@@ -188,7 +188,8 @@ def _without_side_files(files: list[File]) -> list[File]:
 
 def _loose(system: System, paths: Sequence[str], read: Sequence[str]) -> list[str]:
     """Returns the files that may hold tokens, but are neither read nor go with one that is."""
-    rest = set(joining.without_metadata(paths)) - set(read)
+    rest = set(paths) - set(read)
+    rest &= set(joining.without_metadata(paths) if rest else ())
     alike: dict[str, list[str]] = {}  # of a numbered series, only the first is opened
     for path in sorted(rest and rest - _side_files(set(paths))):
         alike.setdefault(re.sub(r"\d+", "", path), []).append(path)

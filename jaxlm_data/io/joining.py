@@ -60,8 +60,8 @@ class ShardName(NamedTuple):
 
 def without_metadata(paths: Sequence[str]) -> list[str]:
     """Leaves out the well-known files that describe data, such as a README."""
-    rest = [path for path in paths if not _METADATA.fullmatch(posixpath.basename(path))]
-    usual = {path for path in rest if _USUAL_JSON.fullmatch(posixpath.basename(path))}
+    rest = [path for path in paths if not _METADATA.fullmatch(path.rpartition("/")[2])]
+    usual = {path for path in rest if _USUAL_JSON.fullmatch(path.rpartition("/")[2])}
     others = [path for path in rest if path not in usual]
     return others if others and not any(path.endswith(".json") for path in others) else rest
 

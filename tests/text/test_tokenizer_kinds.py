@@ -75,7 +75,14 @@ def restored(tokenizer, folder):
     """Prepares TEXTS with a pickled copy. Returns the ids, and the tokenizer that is kept."""
     path = folder / "texts.jsonl"
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-    jd.prepare(path, folder / "out", pickle.loads(pickle.dumps(tokenizer)), eos="none", bos="none")
+    jd.prepare(
+        path,
+        folder / "out",
+        pickle.loads(pickle.dumps(tokenizer)),
+        eos="none",
+        bos="none",
+        ignore=["<unk>", "[UNK]"],
+    )
     corpus = jd.Corpus(folder / "out")
     return corpus[:].tolist(), recorded(corpus.tokenizer, corpus.store.systems)
 
@@ -409,7 +416,7 @@ def made(kind, folder, model):
 )
 def test_a_folders_copy_is_the_same_tokenizer(tmp_path, model, kind):
     ours = jd.load_tokenizer(made(kind, tmp_path / "t", model))
-    jd.prepare([{"text": "a b"}], tmp_path / "out", ours, eos=0)
+    jd.prepare([{"text": "a b"}], tmp_path / "out", ours, eos=0, ignore=["[UNK]"])
     jd.write(jd.Corpus(tmp_path / "out"), tmp_path / "converted")
     files = [tmp_path / "out" / name for name in ours.files()][:1]
     for name in (tmp_path / "out", tmp_path / "converted", *files):
