@@ -5,14 +5,14 @@ enum { LONGEST_PIECE = 1 << 15, LONGEST_READ = 1 << 18 }; /* values; bytes */
 enum { NEAR = 8 };          /* blocks on each side of the last one found, which are tried first */
 enum { WIDEST_GAP = 4096 }; /* bytes between pieces that cost less than another read */
 
-/* Stored values need not be aligned. */
-#define WIDEN_AS(type)                                       \
-  for (int64_t i = 0; i < count; i++) {                      \
-    type value;                                              \
-    memcpy(&value, source + i * sizeof value, sizeof value); \
-    target[i] = (int32_t)value;                              \
-    spilled |= (int64_t)value ^ (int32_t)value;              \
-    used |= (int32_t)value;                                  \
+/* Stored values need not be aligned. Unrolling hides the cost of gathering their bits. */
+#define WIDEN_AS(type)                                          \
+  _Pragma("GCC unroll 8") for (int64_t i = 0; i < count; i++) { \
+    type value;                                                 \
+    memcpy(&value, source + i * sizeof value, sizeof value);    \
+    target[i] = (int32_t)value;                                 \
+    spilled |= (int64_t)value ^ (int32_t)value;                 \
+    used |= (int32_t)value;                                     \
   }
 
 static INLINED Status widen_some(const uint8_t *restrict source, Type type,

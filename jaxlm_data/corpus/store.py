@@ -17,7 +17,7 @@ from jaxlm_data.corpus.column import Column, MaskOfRanges, Part, blocks_of, last
 from jaxlm_data.corpus.discover import CorpusFinder
 from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.formats import manifest
-from jaxlm_data.formats.base import UNCOUNTED, Format, OpenOptions, Shard, StoredArray, npy_files
+from jaxlm_data.formats.base import UNCOUNTED, Format, OpenOptions, Shard, StoredArray, flat_files
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import format_of, formats, register_format
 from jaxlm_data.ignoring import how_to_ignore
@@ -138,7 +138,7 @@ class Store:
     def _is_current(self, arrays: cache.Arrays) -> bool:
         layout = json.loads(arrays["layout"].tobytes())
         for folder, digest in layout["listings"].items():
-            if _digest_of(npy_files(self.systems(folder), folder)) != digest:
+            if _digest_of(flat_files(self.systems(folder), folder)) != digest:
                 return False
         for path, stamp in layout["others"].items():
             try:

@@ -153,10 +153,10 @@ class OpenOptions:
         return None
 
     def arrays_beside(self, file: File) -> frozenset[str] | None:
-        """Returns the `.npy` files in a file's folder, if that can be listed."""
+        """Returns the `.npy` and `.bin` files in a file's folder, if that can be listed."""
         folder = posixpath.dirname(file.path)
         if folder not in self.listings:
-            self.listings[folder] = npy_files(file.system, folder)
+            self.listings[folder] = flat_files(file.system, folder)
         return self.listings[folder]
 
 
@@ -175,12 +175,13 @@ def may_exist(refusal: BaseException, *ignored_as: str) -> Forbidden:
     )
 
 
-def npy_files(system: System, folder: str) -> frozenset[str] | None:
+def flat_files(system: System, folder: str) -> frozenset[str] | None:
     try:
         (listing,) = system.list_many([folder])
     except DataError:  # the files that matter most are then looked for by name
         return None
-    return frozenset(entry.path for entry in listing or () if entry.path.endswith(".npy")) or None
+    paths = (entry.path for entry in listing or ())
+    return frozenset(path for path in paths if path.endswith((".npy", ".bin"))) or None
 
 
 @dataclasses.dataclass

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
-from jaxlm_data.arrays import Ints
+from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError, Forbidden, NotACorpus
 from jaxlm_data.formats import findings, foreign, masks, meanings, npy, olmo
 from jaxlm_data.formats.base import (
@@ -83,6 +83,8 @@ class Flat(Format):
             )
         if file.path.endswith(".npy"):
             _add_side_files(file, shard, options)
+        elif file.path.endswith(".bin"):
+            _add_columns(file, shard, npy.columns_beside(file, options, likely=()))
         elif file.path.endswith(".ds") and "loss_mask" not in options.ignore:
             loss = options.beside(file, f"{file.path}.loss")
             if loss and loss.size:
@@ -117,14 +119,7 @@ def _add_side_files(file: File, shard: Shard, options: OpenOptions) -> None:
     )
     if refusal:
         raise may_exist(refusal, olmo.IGNORED_AS)
-    tokens = npy.Values(file, np.dtype(stored.dtype), tuple(stored.shape), stored.offset)
-    others = {name: _column(other) for name, other in found.items()}
-    mask = next((name for name in reversed(masks.OLMO) if name in others), None)
-    if mask:
-        shard.arrays["loss_mask"] = _mask(others[mask], stored)
-    known = npy.understood(findings.meanings_beside_flat, tokens, others)
-    if list(known) != [mask]:
-        findings.apply_to_flat(shard, tokens, others, known, mask)
+    _add_columns(file, shard, found)
     if index is None:
         return
     if shard.padding or shard.documents is not None:
@@ -136,6 +131,18 @@ def _add_side_files(file: File, shard: Shard, options: OpenOptions) -> None:
     if stored.size:
         shard.documents, shard.notes["index"] = UNCOUNTED, index.path
         shard.honoured.append(olmo.IGNORED_AS)
+
+
+def _add_columns(file: File, shard: Shard, found: dict[str, File]) -> None:
+    stored = shard.arrays["tokens"]
+    tokens = npy.Values(file, np.dtype(stored.dtype), tuple(stored.shape), stored.offset)
+    others = {name: _column(other, stored) for name, other in found.items()}
+    mask = next((name for name in reversed(masks.OLMO) if name in others), None)
+    if mask:
+        shard.arrays["loss_mask"] = _mask(_column(found[mask]), stored)
+    known = npy.understood(findings.meanings_beside_flat, tokens, others) if others else {}
+    if list(known) != [mask]:
+        findings.apply_to_flat(shard, tokens, others, known, mask)
 
 
 def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
@@ -151,7 +158,7 @@ def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
 
 def _headerless(file: File, options: OpenOptions) -> Shard:
     foreign.refuse_as_tokens(file, np.dtype(options.dtype or "u2").itemsize == 1)
-    _refuse_unknown_header(file)
+    _refuse_unknown_header(file, head := file.head(foreign.HEAD))
     if options.dtype is None:
         index = " If it is Megatron's, its .idx is missing." if file.path.endswith(".bin") else ""
         raise DataError(
@@ -164,13 +171,28 @@ def _headerless(file: File, options: OpenOptions) -> Shard:
             f"{file.path} has {file.size} bytes, which is no whole number of {dtype} tokens. "
             "It is truncated, or dtype is wrong."
         )
+    _check_width(file, np.frombuffer(head, dtype))
     return _shard(file, "raw", options.dtype, 0, file.size // dtype.itemsize)
 
 
-def _refuse_unknown_header(file: File) -> None:
+def _check_width(file: File, first: Array) -> None:
+    """Ids that are read at half their width alternate with their high halves, which are tiny."""
+    bits = 8 * first.itemsize
+    if bits == 64 or len(first) < 32 or file.size % (2 * first.itemsize):
+        return
+    ids = np.abs(first.astype(np.int64))
+    high, low = sorted((int(ids[::2].max()), int(ids[1::2].max())))
+    if high < (16 if bits == 16 else 1) and low > 16 * high and len(np.unique(ids)) > 2:
+        raise DataError(
+            f"{file.path} seems to hold {2 * bits}-bit ids: read as {bits}-bit, every other one "
+            f"is at most {high}. Give dtype='uint{2 * bits}'. If they are right as they are, "
+            "store them with np.save, which records their type."
+        )
+
+
+def _refuse_unknown_header(file: File, head: bytes) -> None:
     """Some headers have no signature, but give themselves away by stating the file's size."""
-    head = file.head(1024)
-    words = np.frombuffer(head.ljust(1024, b"\0"), "<u4").tolist()
+    words = np.frombuffer(head[:1024].ljust(1024, b"\0"), "<u4").tolist()
     count, what = words[0], None
     has_room = count and 4 * (count + 2) <= words[1] <= file.size
     if has_room and int.from_bytes(file.read(4 * count + 4, 4), "little") == file.size:
@@ -184,11 +206,13 @@ def _refuse_unknown_header(file: File) -> None:
         )
 
 
-def _column(file: File) -> npy.Values:
-    """Without a header, it has a byte for each token."""
+def _column(file: File, tokens: StoredArray | None = None) -> npy.Values:
+    """Without a header, it has a byte for each token, or else values of the tokens' type."""
     foreign.refuse_stand_in(file.path, head := file.head(256))
     if head.startswith(npy.MAGIC):
         return npy.values_in(file)
+    if tokens and file.size == tokens.size * np.dtype(tokens.dtype).itemsize:
+        return npy.Values(file, np.dtype(tokens.dtype), (tokens.size,))
     return npy.Values(file, np.dtype("u1"), (file.size,))
 
 

@@ -1,4 +1,4 @@
-"""The names of the `.npy` files of masks and other columns that lie beside a file of tokens.
+"""The names of the files of masks and other columns that lie beside a `.npy` or `.bin` file.
 
 Each has its tokens' name, with the column's in place of the word for tokens: `labels_mask_00.npy`
 goes with `token_ids_00.npy`.
@@ -14,14 +14,18 @@ from jaxlm_data.formats.meanings import MEANINGS
 TOKENS = ("input_ids", "token_ids", "tokens")
 OLMO = ("label_mask", "labels_mask")
 
-_TOKENS = re.compile(rf"(?<!assistant_)(?<!special_)({'|'.join(TOKENS)})(?=[^/]*\.npy$)")
+_REST = r"[^/]*\.(?:npy|bin)$"
+_TOKENS = re.compile(rf"(?<!assistant_)(?<!special_)({'|'.join(TOKENS)})(?={_REST})")
 _MASKS = [name for name, each in MEANINGS.items() if each in (meanings.PADDING, meanings.SCORED)]
-_MASK = re.compile(rf"({'|'.join(_MASKS)})[^/]*\.npy$")
-_COLUMN = re.compile(rf"({'|'.join(MEANINGS)})[^/]*\.npy$")
+_MASK = re.compile(rf"({'|'.join(_MASKS)}){_REST}")
+_ANY_MASK = re.compile(rf"(?<![a-z])(?<!no_)masks?(?![a-z]){_REST}")
+_COLUMN = re.compile(rf"({'|'.join(MEANINGS)}){_REST}")
 
 
 def is_mask(path: str) -> bool:
-    return "_mask" in path and bool(_MASK.search(path))
+    if "mask" not in path:
+        return False
+    return bool(_MASK.search(path) or (_ANY_MASK.search(path) and not _TOKENS.search(path)))
 
 
 def _around_word(path: str) -> tuple[str, str, str] | None:

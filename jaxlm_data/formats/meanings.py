@@ -46,6 +46,7 @@ _SAYS_MORE = re.compile(
     r"|log_?probs|logps|logits|advantages|seq_?lens|seq_lengths|seq_start_id|type_ids)"
 )
 _SHIFTED_PACKS = "seq_start_id"  # Megatron-Bridge's, which shows even in a record of one document
+_NO_NUMBER = (str, bytes, dict)
 _MOST_BOUNDS = 1 << 24  # values in a record that are read to see whether they are bounds
 
 
@@ -84,7 +85,7 @@ Run = dict[str, Lists]  # by column
 
 def lists_of(value: object) -> Lists | None:
     """Takes a field of one record of Python values. Text and lone numbers give None."""
-    if not isinstance(value, list) or (value and isinstance(value[0], str | dict | bytes)):
+    if not isinstance(value, list) or (value and all(isinstance(v, _NO_NUMBER) for v in value)):
         return None
     try:
         values = np.array(value)
@@ -270,7 +271,7 @@ def interpret(tokens: Lists, columns: Mapping[str, Lists], meanings: Mapping[str
     for name, values in telling.items():
         meaning = meanings[name]
         if meaning == SCORED:
-            if (values >> 1).any():
+            if np.count_nonzero(values >> 1):
                 raise BadColumn(name, "must have a 0 or 1 for each token, but has other values")
             scored = _both(scored, values != 0)
         elif meaning == LABELS:
@@ -312,12 +313,12 @@ def whole_numbers(name: str, column: Lists) -> Array:
 
 def _says_nothing(values: Array, column: Lists, meaning: str, tokens: Lists) -> bool:
     if meaning == LABELS:
-        return bool((values == tokens.values()).all())
+        return not np.count_nonzero(values != tokens.values())  # quicker than `any` on a record
     if meaning == POSITIONS:
         return np.array_equal(values, count_up(0, tokens.lengths))
     if meaning == LENGTHS:
         return bool((column.lengths == 1).all()) and np.array_equal(values, tokens.lengths)
-    return bool((values == (0 if meaning == ZEROS else 1)).all())
+    return not np.count_nonzero(values if meaning == ZEROS else values != 1)
 
 
 def _both(one: Array | None, other: Array) -> Array:
@@ -344,7 +345,7 @@ def _is_padding(segments: Array, tokens: Lists) -> Array:
 
 def _labelled(name: str, labels: Array, tokens: Array, kept: Array | None) -> Array:
     is_labelled = labels >= 0
-    if _both(kept, is_labelled & (labels != tokens)).any():
+    if np.count_nonzero(_both(kept, is_labelled & (labels != tokens))):
         raise _other_labels(name)
     return is_labelled
 

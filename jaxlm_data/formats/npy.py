@@ -6,6 +6,7 @@
 import dataclasses
 import io
 import math
+import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -105,7 +106,7 @@ def columns_beside(
     if not paths:
         return {}
     listing, ignore = options.arrays_beside(file), options.ignore
-    sure = set(masks.OLMO if listing else likely)
+    sure = set(likely).intersection(masks.OLMO) if listing else set(likely)
     paths = {name: path for name, path in paths.items() if name in sure or path in (listing or ())}
     paths |= masks.unknown_beside(file.path, listing) if listing else {}
     found, refusals = {}, {}
@@ -133,8 +134,8 @@ def understood(
     try:
         return understand(tokens.file.path, tokens, others, {name: name for name in others})
     except meanings.NotUnderstood as error:
-        paths = [others[name].file.path.rpartition("/")[2] for name in error.names]
-        patterns = [f"*{name}*.npy" for name in error.names]
+        paths = [posixpath.basename(others[name].file.path) for name in error.names]
+        patterns = [f"*{name}*{posixpath.splitext(tokens.file.path)[1]}" for name in error.names]
         raise meanings.NotUnderstood(tokens.file.path, paths, patterns) from None
 
 

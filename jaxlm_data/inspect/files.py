@@ -152,8 +152,6 @@ def _checksum_fault(systems: Systems, path: str, size: int, checksum: str) -> st
 
 def _read_all(file: File, limit: int, options: Mapping[str, Any]) -> None:
     opened = open_any(file, **options)  # as a `File`, so that no manifest is read again
-    if isinstance(opened, Corpus) and opened.store.shards[0].notes.get("kind") == "raw":
-        _check_width(opened)
     for ids in _ids(opened):
         if ids.size and not 0 <= ids.min() <= ids.max() < limit:
             worst = ids.min() if ids.min() < 0 else ids.max()
@@ -161,21 +159,6 @@ def _read_all(file: File, limit: int, options: Mapping[str, Any]) -> None:
                 f"{file.path} holds id {worst}, outside 0 to {limit - 1}. Check the tokenizer and "
                 "dtype."
             )
-
-
-def _check_width(corpus: Corpus) -> None:
-    """Ids that are read at half their width alternate with their high halves, which are tiny."""
-    tokens = corpus.store.shards[0].arrays["tokens"]
-    bits = 8 * np.dtype(tokens.dtype).itemsize
-    if bits == 64 or len(corpus) < 32 or len(corpus) % 2:
-        return
-    ids = np.abs(corpus[:_STRETCH].astype(np.int64))
-    high, low = sorted((int(ids[::2].max()), int(ids[1::2].max())))
-    if high < (16 if bits == 16 else 1) and low > 16 * high:
-        raise DataError(
-            f"{tokens.path} seems to hold {2 * bits}-bit ids: read as {bits}-bit, every other one "
-            f"is at most {high}. Give dtype='uint{2 * bits}'."
-        )
 
 
 def _ids(opened: Corpus | Samples) -> Iterator[Array]:

@@ -123,7 +123,7 @@ class Samples(SpanRows):
             raise DataError(
                 f"{self._stored.store.shards[-1].path} is said to have an inverted mask, but it is "
                 "all ones, as when Cerebras's VSL writer inverts twice. Preprocess again without "
-                "inverted_mask, or pass inverted_mask=False to score every slot, padding too."
+                "inverted_mask."
             )
 
     def __len__(self) -> int:

@@ -271,6 +271,11 @@ def test_ordinary_fields_need_no_ceremony(tmp_path):
         assert all_documents(corpus) == ids and corpus.honoured == ()
 
 
+def test_one_word_among_labels_does_not_make_them_text():
+    with pytest.raises(jd.DataError, match="'labels'"):
+        jd.tokenize([{"input_ids": [5, 6], "labels": ["n/a", 6]}], task="tokens")
+
+
 def test_skipping_bad_records_does_not_skip_a_refusal():
     records = [{"input_ids": [5, 6]}, {"input_ids": [7, 8], "rewards": [0.1, 0.2]}]
     with pytest.raises(jd.DataError, match="'rewards'"):

@@ -62,6 +62,27 @@ def test_a_mask_without_its_tokens_is_refused(tmp_path):
     assert jd.Corpus(tmp_path)[:].tolist() == [5, 7]
 
 
+def test_a_mask_beside_a_bin_file_is_not_more_tokens(tmp_path):
+    IDS.tofile(tmp_path / "train_tokens.bin")
+    np.int32([0, 0, 1, 1]).tofile(mask := tmp_path / "train_mask.bin")
+    for paths in (tmp_path, tmp_path / "train_tokens.bin"):
+        with pytest.raises(jd.DataError, match="train_mask.bin"):
+            jd.Corpus(paths, dtype="i4")
+    mask.rename(tmp_path / "train_loss_mask.bin")
+    corpus = jd.Corpus(tmp_path, dtype="i4")
+    assert corpus[:].tolist() == [5, 6, 7, 8]
+    assert corpus.read("loss_mask", slice(None)).tolist() == [0, 0, 1, 1]
+
+
+def test_ids_of_half_the_width_are_refused(tmp_path):
+    (ids := np.arange(70_000, 70_100, dtype="u4")).tofile(tmp_path / "a.bin")
+    with pytest.raises(jd.DataError, match="Give dtype='uint32'"):
+        jd.Corpus(tmp_path, dtype="uint16")
+    assert jd.Corpus(tmp_path, dtype="uint32")[:].tolist() == ids.tolist()
+    np.save(tmp_path / "b.npy", ids.view("u2"))
+    assert jd.Corpus(tmp_path / "b.npy")[:].tolist() == ids.view("u2").tolist()
+
+
 def test_a_cached_layout_notices_a_new_column(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxlm_data.cache._SMALL", 0)
     np.save(path := tmp_path / "input_ids.npy", IDS)
@@ -152,3 +173,14 @@ def test_what_a_format_does_not_read_is_refused(tmp_path, monkeypatch):
     with pytest.raises(jd.DataError, match="It has weights") as error:
         jd.Corpus(tmp_path)
     assert jd.Corpus(tmp_path, ignore=remedy(error))[:].tolist() == [5, 6, 7, 8]
+
+
+def test_a_megatron_prefix_keeps_its_secret(tmp_path):
+    megatron(tmp_path / "books", [[range(50)]] * 2)
+    with serve(tmp_path) as server:
+        prefix = f"{server.url}/books.bin?token=hunter2"
+        train, _, _ = jd.from_megatron(f"1 {prefix}", 4, samples=(3, 0, 0), split="1,0,0")
+        assert len(train[0]["tokens"]) == 4 and list(train.drawn(3)) == ["books"]
+        with pytest.raises(ValueError, match="no sample") as error:
+            jd.from_megatron(prefix, 4, samples=(3, 3, 0), split="999,1,0")
+    assert "hunter2" not in f"{train!r} {jd.Batches(train, 1).state(1)} {error.value}"

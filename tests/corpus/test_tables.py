@@ -142,6 +142,8 @@ def test_arrow_files_with_a_footer_or_compression(tmp_path):
     writers.arrow(path, options=pa.ipc.IpcWriteOptions(compression="zstd"), input_ids=DOCUMENTS)
     with pytest.raises(jd.DataError, match="compressed buffers.*prepare --task tokens"):
         jd.Corpus(path)
+    jd.prepare(path, tmp_path / "out", task="tokens")
+    assert all_documents(jd.Corpus(tmp_path / "out")) == DOCUMENTS
 
 
 def test_the_forms_of_an_mds_column():
@@ -223,6 +225,8 @@ def test_a_mask_must_fit_its_tokens(tmp_path, name):
 def test_nulls_are_refused(tmp_path, name, bad):
     with pytest.raises(jd.DataError, match=f"{name} has nulls"):
         jd.Corpus(write(tmp_path, name, input_ids=[*DOCUMENTS, bad]))
+    jd.prepare(tmp_path / name, tmp_path / "out", task="tokens", skip_bad=True)
+    assert all_documents(jd.Corpus(tmp_path / "out")) == [*DOCUMENTS, []]
 
 
 def test_a_saved_folder_goes_by_its_state(real, tmp_path):
