@@ -1,7 +1,6 @@
 """Files of document numbers: a `.npy` array, or text with a number a line."""
 
 import re
-import warnings
 
 import numpy as np
 
@@ -63,9 +62,9 @@ def _from_array(path: str, total: int | None) -> Array:
 def _from_text(path: str, data: bytes) -> Ints:
     text = data.decode(marked_encoding(data) or "utf-8", "replace").removeprefix("\ufeff")
     if not data.strip():
-        warnings.warn(
-            f"{path} is empty, so it names no documents. If that is meant, write # in it.",
-            stacklevel=2,
+        raise DataError(
+            f"{path} is empty, as it would be if what wrote it failed. If it is meant to name no "
+            "documents, write # in it."
         )
     numbers = []
     for count, line in enumerate(text.splitlines(), 1):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.formats import registry
 from tests.corpus.test_columns import remedy
 from tests.helpers import all_documents, megatron
@@ -173,6 +174,14 @@ def test_what_a_format_does_not_read_is_refused(tmp_path, monkeypatch):
     with pytest.raises(jd.DataError, match="It has weights") as error:
         jd.Corpus(tmp_path)
     assert jd.Corpus(tmp_path, ignore=remedy(error))[:].tolist() == [5, 6, 7, 8]
+
+
+def test_an_empty_file_of_document_numbers_must_say_so(tmp_path):
+    (path := tmp_path / "none.txt").touch()
+    with pytest.raises(jd.DataError, match="none.txt is empty.*write #"):
+        read_ids(str(path))
+    path.write_text("#")
+    assert read_ids(str(path)).tolist() == []
 
 
 def test_a_megatron_prefix_keeps_its_secret(tmp_path):
