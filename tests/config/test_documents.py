@@ -7,7 +7,6 @@ import yaml
 import jaxlm_data as jd
 from jaxlm_data.corpus.id_files import read_ids
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*no value for")
 RECORDS = [
     {"text": "x" * (i + 1), "score": i / 10, "lang": ["en", "de", "fr"][i % 3], "cell": str(i)}
     | {"stars": i if i % 2 else None, "good": i < 2}
@@ -142,8 +141,10 @@ def test_text_files_as_people_save_them(tmp_path, encoding):
 
 def test_an_empty_file_may_be_a_failed_export(load, tmp_path):
     (tmp_path / "none.txt").touch()
-    with pytest.warns(UserWarning, match="none.txt is empty"):
-        assert chosen(load, {"drop": "none.txt"}) == list(range(10))
+    with pytest.raises(jd.DataError, match="none.txt is empty.*write # in it"):
+        chosen(load, {"drop": "none.txt"})
+    (tmp_path / "none.txt").write_text("#")
+    assert chosen(load, {"drop": "none.txt"}) == list(range(10))
 
 
 @pytest.mark.parametrize(

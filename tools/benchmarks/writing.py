@@ -70,9 +70,8 @@ def prepare(scratch):
             library.encode_batch(texts[i : i + 1000], add_special_tokens=False)
 
     def by_us(name):
-        counts.append(
-            jd.prepare(scratch / name, tempfile.mkdtemp(dir=scratch), tokenizer)["tokens"]
-        )
+        out, options = tempfile.mkdtemp(dir=scratch), {"documents": "line"} if "txt" in name else {}
+        counts.append(jd.prepare(scratch / name, out, tokenizer, **options)["tokens"])
 
     runs = [lambda: by_us("in.txt"), lambda: by_us("in.jsonl"), bare]
     if version.startswith("0."):  # each run takes a minute
