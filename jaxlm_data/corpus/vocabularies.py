@@ -22,6 +22,7 @@ from jaxlm_data.io.finding import Systems
 
 Vocabulary = dict[int, bytes]
 
+_TAGS = "labels.json"
 # Ids that a base model sets aside, and that its later versions give names to.
 _RESERVED = re.compile(rb"(?i)[<\[]\|?(reserved|unused|control_|special_|dummy_)[a-z_]*\d+\|?[>\]]")
 # Byte-level BPE writes each unprintable byte as a character from U+0100 on.
@@ -30,18 +31,23 @@ _BYTE_LEVEL = dict(enumerate(_UNPRINTABLE, 256))
 
 
 def check_same_meaning(corpora: Iterable[tuple[str, BaseCorpus]]) -> None:
-    """Raises `DataError` if the tokenizers that some corpora record disagree on an id.
+    """Raises `DataError` if the tokenizers that some corpora record disagree on an id, or their
+    tags do.
 
     Args:
         corpora: Each with what a message should call it.
     """
     distinct: dict[str, tuple[str, Mapping[str, Any], Systems]] = {}
+    tagged: dict[str, Systems] = {}
     for name, corpus in corpora:
         for record in corpus.tokenizers:
             where = f"{name} ({record['folder']})" if name else record["folder"]
             maker = f"{where} by the tokenizer {record.get('name')!r}"
             key = f"{record.get('digest')} {record.get('sample_ids')}"
             distinct.setdefault(key, (maker, record, corpus.store.systems))
+            if _TAGS in record.get("files", ()):
+                tagged[record["folder"]] = corpus.store.systems
+    _check_same_tags(tagged)
     if len(distinct) < 2:
         return
     vocabularies = {maker: _vocabulary(each, systems) for maker, each, systems in distinct.values()}
@@ -57,6 +63,26 @@ def check_same_meaning(corpora: Iterable[tuple[str, BaseCorpus]]) -> None:
             if first != token:
                 meanings = f"{repr(first)[1:60]} in one and {repr(token)[1:60]} in the other"
                 raise _refusal(first_maker, maker, f"Id {number} is {meanings}")
+
+
+def _check_same_tags(folders: Mapping[str, Systems]) -> None:
+    """Tags are numbered by the kinds that a job found, so one kind more moves the others."""
+    if len(folders) < 2:
+        return
+    tags = {_kept_file(folder, _TAGS, systems): folder for folder, systems in folders.items()}
+    if len(tags) > 1:
+        first, second, *_ = tags.values()
+        raise DataError(
+            f"The tags of {first} and {second} have different ids in their {_TAGS}. Prepare both "
+            "with the same labels=, which lists every kind of span. Or, to join them on purpose, "
+            f"{how_to_ignore('tokenizer')}."
+        )
+
+
+def _kept_file(folder: str, name: str, systems: Systems) -> bytes:
+    path = f"{folder}/{name}"
+    file = existing(systems(path), path, "The manifest lists it. Restore it.")
+    return file.head(file.size)
 
 
 def _agree_on_what_they_record(records: list[Mapping[str, Any]]) -> bool:
@@ -77,11 +103,8 @@ def _vocabulary(record: Mapping[str, Any], systems: Systems) -> Vocabulary | Non
     """Returns None for a kind of tokenizer whose vocabulary is not kept."""
 
     def read(name: str) -> bytes:
-        if name not in map(posixpath.basename, record["files"]):
-            return b""
-        path = f"{record['folder']}/{name}"
-        file = existing(systems(path), path, "The manifest lists it. Restore it.")
-        return file.head(file.size)
+        is_kept = name in map(posixpath.basename, record["files"])
+        return _kept_file(record["folder"], name, systems) if is_kept else b""
 
     if record["kind"] not in _KINDS:
         return None

@@ -28,9 +28,10 @@ from jaxlm_data.io.files import File
 
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_EVALUATION = 20240522
-_AUTOMODEL = (
-    278895051  # NeMo Automodel's header is llm.c's, with the width of an id as a fourth int
-)
+# NeMo Automodel's header is llm.c's, with the width of an id as a fourth int.
+_AUTOMODEL = 278895051
+_LARGEST_VOCABULARY = 1 << 21  # twice that of any model that we know of
+_IF_RIGHT = "If they are right as they are, store them with np.save, which records their type."
 
 
 @register_format
@@ -176,8 +177,15 @@ def _headerless(file: File, options: OpenOptions) -> Shard:
 
 
 def _check_width(file: File, first: Array) -> None:
-    """Ids that are read at half their width alternate with their high halves, which are tiny."""
+    """Ids that are read at twice their width join into numbers beyond any vocabulary. At half their
+    width, they alternate with their high halves, which are tiny."""
     bits = 8 * first.itemsize
+    if len(first) >= 16 and _are_huge(first):
+        narrower = 32 if bits == 64 and not _are_huge(first.view(f"{first.dtype.str[0]}u4")) else 16
+        raise DataError(
+            f"{file.path} seems to hold {narrower}-bit ids: read as {bits}-bit, most are over "
+            f"{_LARGEST_VOCABULARY:,}. Give dtype='uint{narrower}'. {_IF_RIGHT}"
+        )
     if bits == 64 or len(first) < 32 or file.size % (2 * first.itemsize):
         return
     ids = np.abs(first.astype(np.int64))
@@ -185,9 +193,12 @@ def _check_width(file: File, first: Array) -> None:
     if high < (16 if bits == 16 else 1) and low > 16 * high and len(np.unique(ids)) > 2:
         raise DataError(
             f"{file.path} seems to hold {2 * bits}-bit ids: read as {bits}-bit, every other one "
-            f"is at most {high}. Give dtype='uint{2 * bits}'. If they are right as they are, "
-            "store them with np.save, which records their type."
+            f"is at most {high}. Give dtype='uint{2 * bits}'. {_IF_RIGHT}"
         )
+
+
+def _are_huge(ids: Array) -> bool:
+    return 2 * np.count_nonzero(np.abs(ids.astype(float)) > _LARGEST_VOCABULARY) > len(ids)
 
 
 def _refuse_unknown_header(file: File, head: bytes) -> None:

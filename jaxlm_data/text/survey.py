@@ -83,9 +83,9 @@ def _check_skipping(task: Task, records: Sequence[Record]) -> None:
             refusals.append(error)
         except BadRecord:
             continue
-    if 2 * len(refusals) > len(records):
+    if len(refusals) > min(len(records) // 2, _PARSED // 10):  # a tenth, unless there are few
         raise DataError(
-            f"--skip-bad would leave out most of the records ({len(refusals)} of {len(records)} in "
+            f"--skip-bad would leave out much of the data ({len(refusals)} of {len(records)} in "
             f"a sample), though they are not damaged. In one, {refusals[0]}"
         )
 

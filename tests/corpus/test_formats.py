@@ -182,3 +182,14 @@ def test_a_damaged_index_of_ours(tmp_path, name, at, value):
         index[name][at] = value
     with pytest.raises(jd.DataError, match="shard-00000.*(damaged|truncated)"):
         jd.Corpus(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"), [("uint16", "uint32"), ("uint16", "int64"), ("uint32", "int64")]
+)
+def test_a_dtype_that_is_too_wide_is_refused(tmp_path, stored, given):
+    ids = np.random.default_rng(0).integers(0, 50_000, 4000)
+    ids.astype(stored).tofile(tmp_path / "a.bin")
+    with pytest.raises(jd.DataError, match=f"a.bin seems to hold.*Give dtype='{stored}'"):
+        jd.Corpus(tmp_path / "a.bin", dtype=given)
+    assert (jd.Corpus(tmp_path / "a.bin", dtype=stored)[:] == ids).all()

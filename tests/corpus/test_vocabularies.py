@@ -113,3 +113,15 @@ def test_what_cannot_be_compared_is_refused():
         jd.Corpus([described("own", "custom"), *prepared(a="bytes")])
     with pytest.raises(jd.DataError, match="bad/tiktoken.json is damaged"):
         jd.Corpus(["a", described("bad", "tiktoken", tiktoken_json=base64.b64encode(b"x"))])
+
+
+def test_tags_must_have_the_same_ids():
+    def tagged(**options):
+        for kind in ("LOC", "PER"):
+            record = {"words": ["a"], "spans": [[0, 1, kind]]}
+            jd.prepare([record], kind, "bytes", task="tags", eos="none", overwrite=True, **options)
+        return ["LOC", "PER"]
+
+    with pytest.raises(jd.DataError, match="tags of .*LOC and .*PER.*the same labels="):
+        jd.Corpus(tagged())
+    assert set(jd.Corpus(tagged(labels=["LOC", "PER"])).read("labels", slice(None))) >= {7, 11}

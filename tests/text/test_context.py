@@ -109,6 +109,14 @@ def test_skipping_is_for_the_odd_record():
     odd, options = COMPLETION | {"system": "Be brief."}, {"task": "completion", "skip_bad": True}
     corpus = jd.tokenize([COMPLETION, odd, COMPLETION], "bytes", **options)
     assert list(map(len, all_documents(corpus))) == [9, 0, 9]
-    with pytest.raises(jd.DataError, match=r"most of the records \(2 of 3.*ignore=\['system'\]"):
+    with pytest.raises(jd.DataError, match=r"much of the data \(2 of 3.*ignore=\['system'\]"):
         jd.tokenize([COMPLETION, odd, odd], "bytes", **options)
     assert len(jd.tokenize([COMPLETION, odd, odd], "bytes", ignore="system", **options)) == 27
+
+
+def test_skip_bad_does_not_drop_a_large_minority():
+    records = [{"prompt": "p", "completion": "c", "input": "x" * (i % 5 == 0)} for i in range(100)]
+    with pytest.raises(jd.DataError, match=r"\(20 of 100.*ignore=\['input'\]"):
+        jd.tokenize(records, "bytes", task="completion", skip_bad=True)
+    used = jd.tokenize(records, "bytes", task="completion", prompt="{prompt}{input}", skip_bad=True)
+    assert used.document_lengths.tolist() == [4, 3, 3, 3, 3] * 20
