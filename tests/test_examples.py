@@ -39,7 +39,7 @@ def test_a_run_killed_on_two_hosts_goes_on_exactly_on_four(tmp_path):
     (config := tmp_path / "run.yaml").write_text("""{
         length: 8, batch_size: 8, steps: 40, stages: {25: {a: 1, b: 3}},
         sources: {a: {path: data, weight: 2}, b: {path: data, weight: 1, rows: packed, eos_id: 0}},
-        evals: {held: {path: data, subset: 0-0.01, overlap: 2}}}""")
+        evals: {held: {path: data, subset: 0-0.01, overlap: 2, overlaps_training: true}}}""")
     command = [
         TRAIN,
         config,

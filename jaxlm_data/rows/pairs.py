@@ -97,8 +97,6 @@ class Pairs(SpanRows):
                 f"Pairs needs as many inputs as targets, but there are {inputs.num_documents} and "
                 f"{targets.num_documents} documents. Prepare both from the same records."
             )
-        for corpus in (inputs, targets):
-            require_whole_documents(corpus, "Pairs")
         _check_same_records(inputs, targets)
         self.kept = KeptDocuments(np.union1d(placeholders(inputs), placeholders(targets)))
         self._length = inputs.view.count - len(self.kept.dropped)
@@ -154,6 +152,8 @@ def _check_same_records(inputs: Corpus, targets: Corpus) -> None:
     has_views = inputs is not inputs.whole or targets is not targets.whole
     if not (has_views and same_count and files_of(inputs) != files_of(targets)):
         return
+    for corpus in (inputs, targets):
+        require_whole_documents(corpus, "Pairs")
     first, second = inputs.document_ids, targets.document_ids
     if len(differ := np.flatnonzero(first != second)):
         raise ValueError(

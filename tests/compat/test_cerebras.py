@@ -92,7 +92,7 @@ batch_size: 4
 steps: 3
 cerebras: {interleave: true, seed: 5}
 sources: {a: {path: a.h5, weight: 0.7}, b: {path: b.h5, weight: 0.3}}
-evals: {b: {path: b.h5}}
+evals: {b: {path: b.h5, overlaps_training: true}}
 """
     (path := tmp_path / "run.yaml").write_text(text)
     sources = {name: jd.Windows(jd.Corpus(file), 4) for name, file in paths.items()}

@@ -106,7 +106,10 @@ def test_pairs_of_different_records_are_refused(tmp_path):
 
 def test_a_subset_may_not_part_an_answer_from_its_prompt():
     answers = jd.Corpus.from_documents(documents([4] * 10), loss_mask=[[0, 0, 1, 1]] * 10)
-    for make in (lambda c: jd.Examples(c, 4), lambda c: jd.Pairs(c, c, 4, 4)):
-        with pytest.raises(ValueError, match="cuts document 8 in two. Use split"):
-            make(answers.subset("0.85-1").shuffle(0))
-        assert make(answers.split(85, 15)[1])[0]["tokens"][:3].tolist() == [33, 34, 35]
+    with pytest.raises(ValueError, match="cuts document 8 in two. Use split"):
+        jd.Examples(answers.subset("0.85-1").shuffle(0), 4)
+    assert jd.Examples(answers.split(85, 15)[1], 4)[0]["tokens"][:3].tolist() == [33, 34, 35]
+    with pytest.raises(ValueError, match="cuts document 8 in two. Use split"):
+        jd.Pairs(A.subset("0.85-1"), B.subset("0.85-1"), 4, 4)
+    row = jd.Pairs(A, B, 4, 4).split(8, 2)[1][0]
+    assert (row["encoder_tokens"][0], row["tokens"][0]) == (124, 224)

@@ -149,7 +149,7 @@ def halved(rows):
         (jd.Batches(ROWS, 2, length={0: 2, 3: 4}), r"from \(4, 2\) to \(2, 4\)"),
         (jd.Batches(jd.Windows(counting(96), 4, targets=False), 2), "with their targets"),
         (jd.Batches(ROWS.map(halved), 2), "no fractional weights"),
-        (jd.Batches(jd.Windows(counting(101, -5), 4), 2), "negative id -5"),
+        (jd.Batches(jd.Windows(counting(101), 4, prefix=[-5]), 2), "negative id -5"),
     ],
 )
 def test_batches_that_cannot_work_are_refused(maxtext, batches, message):
@@ -227,9 +227,10 @@ def test_wrong_arguments_and_a_missing_or_changed_maxtext(maxtext, monkeypatch):
 
 
 def test_the_command(maxtext, tmp_path, capsys):
-    h5(tmp_path / "a.h5", np.arange(101))
+    h5(tmp_path / "a.h5", np.arange(101)[::-1])
+    h5(tmp_path / "b.h5", np.arange(101))
     (config := tmp_path / "run.yaml").write_text("""{length: 4, batch_size: 2,
-        sources: {a: {path: a.h5}}, evals: {x: {path: a.h5}, y: {path: a.h5, subset: 0.5-1}}}""")
+        sources: {a: {path: a.h5}}, evals: {x: {path: b.h5}, y: {path: b.h5, subset: 0.5-1}}}""")
     maxtext.set(eval_interval=9, eval_steps=1)
     for options, message in [([], "Choose one, as in --eval x"), (["--eval", "z"], "is 'z'")]:
         assert main([str(config), *options]) == 1 and message in capsys.readouterr().err
