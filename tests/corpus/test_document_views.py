@@ -114,6 +114,15 @@ def check_rows(view, copy):
             with pytest.raises(ValueError):
                 kind(view)
             continue
+        is_cut = view.document_lengths < view.whole.document_lengths[view.document_ids]
+        if (
+            isinstance(expected, jd.Examples | jd.Zip)
+            and "loss_mask" in view.columns
+            and any(is_cut)
+        ):
+            with pytest.raises(ValueError, match="cuts document"):
+                kind(view)
+            continue
         assert len(kind(view)) == len(expected)
         some = range(min(len(expected), 50))
         ours, theirs = kind(view).take(some), expected.take(some)

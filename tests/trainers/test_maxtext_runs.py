@@ -39,7 +39,7 @@ sources:
   sums: {path: sums, weight: 1, rows: packed}
   words: {path: words, weight: 1}
 stages: {7: {sums: 1, words: 3}}
-evals: {held: {path: words, subset: 0-0.05}}
+evals: {held: {path: words, subset: 0-0.05, overlaps_training: true}}
 """
 COMMAND = ["-m", "jaxlm_data.trainers.maxtext"]
 HOST = Path(__file__).with_name("maxtext_host.py")
