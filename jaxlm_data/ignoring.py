@@ -4,13 +4,17 @@ Whatever in the input could change what a model learns is honoured or refused. T
 to say that it should be neither, so every reader takes the same names and words the remedy alike.
 """
 
+import contextvars
 import fnmatch
+import json
 import shlex
 from collections.abc import Iterable, Sequence
 
 from jaxlm_data.errors import ON_COMMAND_LINE
 
 Ignore = str | Iterable[str] | None
+
+IN_CONFIG = contextvars.ContextVar("in_config", default=False)  # while one is being loaded
 
 
 def ignored_names(ignore: Ignore) -> tuple[str, ...]:
@@ -32,6 +36,8 @@ def is_ignored_file(path: str, ignored: Sequence[str]) -> bool:
 
 def how_to_ignore(*names: str) -> str:
     """Spells the remedy, as in "To pass it over, give ignore=['labels']"."""
+    if IN_CONFIG.get():
+        return f"give the source ignore: {json.dumps(names, ensure_ascii=False)}"
     if ON_COMMAND_LINE.get():
         return f"give --ignore {shlex.quote(','.join(names))}"
     return f"give ignore={list(names)!r}"
