@@ -7,11 +7,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlm_data import core
+from jaxlm_data import cache, core
 from jaxlm_data.arrays import Array, Int32s, Ints
 from jaxlm_data.checks import as_int64, position_in
+from jaxlm_data.corpus import documents
 from jaxlm_data.corpus.base import BaseCorpus
 from jaxlm_data.corpus.metadata import Metadata
+from jaxlm_data.formats.base import UNCOUNTED
 from jaxlm_data.lazy import cached_property
 
 
@@ -171,3 +173,23 @@ class CorpusByDocument(BaseCorpus):
                 f"{purpose} needs documents, but {self!r} has none. Pass eos_id= or bos_id= to "
                 "Corpus."
             )
+
+    def differs_from_marked_documents(self) -> bool:
+        """Whether OLMo's list, or one id as both BOS and EOS, gives other documents than a plain
+        cut at the ids. States of version 1 and 2 went by that cut, and hold only a sample of it.
+
+        It scans the corpus, once for each cache, but only where either is in use.
+        """
+        opened = self.view.opened
+
+        def build() -> cache.Pieces:
+            plain = self.markers._replace(bos_id=None) if self.markers.is_one_id else self.markers
+            ends = documents.ends_of(self.store, plain, listed=False)
+            marked = np.concatenate([bounds for _, bounds in documents.closed(ends, opened.size)])
+            yield "differs", np.array([not np.array_equal(marked, opened.bounds)])
+
+        is_listed = any(shard.documents == UNCOUNTED for shard in self.store.shards)
+        if not (self.markers.is_one_id or (is_listed and self.markers != documents.NO_MARKERS)):
+            return False
+        key = opened.cache_key("marked", markers=self.markers)
+        return bool(cache.cached(key, build, self.store.cache, optional=True)["differs"][0])

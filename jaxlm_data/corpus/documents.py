@@ -15,6 +15,7 @@ from jaxlm_data.corpus.gather import read
 from jaxlm_data.corpus.scanning import scanned
 from jaxlm_data.corpus.store import DOCUMENT_ENDS, MemoryStore, Store
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats.base import UNCOUNTED
 from jaxlm_data.formats.registry import formats
 from jaxlm_data.formats.table_format import TableFormat
 from jaxlm_data.ignoring import how_to_ignore
@@ -52,10 +53,14 @@ def documents_meeting(bounds: Ints, start: int, stop: int) -> Ints:
     return places[bounds[places] < bounds[places + 1]]
 
 
-def ends_of(store: Store | MemoryStore, markers: Markers) -> Iterator[Ints]:
-    """Yields the ends that shards store, and scans each run of shards that store none."""
-    at = 0
-    for stored, run in itertools.groupby(store.shards, lambda shard: shard.documents is not None):
+def ends_of(store: Store | MemoryStore, markers: Markers, listed: bool = True) -> Iterator[Ints]:
+    """Yields the ends that shards store, and scans each run of shards that store none.
+
+    Args:
+        listed: False takes OLMo's list for none.
+    """
+    at, unstored = 0, (None,) if listed else (None, UNCOUNTED)
+    for stored, run in itertools.groupby(store.shards, lambda each: each.documents not in unstored):
         first = at
         for shard in run:
             if stored:
