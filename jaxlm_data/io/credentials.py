@@ -16,7 +16,7 @@ class Credentials:
     """What was taken off the URLs of one opening.
 
     Attributes:
-        signed: The URL with its query, by name. A query belongs to one file.
+        signed: The URL with its query, by name. A query belongs to one file, unless it is public.
         logins: Each server's "user:password@", which also opens the files beside those named.
     """
 
@@ -47,12 +47,19 @@ class Credentials:
 
     def url_of(self, name: str) -> str:
         """Returns the URL to request."""
-        url = self.signed.get(name, name)
+        url = self.signed.get(name)
+        if url is None:
+            query = self._query_beside(name)
+            url = f"{name}?{query}" if urls.is_public(query) else name
         return url.replace("://", f"://{self.logins.get(urls.origin(name), '')}", 1)
 
     def lacks_signature(self, name: str) -> bool:
         """Whether a file lies beside one with a query, which opens only that one."""
-        if name in self.signed or not urls.is_web(name):
-            return False
+        query = "" if name in self.signed else self._query_beside(name)
+        return bool(query) and not urls.is_public(query)
+
+    def _query_beside(self, name: str) -> str:
+        """Returns the query of a file in the same folder of a web server, if there is one."""
         folder = name.rpartition("/")[0]
-        return any(other.rpartition("/")[0] == folder for other in self.signed)
+        beside = (url for other, url in self.signed.items() if other.rpartition("/")[0] == folder)
+        return next(beside, "").partition("?")[2] if urls.is_web(name) else ""

@@ -13,6 +13,7 @@ _LOGIN = re.compile(
 )
 _PARAMETERS = re.compile(r"[\w.%~&\[\]-]+=")
 _LONE_TOKEN = re.compile(r"https?://[^/]+/[^?]*\.[A-Za-z]\w*\?(?!\d{9}$)\w[^*?\[]*")
+_FOR_BROWSERS = re.compile(r"(download|raw)=(true|1)")
 _WORD = re.compile(r"""[^\s'"<>]*[^\s'"<>.,:)]""")  # less the punctuation after a URL
 _CACHE, _ARCHIVE = re.compile(r"^[a-z]+::"), re.compile(r"://.*::[a-z0-9]+://")
 
@@ -35,6 +36,11 @@ def login_of(url: str) -> str:
 def without_query(url: str) -> str:
     bare, _, query = url.partition("?")
     return bare if _PARAMETERS.match(query) or _LONE_TOKEN.fullmatch(unchained(url)) else url
+
+
+def is_public(query: str) -> bool:
+    """Whether a query only asks for the file rather than for a page about it."""
+    return bool(_FOR_BROWSERS.fullmatch(query))
 
 
 def origin(url: str) -> str:

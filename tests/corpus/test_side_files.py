@@ -52,6 +52,21 @@ def test_olmos_list_shows_a_wrong_dtype(tmp_path):
             jd.Corpus(olmo(tmp_path), dtype=dtype)
 
 
+def test_documents_are_compared_with_a_plain_cut_beyond_the_sample(tmp_path):
+    ids = np.tile(np.uint16([5, 6, 7, 2]), (50_000, 1))
+    listed = gzip.compress("".join(f"{i},{i + 4}\n" for i in range(0, ids.size, 4)).encode(), 1)
+    (tmp_path / "a.csv.gz").write_bytes(listed)
+    for differs in (False, True):
+        ids[777, 0] = 2 if differs else 5
+        ids.tofile(path := tmp_path / "a.npy")
+        plain = jd.Corpus(path, dtype="u2", eos_id=2, ignore="*.csv.gz")
+        assert not plain.differs_from_marked_documents()
+        for options in ({}, {"bos_id": 2, "ignore": "*.csv.gz"}):
+            corpus = jd.Corpus(path, dtype="u2", eos_id=2, **options)
+            assert corpus.describe() == plain.describe()
+            assert corpus.differs_from_marked_documents() == differs
+
+
 def test_a_mask_without_its_tokens_is_refused(tmp_path):
     np.save(tmp_path / "token_ids_0.npy", IDS)
     np.save(tmp_path / "attention_mask_1.npy", IDS % 2)
@@ -121,6 +136,20 @@ def test_a_store_that_hides_its_list(tmp_path):
             ]
         for names in (["plain.npy"], ["llmc.bin"], ["prefix.bin", "prefix.idx"]):
             assert jd.Corpus(list(map(signed, names)))[:].tolist() == [5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("query", ["download=true", "raw=1"])
+def test_a_query_that_only_asks_for_the_file_is_no_signature(tmp_path, query):
+    IDS.tofile(tmp_path / "bare.bin")
+    np.save(tmp_path / "input_ids.npy", IDS)
+    np.save(tmp_path / "attention_mask.npy", IDS % 2)
+    megatron(tmp_path / "prefix", [[IDS[:1]], [IDS[1:]]])
+    with serve(tmp_path) as server:
+        url = f"{server.url}/{{}}?{query}".format
+        assert jd.Corpus(url("bare.bin"), dtype="i4")[:].tolist() == [5, 6, 7, 8]
+        assert jd.Corpus(url("input_ids.npy"))[:].tolist() == [5, 7]
+        corpus = pickle.loads(pickle.dumps(jd.Corpus(url("prefix.bin"))))
+        assert all_documents(corpus) == [[5], [6, 7, 8]]
 
 
 @pytest.mark.parametrize(
