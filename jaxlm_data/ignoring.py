@@ -28,7 +28,7 @@ def ignored_names(ignore: Ignore) -> tuple[str, ...]:
 
 def is_ignored_file(path: str, ignored: Sequence[str]) -> bool:
     """A file is named by the end of its path, in which wildcards may stand, as in "*.csv.gz"."""
-    return any(
+    return bool(ignored) and any(
         f"/{path}".endswith(f"/{name}") or fnmatch.fnmatchcase(f"/{path}", f"*/{name}")
         for name in ignored
     )

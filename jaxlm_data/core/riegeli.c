@@ -78,12 +78,15 @@ static int64_t unframe(Bytes source, int64_t offset, uint8_t *target) {
 Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes out, int64_t *stored, int64_t *decoded) {
   REQUIRE(offset >= 0 && out.size >= chunk.size);
   Header header;
-  uint64_t size = unframe(chunk, offset, out.at), sizes, record_size = 0;
+  int64_t inside = offset % BLOCK;
+  if (inside < BLOCK_HEADER || inside + chunk.size > BLOCK) /* most need no such copy */
+    chunk = (Bytes){out.at, unframe(chunk, offset, out.at)};
+  uint64_t size = chunk.size, sizes, record_size = 0;
   if (size <= sizeof header) return DAMAGED;
-  memcpy(&header, out.at, sizeof header);
-  Wire data = {out.at + sizeof header, out.at + size};
+  memcpy(&header, chunk.at, sizeof header);
+  Wire data = {chunk.at + sizeof header, chunk.at + size};
   if (header.data_size != size - sizeof header || header.type_and_count != ONE_RECORD ||
-      header.hash != hash(out.at + 8, 32) || header.data_hash != hash(data.at, header.data_size))
+      header.hash != hash(chunk.at + 8, 32) || header.data_hash != hash(data.at, header.data_size))
     return DAMAGED;
   uint8_t compression = *data.at++;
   if (!read_varint(&data, &sizes) || sizes > (uint64_t)(data.end - data.at)) return DAMAGED;

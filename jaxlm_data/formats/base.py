@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import posixpath
@@ -27,6 +28,10 @@ UNCOUNTED = -1  # as a shard's `documents`: it stores them, but counting would t
 
 Buffer = bytes | bytearray | memoryview | Array
 Files = Mapping[str, File]  # by path
+
+_compiled = functools.cache(
+    re.compile
+)  # far quicker than the cache of `re`, for each of many files
 
 
 @dataclasses.dataclass
@@ -143,7 +148,7 @@ class OpenOptions:
         if path not in self.seen:
             if is_ignored_file(path, self.ignore):
                 return None
-            self.seen[path] = side_file(file.system, path, f"*{posixpath.splitext(path)[1]}")
+            self.seen[path] = side_file(file.system, path, f"*.{path.rpartition('.')[2]}")
         return self.seen[path]
 
     def hint_beside(self, file: File, path: str) -> File | None:
@@ -321,7 +326,7 @@ class Format:
         >>> Tok().matches("data/a.tok"), Tok().matches("data/a.tok.md5")
         (True, False)
         """
-        return bool(re.fullmatch(self.pattern, posixpath.basename(path)))
+        return bool(_compiled(self.pattern).fullmatch(path.rpartition("/")[2]))
 
     def claims(self, file: File, options: OpenOptions) -> bool:
         """Whether a file is of this format. Formats that were registered later are asked first."""

@@ -54,8 +54,8 @@ class Flat(Format):
                 yield olmo.index_path(path)
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
-        head = file.head(16)
-        magic, version, count, width = struct.unpack("<4i", head.ljust(16, b"\0"))
+        head = file.head(foreign.HEAD)
+        magic, version, count, width = struct.unpack_from("<4i", head.ljust(16, b"\0"))
         if masks.is_mask(file.path):
             raise DataError(
                 f"{file.path} is named as a mask, and is read only beside its tokens, whose name "
@@ -76,7 +76,7 @@ class Flat(Format):
         elif file.path.endswith(".ds") and (index := options.beside(file, f"{file.path}.index")):
             shard = _datatrove(file, index, options)
         else:
-            shard = _headerless(file, options)
+            shard = _headerless(file, head, options)
         stored = np.dtype(shard.arrays["tokens"].dtype)
         if options.dtype and file.size and np.dtype(options.dtype) != stored:
             raise DataError(
@@ -135,13 +135,15 @@ def _add_side_files(file: File, shard: Shard, options: OpenOptions) -> None:
 
 
 def _add_columns(file: File, shard: Shard, found: dict[str, File]) -> None:
+    if not found:
+        return
     stored = shard.arrays["tokens"]
     tokens = npy.Values(file, np.dtype(stored.dtype), tuple(stored.shape), stored.offset)
     others = {name: _column(other, stored) for name, other in found.items()}
     mask = next((name for name in reversed(masks.OLMO) if name in others), None)
     if mask:
         shard.arrays["loss_mask"] = _mask(_column(found[mask]), stored)
-    known = npy.understood(findings.meanings_beside_flat, tokens, others) if others else {}
+    known = npy.understood(findings.meanings_beside_flat, tokens, others)
     if list(known) != [mask]:
         findings.apply_to_flat(shard, tokens, others, known, mask)
 
@@ -157,9 +159,9 @@ def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
     return Shard(file.path, {"tokens": tokens}, notes={"kind": kind})
 
 
-def _headerless(file: File, options: OpenOptions) -> Shard:
-    foreign.refuse_as_tokens(file, np.dtype(options.dtype or "u2").itemsize == 1)
-    _refuse_unknown_header(file, head := file.head(foreign.HEAD))
+def _headerless(file: File, head: bytes, options: OpenOptions) -> Shard:
+    foreign.refuse_as_tokens(file, np.dtype(options.dtype or "u2").itemsize == 1, head)
+    _refuse_unknown_header(file, head)
     if options.dtype is None:
         index = " If it is Megatron's, its .idx is missing." if file.path.endswith(".bin") else ""
         raise DataError(
@@ -180,7 +182,7 @@ def _check_width(file: File, first: Array) -> None:
     """Ids that are read at twice their width join into numbers beyond any vocabulary. At half their
     width, they alternate with their high halves, which are tiny."""
     bits = 8 * first.itemsize
-    if len(first) >= 16 and _are_huge(first):
+    if bits > 16 and len(first) >= 16 and _are_huge(first):
         narrower = 32 if bits == 64 and not _are_huge(first.view(f"{first.dtype.str[0]}u4")) else 16
         raise DataError(
             f"{file.path} seems to hold {narrower}-bit ids: read as {bits}-bit, most are over "
@@ -198,17 +200,17 @@ def _check_width(file: File, first: Array) -> None:
 
 
 def _are_huge(ids: Array) -> bool:
-    return 2 * np.count_nonzero(np.abs(ids.astype(float)) > _LARGEST_VOCABULARY) > len(ids)
+    return bool(np.mean(np.abs(ids.astype(float)) > _LARGEST_VOCABULARY) > 0.5)
 
 
 def _refuse_unknown_header(file: File, head: bytes) -> None:
     """Some headers have no signature, but give themselves away by stating the file's size."""
-    words = np.frombuffer(head[:1024].ljust(1024, b"\0"), "<u4").tolist()
+    words = struct.unpack_from("<3I", head := head[:1024].ljust(1024, b"\0"))
     count, what = words[0], None
     has_room = count and 4 * (count + 2) <= words[1] <= file.size
     if has_room and int.from_bytes(file.read(4 * count + 4, 4), "little") == file.size:
         what = "a table of offsets, as LitData's chunks and Mosaic's shards do"
-    if words[2] and file.size - 1024 in (2 * words[2], 4 * words[2]) and not any(words[16:]):
+    if words[2] and file.size - 1024 in (2 * words[2], 4 * words[2]) and not any(head[64:]):
         what = "a header like llm.c's, of an unknown version"
     if what:
         raise DataError(

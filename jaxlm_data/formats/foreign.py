@@ -55,8 +55,9 @@ def is_utf8(head: bytes) -> bool:
 
 def is_text(head: bytes) -> bool:
     """Ids from a narrow range may be printable too, but their high bytes do not vary so."""
-    words = all(re.search(rb"\s", half) and len(set(half)) > 4 for half in (head[::2], head[1::2]))
-    return words and not CONTROLS.search(head) and is_utf8(head)
+    if CONTROLS.search(head) or not is_utf8(head):
+        return False
+    return all(re.search(rb"\s", half) and len(set(half)) > 4 for half in (head[::2], head[1::2]))
 
 
 PAGE = Kind(
@@ -149,9 +150,9 @@ def kind_of(head: bytes) -> Kind | None:
     return next((kind for kind in _KINDS if kind.fits(head)), None)
 
 
-def refuse_as_tokens(file: File, as_bytes: bool = False) -> None:
+def refuse_as_tokens(file: File, as_bytes: bool = False, head: bytes | None = None) -> None:
     """Raises if a file is of a known kind. With `as_bytes`, the bytes of a text count as tokens."""
-    head = file.head(HEAD)
+    head = file.head(HEAD) if head is None else head
     kind = kind_of(head)
     if kind is None and re.search(r"\.(txt|jsonl?|csv|tsv)$", file.path) and head:
         kind = TEXT if is_utf8(head) and not CONTROLS.search(head) else None

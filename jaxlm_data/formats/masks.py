@@ -30,7 +30,7 @@ def is_mask(path: str) -> bool:
 
 def _around_word(path: str) -> tuple[str, str, str] | None:
     """Splits a path at the last word for tokens in its name."""
-    found = [] if is_mask(path) else list(_TOKENS.finditer(path))
+    found = [] if is_mask(path) else list(_TOKENS.finditer(path, path.rfind("/") + 1))
     return (path[: found[-1].start()], found[-1][0], path[found[-1].end() :]) if found else None
 
 
@@ -43,7 +43,7 @@ def names_for(path: str, columns: Iterable[str] = MEANINGS) -> dict[str, str]:
 def paired(paths: Iterable[str]) -> set[str]:
     """Returns the columns among `paths` whose tokens are among them too."""
     every = set(paths)
-    columns = set(filter(_COLUMN.search, every))
+    columns = {path for path in every if _COLUMN.search(path, path.rfind("/") + 1)}
     return columns and columns & {name for path in every for name in names_for(path).values()}
 
 

@@ -78,11 +78,17 @@ class Local:
     def read_many(self, requests: Sequence[tuple["File", int, int]]) -> Sequence[bytes]:
         results = []
         for file, run in itertools.groupby(requests, lambda request: request[0]):
-            with readable(file.path), open(file.path, "rb", buffering=0) as handle:
-                for _, offset, size in run:
-                    results.append(os.pread(handle.fileno(), size, offset))
-                    if len(results[-1]) != size:
-                        raise truncated(file.path)
+            try:
+                descriptor = os.open(file.path, os.O_RDONLY)  # in half the time of `open`
+                try:
+                    for _, offset, size in run:
+                        results.append(os.pread(descriptor, size, offset))
+                        if len(results[-1]) != size:
+                            raise truncated(file.path)
+                finally:
+                    os.close(descriptor)
+            except OSError as error:
+                raise _unreadable(file.path, error) from error
         return results
 
 
