@@ -126,6 +126,9 @@ def parse_examples(
 ) -> tuple[int, int]:
     """Returns a status, and the record that failed."""
 
+def sign_examples(records: _Bytes, record_ends: _Ints, out: _Ints, /) -> None:
+    """Gives each record a hash of the names of its features that have values."""
+
 def encode_examples(
     keys: list[bytes], values: _Int32s, ends: _Ints, out: _Bytes, starts: _Ints, /
 ) -> None: ...

@@ -44,6 +44,26 @@ BINDING(parse_examples) {
                                 : Py_BuildValue("iL", status, (long long)failed);
 }
 
+static Status sign_all(Bytes data, Int64s record_ends, Int64s out) {
+  REQUIRE(out.size == record_ends.size);
+  Bytes record;
+  for (int64_t i = 0; i < out.size; i++) {
+    TRY(item_of(data, record_ends, i, &record));
+    out.at[i] = example_signature(record);
+  }
+  return OK;
+}
+
+BINDING(sign_examples) {
+  LOANS;
+  Bytes data;
+  Int64s record_ends, out;
+  if (!parse(&loans, args, "BLl", &data, &record_ends, &out)) return NULL;
+  Status status;
+  RUN(true, status = sign_all(data, record_ends, out));
+  return result_of(status);
+}
+
 BINDING(encode_examples) {
   LOANS;
   PyObject *list;
@@ -111,4 +131,5 @@ BINDING(unwrap_records) {
 
 PyMethodDef record_methods[] = {
     METHOD(wire_fields),  METHOD(parse_examples),  METHOD(encode_examples), METHOD(unwrap_chunks),
-    METHOD(chunk_bounds), METHOD(record_checksum), METHOD(unwrap_records),  {0}};
+    METHOD(chunk_bounds), METHOD(record_checksum), METHOD(unwrap_records),  METHOD(sign_examples),
+    {0}};

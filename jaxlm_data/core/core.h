@@ -203,6 +203,7 @@ typedef struct {
   int64_t skip, count;
 } Excerpt;
 Status example_excerpt(Bytes record, Bytes key, Excerpt *excerpt);
+uint64_t example_signature(Bytes record);
 Status example_encode(const Bytes *keys, int64_t key_count, Int32s values, Int64s ends, Bytes out,
                       Int64s starts);
 Status riegeli_unwrap(Bytes chunk, int64_t offset, Bytes out, int64_t *stored, int64_t *decoded);

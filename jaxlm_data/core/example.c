@@ -115,10 +115,14 @@ static Status parse_feature(Wire feature, Int32s out, int64_t *count, int64_t *s
   return OK;
 }
 
-/* What is left of a record, and of the map that is being read in it. */
+/* What is left of a record and of the map that is being read in it, and the last key found. */
 typedef struct {
-  Wire example, entries;
+  Wire example, entries, name;
 } Walk;
+
+static Walk walk_of(Bytes record) {
+  return (Walk){.example = {record.at, record.at + record.size}, .entries = {record.at, record.at}};
+}
 
 /* Finds the next feature named `key`, or of any name if that is empty, or gives NO_FEATURE. */
 static Status next_feature(Walk *walk, Bytes key, Wire *feature) {
@@ -136,6 +140,7 @@ static Status next_feature(Walk *walk, Bytes key, Wire *feature) {
       if (!read_field(&entry, &tag, &value) || (tag != FIRST && tag != SECOND)) return DAMAGED;
       *(tag == FIRST ? &name : feature) = value;
     }
+    walk->name = name;
     if (!key.size || (name.end - name.at == key.size && !memcmp(name.at, key.at, key.size)))
       return OK;
   }
@@ -147,7 +152,7 @@ Status example_parse(Bytes record, Bytes key, Int32s out, int64_t *count) {
   REQUIRE(0 <= *count && *count <= out.size);
   int64_t before = *count;
   Status result = NO_FEATURE, found;
-  Walk walk = {{record.at, record.at + record.size}, {record.at, record.at}};
+  Walk walk = walk_of(record);
   for (Wire feature; (found = next_feature(&walk, key, &feature)) == OK;) {
     if (key.size) *count = before; /* of two entries with one key, the last counts */
     result = parse_feature(feature, out, count, NULL);
@@ -159,11 +164,25 @@ Status example_parse(Bytes record, Bytes key, Int32s out, int64_t *count) {
 /* Adds to an excerpt from the feature named `key`, and decodes no other values. */
 Status example_excerpt(Bytes record, Bytes key, Excerpt *excerpt) {
   Status found;
-  Walk walk = {{record.at, record.at + record.size}, {record.at, record.at}};
+  Walk walk = walk_of(record);
   Wire feature, last = {0};
   while ((found = next_feature(&walk, key, &feature)) == OK) last = feature;
   if (found == DAMAGED || !last.at) return found;
   return parse_feature(last, excerpt->out, &excerpt->count, &excerpt->skip);
+}
+
+/* Hashes the keys of the features that have values, in any order, as far as the record is sound. */
+uint64_t example_signature(Bytes record) {
+  enum { EMPTY = 4 }; /* the most bytes that the headers of an empty list take */
+  uint64_t total = 0;
+  Walk walk = walk_of(record);
+  for (Wire feature; next_feature(&walk, (Bytes){0}, &feature) == OK;) {
+    uint64_t hash = 0xCBF29CE484222325; /* FNV-1a */
+    for (const uint8_t *at = walk.name.at; at < walk.name.end; at++)
+      hash = (hash ^ *at) * 0x100000001B3;
+    if (feature.end - feature.at > EMPTY) total += hash ^ hash >> 29;
+  }
+  return total;
 }
 
 /* Records are written from their ends, so that each size is known when it has to be written. */

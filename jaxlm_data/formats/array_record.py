@@ -7,6 +7,7 @@ files are scanned once, and each record is a document.
 
 import contextlib
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence, Set
@@ -57,7 +58,7 @@ _AT_ONCE = 1024  # records
 class ArrayRecord(Format):
     name, pattern = "array_record", r".*\.array_?record(-\d+-of-\d+)?"
     magic, suffix, holds_rows = riegeli.MAGIC, ".array_record", True
-    version = 3
+    version = 4
 
     def side_files(self, paths: Set[str]) -> Iterator[str]:
         return map(_index_path, filter(self.matches, paths))
@@ -84,7 +85,8 @@ class ArrayRecord(Format):
         starts, chunks = scanned["starts"], scanned["chunks"]
         tokens = _array(file, feature, (starts[-1],), starts, chunks, options)
         shard = Shard(file.path, {"tokens": tokens}, documents=len(starts) - 1)
-        if known := first and _meanings(file, first, feature, options):
+        late = json.loads(scanned["late"].tobytes())
+        if known := first and _meanings(file, first, feature, late, options):
             findings.apply(shard, _findings(file, first, feature, known, options))
         return shard
 
@@ -108,7 +110,8 @@ class ArrayRecord(Format):
         numbers = np.unique(count_up(firsts, starts.searchsorted(highs) - firsts))
         with opened(array.path, _RANDOM_ACCESS) as reader:
             some = reader.read(numbers.tolist())
-        values, ends = _values(array.path, numbers, some, _feature_of(array))
+        found = _values(array.path, numbers, _joined(some), _feature_of(array))
+        values, ends = found.values(), found.ends
         lengths = starts[numbers + 1] - starts[numbers]
         if not np.array_equal(ends, lengths.cumsum()):
             raise files[array.path].changed((files[array.path].size, None))
@@ -197,16 +200,17 @@ def _inspect_ours(file: File, index: File, options: OpenOptions) -> Shard:
 
 
 def _meanings(
-    file: File, first: list[bytes], feature: TokenFeature, options: OpenOptions
+    file: File, first: list[bytes], feature: TokenFeature, late: list[str], options: OpenOptions
 ) -> dict[str, str]:
     lists = [n for n, kind in features.kinds_in(file.path, first).items() if kind != tables.TEXT]
     usual = next((name for name in (FEATURE, "input_ids") if name in lists), None)
-    words = meanings.related(feature.name, lists, options.ignore, usual)
-    sample = {
-        n: features.sample(file.path, first, n, options.dtype) for n in (feature.name, *words)
-    }
+    words = meanings.related(feature.name, [*lists, *late], options.ignore, usual)
+    names = [feature.name, *(name for name in lists if name in words)]
+    sample = {name: features.sample(file.path, first, name, options.dtype) for name in names}
     tokens = sample.pop(feature.name)
-    return meanings.understand(file.path, tokens, sample, words) if tokens else {}
+    known = meanings.understand(file.path, tokens, sample, words) if tokens else {}
+    meanings.refuse_late(file.path, {n: words[n] for n in late if n in words and n not in known})
+    return known
 
 
 def _findings(
@@ -223,8 +227,8 @@ def _findings(
         with opened(file.path) as reader:
             for start in range(0, reader.num_records(), _AT_ONCE):
                 numbers = range(start, min(start + _AT_ONCE, reader.num_records()))
-                some = reader.read(start, numbers.stop)
-                run = {f.name: Lists.of(*_values(file.path, numbers, some, f)) for f in chosen}
+                some = _joined(reader.read(start, numbers.stop))
+                run = {f.name: _values(file.path, numbers, some, f) for f in chosen}
                 yield from found.add(run[tokens.name], run)
         yield from found.close()
 
@@ -236,21 +240,26 @@ def _feature_of(array: StoredArray) -> TokenFeature:
     return TokenFeature(array.name, array.notes["bytes"])
 
 
+def _joined(some: list[bytes]) -> tuple[bytes, Ints]:
+    return b"".join(some), np.cumsum(list(map(len, some)))
+
+
 def _values(
-    path: str, numbers: Sequence[int] | Ints, some: list[bytes], feature: TokenFeature
-) -> tuple[Array, Ints]:
-    joined = b"".join(some)
+    path: str, numbers: Sequence[int] | Ints, joined: tuple[bytes, Ints], feature: TokenFeature
+) -> Lists:
     try:
-        return feature.decode(joined, np.cumsum(list(map(len, some))), len(joined))
+        return Lists.of(*feature.decode(*joined, len(joined[0])))
     except example.BadExample as error:
         number = numbers[error.number]
         raise DataError(f"{path}: record {number} {error}. Write the file again.") from error
 
 
 def _scanned(file: File, feature: TokenFeature, folder: cache.Folder) -> cache.Arrays:
-    """Returns where each record starts, in tokens and (if the core can read it) in bytes."""
+    """Returns where each record starts, in tokens and (if the core can read it) in bytes, and the
+    features that matter in later records only."""
 
     def scan() -> cache.Pieces:
+        late: list[str] = []
         with opened(file.path) as reader:
             starts = np.zeros(reader.num_records() + 1, np.int64)
             numbers = range(len(starts) - 1)
@@ -258,14 +267,21 @@ def _scanned(file: File, feature: TokenFeature, folder: cache.Folder) -> cache.A
                 bar.leave = False
                 for first in numbers[::_AT_ONCE]:
                     some = numbers[first : first + _AT_ONCE]
-                    _, ends = _values(file.path, some, reader.read(first, some.stop), feature)
-                    starts[first + 1 : some.stop + 1] = starts[first] + ends
+                    stored = reader.read(first, some.stop)
+                    joined = _joined(stored)
+                    tokens = _values(file.path, some, joined, feature)
+                    starts[first + 1 : some.stop + 1] = starts[first] + tokens.ends
+                    if not first:
+                        latecomers = features.Latecomers(stored[0])
+                    if new := latecomers.among(*joined):
+                        late += meanings.mattering(feature.name, new | {feature.name: tokens}, new)
                     bar.update(len(some))
         yield "starts", starts
+        yield "late", np.frombuffer(json.dumps(late).encode(), np.uint8)
         yield "chunks", riegeli.chunk_bounds(file.path, len(numbers))
 
     description = {"kind": "records", "file": file.content_key(), "feature": feature}
-    return cache.cached(description, scan, folder)
+    return cache.cached(description | {"version": ArrayRecord.version}, scan, folder)
 
 
 def _record_starts(array: StoredArray, files: Files) -> Ints:

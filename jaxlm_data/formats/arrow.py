@@ -138,7 +138,7 @@ class _Message(NamedTuple):
 
 
 class _Batches:
-    streams, in_place = 1, True
+    streams, in_place, has_schema = 1, True, True
 
     def __init__(self, file: File) -> None:
         self.file, self.has_footer = file, file.head(len(_FILE_MAGIC)) == _FILE_MAGIC

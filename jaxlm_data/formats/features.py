@@ -1,5 +1,6 @@
 """Which feature of a file's `tf.train.Example` records holds the tokens, and their values."""
 
+import contextlib
 import itertools
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import example, foreign, tables
 from jaxlm_data.formats.base import Buffer, OpenOptions
-from jaxlm_data.formats.meanings import Lists
+from jaxlm_data.formats.meanings import Lists, Run, says_more
 
 USUAL = "text"  # MaxText's default name
 _BYTES, _FLOAT = "bytes:", "<f4"
@@ -94,6 +95,52 @@ def sample(path: str, records: list[bytes], name: str, dtype: str | None) -> Lis
         return None
     ends = np.cumsum(list(map(len, values)))
     return Lists.of(np.array([*itertools.chain(*values)]), ends)
+
+
+class Latecomers:
+    """Finds the features that have no values in a file's first record, but do in a later one.
+
+    Records have no schema. So the core hashes the names in each, and each new hash is looked into.
+    """
+
+    def __init__(self, first: bytes) -> None:
+        self._names = set(_with_values(first))
+        self._signatures: set[int] = set()
+
+    def among(self, records: Buffer, record_ends: Ints) -> Run:
+        """Returns the features of numbers that no earlier call has, for all of some records."""
+        signatures, data = np.empty_like(record_ends), memoryview(records)  # type: ignore[arg-type]
+        core.sign_examples(records, record_ends, signatures)
+        if self._signatures.issuperset(signatures.tolist()):
+            return {}
+        parts = [data[a:b] for a, b in itertools.pairwise([0, *record_ends.tolist()])]
+        new: set[str] = set()
+        for signature, part in dict(zip(signatures.tolist(), parts, strict=True)).items():
+            if signature not in self._signatures:
+                self._signatures.add(signature)
+                new |= _with_values(bytes(part)).keys() - self._names
+        self._names |= new
+        found = [_with_values(bytes(part)) for part in parts] if new else []
+        run = {}
+        for name in sorted(new):
+            values = [each.get(name, []) for each in found]
+            ends = np.cumsum(list(map(len, values)))
+            run[name] = Lists.of(np.array([*itertools.chain(*values)]), ends)
+        return run
+
+
+def _with_values(record: bytes) -> dict[str, list[int] | list[float]]:
+    """Returns a record's lists of numbers that are not empty. Only a name tells that bytes are."""
+    found = {}
+    with contextlib.suppress(
+        example.BadExample
+    ):  # which matters only to the features that are read
+        for name, feature in example.features(record).items():
+            if feature.kind != "bytes":
+                found[name] = example.numbers(record, name, feature)
+            elif says_more(name) and not _is_text(data := b"".join(feature.strings())):
+                found[name] = list(data)
+    return {name: values for name, values in found.items() if values}
 
 
 def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeature:

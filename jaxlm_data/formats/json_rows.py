@@ -39,6 +39,7 @@ class _Wanted(NamedTuple):
     """What to take from each line."""
 
     keys: Sequence[str]  # none stands for all
+    tokens: str  # the key that others may describe
     beside: dict[str, str]  # the meanings of other keys that describe the tokens
     passed: Sequence[str]  # keys that are ignored, or that the first line shows to be harmless
 
@@ -48,7 +49,7 @@ class JsonRows(Format):
     """It has no `pattern`, since JSON beside other files of tokens is their metadata."""
 
     name, holds_rows = NAME, True
-    version = 2
+    version = 3
 
     def __init__(self) -> None:
         self._loaded: weakref.WeakKeyDictionary[File, dict[str, Batch]]
@@ -109,18 +110,19 @@ def _wanted(file: File, tokens: str, options: OpenOptions) -> _Wanted:
     """Without `columns`, every key is given in the rows, so none is passed over."""
     keys, ignore = list(options.datasets), list(options.ignore)
     if not keys:
-        return _Wanted(keys, {}, ignore)
+        return _Wanted(keys, tokens, {}, ignore)
     for number, line in _lines(file):
         place = f"{file.path}:{number}"
         record = _record(place, line, keys)
         lists = {name: each for name in record if (each := meanings.lists_of(record[name]))}
         if tokens not in lists or _is_ours(file):
-            return _Wanted(keys, {}, [*ignore, *record])
+            return _Wanted(keys, tokens, {}, [*ignore, *record])
         usual = next((name for name in _USUAL if name in lists), None)
         words = meanings.related(tokens, lists, [*keys, *ignore], usual)
         known = meanings.understand(place, lists[tokens], {n: lists[n] for n in words}, words)
-        return _Wanted(keys, known, [*ignore, *record])
-    return _Wanted(keys, {}, ignore)
+        shown = [name for name, value in record.items() if value not in (None, [])]
+        return _Wanted(keys, tokens, known, [*ignore, *shown])
+    return _Wanted(keys, tokens, {}, ignore)
 
 
 def _columns(file: File, wanted: _Wanted, folder: cache.Folder) -> Batch:
@@ -220,18 +222,27 @@ def _row(place: str, line: bytes, wanted: _Wanted) -> Batch:
                 "it as integers, or name only the keys to read, as in "
                 f"columns={{'tokens': 'input_ids'}}. {_DOCUMENTS}"
             ) from error
-    late = [name for name in new if wanted.keys and meanings.says_more(name) and record[name]]
-    for name in (*wanted.beside, *late):
+    if wanted.keys and new:
+        _refuse_late(place, record, wanted.tokens, [n for n in new if n not in wanted.beside])
+    for name in wanted.beside:
         lists, width = meanings.lists_of(record.get(name)), max(each.size for each in row.values())
         try:
-            if lists is None or name in late:
-                raise meanings.BadColumn(name, "must be a list in every line, or in none")
+            if lists is None:
+                raise meanings.BadColumn(name, "must be in every record, or in none")
             row[name] = as_int32(name, meanings.whole_numbers(name, lists))
         except ValueError as error:
             raise DataError(f"{place}: {error}") from error
         if wanted.beside[name] == meanings.LENGTHS:  # of which rows have different numbers
             row[name] = np.pad(row[name], (0, max(0, width - lists.size)))
     return row
+
+
+def _refuse_late(place: str, record: dict[str, Any], tokens: str, new: list[str]) -> None:
+    run = {name: each for name in new if record[name] and (each := meanings.lists_of(record[name]))}
+    if run and (ids := meanings.lists_of(record[tokens])):
+        words = meanings.related(tokens, run, (), next((n for n in _USUAL if n in record), None))
+        late = meanings.mattering(tokens, run | {tokens: ids}, words)
+        meanings.refuse_late(place, {name: words[name] for name in late})
 
 
 def _is_spelling(name: str, value: object) -> bool:

@@ -159,7 +159,7 @@ def _kind(encoding: str) -> str:
 
 
 class _Samples:
-    streams = 1
+    streams, has_schema = 1, True
 
     def __init__(self, file: File, dtype: str | None) -> None:
         self.file, self.dtype, self.in_place = file, dtype, file.head(len(_ZSTD)) != _ZSTD

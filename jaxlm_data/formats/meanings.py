@@ -5,7 +5,8 @@ own. `MEANINGS` lists those that we honour, and `interpret` turns them into one 
 
 The hard part is every other column. An id or a score must need no ceremony, but one that has a
 value for each token or segment may change what a model should learn, and is refused. Names alone
-cannot tell the two apart, so `understand` also looks at the first records.
+cannot tell the two apart, so `understand` also looks at the first records. A column that has no
+values there is judged by `mattering`, where it first has some.
 """
 
 import re
@@ -215,6 +216,30 @@ def understand(
     if refused:
         raise NotUnderstood(where, refused)
     return known
+
+
+def mattering(tokens: str, run: Run, names: Iterable[str]) -> list[str]:
+    """Returns those of some columns that `understand` would honour or refuse."""
+    found = []
+    for name, word in related(tokens, names, (), tokens).items():
+        try:
+            found += list(understand("", run[tokens], {name: run[name]}, {name: word}))
+        except DataError:
+            found.append(name)
+    return found
+
+
+def refuse_late(where: str, words: Mapping[str, str]) -> None:
+    """Refuses the columns that matter in later records, if there are any.
+
+    Args:
+        words: What `related` gives for them.
+    """
+    for name, word in words.items():
+        if word in MEANINGS:
+            raise DataError(f"{where}: {BadColumn(name, 'must be in every record, or in none')}")
+    if words:
+        raise NotUnderstood(where, list(words))
 
 
 def _follows_tokens(

@@ -30,7 +30,7 @@ class Parquet(TableFormat):
 
 
 class _RowGroups:
-    in_place = False
+    in_place, has_schema = False, True
 
     def __init__(self, file: File) -> None:
         parquet = optional("pyarrow.parquet", "parquet", f"Reading {file.path}")

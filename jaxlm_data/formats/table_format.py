@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,10 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import decoded, findings, foreign, tables
+from jaxlm_data.formats import decoded, findings, foreign, meanings, tables
 from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, OpenOptions, Shard, StoredArray
 from jaxlm_data.formats.meanings import Lists
-from jaxlm_data.formats.tables import Choice, Table
+from jaxlm_data.formats.tables import Table
 from jaxlm_data.io.files import File
 from jaxlm_data.terminal import progress
 
@@ -26,7 +26,7 @@ class TableFormat(Format):
         for_text: The remedy for a file of text.
     """
 
-    last_resort, version = True, 2
+    last_resort, version = True, 3
     title: str
     for_text = "Tokenize it with `jaxlm-data prepare`"
 
@@ -49,15 +49,17 @@ class TableFormat(Format):
             return Shard(file.path, {"tokens": StoredArray(file.path, "<i4", (0,))}, 0)
         what = f"{file.path} is {self.title}"
         tokens = tables.column_of_tokens(what, table.kinds, options.key, self.for_text)
-        choice = tables.choose(file.path, table, tokens, options.ignore)
+        words = tables.related(table, tokens, options.ignore)
         # All that the scan depends on, which is thus its name in the cache.
         scan = {"kind": self.name, "version": self.version, "file": file.content_key()}
-        scan |= {"choice": choice, "dtype": options.dtype}
-        index = cache.cached(scan, lambda: _scan(file, table, choice), options.cache)
+        scan |= {"tokens": tokens, "words": words, "dtype": options.dtype}
+        index = cache.cached(scan, lambda: _scan(file, table, tokens, words), options.cache)
         facts, documents = json.loads(index["facts"].tobytes()), len(index["ends"])
+        words = tables.related(table, tokens, options.ignore, facts["late"])
+        meanings.refuse_late(file.path, {n: words[n] for n in facts["late"] if n in words})
         shard = Shard(file.path, {}, documents, {"scan": scan, "cache": options.cache})
         starts = facts["starts"]
-        for name, column in choice.arrays.items():
+        for name, column in facts["arrays"].items():
             array = StoredArray(file.path, facts["dtypes"][name], starts[-1:], name=column)
             if table.in_place:
                 array.encoding = facts["encodings"].get(name, PLAIN)
@@ -66,7 +68,7 @@ class TableFormat(Format):
             else:
                 array.encoding, array.unit = LIBRARY, int(np.diff(starts).max(initial=0))
                 array.notes = {"starts": starts, "scan": cache.digest(scan), "dtype": options.dtype}
-                array.notes["columns"] = list(choice.arrays.values())
+                array.notes["columns"] = list(facts["arrays"].values())
             shard.arrays[name] = array
         findings.apply(shard, index)
         return shard
@@ -77,7 +79,7 @@ class TableFormat(Format):
         file, scan = files[shard.path], shard.notes["scan"]
 
         def again() -> cache.Pieces:
-            return _scan(file, self.table(file, scan["dtype"]), Choice(*scan["choice"]))
+            return _scan(file, self.table(file, scan["dtype"]), scan["tokens"], scan["words"])
 
         return [cache.cached(scan, again, shard.notes["cache"])["ends"]]
 
@@ -86,24 +88,29 @@ class TableFormat(Format):
 
         def chunks(stream: int) -> Iterator[Batch]:
             for run in self.table(files[array.path], notes["dtype"]).runs(notes["columns"], stream):
-                yield {name: lists.values() for name, lists in run.items()}
+                yield {name: run[name].values() for name in notes["columns"]}
 
         source = decoded.Source(array.path, notes["scan"], notes["starts"], chunks)
         return [decoded.read(source, array.name, start, stop) for start, stop in ranges]
 
 
-def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
+def _scan(file: File, table: Table, key: str, words: Mapping[str, str]) -> cache.Pieces:
     """Yields the records' ends, each array's blocks, the findings, and other facts as JSON."""
+    choice = tables.choose(file.path, table, key, words)
     found = findings.Findings(file.path, choice.known, choice.mask)
     dtypes: dict[str, str] = {}
     encodings: dict[str, str] = {}
-    starts, size = [0], 0
+    late: list[str] = []
+    starts, size, judged = [0], 0, {key, *choice.known}
     yield from ((name, NO_INTS) for name in ("ends", *choice.arrays))
     with progress(f"Indexing {posixpath.basename(file.path)}", 0, "record") as bar:
         bar.leave = False
         for stream in range(table.streams):
-            for run in table.runs([choice.tokens, *choice.known], stream):
-                tokens = run[choice.tokens]
+            for run in table.runs([key, *choice.known, *choice.empty], stream):
+                tokens = run[key]
+                if new := [name for name in run if name not in judged and run[name].size]:
+                    late += meanings.mattering(key, run, new)
+                    judged.update(new)
                 for name, column in choice.arrays.items():
                     lists = run[column]
                     _check(file, column, lists, tokens, dtypes.setdefault(name, lists.dtype))
@@ -117,6 +124,7 @@ def _scan(file: File, table: Table, choice: Choice) -> cache.Pieces:
             starts.append(size)
     yield from found.close()
     facts: dict[str, Any] = {"starts": starts, "encodings": encodings}
+    facts |= {"arrays": choice.arrays, "late": late}
     facts["dtypes"] = dict.fromkeys(choice.arrays, "<i4") | dtypes
     yield "facts", np.frombuffer(json.dumps(facts).encode(), np.uint8)
 

@@ -23,15 +23,20 @@ class Table(Protocol):
         lists: The columns that may have several numbers in a record.
         streams: How many parts it has that can each be read only from their start.
         in_place: Whether its `Lists` have blocks, so that no stream is needed after one scan.
+        has_schema: Whether `kinds` has the columns of all records, and not only of the first.
     """
 
     kinds: dict[str, str]
     lists: list[str]
     streams: int
     in_place: bool
+    has_schema: bool
 
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
-        """Yields some of `lists`, a few megabytes at a time, or raises `DataError`."""
+        """Yields some of `lists`, a few megabytes at a time, or raises `DataError`.
+
+        A format without a schema adds any other column to the run in which it first has values.
+        """
 
     def sample(self, name: str) -> Lists | None:
         """Returns a column of the first records, or None if it cannot be read."""
@@ -49,6 +54,7 @@ class Choice(NamedTuple):
     tokens: str
     mask: str | None  # the column that is read as `loss_mask`, unless others add to it
     known: dict[str, str]  # the meaning of each column that is honoured
+    empty: list[str]  # the columns that have no values in the first records
 
     @property
     def arrays(self) -> dict[str, str]:
@@ -56,24 +62,32 @@ class Choice(NamedTuple):
         return {"tokens": self.tokens} | ({"loss_mask": self.mask} if self.mask else {})
 
 
-def choose(path: str, table: Table, tokens: str, ignore: Collection[str]) -> Choice:
-    """Finds what the other columns mean for `tokens`, or refuses them."""
-    usual = _usual(table.kinds, [name for name, kind in table.kinds.items() if kind == IDS])
-    words = meanings.related(tokens, table.lists, ignore, usual)
+def related(
+    table: Table, tokens: str, ignore: Collection[str], more: Sequence[str] = ()
+) -> dict[str, str]:
+    """As `meanings.related`, for a table's columns and some `more`."""
+    return meanings.related(tokens, [*table.lists, *more], ignore, _usual(table.kinds))
+
+
+def choose(path: str, table: Table, tokens: str, words: Mapping[str, str]) -> Choice:
+    """Finds what the `related` columns mean for `tokens`, or refuses them."""
     first = table.sample(tokens) if words else None
     if first is None:  # there are no records, or the scan will say what is wrong with them
-        return Choice(tokens, None, {})
-    known = meanings.understand(path, first, {name: table.sample(name) for name in words}, words)
-    is_main = tokens == usual or tokens.endswith("input_ids")
+        return Choice(tokens, None, {}, [])
+    sample = {name: table.sample(name) for name in words}
+    known = meanings.understand(path, first, sample, words)
+    is_main = tokens == _usual(table.kinds) or tokens.endswith("input_ids")
     masks = {words[name]: name for name in known if is_main and table.kinds[name] == IDS}
-    return Choice(tokens, next((masks[w] for w in _READ_IN_PLACE if w in masks), None), known)
+    mask = next((masks[word] for word in _READ_IN_PLACE if word in masks), None)
+    empty = [name for name, each in sample.items() if each and not each.size and name not in known]
+    return Choice(tokens, mask, known, empty if table.has_schema else [])
 
 
 def column_of_tokens(what: str, kinds: Mapping[str, str], key: str | None, for_text: str) -> str:
     """Takes `key`, else a usual name, else the only column of ids where there is no text."""
     ids = [name for name, kind in kinds.items() if kind == IDS]
     has_text = TEXT in kinds.values()
-    tokens = key or _usual(kinds, ids)
+    tokens = key or _usual(kinds)
     if (tokens is None and has_text) or kinds.get(tokens or "") == TEXT:
         other = f", or name a column of ids with key= ({', '.join(ids)})" if ids else ""
         raise DataError(f"{what} of raw text, not token ids. {for_text}{other}.")
@@ -89,8 +103,9 @@ def column_of_tokens(what: str, kinds: Mapping[str, str], key: str | None, for_t
     return tokens
 
 
-def _usual(kinds: Mapping[str, str], ids: Sequence[str]) -> str | None:
+def _usual(kinds: Mapping[str, str]) -> str | None:
     """Returns the column that is meant as the tokens. If that is unfit, no other stands in."""
+    ids = [name for name, kind in kinds.items() if kind == IDS]
     if "input_ids" in kinds:
         return "input_ids"
     if named := [name for name in _USUAL if name in ids]:

@@ -45,7 +45,7 @@ class TFRecord(TableFormat):
 
 
 class _Records:
-    streams = 1
+    streams, has_schema = 1, False
 
     def __init__(self, file: File, dtype: str | None) -> None:
         self.file, self.dtype = file, dtype
@@ -65,8 +65,10 @@ class _Records:
 
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
         chosen = [features.named(self.file.path, self.first, name, self.dtype) for name in names]
+        latecomers = features.Latecomers(self.first[0])
         for before, offset, records, record_ends in self._unwrapped(tables.RUN):
-            run, bounds = {}, offset + np.r_[0, framing.frame_ends(record_ends)]
+            run = latecomers.among(records, record_ends)
+            bounds = offset + np.r_[0, framing.frame_ends(record_ends)]
             edges = run_starts(bounds[:-1] // _BLOCK)
             for feature in chosen:
                 try:

@@ -48,6 +48,7 @@ def test_an_example_is_read_as_protobuf_reads_it_or_refused():
     for _ in range(ROUNDS):
         values = rng.integers(0, 2 ** rng.integers(1, 32), rng.integers(200))
         record = damaged(rng, example(text=values, url=b"abc"))
+        core.sign_examples(record, np.array([len(record)]), np.empty(1, np.int64))
         with contextlib.suppress(wire.BadExample):
             for feature in wire.features(record).values():
                 feature.strings()

@@ -253,6 +253,55 @@ def test_each_format_refuses_an_unknown_column(tmp_path, name):
         assert samples(tmp_path / name, ignore=remedy(error))[0]["tokens"].tolist() == [5, 6, 7]
 
 
+def late_readers(folder, records):
+    """As `readers`, for records that differ in their fields, and with those of Examples too."""
+    names = {name for record in records for name in record}
+    yield from readers(folder, **{name: [each.get(name) for each in records] for name in names})
+    examples = [example(**record) for record in records]
+    (folder / "a.tfrecord").write_bytes(b"".join(map(writers.frame, examples)))
+    for path in (folder / "a.tfrecord", array_record(folder / "a.array_record", examples)):
+        yield lambda path=path, **options: all_documents(jd.Corpus(path, **options))
+
+
+@pytest.mark.parametrize("is_absent", [True, False])
+@pytest.mark.parametrize(("column", "values"), [("labels", [-100, 6, 7]), ("teacher", [3, 9, 4])])
+def test_a_column_that_only_later_records_have_is_refused(tmp_path, column, values, is_absent):
+    first = {"input_ids": [5, 6, 7]} | ({} if is_absent else {column: []})
+    for read in late_readers(tmp_path, [first] * 6 + [first | {column: values}]):
+        with pytest.raises(jd.DataError, match=column) as error:
+            read()
+        assert read(ignore=remedy(error)) == [[5, 6, 7]] * 7
+
+
+def test_other_fields_may_come_and_go(tmp_path):
+    plain = {"input_ids": [5, 6, 7]}
+    records = [plain] * 6 + [plain | {"topics": [40, 12], "hash": [2**60]}, plain]
+    for read in late_readers(tmp_path, records):
+        assert read() == [[5, 6, 7]] * 8
+    records.append(plain | {"topics": [1, 2]})  # which add up to its length, by chance
+    assert jd.tokenize(records, task="tokens").num_documents == 9
+
+
+def test_float_features(tmp_path):
+    def record(name, values):
+        nested = np.float32(values).tobytes()
+        for tag in (b"\n", b"\x12", b"\n%c%s\x12" % (len(name), name), b"\n", b"\n"):
+            nested = tag + bytes([len(nested)]) + nested
+        return example(input_ids=[5, 6, 7]) + nested  # protobuf merges the two
+
+    for path, store in [
+        (tmp_path / "a.tfrecord", lambda path, data: path.write_bytes(writers.frame(data))),
+        (tmp_path / "a.array_record", lambda path, data: array_record(path, [data])),
+    ]:
+        store(path, record(b"loss_mask", [0, 1, 1]) + record(b"score", [0.5]))
+        assert marked(jd.Corpus(path)) == [[(5, 0), (6, 1), (7, 1)]]
+        for name in (b"loss_mask", b"teacher"):
+            store(path, record(name, [0, 0.5, 1]))
+            with pytest.raises(jd.DataError, match=name.decode()) as error:
+                jd.Corpus(path)
+            assert marked(jd.Corpus(path, ignore=remedy(error))) == [[(5, 1), (6, 1), (7, 1)]]
+
+
 def test_ordinary_fields_need_no_ceremony(tmp_path):
     ids = [[5, 6, 7], [8, 9, 10]]
     fields = {"id": ["a", "b"], "score": [0.5, 2.0], "labels": [1, 0], "words": [list("abc")] * 2}

@@ -16,7 +16,7 @@ from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import field
-from jaxlm_data.text.inputs import BadRecord, Record
+from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tasks.base import Encoded, Task
 
 _SCORING = (meanings.SCORED, meanings.LABELS)
@@ -112,13 +112,20 @@ class Tokens(_Given):
     def parse(self, record: Record) -> Example | None:
         tokens = _ids(record, self.name)
         fields, whole = self._fields(record), _as_record(tokens)
-        known = self.known | self._understand(fields, whole)
+        found = self._understand(fields, whole)
+        # Some later record would otherwise make a list of topics look like bounds, by chance.
+        self.known |= {name: None for name, meaning in found.items() if meaning is None}
+        known = self.known | found
         given = {
             n: field(record, n) if n in self.named else fields.get(n) for n in known if known[n]
         }
         present = {name: str(known[name]) for name, value in given.items() if value is not None}
         if any(meaning in _SCORING for meaning in present.values()) != self.is_masked:
-            raise BadRecord("either all records or none must have 'labels' or a mask.")
+            names = sorted(name for name, meaning in known.items() if meaning in _SCORING)
+            raise Unhonoured(
+                "either all records or none must have 'labels' or a mask. Give every record one; "
+                f"or, to score every token, {how_to_ignore(*names)}."
+            )
         scored = cuts = None
         if present:
             try:
