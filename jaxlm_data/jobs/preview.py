@@ -12,6 +12,8 @@ from jaxlm_data.text.encoding import Counts
 from jaxlm_data.text.recipe import Recipe
 from jaxlm_data.text.records import Reader
 
+_EDGE = 500  # tokens that are shown at each end of a long text, which may be a whole book
+
 
 def preview_text(reader: Reader, recipe: Recipe, count: int) -> str:
     """Decodes the very ids that would be stored, and marks those that would be scored."""
@@ -24,13 +26,24 @@ def preview_text(reader: Reader, recipe: Recipe, count: int) -> str:
             tokens, (piece, number, _) = columns["tokens"], placed
             mask = columns.get("loss_mask", np.ones_like(tokens))
             title = " ".join(filter(None, [inert(piece.place(number)), name]))
-            lines = _marked(tokens, mask, recipe.encoding.tokenizer).split("\n")
+            if "loss_mask" in columns or len(tokens) <= 4 * _EDGE:
+                text = _marked(tokens, mask, recipe.encoding.tokenizer)
+            else:
+                text = _ends(tokens, recipe.encoding.tokenizer)
+            lines = text.split("\n")
             shown.append(
                 f"{title}: {len(tokens):,} tokens, {mask.sum():,} scored\n"
                 + "\n".join(f"  | {line}" for line in lines)
             )
         sides.append(shown)
     return "\n".join(itertools.chain(*zip(*sides, strict=True))) or "There are no documents."
+
+
+def _ends(tokens: Ids, tokenizer: BaseTokenizer) -> str:
+    first, last = (
+        harmless(tokenizer.decode(e.tolist())) for e in (tokens[:_EDGE], tokens[-_EDGE:])
+    )
+    return f"⟦scored⟧{first}\n⟦{len(tokens) - 2 * _EDGE:,} more tokens⟧\n{last}⟦/scored⟧"
 
 
 def _marked(tokens: Ids, mask: Ids, tokenizer: BaseTokenizer) -> str:

@@ -12,15 +12,21 @@ from collections.abc import Container, Iterator
 
 from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.text.fields import Fields
-from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
+from jaxlm_data.text.inputs import Record, Unhonoured
 
-_CONTEXT = (
-    *("system", "system_prompt", "history", "instruction", "input", "context", "question"),
-    *("tools", "functions", "image", "images", "videos", "audios"),
+
+def _spellings(names: str) -> frozenset[str]:
+    """A spreadsheet's columns often have capitals."""
+    cases = str.lower, str.capitalize, str.title, str.upper
+    return frozenset(case(name) for name in names.split() for case in cases)
+
+
+_CONTEXT = _spellings(
+    "system system_prompt history instruction input context question "
+    "tools functions image images videos audios"
 )
-_KTO_LABELS = ("label", "kto_tag")
-FIELDS = (*_CONTEXT, *_KTO_LABELS)
-_ANY = frozenset(FIELDS)
+_KTO_LABELS = _spellings("label kto_tag")
+FIELDS = _CONTEXT | _KTO_LABELS
 _STRUCTURE = ("role", "from", "type")  # keys whose values are not themselves for the model
 
 
@@ -28,27 +34,35 @@ def check_context(
     fields: Fields, record: Record, prompt: object, used: Container[str] = (), is_chat: bool = False
 ) -> None:
     """Raises for a field that is neither `used` nor within the prompt, which is text or turns."""
-    if not isinstance(record, dict) or _ANY.isdisjoint(record):
+    if not isinstance(record, dict):
         return
-    for name in _CONTEXT:
-        is_open = name in record and name not in fields.settled and name not in used
-        if is_open and not is_within(record[name], prompt):
+    beside = fields.beside_prompt(record)
+    for name in filter(FIELDS.__contains__, beside):
+        if name in fields.settled or name in used:
+            continue
+        value = beside[name]
+        if name in _KTO_LABELS:
+            _check_label(name, value, has_answer=is_chat or len(fields.names) > 1)
+        elif not is_within(value, prompt):
             remedy = "To use it, put it in the turns. " if is_chat else ""
-            if not is_chat and isinstance(record[name], str):
-                example = f"{{{name}}} {{{fields.names[0]}}}"
+            if not is_chat and fields.pattern and isinstance(record.get(name), str):
+                example = f"{{{name}}} {fields.pattern}"
                 remedy = f"To use it, give --prompt with all the parts, as in {example!r}. "
             raise Unhonoured(
                 f"the field {name!r} would not reach the model. {remedy}To pass it over, "
                 f"{how_to_ignore(name)}."
             )
-    for name in _KTO_LABELS:
-        is_false = str(record.get(name)).strip("[] ").lower() in ("false", "0", "0.0")
-        if is_false and name not in fields.settled:
-            raise BadRecord(
-                f"its {name!r} is {record[name]!r}, which for KTO marks an answer to avoid, but it "
-                "would be taught like the others. To store that with each document, and choose by "
-                "it, name it in --keep."
-            )
+
+
+def _check_label(name: str, value: object, has_answer: bool) -> None:
+    """Beside a text with no answer, a 0 can only be the number of a class."""
+    text = str(value).strip("[] ").lower()
+    if text == "false" or (has_answer and text in ("0", "0.0")):
+        raise Unhonoured(
+            f"its {name!r} is {value!r}, which for KTO marks an answer to avoid, but it would be "
+            "taught like the others. To store that with each document, and choose by it, name it "
+            f"in --keep. If it is only a class, {how_to_ignore(name)}."
+        )
 
 
 def is_within(value: object, prompt: object) -> bool:

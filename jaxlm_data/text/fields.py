@@ -1,5 +1,6 @@
 """Taking fields out of a record, with an error for whatever is not as a task needs it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Collection, Container, Sequence
 
@@ -69,12 +70,25 @@ class Fields:
 
     Attributes:
         settled: The fields that some option names, so that the user knows what becomes of them.
+        pattern: The prompt as --prompt would spell it, or "" if it has no field of its own.
+        holders: The paths of the objects within a record that hold the prompt's fields.
     """
 
     names: list[str]
     lowercase: bool
     ignored: Collection[str] = ()
     settled: Collection[str] = ()
+    pattern: str = ""
+    holders: Sequence[str] = ()
+
+    def beside_prompt(self, record: dict[str, object]) -> dict[str, object]:
+        """Adds a nested prompt's neighbours to the record, such as the tools in OpenAI's input."""
+        for path in self.holders:
+            with contextlib.suppress(BadRecord):  # a key may have a dot in it
+                if isinstance(holder := field(record, path), dict):
+                    unnamed = (key for key in holder if f"{path}.{key}" not in self.settled)
+                    record = record | {key: holder[key] for key in unnamed}
+        return record
 
     def text(self, record: object, name: str) -> str:
         return self.clean(field(record, name), name)

@@ -176,7 +176,10 @@ def is_unicode(text: str) -> bool:
 
 
 def undecodable(encoding: str) -> BadRecord:
-    return BadRecord(f"the text is not valid {encoding}. Name the file's encoding with --encoding.")
+    return BadRecord(
+        f"the text is not valid {encoding}. Save the file as UTF-8, or if all the input has one "
+        "other encoding, name that with --encoding."
+    )
 
 
 def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:

@@ -1,7 +1,7 @@
 """The tasks by name: the options that each takes, and the corpora that it makes of them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import integer, one_of, share
@@ -88,7 +88,10 @@ class TaskOptions:
         if self.prompt is not None and len(names) == len(usual):
             del named[0]  # the prompt takes that field's place
         settled = {*named, *(name.partition(".")[0] for name in named)}
-        return Fields(names, self.lowercase, self.ignored, settled)
+        asking = self._prompt_names or (names[:1] if len(names) == len(usual) else [])
+        pattern = self.prompt or "".join(f"{{{name}}}" for name in asking)
+        holders = [name.rpartition(".")[0] for name in asking if "." in name]
+        return Fields(names, self.lowercase, self.ignored, settled, pattern, holders)
 
     @property
     def _prompt_names(self) -> list[str]:
@@ -194,8 +197,9 @@ def _chat(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
             return {"": task}
     if seen:
         raise DataError(
-            f"No chat has a turn of {list(options.train_on)}, so nothing would be scored. Choose "
-            f"--train-on from {sorted(seen)!s:.200}."
+            f"No chat has a turn of {list(options.train_on)}, so nothing would be scored. The "
+            f"roles are {sorted(seen)!s:.200}. Rename the one that answers, or if the model is to "
+            "answer under that name, give it as --train-on."
         )
     return {"": task}
 
@@ -269,7 +273,7 @@ def _tokens(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs
 class _Entry(NamedTuple):
     fields: tuple[str, ...]  # unless the user names others
     outputs: Callable[[TaskOptions, Reader, Encoding], Outputs]
-    optional: Sequence[str] = ()  # fields that are heeded where a record has them
+    optional: Collection[str] = ()  # fields that are heeded where a record has them
 
 
 _BESIDE_CHATS = (*context.FIELDS, *conversation.OPTIONAL)

@@ -174,14 +174,19 @@ class Marks:
 
 
 def test_the_last_answer_is_taught_to_end():
-    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}(){% endfor %}"
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}"
+    calls += "({{ c.function.arguments.values() | join | replace('ü', 'u') }}){% endfor %}"
     unended = SIMPLE.replace(";", calls)
     assert shown(chat("q", "a"), unended, Marks()) == "<user>q<assistant>[a<user>]"
     calling = [said("user", "q"), said("assistant", "", tool_calls=[CALL])]
-    assert shown(calling, unended, Marks()) == "<user>q<assistant>[weather()<tool>]"
+    assert shown(calling, unended, Marks()) == "<user>q<assistant>[weather(Zurich)<tool>]"
     marks = "{% generation %}{{ m.content }}{% endgeneration %} "
     assert shown(chat("q", "a"), SIMPLE.replace("{{ m.content }};", marks), Marks()) == (
         "<user>q <assistant>[a <user>]"
+    )
+    short = SIMPLE.replace("{{ m.content }}", marks.strip())
+    assert (
+        shown(chat("q", "a", "r", "b"), short) == "<user>q;<assistant>[a;]<user>r;<assistant>[b;]"
     )
     assert shown(chat("q", "a"), unended) == "<user>q<assistant>[a<EOS>]"
     wordy = unended.replace("<", "(")
@@ -215,6 +220,11 @@ def test_the_last_answer_is_taught_to_end():
         ([said("user", "q", country="NZ", seen=[]), said("assistant", "a")], SIMPLE, "country"),
         ([said("user", "q"), said("assistant", "a", loss_scale=2)], SIMPLE, "loss_scale"),
         (chat([{"type": "text", "text": "q", "train": True}], "a"), SIMPLE, "train"),
+        (
+            {"messages": chat("q", "a"), "chat_template_kwargs": {"rules": "Hush", "think": True}},
+            SIMPLE,
+            "rules",
+        ),
     ],
 )
 def test_what_would_be_left_out_is_refused_until_it_is_ignored(record, template, name):
@@ -236,8 +246,9 @@ def test_what_a_template_knows_or_does_by_design_is_not_refused():
 
 def test_chats_of_which_nothing_would_be_scored_are_refused():
     turns = [said("user", "q"), said("bot", "a")]
-    with pytest.raises(jd.DataError, match=r"Choose train_on= from \['bot', 'user'\]"):
+    with pytest.raises(jd.DataError, match=r"roles are \['bot', 'user'\]. Rename.*as train_on="):
         shown(turns)
+    assert shown([said("User", "q"), said("Assistant", "a")]) == "<user>q;<assistant>[a;]"
     assert shown(turns, train_on=["bot"]) == "<user>q;<bot>[a;]"
     with pytest.raises(ValueError, match="train_on= chooses among turns"):
         jd.tokenize(
@@ -381,7 +392,7 @@ def chats(tmp_path, monkeypatch):
 
 
 def test_a_restarted_job_keeps_its_date(chats):
-    template = "{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}" + SIMPLE
+    template = "{{ strftime_now('%Y-%m-%d %H:%M:%S.%f') }}{{ a }}" + SIMPLE
     options = {"task": "chat", "template": template, "shard_size": 1e-3}
     before = datetime.datetime.now()
     jd.prepare("in.jsonl", "out", "bytes", shard=(0, 2), **options)

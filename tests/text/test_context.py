@@ -40,6 +40,7 @@ def test_context_is_refused_unless_it_is_accounted_for(record, options):
         "history": [["Hi", "Ho"]],
         "question": "Why?",
         "input": "e",
+        "Context": "Rain",
         "tools": '[{"name": "f"}]',
     }
     for name, value in beside.items():
@@ -54,6 +55,61 @@ def test_context_is_refused_unless_it_is_accounted_for(record, options):
 
 def test_text_has_no_context():
     assert ids([{"text": "a", "question": "Why?", "label": 0}]) == [[97, 256]]
+    assert ids([{"text": "a", "label": 0}], prompt="b{text}") == [[98, 97, 256]]
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({"task": "completion", "field": "q,a"}, b"S QA"),
+        ({"task": "completion", "field": "a", "prompt": "<{q}>"}, b"S <Q>A"),
+        ({"task": "preference", "field": "q,a,b"}, b"S QA"),
+        ({"task": "pairs", "field": "q,a"}, b"S Q"),
+    ],
+)
+def test_the_prompt_that_the_error_spells_adds_the_context(options, wanted):
+    records = [{"system": "S", "q": "Q", "a": "A", "b": "B"}]
+    with pytest.raises(jd.DataError, match="give prompt= with all the parts") as caught:
+        ids(records, **options)
+    prompt = re.search("as in '(.*?)'", str(caught.value))[1]
+    assert ids(records, **options | {"prompt": prompt})[0] == [*wanted, 256]
+
+
+def test_the_neighbours_of_a_nested_prompt_count_too():
+    records = [{"row": {"system": "S", "q": "Q", "a": "A"}}]
+    options = {"task": "completion", "field": "row.q,row.a", "eos": "none"}
+    with pytest.raises(jd.DataError, match=re.escape("give ignore=['system']")):
+        ids(records, **options)
+    assert ids(records, ignore="system", **options) == [[*b"QA"]]
+    assert ids(records, prompt="{row.system}{row.q}", **options) == [[*b"SQA"]]
+
+
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        (
+            {
+                "input": {"messages": chat("q"), "tools": [{"name": "f"}]},
+                "preferred_output": [said("assistant", "a")],
+                "non_preferred_output": [said("assistant", "b")],
+            },
+            "input.messages,preferred_output,non_preferred_output",
+        ),
+        (
+            {"messages": chat("q", "a"), "rejected_response": "b", "tools": [{"name": "f"}]},
+            "messages,rejected_response",
+        ),
+        (
+            {"prompt": "q", "chosen": "a", "rejected": chat("q", "b"), "tools": [{"name": "f"}]},
+            None,
+        ),
+    ],
+    ids=["openai", "swift", "one side repeats the prompt"],
+)
+def test_both_answers_of_a_preference_get_the_question_and_the_tools(record, field):
+    template = "{{ tools[0].function.name if tools }}" + SIMPLE
+    sides = ids([record], task="preference", field=field, template=template)
+    assert list(map(bytes, sides)) == [b"f<user>q;<assistant>a;", b"f<user>q;<assistant>b;"]
 
 
 def test_an_answer_that_repeats_the_input_does_not_account_for_it():
@@ -77,7 +133,7 @@ def test_a_system_field_becomes_the_first_turn():
     assert ids([record], prompt="{system}{q}", **options)[0] == [*b"<user>sq;<assistant>a;"]
 
 
-@pytest.mark.parametrize(("name", "value"), [("system", "Be brief."), ("label", 0)])
+@pytest.mark.parametrize(("name", "value"), [("system", "Be brief."), ("Input", "x"), ("label", 0)])
 def test_every_format_shows_the_context(tmp_path, name, value):
     record = COMPLETION | {name: value}
     table = pd.DataFrame([record])
@@ -95,14 +151,16 @@ def test_every_format_shows_the_context(tmp_path, name, value):
         assert list(jd.Corpus(tmp_path / "out")) == [*b"Well?Yes", 256]
 
 
-def test_an_answer_that_kto_marks_as_bad_is_not_taught_unasked():
-    records = [{"prompt": "Q", "completion": a, "label": a == "y"} for a in "nny"]
+@pytest.mark.parametrize("kind", [bool, int])
+def test_an_answer_that_kto_marks_as_bad_is_not_taught_unasked(kind):
+    records = [{"prompt": "Q", "completion": a, "label": kind(a == "y")} for a in "nny"]
     options = {"task": "completion", "eos": "none"}
-    with pytest.raises(jd.DataError, match="record 1: its 'label' is False.*name it in keep="):
+    with pytest.raises(jd.DataError, match="record 1: its 'label' is [F0].*name it in keep="):
         ids(records, **options)
     kept = jd.tokenize(records, "bytes", keep="label", **options)
-    assert list(kept.select(kept.metadata("label"))) == [*b"Qy"]
-    assert ids(records, skip_bad=True, **options) == [[*b"Qy"]]
+    assert list(kept.select(kept.metadata("label") == 1)) == [*b"Qy"]
+    with pytest.raises(jd.DataError, match="would leave out much"):  # it may be a whole class
+        ids(records, skip_bad=True, **options)
 
 
 def test_skipping_is_for_the_odd_record():

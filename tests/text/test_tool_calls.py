@@ -135,6 +135,7 @@ def test_a_name_that_json_escapes_in_the_arguments_stays_text():
     ("caller", "source", "cause"),
     [
         (calling(CALL, content="I will call lamp."), SIMPLE, "leaves out a tool call"),
+        (calling(CALL), template_with("{{ c.function.name }}"), "or its arguments"),
         (calling(CALL, CALL), template_with(USUAL_CALL, "m.tool_calls[:1]"), "all but one"),
     ],
 )

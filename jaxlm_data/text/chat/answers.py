@@ -47,6 +47,8 @@ class Renderer:
             raise TemplateFailure("it gives the assistant's answer no place of its own")
         before, _, after = whole.turn(1).partition(_ANSWER)
         self.ends_answers = bool(after.strip())
+        marked = "".join(whole.text[slice(*span)] for span in whole.generated or ())
+        self._unmarked_end = after.strip() if marked.rstrip().endswith(_ANSWER) else ""
         self._ends_earlier_answers = self.ends_answers
         with contextlib.suppress(TemplateFailure):
             longer = self.render([*trial, dict(trial[0])], {})
@@ -157,14 +159,19 @@ class Renderer:
     def _marked(
         self, messages: list[Message], whole: Rendering, chosen: list[int]
     ) -> list[Span] | None:
-        """Returns what the template itself marks, in the turns of the chosen messages."""
+        """Returns what the template itself marks, in the turns of the chosen messages.
+
+        Markers round the content alone would never teach an answer to end, so its end is added.
+        """
         if whole.generated is None:
             return None
         spans = []
         for start, stop in whole.generated:
             begun = [number for number, turn in whole.turns.items() if turn[0] <= start]
             if max(begun, default=None) in chosen:
-                spans.append((start, stop))
+                turn_stop = whole.turns[max(begun)][1]
+                lacks_end = self._unmarked_end == whole.text[stop:turn_stop].strip() != ""
+                spans.append((start, turn_stop if lacks_end else stop))
         return spans
 
     def _answer(

@@ -99,7 +99,7 @@ class CallForm(NamedTuple):
 def find_call_form(render: Callable[[Message], str]) -> tuple[CallForm, int | None]:
     """Takes a function that renders an answer, or gives "" if the template fails on it.
 
-    Also returns how many calls of one turn the template writes, or None if no limit shows.
+    Also returns how many calls of one turn the template writes whole, or None if no limit shows.
     """
     forms = itertools.starmap(CallForm, itertools.product(("", None), (False, True), (False, True)))
     texts = {form: render(form.adapted(trial_calls(1))) for form in forms}
@@ -110,7 +110,7 @@ def find_call_form(render: Callable[[Message], str]) -> tuple[CallForm, int | No
         return _NAMES[0] in text, "value1729" in text, not is_garbled
 
     form = max(texts, key=merit)  # the first of the best, so the usual form wins a tie
-    if _NAMES[0] not in texts[form]:
+    if _NAMES[0] not in texts[form] or "value1729" not in texts[form]:
         return CallForm(), 0 if texts[CallForm()] else None
     both = render(form.adapted(trial_calls(2)))
     return form, 1 if both and not all(name in both for name in _NAMES) else None

@@ -18,8 +18,9 @@ OPTIONAL = ("documents", "chat_template_kwargs")  # read beside the turns, as th
 _USED = frozenset([*OPTIONAL, "tools", "functions", "system"])
 ROLES = frozenset(["system", "user", "assistant", "tool"])
 SPEAKERS = {
-    "human": "user",
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant"),
+    **dict.fromkeys(["human", "Human", "User"], "user"),
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "Assistant"], "assistant"),
+    "System": "system",
 }
 CALLERS = ("function_call", "tool_call")  # roles whose content is the JSON of a call
 USUAL_ROLES = {
@@ -70,6 +71,7 @@ def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
         messages += own
         weighted += flags if name == fields.names[-1] else [False] * len(own)
 
+    record = fields.beside_prompt(record)
     given = {
         n for n in _USED.intersection(record) if record[n] not in _EMPTY and n not in fields.ignored
     }
@@ -77,6 +79,7 @@ def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
     variables: dict[str, Any] = {}
     if "chat_template_kwargs" in given:
         variables |= parsed("chat_template_kwargs", record["chat_template_kwargs"], dict)
+        _refuse_unread_text(variables, dialect.keys, fields.ignored, ("tools", "documents"))
     if "documents" in given:
         variables["documents"] = parsed("documents", record["documents"], list)
     for name in ("tools", "functions"):
@@ -92,6 +95,16 @@ def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
         prompt = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         check_context(fields, record, prompt, used, is_chat=True)
     return Conversation(messages, weighted, variables)
+
+
+def _refuse_unread_text(variables: dict[str, Any], *known: Container[str]) -> None:
+    """A switch that a template lacks is harmless, but a text may be a prompt, as SmolTalk's are."""
+    for name, value in variables.items():
+        if value and not isinstance(value, int | float) and not any(name in each for each in known):
+            raise Unhonoured(
+                f"its 'chat_template_kwargs' has {name!r}, which would not reach the model. Give "
+                f"a --template that writes that. To do without, {how_to_ignore(name)}."
+            )
 
 
 def _messages(
@@ -241,7 +254,8 @@ def _flag(message: Message) -> bool | None:
         if message[key] not in (0, 1):
             raise Unhonoured(
                 f"a turn's {key} must be 0 or 1, but is {message[key]!r:.40}, and a loss mask "
-                f"cannot hold that. To score such turns in full, {how_to_ignore(key)}."
+                f"cannot hold that. Make it 0 or 1. To score every answer, even where its {key} is "
+                f"0, {how_to_ignore(key)}."
             )
         flags.append(message[key] != _FLAGS[key])
     return all(flags) if flags else None

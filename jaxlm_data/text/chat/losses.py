@@ -85,7 +85,9 @@ def _check_calls(renderer: Renderer, message: Message, turn: str) -> None:
     most = renderer.most_calls if "tool_calls" in message else None
     is_named = all(shows(turn, _function(call).get("name")) for call in calls)
     if not is_named or (most is not None and len(calls) > most):
-        which = "all but one of a turn's tool calls" if most == 1 < len(calls) else "a tool call"
+        which = "a tool call or its arguments"
+        if most == 1 < len(calls):
+            which = "all but one of a turn's tool calls"
         raise Unhonoured(
             f"the chat template leaves out {which}, so the model would not learn to make it. Give "
             "a --template that writes every call."

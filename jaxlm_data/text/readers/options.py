@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from jaxlm_data.checks import one_of
 from jaxlm_data.errors import DataError
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.text.discover import FORMATS
 from jaxlm_data.text.fields import root_of
 
@@ -37,8 +38,16 @@ class ReadOptions:
         """Returns those of a record's or a table's names that are to be read."""
         if self.fields is None:
             return list(names)
-        roots = {root_of(field, names) for field in (*self.fields, *self.optional)}
-        return [name for name in names if name in roots]
+        roots = {root_of(path, names) for path in self._nested}
+        return [name for name in names if name in self._heeded or name in roots]
+
+    @cached_property
+    def _heeded(self) -> set[str]:
+        return {*(self.fields or ()), *self.optional}
+
+    @cached_property
+    def _nested(self) -> list[str]:
+        return [name for name in self._heeded if "." in name]
 
     def missing(self, names: Collection[str]) -> list[str]:
         return [field for field in self.fields or () if root_of(field, names) is None]

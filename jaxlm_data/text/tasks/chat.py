@@ -70,6 +70,11 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
         if own := self.variables.keys() & {"messages", "add_generation_prompt"}:
             raise ValueError(f"--template-variable may not set {own.pop()!r}. Leave it out.")
         self._renderer("default", {})  # a template that cannot work is refused at once
+        if unread := [name for name in self.variables if name not in self._dialect.keys]:
+            raise ValueError(
+                f"The chat template does not read the variable {unread[0]!r}. Correct its name, or "
+                "leave it out."
+            )
 
     def begun_at(self, time: datetime.datetime) -> Self:
         return dataclasses.replace(self, now=time)

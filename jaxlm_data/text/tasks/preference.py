@@ -34,7 +34,7 @@ class Splitter:
     def split(self, record: Record) -> list[Record]:
         *named, first, second = self.fields.names
         answers = [field(record, first), field(record, second)]
-        others = record if isinstance(record, dict) else {}
+        others = self.fields.beside_prompt(record) if isinstance(record, dict) else {}
         given: object = None
         if self.prompt:
             given = self.prompt.text(self.fields, record)
@@ -99,12 +99,22 @@ def _as_chats(prompt: object, answers: list[object]) -> tuple[Turns, list[object
     chosen, rejected = (_as_turns(answer, "assistant") for answer in answers)
     if not chosen or not rejected:
         raise BadRecord("a preference needs an answer on both sides.")
+    chosen, rejected = _with_question(chosen, rejected), _with_question(rejected, chosen)
     count = 0
     while count + 1 < min(len(chosen), len(rejected)) and chosen[count] == rejected[count]:
         count += 1
     shared, given = chosen[:count], _as_turns(prompt or [], "user")
     is_repeated = shared[: len(given)] == given or _repeats(chosen[:-1], given)
     return shared if is_repeated else given + shared, [chosen[count:], rejected[count:]]
+
+
+def _with_question(turns: Turns, other: Turns) -> Turns:
+    """ms-swift has the whole conversation on one side, and only its last answer on the other."""
+    roles = list(map(_role, other))
+    opens_with_question = next((role for role in roles if role != "system"), "") == "user"
+    if _has_question(turns) or not opens_with_question:
+        return turns
+    return other[: len(roles) - roles[::-1].index("user")] + turns
 
 
 def _repeats(turns: Turns, prompt: Turns) -> bool:
