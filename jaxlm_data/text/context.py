@@ -36,11 +36,10 @@ def check_context(
     """Raises for a field that is neither `used` nor within the prompt, which is text or turns."""
     if not isinstance(record, dict):
         return
-    beside = fields.beside_prompt(record)
-    for name in filter(FIELDS.__contains__, beside):
-        if name in fields.settled or name in used:
+    beside = fields.beside_prompt(record) if fields.holders else record
+    for name, value in beside.items():
+        if name not in FIELDS or name in fields.settled or name in used:
             continue
-        value = beside[name]
         if name in _KTO_LABELS:
             _check_label(name, value, has_answer=is_chat or len(fields.names) > 1)
         elif not is_within(value, prompt):

@@ -59,7 +59,7 @@ def checked_text(text: object, name: str) -> str:
         raise BadRecord(f"the field {name!r} must be text, but is {text!r:.40}.")
     if len(text) > inputs.LONGEST:
         raise inputs.too_long()
-    if not inputs.is_unicode(text):
+    if not (text.isascii() or inputs.is_unicode(text)):
         raise BadRecord(f"the field {name!r} has half of a surrogate pair, which is not text.")
     return text
 

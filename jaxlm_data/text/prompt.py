@@ -10,10 +10,11 @@ import string
 
 from jaxlm_data.text.base import LITERAL, BaseTokenizer
 from jaxlm_data.text.context import leaves
-from jaxlm_data.text.fields import Fields, field
+from jaxlm_data.text.fields import Fields, checked_text, field
 from jaxlm_data.text.inputs import BadRecord
 
 _STAND_INS = "".join(map(chr, range(0xFDD0, 0xFDF0)))
+_PLAIN = str | int | float
 _RESERVED = re.compile(f"[{_STAND_INS}{LITERAL}]")
 
 
@@ -57,8 +58,8 @@ class Prompt:
             parts.append(text)
             if name:
                 value = field(record, name)
-                is_number = isinstance(value, int | float)
-                parts.append(str(value) if is_number else fields.clean(value, name))
+                is_plain = isinstance(value, _PLAIN)
+                parts.append(str(value) if is_plain else checked_text(value, name))
         return fields.clean("".join(parts), "prompt")
 
 

@@ -66,8 +66,8 @@ def _characters(options: TaskOptions, reader: Reader) -> Characters:
 
 
 def _bos(given: TokenOrId | None, task: Task, tokenizer: BaseTokenizer) -> int | None:
-    if given not in (None, "auto"):
-        return marker_id(tokenizer, "bos", given)
+    if given != "auto":
+        return None if given is None else marker_id(tokenizer, "bos", given)
     return tokenizer.bos_id if tokenizer.adds_bos and not task.is_complete else None
 
 

@@ -36,7 +36,8 @@ def both(records, tokenizer="bytes", **options):
 def test_bos(xlm):
     hello = [35378, 8999, 2]  # as transformers gives them, after its 0
     assert list(jd.tokenize(["Hello world"], xlm)) == [0, *hello]
-    assert list(jd.tokenize(["Hello world"], xlm, bos="none")) == hello
+    for bos in ("none", None):
+        assert list(jd.tokenize(["Hello world"], xlm, bos=bos)) == hello
     for bos in ("auto", "<s>", 0, "0"):
         assert all_documents(jd.tokenize(["Hello world"] * 2, xlm, bos=bos)) == [[0, *hello]] * 2
     assert list(jd.tokenize(["a"], "bytes", bos="auto")) == [97, 256]

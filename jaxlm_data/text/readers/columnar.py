@@ -80,7 +80,7 @@ def _open_parquet(path: str) -> "ParquetFile":
             path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
     except (ValueError, OSError) as error:
-        raise DataError(f"{path} is not a whole Parquet file ({error}).") from error
+        raise DataError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from error
 
 
 def read_parquet(piece: Piece, options: ReadOptions) -> Records:
