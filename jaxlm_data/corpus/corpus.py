@@ -20,6 +20,7 @@ from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
 from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats import masks
 from jaxlm_data.formats.base import OpenOptions
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.ignoring import Ignore, ignored_names
@@ -87,6 +88,12 @@ class Corpus(CorpusByDocument):
         )
         store = Store(paths, options, sort, storage_options)
         self._open(store, markers)
+        has_one_array = all(shard.format in ("flat", "megatron") for shard in store.shards)
+        if has_one_array and key not in (None, "data", *masks.TOKENS):
+            raise DataError(
+                f"{store.shards[0].path} holds one array, so key={key!r} would choose nothing. "
+                "Leave key out to read that array."
+            )
         kinds = {shard.documents is None: shard.path for shard in self.store.shards}
         if len(kinds) > 1 and not self.has_documents:
             raise DataError(

@@ -85,7 +85,8 @@ class Params:
             self.sections = [top, *(value for value in top.values() if isinstance(value, dict))]
         except (ValueError, AttributeError, RecursionError) as error:
             raise DataError(
-                f"{self.path} must be a JSON object of at most 16 MB ({error}). Mend or remove it."
+                f"{self.path} must be a JSON object of at most 16 MB ({error}). Restore it, since "
+                "it says whether the mask is inverted."
             ) from error
 
     def get(self, key: str) -> Any:
