@@ -47,6 +47,8 @@ def default_folder() -> Path:
 
 def absolute(folder: Folder) -> str | None:
     """Fixes a user's `cache=`, so that other processes and a change of directory agree on it."""
+    if folder is not None and "://" in os.fspath(folder):
+        raise ValueError("cache must be a folder of this machine, not a URL. Give a local one.")
     return None if folder is None else os.path.abspath(os.path.expanduser(folder))
 
 

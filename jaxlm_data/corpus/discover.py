@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterable, Sequence, Set
 
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.formats import foreign, json_rows, manifest, mds, tables
+from jaxlm_data.formats import foreign, json_rows, manifest, masks, mds, tables
 from jaxlm_data.formats.registry import data_files, formats
 from jaxlm_data.formats.table_format import TableFormat
 from jaxlm_data.ignoring import how_to_ignore, is_ignored_file
@@ -157,6 +157,13 @@ class CorpusFinder(Finder):
             )
 
     def _refuse_loose(self, system: System, where: str, paths: list[str], read: list[str]) -> None:
+        if self.whole and (others := masks.describing(read)):
+            remedy = joining.how_to_pass_over(others, sorted(set(read) - set(others)))
+            raise DataError(
+                f"{others[0]} is named as if it described tokens, but would be read as more of "
+                f"them. If it has no bearing on training, {remedy}. If it holds tokens, give the "
+                "files as a list."
+            )
         if not self.whole or not (loose := _loose(system, paths, read)):
             return
         remedy = joining.how_to_pass_over(loose, read)

@@ -19,6 +19,7 @@ from jaxlm_data.formats.base import UNCOUNTED
 from jaxlm_data.formats.registry import formats
 from jaxlm_data.formats.table_format import TableFormat
 from jaxlm_data.ignoring import how_to_ignore
+from jaxlm_data.io.urls import redacted
 from jaxlm_data.order.ranges import Ranges
 
 _STRETCH, _SAMPLED = 1 << 20, 1 << 16
@@ -173,8 +174,9 @@ def checked(name: str, column: Iterable[ArrayLike]) -> list[Int32s]:
     parts = []
     for i, part in enumerate(column):
         if isinstance(part, str | Mapping):
+            shown = redacted(repr(part)[:9999])
             raise TypeError(
-                f"Document {i} of {name} must hold integers, but is {part!r:.40}. For text or "
+                f"Document {i} of {name} must hold integers, but is {shown:.40}. For text or "
                 "records, call jd.tokenize(records, tokenizer). For files, call jd.Corpus(paths)."
             )
         parts.append(as_int32(f"Document {i} of {name}", part))

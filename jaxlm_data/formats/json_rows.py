@@ -114,7 +114,7 @@ def _wanted(file: File, tokens: str, options: OpenOptions) -> _Wanted:
     for number, line in _lines(file):
         place = f"{file.path}:{number}"
         record = _record(place, line, keys)
-        lists = {name: each for name in record if (each := meanings.lists_of(record[name]))}
+        lists = {name: each for name in record if (each := meanings.lists_of(name, record[name]))}
         if tokens not in lists or _is_ours(file):
             return _Wanted(keys, tokens, {}, [*ignore, *record])
         usual = next((name for name in _USUAL if name in lists), None)
@@ -225,7 +225,8 @@ def _row(place: str, line: bytes, wanted: _Wanted) -> Batch:
     if wanted.keys and new:
         _refuse_late(place, record, wanted.tokens, [n for n in new if n not in wanted.beside])
     for name in wanted.beside:
-        lists, width = meanings.lists_of(record.get(name)), max(each.size for each in row.values())
+        lists = meanings.lists_of(name, record.get(name))
+        width = max(each.size for each in row.values())
         try:
             if lists is None:
                 raise meanings.BadColumn(name, "must be in every record, or in none")
@@ -238,8 +239,8 @@ def _row(place: str, line: bytes, wanted: _Wanted) -> Batch:
 
 
 def _refuse_late(place: str, record: dict[str, Any], tokens: str, new: list[str]) -> None:
-    run = {name: each for name in new if record[name] and (each := meanings.lists_of(record[name]))}
-    if run and (ids := meanings.lists_of(record[tokens])):
+    run = {n: each for n in new if record[n] and (each := meanings.lists_of(n, record[n]))}
+    if run and (ids := meanings.lists_of(tokens, record[tokens])):
         words = meanings.related(tokens, run, (), next((n for n in _USUAL if n in record), None))
         late = meanings.mattering(tokens, run | {tokens: ids}, words)
         meanings.refuse_late(place, {name: words[name] for name in late})

@@ -6,7 +6,7 @@ goes with `token_ids_00.npy`.
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from jaxlm_data.formats import meanings
 from jaxlm_data.formats.meanings import MEANINGS
@@ -16,10 +16,20 @@ OLMO = ("label_mask", "labels_mask")
 
 _REST = r"[^/]*\.(?:npy|bin)$"
 _TOKENS = re.compile(rf"(?<!assistant_)(?<!special_)({'|'.join(TOKENS)})(?={_REST})")
-_MASKS = [name for name, each in MEANINGS.items() if each in (meanings.PADDING, meanings.SCORED)]
+_MASKS = list(filter(meanings.is_mask, MEANINGS))
 _MASK = re.compile(rf"({'|'.join(_MASKS)}){_REST}")
 _ANY_MASK = re.compile(rf"(?<![a-z])(?<!no_)masks?(?![a-z]){_REST}")
+_DESCRIBING = re.compile(
+    r"(?<![a-z])(offsets|lengths|lens|boundaries|indices|labels|targets|positions|weights)"
+    r"[-_.\d]*\.(npy|bin)$"
+)
 _COLUMN = re.compile(rf"({'|'.join(MEANINGS)}){_REST}")
+
+
+def describing(paths: Sequence[str]) -> list[str]:
+    """Returns the arrays that are named as offsets, labels or the like, unless all are."""
+    found = [path for path in paths if _DESCRIBING.search(path, path.rfind("/") + 1)]
+    return found if len(found) < len(paths) else []
 
 
 def is_mask(path: str) -> bool:

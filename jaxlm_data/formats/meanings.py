@@ -44,10 +44,12 @@ _TOKENS = re.compile(r"(input_ids|token_ids|tokens|ids)$")
 _OTHER_TOKENS = re.compile(r"(input_ids|token_ids|tokens)$")
 _SAYS_MORE = re.compile(
     r"(.*_)?(labels|targets|masks?|weights?|segmentation|segment_ids|positions?|position_ids"
-    r"|log_?probs|logps|logits|advantages|seq_?lens|seq_lengths|seq_start_id|type_ids)"
+    r"|log_?probs|logps|logits|advantages|seq_?lens|seq_lengths|seq_start_id|type_ids"
+    r"|(loss|mask|masking)_spans)"
 )
 _SHIFTED_PACKS = "seq_start_id"  # Megatron-Bridge's, which shows even in a record of one document
 _NO_NUMBER = (str, bytes, dict)
+_FEW = 8  # values in a list
 _MOST_BOUNDS = 1 << 24  # values in a record that are read to see whether they are bounds
 
 
@@ -84,8 +86,10 @@ class Lists(NamedTuple):
 Run = dict[str, Lists]  # by column
 
 
-def lists_of(value: object) -> Lists | None:
+def lists_of(name: str, value: object) -> Lists | None:
     """Takes a field of one record of Python values. Text and lone numbers give None."""
+    if isinstance(value, str | bytes) and is_mask(name):  # a list that was serialized
+        return Lists(np.array([len(value)]), "", lambda: np.array(None))
     if not isinstance(value, list) or (value and all(isinstance(v, _NO_NUMBER) for v in value)):
         return None
     try:
@@ -152,9 +156,16 @@ def says_more(name: str) -> bool:
     return name in MEANINGS or bool(_SAYS_MORE.fullmatch(name))
 
 
+def is_mask(name: str) -> bool:
+    """Whether a column matters whatever its type. One of labels may only be a class."""
+    return MEANINGS.get(name) in (PADDING, SCORED)
+
+
 def is_plainly_harmless(name: str, value: object) -> bool:
     """Whether a field of one record needs no closer look, as most do not."""
-    return not isinstance(value, list) or (len(value) <= 1 and not says_more(name))
+    if not isinstance(value, list):
+        return not is_mask(name)
+    return len(value) <= 1 and not says_more(name)
 
 
 def related(
@@ -248,7 +259,7 @@ def _follows_tokens(
     """Whether in every record it has a value for each token or document, or cuts the tokens up."""
     counts, lengths = column.lengths, tokens.lengths
     has_any = counts > 0
-    if (counts == lengths)[has_any].all():
+    if (counts == lengths)[has_any].all() or _are_for_targets(counts[has_any], lengths[has_any]):
         return True
     dividing = {name: each for name, each in known.items() if each not in (SCORED, LABELS, ZEROS)}
     try:
@@ -265,6 +276,11 @@ def _follows_tokens(
         return False
     records = np.split(column.values().astype(np.int64), column.ends[:-1])
     return all(map(_are_bounds, records, lengths))
+
+
+def _are_for_targets(counts: Ints, lengths: Ints) -> bool:
+    """Whether there is a value for each token but the first. A short list may be so by chance."""
+    return bool((counts == lengths - 1).all()) and counts.max(initial=0) > _FEW
 
 
 def _are_bounds(values: Ints, length: int) -> bool:

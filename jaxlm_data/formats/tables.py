@@ -66,7 +66,8 @@ def related(
     table: Table, tokens: str, ignore: Collection[str], more: Sequence[str] = ()
 ) -> dict[str, str]:
     """As `meanings.related`, for a table's columns and some `more`."""
-    return meanings.related(tokens, [*table.lists, *more], ignore, _usual(table.kinds))
+    masks = filter(meanings.is_mask, table.kinds)
+    return meanings.related(tokens, [*table.lists, *masks, *more], ignore, _usual(table.kinds))
 
 
 def choose(path: str, table: Table, tokens: str, words: Mapping[str, str]) -> Choice:
@@ -74,7 +75,7 @@ def choose(path: str, table: Table, tokens: str, words: Mapping[str, str]) -> Ch
     first = table.sample(tokens) if words else None
     if first is None:  # there are no records, or the scan will say what is wrong with them
         return Choice(tokens, None, {}, [])
-    sample = {name: table.sample(name) for name in words}
+    sample = {name: table.sample(name) if name in table.lists else None for name in words}
     known = meanings.understand(path, first, sample, words)
     is_main = tokens == _usual(table.kinds) or tokens.endswith("input_ids")
     masks = {words[name]: name for name in known if is_main and table.kinds[name] == IDS}

@@ -22,9 +22,14 @@ COMPRESSED = re.compile(r"\.(gz|zstd?|xz|bz2|lz4|zlib|zip)$")
 _HASH = r"[0-9a-f]{16}"  # of a shard's content, in the names that the Hub gives
 _OF_N = re.compile(rf"(.*\D)(\d+)-of-(\d+)([-_]{_HASH})?(\D*|\.[^/]*)")
 _SPLIT = re.compile(
-    r"(?i)(?<![a-z])(train(?:ing)?|val|valid|validation|dev|eval|test|h[eo]ld[-_]?out)(?![a-z])"
+    r"(?i)(?<![a-z])(train(?:ing)?|val|valid|validation|dev|eval|test|h[eo]ld[-_]?out)"
+    r"(?:set|data)?(?![a-z])"
 )
-_ONLY_HELD_OUT = re.compile(r"(?i)(val|valid|validation|test|h[eo]ld[-_]?out)([-_.]\d.*|\..*)?")
+_ONLY_HELD_OUT = re.compile(
+    r"(?i)(val|valid|validation|eval|test|h[eo]ld[-_]?out)([-_.]\d.*|\..*)?"
+)
+_HELD_OUT_SUFFIX = re.compile(r"(?i)[-_.](val|valid|validation|h[eo]ld[-_]?out)(?=\.[^/]*$)")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _TFDS_SHARD = re.compile(r"(.*)-(\w+)\.(?:tfrecord|array_record|parquet)-\d+-of-\d+")
 _METADATA = re.compile(
     r"(?i:readme)([-_.].*)?|(LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG)([-_.].*)?|\..*"
@@ -147,7 +152,12 @@ def _check_held_out(where: str, paths: Sequence[str]) -> None:
     held_out = [path for path, split in splits.items() if split not in (None, "train")]
     training = [path for path, split in splits.items() if split == "train"]
     if not training:  # files without a split's name are for training if others have only that
-        held_out = [p for p in held_out if _ONLY_HELD_OUT.fullmatch(p[start:].partition("/")[0])]
+        held_out = [
+            path
+            for path in held_out
+            if _ONLY_HELD_OUT.fullmatch(path[start:].partition("/")[0])
+            or splits.get(_HELD_OUT_SUFFIX.sub("", path), "") is None  # wiki_val beside wiki
+        ]
         training = [path for path, split in splits.items() if split is None]
     if training and held_out:
         rest = sorted(set(paths) - set(held_out))
@@ -160,7 +170,8 @@ def _check_held_out(where: str, paths: Sequence[str]) -> None:
 
 def _split_of(path: str) -> str | None:
     """The outermost name that tells decides, by its last such word, as in train_mix_val.bin."""
-    words = next(filter(None, map(_SPLIT.findall, path.split("/"))), None)
+    names = _CAMEL_CASE.sub("_", path).split("/")
+    words = next(filter(None, map(_SPLIT.findall, names)), None)
     return words[-1].lower().removesuffix("ing") if words else None
 
 

@@ -19,6 +19,7 @@ from jaxlm_data.formats.base import Writer
 from jaxlm_data.formats.manifest import Manifest
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import PathLike
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.jobs import export
 from jaxlm_data.jobs.marks import outline
 from jaxlm_data.jobs.output import (
@@ -107,8 +108,9 @@ def write(
         OSError: The folder cannot be written.
     """
     if isinstance(source, str | os.PathLike):
+        shown = unsigned(os.fspath(source))
         raise TypeError(
-            f"source must be a Corpus or rows, but is {source!r:.80}. Call "
+            f"source must be a Corpus or rows, but is {shown!r:.80}. Call "
             "jd.write(jd.Corpus(path), folder) for tokens, jd.write(jd.Samples(path), folder) for "
             "rows, or jd.prepare(path, folder, tokenizer) for text."
         )

@@ -212,6 +212,8 @@ def readers(folder, **columns):
         ("word_ids", [None, 0, 0, 1]),
         ("answer_logprobs", [-0.5, -0.1]),
         ("cu", [0, 1, 4]),
+        ("loss_masking_spans", [[0, 1], [2, 3]]),
+        ("loss_mask", "[0, 1, 1, 1]"),
         ("sizes", [1, 3]),
         ("token_type_ids", [0, 0, 1, 1]),
         ("labels", [6, 7, 8, -100]),
@@ -228,6 +230,12 @@ def test_what_is_not_understood_is_refused_until_it_is_ignored(tmp_path, column,
         with pytest.raises(jd.DataError, match=column) as error:
             read()
         assert read(ignore=remedy(error)) == [[5, 6, 7, 8]]
+
+
+def test_a_value_for_each_target_is_refused(tmp_path):
+    for read in readers(tmp_path, input_ids=[[*range(12)]], teacher=[[-0.5] * 11]):
+        with pytest.raises(jd.DataError, match="'teacher'"):
+            read()
 
 
 def test_a_value_for_each_segment_is_refused(tmp_path):

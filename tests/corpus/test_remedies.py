@@ -120,6 +120,11 @@ CASES = [
         lambda: Corpus("a.bin", dtype=float),
         lambda: Corpus("a.bin", dtype="i4", eos_id=2),
     ),
+    (
+        "Give a local one",
+        lambda: Corpus("prefix", cache="memory://a"),
+        lambda: Corpus("prefix", cache="a"),
+    ),
     ("Drop dtype", lambda: Corpus("a.npy", dtype="u2"), lambda: Corpus("a.npy", eos_id=2)),
     ("Leave key out", lambda: Corpus("a.npy", key="labels"), lambda: Corpus("a.npy", eos_id=2)),
     (

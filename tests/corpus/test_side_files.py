@@ -222,3 +222,31 @@ def test_a_megatron_prefix_keeps_its_secret(tmp_path):
         with pytest.raises(ValueError, match="no sample") as error:
             jd.from_megatron(prefix, 4, samples=(3, 3, 0), split="999,1,0")
     assert "hunter2" not in f"{train!r} {jd.Batches(train, 1).state(1)} {error.value}"
+
+
+@pytest.mark.parametrize(
+    ("read", "other"),
+    [
+        ("part_0", "doc_offsets_0"),
+        ("x", "labels"),
+        ("wiki", "wiki_val"),
+        ("wikiTrain", "wikiTest"),
+        ("trainset", "testset"),
+        ("part_0", "eval"),
+    ],
+)
+def test_an_array_of_something_else_is_not_more_tokens(tmp_path, read, other):
+    np.save(tmp_path / read, IDS)
+    np.save(tmp_path / other, [0, 4])
+    with pytest.raises(jd.DataError, match=f"{other}.npy") as error:
+        jd.Corpus(tmp_path)
+    assert jd.Corpus(tmp_path, ignore=remedy(error))[:].tolist() == [5, 6, 7, 8]
+    listed = [tmp_path / f"{name}.npy" for name in (read, other)]
+    assert jd.Corpus(listed, sort=False)[:].tolist() == [5, 6, 7, 8, 0, 4]
+
+
+@pytest.mark.parametrize("url", ["http://me:hunter2@127.0.0.1/a", "http://127.0.0.1/a?s=hunter2"])
+def test_a_url_in_the_wrong_place_keeps_its_secret(tmp_path, url):
+    for call in (lambda: jd.write(url, tmp_path), lambda: jd.Corpus.from_documents([url])):
+        with pytest.raises(TypeError, match="http://127.0.0.1/a'"):
+            call()

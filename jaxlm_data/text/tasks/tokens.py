@@ -99,7 +99,7 @@ class Tokens(_Given):
             for name, value in fields.items()
             if name not in self.known and not meanings.is_plainly_harmless(name, value)
         ]
-        lists = {name: each for name in new if (each := meanings.lists_of(fields[name]))}
+        lists = {name: each for name in new if (each := meanings.lists_of(name, fields[name]))}
         if not lists:
             return {}
         usual = "input_ids" if "input_ids" in fields else None
@@ -149,7 +149,7 @@ def _as_record(tokens: Ids) -> Lists:
 
 
 def _column(name: str, value: object) -> Lists:
-    if (lists := meanings.lists_of(value)) is None:
+    if (lists := meanings.lists_of(name, value)) is None:
         raise meanings.BadColumn(name, f"must be a flat list of numbers, but is {value!r:.40}")
     return lists
 
