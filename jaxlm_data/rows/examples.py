@@ -90,8 +90,8 @@ class Examples(SpanRows):
         if len(too_long) and long is None:
             raise ValueError(
                 f"{len(too_long):,} documents do not fit in {length} slots, such as number "
-                f"{too_long[0]}. Choose long='truncate' or 'drop', or a length of at least "
-                f"{sizes.max() - self.shift}."
+                f"{corpus.ids_of(too_long[:1])[0]}. Choose long='truncate' or 'drop', or a length "
+                f"of at least {sizes.max() - self.shift}."
             )
         if "loss_mask" in corpus.columns:  # a cut would part an answer from its prompt
             require_whole_documents(corpus, "Examples")

@@ -123,38 +123,43 @@ def _check_same_records(sides: dict[str, Rows]) -> None:
     if len(set(map(files_of, corpora))) < 2:
         return
     has_views = any(corpus is not corpus.whole for corpus in corpora)
-    for rows in _rows_to_check(len(next(iter(sides.values()))), has_views):
-        held = {name: _records_in(side, rows) for name, side in sides.items()}
+    for rows, epoch in _rows_to_check(len(next(iter(sides.values()))), has_views):
+        held = {name: _records_in(side, rows, epoch) for name, side in sides.items()}
         for (first, a), (second, b) in itertools.combinations(held.items(), 2):
             differ = (a.total == b.total) & (a.files != b.files)
             for c in held.values():
                 differ &= (c.files != a.files) | (c.number != b.number)
                 differ &= (c.files != b.files) | (c.number != a.number)
             if differ.any():
-                at = int(differ.argmax())
+                at, when = int(differ.argmax()), " in its second epoch" if epoch else ""
                 raise ValueError(
-                    f"Row {rows[at]} of this Zip joins different records: number {a.number[at]} of "
-                    f"{first!r} and number {b.number[at]} of {second!r}. Make each side with "
-                    "Examples, from corpora with the same select, drop or shuffle, and then "
-                    "shuffle and split the Zip itself. To join unrelated rows on purpose, give the "
-                    "sides as a dict to a Transform whose apply returns its rows."
+                    f"Row {rows[at]} of this Zip joins different records{when}: number "
+                    f"{a.number[at]} of {first!r} and number {b.number[at]} of {second!r}. Make "
+                    "each side with Examples, from corpora with the same select, drop or shuffle, "
+                    "and then shuffle and split the Zip itself. To join unrelated rows on purpose, "
+                    "give the sides as a dict to a Transform whose apply returns its rows."
                 )
 
 
-def _rows_to_check(count: int, has_views: bool) -> Iterator[Ints]:
-    """Views may differ in one document. Orders that differ do so all over, so a sample will do."""
+def _rows_to_check(count: int, has_views: bool) -> Iterator[tuple[Ints, int]]:
+    """Yields rows with their epoch.
+
+    Views may differ in one document. Orders that differ do so all over, so a sample will do. They
+    may agree in the first epoch alone, since a subset keeps its order while a shuffle does not.
+    """
     if count == ENDLESS:
-        yield np.arange(_AT_ONCE if has_views else _PROBES)
-    elif has_views:
-        yield from (np.arange(at, min(at + _AT_ONCE, count)) for at in range(0, count, _AT_ONCE))
+        yield np.arange(_AT_ONCE if has_views else _PROBES), 0
     elif count:
-        yield np.unique([(count - 1) * i // _PROBES for i in range(_PROBES + 1)])
+        for start in range(0, count if has_views else 0, _AT_ONCE):
+            yield np.arange(start, min(start + _AT_ONCE, count)), 0
+        sample = np.unique([(count - 1) * i // _PROBES for i in range(_PROBES + 1)])
+        yield from ((sample, 0), (sample, 1))
 
 
-def _records_in(side: Rows, rows: Ints) -> _Records:
+def _records_in(side: Rows, rows: Ints, epoch: int) -> _Records:
     """Reads no tokens. A packed row counts as its first document, and a window as no record."""
     held = _Records(*np.full((3, len(rows)), -1))
-    for kind, indices, epochs, places, *_ in origins(side, rows, np.zeros_like(rows)):
+    for kind, indices, epochs, places, *_ in origins(side, rows, np.full_like(rows, epoch)):
         if isinstance(kind, Samples):
             corpus, count, numbers = kind.corpora[0], len(kind), indices
         elif isinstance(kind, Examples | Pairs | Packed):

@@ -54,6 +54,7 @@ A, B = corpus(100), corpus(200)
         (jd.Examples(A.split(1, 1)[0], 4), jd.Examples(B.split(1, 1)[1], 4), 0),
         (jd.Examples(A.drop([7]), 4), jd.Examples(B.drop([8]), 4), 7),
         (jd.Examples(A, 4).sample(0), jd.Examples(B, 4).sample(1), 0),
+        (jd.Examples(A, 4).shuffle(0), jd.Examples(B, 4).shuffle(0).subset("0-1"), 0),
         (jd.Packed(A, 2, seed=0), jd.Packed(B, 2, seed=1), 0),
         (jd.Mixture([jd.Examples(A, 4)]), jd.Mixture([jd.Examples(B.shuffle(0), 4)]), 0),
     ],
