@@ -11,6 +11,10 @@ from jaxlm_data.feed.reweights import Reweight, as_json
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.lineage import branches
+from jaxlm_data.rows.sources import paths_drawn
+from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.windows import RandomWindows, Windows
 
 MARK, VERSION = "jaxlm_data.state", 3
 _ABSENT = "not there"
@@ -96,8 +100,10 @@ def step_of(state: Any) -> int:
 def compare(state: State, now: Mapping[str, Any], run: Run) -> None:
     """Raises `ResumeError` unless `now` describes the same past as `state`."""
     step, steps = state["step"], run.stop
+    is_older, draws = state["version"] < 3, now["batches"].get("consumed", 0)
+    unsampled = _unsampled_difference(run.rows, draws) if is_older and draws else None
     try:
-        found = difference(state, now) if now["rows"] else None
+        found = (difference(state, now) or unsampled) if now["rows"] else None
         refusal = found and _refusal(found, state, run)
     except (
         AttributeError,
@@ -112,6 +118,17 @@ def compare(state: State, now: Mapping[str, Any], run: Run) -> None:
         raise ResumeError(f"The state is at step {step}, but this run has only {steps} steps.")
     if refusal:
         raise ResumeError(refusal)
+
+
+def _unsampled_difference(rows: Rows, draws: int) -> Difference | None:
+    """Earlier releases cut some corpora into other documents, perhaps outside a state's sample."""
+    drawn = {(), *paths_drawn(rows, draws)}
+    for path, kind in branches(rows):
+        is_plain = isinstance(kind, Windows | RandomWindows) and "segment_ids" not in kind.shapes
+        corpora = corpora_of(kind) if path in drawn and not is_plain else []
+        if any(corpus.differs_from_marked_documents() for corpus in corpora):
+            return Difference(path, type(kind).__name__, "data", "cut at ids", "cut elsewhere")
+    return None
 
 
 def _refusal(found: Difference, state: State, run: Run) -> str:

@@ -204,3 +204,21 @@ def test_the_sides_of_a_transform_keep_their_names():
     with pytest.raises(jd.ResumeError, match="sides of Joined.*their old names"):
         joined("rejected", "chosen").check(joined("chosen", "rejected").state(3))
     assert joined("chosen", "rejected").check(joined("chosen", "rejected").state(3)) == 3
+
+
+def test_an_older_state_is_refused_where_documents_have_moved_outside_its_sample(tmp_path):
+    tokens = np.tile(np.array([5, 6, 7, 0], np.uint16), 100_000)
+    tokens[3000] = 0  # the only BOS, which lies between the sampled spans
+    np.save(tmp_path / "a.npy", tokens)
+
+    def run(segments=True, weight=1, **markers):
+        rows = jd.Windows(jd.Corpus(tmp_path / "a.npy", eos_id=0, **markers), 8, segments=segments)
+        other = jd.Windows(jd.Corpus.from_documents([range(99)]), 8, segments=segments)
+        return jd.Batches(jd.Mixture({"a": rows, "b": other}, {"a": weight, "b": 1}), 4)
+
+    state = run().state(500) | {"version": 2}
+    with pytest.raises(jd.ResumeError, match="source 'a'.*cut at ids.*leave out bos_id"):
+        run(bos_id=0).check(state)
+    assert run().check(state) == run(bos_id=0).check(run(bos_id=0).state(500)) == 500
+    for unaffected in ({"segments": False}, {"weight": 0}):
+        assert run(**unaffected, bos_id=0).check(run(**unaffected).state(9) | {"version": 2}) == 9
