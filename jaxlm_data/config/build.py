@@ -13,6 +13,7 @@ from jaxlm_data.config.leaves import Opener, kind_name
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.config.stages import Stages
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.ignoring import IN_CONFIG
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
@@ -20,7 +21,7 @@ from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.masked import Masked
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.ngram_filter import NgramFilter
-from jaxlm_data.rows.sources import check_tokenizers
+from jaxlm_data.rows.sources import check_tokenizers, token_columns
 
 
 def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False) -> Config:
@@ -53,9 +54,13 @@ def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False)
     builder = _Builder(Document(os.fspath(path)), allow_code)
     if leaf:
         builder.run.leaf = True
-    train, given = builder.train(), builder.run.evals or {}
-    evals = {name: builder.evaluation(name, source, train) for name, source in given.items()}
-    builder.refuse_unused_defaults()
+    token = IN_CONFIG.set(True)
+    try:
+        train = builder.train()
+        evals = builder.evaluations(train)
+    finally:
+        IN_CONFIG.reset(token)
+    builder.refuse_unused_keys()
     return Config(os.fspath(path), train, evals)
 
 
@@ -103,9 +108,10 @@ class _Builder:
         if run.repeat or (unweighted and (run.steps or run.tokens) and run.size is None):
             with self.at("repeat"):
                 rows = rows.repeat(run.repeat)
+        keys.check_last_batch(self.document, (), run, is_endless=len(rows) == ENDLESS)
         arguments["exclude"] = {step: self.excluded(step) for step in run.exclude or ()}
         pipeline = self.pipeline((), rows, arguments)
-        pipeline.schedule.timetable = self.stages
+        pipeline.schedule.timetable = self.stages.timetable
         for name, unimax in self._unimax.items():
             with self.at(*unimax.place):
                 unimax.check_limit(name, pipeline.schedule)
@@ -116,6 +122,18 @@ class _Builder:
         with self.at("exclude", str(step)):
             return excluded_documents((self.run.exclude or {})[step], self.opener.resolved)
 
+    def evaluations(self, train: Pipeline) -> dict[str, Pipeline]:
+        pipelines, trained = {}, extent.Training(train.leaves)
+        trained_ids = token_columns({"training": train.schedule.rows})
+        for name, source in (self.run.evals or {}).items():
+            pipelines[name] = pipeline = self.evaluation(name, source, train)
+            own = token_columns({f"evaluation set {name!r}": pipeline.schedule.rows})
+            with self.at("evals", name):
+                check_tokenizers([*trained_ids, *own])
+                if not source.overlaps_training:
+                    trained.refuse_shared_tokens(pipeline.leaves)
+        return pipelines
+
     def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name
         flags, own_flags = columns.flags_like(train, source), columns.flags_within(source)
@@ -125,17 +143,13 @@ class _Builder:
         with self.at(*place):
             require_rows(rows, "An evaluation set")
             rows = columns.like_training(rows, as_written, name, train)
+        keys.check_last_batch(self.document, place, source, is_endless=len(rows) == ENDLESS)
         size = source.batch_size or self.run.batch_size[max(self.run.batch_size)]
         arguments = {"size": size, "remainder": source.batch_remainder or "pad"}
         arguments |= source.given("steps", "microbatches", "filler")
-        pipeline = self.pipeline(place, rows, arguments)
-        with self.at(*place):
-            check_tokenizers({"training": train.schedule.rows, f"evaluation set {name!r}": rows})
-            if not source.overlaps_training:
-                extent.refuse_shared_tokens(train.leaves, pipeline.leaves)
-        return pipeline
+        return self.pipeline(place, rows, arguments)
 
-    def refuse_unused_defaults(self) -> None:
+    def refuse_unused_keys(self) -> None:
         for place, defaults in reversed(self._defaults.items()):
             defaults.refuse_unused(self.document, place)
 

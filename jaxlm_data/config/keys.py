@@ -20,6 +20,7 @@ ANY_SOURCE |= {"shuffle", "block", "window", "sample", "repeat", "max_epochs"}
 ANY_SOURCE |= schema.Evaluation.model_fields.keys() - schema.Source.model_fields.keys()
 
 _NOT_ON_A_SIDE = ("shuffle", "block", "window", "sample", "weight", "tokenizer")
+_EOD_FLAGS = {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
 _DOWN = "Give it to each of them, or leave it out."
 _UNUSED = {
     "seed": "the source is read in order, or its parts have their own",
@@ -98,6 +99,18 @@ def check_source(
         _refuse(document, (*place, *key.split(".")), *why)
 
 
+def check_last_batch(
+    document: Document, place: Place, run: schema.Run | schema.Evaluation, is_endless: bool
+) -> None:
+    """An evaluation set's `remainder` is that of its windows, so its batches' has another name."""
+    remainder = "batch_remainder" if place else "remainder"
+    for key in sorted(run.stated & {remainder, "filler"}):
+        if is_endless:
+            _refuse(document, (*place, key), "these rows never end, so no batch is short")
+        if key == "filler" and getattr(run, remainder) == "drop":
+            _refuse(document, (*place, key), "a short last batch is dropped")
+
+
 def check_side(side: schema.Source) -> None:
     if side.sources is not None:
         raise ValueError("A side cannot be a mixture. Mix the zips instead.")
@@ -121,6 +134,10 @@ def _idle_keys(source: schema.Source, place: Place) -> Iterator[tuple[str, ...]]
         yield "documents.missing", "there is no condition under where"
     for key in sorted(source.stated & (source.options or {}).keys() - _UNUSED.keys()):
         yield key, "options gives it too", "Keep one."
+    megatron = source.megatron
+    if megatron and megatron.eod_id is not None and not megatron.stated & _EOD_FLAGS:
+        remedy = "Give the flags that the run had, or leave it out."
+        yield "megatron.eod_id", f"it serves only {', '.join(sorted(_EOD_FLAGS))}", remedy
     if source.sources is None:
         return
     within = [each for _, each in sources_within(source)]

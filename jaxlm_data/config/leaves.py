@@ -35,6 +35,10 @@ _KINDS: dict[str, Kind] = {
     "span_corrupted": SpanCorrupted,
     "zip": Zip,
 }
+_LENGTHS: dict[Kind, tuple[str, ...]] = {  # the arguments that `length` stands for
+    Pairs: ("input_length", "target_length"),
+    SpanCorrupted: ("input_length",),
+}
 _FILE_KEYS = ("key", "dtype", "eos_id", "bos_id", "ignore", "sort", "storage_options")
 _ANY_LEAF = {"path", "rows", "subset", "split"}
 
@@ -57,7 +61,7 @@ class Opener:
         if kind is Zip:
             return {"sides", "length", "documents", *_ANY_LEAF} - {"path"}
         keys = {*_ANY_LEAF, *_arguments(kind)}
-        if kind is not Samples and (source.path is not None or kind in _KINDS.values()):
+        if kind is not Samples and _has_files(kind, source):
             keys |= {"length", "documents", *_FILE_KEYS}
         if kind is Pairs:
             keys.add("target")
@@ -72,43 +76,21 @@ class Opener:
     ) -> Leaf:
         """`flags` are the arguments that are on by default, where the kind has them."""
         kind, tokenizer = self._kind(source), self.tokenizer(defaults)
-        options = source.given(*_arguments(kind)) | (source.options or {})
-
-        def fill_in(key: str, *arguments: str) -> None:
-            """Gives a default to those arguments that have no key of their own."""
-            for name in arguments:
-                if name not in (source.options or {}) and (name == key or name not in options):
-                    options[name] = defaults.take(key)
-
-        has_files = source.path is not None or kind in _KINDS.values()
-        for key in {"length", "seed"} & set(_arguments(kind)):
-            # Packed is shuffled afterwards, and a kind without files gets only its own keys.
-            if not defaults.is_from_top(key) or (has_files and kind is not Packed):
-                fill_in(key, key)
-        rows: Rows
+        options = _options(kind, source, defaults)
         if kind is Zip:
-            rows = Zip(**sides)
+            rows: Rows = Zip(**sides)
         elif kind is Samples:
             rows = kind(self._paths(source), cache=self.cache, **options)
             if rows.shapes.get("tokens") == (defaults.peek("length"),):
                 defaults.take("length")
             defaults.pass_over("length")
-        elif not has_files:
+        elif not _has_files(kind, source):
             rows = as_rows(f"{source.rows}", kind(**options))
         elif kind is Pairs:
-            fill_in("length", "input_length", "target_length")
-            _require_lengths(options, "input_length", "target_length")
             pair = [self._corpus(source), self._corpus(source.target)]
             inputs, targets = (self._chosen(side, source, pair, defaults) for side in pair)
             rows = kind(inputs, targets, **options)
         else:
-            length = "input_length" if kind is SpanCorrupted else "length"
-            fill_in("length", length)
-            if kind is SpanCorrupted or not {"input_length", "target_length"} <= options.keys():
-                _require_lengths(options, length)
-            for key in ("sentinel_id", "eos_id") if kind is SpanCorrupted else ():
-                if key not in options:
-                    raise ValueError(f"span_corrupted needs the key {key}. Add it.")
             view = self._view(source, defaults)
             rows = as_rows(f"{source.rows}", kind(view, **_flags(kind, flags) | options))
             return Leaf(rows, rows, tokenizer)
@@ -186,9 +168,30 @@ def _arguments(kind: Kind) -> list[str]:
     return sorted(names & schema.Source.model_fields.keys())
 
 
-def _require_lengths(options: dict[str, Any], *names: str) -> None:
-    if any(options[name] is None for name in names):
-        raise ValueError("length is missing. Give it here, or at the top of the file.")
+def _has_files(kind: Kind, source: schema.Source) -> bool:
+    return source.path is not None or kind in _KINDS.values()
+
+
+def _options(kind: Kind, source: schema.Source, defaults: Defaults) -> dict[str, Any]:
+    """Returns a kind's arguments: the source's keys, and the `seed` and `length` that it needs."""
+    arguments, own = _arguments(kind), source.options or {}
+    options, has_files = source.given(*arguments) | own, _has_files(kind, source)
+    for key in {"length", "seed"}.intersection(arguments) - own.keys():
+        # Packed is shuffled afterwards, and a kind without files gets only its own keys.
+        if not defaults.is_from_top(key) or (has_files and kind is not Packed):
+            options[key] = defaults.take(key)
+    if not has_files or kind in (Zip, Samples):
+        return options
+    for name in _LENGTHS.get(kind, ("length",)):
+        if name not in options:
+            options[name] = defaults.take("length")
+        has_both = kind not in _LENGTHS and options.keys() >= set(_LENGTHS[Pairs])
+        if options[name] is None and not has_both:
+            raise ValueError("length is missing. Give it here, or at the top of the file.")
+    for key in ("sentinel_id", "eos_id") if kind is SpanCorrupted else ():
+        if key not in options:
+            raise ValueError(f"span_corrupted needs the key {key}. Add it.")
+    return options
 
 
 def _flags(kind: Kind, flags: frozenset[str]) -> dict[str, bool]:

@@ -1,5 +1,6 @@
 """From a config's stages, in steps, tokens or shares of the run, to a mixture's, in rows."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,35 +15,35 @@ from jaxlm_data.rows.slots import required_slots
 from jaxlm_data.rows.sources import sources_in
 
 
-class Stages:
-    """Places the stages, and remembers how, so that a refused resume can say what to pin."""
+@dataclasses.dataclass
+class Timetable:
+    """How a config's stages were placed, so that a refused resume can say what to pin.
 
-    def __init__(self, document: Document, run: schema.Run, steps: Steps) -> None:
-        self._at, self._run, self._steps = document.at, run, steps
-        self._budget: Budget | None = None
-        self._before_skips: dict[str, int] = {}  # the step of each stage that a skip has pinned
+    The run's batches keep it, so it holds nothing else of the file.
 
-    def budget(self, sources: Mapping[str, Rows]) -> Budget:
-        """All sources have rows of one size, so any of them will do."""
-        if self._budget is None:
-            slots, run = required_slots(next(iter(sources.values()))), self._run
-            tokens = run.tokens if run.steps is None else self._steps.place(run.steps) * slots
-            self._budget = Budget(self._steps, slots, tokens)
-        return self._budget
+    Attributes:
+        budget: None while nothing depends on the size of a row.
+        before_skips: The step and the ramp's rows of each stage that a skip has kept at its row.
+    """
+
+    steps: Steps
+    budget: Budget | None = None
+    before_skips: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
         """A state keeps the run's length, if any stage or weight depends on it."""
-        budget = self._budget
+        budget = self.budget
         return {"budget": budget.describe()} if budget and (budget.shared or budget.unimax) else {}
 
     def pins(self, state: Mapping[str, Any]) -> str:
         saved = state.get("budget")
-        if self._budget and saved and (pins := self._budget.pins(saved, state["step"])):
+        if self.budget and saved and (pins := self.budget.pins(saved, state["step"])):
             return pins
-        steps, consumed = self._steps, state["batches"]["consumed"]
+        steps, consumed = self.steps, state["batches"]["consumed"]
         moves = [
             f"`{start}:` to `stages_by_row: {{{steps.row(steps.place(step))}: …}}`"
-            for start, step in self._before_skips.items()
+            + (f" with `ramp: {ramp}`" if ramp else "")
+            for start, (step, ramp) in self.before_skips.items()
             if steps.stage_row(step) < consumed
         ]
         if not moves:
@@ -50,9 +51,24 @@ class Stages:
         return (
             "A stage that begins before a skip ends is taken to be the older, so that the skip "
             "leaves out the rows that its steps held. If it is the newer, or the run began on a "
-            f"release that took it so, move the stage {', and '.join(moves)}, and give any ramp "
-            "in rows."
+            f"release that took it so, move the stage {', and '.join(moves)}."
         )
+
+
+class Stages:
+    """Places the stages, and notes how in its `timetable`."""
+
+    def __init__(self, document: Document, run: schema.Run, steps: Steps) -> None:
+        self._at, self._run, self._steps = document.at, run, steps
+        self.timetable = Timetable(steps)
+
+    def budget(self, sources: Mapping[str, Rows]) -> Budget:
+        """All sources have rows of one size, so any of them will do."""
+        if self.timetable.budget is None:
+            slots, run = required_slots(next(iter(sources.values()))), self._run
+            tokens = run.tokens if run.steps is None else self._steps.place(run.steps) * slots
+            self.timetable.budget = Budget(self._steps, slots, tokens)
+        return self.timetable.budget
 
     def by_row(
         self, blend: schema.Blend, place: Place, sources: Mapping[str, Rows]
@@ -110,7 +126,7 @@ class Stages:
         step, rows = budget.placed(timing)
         row = self._steps.stage_row(step)
         if row != self._steps.row(self._steps.place(step)):
-            self._before_skips[timing.start.text] = step
+            self.timetable.before_skips[timing.start.text] = step, rows
         return row, rows
 
 

@@ -32,6 +32,7 @@ from jaxlm_data.rows.sources import (
     named_sources,
     paths_drawn,
     rewrapped,
+    token_columns,
 )
 from jaxlm_data.rows.weighing import Weighing
 
@@ -123,7 +124,7 @@ class Mixture(Contract):
             is_weighted=self.is_weighted,
         )
         self.labels = checked_labels(self._sources, leaf)
-        check_tokenizers({f"source {name!r}": rows for name, rows in self._sources.items()})
+        check_tokenizers(token_columns({f"source {n!r}": s for n, s in self._sources.items()}))
         self.weighing = Weighing(self._sources, self._by_name, weights_by)
         find_limited = functools.partial(self.weighing.find, role="max_epochs names")
         self._limits = Limits(max_epochs, find_limited)

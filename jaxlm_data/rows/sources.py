@@ -1,7 +1,8 @@
 """A mixture's sources, and those within them. A *leaf* is a source that holds no mixture."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.vocabularies import check_same_meaning
@@ -57,16 +58,29 @@ def checked_labels(sources: dict[str, Rows], leaf: bool) -> tuple[str, ...]:
     return tuple(labels)
 
 
-def check_tokenizers(sources: Mapping[str, Rows]) -> None:
-    """Refuses rows in whose ids one column has two meanings. The keys name them in the message.
+class TokenColumn(NamedTuple):
+    name: str
+    source: str  # as a message calls it
+    corpus: Corpus
+
+
+def token_columns(sources: Mapping[str, Rows]) -> list[TokenColumn]:
+    return [
+        TokenColumn(column, source, corpus)
+        for source, rows in sources.items()
+        for column, corpus in _token_columns(rows)
+    ]
+
+
+def check_tokenizers(columns: Iterable[TokenColumn]) -> None:
+    """Refuses rows in whose ids one column has two meanings.
 
     Columns are compared one by one, since an encoder and a decoder may have a vocabulary each.
     """
-    columns: dict[str, list[tuple[str, Corpus]]] = {}
-    for name, rows in sources.items():
-        for column, corpus in _token_columns(rows):
-            columns.setdefault(column, []).append((name, corpus))
-    for corpora in columns.values():
+    by_name: dict[str, list[tuple[str, Corpus]]] = {}
+    for name, source, corpus in columns:
+        by_name.setdefault(name, []).append((source, corpus))
+    for corpora in by_name.values():
         check_same_meaning(corpora)
 
 

@@ -1,5 +1,7 @@
 """A key takes effect or is refused, and an evaluation set is held out of training."""
 
+import pickle
+import re
 import shutil
 import traceback
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.cli import main
 from tests.helpers import documents, everything, megatron
 
 
@@ -41,6 +44,7 @@ NESTED = "sources: {en: {path: a.npy}, de: {path: b.npy}}"
 WEIGHED = "sources: {a: {path: a.npy, weight: 1}, b: {path: b.npy, weight: 1}}"
 ZIP = "sides: {a: {path: answers/chosen, rows: examples},"
 ZIP += " b: {path: answers/rejected, rows: examples}}"
+SIDES = "sides: {a: {path: a.npy}, b: {path: copy.npy}}"
 MASKED = "path: a.npy, shuffle: false, targets: false, masked: {mask_id: 0, vocab_size: 9%s}"
 MEGATRON = "megatron: {data_path: books, samples: [50, 9, 0], split: '9,1'%s}"
 
@@ -59,10 +63,7 @@ MEGATRON = "megatron: {data_path: books, samples: [50, 9, 0], split: '9,1'%s}"
         ("path: a.npy, sample: true, weight: 1", "shuffle: true"),
         ("path: a.npy", "ngram_filter: "),
         ("path: a.npy", "subset: "),
-        (
-            MASKED % ", seed: 2",
-            "seed: 1",
-        ),
+        (MASKED % ", seed: 2", "seed: 1"),
         (
             "path: a.npy, rows: span_corrupted, sentinel_id: 99, eos_id: 0, input_length: 8",
             "length: 9",
@@ -116,6 +117,23 @@ def test_other_keys_without_effect(load):
         load(ZIP.replace("examples", "examples, tokenizer: bytes"))
 
 
+def test_a_megatron_eod_id_needs_a_flag(load):
+    with pytest.raises(ValueError, match="megatron.eod_id: this key has no effect.*flags"):
+        load(MEGATRON % ", eod_id: 9")
+    batch = everything(load(MEGATRON % ", eod_id: 9, eod_mask_loss: true").rows)
+    assert (batch["mask"] == (batch["tokens"] != 9)).all() and not batch["mask"].all()
+
+
+def test_the_keys_of_a_last_batch_need_one(load):
+    for key in ("remainder: drop", "filler: {tokens: 7}"):
+        with pytest.raises(ValueError, match=f":3: {key[:6]}.*: this key has no effect.*never end"):
+            load("path: a.npy, weight: 1", f"length: 4\n{key}")
+    with pytest.raises(ValueError, match="evals.held.filler: this key has no effect.*dropped"):
+        load("path: a.npy", evaluation="path: b.npy, batch_remainder: drop, filler: {tokens: 7}")
+    held = load("path: a.npy", evaluation="path: b.npy, filler: {tokens: 7}").evals["held"]
+    assert (held[-1]["tokens"][2:] == 7).all()
+
+
 def test_a_default_at_the_top_may_be_unneeded_but_not_unheeded(load):
     assert load("path: a.npy, shuffle: false, length: 2", "length: 4\nseed: 1").train[0][
         "tokens"
@@ -164,6 +182,7 @@ def parts(source):
             20,
         ),
         (ZIP, parts(ZIP)[1], 100),
+        (f"{SIDES}, subset: 0-0.6", f"{SIDES}, subset: 0.5-1", 20),
         (MEGATRON % "", "path: books", 90),
     ],
 )
@@ -181,6 +200,8 @@ def test_an_evaluation_set_that_training_reads_is_refused(load, trained, held_ou
         parts("path: rows, rows: samples"),
         parts("path: pages, rows: pairs, target: {path: pages}"),
         parts(ZIP),
+        parts(ZIP.replace("examples", "examples, ngram_filter: {}")),
+        parts(SIDES),
         (parts("path: a.npy")[0], parts("path: copy.npy")[1]),
         ("path: both.h5, key: train", "path: both.h5, key: valid"),
         (
@@ -194,14 +215,24 @@ def test_parts_that_are_apart(load, trained, held_out):
     assert len(load(trained, "length: 8", held_out).evals["held"])
 
 
-def test_tokenizers_must_agree_in_a_mixture_and_with_an_evaluation_set(load):
+def test_tokenizers_must_agree_in_a_mixture_and_with_an_evaluation_set(load, capsys):
     for source, held_out in [
         ("sources: {a: {path: pages}, b: {path: letters%s}}", None),
         ("path: pages%s", "path: letters"),
     ]:
-        with pytest.raises(jd.DataError, match="cannot be joined.*ignore=\\['tokenizer'\\]"):
+        with pytest.raises(jd.DataError, match="cannot be joined") as error:
             load(source % "", evaluation=held_out)
-        assert load(source % ", ignore: tokenizer", evaluation=held_out).train[0]
+        plan = ["plan", str(error.value).partition(":")[0]]
+        assert main(plan) == 1
+        remedy = re.search("give the source (ignore: .*]).$", capsys.readouterr().err)[1]
+        assert load(source % f", {remedy}", evaluation=held_out).train[0] and main(plan) == 0
+
+
+def test_the_batches_keep_nothing_of_the_file(load):
+    top = "length: 4\nsteps: 9\nstages: {50%: {web: 1}}"
+    train = load("path: a.npy, weight: 1", top, "path: b.npy").train
+    assert b"b.npy" not in (pickled := pickle.dumps(train)) and len(pickled) < 10_000
+    assert pickle.loads(pickled).state(8) == train.state(8)
 
 
 def test_unimax_is_held_to_its_limit_through_later_stages(load):

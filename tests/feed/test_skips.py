@@ -98,6 +98,20 @@ def test_a_stage_that_is_newer_than_the_skip_over_it(load):
     assert min(ids(run, 32, 50)) >= 1000 > min(ids(run, 50, 51))
 
 
+def test_the_advice_gives_a_moved_ramp_in_rows(load):
+    ramp = {"weights": HALF, "ramp": 6}
+    first = load(skip=[[30, 35]], stages_by_row={92: ramp | {"ramp": 12}})
+    with pytest.raises(jd.ResumeError, match="`stages_by_row: {92: …}` with `ramp: 12`"):
+        load(skip=[[30, 35]], stages={32: ramp}).check(first.state(40))
+
+
+def test_a_skip_over_a_reweight_that_came_after_the_checkpoint(load):
+    first = reweighted(load(), 32, HALF)
+    second = load(skip=[[30, 35]], stages_by_row={first.position(32): HALF})
+    assert second.check(first.state(20)) == 20
+    assert ids(second, 30, 55) == ids(first, 35, 60)
+
+
 def test_advice_within_a_skip_gives_the_row(load):
     state = load(skip=[[30, 35]]).state(32)
     with pytest.raises(jd.ResumeError, match=r"in a config, stages_by_row: {92: weights} on top"):
