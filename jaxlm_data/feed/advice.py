@@ -21,8 +21,14 @@ class _Stage(NamedTuple):
 
 def for_batches(setting: str, step: int) -> str:
     return {
-        "size": f"Keep the past sizes, and change it from here on: size={{0: …, {step}: new}}.",
-        "length": f"Keep the past lengths, and add one: length={{0: …, {step}: new}}.",
+        "size": (
+            f"Keep the past sizes, and change it from here on: size={{0: …, {step}: new}}. In a "
+            "config, that key is batch_size."
+        ),
+        "length": (
+            f"Keep the past lengths, and add one: length={{0: …, {step}: new}}. In a config, that "
+            "key is piece_length."
+        ),
         "exclude": f"Keep the past exclusions, and add one from here on: {{…, {step}: new}}.",
         "skip": (
             f"Keep the past skips, and add new ones after them from here on: range({step}, …). "

@@ -1,6 +1,7 @@
 """The adapter's own logic, against a stand-in. `test_maxtext_runs.py` has the real MaxText."""
 
 import json
+import re
 import sys
 
 import numpy as np
@@ -135,6 +136,31 @@ def test_settings_that_do_not_fit_are_refused_at_the_start(maxtext, settings, me
     with pytest.raises(ValueError, match=message):
         train(jd.Batches(jd.Windows(PACKED.corpus, 4, segments=True), 2), [])
     assert not maxtext.trained
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_target_length": 8},
+        {"steps": 999},
+        {"enable_rampup_batch_size": True},
+        {"expansion_factor_real_data": 2.0},
+        {"packing": False},
+        {"eval_interval": 1},
+    ],
+)
+def test_the_setting_that_a_refusal_names_trains_on_the_batches(maxtext, settings):
+    rows = jd.Packed(jd.tokenize(["ab", "cd"] * 6, "bytes"), 4)
+    batches = jd.Batches(rows.repeat(), 2, steps=6)
+    maxtext.set(**settings)
+    with pytest.raises(ValueError) as error:
+        train(batches, [])
+    name, value = re.search(r"[Ss]et (\w+)=(-?\w+)", str(error.value)).groups()
+    maxtext.set(**{name: json.loads(value)})
+    train(batches, [])
+    assert [batch["inputs"].tolist() for batch in maxtext.trained.values()] == [
+        batch["tokens"].tolist() for batch in batches
+    ]
 
 
 def halved(rows):
