@@ -72,6 +72,7 @@ def test_no_skipped_row_comes_back_and_no_other_is_lost(load, starts, skips, is_
 def test_a_stage_after_a_skip_keeps_its_step(load):
     run = load(stages={15: {"new": 1}}, skip=[[10, 15]])
     assert max(ids(run, 14, 15)) < 1000 <= min(ids(run, 15, 16))
+    assert set(ids(load(), 10, 15)).isdisjoint(ids(load(stages={15: HALF}, skip=[[10, 15]])))
 
 
 def test_a_skip_that_is_added_at_a_reweight(load):
