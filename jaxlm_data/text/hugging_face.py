@@ -30,15 +30,15 @@ class HuggingFace(BaseTokenizer):
         version = library().__version__
         try:
             parts = json.loads(definition)
+            if parts["model"].get("dropout"):  # first, as some versions refuse it without a remedy
+                raise ValueError("it has BPE dropout, so its ids are random. Set it to null.")
             if tokenizer_json.apply_config(parts, config):
                 self.definition = json.dumps(parts, ensure_ascii=False)
             self.vocab_size = max(self._inner.get_vocab().values()) + 1
         except Exception as error:  # the library raises plain Exception
             raise DataError(
-                f"{name} is not a tokenizer.json for tokenizers {version}: {error}"
+                f"{name} is not a usable tokenizer.json for tokenizers {version}: {error}"
             ) from error
-        if parts["model"].get("dropout"):
-            raise DataError(f"{name} has BPE dropout, so its ids are random. Set it to null.")
         self.word_format = " {}" if "ByteLevel" in json.dumps(parts.get("pre_tokenizer")) else "{}"
         self.prepends_space = tokenizer_json.prepends_space(parts)
         self.chat_templates = config.chat_templates

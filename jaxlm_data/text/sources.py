@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.finding import PathLike, Paths, normalised
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.text import compression, discover, memory, tagging
 from jaxlm_data.text.inputs import LONGEST, Piece
 from jaxlm_data.text.readers import columnar, json_array, plain
@@ -138,6 +139,10 @@ def _is_prose(name: str) -> bool:
 
 def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) -> Reader:
     if wanted.annotations is not None:
+        if "://" in (url := os.fspath(wanted.annotations)):
+            raise DataError(
+                f"{unsigned(url)} is a URL, but annotations must be local. Download it."
+            )
         files = _find(paths, reading.format or "text", reading.ignore)
         mead = tagging.Mead(os.path.dirname(files[0].path), normalised(wanted.annotations)[0])
         return FileReader([f for f in files if not f.path.endswith(".vocab")], reading, mead)

@@ -118,7 +118,9 @@ def _names_code(name: str) -> bool:
 
 def _refuse_lowercase(lowercase: bool | None, name: str) -> None:
     if lowercase is not None:
-        raise ValueError(f"lowercase= is for a WordPiece vocab.txt, not for {name}. Leave it out.")
+        raise ValueError(
+            f"lowercase= is for a WordPiece vocab.txt, not for {unsigned(name)}. Leave it out."
+        )
 
 
 def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:

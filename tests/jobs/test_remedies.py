@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -84,7 +85,7 @@ def prepared(**options):
         (CHAT | {"task": "text"}, "goes with task=.chat", {"task": "chat"}, TURNS),
         (CHAT | {"task": "text", "template": None}, "For chats, give task=.chat", CHAT, TURNS),
         (CHAT | {"template": None}, "each role's strings with roles=", {"roles": ROLES}, TURNS),
-        (CHAT | {"template": "simple"}, "a file or Jinja text", CHAT, TURNS),
+        (CHAT | {"template": "simple"}, "a local file or Jinja text", CHAT, TURNS),
         (CHAT | {"roles": ROLES}, "only one of roles and template", {"roles": None}, TURNS),
         (CHAT | {"train_on": "user"}, "must list some roles", {"train_on": ["user"]}, TURNS),
         (
@@ -297,6 +298,38 @@ def test_a_damaged_parquet_file_is_copied_again():
             prepared(inputs="a.parquet")
     write({"a.parquet": whole})
     assert prepared(inputs="a.parquet") == "hi"
+
+
+@pytest.mark.parametrize("option", ["inputs", "out", "tokenizer", "template", "annotations"])
+def test_an_error_about_a_url_shows_no_secret(option):
+    write({"in/a.txt": b"hi"})
+    task = {"template": CHAT, "annotations": {"inputs": "in", "task": "tags"}}.get(option, {})
+    with pytest.raises(ValueError, match="local") as caught:
+        prepared(**task | {option: "memory://me:secret@host/a?key=secret"})
+    assert "memory://host/a" in str(caught.value) and "secret" not in str(caught.value)
+
+
+def test_a_data_set_is_named_by_its_folder():
+    datasets.Dataset.from_list(HI).save_to_disk("saved")
+    with pytest.raises(jd.DataError, match="metadata or cache, not its data. Give its folder"):
+        prepared(inputs="saved/state.json")
+    assert prepared(inputs="saved") == "hi"
+
+
+def test_a_tokenizer_with_dropout_is_set_to_none():
+    model = {"type": "BPE", "vocab": {"h": 0, "i": 1, "hi": 2}, "merges": ["h i"]}
+    write({"t.json": json.dumps({"version": "1.0", "model": model | {"dropout": 0.5}}).encode()})
+    with pytest.raises(jd.DataError, match="dropout.*Set it to null"):
+        prepared(tokenizer="t.json")
+    write({"t.json": json.dumps({"version": "1.0", "model": model | {"dropout": None}}).encode()})
+    assert prepared(tokenizer="t.json") == "hi" and list(jd.Corpus("out")) == [2]
+
+
+def test_graphcores_parts_are_named_if_they_have_another_suffix():
+    write({"set/vocab.json": b'["h", "i"]', "set/wiki.raw": b"ih"})
+    with pytest.raises(jd.DataError, match="name each part's file"):
+        jd.load_graphcore("set")
+    assert list(jd.load_graphcore("set", train="wiki.raw")[0]["train"]) == [1, 0]
 
 
 def test_a_preview_shows_only_the_ends_of_a_book(capsys):

@@ -220,6 +220,7 @@ def test_the_last_answer_is_taught_to_end():
         ([said("user", "q", country="NZ", seen=[]), said("assistant", "a")], SIMPLE, "country"),
         ([said("user", "q"), said("assistant", "a", loss_scale=2)], SIMPLE, "loss_scale"),
         (chat([{"type": "text", "text": "q", "train": True}], "a"), SIMPLE, "train"),
+        ({"messages": chat("q", "a"), "loss_mask": [0, 0], "weight": 0.5}, SIMPLE, "loss_mask"),
         (
             {"messages": chat("q", "a"), "chat_template_kwargs": {"rules": "Hush", "think": True}},
             SIMPLE,
@@ -260,7 +261,7 @@ def test_chats_of_which_nothing_would_be_scored_are_refused():
     ("template", "cause"),
     [
         (None, "bytes has no default chat template.*template=.*roles="),
-        ("llama", "template= must be a file or Jinja text"),
+        ("llama", "template= must be a local file or Jinja text"),
         ("{% for %}", "line 1"),
         ("{{ messages[0].content }}", "no place of its own"),
         ("{{ messages | reverse | map(attribute='content') | join }}", "cannot be told apart"),

@@ -14,8 +14,6 @@ from jaxlm_data.text.context import check_context
 from jaxlm_data.text.fields import Fields, field
 from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
 
-OPTIONAL = ("documents", "chat_template_kwargs")  # read beside the turns, as the context is
-_USED = frozenset([*OPTIONAL, "tools", "functions", "system"])
 ROLES = frozenset(["system", "user", "assistant", "tool"])
 SPEAKERS = {
     **dict.fromkeys(["human", "Human", "User"], "user"),
@@ -37,6 +35,8 @@ _FLAGS = {  # each with the value that leaves a turn unscored
     **dict.fromkeys(["train", "training", "trainable", "step_loss_mask"], 0),
     "masked": 1,
 }
+OPTIONAL = ("documents", "chat_template_kwargs", *_FLAGS)  # read beside the turns, as context is
+_USED = frozenset([*OPTIONAL, "tools", "functions", "system"])
 _KEYS = frozenset(["role", "content", "name", "id", "tool_call_id", *BEYOND_TEXT, *_FLAGS])
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
 _EMPTY: tuple[object, ...] = (None, "", [], {})
@@ -75,6 +75,12 @@ def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
     given = {
         n for n in _USED.intersection(record) if record[n] not in _EMPTY and n not in fields.ignored
     }
+    for name in sorted(given.intersection(_FLAGS).difference(fields.settled)):
+        if isinstance(record[name], list):
+            raise Unhonoured(
+                f"the list {name!r} would have no effect. If it has a flag for each turn, put each "
+                f"in its turn. To pass it over, {how_to_ignore(name)}."
+            )
     used: list[str] = []
     variables: dict[str, Any] = {}
     if "chat_template_kwargs" in given:

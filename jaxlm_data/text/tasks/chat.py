@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlm_data.errors import optional
 from jaxlm_data.ignoring import how_to_ignore
+from jaxlm_data.io.urls import unsigned
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.text.base import LITERAL, BaseTokenizer
 from jaxlm_data.text.chat import conversation
@@ -43,7 +44,8 @@ def chosen_templates(
         return {name: known[name] for name in ("default", "tool_use") if name in known}
     names = f"one of {sorted(known)}, " if known else ""
     if given is not None:
-        raise ValueError(f"--template must be {names}a file or Jinja text, but is {given!r}.")
+        shown = unsigned(os.fspath(given))
+        raise ValueError(f"--template must be {names}a local file or Jinja text, but is {shown!r}.")
     raise ValueError(
         f"The tokenizer {tokenizer.name} has no default chat template. Give --template with "
         f"{names}a file or Jinja text, or give each role's strings with --role."
