@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.finding import PathLike, Paths, normalised
-from jaxlm_data.io.urls import unsigned
+from jaxlm_data.io.urls import redacted, unsigned
 from jaxlm_data.text import compression, discover, memory, tagging
 from jaxlm_data.text.inputs import LONGEST, Piece
 from jaxlm_data.text.readers import columnar, json_array, plain
@@ -53,8 +53,9 @@ def open_reader(inputs: Inputs, reading: ReadOptions, wanted: Wanted) -> Reader:
 def memory_reader(records: Iterable[str | Mapping[str, object]], reading: ReadOptions) -> Reader:
     """Takes strings, dicts or a `datasets.Dataset`, to be read in this process without files."""
     if isinstance(records, str | os.PathLike):
+        shown = redacted(os.fspath(records))
         raise TypeError(
-            f"records must be a list of strings or dicts, but is {records!r:.60}. For one text, "
+            f"records must be a list of strings or dicts, but is {shown!r:.60}. For one text, "
             "pass [text]. For files, call jd.prepare(paths, out, tokenizer)."
         )
     _refuse_other_containers("records", records, "strings, dicts or a datasets.Dataset")

@@ -309,6 +309,12 @@ def test_an_error_about_a_url_shows_no_secret(option):
     assert "memory://host/a" in str(caught.value) and "secret" not in str(caught.value)
 
 
+def test_one_string_is_put_in_a_list():
+    with pytest.raises(TypeError, match=r"is 'memory://host/a'. For one text, pass \[text\]"):
+        jd.tokenize("memory://me:secret@host/a?key=secret", "bytes")
+    assert list(jd.tokenize(["hi"], "bytes")) == [*b"hi", 256]
+
+
 def test_a_data_set_is_named_by_its_folder():
     datasets.Dataset.from_list(HI).save_to_disk("saved")
     with pytest.raises(jd.DataError, match="metadata or cache, not its data. Give its folder"):
