@@ -90,6 +90,12 @@ CASES = [
     ("Give it to the zip", TOP + zipped("«, weight: 1¦»", "«¦weight: 1»"), [*b"aabbcc"]),
     ("Mix the zips", TOP + "sources: {z: {«sides: {x: {sources: {m¦sources: {m: {sides: {x»: "
      + SIDE % "" + "}}}}}", [*b"abc"]),
+    ("Pass eos_id", TOP + "exclude: {0: [0]}\nsources: {" + A + "«¦, eos_id: 1»}}",
+     [2, 3]),
+    ("PREFIX …", TOP + MEGATRON % "samples: [6, 0, 0], data_path: '«¦sevens»'", [7] * 6),
+    ("leave that prefix out", TOP + MEGATRON % "samples: [6, 0, 0], data_path: 1 sevens« 0 a¦»",
+     [7] * 6),
+    ("Correct it", TOP + MEGATRON % "samples: [6, 0, 0], data_path: seven«¦s»", [7] * 6),
     ("Give null", TOP + MEGATRON % "samples: [6, 0, 0], data_path: {train: sevens«¦, valid: null, "
      "test: null»}", [7] * 6),
     ("Give every prefix", TOP + MEGATRON % "samples: [6, 0, 0], data_path: 1 sevens «¦1 »sevens",

@@ -14,6 +14,9 @@ NESTED = jd.Mixture({"a": A, "b": B}, {"a": 1, "b": 0})
 STAGED = jd.Mixture({"a": A, "b": B}, {"a": 1, "b": 0}, stages_by_row={2: {"b": 1}}, size=4)
 RENAMED = A.map(lambda rows: {"ids": rows["tokens"], "weights": np.tile(rows["mask"], 2)})
 EMPTY = jd.Examples(jd.Corpus.from_documents([[1]]), 1)
+ANSWER = jd.tokenize(
+    [{"prompt": "A?", "completion": "yes"}], "bytes", task="completion", eos="none"
+)
 MESH = jax.sharding.Mesh(jax.devices()[:1], "data")
 
 
@@ -25,6 +28,12 @@ def scored(made):
     """The ids that some rows, or all of some batches, score."""
     batches = [everything(made)] if isinstance(made, jd.Rows) else map(jax.device_get, made)
     return [i for b in batches for i in b.get("targets", b["tokens"])[b["mask"] == 1].tolist()]
+
+
+def next_after(rows, weights):
+    with iter(jd.Loader(jd.Batches(rows, 4))) as iterator:
+        iterator.reweight(weights)
+        return scored([next(iterator)])
 
 
 def mixed(weights, **options):
@@ -74,7 +83,23 @@ CASES = [
      jd.Examples(jd.Corpus.from_documents([[1, 2]]), 1), [2]),
     ("Leave it out", lambda x: jd.Batches([{"tokens": [7]} | x], 1)[0]["tokens"].tolist(),
      {"text": "seven"}, {}, [[7]]),
+    ("with a row for each", lambda x: len(everything(jd.Zip(a=A, b=numbered(x)))["b_mask"]), 3, 4,
+     4),
+    ("from the same records", lambda x: scored(jd.Pairs(DOCUMENTS, x, 6, 6)), counting(3),
+     DOCUMENTS, [2, 3, 5, 6, 7, 8, 9, 11, 12]),
+    ("raise the length", lambda x: bytes(scored(jd.Packed(ANSWER, x))), 2, 4, b"yes"),
+    ("Choose long='fold'", lambda x: sorted(scored(jd.Packed(ANSWER, 2, long=x))), None, "fold",
+     sorted(b"yes")),
+    ("move those too", lambda x: jd.Masked(jd.Windows(counting(1, 5), 3, targets=False, segments=x)
+     .map(lambda rows: {name: v[:, ::-1] for name, v in rows.items()}), mask_id=7, vocab_size=8,
+     seed=0)[0]["mask"].tolist(), False, True, [0, 0, 1]),
     # Mixtures
+    ("Move those stages to the outer", lambda x: firsts(outer(x[0], x[1], stages_by_row=x[2],
+     weights_by="tokens")), (mixed({"a": 1, "b": 0}, stages_by_row={2: {"b": 1}}), {"in": 1}, {}),
+     (NESTED, {"in/a": 1}, {2: {"in/b": 1}}), [0, 1, 10, 11]),
+    ("Use weights_by='rows'", lambda x: firsts(outer([{"tokens": [7]}], {"in": 1}, weights_by=x)),
+     "tokens", "rows", [7] * 4),
+    ("raise the limit to 2", lambda x: jd.unimax_weights([1, 3], 8, x), 1, 2, [0.25, 0.75]),
     ("Give 0", lambda x: firsts(mixed(x)), {"a": 1}, {"a": 1, "b": 0}, [0, 1, 2, 3]),
     ("Make one positive", lambda x: firsts(mixed({"a": 0, "b": x})), 0, 1, [10, 11, 12, 13]),
     ("Keep one", lambda x: firsts(mixed(x, stages_by_row={0: {"b": 1}})), {"a": 1, "b": 0}, None,
@@ -143,7 +168,13 @@ CASES = [
     (r"Use Zip\(chosen", lambda x: jd.to_dpo(jd.Batches(jd.Zip(**dict.fromkeys(x, EXAMPLES)), 1)[0],
      prompt_length=1, answer_length=2)["chosen_ids"].tolist(), ("a", "b"), ("chosen", "rejected"),
      [[2, 3]]),
+    ("Pass one column", lambda x: jd.causal_mask(x).ravel().tolist(), [[1, 1]], np.array([[1, 1]]),
+     [True, False, True, True]),
     # The loader
+    ("Shuffle its sources instead", lambda x: sorted(next_after(x, {"b": 1})),
+     mixed(None).shuffle(0), jd.Mixture({"a": A.shuffle(0), "b": B.shuffle(0)}), [10, 11, 12, 13]),
+    ("Pass the dict from get_state", lambda x: scored(jd.Loader(jd.Batches(A, 2), state=x)),
+     {"step": 1}, jd.Batches(A, 2).state(1), [2, 3]),
     (r"jd.Loader\(jd.Batches", lambda x: scored(jd.Loader(x)), A, jd.Batches(A, 2), [0, 1, 2, 3]),
     ("start=a", lambda x: scored(jd.Loader(x[0], start=x[1])), (jd.Batches(A, 1)[1:3], 0),
      (jd.Batches(A, 1, steps=3), 1), [1, 2]),

@@ -215,9 +215,13 @@ def test_an_evaluation_that_does_not_fit_is_refused(maxtext, evaluation, message
 
 def test_a_recorded_vocabulary_must_fit_though_no_id_shows_it(maxtext, tmp_path):
     jd.prepare([{"text": "a" * 999}], tmp_path / "data", "bytes")
+    batches = jd.Batches(jd.Windows(jd.Corpus(tmp_path / "data"), 4), 2)
     maxtext.set(vocab_size=256)
     with pytest.raises(ValueError, match="vocabulary of 257, but MaxText has vocab_size=256"):
-        train(jd.Batches(jd.Windows(jd.Corpus(tmp_path / "data"), 4), 2), [])
+        train(batches, [])
+    maxtext.set(vocab_size=257)
+    train(batches, [])
+    assert firsts(maxtext.trained.values()) == [97] * 6
 
 
 def test_a_late_id_beyond_the_vocabulary_is_not_trained_on(maxtext):
