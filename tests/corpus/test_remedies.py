@@ -64,6 +64,9 @@ def make_tables():
     writers.tfrecord(Path("bytes.tfrecord"), input_ids=[np.uint16(ids).tobytes() for ids in PAIR])
     writers.parquet("a.parquet", input_ids=PAIR)
     writers.tfrecord(Path("a.tfrecord"), input_ids=PAIR)
+    writers.tfrecord(Path("odd.tfrecord"), input_ids=list(map(bytes, PAIR)))
+    tensors = [b"\x08\x11\x12\x00\x22\x08" + np.uint16(ids).tobytes() for ids in PAIR]
+    writers.tfrecord(Path("tensors.tfrecord"), input_ids=tensors)
     writers.arrow("named.arrow", a=PAIR, b=[[1], [1]])
     writers.arrow("text.arrow", text=["a", "b"], a=PAIR)
     writers.arrow("nulls.arrow", input_ids=[*PAIR, None])
@@ -80,6 +83,10 @@ def make_tables():
 def make_rows():
     for name, format in [("rows", "array_record"), ("lines", "jsonl"), ("tsv", "tsv")]:
         jd.write(ROWS, name, format)
+    jd.write(ROWS, "plain", "hdf5")
+    jd.write(ROWS, "inverted", "hdf5", inverted_mask=True)
+    some = [{"input_ids": PAIR[0], "labels": PAIR[0]}, {"input_ids": PAIR[1]}]
+    Path("some.jsonl").write_text("\n".join(map(json.dumps, some)))
     np.save("rows.npy", PAIR)
     h5("rows.h5", PAIR)
     h5("four.h5", np.int32(PAIR)[:, None].repeat(4, 1))
@@ -124,6 +131,26 @@ CASES = [
         "Give a local one",
         lambda: Corpus("prefix", cache="memory://a"),
         lambda: Corpus("prefix", cache="a"),
+    ),
+    (
+        "as their bare bytes",
+        lambda: Corpus("tensors.tfrecord", dtype="u2"),
+        lambda: Corpus("bytes.tfrecord", dtype="u2"),
+    ),
+    (
+        "dtype may be wrong",
+        lambda: Corpus("odd.tfrecord", dtype="u8"),
+        lambda: Corpus("odd.tfrecord", dtype="u1"),
+    ),
+    (
+        "Open them separately, and mix",
+        lambda: Samples(["plain", "inverted"]),
+        lambda: Samples("inverted"),
+    ),
+    (
+        "give ignore=['labels']",
+        lambda: Samples("some.jsonl", columns={"tokens": "input_ids"}),
+        lambda: Samples("some.jsonl", columns={"tokens": "input_ids"}, ignore=["labels"]),
     ),
     ("Drop dtype", lambda: Corpus("a.npy", dtype="u2"), lambda: Corpus("a.npy", eos_id=2)),
     ("Leave key out", lambda: Corpus("a.npy", key="labels"), lambda: Corpus("a.npy", eos_id=2)),

@@ -119,13 +119,14 @@ def test_a_store_that_hides_its_list(tmp_path):
     IDS.tofile(tmp_path / "bare.bin")
     IDS.tofile(tmp_path / "token_ids.npy")
     np.save(tmp_path / "input_ids.npy", IDS)
+    IDS.tofile(tmp_path / "part.npy")
     np.save(tmp_path / "plain.npy", IDS)
     megatron(tmp_path / "prefix", [[IDS]])
     header = struct.pack("<3i", 20240801, 7, 4).ljust(1024, b"\0")
     (tmp_path / "llmc.bin").write_bytes(header + IDS.tobytes())
     with serve(tmp_path) as server:
         signed = f"{server.url}/{{}}?token=1".format  # which opens no other file
-        for name in ("bare.bin", "token_ids.npy", "input_ids.npy"):
+        for name in ("bare.bin", "token_ids.npy", "input_ids.npy", "part.npy"):
             with pytest.raises(jd.DataError, match="may exist") as error:
                 jd.Corpus(signed(name), dtype="i4")
             assert jd.Corpus(signed(name), dtype="i4", ignore=remedy(error))[:].tolist() == [
