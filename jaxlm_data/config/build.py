@@ -150,6 +150,7 @@ class _Builder:
         return self.pipeline(place, rows, arguments)
 
     def refuse_unused_keys(self) -> None:
+        keys.check_repeats(self.document, self.run)
         for place, defaults in reversed(self._defaults.items()):
             defaults.refuse_unused(self.document, place)
 

@@ -21,6 +21,7 @@ ANY_SOURCE |= schema.Evaluation.model_fields.keys() - schema.Source.model_fields
 
 _NOT_ON_A_SIDE = ("shuffle", "block", "window", "sample", "weight", "tokenizer")
 _EOD_FLAGS = {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
+_ASK_FOR_LENGTHS = {"max_epochs", "weights", "weights_by", "cerebras"}
 _DOWN = "Give it to each of them, or leave it out."
 _UNUSED = {
     "seed": "the source is read in order, or its parts have their own",
@@ -109,6 +110,22 @@ def check_last_batch(
             _refuse(document, (*place, key), "these rows never end, so no batch is short")
         if key == "filler" and getattr(run, remainder) == "drop":
             _refuse(document, (*place, key), "a short last batch is dropped")
+
+
+def check_repeats(document: Document, run: schema.Run) -> None:
+    """Weights draw a source for as long as they need, so its length counts only where it is asked.
+
+    Each key that asks may reach far down, so any of them, anywhere, is taken to do so.
+    """
+    sources = dict(sources_within(run))
+    for each in [run, *sources.values()]:
+        if each.size == "epoch" or each.stated & _ASK_FOR_LENGTHS:
+            return
+    for path, source in sources.items():
+        if source.repeat and source.weight is not None:
+            place = (part for name in path.split("/") for part in ("sources", name))
+            remedy = "Leave it out. To limit its epochs, give max_epochs."
+            _refuse(document, (*place, "repeat"), "its weight says how much is drawn", remedy)
 
 
 def check_side(side: schema.Source) -> None:

@@ -74,6 +74,7 @@ MEGATRON = "megatron: {data_path: books, samples: [50, 9, 0], split: '9,1'%s}"
         ),
         (ZIP.replace("examples", "examples, length: 9"), "length: 8"),
         (MEGATRON % ", seed: 2", "seed: 1"),
+        ("path: a.npy, weight: 1", "repeat: 2"),
     ],
 )
 def test_a_key_without_effect_is_refused_and_can_be_left_out(load, source, idle):
@@ -132,6 +133,12 @@ def test_the_keys_of_a_last_batch_need_one(load):
         load("path: a.npy", evaluation="path: b.npy, batch_remainder: drop, filler: {tokens: 7}")
     held = load("path: a.npy", evaluation="path: b.npy, filler: {tokens: 7}").evals["held"]
     assert (held[-1]["tokens"][2:] == 7).all()
+
+
+def test_repeat_beside_a_weight(load):
+    with pytest.raises(ValueError, match="over max_epochs=2"):
+        load("path: a.npy, weight: 1, max_epochs: 2", "length: 4\nsteps: 501")
+    assert len(load("path: a.npy, weight: 1, repeat: 2", "length: 4\nsize: epoch").rows) == 2000
 
 
 def test_a_default_at_the_top_may_be_unneeded_but_not_unheeded(load):
