@@ -18,6 +18,7 @@ _OPTIONS = (
 _WORDS = (
     "text|jsonl?|csv|tsv|conll|arrow|parquet|tfrecord|array_record|hdf5"
     "|chat|preference|fim|pairs|completion|tags|tokens|none|auto|parse|file|line|paragraph"
+    "|utf-16-le"
 )
 _FLAG = re.compile(
     rf"(?<![^\s(])--(?:({_SWITCHES})|({_OPTIONS})(?: ({_WORDS})\b| ([A-Z]{{2,}})\b)?)(?![\w/-])"

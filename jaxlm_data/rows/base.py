@@ -19,6 +19,7 @@ from jaxlm_data.reprs import shortened
 from jaxlm_data.rows.columns import Columns, Shapes, checked, columns_in
 
 ENDLESS = sys.maxsize  # the length of infinite rows, as in grain
+_WINDOW = 16  # blocks
 
 Settings = dict[str, Any]  # JSON
 
@@ -122,7 +123,7 @@ class Rows(PicklesWithoutCache):
         first = rows.take(np.zeros(1, np.int64), np.zeros(1, np.int64))
         return columns_in(checked(self, first, 1))
 
-    def shuffle(self, seed: int, *, block: int | None = None, window: int = 16) -> Rows:
+    def shuffle(self, seed: int, *, block: int | None = None, window: int | None = None) -> Rows:
         """Returns the rows in a random order, which is new in each epoch. It is a global shuffle
         that needs no buffer and no index table.
 
@@ -135,16 +136,20 @@ class Rows(PicklesWithoutCache):
             block: Shuffles blocks of this many consecutive rows instead, and then the rows within
                 each window of blocks. That suits storage where one read costs far more than one
                 row, such as a bucket or a compressed file.
-            window: With `block`, how many blocks are shuffled together.
+            window: With `block`, how many blocks are shuffled together. By default it is 16.
 
         Raises:
             TypeError: An argument is not an integer.
-            ValueError: The rows are infinite, or include a mixture with stages; or an argument is
-                out of range.
+            ValueError: The rows are infinite, or include a mixture with stages; an argument is
+                out of range; or `window` comes without `block`.
         """
         from jaxlm_data.rows.shuffle import BlockShuffle, Shuffle
 
-        return Shuffle(self, seed) if block is None else BlockShuffle(self, seed, block, window)
+        if block is not None:
+            return BlockShuffle(self, seed, block, _WINDOW if window is None else window)
+        if window is not None:
+            raise ValueError("window counts blocks, so it needs block. Give both, or neither.")
+        return Shuffle(self, seed)
 
     def repeat(self, epochs: int | None = None) -> Rows:
         """Returns several epochs of the rows, one after another, or infinitely many. Shuffle before

@@ -16,6 +16,14 @@ ENTRIES = {
     for release in RELEASES
     for number, entry in enumerate(programs.read_record(release))
 }
+# The upgrade steps in CHANGELOG.md that a recorded program needs. None of them may change its rows.
+UPGRADES = {'"repeat": 2, "weight"': '"weight"'}  # a config key without effect is left out
+
+
+def upgraded(program):
+    for old, new in UPGRADES.items():
+        program = program.replace(old, new)
+    return program
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +39,10 @@ def test_a_program_gives_what_it_gave_and_its_states_resume(name, folders):
     release, entry = ENTRIES[name]
     print(entry["program"])
     with contextlib.chdir(folders[release]):
-        planned, reweights = programs.run(entry["program"])
+        try:
+            planned, reweights = programs.run(entry["program"])
+        except ValueError:
+            planned, reweights = programs.run(upgraded(entry["program"]))
     assert programs.observed(programs.reweighted(planned, reweights)) == entry["gave"]
     for state in entry["states"]:
         assert planned.check(state) == state["step"]

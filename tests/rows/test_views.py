@@ -147,3 +147,10 @@ def test_grains_worker_processes(every_kind, tmp_path):
     """)
     expected = str(every_kind[1].take(range(24))["tokens"].tolist())
     assert python(tmp_path / "workers.py", tmp_path / "p").splitlines() == [expected] * 2
+
+
+def test_a_window_needs_a_block():
+    with pytest.raises(ValueError, match="window counts blocks"):
+        numbered(40).shuffle(0, window=2)
+    order = ids(numbered(40).shuffle(0, block=4, window=2))
+    assert len({row // 4 for row in order[:8]}) == 2
