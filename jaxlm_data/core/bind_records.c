@@ -130,6 +130,6 @@ BINDING(unwrap_records) {
 }
 
 PyMethodDef record_methods[] = {
-    METHOD(wire_fields),  METHOD(parse_examples),  METHOD(encode_examples), METHOD(unwrap_chunks),
-    METHOD(chunk_bounds), METHOD(record_checksum), METHOD(unwrap_records),  METHOD(sign_examples),
-    {0}};
+    METHOD(wire_fields),    METHOD(parse_examples), METHOD(encode_examples),
+    METHOD(unwrap_chunks),  METHOD(chunk_bounds),   METHOD(record_checksum),
+    METHOD(unwrap_records), METHOD(sign_examples),  {0}};
