@@ -171,11 +171,10 @@ class _Builder:
             samples = samples if part.weights else min(samples, sum(lengths))
         mixture = Mixture(sources, weights, order="greedy", size=samples, cache=self.cache)
         for path, source in zip(part.prefixes, mixture.parents(len(mixture)), strict=True):
-            if source.draws > len(source.rows):
-                remedy = "Raise surplus" if part.weights else "Give None for its count in samples"
+            if source.draws > len(source.rows):  # never where the lengths are the weights
                 raise ValueError(
                     f"The {name} blend draws {source.draws:,} samples from {unsigned(path)}, "
-                    f"which has {len(source.rows):,}. Megatron refuses that too. {remedy}."
+                    f"which has {len(source.rows):,}. Megatron refuses that too. Raise surplus."
                 )
         return Replayed(mixture)
 

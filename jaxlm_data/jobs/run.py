@@ -214,7 +214,10 @@ def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.
     keys = dict.fromkeys(key for receipt in receipts for key in receipt if key != "files")
     totals = {key: sum(receipt.get(key, 0) for receipt in receipts) for key in keys}
     if not totals.get("tokens") and not totals.get("rows"):
-        raise DataError(f"The input gave no tokens ({totals}). Check it, --field and --format.")
+        raise DataError(
+            f"The input gave no tokens ({totals}). Check it, --field and --format, and run the "
+            "command again with --overwrite."
+        )
     head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}
     return folder.finish({**head, **totals, **job.notes}, job.assets, receipts)
 

@@ -56,7 +56,10 @@ class Tags(Task[list[Word]]):
         pieces = encoding.data([written(word.text) for word in words], counts)
         sizes = lengths_of(pieces)
         if not sizes.all():
-            raise Unencodable("a word has no pieces, so its label would be lost. Remove it.")
+            raise Unencodable(
+                "a word has no pieces, so its label would be lost. Replace it with one that has, "
+                "such as '-'."
+            )
         tokens = joined(pieces)
         labels = np.zeros_like(tokens)
         labels[np.cumsum(sizes) - sizes] = [word.label for word in words]

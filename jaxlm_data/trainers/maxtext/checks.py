@@ -152,7 +152,7 @@ def check_shapes(batches: Batches, config: Any, use: Use, first: int) -> None:
     """Checks the steps from `first` on. Those before it may have had another shape."""
     rows, length = _shape(batches, first)
     if changes := _changes(batches, first, config.steps if use is TRAINING else len(batches)):
-        remedy = "Give them one batch size."
+        remedy = "Give them one batch size and one length."
         if use is TRAINING:
             remedy = (
                 f"Set steps={changes[0]}, and then resume with the settings for the new shape. "
