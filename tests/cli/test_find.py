@@ -186,6 +186,15 @@ def test_from_a_phrase_to_its_exclusion(tmp_path, monkeypatch, capsys):
         "find", "run.yaml", "key", "--tokenizer", "bytes"
     )
 
+    saving = ["find", "run.yaml", "--ids", *map(str, b"here"), "--save", "new/found.json"]
+    assert main(saving[:2]) == 1 and "Give a phrase, --ids" in capsys.readouterr().err
+    assert main(saving) == 1 and "Make it first" in capsys.readouterr().err
+    Path("new").mkdir()
+    assert main(saving) == 1 and "Give it an eos_id" in capsys.readouterr().err
+    Path("run.yaml").write_text(run + "  plain: {path: plain.npy, weight: 1, eos_id: 44}")  # ","
+    said(*saving)
+    assert json.loads(Path("new/found.json").read_text())["sources"] == {"plain": [1]}
+
 
 def test_a_source_that_cannot_be_searched_must_be_named(tmp_path):
     rows = jd.Examples(jd.tokenize(["a cat", "a dog"], "bytes"), 8)

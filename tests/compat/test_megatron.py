@@ -203,6 +203,9 @@ def test_a_prefix_may_be_a_url(tmp_path):
     store = fsspec.filesystem("memory")
     for name in ("a.bin", "a.idx"):
         store.pipe(f"/{tmp_path.name}/{name}", Path(name).read_bytes())
+        store.pipe(f"/{tmp_path.name}/a{name}", Path(name).read_bytes())
+    with pytest.raises(jd.DataError, match="prefix of one .bin and its .idx. Correct it"):
+        jd.from_megatron(f"memory://{tmp_path.name}/a*", 4, samples=(9, 0, 0))
     far, near = (
         jd.from_megatron(prefix, 4, samples=(9, 0, 0))[0]
         for prefix in (f"memory://{tmp_path.name}/a", "a")

@@ -25,6 +25,7 @@ def load(tmp_path_factory):
     pages = [{"text": "a", "n": 1}, {"text": "b"}, {"text": "c", "n": 3}]
     jd.prepare(pages, folder / "pages", "bytes", eos="none", keep="n")
     megatron(folder / "sevens", [[np.full(9, 7)]] * 2)
+    jd.prepare(pages[:2], folder / "fewer", "bytes", eos="none")
     (folder / "numbers.txt").write_text("1\n")
 
     def run(text):
@@ -88,6 +89,18 @@ CASES = [
     ("Move seed up", TOP + zipped("«, seed: 1¦»", "documents: {shuffle: true}«¦, seed: 1»"),
      [*b"abc"]),
     ("Give it to the zip", TOP + zipped("«, weight: 1¦»", "«¦weight: 1»"), [*b"aabbcc"]),
+    ("from the same records", TOP + zipped("", "documents: {drop: numbers.txt}").replace(
+     "pages", "«fewer¦pages»", 1), [*b"ac"]),
+    ("Remove the aliases that nest", TOP + "steps: 1\n«skip: &s [*s]\n¦»" + WEIGHED, [0, 1]),
+    ("Use globs", TOP + "steps: 1\nsources: {a: {targets: false, shuffle: false, path: «["
+     + "a.npy, " * 150_000 + "]¦a*.npy»}}", [0, 1]),
+    ("interleave: true. Leave it out", TOP + "sources: {c: {cerebras: {«seed: 1¦»}, sources: {" + A
+     + ", weight: 1}}}}", [0, 1, 2, 3]),
+    ("no effect.*Leave it out", TOP + "sources: {" + A + "«, seed: 1¦»}}", [0, 1, 2, 3]),
+    ("pairs also need target", TOP + "sources: {p: {path: pages, rows: pairs, input_length: 1, "
+     "target_length: 2, target_prefix: [0], shuffle: false«¦, target: {path: pages}»}}", [0, 0, 0]),
+    ("unimax needs rows", TOP + "steps: 1\n" + WEIGHED + "evals: {e: {overlaps_training: true, "
+     "size: 4, weights: {unimax: 2«¦, rows: 4»}, sources: {b: {path: b.npy}}}}", [0, 1]),
     ("Mix the zips", TOP + "sources: {z: {«sides: {x: {sources: {m¦sources: {m: {sides: {x»: "
      + SIDE % "" + "}}}}}", [*b"abc"]),
     ("Pass eos_id", TOP + "exclude: {0: [0]}\nsources: {" + A + "«¦, eos_id: 1»}}",
@@ -142,3 +155,11 @@ def test_a_refused_resume_says_how_to_change_the_future(
     with pytest.raises(jd.ResumeError, match=words):
         run(refused).check(state)
     assert run(mended).replay(state)[1]["tokens"].tolist() == expected
+
+
+def test_a_missing_key_is_added(load):
+    text = "length: 8\nbatch_size: 1\nsources: {s: {path: sevens.bin, rows: span_corrupted, %s}}"
+    with pytest.raises(ValueError, match="needs the key sentinel_id. Add it"):
+        load(text % "eos_id: 1")
+    row = load(text % "eos_id: 1, sentinel_id: 200")[0]["encoder_tokens"][0].tolist()
+    assert [i for i in row if i not in (7, 0)] == [200, 1]

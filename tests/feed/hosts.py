@@ -58,10 +58,17 @@ with iter(jd.Loader(jd.Batches(mix, 8), by_rows)) as batches:
     next(batches)
     multihost_utils.assert_equal(np.frombuffer(repr(batches.get_state()).encode(), np.uint8))
 
-with pytest.raises(ValueError, match=f"multiple of {2 * hosts}, such as 8 or"):
-    jd.Loader(jd.Batches(mix, 9), by_rows)
-with pytest.raises(ValueError, match="length 7"):
-    jd.Loader(jd.Batches(jd.Windows(corpus, 7), 8), NamedSharding(square, P("data", "model")))
+whole, micro = jd.Batches(mix, 8), jd.Batches(mix, 24, microbatches=3)
+both = NamedSharding(square, P("data", "model"))
+for words, refused, (batches, sharding) in [
+    (f"multiple of {2 * hosts}, such as 8 or", (jd.Batches(mix, 9), by_rows), (whole, by_rows)),
+    ("length 7.*multiple of 2", (jd.Batches(jd.Windows(corpus, 7), 8), both), (whole, both)),
+    (r"use P\(None, 'data'\)", (micro, by_rows), (micro, by_rows.update(spec=P(None, "data")))),
+]:
+    with pytest.raises(ValueError, match=words):
+        jd.Loader(*refused)
+    for shard in next(iter(jd.Loader(batches, sharding, prefetch=0)))["tokens"].addressable_shards:
+        np.testing.assert_array_equal(shard.data, batches[0]["tokens"][shard.index])
 
 explicit = jax.make_mesh((hosts, 2), ("data", "seq"), (jax.sharding.AxisType.Explicit,) * 2)
 segmented = jd.Batches(jd.Windows(corpus, 8, segments=True, overlap=3), 8)

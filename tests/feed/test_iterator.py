@@ -130,7 +130,10 @@ with serve(pathlib.Path(sys.argv[1])) as server:
 train = jd.Batches(local, 4)
 batches = iter(jd.Loader(train, jax.numpy.zeros(1).sharding))
 next(batches)
-in_child(lambda: pytest.raises(RuntimeError, next, batches).match("fork") and next(iter(train)))"""
+def without_sharding():
+    pytest.raises(RuntimeError, next, batches).match("fork.*use Loader.batches")
+    return next(iter(jd.Loader(train)))["tokens"].ravel().tolist() == list(range(256))
+in_child(without_sharding)"""
     python("-c", f"import pathlib; from tests.servers import serve\n{code}", tmp_path, cwd=ROOT)
 
 

@@ -52,9 +52,9 @@ def test_prefetch_is_bounded_and_threads_stop():
     batches.close()
     batches.close()
     assert not threads()
-    with pytest.raises(ValueError, match="closed"):
+    with pytest.raises(ValueError, match=r"closed.*iter\(loader\)"):
         next(batches)
-    next(iter(loader))
+    assert first(next(iter(loader))) == 0
     assert not threads()
 
 

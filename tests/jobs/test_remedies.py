@@ -1,14 +1,25 @@
 """What an error of `prepare` says to do gives the right tokens."""
 
+import concurrent.futures
+import errno
+import gzip
 import json
+import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.cli import main
+from tests.corpus.test_tables import DOCUMENTS, STORED
+from tests.helpers import all_documents, example
+from tests.table_writers import frame
 from tests.text.templates import CALL, chat, said
 from tests.text.test_chat import SIMPLE
 
@@ -20,6 +31,8 @@ ROLES = {"user": ("<user>", ";"), "assistant": ("<assistant>", ";")}
 BY_ROLES = CHAT | {"template": None, "roles": ROLES}
 TAGGED = {"inputs": [{"words": ["Ann"], "spans": [[0, 1, "PER"]]}], "task": "tags"}
 LINE = b'{"text": "hi"}\n'
+IDS = {"task": "tokens", "inputs": [{"input_ids": [104], "labels": [104]}, {"input_ids": [105]}]}
+FRAME, SPLITS = pd.DataFrame(HI), datasets.DatasetDict(train=datasets.Dataset.from_list(HI))
 
 
 def own_ids(record):
@@ -82,6 +95,24 @@ def prepared(**options):
         ),
         ({"inputs": {"text": "hi"}}, r"pass \[record\]", {"inputs": HI}, "hi"),
         ({"inputs": pa.Table.from_pylist(HI)}, "to_pylist", {"inputs": HI}, "hi"),
+        ({"inputs": FRAME}, r"to_dict\('records", {"inputs": FRAME.to_dict("records")}, "hi"),
+        ({"inputs": SPLITS}, r"inputs\['train'\]", {"inputs": SPLITS["train"]}, "hi"),
+        (
+            {"inputs": [{"text": "", "body": "hi"}]},
+            "Check it, field=.*with overwrite=True",
+            {"field": "body", "overwrite": True},
+            "hi",
+        ),
+        ({"inputs": [{"text": "hi", "a": {"b": 1}}], "keep": "a"}, "'a.b'", {"keep": "a.b"}, "hi"),
+        (IDS, r"every token, give ignore=\['labels'\]", {"ignore": ["labels"]}, "hi"),
+        (
+            {"function": lambda record: own_ids(record) | {"n": 1}},
+            r"no bearing on training, give ignore=\['n'\]",
+            {"ignore": ["n"]},
+            "hi",
+        ),
+        (CHAT | {"inputs": [chat("q", "a")]}, "Put a chat in a dict", CHAT, TURNS),
+        (CHAT | chats(*chat("q\U0010fffe", "a")), "Remove that", CHAT, TURNS),
         (CHAT | {"task": "text"}, "goes with task=.chat", {"task": "chat"}, TURNS),
         (CHAT | {"task": "text", "template": None}, "For chats, give task=.chat", CHAT, TURNS),
         (CHAT | {"template": None}, "each role's strings with roles=", {"roles": ROLES}, TURNS),
@@ -171,6 +202,12 @@ def prepared(**options):
         ),
         (TAGGED | {"labels": ["LOC"]}, "Add it", {"labels": ["LOC", "PER"]}, "Ann "),
         (
+            TAGGED | {"inputs": [{"words": ["Ann"], "spans": [[0, 1, "PER"], [0, 1, "LOC"]]}]},
+            "overlap. Keep one",
+            TAGGED,
+            "Ann ",
+        ),
+        (
             TAGGED | {"inputs": [{"words": "Ann", "spans": []}]},
             "must be a list of words",
             TAGGED,
@@ -245,6 +282,41 @@ def test_an_option_or_a_record_is_mended(bad, words, remedy, wanted):
             "skip_bad=True with overwrite=True",
             {},
             {"skip_bad": True, "overwrite": True},
+        ),
+        (
+            {"in/a.txt": b"hi", "in/t.json": b'{"version": "1.0", "truncation": null}'},
+            {"inputs": "in/*"},
+            "leave it out",
+            {},
+            {"inputs": "in/*.txt"},
+        ),
+        (
+            {"in/a.txt.gz": gzip.compress(b"hi")[:-4]},
+            {},
+            "Copy it",
+            {"in/a.txt.gz": gzip.compress(b"hi")},
+            {},
+        ),
+        (
+            {"in/a.txt": b"hi", "vocab.json": b'["h", "i", "\xe9"]'},
+            {"tokenizer": "vocab.json"},
+            "must be UTF-8.*Resave it",
+            {"vocab.json": '["h", "i", "é"]'.encode()},
+            {},
+        ),
+        (
+            {"in/a.txt": b"hi"},
+            {"tokenizer": "memory://vocab.json"},
+            "Download it",
+            {"vocab.json": b'["h", "i"]'},
+            {"tokenizer": "vocab.json"},
+        ),
+        (
+            {"in/a.txt": "hi".encode("utf-16")[:-1]},
+            {},
+            "not valid utf-16.*Copy it again",
+            {"in/a.txt": "hi".encode("utf-16")},
+            {},
         ),
         ({"in/a.txt": b"hi", "out": b""}, {}, "Use another name", {}, {"out": "other"}),
         ({"in/a.txt": b"hi"}, {"out": "in"}, "holds the input.*Use another", {}, {"out": "out"}),
@@ -345,3 +417,234 @@ def test_a_preview_shows_only_the_ends_of_a_book(capsys):
         "  | ⟦3,000 more tokens⟧",
         "  | " + "c" * 499 + "<EOS>⟦/scored⟧",
     ]
+
+
+def tagged(**options):
+    """Returns the text that is stored, and the names of its scored labels."""
+    text = prepared(task="tags", overwrite=True, **options)
+    names = {
+        number: name for name, number in json.loads(Path("out/labels.json").read_text()).items()
+    }
+    return text, [names[n] for n in jd.Corpus("out").read("labels", slice(None)) if n]
+
+
+MEAD = {
+    "docs/x": b"ID 1\n0 1\n",
+    "notes/x": b"ID 1\n0 1 2 0\n",
+    "document.vocab": b"hi\nAnn\n",
+    "label.vocab": b"PER\n",
+}
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"document.vocab": None}, "document.vocab is missing. Put it in .* or beside them"),
+        ({"label.vocab": None}, "label.vocab is missing. Put it in"),
+        ({"notes/x": MEAD["notes/x"] + b"0 0 2 0\n"}, "x:3: this span overlaps.*Keep one"),
+        ({"notes/x": MEAD["notes/x"] + b"ID 2\n"}, "Remove that annotation"),
+    ],
+)
+def test_meads_files_are_mended(fault, words):
+    write(MEAD), write(fault)
+    with pytest.raises(jd.DataError, match=words):
+        tagged(inputs="docs", annotations="notes")
+    write(MEAD)
+    assert tagged(inputs="docs", annotations="notes") == ("hi Ann ", ["O", "S-PER"])
+
+
+def test_annotations_are_downloaded_and_columns_are_cut():
+    write(MEAD | {"a.conll": b"1\thi\tO\tO\n2\tAnn\tO\tB-PER\n"})
+    with pytest.raises(jd.DataError, match="Download it"):
+        tagged(inputs="docs", annotations="memory://notes")
+    with pytest.raises(jd.DataError, match="cut -f2,4"):
+        tagged(inputs="a.conll")
+    write({"a.conll": b"hi\tO\nAnn\tB-PER\n"})
+    assert tagged(inputs="a.conll") == ("hi Ann ", ["O", "S-PER"])
+
+
+def test_a_word_without_pieces_is_replaced_so_that_the_spans_stay():
+    write({"vocab.txt": b"[UNK]\n[CLS]\n[SEP]\n-\nann\nsaid"})
+
+    def options(first):
+        record = {"words": [first, "ann", "said"], "spans": [[1, 2, "PER"]]}
+        return {"inputs": [record], "tokenizer": "vocab.txt", "bos": "none"}
+
+    with pytest.raises(jd.DataError, match="no pieces.*Replace it"):
+        tagged(**options("\u200b"))
+    assert tagged(**options("-")) == ("- ann said", ["O", "S-PER", "O"])
+
+
+def test_text_that_looks_binary_is_read_by_its_encoding():
+    text = "\x01".join(["дом", "сад", "лес"] * 9)
+    write({"a.txt": text.encode("koi8-r")})
+    with pytest.raises(jd.DataError, match="binary.*name its encoding"):
+        prepared(inputs="a.txt")
+    assert prepared(inputs="a.txt", encoding="koi8-r") == text
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.jsonl", '{"text": "%s"}\n'), ("a.csv", "%s\n"), ("a.txt", "%s\n")]
+)
+def test_a_long_document_is_cut_up(monkeypatch, name, form):
+    monkeypatch.setattr("jaxlm_data.text.inputs.LONGEST", 40)
+    head, options = "text\n" * (name == "a.csv"), {"inputs": name, "overwrite": True}
+    options |= {"documents": "line"} if name == "a.txt" else {}
+    Path(name).write_text(head + form % ("hi" * 30))
+    with pytest.raises(jd.DataError, match="at most 40 characters. Cut it up"):
+        prepared(**options)
+    Path(name).write_text(head + form % ("hi" * 10) * 3)
+    assert prepared(**options) == "hi" * 30
+
+
+def test_a_tfrecord_is_cut_up_copied_again_or_named(monkeypatch):
+    monkeypatch.setattr("jaxlm_data.formats.framing.LARGEST", 50)
+    halves = frame(example(text=b"hi" * 15)) * 2
+    for data, words in [
+        (frame(example(text=b"hi" * 30)), "more than 50 bytes. Cut it up"),
+        (halves[:-1], "truncated"),
+        (LINE, "not a TFRecord file.*name its format"),
+    ]:
+        write({"a.tfrecord": data})
+        with pytest.raises(jd.DataError, match=words):
+            prepared(inputs="a.tfrecord", overwrite=True)
+    assert prepared(inputs="a.tfrecord", format="jsonl", overwrite=True) == "hi"
+    write({"a.tfrecord": halves})
+    assert prepared(inputs="a.tfrecord", overwrite=True) == "hi" * 30
+
+
+def test_a_saved_data_sets_file_is_restored():
+    SPLITS["train"].save_to_disk("saved")
+    (path,) = Path("saved").glob("*.arrow")
+    whole = path.read_bytes()
+    for data, words in [(whole[:-9], "Copy or write it again"), (None, "Restore it")]:
+        write({path: data})
+        with pytest.raises(jd.DataError, match=words):
+            prepared(inputs="saved")
+    write({path: whole})
+    assert prepared(inputs="saved") == "hi"
+
+
+def test_what_is_not_for_prepare_goes_to_the_call_that_is_named():
+    corpus = jd.Corpus.from_documents([[104, 105]])
+    for inputs, words in [([[104, 105]], "from_documents"), (corpus, r"jd.write\(corpus, folder")]:
+        with pytest.raises(TypeError, match=words):
+            prepared(inputs=inputs)
+    jd.write(corpus, "out")
+    with pytest.raises(jd.DataError, match=r"call jd.tokenize\(texts"):
+        prepared(inputs=["hi"])
+    assert list(jd.Corpus("out")) == list(jd.tokenize(["hi"], "bytes", eos="none")) == [104, 105]
+
+
+def test_the_errors_of_tokenize():
+    write({"codes": b"#version: 0.2\nh i</w>\n", "words": b"hi 1\n"})
+    with pytest.raises(TypeError, match="vocab= goes to jd.load_tokenizer"):
+        jd.tokenize(["hi"], "codes", vocab="words")
+    tokenizer, records = jd.load_tokenizer("codes", vocab="words"), [{"text": "", "body": "hi"}]
+    with pytest.raises(jd.DataError, match="Check them, and field="):
+        jd.tokenize(records, tokenizer, eos="none")
+    assert tokenizer.decode(list(jd.tokenize(records, tokenizer, eos="none", field="body"))) == "hi"
+
+
+def test_the_command_needs_somewhere_to_write(capsys):
+    write({"a.txt": b"hi"})
+    command = ["prepare", "a.txt", "--tokenizer", "bytes"]
+    assert main(command) == 1 and "Give --out DIR" in capsys.readouterr().err
+    assert main([*command, "--out", "out"]) == 0 and list(jd.Corpus("out")) == [*b"hi", 256]
+
+
+def test_a_configs_reading_options_go_in_the_file(capsys):
+    run = b"length: 2\nbatch_size: 1\nsources: {a: {path: a.bin, targets: false%s}}"
+    write({"a.bin": b"hi", "run.yaml": run % b""})
+    command = ["convert", "run.yaml", "out", "--to", "hdf5"]
+    assert main([*command, "--dtype", "uint8"]) == 1
+    assert "dtype belongs in the file" in capsys.readouterr().err
+    write({"run.yaml": run % b", dtype: uint8"})
+    assert main(command) == 0 and jd.Samples("out")[0]["tokens"].tolist() == [*b"hi"]
+
+
+def test_mds_shards_of_ids_are_opened_as_a_corpus():
+    with pytest.raises(jd.DataError, match="MDS shards.*open the folder with Corpus"):
+        prepared(inputs=STORED / "mds")
+    assert all_documents(jd.Corpus(STORED / "mds")) == DOCUMENTS
+
+
+def test_a_folder_that_another_job_holds_is_left_to_it():
+    write({"a.tsv": b"q\ta\n"})
+    assert prepared() == "hi"
+    with pytest.raises(jd.DataError, match="Use a new folder, or delete this one"):
+        prepared(inputs="a.tsv", task="pairs")
+    assert prepared(inputs="a.tsv", task="pairs", out="new") == "a"
+
+
+class Worker(concurrent.futures.Executor):
+    """Acts as on a host that lacks one folder, or that has its own copy of it."""
+
+    def __init__(self, unshared, has_copy=False):
+        self.unshared, self.has_copy = Path(unshared), has_copy
+
+    def submit(self, task, *arguments):
+        self.unshared.rename("hidden")
+        if self.has_copy:
+            shutil.copytree("hidden", self.unshared)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            future = pool.submit(task, *arguments)
+        shutil.rmtree(self.unshared, ignore_errors=True)
+        Path("hidden").rename(self.unshared)
+        return future
+
+
+@pytest.mark.parametrize("has_copy", [False, True])
+def test_workers_are_given_the_folder(has_copy):
+    Path("other").mkdir()
+    with pytest.raises(OSError, match="do not share this folder. Fix that and run the same"):
+        prepared(executor=Worker("out", has_copy))
+    assert prepared(executor=Worker("other")) == "hi"
+
+
+def test_tmpdir_is_set_to_a_folder_that_is_shared_and_has_room(monkeypatch):
+    def in_temporary(name, **options):
+        Path(name).mkdir()
+        monkeypatch.setenv("TMPDIR", os.path.abspath(name))
+        monkeypatch.setattr(tempfile, "tempdir", None)  # as in a new process
+        return prepared(inputs=iter(HI), **options)
+
+    def write_unless_small(descriptor, data, write=os.write):
+        if tempfile.tempdir and Path(tempfile.tempdir).name == "small":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, data)
+
+    monkeypatch.setattr(os, "write", write_unless_small)
+    with pytest.raises(OSError, match="No space.*Set TMPDIR to a folder with room"):
+        in_temporary("small")
+    with pytest.raises(jd.DataError, match="set TMPDIR to a folder that they share"):
+        in_temporary("local", executor=Worker("local"))
+    assert in_temporary("shared", executor=Worker("local")) == "hi"
+
+
+def test_records_whose_temporary_file_was_cut_are_given_again(monkeypatch, tmp_path):
+    class Cutting(concurrent.futures.ThreadPoolExecutor):
+        def submit(self, *task):
+            os.truncate(*tmp_path.glob("*.jaxlm-data-records"), 1)
+            return super().submit(*task)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with Cutting() as cutting, pytest.raises(jd.DataError, match="was cut. Run again"):
+        prepared(inputs=iter(HI), executor=cutting)
+    assert prepared(inputs=iter(HI)) == "hi"
+
+
+def test_a_job_whose_worker_was_killed_is_run_again():
+    parent, marker = os.getpid(), os.path.abspath("short of memory")
+
+    def ids(record):
+        if os.getpid() != parent and os.path.exists(marker):
+            os.kill(os.getpid(), 9)
+        return {"tokens": list(record["text"].encode()), "loss_mask": [1, 1]}
+
+    write({"a.jsonl": LINE * 2, marker: b""})
+    options = {"inputs": "a.jsonl", "function": ids, "workers": 2, "shard_size": 1e-5}
+    with pytest.raises(OSError, match="a worker was killed.*Fix that and run the same command"):
+        prepared(**options)
+    write({marker: None})
+    assert prepared(**options) == "hihi"

@@ -94,7 +94,8 @@ def test_a_job_that_is_overtaken_is_refused_by_name(at_call):
     rival = functools.partial(prepare, giving(2), overwrite=True)
     with pytest.raises(jd.DataError, match=f"taken over .*out: process {os.getpid()} on"):
         prepare(giving(1, at_call, rival))
-    assert held() == {2}
+    jd.prepare("in.txt", "own", "bytes", function=giving(1), documents="line")
+    assert held() == {2} and list(jd.Corpus("own")) == [1] * 40
 
 
 def test_a_job_on_its_first_shard_keeps_its_folder():

@@ -20,6 +20,32 @@ ANSWER = jd.tokenize(
 MESH = jax.sharding.Mesh(jax.devices()[:1], "data")
 
 
+class Own(jd.Windows):
+    def take(self, indices, epochs=0):
+        return super().take(indices, epochs)
+
+
+class Same(jd.Transform):
+    def apply(self, rows, keys):
+        return rows
+
+
+class Whole(jd.SpanRows):
+    def __len__(self):
+        return self.corpus.num_documents
+
+    def spans(self, indices, epochs):
+        return jd.Spans(*self.corpus.document_bounds(indices))
+
+
+class Endless(jd.Rows):
+    def __len__(self):
+        return len(A.repeat())
+
+    def take(self, indices, epochs=0):
+        return A.take(np.asarray(indices) % 4)
+
+
 def firsts(rows, count=4):
     return ids(rows, range(min(count, len(rows))))
 
@@ -49,6 +75,7 @@ def outer(inner, weights, **options):
 CASES = [
     # Parts and orders
     ("Merge them", lambda x: ids(A.subset(x)), "0-0.5,0.25-0.75", "0-0.75", [0, 1, 2]),
+    ("a string such as", lambda x: ids(A.subset(x)), (0, 0.5), "0-0.5", [0, 1]),
     ("Widen it", lambda x: ids(A.subset(x)), "0-0.1", "0-0.25", [0]),
     ("Raise its weight", lambda x: ids(A.split(x, 9)[0]), 1, 3, [0]),
     (r"split\(0.75, 0.25\)", lambda x: ids(A.split(*x)[0]), [0.75], [0.75, 0.25], [0, 1, 2]),
@@ -75,6 +102,8 @@ CASES = [
     ("split the Zip", lambda x: everything(x())["b_index"].tolist(),
      lambda: jd.Zip(a=jd.Examples(DOCUMENTS.split(1, 3)[1], 6), b=EXAMPLES),
      lambda: jd.Zip(a=EXAMPLES, b=EXAMPLES).split(1, 2)[1], [1, 2]),
+    ("sides as keywords", lambda x: everything(jd.Zip(**x))["a_tokens"].ravel().tolist(), {},
+     {"a": A}, [0, 1, 2, 3]),
     ("Rename one", lambda x: everything(jd.Zip(**{"a": A.map(lambda r: {"b_mask": r["tokens"]}),
      x: B}))["a_b_mask"].ravel().tolist(), "a_b", "c", [0, 1, 2, 3]),
     ("Make rows of a corpus", lambda x: scored(jd.Batches(x, 1)), counting(3),
@@ -93,7 +122,15 @@ CASES = [
     ("move those too", lambda x: jd.Masked(jd.Windows(counting(1, 5), 3, targets=False, segments=x)
      .map(lambda rows: {name: v[:, ::-1] for name, v in rows.items()}), mask_id=7, vocab_size=8,
      seed=0)[0]["mask"].tolist(), False, True, [0, 0, 1]),
+    ("Lower the density", lambda x: int(jd.SpanCorrupted(counting(99), 40, sentinel_id=200,
+     eos_id=0, sentinels=3, density=x, seed=0)[0]["encoder_tokens"].max()), 0.5, 0.1, 200),
+    ("longer ones", lambda x: sorted(scored(jd.Batches(jd.Packed(DOCUMENTS, x, long="drop"), 1))),
+     1, 2, [2, 3, 11, 12]),
+    ("jd.tokenize", lambda x: scored(jd.Batches(x, 1)), ["hi"],
+     jd.Examples(jd.tokenize(["hi"], "bytes"), 2), [105, 256]),
     # Mixtures
+    ("Give a number for it", lambda x: jd.temperature_weights([A, x], 1), Endless(), 12,
+     [0.25, 0.75]),
     ("Move those stages to the outer", lambda x: firsts(outer(x[0], x[1], stages_by_row=x[2],
      weights_by="tokens")), (mixed({"a": 1, "b": 0}, stages_by_row={2: {"b": 1}}), {"in": 1}, {}),
      (NESTED, {"in/a": 1}, {2: {"in/b": 1}}), [0, 1, 10, 11]),
@@ -149,6 +186,10 @@ CASES = [
     ("Drop the documents", lambda x: scored(x.delivered()),
      jd.Batches(EXAMPLES, 1, exclude={0: [1]}), jd.Batches(jd.Examples(DOCUMENTS.drop([1]), 6), 1),
      [2, 3, 11, 12]),
+    ("Write it as a Transform", lambda x: scored(jd.Batches(x, 1, exclude={0: [1]})),
+     Own(DOCUMENTS, 3), Same(jd.Windows(DOCUMENTS, 3)), [2, 3, 11, 12]),
+    ("Write it as SpanRows", lambda x: scored(jd.Batches(x, 1, exclude={0: [1]})),
+     [{"tokens": [1]}], Whole(DOCUMENTS, 6), [2, 3, 11, 12]),
     ("np.flatnonzero", lambda x: scored(jd.Batches(EXAMPLES, 1, exclude={0: x})),
      [False, True, False], np.flatnonzero([False, True, False]), [2, 3, 11, 12]),
     ("leave out the source", lambda x: jd.Batches(EXAMPLES, 1).locate(x, document=1), "web", None,
@@ -175,9 +216,25 @@ CASES = [
      mixed(None).shuffle(0), jd.Mixture({"a": A.shuffle(0), "b": B.shuffle(0)}), [10, 11, 12, 13]),
     ("Pass the dict from get_state", lambda x: scored(jd.Loader(jd.Batches(A, 2), state=x)),
      {"step": 1}, jd.Batches(A, 2).state(1), [2, 3]),
+    ("malformed.*start=step", lambda x: scored(jd.Loader(jd.Batches(A, 2), **x)),
+     {"state": jd.Batches(A, 2).state(1) | {"rows": {}}}, {"start": 1}, [2, 3]),
+    ("malformed.*Use an earlier one", lambda x: scored(jd.Loader(jd.Batches(STAGED, 1), state=x)),
+     jd.Batches(STAGED, 1).state(3) | {"rows": {"kind": "Mixture"}}, jd.Batches(STAGED, 1).state(2),
+     [10, 11]),
+    ("reweights are malformed. Use an earlier", lambda x: scored(jd.Loader(jd.Batches(NESTED, 1,
+     steps=4), state=x)), jd.Batches(NESTED, 1).state(3) | {"reweights": {"steps": []}},
+     jd.Batches(NESTED, 1).state(2), [2, 3]),
     (r"jd.Loader\(jd.Batches", lambda x: scored(jd.Loader(x)), A, jd.Batches(A, 2), [0, 1, 2, 3]),
     ("start=a", lambda x: scored(jd.Loader(x[0], start=x[1])), (jd.Batches(A, 1)[1:3], 0),
      (jd.Batches(A, 1, steps=3), 1), [1, 2]),
+    ("start or state, not both", lambda x: scored(jd.Loader(jd.Batches(A, 2), start=1, state=x)),
+     jd.Batches(A, 2).state(1), None, [2, 3]),
+    ("such as NamedSharding", lambda x: scored(jd.Loader(jd.Batches(A, 2), x)), MESH,
+     jax.NamedSharding(MESH, jax.P("data")), [0, 1, 2, 3]),
+    ("Keep the past exclusions", lambda x: scored(jd.Loader(jd.Batches(EXAMPLES, 1, exclude=x),
+     state=jd.Batches(EXAMPLES, 1).state(1))), {0: [1]}, {1: [1]}, [11, 12]),
+    ("in their old order", lambda x: scored(jd.Loader(jd.Batches(jd.Mixture(x, {"a": 1, "b": 0}), 2,
+     steps=2), state=jd.Batches(NESTED, 2).state(1))), {"b": B, "a": A}, {"a": A, "b": B}, [2, 3]),
     ("pass NamedSharding", lambda x: scored(jd.Loader(jd.Batches(A, 2), x)), jax.P("data"),
      jax.NamedSharding(MESH, jax.P("data")), [0, 1, 2, 3]),
     (r"Leave out .shard", lambda x: scored(jd.Loader(x, jax.NamedSharding(MESH, jax.P("data")))),
@@ -193,3 +250,22 @@ def test_a_remedy_gives_the_right_data(words, call, refused, mended, expected):
     with pytest.raises((ValueError, TypeError), match=words):
         call(refused)
     assert call(mended) == expected
+
+
+@pytest.mark.parametrize("kind", [jd.Examples, jd.Packed])
+def test_too_many_documents_are_split_and_mixed(kind, monkeypatch):
+    monkeypatch.setattr(f"{kind.__module__}.INT32_MAX", 3)
+    with pytest.raises(ValueError, match="Split the corpus, and mix"):
+        kind(DOCUMENTS, 6)
+    mix = jd.Mixture([kind(part, 6) for part in DOCUMENTS.split(3, 1)])
+    assert sorted(scored(mix)) == [2, 3, 5, 6, 7, 8, 9, 11, 12]
+
+
+def test_stored_rows_are_opened_but_documents_need_a_corpus(tmp_path):
+    jd.write(EXAMPLES, tmp_path, "hdf5")
+    with pytest.raises(TypeError, match=r"jd.Samples\(path\) if they hold rows"):
+        jd.Batches(tmp_path, 1)
+    assert scored(jd.Batches(jd.Samples(tmp_path), 1)) == [2, 3, 5, 6, 7, 8, 9, 11, 12]
+    with pytest.raises(ValueError, match="Make the rows from a corpus"):
+        jd.Batches(jd.Samples(tmp_path), 1, exclude={0: [1]})
+    assert scored(jd.Batches(EXAMPLES, 1, exclude={0: [1]})) == [2, 3, 11, 12]

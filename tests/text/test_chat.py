@@ -305,8 +305,12 @@ def test_a_header_that_varies_is_not_scored():
     template = SIMPLE.replace("<{{ m.role }}>", "<><{{ m.role }} {{ m.name or loop.index }}>")
     template = template.replace("<assistant>", "<><assistant {{ messages | length + 1 }}>")
     assert shown(chat(*"abcd"), template).endswith("c;<><assistant 4>[d;]")
-    with pytest.raises(jd.DataError, match="turn 2 cannot be found: it lacks the header"):
-        shown([said("user", "q"), said("assistant", "a", name="Ann")], template)
+    named = [said("user", "q"), said("assistant", "a", name="Ann")]
+    with pytest.raises(jd.DataError, match="turn 2 cannot be found: it lacks the header.*marks it"):
+        shown(named, template)
+    marked = "{% if m.name %}{% generation %}{{ m.content }};{% endgeneration %}{% else %}"
+    template = template.replace("{{ m.content }};", marked + "{{ m.content }};{% endif %}")
+    assert shown(named, template) == "<><user 1>q;<><assistant Ann>[a;]"
 
 
 def test_a_header_is_not_scored_where_the_prompt_spaces_it_otherwise():

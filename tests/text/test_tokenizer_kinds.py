@@ -246,6 +246,8 @@ def test_a_damaged_config_is_named(tmp_path, config):
     save(tmp_path, tokenizer_json=like_llama(), tokenizer_config_json=config)
     with pytest.raises(jd.DataError, match="tokenizer_config.json"):
         jd.load_tokenizer(tmp_path)
+    save(tmp_path, tokenizer_config_json={"eos_token": "</s>"})
+    assert list(jd.tokenize(["a b"], tmp_path)) == [14, 3, 5, 2]
 
 
 def test_a_failure_of_the_hub_is_not_a_missing_file(tmp_path, monkeypatch):
@@ -285,6 +287,20 @@ def test_a_failure_of_the_hub_is_not_a_missing_file(tmp_path, monkeypatch):
         jd.load_tokenizer("some/name")
 
 
+def test_a_wrong_name_on_the_hub_is_corrected(tmp_path, monkeypatch):
+    path = str(save(tmp_path, tokenizer_json=like_llama()) / "tokenizer.json")
+
+    def answering(answer):
+        return lambda repository, *_: {"some/name": answer}[repository]
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", answering(["tokenizer.json"]))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", answering(path))
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    with pytest.raises(jd.DataError, match="'some/nmae' is not 'bytes'.*Check the name"):
+        jd.load_tokenizer("some/nmae")
+    assert jd.load_tokenizer("some/name").encode("a b").tolist() == [14, 3, 5]
+
+
 def test_a_tokenizers_object():
     theirs = tokenizers.Tokenizer.from_str(json.dumps(like_llama()))
     assert jd.load_tokenizer(theirs).encode("a b").tolist() == [14, 3, 5]
@@ -318,6 +334,12 @@ def test_sentencepiece_with_added_tokens_or_faults(tmp_path, model, monkeypatch)
         (folder / "tokenizer.model").write_bytes(damaged)
         with pytest.raises(jd.DataError, match="not a SentencePiece model"):
             jd.load_tokenizer(folder)
+    (path := folder / "tokenizer.model").write_bytes(model)
+    with pytest.raises(ValueError, match="Make it with model_file="):
+        jd.load_tokenizer(sentencepiece.SentencePieceProcessor())
+    theirs = sentencepiece.SentencePieceProcessor(model_file=str(path))
+    for mended in (folder, theirs):
+        assert jd.load_tokenizer(mended).encode("a dog").tolist() == theirs.encode("a dog")
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     with pytest.raises(ImportError, match=r"\[sentencepiece\]"):
         jd.load_tokenizer(folder)
@@ -359,6 +381,7 @@ def test_word_piece_lowercases_only_where_that_is_sure(tmp_path):
     assert kept.pieces(ids[:4]) == ["The", "[UNK]", "[UNK]", ","]
     with pytest.raises(ValueError, match="lowercase= is for"):
         jd.load_tokenizer("bytes", lowercase=True)
+    assert jd.load_tokenizer("bytes").encode("A").tolist() == [65]
     path.write_text("the 9\n")
     with pytest.raises(jd.DataError, match="vocab="):
         jd.load_tokenizer(path)
@@ -439,6 +462,7 @@ def test_a_folder_keeps_no_code(tmp_path):
     jd.prepare([{"text": "a"}], tmp_path, Plain(), eos="none")
     with pytest.raises(jd.DataError, match="Plain, which is code.*Pass that object"):
         jd.load_tokenizer(tmp_path)
+    assert jd.load_tokenizer(Plain()).decode(list(jd.Corpus(tmp_path))) == "a"
 
 
 def test_a_repeated_piece_takes_no_other_id(tmp_path):

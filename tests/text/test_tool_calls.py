@@ -86,6 +86,8 @@ def test_the_turns_of_one_answer_are_joined():
     assert shown(unscored, USUAL).endswith("3};<user>r;<assistant>[a;]")
     with pytest.raises(jd.DataError, match="Flag all or none"):
         shown([*chat("q", "So:"), call | {"loss": False}], USUAL)
+    flagged = [*chat("q"), said("assistant", "So:", loss=False), call | {"loss": False}]
+    assert shown([*flagged, *chat("r", "a")], USUAL).endswith("3};<user>r;<assistant>[a;]")
 
 
 def test_other_names_of_roles_and_parts():

@@ -90,6 +90,16 @@ def test_a_past_that_cannot_be_confirmed_is_refused(maxtext, tmp_path, fault, me
     np.testing.assert_array_equal(maxtext.trained[5]["inputs"], batches[5]["tokens"])
 
 
+def test_the_states_are_moved_with_their_checkpoints(maxtext, tmp_path):
+    train(jd.Batches(ROWS, 2), [])
+    maxtext.set(checkpoint_dir=f"{tmp_path}/checkpoints/")
+    with pytest.raises(jd.ResumeError, match="move that folder with them"):
+        train(jd.Batches(ROWS, 2), [])
+    (tmp_path / "run/checkpoints-jaxlm-data").rename(tmp_path / "checkpoints-jaxlm-data")
+    train(jd.Batches(ROWS, 2), [])
+    assert firsts(maxtext.trained.values()) == [40]
+
+
 def test_a_run_begun_from_anothers_checkpoint_is_checked_against_that_run(maxtext, tmp_path):
     train(jd.Batches(ROWS, 2), [])
     maxtext.set(
@@ -116,26 +126,39 @@ def test_a_ramp_is_refused_but_can_be_run_in_parts(maxtext):
     assert firsts(maxtext.trained.values()) == [24, 40, 56]
 
 
+def assert_given(got, batches):
+    for batch, ours in zip(got, batches, strict=True):
+        np.testing.assert_array_equal(batch["inputs"][: len(ours["tokens"])], ours["tokens"])
+
+
+def devices(count, per_device):
+    """The sizes that MaxText derives. It loads at least one row a device."""
+    return {
+        "num_target_devices": count,
+        "per_device_batch_size": per_device,
+        "global_batch_size_to_train_on": int(count * per_device),
+        "global_batch_size_to_load": int(count * max(per_device, 1)),
+    }
+
+
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "message", "remedy"),
     [
-        ({"max_target_length": 8}, "Set max_target_length=4"),
-        ({"global_batch_size_to_train_on": 4, "num_target_devices": 4}, "batch_size=0.5, or"),
-        ({"global_batch_size_to_train_on": 3, "num_target_devices": 3}, "devices that divides 2"),
-        ({"vocab_size": 8}, "in the first training rows, but MaxText has vocab_size=8"),
-        ({"steps": 999}, "steps=999, but the training batches end after"),
-        ({"enable_rampup_batch_size": True}, "Set enable_rampup_batch_size=false"),
-        ({"expansion_factor_real_data": 2.0}, "Set expansion_factor_real_data=-1"),
-        ({"packing": False}, "Set packing=true"),
-        ({"max_segments_per_seq": 1}, "max_segments_per_seq=1. Raise it"),
-        ({"eval_interval": 1}, "nothing to evaluate on"),
+        (devices(4, 1), "Set per_device_batch_size=0.5, or", devices(4, 0.5)),
+        (devices(3, 1), "devices that divides 2", devices(2, 1)),
+        ({"vocab_size": 8}, "first training rows.*=8.*data's tokenizer", {"vocab_size": 221}),
+        ({"max_segments_per_seq": 1}, "=1. Raise it to 3 or", {"max_segments_per_seq": 3}),
     ],
 )
-def test_settings_that_do_not_fit_are_refused_at_the_start(maxtext, settings, message):
+def test_settings_that_do_not_fit_are_refused_at_the_start(maxtext, settings, message, remedy):
+    batches = jd.Batches(jd.Windows(PACKED.corpus, 4, segments=True), 2, steps=6)
     maxtext.set(**settings)
     with pytest.raises(ValueError, match=message):
-        train(jd.Batches(jd.Windows(PACKED.corpus, 4, segments=True), 2), [])
+        train(batches, [])
     assert not maxtext.trained
+    maxtext.set(**remedy)
+    train(batches, [])
+    assert_given(maxtext.trained.values(), batches)
 
 
 @pytest.mark.parametrize(
@@ -155,32 +178,69 @@ def test_the_setting_that_a_refusal_names_trains_on_the_batches(maxtext, setting
     maxtext.set(**settings)
     with pytest.raises(ValueError) as error:
         train(batches, [])
+    assert not maxtext.trained
     name, value = re.search(r"[Ss]et (\w+)=(-?\w+)", str(error.value)).groups()
     maxtext.set(**{name: json.loads(value)})
     train(batches, [])
-    assert [batch["inputs"].tolist() for batch in maxtext.trained.values()] == [
-        batch["tokens"].tolist() for batch in batches
-    ]
+    assert_given(maxtext.trained.values(), batches)
 
 
-def halved(rows):
-    return rows | {"mask": rows["mask"] / 2}
+def of_2(rows, **options):
+    return jd.Batches(rows, 2, **options)
+
+
+HALVED = ROWS.map(lambda rows: rows | {"mask": rows["mask"] / 2})
+IGNORING = ROWS.map(lambda r: r | {"targets": np.where(r["tokens"] % 4, r["targets"], -100)})
+UNSHIFTED = jd.Windows(counting(96), 4, targets=False)
 
 
 @pytest.mark.parametrize(
-    ("batches", "message"),
+    ("refused", "message", "mended", "scored"),
     [
-        (jd.Batches(ROWS, 2, microbatches=2), "gradient_accumulation_steps=2"),
-        (jd.Batches(ROWS, 2).shard(0, 2), r"Leave out \.shard"),
-        (jd.Batches(ROWS, 2, length={0: 2, 3: 4}), r"from \(4, 2\) to \(2, 4\)"),
-        (jd.Batches(jd.Windows(counting(96), 4, targets=False), 2), "with their targets"),
-        (jd.Batches(ROWS.map(halved), 2), "no fractional weights"),
-        (jd.Batches(jd.Windows(counting(101), 4, prefix=[-5]), 2), "negative id -5"),
+        (of_2(ROWS).shard(0, 2), r"Leave out \.shard", ROWS, [1, 2, 3, 4]),
+        (of_2(UNSHIFTED), "with their targets", ROWS, [1, 2, 3, 4]),
+        (
+            of_2(jd.Masked(UNSHIFTED, mask_id=99, vocab_size=100, seed=0)),
+            "are Masked.*Use Windows",
+            ROWS,
+            [1, 2, 3, 4],
+        ),
+        (
+            of_2(HALVED),
+            "no fractional weights. Change it with map",
+            HALVED.map(lambda rows: rows | {"mask": np.int32(rows["mask"] > 0)}),
+            [1, 2, 3, 4],
+        ),
+        (
+            of_2(IGNORING),
+            "negative id -100.*a mask of 0",
+            IGNORING.map(lambda rows: rows | {"mask": np.int32(rows["targets"] >= 0)}),
+            [2, 3, 4],
+        ),
     ],
 )
-def test_batches_that_cannot_work_are_refused(maxtext, batches, message):
+def test_batches_that_cannot_work_are_refused(maxtext, refused, message, mended, scored):
     with pytest.raises(ValueError, match=message):
-        train(batches, [])
+        train(refused, [])
+    train(of_2(mended), [])
+    assert firsts(maxtext.trained.values()) == [0, 8, 16, 24, 32, 40]
+    first = maxtext.trained[0]
+    assert first["targets"][0][first["targets_segmentation"][0] > 0].tolist() == scored
+
+
+def test_a_negative_token_and_a_change_of_length_are_refused(maxtext):
+    with pytest.raises(ValueError, match="negative id -5"):
+        train(of_2(jd.Windows(counting(101), 4, prefix=[-5])), [])
+    with pytest.raises(ValueError, match=r"from \(4, 2\) to \(2, 4\)"):
+        train(of_2(ROWS, length={0: 2, 3: 4}), [])
+
+
+def test_maxtext_accumulates_in_place_of_microbatches(maxtext):
+    with pytest.raises(ValueError, match="Leave that out, and set gradient_accumulation_steps=2"):
+        train(of_2(ROWS, microbatches=2), [])
+    maxtext.set(gradient_accumulation_steps=2, per_device_batch_size=1.0)
+    train(of_2(ROWS), [])
+    assert firsts(maxtext.trained.values()) == [0, 8, 16, 24, 32, 40]
 
 
 def test_a_mask_under_another_name_is_not_ignored(maxtext, tmp_path):
@@ -191,26 +251,37 @@ def test_a_mask_under_another_name_is_not_ignored(maxtext, tmp_path):
     assert maxtext.trained[0]["targets_segmentation"].tolist() == [[0, 0, 1, 1]] * 2
 
 
-def test_masked_rows_are_refused(maxtext):
-    plain = jd.Windows(counting(96), 4, targets=False)
-    with pytest.raises(ValueError, match="are Masked"):
-        train(jd.Batches(jd.Masked(plain, mask_id=99, vocab_size=100, seed=0), 2), [])
+THREE = {"global_batch_size_to_eval_on": 3, "global_batch_size_to_load_eval": 3}
 
 
 @pytest.mark.parametrize(
-    ("evaluation", "message"),
+    ("refused", "message", "remedy", "expected"),
     [
-        (jd.Batches(ROWS, 3), "Set eval_per_device_batch_size=3"),
-        (jd.Batches(jd.Windows(counting(99), 8), 2), "evaluation rows have length 8"),
-        (jd.Batches(ROWS.repeat(), 2), "never end"),
-        (jd.Batches(jd.Windows(counting(99, 995), 4), 2), "first evaluation rows"),
+        (None, "Add evals.*evaluation=", of_2(ROWS, steps=2), [0, 8]),
+        (jd.Batches(ROWS, 3, steps=2), "Set eval_per_device_batch_size=3", THREE, [0, 12]),
+        (of_2(jd.Windows(counting(99), 8)), "length 8.*change the", of_2(ROWS, steps=2), [0, 8]),
+        (of_2(ROWS.repeat()), "never end.*Set it to the number", {"eval_steps": 2}, [0, 8]),
+        (of_2(ROWS, microbatches=2), r"Leave that out\.$", of_2(ROWS, steps=2), [0, 8]),
+        (jd.Batches(ROWS, {0: 2, 1: 4}), "one batch size", of_2(ROWS, steps=2), [0, 8]),
+        (of_2(ROWS, length={0: 2, 1: 4}), "and one length", of_2(ROWS, steps=2), [0, 8]),
+        (
+            of_2(jd.Windows(counting(9, 995), 4)),
+            "first evaluation rows.*at least 1003",
+            {"vocab_size": 1024},
+            [995],
+        ),
     ],
 )
-def test_an_evaluation_that_does_not_fit_is_refused(maxtext, evaluation, message):
-    maxtext.set(eval_interval=5)
+def test_an_evaluation_that_does_not_fit_is_refused(maxtext, refused, message, remedy, expected):
+    """A remedy is other batches, or settings."""
+    maxtext.set(eval_interval=9)
     with pytest.raises(ValueError, match=message):
-        train(jd.Batches(ROWS, 2), [], evaluation=evaluation)
+        train(of_2(ROWS), [], evaluation=refused)
     assert not maxtext.trained
+    settings, mended = (remedy, refused) if isinstance(remedy, dict) else ({}, remedy)
+    maxtext.set(**settings)
+    train(of_2(ROWS), [], evaluation=mended)
+    assert firsts(maxtext.evaluated[0]) == expected
 
 
 def test_a_recorded_vocabulary_must_fit_though_no_id_shows_it(maxtext, tmp_path):
@@ -248,6 +319,9 @@ def test_wrong_arguments_and_a_missing_or_changed_maxtext(maxtext, monkeypatch):
         train(ROWS, [])
     with pytest.raises(TypeError, match="a list of strings"):
         train(jd.Batches(ROWS, 2), "model.yml steps=3")
+    train(jd.Batches(ROWS, 2), ["model.yml", "steps=3"])
+    assert maxtext.arguments[:2] == ["model.yml", "steps=3"]
+    assert firsts(maxtext.trained.values())[:3] == [0, 8, 16]
     del maxtext.saving.save_checkpoint
     with pytest.raises(ImportError, match=r"has no common\.checkpointing\.save_checkpoint"):
         train(jd.Batches(ROWS, 2), [])
