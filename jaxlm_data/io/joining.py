@@ -20,7 +20,7 @@ from jaxlm_data.io.files import System
 COMPRESSED = re.compile(r"\.(gz|zstd?|xz|bz2|lz4|zlib|zip)$")
 
 _HASH = r"[0-9a-f]{16}"  # of a shard's content, in the names that the Hub gives
-_OF_N = re.compile(rf"(.*\D)(\d+)-of-(\d+)([-_]{_HASH})?(\D*|\.[^/]*)")
+_OF_N = re.compile(rf"(.*\D)(\d+)(-of-|_of_)(\d+)([-_]{_HASH})?(\D*|\.[^/]*)")
 _SPLIT = re.compile(
     r"(?i)(?<![a-z])(train(?:ing)?|val|valid|validation|dev|eval|test|h[eo]ld[-_]?out)"
     r"(?:set|data)?(?![a-z])"
@@ -45,22 +45,25 @@ _MOST_NAMES, _MOST_GAPS = 8, 100_000  # that an error lists; and that are looked
 
 
 class ShardName(NamedTuple):
-    """The parts of a name such as train-00003-of-00008.parquet."""
+    """The parts of a name such as train-00003-of-00008.parquet or train_3_of_8.bin."""
 
     before: str
     number: str
+    separator: str
     total: str
     hash: str | None
     after: str
 
     @classmethod
     def of(cls, path: str) -> "ShardName | None":
-        return cls(*parts.groups()) if "-of-" in path and (parts := _OF_N.fullmatch(path)) else None
+        parts = ("-of-" in path or "_of_" in path) and _OF_N.fullmatch(path)
+        return cls(*parts.groups()) if parts else None
 
     def sibling(self, number: int) -> str:
         """Returns the path of another shard of the set, with a wildcard for its hash."""
         hash = f"{self.hash[0]}*" if self.hash else ""
-        return f"{self.before}{number:0{len(self.number)}}-of-{self.total}{hash}{self.after}"
+        digits = f"{number:0{len(self.number)}}"
+        return f"{self.before}{digits}{self.separator}{self.total}{hash}{self.after}"
 
 
 def without_metadata(paths: Sequence[str]) -> list[str]:
@@ -106,7 +109,11 @@ def how_to_pass_over(unwanted: Iterable[str], wanted: Sequence[str]) -> str:
     if any(is_ignored_file(path, names[:_MOST_NAMES]) for path in wanted):  # deeper namesakes
         names = [path.lstrip("/") for path in unwanted]
     if len(names) > 2:
-        for varying in (rf"{_HASH}|\d+(?=-of-)", rf"{_HASH}|\d+(?=.*\.)", r"[^/]+(?=\.[^/]*$)"):
+        for varying in (
+            rf"{_HASH}|\d+(?=-of-|_of_)",
+            rf"{_HASH}|\d+(?=.*\.)",
+            r"[^/]+(?=\.[^/]*$)",
+        ):
             patterns = sorted({re.sub(varying, "*", glob.escape(name)) for name in names})
             if len(patterns) <= _MOST_NAMES and not any(
                 is_ignored_file(path, patterns) for path in wanted

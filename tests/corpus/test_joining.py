@@ -80,6 +80,8 @@ def remedied(read, paths, cause):
         ([f"a-00000-of-00001-{B}"], [f"a-00000-of-00001-{A}"], "two sets"),
         ([f"a-0-of-3-{A}", f"a-2-of-3-{B}"], [], r"a-1-of-3-\*.*missing"),
         (["a-1-of-9", "a-9-of-9"], [], "a-2-of-9.*missing"),
+        (["a_00000_of_00004", "a_00002_of_00004"], [], "a_00001_of_00004.*missing"),
+        ([f"a_{n}_of_4" for n in range(4)], [f"a_{n}_of_3" for n in range(3)], "two sets"),
     ],
 )
 def test_files_that_are_not_one_set(files, wanted, unwanted, cause):
@@ -97,6 +99,7 @@ def test_files_that_are_not_one_set(files, wanted, unwanted, cause):
         ["val", "test"],
         ["latest", "constraint", "a test of time"],
         [f"a-0-of-2-{A}", f"a-1-of-2-{C}", "b-1-of-1"],
+        ["a_1_of_2", "a_2_of_2", "best_of_8"],
     ],
 )
 def test_files_that_are_one_set(files, names):
