@@ -1,7 +1,8 @@
 """Arrow IPC files and streams, such as those of Hugging Face's `save_to_disk`.
 
 In each batch of rows, a column of lists has all its values in one run, which is read in place.
-pyarrow does not tell where that lies in the file, so the messages are parsed here.
+A list view's rows may lie anywhere in that run. pyarrow does not tell where it lies in the file,
+so the messages are parsed here.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm_data.arrays import Array
+from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, saved_datasets, tables
 from jaxlm_data.formats.flatbuffer import Node
@@ -28,13 +29,14 @@ _MOST_FIELDS = 1 << 14  # in one column
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
 _INT, _LIST, _STRUCT, _UNION, _FIXED_LIST, _LARGE_LIST = 2, 12, 13, 14, 16, 21
 _FLOAT, _BOOL = 3, 6
-_LISTS = (_LIST, _LARGE_LIST, _FIXED_LIST)
 _UTF8, _LARGE_UTF8, _BINARY_VIEW, _UTF8_VIEW = 5, 20, 23, 24
 _STRINGS, _VIEWS = (_UTF8, _LARGE_UTF8, _UTF8_VIEW), (_BINARY_VIEW, _UTF8_VIEW)
 _NULL, _RUNS, _BINARY, _LARGE_BINARY, _LIST_VIEW, _LARGE_LIST_VIEW = 1, 22, 4, 19, 25, 26
+_LIST_VIEWS = (_LIST_VIEW, _LARGE_LIST_VIEW)
+_LISTS = (_LIST, _LARGE_LIST, _FIXED_LIST, *_LIST_VIEWS)
 _BUFFERS = {_NULL: 0, _RUNS: 0, _STRUCT: 1, _FIXED_LIST: 1}  # of a field; other types have 2
 _BUFFERS |= dict.fromkeys((_BINARY, _LARGE_BINARY, _UTF8, _LARGE_UTF8), 3)
-_BUFFERS |= dict.fromkeys((_LIST_VIEW, _LARGE_LIST_VIEW), 3)
+_BUFFERS |= dict.fromkeys(_LIST_VIEWS, 3)
 
 
 @register_format
@@ -86,6 +88,7 @@ class _Column(NamedTuple):
     dtype: str = ""  # of its values, if they are numbers
     offsets: str = ""  # their type, if its lists have any
     width: int = 0  # of each list, if they have none
+    has_sizes: bool = False  # beside the offsets, as a list view has
 
 
 def _column(field: Node) -> _Column:
@@ -115,7 +118,8 @@ def _column(field: Node) -> _Column:
         column = column._replace(kind=tables.IDS)
     if code == _FIXED_LIST:
         return column._replace(width=field.node(3).number(0, "<i"))
-    return column._replace(offsets="<i4" if code == _LIST else "<i8")
+    offsets = "<i4" if code in (_LIST, _LIST_VIEW) else "<i8"
+    return column._replace(offsets=offsets, has_sizes=code in _LIST_VIEWS)
 
 
 def _dtype(item: Node) -> str:
@@ -236,19 +240,29 @@ class _Batches:
                 raise ValueError("a buffer does not fit its batch")
             return message.start + offset
 
-        bounds = np.arange(rows + 1) * column.width
-        if column.offsets and rows:
-            size = (rows + 1) * np.dtype(column.offsets).itemsize
-            stored = self.file.read(start_of(buffers[1], size), size)
-            bounds = np.frombuffer(stored, column.offsets).astype(np.int64)
-        if bounds[0] or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
-            raise ValueError("the offsets of its lists do not cover their values")
-        is_bits = column.dtype == "|b1"
-        size = -(-count // 8) if is_bits else count * np.dtype(column.dtype or "V0").itemsize
+        def integers(buffer: tuple[int, ...], length: int) -> Ints:
+            size = length * np.dtype(column.offsets).itemsize
+            stored = self.file.read(start_of(buffer, size), size)
+            return np.frombuffer(stored, column.offsets).astype(np.int64)
+
+        is_bits, width = column.dtype == "|b1", np.dtype(column.dtype or "V0").itemsize
+        size = -(-count // 8) if is_bits else count * width
         start = start_of(buffers[-1], size)
 
         def values() -> Array:
             stored = np.frombuffer(self.file.read(start, size), "u1" if is_bits else column.dtype)
             return np.unpackbits(stored, count=count, bitorder="little") if is_bits else stored
 
+        if column.has_sizes:
+            firsts, sizes = integers(buffers[1], rows), integers(buffers[2], rows)
+            if ((firsts < 0) | (sizes < 0) | (sizes > count - firsts)).any():
+                raise ValueError("a list lies outside its values")
+            ends = sizes.cumsum()
+            blocks = np.c_[ends - sizes, start + firsts * width, sizes * width]
+            return Lists(ends, column.dtype, lambda: values()[count_up(firsts, sizes)], blocks)
+        bounds = np.arange(rows + 1) * column.width
+        if column.offsets and rows:
+            bounds = integers(buffers[1], rows + 1)
+        if bounds[0] or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
+            raise ValueError("the offsets of its lists do not cover their values")
         return Lists(bounds[1:], column.dtype, values, np.array([[0, start, size]]))

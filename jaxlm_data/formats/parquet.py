@@ -52,7 +52,9 @@ class _RowGroups:
 
     def _is_list(self, type: "pyarrow.DataType") -> bool:
         types = self.arrow.types
-        return types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type)
+        is_view = types.is_list_view(type) or types.is_large_list_view(type)
+        is_plain = types.is_list(type) or types.is_large_list(type)
+        return is_plain or is_view or types.is_fixed_size_list(type)
 
     def _is_number(self, type: "pyarrow.DataType") -> bool:
         types = self.arrow.types

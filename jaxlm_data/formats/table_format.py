@@ -26,7 +26,7 @@ class TableFormat(Format):
         for_text: The remedy for a file of text.
     """
 
-    last_resort, version = True, 3
+    last_resort, version = True, 4
     title: str
     for_text = "Tokenize it with `jaxlm-data prepare`"
 

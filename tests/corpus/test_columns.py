@@ -7,6 +7,7 @@ import re
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -468,3 +469,29 @@ def test_bad_values_in_memory_and_in_a_mask(tmp_path):
     corpus = jd.Corpus(write(tmp_path, "a.arrow", input_ids=[[5, 6]], loss_mask=[[1, 2]]))
     with pytest.raises(jd.DataError, match="a.arrow has mask values other than 0 and 1"):
         jd.Windows(corpus, 1)[0]
+
+
+@pytest.mark.parametrize("name", ["a.arrow", "a.parquet"])
+@pytest.mark.parametrize("kind", [pa.ListViewArray, pa.LargeListViewArray])
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("labels", [7, 8, 0, -100, 6]),
+        ("loss_mask", [1, 1, 0, 0, 1]),
+        ("loss_mask", [True, True, False, False, True]),
+    ],
+)
+def test_list_views_are_lists(tmp_path, name, kind, column, values):
+    def view(values):  # out of order, with a gap, an empty list and a shared value
+        return kind.from_arrays([3, 2, 0, 1], [2, 0, 2, 1], values)
+
+    ids = view([7, 8, 9, 5, 6])
+    expected = [[(5, 0), (6, 1)], [], [(7, 1), (8, 1)], [(8, 1)]]
+    for i, tokens in enumerate([ids, ids.to_pylist()]):
+        path = writers.WRITERS[name](
+            tmp_path / f"{i}{name}", input_ids=tokens, **{column: view(values)}
+        )
+        assert marked(jd.Corpus(path)) == expected
+    with pytest.raises(jd.DataError, match="teacher") as error:
+        jd.Corpus(path := write(tmp_path, name, input_ids=ids, teacher=view(values)))
+    assert all_documents(jd.Corpus(path, ignore=remedy(error))) == ids.to_pylist()
