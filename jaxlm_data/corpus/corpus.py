@@ -235,7 +235,9 @@ class Corpus(CorpusByDocument):
             DataError: A file cannot be read, or has changed.
         """
         if isinstance(ids, str) or (pattern := as_int32("ids", ids)).ndim != 1 or not len(pattern):
-            raise ValueError(f"find needs a list of ids, not {ids!r:.40}. For text, call jd.find.")
+            raise ValueError(
+                f"find needs a list of ids, not {ids!r:.40}. For text, call jd.find(batches, text)."
+            )
         return occurrences(self.streams["tokens"], len(self), [pattern])[0]
 
     def subset(self, spec: str) -> Corpus:

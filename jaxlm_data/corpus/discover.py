@@ -51,7 +51,10 @@ class CorpusFinder(Finder):
         seen: set[str] = set()
         for file in files:
             if file.path in seen:
-                raise DataError(f"{file.path} is named twice. To see data twice, use repeat().")
+                raise DataError(
+                    f"{file.path} is named twice. Name it once. To see data twice, call repeat(2) "
+                    "on its rows."
+                )
             seen.add(file.path)
         for folder, file in {posixpath.dirname(file.path): file for file in files}.items():
             if folder not in self.folders and (listed := self._manifest_beside(file)):

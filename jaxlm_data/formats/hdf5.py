@@ -335,7 +335,9 @@ def _virtual_source(
     file: File, options: OpenOptions, depth: int, source: File, name: str
 ) -> StoredArray:
     if depth >= hdf5_virtual.DEEPEST:
-        raise DataError(f"{file.path} nests virtual datasets over {depth} deep. Flatten them.")
+        raise DataError(
+            f"{file.path} nests virtual datasets over {depth} deep. {hdf5_virtual.COPY}."
+        )
     try:
         with opened(source) as handle:
             return array_of(source, handle, name, options, depth + 1)

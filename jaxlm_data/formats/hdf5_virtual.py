@@ -13,6 +13,7 @@ from jaxlm_data.formats.base import OpenOptions, StoredArray
 from jaxlm_data.io.files import File
 
 DEEPEST, MOST_OPEN = 8, 32  # levels of nesting; sources that one read may touch
+COPY = "Copy its values into an ordinary dataset with h5py"
 
 
 def source_of(file: File, name: str, options: OpenOptions) -> File:
@@ -43,14 +44,16 @@ def check(
         try:
             count = here.get_select_npoints()
         except RuntimeError:
-            raise _unsupported(file, "has a mapping without an end") from None
+            remedy = "Make it again with mappings of a fixed size"
+            raise _unsupported(file, "has a mapping without an end", remedy) from None
         if not count:
             continue
         reach = () if _is_all(there) else there.get_select_bounds()[1]
         if inner.size < count or any(i >= n for i, n in zip(reach, inner.shape, strict=False)):
             raise DataError(f"{file.path} maps more of {source.path} than there is. Restore that.")
         if not np.can_cast(inner.dtype, dataset.dtype):
-            raise _unsupported(file, f"would clip {np.dtype(inner.dtype)} ids to {dataset.dtype}")
+            fault = f"would clip {np.dtype(inner.dtype)} ids to {dataset.dtype}"
+            raise _unsupported(file, fault, "Make it again with a type that holds them")
         needs |= {source.path, *inner.needs}
         selections.append(here)
         first, last = (corner[0] for corner in here.get_select_bounds())
@@ -58,7 +61,7 @@ def check(
         opened[last + 1] -= 1 + len(inner.needs)
     at_once = max(itertools.accumulate(opened[row] for row in sorted(opened)), default=1)
     if at_once > MOST_OPEN:
-        raise _unsupported(file, f"interleaves or nests over {MOST_OPEN} files")
+        raise _unsupported(file, f"interleaves or nests over {MOST_OPEN} files", COPY)
     if _covered(selections, may_overlap=at_once > 1) < dataset.size:
         raise DataError(
             f"{file.path}: parts of {array.name!r} have no source and were never written, so they "
@@ -90,5 +93,5 @@ def _slabs(selection: h5py.h5s.SpaceID) -> list[tuple[tuple[int, ...], ...]]:
     return [(tuple(first), ones, ones, tuple(last - first + 1)) for first, last in corners]
 
 
-def _unsupported(file: File, what: str) -> DataError:
-    return DataError(f"The virtual dataset in {file.path} {what}. Open its source files instead.")
+def _unsupported(file: File, what: str, remedy: str) -> DataError:
+    return DataError(f"The virtual dataset in {file.path} {what}. {remedy}.")

@@ -103,7 +103,10 @@ def _header(index: File) -> tuple[str, int, int, int]:
         )
     if head[:9] != _MAGIC[: len(head)]:
         foreign.refuse_stand_in(index.path, index.head(256))
-        raise DataError(f"{index.path} is not a Megatron index. Restore or remove it.")
+        raise DataError(
+            f"{index.path} is not a Megatron index. Restore it; or, for bare tokens, remove it "
+            "and give dtype."
+        )
     version, code, sequences = struct.unpack("<QBQ", index.read(9, 17))
     if version != 1 or code not in _TYPES:
         what = "floats" if code in (6, 7) else f"version {version} and type code {code}"

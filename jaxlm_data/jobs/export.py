@@ -55,7 +55,7 @@ class TextWriter:
         self.file = open(path, "wb")  # noqa: SIM115
 
     def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
-        raise ValueError(f"{self.format} is for rows. Make them with Windows or Packed.")
+        raise NotImplementedError  # `write` gives these formats only rows
 
     def add_rows(self, rows: Batch) -> None:
         if self.format == "tsv" and not self.file.tell():

@@ -118,8 +118,10 @@ def write(
     execution = Execution(workers, shard, scheduler, executor, overwrite)
     settings = writer_settings(compress, record_tokens) | {"inverted_mask": bool(inverted_mask)}
     as_text, is_corpus = format in export.FORMATS, isinstance(source, Corpus)
-    if as_text and (is_corpus or compress):
-        raise ValueError(f"{format} is for rows, uncompressed. Make rows with Windows or Packed.")
+    if as_text and is_corpus:
+        raise ValueError(f"{format} is for rows. Make rows with Windows or Packed.")
+    if as_text and compress:
+        raise ValueError(f"{format} is written uncompressed. Leave compress out.")
     if tokenizer is not None and not as_text:
         raise ValueError("tokenizer= adds token strings, which only jsonl and tsv can hold.")
     if inverted_mask and (is_corpus or format != "hdf5"):

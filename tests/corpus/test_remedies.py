@@ -4,26 +4,35 @@ import contextlib
 import gzip
 import itertools
 import json
+import os
 import re
 import shutil
+import struct
+import zipfile
+import zlib
 from pathlib import Path
 
 import datasets
+import fsspec
 import h5py
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data import Corpus, Samples
+from jaxlm_data import Corpus, Samples, core
 from jaxlm_data.corpus.id_files import read_ids
 from tests import table_writers as writers
 from tests.helpers import all_documents, array_record, everything, example, h5, megatron
+from tests.servers import serve
 
 PAIR = [[5, 6, 7, 2], [8, 9, 10, 2]]  # the documents, or the rows, that every remedy must give
 IDS = np.int32(PAIR).ravel()
 CORPUS = Corpus.from_documents(PAIR)
 ROWS = jd.Windows(Corpus.from_documents([[*IDS, 0]]), 4)
+RECORDS = [{"input_ids": ids, "n": n} for n, ids in enumerate(PAIR)]
+THREE = Corpus.from_documents([[1], *PAIR])
+VIEW = THREE.drop([0])
 FRESH = map("out{}".format, itertools.count())
 
 
@@ -33,6 +42,9 @@ def folder(tmp_path_factory):
         make_flat_files()
         make_tables()
         make_rows()
+        make_virtual_datasets()
+        make_odd_tables()
+        make_odd_files()
     return root
 
 
@@ -99,6 +111,145 @@ def make_rows():
     Path("mlm").mkdir()
     h5("mlm/a.h5", np.int32(PAIR)[:, None].repeat(3, 1))
     Path("mlm/data_params.json").write_text('{"training_objective": "mlm"}')
+
+
+def virtual(path, sources, dtype="i4", shape=(8,)):
+    """Maps each part of a dataset to all of a file."""
+    layout = h5py.VirtualLayout(shape, dtype)
+    for part, source in sources:
+        with h5py.File(source) as file:
+            layout[part] = h5py.VirtualSource(file["data"])
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("data", layout)
+    return path
+
+
+def make_virtual_datasets():
+    virtual("clipped.h5", [(..., "flat.h5")], "i1")
+    virtual("orphan.h5", [(..., h5("source.h5", IDS))])
+    virtual("gap.h5", [(slice(8), "flat.h5")], shape=(9,))
+    Path("source.h5").write_text("lost")
+    for depth in range(9):
+        virtual(f"deep{depth + 1}.h5", [(..., f"deep{depth}.h5" if depth else "flat.h5")])
+    parts = [(np.s_[i::40], h5(f"strands/{i}.h5", np.tile(IDS, 10)[i::40])) for i in range(40)]
+    virtual("woven.h5", parts, shape=(80,))
+    layout, endless = h5py.VirtualLayout((8,), "i4", (None,)), slice(h5py.h5s.UNLIMITED)
+    layout[endless] = h5py.VirtualSource("flat.h5", "data", (8,), maxshape=(None,))[endless]
+    with h5py.File("endless.h5", "w") as file, h5py.File("link.h5", "w") as link:
+        file.create_virtual_dataset("data", layout)
+        link["data"] = h5py.ExternalLink("target.h5", "data")
+
+
+def mds(path, encoding, cells):
+    """Writes a shard of one column, whose cells are given as bytes."""
+    settings = {"column_encodings": [encoding], "column_names": ["ids"], "column_sizes": [None]}
+    parts = [json.dumps(settings).encode(), *(struct.pack("<I", len(c)) + c for c in cells)]
+    offsets = 4 * len(cells) + 8 + np.cumsum(list(map(len, parts)))
+    Path(path).write_bytes(np.uint32([len(cells), *offsets]).tobytes() + b"".join(parts))
+    return path
+
+
+def typed(ids, bits):
+    return bytes([bits, 4, len(ids)]) + np.array(ids, f"u{bits // 8}").tobytes()
+
+
+def make_odd_tables():
+    mds("square.mds", "ndarray:int32:2,4", [IDS.tobytes()])
+    mds("mixed.mds", "ndarray", [typed(PAIR[0], 8), typed(PAIR[1], 16)])
+    mds("foundry.mds", "bytes", [np.int64(ids).tobytes() for ids in PAIR])
+    shard = Path("b.mds").read_bytes()
+    for name in ("mosaic", "unlisted", "packed"):
+        Path(name).mkdir()
+    Path("packed/a.mds.br").write_bytes(packed := zlib.compress(shard)[2:])  # stands in for Brotli
+    raw = {"basename": "a.mds", "bytes": len(shard), "hashes": {}}
+    zipped = {"basename": "a.mds.br", "bytes": len(packed), "hashes": {}}
+    index = json.dumps({"version": 2, "shards": [{"raw_data": raw, "zip_data": zipped}]})
+    for name in ("mosaic", "unlisted"):
+        Path(name, "a.mds").write_bytes(shard)
+    for name in ("mosaic", "packed"):
+        Path(name, "index.json").write_text(index)
+    length = struct.pack("<Q", 1 << 31)
+    huge = length + struct.pack("<I", core.record_checksum(length))
+    Path("huge.tfrecord").write_bytes(huge + bytes(8))
+    writers.tfrecord(Path("kinds.tfrecord"), input_ids=[bytes(PAIR[0]), PAIR[1]])
+    writers.arrow("weights.arrow", input_ids=PAIR, loss_mask=np.full((2, 4), 0.5).tolist())
+    writers.arrow("file.arrow", new=pa.ipc.new_file, input_ids=PAIR)
+    state = Path(shutil.copytree("splits/train", "old"), "state.json")
+    indices = {"_indices_data_files": [{"filename": "indices.arrow"}]}
+    state.write_text(json.dumps(json.loads(state.read_text()) | indices))
+
+
+def make_odd_files():
+    jd.prepare(RECORDS, "kept", task="tokens", keep=["n"], workers=1)
+    shutil.copytree("corpus", "loose", ignore=shutil.ignore_patterns("manifest.json"))
+    Path("llm").mkdir()
+    for name, magic in [("llm/tokens.bin", 20240520), ("llm/hellaswag.bin", 20240522)]:
+        header = np.int32([magic, 1, 8, *[0] * 253])
+        Path(name).write_bytes(header.tobytes() + np.uint16(IDS).tobytes())
+    for name in ("stray", "lazy"):
+        IDS.tofile(f"{name}.bin")
+    Path("stray.idx").write_text("another tool's index")
+    Path("lazy.idx").write_bytes(b"TNTIDX" + bytes(40))
+    np.save("fortran.npy", np.asfortranarray(PAIR))
+    np.save("floats.npy", np.float32(IDS))
+    with h5py.File("scalar.h5", "w") as file, h5py.File("uneven.h5", "w") as other:
+        file.update(data=8, ids=IDS)
+        other.update(data=PAIR, more=[[1]])
+    Path("fields.jsonl").write_text('{"tokens_str": ["a"]}')
+    Path("array.jsonl").write_text(json.dumps(RECORDS, indent=1))
+    Path("numbers.txt").write_text("# both\n0\n1")
+    Path("titled.txt").write_text("both\n0\n1")
+    Path("beyond.txt").write_text("0\n2")
+    Path("text.npy").write_text("0\n1")
+    os.mkfifo("pipe.npy")
+    os.symlink("gone.npy", "dangling.npy")
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.write("a.npy")
+
+
+def cut(path, **options):
+    return Corpus(path, eos_id=2, **options)
+
+
+def after(_, result):
+    """Puts two steps in one expression."""
+    return result
+
+
+def saved(array):
+    np.save(path := f"{next(FRESH)}.npy", array)
+    return path
+
+
+def copied(path):
+    with h5py.File(path) as file:
+        return cut(h5(f"{next(FRESH)}.h5", file["data"][:]))
+
+
+def chosen(path, corpus=CORPUS):
+    return corpus.select(read_ids(path, corpus.num_documents))
+
+
+def numbered(corpus):
+    """Orders the first documents by their metadata."""
+    return corpus.select(corpus.metadata("n")[:2].astype(int))
+
+
+def remote(name, chain="", **options):
+    fsspec.filesystem("memory").put_file(name, f"remedies/{name}")
+    return cut(f"{chain}memory://remedies/{name}", storage_options=options)
+
+
+def flattened():
+    table = datasets.Dataset.from_dict({"input_ids": PAIR[::-1]}).select([1, 0])
+    table.flatten_indices().save_to_disk(out := next(FRESH))
+    return Corpus(out)
+
+
+def unpacked():
+    packed = Path("packed/a.mds.br").read_bytes()
+    Path("packed/a.mds").write_bytes(zlib.decompress(packed, -15))
+    return Corpus("packed")
 
 
 def written(source, *arguments, **options):
@@ -323,7 +474,7 @@ CASES = [
         lambda: written("prefix"),
         lambda: written(Corpus("prefix")),
     ),
-    ("is for rows, uncompressed", lambda: written(CORPUS, "jsonl"), lambda: written(ROWS, "jsonl")),
+    ("is for rows. Make rows", lambda: written(CORPUS, "jsonl"), lambda: written(ROWS, "jsonl")),
     (
         "fields picks columns of rows",
         lambda: written(CORPUS, fields=["tokens"]),
@@ -343,6 +494,216 @@ CASES = [
         "Leave them out with fields",
         lambda: written(with_floats(ROWS)),
         lambda: written(with_floats(ROWS), fields=["tokens"]),
+    ),
+    (
+        "mappings of a fixed size",
+        lambda: cut("endless.h5"),
+        lambda: cut(virtual("fixed.h5", [(..., "flat.h5")])),
+    ),
+    (
+        "a type that holds them",
+        lambda: cut("clipped.h5"),
+        lambda: cut(virtual("i4.h5", [(..., "flat.h5")])),
+    ),
+    (
+        "32 files. Copy its values",
+        lambda: cut("woven.h5"),
+        lambda: copied("woven.h5").select([0, 19]),
+    ),
+    ("8 deep. Copy its values", lambda: cut("deep9.h5"), lambda: copied("deep9.h5")),
+    (
+        "zeros. Write the file again",
+        lambda: cut("gap.h5"),
+        lambda: cut(virtual("gap.h5", [(..., "flat.h5")])),
+    ),
+    (
+        "source.h5 is not an HDF5 file. Restore",
+        lambda: cut("orphan.h5"),
+        lambda: after(h5("source.h5", IDS), cut("orphan.h5")),
+    ),
+    (
+        "be opened. Restore that",
+        lambda: cut("link.h5"),
+        lambda: after(h5("target.h5", IDS), cut("link.h5")),
+    ),
+    ("needs a local path", lambda: remote("deep1.h5"), lambda: cut("deep1.h5")),
+    ("Check the key", lambda: cut("scalar.h5"), lambda: cut("scalar.h5", key="ids")),
+    (
+        "a sample for each document",
+        lambda: Corpus("square.mds"),
+        lambda: Corpus(mds("c.mds", "ndarray:int32:4", list(map(bytes, np.int32(PAIR))))),
+    ),
+    (
+        "must have one type",
+        lambda: Corpus("mixed.mds"),
+        lambda: Corpus(mds("d.mds", "ndarray", [typed(ids, 16) for ids in PAIR])),
+    ),
+    ("writes 'int64'", lambda: Corpus("foundry.mds"), lambda: Corpus("foundry.mds", dtype="int64")),
+    ("Unpack each shard beside itself", lambda: Corpus("packed"), unpacked),
+    ("list the shards one by one", lambda: Corpus("unlisted"), lambda: Corpus(["unlisted/a.mds"])),
+    ("call flatten_indices()", lambda: Corpus("old"), flattened),
+    ("Cut it up", lambda: Corpus("huge.tfrecord"), lambda: Corpus("a.tfrecord")),
+    (
+        "has no bytes feature",
+        lambda: Corpus("kinds.tfrecord", dtype="u1"),
+        lambda: Corpus("odd.tfrecord", dtype="u1"),
+    ),
+    (
+        "no row has a place for weights",
+        lambda: Corpus("weights.arrow"),
+        lambda: Corpus("weights.arrow", ignore=["loss_mask"]),
+    ),
+    ("Leave it out with a glob", lambda: cut("llm"), lambda: cut("llm/tokens*")),
+    (
+        "remove it and give dtype",
+        lambda: cut("stray.bin"),
+        lambda: after(os.remove("stray.idx"), cut("stray.bin", dtype="i4")),
+    ),
+    (
+        "--dataset-impl mmap",
+        lambda: Corpus("lazy.bin"),
+        lambda: Corpus(megatron("lazy", [[ids] for ids in PAIR])),
+    ),
+    (
+        "np.ascontiguousarray",
+        lambda: Samples("fortran.npy"),
+        lambda: Samples(saved(np.ascontiguousarray(np.load("fortran.npy")))),
+    ),
+    ("save it flattened", lambda: cut("rows.npy"), lambda: cut(saved(np.load("rows.npy").ravel()))),
+    (
+        "Store ids as integers",
+        lambda: cut("floats.npy"),
+        lambda: cut(saved(np.load("floats.npy").astype(int))),
+    ),
+    (
+        "Its own is 'data'",
+        lambda: Samples("rows.npy", columns={"tokens": "ids"}),
+        lambda: Samples("rows.npy", columns={"tokens": "data"}),
+    ),
+    (
+        "unequal length",
+        lambda: Samples("uneven.h5", columns={"tokens": "data", "more": "more"}),
+        lambda: Samples(h5("uneven.h5", PAIR)),
+    ),
+    (
+        "list or dict of distinct names",
+        lambda: Samples("rows.h5", columns="tokens"),
+        lambda: Samples("rows.h5", columns=["tokens"]),
+    ),
+    (
+        "their ids among the fields",
+        lambda: Samples("fields.jsonl"),
+        lambda: written(ROWS, "jsonl", fields=["tokens"]),
+    ),
+    ("Write it as JSON Lines", lambda: Samples("array.jsonl"), lambda: Samples("lines")),
+    (
+        "upload the result",
+        lambda: remote("other.array_record"),
+        lambda: remote(
+            os.path.relpath(
+                written(Corpus("other.array_record", key="a"), "hdf5").store.shards[0].path
+            )
+        ),
+    ),
+    (
+        "give another cache_storage",
+        lambda: remote("a.npy", "simplecache::", cache_storage="a.bin"),
+        lambda: remote("a.npy", "simplecache::", cache_storage="blocks"),
+    ),
+    (
+        "leave out simplecache::",
+        lambda: remote("a.npy", "simplecache::", cache_storage="a.bin"),
+        lambda: remote("a.npy"),
+    ),
+    (
+        "must begin with one of",
+        lambda: remote("a.npy", "mycache::"),
+        lambda: remote("a.npy", "filecache::"),
+    ),
+    (
+        "lies in an archive",
+        lambda: cut("zip://a.npy::file://a.zip"),
+        lambda: after(shutil.unpack_archive("a.zip", "unzipped"), cut("unzipped")),
+    ),
+    ("Save its content to one", lambda: cut("pipe.npy"), lambda: cut("a.npy")),
+    ("Give a file, a folder or a glob", lambda: cut("fl"), lambda: cut("fl?t.h5")),
+    (
+        "missing. Restore that, or",
+        lambda: cut("dangling.npy"),
+        lambda: after(np.save("gone.npy", IDS), cut("dangling.npy")),
+    ),
+    (
+        "call repeat(2) on its rows",
+        lambda: cut(["a.npy"] * 2),
+        lambda: jd.Windows(cut("a.npy"), 4, targets=False).repeat(2).subset("0.5-1"),
+    ),
+    (
+        "Open it first",
+        lambda: jd.Windows("corpus", 4),
+        lambda: jd.Windows(Corpus("corpus"), 4, targets=False),
+    ),
+    (
+        "jd.Corpus.from_documents(arrays)",
+        lambda: jd.Windows(PAIR, 4),
+        lambda: jd.Windows(Corpus.from_documents(PAIR), 4, targets=False),
+    ),
+    (
+        "Check eos_id",
+        lambda: Corpus("a.npy", eos_id=3).split(1, 1),
+        lambda: cut(saved([*IDS, *IDS])).split(1, 1)[1],
+    ),
+    (
+        "from this view's document_lengths",
+        lambda: VIEW.select(THREE.document_lengths > 1),
+        lambda: VIEW.select(VIEW.document_lengths > 1),
+    ),
+    (
+        "np.isin(corpus.document_ids, numbers)",
+        lambda: VIEW.select([1, 2]),
+        lambda: VIEW.select(np.isin(VIEW.document_ids, [1, 2])),
+    ),
+    ("Give a local .npy or text file", lambda: chosen("absent.txt"), lambda: chosen("numbers.txt")),
+    ("made for this corpus", lambda: chosen("beyond.txt"), lambda: chosen("numbers.txt")),
+    ("any other line with #", lambda: chosen("titled.txt"), lambda: chosen("numbers.txt")),
+    (
+        "Write it with np.save",
+        lambda: chosen("text.npy"),
+        lambda: chosen(saved(np.array([0, 1], np.int64))),
+    ),
+    (
+        "a flat array of integers",
+        lambda: chosen(saved([0.0, 1.0])),
+        lambda: chosen(saved(np.array([0.0, 1.0], np.int64))),
+    ),
+    (
+        "save view.document_ids[mask]",
+        lambda: chosen("mask.npy", THREE),
+        lambda: chosen(saved(VIEW.document_ids[np.load("mask.npy")]), THREE),
+    ),
+    (
+        "prepare them with keep=['n']",
+        lambda: numbered(Corpus("corpus")),
+        lambda: numbered(Corpus("kept")),
+    ),
+    (
+        "or convert it first",
+        lambda: numbered(cut(["kept", "a.npy"])),
+        lambda: numbered(cut(["kept", written(cut("a.npy")).store.shards[0].path])),
+    ),
+    (
+        "Leave compress out",
+        lambda: written(ROWS, "jsonl", compress=True),
+        lambda: written(ROWS, "jsonl"),
+    ),
+    (
+        "need a tokenizer and jsonl",
+        lambda: written(ROWS, fields="tokens,tokens_str"),
+        lambda: written(ROWS, "jsonl", fields="tokens,tokens_str", tokenizer="bytes"),
+    ),
+    (
+        "positive number of megabytes",
+        lambda: written(CORPUS, shard_size=0),
+        lambda: written(CORPUS, shard_size=1),
     ),
 ]
 
@@ -386,3 +747,84 @@ def test_a_restored_file_is_read_through_the_same_cache(folder, monkeypatch, ope
         Corpus(opened, ignore="position_ids")
     path.write_bytes(whole)
     assert Corpus(opened, ignore="position_ids")[:].tolist() == IDS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("opened", "damaged", "old", "new", "words"),
+    [
+        (
+            "loose/*.array_record",
+            "loose/*.array_record",
+            b"\x83",
+            b"\x83\0",
+            "Copy or write both again",
+        ),
+        ("kept", "kept/*.h5", b'{"', b"{{", "damaged attribute 'jaxlm_data'. Restore"),
+        ("kept", "kept/*.metadata", b"[0,1]", b"[1,0]", "checksum.*Restore"),
+        ("kept", "kept/*.metadata", b"[0,1]", b"[0;1]", "not JSON.*Restore"),
+        ("kept", "kept/*.metadata", b"[0,1]", b"[[ ]]", "neither a number.*Restore"),
+        ("kept", "kept/manifest.json", b'"n"', b"1", "metadata are not names.*Restore"),
+        ("prefix", "prefix.idx", b"MMID", b"mmid", "not a Megatron index. Restore"),
+        ("prefix", "prefix.idx", b"\x08\x02", b"\x06\x02", "not floats. Write it again"),
+        ("prefix", "prefix.idx", np.int64([1, 2]), np.int64([9, 2]), "lies outside.*Restore"),
+        ("a.ds", "a.ds.index", np.int64([4, 8]), np.int64([9, 8]), "must rise.*Restore"),
+        ("file.arrow", "file.arrow", b"\0ARROW1", b"\0ARROW2", "footer is missing.*Copy"),
+        ("mosaic", "mosaic/a.mds", b"{", b"{ ", "index.json says.*Copy"),
+        ("mosaic", "mosaic/index.json", b": 2,", b": 3,", "version is 3.*Restore"),
+        ("mosaic", "mosaic/index.json", b"a.mds", b"../b.mds", "outside its folder.*Restore"),
+    ],
+)
+def test_an_altered_file_is_read_once_restored(
+    folder, monkeypatch, tmp_path, opened, damaged, old, new, words
+):
+    def read():
+        corpus = Corpus(sorted(folder.glob(opened)) or opened, cache=tmp_path)
+        return all_documents(numbered(corpus) if corpus.metadata_names else corpus)
+
+    monkeypatch.chdir(folder)
+    (path,) = folder.glob(damaged)
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(bytes(old), bytes(new), 1))
+    with pytest.raises(jd.DataError, match=words):
+        read()
+    path.write_bytes(whole)
+    assert read() == PAIR
+
+
+def test_damaged_metadata_is_written_again(tmp_path):
+    jd.prepare(RECORDS, tmp_path, task="tokens", keep=["n"], workers=1)
+    (path,) = tmp_path.glob("*.metadata")
+    path.write_bytes(path.read_bytes().replace(b"0,1", b"1,0"))
+    with pytest.raises(jd.DataError, match="delete it and run the command"):
+        Corpus(tmp_path).metadata("n")
+    path.unlink()
+    jd.prepare(RECORDS, tmp_path, task="tokens", keep=["n"], workers=1)
+    assert Corpus(tmp_path).metadata("n").tolist() == [0, 1]
+
+
+def test_a_file_is_read_once_it_is_closed(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["data"] = IDS
+        file.flush()
+        with pytest.raises(jd.DataError, match="Close it first"):
+            cut(tmp_path)
+    assert all_documents(cut(tmp_path)) == PAIR
+
+
+def test_urls_are_given_as_strings_with_one_login(folder):
+    with serve(folder) as server:
+        with pytest.raises(TypeError, match="Give a string"):
+            cut(Path(f"{server.url}/a.npy"))
+        assert all_documents(cut(f"{server.url}/a.npy")) == PAIR
+        one, other = (server.url.replace("//", f"//{name}:word@") for name in "ab")
+        with pytest.raises(jd.DataError, match="Give them all the same"):
+            cut([f"{one}/flat.h5", f"{other}/kinds/a.npy"])
+        assert all_documents(cut([f"{one}/flat.h5", f"{one}/kinds/a.npy"])) == PAIR * 2
+
+
+def test_text_is_found_in_batches():
+    corpus = jd.tokenize(["a cat", "a dog"], "bytes")
+    with pytest.raises(ValueError, match=re.escape("jd.find(batches, text)")):
+        corpus.find("dog")
+    batches = jd.Batches(jd.Examples(corpus, 8), 2)
+    assert [hit["document"] for hit in jd.find(batches, "dog", tokenizer="bytes")] == [1]
