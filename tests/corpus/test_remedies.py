@@ -33,6 +33,7 @@ ROWS = jd.Windows(Corpus.from_documents([[*IDS, 0]]), 4)
 RECORDS = [{"input_ids": ids, "n": n} for n, ids in enumerate(PAIR)]
 THREE = Corpus.from_documents([[1], *PAIR])
 VIEW = THREE.drop([0])
+PACKED = {"tokens": 0, "mask": 1, "targets": 2, "attention_span": 3, "positions": 4}
 FRESH = map("out{}".format, itertools.count())
 
 
@@ -173,6 +174,8 @@ def make_odd_tables():
     Path("huge.tfrecord").write_bytes(huge + bytes(8))
     writers.tfrecord(Path("kinds.tfrecord"), input_ids=[bytes(PAIR[0]), PAIR[1]])
     writers.arrow("weights.arrow", input_ids=PAIR, loss_mask=np.full((2, 4), 0.5).tolist())
+    views = pa.ListViewArray.from_arrays([0, 4], [4, 4], IDS)
+    writers.arrow("views.arrow", input_ids=views)
     writers.arrow("file.arrow", new=pa.ipc.new_file, input_ids=PAIR)
     state = Path(shutil.copytree("splits/train", "old"), "state.json")
     indices = {"_indices_data_files": [{"filename": "indices.arrow"}]}
@@ -182,7 +185,20 @@ def make_odd_tables():
 def make_odd_files():
     jd.prepare(RECORDS, "kept", task="tokens", keep=["n"], workers=1)
     shutil.copytree("corpus", "loose", ignore=shutil.ignore_patterns("manifest.json"))
-    Path("llm").mkdir()
+    shutil.copy("flat.h5", shutil.copytree("corpus", "grown"))
+    for name in ("llm", "named", "masks", "twice", "once"):
+        Path(name).mkdir()
+    np.save("named/a.npy", PAIR[0])
+    np.save("named/weights.npy", PAIR[1])
+    IDS.tofile("masks/token_ids.npy")
+    np.ones(8, bool).tofile("masks/labels_mask.npy")
+    IDS.tofile("listed.npy")
+    Path("listed.csv.gz").write_bytes(gzip.compress(b"0,4\n4,8\n"))
+    for name in ("twice", "once"):
+        h5(f"{name}/a.h5", [[ids, [1] * 4, ids, [3, 2, 1, 0], range(4)] for ids in PAIR])
+    Path("twice/data_params.json").write_text('{"inverted_mask": true}')
+    with h5py.File("once/a.h5", "a") as file:
+        file["short"] = [[0], [0]]
     for name, magic in [("llm/tokens.bin", 20240520), ("llm/hellaswag.bin", 20240522)]:
         header = np.int32([magic, 1, 8, *[0] * 253])
         Path(name).write_bytes(header.tobytes() + np.uint16(IDS).tobytes())
@@ -705,6 +721,37 @@ CASES = [
         lambda: written(CORPUS, shard_size=0),
         lambda: written(CORPUS, shard_size=1),
     ),
+    (
+        "move it to a folder of its own",
+        lambda: cut("grown"),
+        lambda: after(os.renames("grown/flat.h5", "new/flat.h5"), cut("grown")),
+    ),
+    (
+        "give the files as a list",
+        lambda: cut("named"),
+        lambda: cut(["named/a.npy", "named/weights.npy"]),
+    ),
+    (
+        "type uint16. Check dtype",
+        lambda: cut("masks", dtype="u2"),
+        lambda: cut("masks", dtype="i4"),
+    ),
+    (
+        "4 tokens. Check dtype",
+        lambda: Corpus("listed.npy", dtype="i8"),
+        lambda: Corpus("listed.npy", dtype="i4"),
+    ),
+    (
+        "again without inverted_mask",
+        lambda: Samples("twice"),
+        lambda: Samples("once", ignore="short"),
+    ),
+    (
+        "Check columns=",
+        lambda: Samples("once", columns=PACKED | {"attention_span": "short"}),
+        lambda: Samples("once", columns=PACKED, ignore="short"),
+    ),
+    ("Check the path", lambda: cut("kinds/*.h5"), lambda: cut("kinds/*.npy")),
 ]
 
 
@@ -769,6 +816,7 @@ def test_a_restored_file_is_read_through_the_same_cache(folder, monkeypatch, ope
         ("prefix", "prefix.idx", np.int64([1, 2]), np.int64([9, 2]), "lies outside.*Restore"),
         ("a.ds", "a.ds.index", np.int64([4, 8]), np.int64([9, 8]), "must rise.*Restore"),
         ("file.arrow", "file.arrow", b"\0ARROW1", b"\0ARROW2", "footer is missing.*Copy"),
+        ("views.arrow", "views.arrow", np.int32([4, 4, 4]), np.int32([4, 4, 5]), "outside.*Copy"),
         ("mosaic", "mosaic/a.mds", b"{", b"{ ", "index.json says.*Copy"),
         ("mosaic", "mosaic/index.json", b": 2,", b": 3,", "version is 3.*Restore"),
         ("mosaic", "mosaic/index.json", b"a.mds", b"../b.mds", "outside its folder.*Restore"),
@@ -828,3 +876,28 @@ def test_text_is_found_in_batches():
         corpus.find("dog")
     batches = jd.Batches(jd.Examples(corpus, 8), 2)
     assert [hit["document"] for hit in jd.find(batches, "dog", tokenizer="bytes")] == [1]
+
+
+def test_ids_that_only_seem_wider_are_saved_with_their_type(tmp_path):
+    (ids := np.tile(np.uint16([40_000, 0, 50_000, 0]), 16)).tofile(tmp_path / "a.bin")
+    with pytest.raises(jd.DataError, match="store them with np.save"):
+        Corpus(tmp_path / "a.bin", dtype="u2")
+    np.save(tmp_path / "a.npy", ids)
+    assert Corpus(tmp_path / "a.npy")[:].tolist() == ids.tolist()
+
+
+def test_a_long_file_is_divided_once_it_is_several(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxlm_data.formats.findings._MOST_DIVIDED", 4)
+    monkeypatch.setattr("jaxlm_data.formats.findings._STRETCH", 4)
+    for name, ids in [("whole", IDS), ("part0", PAIR[0]), ("part1", PAIR[1])]:
+        np.save(tmp_path / f"{name}_input_ids.npy", ids)
+        np.save(tmp_path / f"{name}_position_ids.npy", np.arange(len(ids)) % 2)
+    with pytest.raises(jd.DataError, match="Store them in several files"):
+        Corpus(tmp_path / "whole*")
+    assert all_documents(Corpus(tmp_path / "part*")) == IDS.reshape(4, 2).tolist()
+
+
+def test_verify_passes_with_the_right_dtype(tmp_path):
+    np.uint16(IDS).tofile(tmp_path / "a.bin")
+    assert "Check the tokenizer and dtype" in jd.verify(tmp_path, vocab_size=11, dtype="u4")[0]
+    assert jd.verify(tmp_path, vocab_size=11, dtype="u2") == []
