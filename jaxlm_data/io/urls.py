@@ -15,7 +15,7 @@ _PARAMETERS = re.compile(r"[\w.%~&\[\]-]+=")
 _LONE_TOKEN = re.compile(r"https?://[^/]+/[^?]*\.[A-Za-z]\w*\?(?!\d{9}$)\w[^*?\[]*")
 _FOR_BROWSERS = re.compile(r"(download|raw)=(true|1)")
 _WORD = re.compile(r"""[^\s'"<>]*[^\s'"<>.,:)]""")  # less the punctuation after a URL
-_CACHE, _ARCHIVE = re.compile(r"^[a-z]+::"), re.compile(r"://.*::[a-z0-9]+://")
+_CACHE, _ARCHIVE = re.compile(r"^[a-z]+::"), re.compile(r"://.*::[a-z0-9]+://|^(zip|tar)://")
 
 
 def unsigned(url: str) -> str:

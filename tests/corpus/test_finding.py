@@ -194,3 +194,8 @@ def test_a_touched_file_is_read_on_only_if_it_is_known_to_be_the_same(tmp_path):
         large[1]
     resumed = next(iter(jd.Loader(batches("large.npy"), state=state)))
     assert resumed["tokens"][0].tolist() == [8, 9, 10, 11]
+
+
+def test_a_file_in_a_local_archive_is_refused(tmp_path):
+    with pytest.raises(jd.DataError, match="lies in an archive"):
+        jd.Corpus(f"zip://a.npy::{tmp_path}/a.zip")
