@@ -488,9 +488,12 @@ def test_list_views_are_lists(tmp_path, name, kind, column, values):
     ids = view([7, 8, 9, 5, 6])
     expected = [[(5, 0), (6, 1)], [], [(7, 1), (8, 1)], [(8, 1)]]
     for i, tokens in enumerate([ids, ids.to_pylist()]):
-        path = writers.WRITERS[name](
-            tmp_path / f"{i}{name}", input_ids=tokens, **{column: view(values)}
-        )
+        try:
+            path = writers.WRITERS[name](
+                tmp_path / f"{i}{name}", input_ids=tokens, **{column: view(values)}
+            )
+        except pa.ArrowNotImplementedError:
+            pytest.skip("this pyarrow cannot write list views to Parquet")
         assert marked(jd.Corpus(path)) == expected
     with pytest.raises(jd.DataError, match="teacher") as error:
         jd.Corpus(path := write(tmp_path, name, input_ids=ids, teacher=view(values)))
