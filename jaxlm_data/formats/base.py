@@ -29,9 +29,8 @@ UNCOUNTED = -1  # as a shard's `documents`: it stores them, but counting would t
 Buffer = bytes | bytearray | memoryview | Array
 Files = Mapping[str, File]  # by path
 
-_compiled = functools.cache(
-    re.compile
-)  # far quicker than the cache of `re`, for each of many files
+# Each of many files is matched, and this is far quicker than the cache of `re`.
+_compiled = functools.cache(re.compile)
 
 
 @dataclasses.dataclass

@@ -132,9 +132,7 @@ class Latecomers:
 def _with_values(record: bytes) -> dict[str, list[int] | list[float]]:
     """Returns a record's lists of numbers that are not empty. Only a name tells that bytes are."""
     found = {}
-    with contextlib.suppress(
-        example.BadExample
-    ):  # which matters only to the features that are read
+    with contextlib.suppress(example.BadExample):  # it matters only in features that are read
         for name, feature in example.features(record).items():
             if feature.kind != "bytes":
                 found[name] = example.numbers(record, name, feature)
