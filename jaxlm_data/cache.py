@@ -40,6 +40,15 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def json_piece(value: object, default: Callable[[Any], object] | None = None) -> Array:
+    """Returns JSON as an array, since an entry holds only arrays. `default` is `json.dumps`'s."""
+    return np.frombuffer(json.dumps(value, default=default).encode(), np.uint8)
+
+
+def json_in(piece: Array) -> Any:
+    return json.loads(piece.tobytes())
+
+
 def default_folder() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("JAXLM_DATA_CACHE") or Path(base, "jaxlm_data"))

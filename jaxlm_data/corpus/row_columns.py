@@ -4,7 +4,6 @@ A stored row keeps its shape, so its padding stays in place, unscored. Whether r
 or `segment_ids` must be known before any is read, so all are scanned once, into the cache.
 """
 
-import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -43,7 +42,7 @@ class RowColumns:
         key = {"kind": "row-columns", "rows": store.identity, "content": store.content}
         key |= {"fields": stored.fields, "beside": stored.meanings, "inverted": inverted}
         found = cache.cached(key, self._scan, store.cache, optional=True)
-        facts = json.loads(found["facts"].tobytes())
+        facts = cache.json_in(found["facts"])
         self.values = {name: found[name] for name in facts["columns"]}
         self.shifts, self.changed = facts["shifts"], found["changed"]
         self.honoured = tuple(facts["honoured"])
@@ -117,7 +116,7 @@ class RowColumns:
         facts = {"columns": ["mask", *added], "shifts": shifts, "honoured": sorted(telling)}
         if not is_changed:
             facts |= {"columns": [], "honoured": []}
-        yield "facts", np.frombuffer(json.dumps(facts).encode(), np.uint8)
+        yield "facts", cache.json_piece(facts)
 
     def _needs_segments(self, reading: meanings.Reading) -> bool:
         """Causal attention hides only padding that comes after all of a row's tokens."""

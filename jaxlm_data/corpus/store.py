@@ -63,7 +63,7 @@ class Store:
         arrays = cache.cached(
             description, self._survey, self.cache, optional=True, current=self._is_current
         )
-        layout = json.loads(arrays["layout"].tobytes())
+        layout = cache.json_in(arrays["layout"])
         # Optional files that are absent are left out, so that the identities in stored jobs hold.
         others = {
             path: stamp
@@ -136,7 +136,7 @@ class Store:
         return np.unique(np.concatenate(places))
 
     def _is_current(self, arrays: cache.Arrays) -> bool:
-        layout = json.loads(arrays["layout"].tobytes())
+        layout = cache.json_in(arrays["layout"])
         for folder, digest in layout["listings"].items():
             if _digest_of(flat_files(self.systems(folder), folder)) != digest:
                 return False
@@ -184,7 +184,7 @@ class Store:
             "listings": {folder: _digest_of(paths) for folder, paths in options.listings.items()},
             "samples": {file.path: file.take_sample() for file in local},
         }
-        yield "layout", np.frombuffer(json.dumps(layout, default=_as_json).encode(), np.uint8)
+        yield "layout", cache.json_piece(layout, default=_as_json)
 
     def document_ends(self, shard: Shard) -> Iterator[Ints]:
         """Yields the document ends that a shard stores."""

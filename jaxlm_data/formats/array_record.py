@@ -7,7 +7,6 @@ files are scanned once, and each record is a document.
 
 import contextlib
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterator, Sequence, Set
@@ -85,7 +84,7 @@ class ArrayRecord(Format):
         starts, chunks = scanned["starts"], scanned["chunks"]
         tokens = _array(file, feature, (starts[-1],), starts, chunks, options)
         shard = Shard(file.path, {"tokens": tokens}, documents=len(starts) - 1)
-        late = json.loads(scanned["late"].tobytes())
+        late = cache.json_in(scanned["late"])
         if known := first and _meanings(file, first, feature, late, options):
             findings.apply(shard, _findings(file, first, feature, known, options))
         return shard
@@ -277,7 +276,7 @@ def _scanned(file: File, feature: TokenFeature, folder: cache.Folder) -> cache.A
                         late += meanings.mattering(feature.name, new | {feature.name: tokens}, new)
                     bar.update(len(some))
         yield "starts", starts
-        yield "late", np.frombuffer(json.dumps(late).encode(), np.uint8)
+        yield "late", cache.json_piece(late)
         yield "chunks", riegeli.chunk_bounds(file.path, len(numbers))
 
     description = {"kind": "records", "file": file.content_key(), "feature": feature}

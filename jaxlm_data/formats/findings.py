@@ -4,7 +4,6 @@ No token is copied. The padding and the unscored tokens are ranges of the stored
 few beside the tokens, and the corpus reads around the first and makes its mask from the second.
 """
 
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
@@ -71,7 +70,7 @@ class Findings:
             "may_mask": bool({meanings.SCORED, meanings.LABELS} & set(self._known.values())),
             "telling": sorted(self._telling - {self._mask}),
         }
-        yield "findings", np.frombuffer(json.dumps(facts).encode(), np.uint8)
+        yield "findings", cache.json_piece(facts)
 
 
 def _edges(flags: Array) -> Ints:
@@ -82,7 +81,7 @@ def _edges(flags: Array) -> Ints:
 
 def apply(shard: Shard, found: cache.Arrays) -> None:
     """Gives a shard what `Findings` has found in its file."""
-    facts, tokens = json.loads(found["findings"].tobytes()), shard.arrays["tokens"]
+    facts, tokens = cache.json_in(found["findings"]), shard.arrays["tokens"]
     if facts["padding"]:
         shard.derived["padding"], shard.padding = found["padding"], facts["padding"]
     if facts["is_divided"] or (facts["padding"] and shard.documents is not None):

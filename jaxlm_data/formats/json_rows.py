@@ -132,7 +132,7 @@ def _columns(file: File, wanted: _Wanted, folder: cache.Folder) -> Batch:
         return _without_rows(keys)
     description = {"kind": "json-rows", "file": file.content_key(), "wanted": wanted}
     arrays = cache.cached(description, lambda: _parse(file, wanted), folder)
-    shapes = json.loads(arrays["shapes"].tobytes())
+    shapes = cache.json_in(arrays["shapes"])
     columns = {name: arrays[str(i)].reshape(shapes[name]) for i, name in enumerate(shapes)}
     return columns or _without_rows(keys)
 
@@ -159,7 +159,7 @@ def _parse(file: File, wanted: _Wanted) -> cache.Pieces:
         yield from ((str(i), row[name]) for i, name in enumerate(shapes))
         count += 1
     whole = {name: [count, *shape] for name, shape in shapes.items()}
-    yield "shapes", np.frombuffer(json.dumps(whole).encode(), np.uint8)
+    yield "shapes", cache.json_piece(whole)
 
 
 def _lines(file: File) -> Iterator[tuple[int, bytes]]:

@@ -1,6 +1,5 @@
 """What the formats of `tables.Table` share: each record is a document, found by one scan."""
 
-import json
 import posixpath
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -54,7 +53,7 @@ class TableFormat(Format):
         scan = {"kind": self.name, "version": self.version, "file": file.content_key()}
         scan |= {"tokens": tokens, "words": words, "dtype": options.dtype}
         index = cache.cached(scan, lambda: _scan(file, table, tokens, words), options.cache)
-        facts, documents = json.loads(index["facts"].tobytes()), len(index["ends"])
+        facts, documents = cache.json_in(index["facts"]), len(index["ends"])
         words = tables.related(table, tokens, options.ignore, facts["late"])
         meanings.refuse_late(file.path, {n: words[n] for n in facts["late"] if n in words})
         shard = Shard(file.path, {}, documents, {"scan": scan, "cache": options.cache})
@@ -126,7 +125,7 @@ def _scan(file: File, table: Table, key: str, words: Mapping[str, str]) -> cache
     facts: dict[str, Any] = {"starts": starts, "encodings": encodings}
     facts |= {"arrays": choice.arrays, "late": late}
     facts["dtypes"] = dict.fromkeys(choice.arrays, "<i4") | dtypes
-    yield "facts", np.frombuffer(json.dumps(facts).encode(), np.uint8)
+    yield "facts", cache.json_piece(facts)
 
 
 def _check(file: File, name: str, lists: Lists, tokens: Lists, dtype: str) -> None:
