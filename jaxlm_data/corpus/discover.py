@@ -219,7 +219,7 @@ def _may_hold_tokens(system: System, path: str) -> bool:
         with contextlib.suppress(DataError, ImportError):
             kinds = format.table(file, None).kinds.values()
             return tables.IDS in kinds or tables.TEXT not in kinds
-    is_note = foreign.is_utf8(head) and not foreign.CONTROLS.search(head)
+    is_note = foreign.is_printable(head)
     if is_note and not name.endswith(".bin"):  # unless it is what a failed download left
         return foreign.kind_of(head) in (foreign.PAGE, foreign.POINTER)
     return not _NOT_INTEGERS.match(head)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints
+from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up
 from jaxlm_data.corpus import labels
 from jaxlm_data.corpus.stored_rows import Field, StoredRows
 from jaxlm_data.errors import DataError
@@ -153,6 +153,6 @@ def _segments(kept: Array, ends: Ints) -> tuple[Int32s, Int32s]:
     """Returns `segment_ids` and `positions` for documents that end among the kept tokens."""
     lengths = np.diff(np.unique(np.append(0, ends)))
     segments, positions = np.zeros((2, *kept.shape), np.int32)
-    positions[kept] = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+    positions[kept] = count_up(0, lengths)
     segments[:] = (kept & (positions == 0)).cumsum(1) * kept
     return segments, positions

@@ -16,8 +16,8 @@ from typing import Any
 from jaxlm_data import core
 from jaxlm_data.corpus.base import BaseCorpus
 from jaxlm_data.errors import DataError
+from jaxlm_data.formats import manifest
 from jaxlm_data.ignoring import how_to_ignore
-from jaxlm_data.io.files import existing
 from jaxlm_data.io.finding import Systems
 
 Vocabulary = dict[int, bytes]
@@ -69,7 +69,10 @@ def _check_same_tags(folders: Mapping[str, Systems]) -> None:
     """Tags are numbered by the kinds that a job found, so one kind more moves the others."""
     if len(folders) < 2:
         return
-    tags = {_kept_file(folder, _TAGS, systems): folder for folder, systems in folders.items()}
+    tags = {
+        manifest.read_asset(systems(folder), folder, _TAGS): folder
+        for folder, systems in folders.items()
+    }
     if len(tags) > 1:
         first, second, *_ = tags.values()
         raise DataError(
@@ -77,12 +80,6 @@ def _check_same_tags(folders: Mapping[str, Systems]) -> None:
             "with the same labels=, which lists every kind of span. Or, to join them on purpose, "
             f"{how_to_ignore('tokenizer')}."
         )
-
-
-def _kept_file(folder: str, name: str, systems: Systems) -> bytes:
-    path = f"{folder}/{name}"
-    file = existing(systems(path), path, "The manifest lists it. Restore it.")
-    return file.head(file.size)
 
 
 def _agree_on_what_they_record(records: list[Mapping[str, Any]]) -> bool:
@@ -103,8 +100,8 @@ def _vocabulary(record: Mapping[str, Any], systems: Systems) -> Vocabulary | Non
     """Returns None for a kind of tokenizer whose vocabulary is not kept."""
 
     def read(name: str) -> bytes:
-        is_kept = name in map(posixpath.basename, record["files"])
-        return _kept_file(record["folder"], name, systems) if is_kept else b""
+        folder, is_kept = record["folder"], name in map(posixpath.basename, record["files"])
+        return manifest.read_asset(systems(folder), folder, name) if is_kept else b""
 
     if record["kind"] not in _KINDS:
         return None

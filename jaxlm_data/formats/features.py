@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -93,8 +94,11 @@ def sample(path: str, records: list[bytes], name: str, dtype: str | None) -> Lis
         values = [example.numbers(record, name, each) if each else [] for record, each in pairs]
     except ValueError:
         return None
-    ends = np.cumsum(list(map(len, values)))
-    return Lists.of(np.array([*itertools.chain(*values)]), ends)
+    return _joined(values)
+
+
+def _joined(lists: Sequence[Sequence[float]]) -> Lists:
+    return Lists.of(np.array([*itertools.chain(*lists)]), np.cumsum(list(map(len, lists))))
 
 
 class Latecomers:
@@ -121,12 +125,7 @@ class Latecomers:
                 new |= _with_values(bytes(part)).keys() - self._names
         self._names |= new
         found = [_with_values(bytes(part)) for part in parts] if new else []
-        run = {}
-        for name in sorted(new):
-            values = [each.get(name, []) for each in found]
-            ends = np.cumsum(list(map(len, values)))
-            run[name] = Lists.of(np.array([*itertools.chain(*values)]), ends)
-        return run
+        return {name: _joined([each.get(name, []) for each in found]) for name in sorted(new)}
 
 
 def _with_values(record: bytes) -> dict[str, list[int] | list[float]]:

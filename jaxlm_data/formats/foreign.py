@@ -53,9 +53,13 @@ def is_utf8(head: bytes) -> bool:
     return True
 
 
+def is_printable(head: bytes) -> bool:
+    return not CONTROLS.search(head) and is_utf8(head)
+
+
 def is_text(head: bytes) -> bool:
     """Ids from a narrow range may be printable too, but their high bytes do not vary so."""
-    if CONTROLS.search(head) or not is_utf8(head):
+    if not is_printable(head):
         return False
     return all(re.search(rb"\s", half) and len(set(half)) > 4 for half in (head[::2], head[1::2]))
 
@@ -155,7 +159,7 @@ def refuse_as_tokens(file: File, as_bytes: bool = False, head: bytes | None = No
     head = file.head(HEAD) if head is None else head
     kind = kind_of(head)
     if kind is None and re.search(r"\.(txt|jsonl?|csv|tsv)$", file.path) and head:
-        kind = TEXT if is_utf8(head) and not CONTROLS.search(head) else None
+        kind = TEXT if is_printable(head) else None
     if kind and not (as_bytes and kind.for_text is None):
         raise DataError(f"{file.path} is {kind.name}, and is not read as tokens. {kind.for_tokens}")
 

@@ -102,6 +102,12 @@ def check_counts(folder: str, manifest: Manifest, shards: Mapping[str, Shard]) -
                 )
 
 
+def read_asset(system: System, folder: str, name: str) -> bytes:
+    """Reads a small file that a manifest lists beside its shards, such as a tokenizer's."""
+    file = existing(system, f"{folder}/{name}", "The manifest lists it. Restore it.")
+    return file.head(file.size)
+
+
 def read_whole(system: System, folder: str) -> Manifest | None:
     """As `read`, but raises unless a folder of ours is finished and has all its shards."""
     manifest = read(system, folder)

@@ -18,6 +18,7 @@ from jaxlm_data.ignoring import how_to_ignore, is_ignored_file
 from jaxlm_data.io.files import System
 
 COMPRESSED = re.compile(r"\.(gz|zstd?|xz|bz2|lz4|zlib|zip)$")
+TFDS_SHARD = re.compile(r"(.*)-(\w+)\.(?:tfrecord|array_record|parquet)-\d+-of-\d+")
 
 _HASH = r"[0-9a-f]{16}"  # of a shard's content, in the names that the Hub gives
 _OF_N = re.compile(rf"(.*\D)(\d+)(-of-|_of_)(\d+)([-_]{_HASH})?(\D*|\.[^/]*)")
@@ -30,7 +31,6 @@ _ONLY_HELD_OUT = re.compile(
 )
 _HELD_OUT_SUFFIX = re.compile(r"(?i)[-_.](val|valid|validation|h[eo]ld[-_]?out)(?=\.[^/]*$)")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
-_TFDS_SHARD = re.compile(r"(.*)-(\w+)\.(?:tfrecord|array_record|parquet)-\d+-of-\d+")
 _METADATA = re.compile(
     r"(?i:readme)([-_.].*)?|(LICEN[CS]E|COPYING|NOTICE|CITATION|CHANGELOG)([-_.].*)?|\..*"
     r"|dataset_(infos?|dict)\.json|(data_params\w*|croissant)\.json|md(-\d+)?\.yml"
@@ -133,7 +133,7 @@ def _check_library_splits(system: System, where: str, paths: Sequence[str]) -> N
     saved: dict[str, set[str]] = {}
     for path in paths:
         folder, _, name = path.rpartition("/")
-        if shard := _TFDS_SHARD.fullmatch(name):
+        if shard := TFDS_SHARD.fullmatch(name):
             tfds.setdefault(shard[1], set()).add((folder, name[: name.rindex(".")]))
         elif name.endswith(".arrow"):
             saved.setdefault(posixpath.dirname(folder), set()).add(folder)

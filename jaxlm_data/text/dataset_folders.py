@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.saved_datasets import INFO, SPLITS, STATE, files_in
 from jaxlm_data.io.files import LOCAL
+from jaxlm_data.io.joining import TFDS_SHARD
 from jaxlm_data.text.inputs import whole_text
 
 _METADATA = re.compile(
     r"(dataset_info|state|features|metadata|nondeterministic_order)\.json|LICENSE|cache-.*\.arrow"
     r"|.*\.(labels|vocab)\.txt|.*\.(lock|subwords|tokens)|.*-of-\d+_index\.json"
 )
-_TFDS_SHARD = re.compile(r".*-(\w+)\.(tfrecord|array_record|parquet)-\d+-of-\d+")
 
 
 class DatasetFolders:
@@ -28,7 +28,7 @@ class DatasetFolders:
         folder = os.path.dirname(path)
         if folder not in self._is_dataset:
             names = _names(folder) if os.path.isfile(f"{folder}/{INFO}") else []
-            shards = (n.endswith(".arrow") or _TFDS_SHARD.fullmatch(n) for n in names)
+            shards = (n.endswith(".arrow") or TFDS_SHARD.fullmatch(n) for n in names)
             self._is_dataset[folder] = STATE in names or any(shards)
         return self._is_dataset[folder]
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.formats import manifest
-from jaxlm_data.io.files import LOCAL, existing
+from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Systems
 from jaxlm_data.io.urls import unsigned
 from jaxlm_data.text import hub, hugging_face, tokenizer_classes
@@ -192,12 +192,8 @@ def _definition(name: str) -> str:
 
 def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, bytes]:
     """Reads the files that a manifest's record of a tokenizer lists."""
-    files = {}
-    for name in map(os.path.basename, record["files"]):
-        path = f"{record['folder']}/{name}"
-        file = existing(systems(path), path, "The manifest lists it. Restore it.")
-        files[name] = file.head(file.size)
-    return files
+    folder, names = record["folder"], map(os.path.basename, record["files"])
+    return {name: manifest.read_asset(systems(folder), folder, name) for name in names}
 
 
 def recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | None:
