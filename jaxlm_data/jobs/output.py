@@ -70,6 +70,5 @@ def megabytes(size: float) -> int:
     return max(1, int(size * 1e6))
 
 
-def narrowest(low: int, high: int) -> str:
-    names = ("|u1", "<u2", "<u4") if low >= 0 else ("|i1", "<i2", "<i4")
-    return next(name for name in names if np.iinfo(name).min <= low and high <= np.iinfo(name).max)
+def narrowest(largest_id: int) -> str:
+    return next(name for name in ("|u1", "<u2", "<u4") if largest_id <= np.iinfo(name).max)

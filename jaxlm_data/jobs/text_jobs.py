@@ -37,7 +37,7 @@ def text_jobs(
         notes["tokenizer"] = described
     if options.kept:
         notes["metadata"] = list(options.kept)
-    dtype = narrowest(0, (described["vocab_size"] or 2**31) - 1)
+    dtype = narrowest((described["vocab_size"] or 2**31) - 1)
     output = Output(output.name, output.settings | {"dtype": dtype})
 
     first = next(iter(recipe.outputs.values()))

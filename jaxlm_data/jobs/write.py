@@ -163,13 +163,13 @@ def _dtype_for(corpus: Corpus) -> str:
                 tokens = corpus[start : start + _STRETCH]
                 high = max(high, int(tokens.max()))
                 bar.update(len(tokens))
-                width = np.dtype(narrowest(0, high)).itemsize
+                width = np.dtype(narrowest(high)).itemsize
                 if stored.kind == "u" and width >= stored.itemsize:
                     break
         yield "range", np.array([0, high])
 
     found = cache.cached(corpus.cache_key("range"), scan, corpus.store.cache, optional=True)
-    return narrowest(*found["range"].tolist())
+    return narrowest(int(found["range"][1]))
 
 
 def _has_ends(corpus: Corpus) -> bool:
