@@ -95,7 +95,9 @@ class Examples(SpanRows):
             )
         if "loss_mask" in corpus.columns:  # a cut would part an answer from its prompt
             require_whole_documents(corpus, "Examples")
-        self._drop(np.union1d(too_long if long == "drop" else NO_INTS, placeholders(corpus)))
+        empty = placeholders(corpus)
+        self._num_placeholders = len(empty)
+        self._drop(np.union1d(too_long if long == "drop" else NO_INTS, empty))
 
     def _drop(self, documents: Ints) -> None:
         self.kept = KeptDocuments(documents)
@@ -108,7 +110,7 @@ class Examples(SpanRows):
             rows=len(slots),
             real_slots=real,
             padding_slots=len(slots) * self.length - real,
-            dropped_long_documents=len(documents) - len(placeholders(self.corpus)),
+            dropped_long_documents=len(documents) - self._num_placeholders,
             dropped_long_tokens=int(sizes[documents].sum()),
             truncated_documents=len(excess),
             truncated_tokens=int(excess.sum()),
