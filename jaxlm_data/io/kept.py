@@ -73,9 +73,8 @@ class Kept:
         return File(self._inner, file.path.removeprefix(self._prefix), (file.size, file.version))
 
     def _path(self, file: File, start: int) -> Path:
-        url = self._credentials.signed.get(
-            file.path.removeprefix(self._prefix)
-        )  # it may pick the file
+        # A URL's query may be what picks the file.
+        url = self._credentials.signed.get(file.path.removeprefix(self._prefix))
         key = digest([url or file.path, file.size, file.version])
         return self._folder / f"{key}-{start // _BLOCK}"
 

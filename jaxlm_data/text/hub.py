@@ -58,14 +58,10 @@ def _listing(path: str, listed: list[str] | None = None) -> list[str] | None:
         return [("names", np.frombuffer("\n".join(listed).encode(), np.uint8))]
 
     try:
-        return (
-            cache.cached({"kind": "hub", "path": path}, build)["names"]
-            .tobytes()
-            .decode()
-            .split("\n")
-        )
+        names = cache.cached({"kind": "hub", "path": path}, build)["names"]
     except LookupError:
         return None
+    return names.tobytes().decode().split("\n")
 
 
 def _definition(hub: ModuleType, repository: str, name: str) -> str:
