@@ -19,7 +19,7 @@ from jaxlm_data.cli import main
 from jaxlm_data.config.document import Document
 from jaxlm_data.config.schema import validated
 from jaxlm_data.formats import registry
-from tests.helpers import ROOT, h5, hub_tokenizer
+from tests.helpers import ROOT, h5, hub_tokenizer, megatron
 from tools import api_page
 
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
@@ -84,6 +84,8 @@ def test_a_reference_page(page, folder):
     (folder / "book.txt").write_text("\n".join(topics.values()), encoding="utf-8")
     for seed, name in enumerate(["web", "code", "math", "web-new"]):
         h5(folder / f"{name}.h5", np.random.default_rng(seed).integers(0, 500, 300_000))
+    for seed, name in enumerate(["books", "wiki"]):
+        megatron(folder / name, np.random.default_rng(seed).integers(0, 500, (1000, 1, 100)))
     follow(page)
 
 
