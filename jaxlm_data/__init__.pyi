@@ -11,8 +11,8 @@ from .feed.batches import Batches as Batches
 from .feed.loader import Loader as Loader
 from .feed.model import bidirectional_mask as bidirectional_mask
 from .feed.model import causal_mask as causal_mask
+from .feed.model import to_dpo as to_dpo
 from .feed.model import to_maxtext as to_maxtext
-from .feed.preferences import to_dpo as to_dpo
 from .formats.base import Format as Format
 from .formats.base import Shard as Shard
 from .formats.base import StoredArray as StoredArray
@@ -20,7 +20,7 @@ from .formats.registry import register_format as register_format
 from .inspect.files import info as info
 from .inspect.files import verify as verify
 from .inspect.find import find as find
-from .inspect.report import plan as plan
+from .inspect.plan import plan as plan
 from .inspect.show import show as show
 from .jobs.prepare import prepare as prepare
 from .jobs.tokenize import tokenize as tokenize
@@ -31,24 +31,24 @@ from .order.hashing import random_keys as random_keys
 from .order.weights import Ramp as Ramp
 from .rows.base import Rows as Rows
 from .rows.examples import Examples as Examples
+from .rows.examples import Pairs as Pairs
 from .rows.index_rows import IndexRows as IndexRows
-from .rows.masked import Masked as Masked
 from .rows.mixture import Mixture as Mixture
-from .rows.ngram_filter import NgramFilter as NgramFilter
+from .rows.objectives import Masked as Masked
+from .rows.objectives import NgramFilter as NgramFilter
+from .rows.objectives import SpanCorrupted as SpanCorrupted
 from .rows.packed import Packed as Packed
-from .rows.pairs import Pairs as Pairs
 from .rows.samples import Samples as Samples
-from .rows.span_corrupted import SpanCorrupted as SpanCorrupted
 from .rows.span_rows import SpanRows as SpanRows
 from .rows.transform import Transform as Transform
-from .rows.weight_rules import temperature_weights as temperature_weights
-from .rows.weight_rules import unimax_weights as unimax_weights
+from .rows.weights import temperature_weights as temperature_weights
+from .rows.weights import unimax_weights as unimax_weights
 from .rows.windows import RandomWindows as RandomWindows
 from .rows.windows import Windows as Windows
 from .rows.zip import Zip as Zip
-from .text.characters import Characters as Characters
-from .text.characters import load_graphcore as load_graphcore
-from .text.tokenizers import Tokenizer as Tokenizer
-from .text.tokenizers import load_tokenizer as load_tokenizer
+from .text.tokenizers.characters import Characters as Characters
+from .text.tokenizers.characters import load_graphcore as load_graphcore
+from .text.tokenizers.custom import Tokenizer as Tokenizer
+from .text.tokenizers.load import load_tokenizer as load_tokenizer
 
 __version__: str

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 from jaxlm_data.cli import main
-from jaxlm_data.config.document import Document
 from jaxlm_data.config.schema import validated
+from jaxlm_data.config.yaml import Document
 from jaxlm_data.formats import registry
 from tests.helpers import ROOT, h5, hub_tokenizer, megatron
 from tools import api_page

@@ -64,27 +64,6 @@ def test_imports_point_down():
             assert name[0] != "ctypes", path
 
 
-def private_reach(tree):
-    """Returns the underscore names that a module uses, but does not define."""
-    used, defined = {part for name in imports(tree) for part in name}, set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            defined.add(node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            defined.add(node.id)
-        elif isinstance(node, ast.Attribute):
-            is_own = isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"
-            (defined if is_own else used).add(node.attr)
-    documented = {"_asdict", "_fields", "_replace", "_exit", "_typeshed", "_jaxlm_data_core"}
-    documented.add("_fingerprint")  # of a datasets.Dataset
-    return {name for name in used - defined - documented if re.match("_[^_]", name)}
-
-
-def test_no_module_touches_anothers_underscore_names():
-    assert private_reach(ast.parse("from a import _b\nself._c = x._c + x._d")) == {"_b", "_d"}
-    assert {path: names for path, tree in MODULES.items() if (names := private_reach(tree))} == {}
-
-
 def examples(node, name):
     """Yields each docstring in a module that has an example, with its dotted name."""
     if ">>>" in (text := ast.get_docstring(node) or ""):

@@ -9,7 +9,7 @@ import re
 import jaxlm_data as jd
 from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.feed.loader import LoaderIterator
-from jaxlm_data.feed.tracing import Trace
+from jaxlm_data.feed.trace import Trace
 from jaxlm_data.trainers import maxtext
 
 INTRODUCTION = """\

@@ -5,9 +5,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from jaxlm_data.checks import ignored_names
 from jaxlm_data.cli.parser import make_parser
 from jaxlm_data.errors import ON_COMMAND_LINE
-from jaxlm_data.ignoring import ignored_names
 from jaxlm_data.io.urls import redacted
 from jaxlm_data.terminal import inert
 

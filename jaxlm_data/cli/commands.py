@@ -71,7 +71,7 @@ def verify(paths: list[str], **options: Any) -> int:
 
 
 def _read_state(options: dict[str, Any], name: str) -> None:
-    from jaxlm_data.text.inputs import whole_text
+    from jaxlm_data.text.inputs.base import whole_text
 
     if path := options.get(name):
         text = whole_text(path)
@@ -86,7 +86,7 @@ def plan(config: str, as_json: bool = False, plot: str | None = None, **options:
     loaded = jd.load_config(config, **_taken(options, "allow_code"))
     report = jd.plan(loaded, **options)
     if plot:
-        from jaxlm_data.inspect.plot import plot as draw
+        from jaxlm_data.inspect.plan import plot as draw
 
         state = options["resume"] if report["reweights"] else None
         draw(loaded.train_pipeline.replayed(state), plot)
@@ -101,8 +101,8 @@ def show(config: str, **options: Any) -> int:
 
 
 def find(config: str, as_json: bool = False, save: str | None = None, **options: Any) -> int:
-    from jaxlm_data.config.exclusions import check_destination, save_documents
-    from jaxlm_data.text.inputs import whole_text
+    from jaxlm_data.config.documents import check_destination, save_documents
+    from jaxlm_data.text.inputs.base import whole_text
 
     _read_state(options, "state")
     phrases = list(_taken(options, "phrase", "ids").values())

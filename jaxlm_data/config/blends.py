@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from jaxlm_data.config import schema
-from jaxlm_data.config.document import Place
+from jaxlm_data.config.yaml import Place
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.weights import Ramp, Weights
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.weight_rules import sizes_of, temperature_weights, unimax_weights
+from jaxlm_data.rows.weights import sizes_of, temperature_weights, unimax_weights
 
 _BLEND_NOISE = 64  # rows by which the random order may pass a share
 

@@ -5,23 +5,99 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
-from jaxlm_data.config import blends, choosing, columns, extent, keys, other_tools, schema
-from jaxlm_data.config.document import Document, Place
-from jaxlm_data.config.exclusions import excluded_documents
+import numpy as np
+
+from jaxlm_data.arrays import Batch, Keys
+from jaxlm_data.checks import IN_CONFIG
+from jaxlm_data.config import blends, documents, keys, overlap, schema
+from jaxlm_data.config.blends import sources_within
+from jaxlm_data.config.documents import excluded_documents
 from jaxlm_data.config.keys import Defaults
-from jaxlm_data.config.leaves import Opener, kind_name
 from jaxlm_data.config.run import Config, Leaf, Pipeline
+from jaxlm_data.config.sources import MEGATRON_KEYS, Opener, cerebras, kind_name, megatron
 from jaxlm_data.config.stages import Stages
+from jaxlm_data.config.yaml import Document, Place
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.ignoring import IN_CONFIG
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.order.steps import Steps
-from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
-from jaxlm_data.rows.foreign import as_rows
-from jaxlm_data.rows.masked import Masked
+from jaxlm_data.rows.base import ENDLESS, Parent, Rows, as_rows, require_rows
+from jaxlm_data.rows.columns import Column, Columns
+from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.ngram_filter import NgramFilter
+from jaxlm_data.rows.objectives import Masked, NgramFilter
 from jaxlm_data.rows.sources import check_tokenizers, token_columns
+from jaxlm_data.rows.transform import Transform
+
+# ----
+# Gives a config's sources the same columns, and its evaluation sets those of training.
+
+
+_SEGMENTED = (None, "windows", "random_windows", "packed", "examples")
+
+
+def _leaves(blend: schema.Blend) -> list[schema.Source]:
+    return [source for _, source in sources_within(blend) if source.sources is None]
+
+
+def flags_within(blend: schema.Blend) -> frozenset[str]:
+    """Windows need segments, to agree with packed rows that they are mixed with."""
+    has_packed = any(leaf.rows in ("packed", "examples") for leaf in _leaves(blend))
+    runs = [leaf.megatron for leaf in _leaves(blend) if leaf.megatron]
+    has_resets = any(run.reset_position_ids or run.reset_attention_mask for run in runs)
+    return frozenset({"segments"} if has_packed or has_resets else ())
+
+
+def flags_like(train: Pipeline, evaluation: schema.Source) -> frozenset[str]:
+    """Returns the flags that add training's columns, unless a mixture's leaves would disagree."""
+    trained = {name for leaf in train.leaves.values() for name in leaf.rows.shapes}
+    flags, leaves = flags_within(evaluation), _leaves(evaluation)
+    can_segment = all(s.rows in _SEGMENTED and s.segments is not False for s in leaves)
+    if can_segment and {"segment_ids", "positions"} <= trained:
+        flags |= {"segments"}
+    can_span = all(s.rows == "packed" and s.attention_span is not False for s in leaves)
+    if can_span and "attention_span" in trained:
+        flags |= {"attention_span"}
+    return flags
+
+
+def like_training(rows: Rows, as_written: Rows, name: str, train: Pipeline) -> Rows:
+    """Adds `source`, the number of the training source that has this name, and so `leaf`.
+
+    With `index`, each is -1 where there is none.
+    """
+    mixture = next(part for part in lineage(train.schedule.rows) if isinstance(part, Mixture))
+    labels = {"source": mixture.names.index(name) if name in mixture.names else -1}
+    if "index" in mixture.labels:
+        labels["index"] = -1
+    if "leaf" in mixture.labels:
+        labels["leaf"] = mixture.leaves.index(name) if name in mixture.leaves else -1
+    labels = {column: value for column, value in labels.items() if column not in rows.shapes}
+    return _LikeTraining(rows, as_written, labels) if labels or rows is not as_written else rows
+
+
+class _LikeTraining(Transform):
+    """States and reprs know the set as its keys describe it, whatever columns training adds."""
+
+    def __init__(self, parent: Rows, as_written: Rows, labels: dict[str, int]) -> None:
+        super().__init__(parent)
+        self._as_written, self._labels = as_written, labels
+
+    def __repr__(self) -> str:
+        return repr(self._as_written)
+
+    def apply(self, rows: Batch, keys: Keys) -> Batch:
+        for name, value in self._labels.items():
+            rows[name] = np.full(len(keys), value, np.int32)
+        return rows
+
+    def columns_from(self, parent: Columns) -> Columns:
+        return parent | dict.fromkeys(self._labels, Column(()))
+
+    def settings_before(self, draws: int) -> None:
+        return None
+
+    def parents(self, draws: int) -> list[Parent]:
+        return [Parent(None, self._as_written, draws)]
 
 
 def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False) -> Config:
@@ -103,7 +179,7 @@ class _Builder:
         if run.steps is not None and run.tokens is not None:
             with self.at("tokens"):
                 raise ValueError("Give steps or tokens, not both.")
-        rows = self.mixture(run, _Context((), "", True, columns.flags_within(run)))
+        rows = self.mixture(run, _Context((), "", True, flags_within(run)))
         unweighted = isinstance(rows, Mixture) and not rows.is_weighted
         if run.repeat or (unweighted and (run.steps or run.tokens) and run.size is None):
             with self.at("repeat"):
@@ -123,7 +199,7 @@ class _Builder:
             return excluded_documents((self.run.exclude or {})[step], self.opener.resolved)
 
     def evaluations(self, train: Pipeline) -> dict[str, Pipeline]:
-        pipelines, trained = {}, extent.Training(train.leaves)
+        pipelines, trained = {}, overlap.Training(train.leaves)
         trained_ids = token_columns({"training": train.schedule.rows})
         for name, source in (self.run.evals or {}).items():
             pipelines[name] = pipeline = self.evaluation(name, source, train)
@@ -136,13 +212,13 @@ class _Builder:
 
     def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
         place = "evals", name
-        flags, own_flags = columns.flags_like(train, source), columns.flags_within(source)
+        flags, own_flags = flags_like(train, source), flags_within(source)
         rows = as_written = self.source(source, _Context(place, "", flags=flags))
         if flags != own_flags:
             as_written = self.source(source, _Context(place, "", flags=own_flags))
         with self.at(*place):
             require_rows(rows, "An evaluation set")
-            rows = columns.like_training(rows, as_written, name, train)
+            rows = like_training(rows, as_written, name, train)
         keys.check_last_batch(self.document, place, source, is_endless=len(rows) == ENDLESS)
         size = source.batch_size or self.run.batch_size[max(self.run.batch_size)]
         arguments = {"size": size, "remainder": source.batch_remainder or "pad"}
@@ -177,7 +253,7 @@ class _Builder:
         defaults = self._defaults[place]
         with self.at(*place or ("sources",)):
             if blend.cerebras is not None:
-                return other_tools.cerebras(blend, sources, defaults, self.opener)
+                return cerebras(blend, sources, defaults, self.opener)
             return Mixture(
                 sources,
                 weights,
@@ -237,9 +313,7 @@ class _Builder:
         sides = self.sides(source, place, name)
         with self.at(*place):
             if source.megatron is not None:
-                rows, leaves = other_tools.megatron(
-                    source, self.opener, defaults, place[0] == "evals", flags
-                )
+                rows, leaves = megatron(source, self.opener, defaults, place[0] == "evals", flags)
                 self.leaves |= {f"{name}/{n}".strip("/"): leaf for n, leaf in leaves.items()}
                 shuffled = False
             elif source.sources is None:
@@ -273,7 +347,7 @@ class _Builder:
         for side, given in (source.sides or {}).items():
             with self.at(*place, "sides", side):
                 keys.check_side(given)
-                own = given.model_copy(update=choosing.inherited(source, given))
+                own = given.model_copy(update=documents.inherited(source, given))
             sides[side] = self.source(own, _Context((*place, "sides", side), name))
         return sides
 
@@ -281,7 +355,7 @@ class _Builder:
         if source.sources is not None:
             kind, allowed = "a nested mixture", set(schema.Blend.model_fields)
         elif source.megatron is not None:
-            kind, allowed = "a Megatron run", other_tools.MEGATRON_KEYS
+            kind, allowed = "a Megatron run", MEGATRON_KEYS
         else:
             with self.at(*place, "rows"):
                 kind = kind_name(source)

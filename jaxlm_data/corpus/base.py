@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike
 from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.checks import position_in
-from jaxlm_data.corpus import fingerprint, runs
-from jaxlm_data.corpus.column import Stream
+from jaxlm_data.corpus import fingerprint
+from jaxlm_data.corpus.column import Stream, runs_between
 from jaxlm_data.corpus.documents import NO_MARKERS
 from jaxlm_data.corpus.gather import read
 from jaxlm_data.corpus.views import View
@@ -162,7 +162,7 @@ class BaseCorpus(PicklesWithoutCache):
 
     def in_whole(self, start: int, stop: int) -> Ranges:
         """Returns where a range of these tokens lies in `whole`."""
-        starts, stops = runs.runs_between(self.view.table, start, stop)
+        starts, stops = runs_between(self.view.table, start, stop)
         return tuple(zip(starts.tolist(), stops.tolist(), strict=True))
 
     def from_whole(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:

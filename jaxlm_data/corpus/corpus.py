@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Int32s, Ints
 from jaxlm_data.cache import Folder
-from jaxlm_data.checks import as_int32, integer, token_id
-from jaxlm_data.corpus import choices, documents
+from jaxlm_data.checks import Ignore, as_int32, ignored_names, integer, token_id
+from jaxlm_data.corpus import documents, views
 from jaxlm_data.corpus.base import BaseCorpus
 from jaxlm_data.corpus.by_document import CorpusByDocument
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
@@ -20,10 +20,9 @@ from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
 from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import masks
+from jaxlm_data.formats import npy
 from jaxlm_data.formats.base import OpenOptions
 from jaxlm_data.formats.metadata import Value
-from jaxlm_data.ignoring import Ignore, ignored_names
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
 from jaxlm_data.reprs import brief, shortened
@@ -89,7 +88,7 @@ class Corpus(CorpusByDocument):
         store = Store(paths, options, sort, storage_options)
         self._open(store, markers)
         has_one_array = all(shard.format in ("flat", "megatron") for shard in store.shards)
-        if has_one_array and key not in (None, "data", *masks.TOKENS):
+        if has_one_array and key not in (None, "data", *npy.TOKENS):
             raise DataError(
                 f"{store.shards[0].path} holds one array, so key={key!r} would choose nothing. "
                 "Leave key out to read that array."
@@ -178,7 +177,7 @@ class Corpus(CorpusByDocument):
                 wrong length, or nothing is kept.
         """
         self.require_documents("select()")
-        return self._choosing(choices.selected(which, self.view.count))
+        return self._choosing(views.selected(which, self.view.count))
 
     def drop(self, which: ArrayLike) -> Corpus:
         """Returns a view that leaves out some documents, given by their indices or by a boolean
@@ -196,7 +195,7 @@ class Corpus(CorpusByDocument):
                 wrong length, or nothing is left.
         """
         self.require_documents("drop()")
-        return self._choosing(choices.without(which, self.view.count))
+        return self._choosing(views.without(which, self.view.count))
 
     def shuffle(self, seed: int) -> Corpus:
         """Returns a view with the documents in a random order, so that windows join unrelated
@@ -214,9 +213,9 @@ class Corpus(CorpusByDocument):
             ValueError: The corpus has no documents, or `seed` is negative.
         """
         self.require_documents("shuffle()")
-        return self._choosing(choices.Shuffled(self.view.count, integer("seed", seed)))
+        return self._choosing(views.Shuffled(self.view.count, integer("seed", seed)))
 
-    def _choosing(self, choice: choices.Choice) -> Corpus:
+    def _choosing(self, choice: views.Choice) -> Corpus:
         return self if choice.changes_nothing() else self._through(Selection(self.view, choice))
 
     def find(self, ids: ArrayLike) -> Ints:

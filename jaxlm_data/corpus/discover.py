@@ -12,11 +12,12 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence, Set
 
+from jaxlm_data.checks import how_to_ignore, is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.formats import foreign, json_rows, manifest, masks, mds, tables
+from jaxlm_data.formats import foreign, json_rows, manifest, npy
 from jaxlm_data.formats.registry import data_files, formats
-from jaxlm_data.formats.table_format import TableFormat
-from jaxlm_data.ignoring import how_to_ignore, is_ignored_file
+from jaxlm_data.formats.tables import base, mds
+from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io import joining
 from jaxlm_data.io.files import Entry, File, System, existing, file_at
 from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, normalised, path_order
@@ -160,7 +161,7 @@ class CorpusFinder(Finder):
             )
 
     def _refuse_loose(self, system: System, where: str, paths: list[str], read: list[str]) -> None:
-        if self.whole and (others := masks.describing(read)):
+        if self.whole and (others := npy.describing(read)):
             remedy = joining.how_to_pass_over(others, sorted(set(read) - set(others)))
             raise DataError(
                 f"{others[0]} is named as if it described tokens, but would be read as more of "
@@ -218,7 +219,7 @@ def _may_hold_tokens(system: System, path: str) -> bool:
     if isinstance(format, TableFormat) and format.begins(head):
         with contextlib.suppress(DataError, ImportError):
             kinds = format.table(file, None).kinds.values()
-            return tables.IDS in kinds or tables.TEXT not in kinds
+            return base.IDS in kinds or base.TEXT not in kinds
     is_note = foreign.is_printable(head)
     if is_note and not name.endswith(".bin"):  # unless it is what a failed download left
         return foreign.kind_of(head) in (foreign.PAGE, foreign.POINTER)

@@ -8,17 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Int32s, Ints, count_up, run_starts
-from jaxlm_data.checks import as_int32
+from jaxlm_data.checks import as_int32, how_to_ignore
 from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.column import Column, Stream
-from jaxlm_data.corpus.gather import read
-from jaxlm_data.corpus.scanning import scanned
+from jaxlm_data.corpus.gather import read, scanned
 from jaxlm_data.corpus.store import DOCUMENT_ENDS, MemoryStore, Store
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import UNCOUNTED
 from jaxlm_data.formats.registry import formats
-from jaxlm_data.formats.table_format import TableFormat
-from jaxlm_data.ignoring import how_to_ignore
+from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io.urls import redacted
 from jaxlm_data.order.ranges import Ranges
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Int32s, Ints
-from jaxlm_data.checks import as_int64
+from jaxlm_data.checks import as_int64, how_to_ignore
 from jaxlm_data.corpus import labels
 from jaxlm_data.corpus.column import Column, MaskOfRanges, Part, blocks_of, last_block
 from jaxlm_data.corpus.discover import CorpusFinder
@@ -20,7 +20,6 @@ from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import UNCOUNTED, Format, OpenOptions, Shard, StoredArray, flat_files
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import format_of, formats, register_format
-from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, StorageOptions, Systems
 from jaxlm_data.io.threads import for_each

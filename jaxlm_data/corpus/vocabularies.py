@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxlm_data import core
+from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.corpus.base import BaseCorpus
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest
-from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.io.finding import Systems
 
 Vocabulary = dict[int, bytes]

@@ -12,9 +12,9 @@ from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.checks import as_int64, integer
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, has_own_take
-from jaxlm_data.rows.exclusion import Documents, Excluded
 from jaxlm_data.rows.lineage import branches, lineage
 from jaxlm_data.rows.span_rows import SpanRows
+from jaxlm_data.rows.tracing import Documents, Excluded
 
 Exclude = Mapping[int, Mapping[str, ArrayLike] | ArrayLike]
 

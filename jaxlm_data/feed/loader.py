@@ -13,14 +13,12 @@ import jax
 from jax.sharding import PartitionSpec, Sharding
 
 from jaxlm_data.checks import integer
-from jaxlm_data.feed import reweights
 from jaxlm_data.feed.batches import Batches
-from jaxlm_data.feed.hosts import View, disagreeing, spans_hosts
-from jaxlm_data.feed.iterator import StepIterator
-from jaxlm_data.feed.placement import Placement
+from jaxlm_data.feed.prefetch import StepIterator
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.feed.state import State
-from jaxlm_data.io.stores.base import IN_FLIGHT
+from jaxlm_data.feed.sharding import Placement, View, disagreeing, spans_hosts
+from jaxlm_data.feed.state import State, checked
+from jaxlm_data.io.remote.stores import IN_FLIGHT
 from jaxlm_data.order.steps import at_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.span_rows import corpora_of
@@ -245,7 +243,7 @@ class LoaderIterator(StepIterator):
         step, read = self.step, self._read
         schedule = read.batches.schedule
         try:
-            reweight = reweights.checked(schedule.rows, step, schedule.position(step), weights)
+            reweight = checked(schedule.rows, step, schedule.position(step), weights)
             changed = schedule.reweighted([reweight])
         except Exception as error:
             self._compare_hosts({"error": str(error)})

@@ -14,9 +14,8 @@ from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import at_step
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
-from jaxlm_data.rows.exclusion import Documents, Intervals
-from jaxlm_data.rows.inverse import Sought, draws_showing
 from jaxlm_data.rows.span_rows import SpanRows
+from jaxlm_data.rows.tracing import Documents, Intervals, Sought, draws_showing
 
 Tokens = int | range | Sequence[int]
 

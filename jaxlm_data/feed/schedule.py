@@ -8,24 +8,80 @@ from typing import Any, Self
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Int32s, Ints
-from jaxlm_data.checks import integer, one_of, position_in, token_count
+from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
 from jaxlm_data.errors import DataError, ResumeError
-from jaxlm_data.feed import reweights
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.exclusions import Exclude, Exclusions
-from jaxlm_data.feed.filler import cleared
-from jaxlm_data.feed.pieces import cut, pieces_by_step
-from jaxlm_data.feed.reweights import History, Reweight
-from jaxlm_data.feed.tracing import Served, Trace
+from jaxlm_data.feed.state import History, Reweight, from_json, reweighted
+from jaxlm_data.feed.trace import Served, Trace
 from jaxlm_data.order.steps import Steps, at_step, by_step
-from jaxlm_data.rows.base import ENDLESS, Rows, require_rows
+from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, filler_of, require_rows
 from jaxlm_data.rows.counting import leaf_draws
-from jaxlm_data.rows.foreign import as_rows
-from jaxlm_data.rows.lineage import check_limits, describe
-from jaxlm_data.rows.origins import origins
+from jaxlm_data.rows.index_rows import Subset
+from jaxlm_data.rows.lineage import check_limits, describe, lineage
 from jaxlm_data.rows.reading import columns_of, read
 from jaxlm_data.rows.slots import required_slots
-from jaxlm_data.rows.subset import Subset
+from jaxlm_data.rows.tracing import origins
+from jaxlm_data.rows.zip import Zip
+
+# ----
+# The rows that fill a last batch.
+
+
+def cleared(rows: Rows, given: dict[str, float]) -> dict[str, float]:
+    """Returns the value of each column that a filler row clears."""
+    columns = columns_of(rows)
+    for name, value in given.items():
+        if name not in columns:
+            raise ValueError(f"filler names {name!r}, but the columns are {list(columns)}.")
+        if columns[name].dtype == np.int32:
+            token_id(f"filler[{name!r}]", value)
+    own = {name: value for name, value in filler_of(rows).items() if name in columns}
+    if not given and 0 not in own.values():
+        raise ValueError(
+            "A padded last batch needs a mask column. Name yours, as in filler={'weights': 0}, "
+            "or pass remainder='drop'."
+        )
+    return own | given
+
+
+# ----
+# `Batches(length=…)`: serves each row as several shorter ones.
+
+
+def pieces_by_step(rows: Rows, lengths: dict[int, int]) -> dict[int, int]:
+    """Returns into how many pieces a row is cut, from each step on."""
+    if not lengths:
+        return {0: 1}
+    shapes = rows.shapes
+    widths = {shape for shape in shapes.values() if shape}
+    has_sides = "encoder_tokens" in shapes or any(isinstance(r, Zip) for r in lineage(rows))
+    if len(widths) != 1 or len(whole := widths.pop()) != 1 or has_sides:
+        raise ValueError(f"length= cuts rows with one sequence in them, but these have {shapes}.")
+    for length in lengths.values():
+        if whole[0] % length:
+            raise ValueError(f"Each length must divide the rows' {whole[0]}, but one is {length}.")
+    return {step: whole[0] // length for step, length in lengths.items()}
+
+
+def cut(batch: Batch, pieces: int, row: Ints, piece: Ints) -> Batch:
+    """Returns the given piece of each given row, with its segments counted from its own start."""
+    out = {}
+    for name, values in batch.items():
+        if values.ndim > 1:
+            out[name] = values.reshape(len(values), pieces, -1)[row, piece]
+        else:
+            out[name] = values[row]
+    if "positions" in out:  # only the first segment can have begun earlier
+        positions = out["positions"]
+        np.minimum(positions, np.arange(positions.shape[1], dtype=np.int32), out=positions)
+    if "attention_span" in out:
+        spans = out["attention_span"]
+        np.minimum(spans, np.arange(spans.shape[1], dtype=np.int32)[::-1], out=spans)
+    if "segment_ids" in out:
+        ids = out["segment_ids"]
+        ids -= np.maximum(ids[:, :1] - 1, 0) * (ids != 0)
+    return out
 
 
 class Schedule:
@@ -193,7 +249,7 @@ class Schedule:
         """Returns a copy in which these replace any reweights from the first one's row on."""
         changed = copy.copy(self)
         if later:
-            changed.rows = reweights.reweighted(self.rows, later)
+            changed.rows = reweighted(self.rows, later)
             changed.history = self.history.followed_by(later)
             check_limits(changed.rows, self.draws)
         return changed
@@ -204,7 +260,7 @@ class Schedule:
         return states.stamped(step, self.describe(step), made, self.timetable)
 
     def replay(self, state: Mapping[str, Any]) -> Self:
-        step, past = states.step_of(state), reweights.from_json(state, self.steps)
+        step, past = states.step_of(state), from_json(state, self.steps)
         ours, replayed = self.history.reweights, self
         own_past = self.history.before(max(step, past[-1].step + 1) if past else step)
         if past != own_past:

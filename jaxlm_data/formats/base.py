@@ -16,8 +16,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxlm_data.arrays import Array, Batch, Ints
+from jaxlm_data.checks import how_to_ignore, is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.ignoring import how_to_ignore, is_ignored_file
 from jaxlm_data.io.files import File, System, file_at
 
 VERSION = 1  # of the shards that we write

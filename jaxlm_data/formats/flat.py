@@ -3,15 +3,21 @@
 Bare tokens can be any bytes, so a file is taken for them only once it has shown no header.
 """
 
+import csv
+import gzip
+import io
+import itertools
 import posixpath
 import struct
+import zlib
 from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import DataError, Forbidden, NotACorpus
-from jaxlm_data.formats import findings, foreign, masks, meanings, npy, olmo
+from jaxlm_data.formats import findings, foreign, meanings, npy
 from jaxlm_data.formats.base import (
     UNCOUNTED,
     Files,
@@ -23,8 +29,51 @@ from jaxlm_data.formats.base import (
     numbers_in,
 )
 from jaxlm_data.formats.registry import register_format
-from jaxlm_data.ignoring import how_to_ignore
-from jaxlm_data.io.files import File
+from jaxlm_data.io.files import File, FileStream
+
+# ----
+# The `.csv.gz` beside OLMo's and dolma's `.npy`, with a row of start, end, … for each document.
+
+
+IGNORED_AS = "*.csv.gz"
+
+
+def index_path(path: str) -> str:
+    return f"{path.removesuffix('.npy')}.csv.gz"
+
+
+def check_start(index: File, size: int) -> None:
+    """Reads only the first rows, since a corpus may have billions and need none of them."""
+    list(itertools.islice(document_ends(index, size, at_once=256), 2))
+
+
+def document_ends(index: File, size: int, at_once: int = 1 << 16) -> Iterator[Ints]:
+    """Yields the ends, and raises unless the documents follow each other over `size` tokens."""
+    foreign.refuse_stand_in(index.path, index.head(256))
+    last, stream = 0, io.BufferedReader(FileStream(index), 16 * at_once)
+    try:
+        with gzip.open(stream, "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
+            rows = filter(None, csv.reader(text))
+            while some := [(int(row[0]), int(row[1])) for row in itertools.islice(rows, at_once)]:
+                starts, ends = np.array(some, np.int64).T
+                if not np.array_equal(starts, np.append(last, ends[:-1])):
+                    raise ValueError("a document does not begin where the one before it ends")
+                if (last := int(ends[-1])) > size:
+                    break
+                yield ends
+    except DataError:
+        raise
+    except (ValueError, IndexError, OverflowError, OSError, EOFError, csv.Error, zlib.error) as e:
+        raise DataError(
+            f"{index.path} must list the start and the end of each document ({e!s:.100}). Restore "
+            f"it; or, if it is about something else, {how_to_ignore(IGNORED_AS)}."
+        ) from e
+    if last != size:
+        raise DataError(
+            f"{index.path} has documents up to token {last}, but the file beside it has {size} "
+            "tokens. Check dtype; if it is right, copy both again."
+        )
+
 
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_EVALUATION = 20240522
@@ -43,23 +92,23 @@ class Flat(Format):
         files = super().select(paths)
         if any(path.endswith((".idx", ".ds")) for path in paths):  # then .npy are their caches
             return {path for path in files if not path.endswith(".npy")}
-        return files - masks.paired(files)
+        return files - npy.paired(files)
 
     def side_files(self, paths: Set[str]) -> Iterator[str]:
-        yield from masks.paired(paths)
+        yield from npy.paired(paths)
         for path in paths:
             if path.endswith(".ds"):
                 yield from (f"{path}.index", f"{path}.loss", f"{path}.metadata")
             elif path.endswith(".npy"):
-                yield olmo.index_path(path)
+                yield index_path(path)
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         head = file.head(foreign.HEAD)
         magic, version, count, width = struct.unpack_from("<4i", head.ljust(16, b"\0"))
-        if masks.is_mask(file.path):
+        if npy.is_mask(file.path):
             raise DataError(
                 f"{file.path} is named as a mask, and is read only beside its tokens, whose name "
-                f"has one of {masks.TOKENS} in the mask's place. Open those, or restore them. To "
+                f"has one of {npy.TOKENS} in the mask's place. Open those, or restore them. To "
                 f"leave it out of a folder, {how_to_ignore(posixpath.basename(file.path))}."
             )
         if head.startswith(self.magic):
@@ -95,7 +144,7 @@ class Flat(Format):
     def document_ends(self, shard: Shard, files: Files) -> Iterator[Ints]:
         index = files[shard.notes["index"]]
         if shard.documents == UNCOUNTED:
-            return olmo.document_ends(index, shard.arrays["tokens"].size)
+            return document_ends(index, shard.arrays["tokens"].size)
         return numbers_in(index, 0, shard.documents or 0, "<i8")
 
 
@@ -111,27 +160,25 @@ def _add_side_files(file: File, shard: Shard, options: OpenOptions) -> None:
     # Real .npy files seldom have OLMo's list, so a store that will not say is taken to have none.
     look, refusal = options.beside if is_bare else options.hint_beside, None
     try:
-        index = look(file, olmo.index_path(file.path))
+        index = look(file, index_path(file.path))
     except Forbidden as error:
         index, refusal = None, error.__cause__
-    also = [olmo.IGNORED_AS] if refusal else []
-    found = npy.columns_beside(
-        file, options, masks.OLMO if is_bare else meanings.MEANINGS, (), also
-    )
+    also = [IGNORED_AS] if refusal else []
+    found = npy.columns_beside(file, options, npy.OLMO if is_bare else meanings.MEANINGS, (), also)
     if refusal:
-        raise may_exist(refusal, olmo.IGNORED_AS)
+        raise may_exist(refusal, IGNORED_AS)
     _add_columns(file, shard, found)
     if index is None:
         return
     if shard.padding or shard.documents is not None:
         raise DataError(
             f"{index.path} lists documents, but {shard.honoured} beside it also pad or divide the "
-            f"tokens. To go by those, {how_to_ignore(olmo.IGNORED_AS)}."
+            f"tokens. To go by those, {how_to_ignore(IGNORED_AS)}."
         )
-    olmo.check_start(index, stored.size)
+    check_start(index, stored.size)
     if stored.size:
         shard.documents, shard.notes["index"] = UNCOUNTED, index.path
-        shard.honoured.append(olmo.IGNORED_AS)
+        shard.honoured.append(IGNORED_AS)
 
 
 def _add_columns(file: File, shard: Shard, found: dict[str, File]) -> None:
@@ -140,7 +187,7 @@ def _add_columns(file: File, shard: Shard, found: dict[str, File]) -> None:
     stored = shard.arrays["tokens"]
     tokens = npy.Values(file, np.dtype(stored.dtype), tuple(stored.shape), stored.offset)
     others = {name: _column(other, stored) for name, other in found.items()}
-    mask = next((name for name in reversed(masks.OLMO) if name in others), None)
+    mask = next((name for name in reversed(npy.OLMO) if name in others), None)
     if mask:
         shard.arrays["loss_mask"] = _mask(_column(found[mask]), stored)
     known = npy.understood(findings.meanings_beside_flat, tokens, others)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import framing
+from jaxlm_data.formats.records import framing
 from jaxlm_data.io.files import File
 
 HEAD = 4096  # bytes that tell a kind

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints, count_up, run_starts
+from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import PLAIN
-from jaxlm_data.ignoring import how_to_ignore
 
 PADDING = "padding"  # 0 is padding. Values above 1 number the documents of a packed record.
 SEGMENTS = "segments"  # each run of one number is a document, or else padding

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import io
 import math
 import posixpath
@@ -14,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.arrays import Array
+from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.formats import findings, foreign, masks, meanings
+from jaxlm_data.formats import findings, foreign, meanings
 from jaxlm_data.formats.base import (
     Format,
     OpenOptions,
@@ -24,9 +26,80 @@ from jaxlm_data.formats.base import (
     integer_dtype,
     may_exist,
 )
+from jaxlm_data.formats.meanings import MEANINGS
 from jaxlm_data.formats.registry import register_format
-from jaxlm_data.ignoring import is_ignored_file
 from jaxlm_data.io.files import File
+
+# ----
+# The names of the files of masks and other columns that lie beside a `.npy` or `.bin` file.
+#
+# Each has its tokens' name, with the column's in place of the word for tokens: `labels_mask_00.npy`
+# goes with `token_ids_00.npy`.
+
+
+TOKENS = ("input_ids", "token_ids", "tokens")
+OLMO = ("label_mask", "labels_mask")
+
+_REST = r"[^/]*\.(?:npy|bin)$"
+_TOKENS = re.compile(rf"(?<!assistant_)(?<!special_)({'|'.join(TOKENS)})(?={_REST})")
+_MASKS = list(filter(meanings.is_mask, MEANINGS))
+_MASK = re.compile(rf"({'|'.join(_MASKS)}){_REST}")
+_ANY_MASK = re.compile(rf"(?<![a-z])(?<!no_)masks?(?![a-z]){_REST}")
+_DESCRIBING = re.compile(
+    r"(?<![a-z])(offsets|lengths|lens|boundaries|indices|labels|targets|positions|weights)"
+    r"[-_.\d]*\.(npy|bin)$"
+)
+_COLUMN = re.compile(rf"({'|'.join(MEANINGS)}){_REST}")
+
+
+def describing(paths: Sequence[str]) -> list[str]:
+    """Returns the arrays that are named as offsets, labels or the like, unless all are."""
+    found = [path for path in paths if _DESCRIBING.search(path, path.rfind("/") + 1)]
+    return found if len(found) < len(paths) else []
+
+
+def is_mask(path: str) -> bool:
+    if "mask" not in path:
+        return False
+    return bool(_MASK.search(path) or (_ANY_MASK.search(path) and not _TOKENS.search(path)))
+
+
+def _around_word(path: str) -> tuple[str, str, str] | None:
+    """Splits a path at the last word for tokens in its name."""
+    found = [] if is_mask(path) else list(_TOKENS.finditer(path, path.rfind("/") + 1))
+    return (path[: found[-1].start()], found[-1][0], path[found[-1].end() :]) if found else None
+
+
+def names_for(path: str, columns: Iterable[str] = MEANINGS) -> dict[str, str]:
+    """Returns the path that each column of a file of tokens would have."""
+    parts = _around_word(path)
+    return {name: parts[0] + name + parts[2] for name in columns} if parts else {}
+
+
+def paired(paths: Iterable[str]) -> set[str]:
+    """Returns the columns among `paths` whose tokens are among them too."""
+    every = set(paths)
+    columns = {path for path in every if _COLUMN.search(path, path.rfind("/") + 1)}
+    return columns and columns & {name for path in every for name in names_for(path).values()}
+
+
+def unknown_beside(path: str, listing: frozenset[str]) -> dict[str, str]:
+    """Returns the files that may be other columns of a file of tokens, by the word in their names.
+
+    Beside "input_ids" that is any word. "tokens" is too common a name to tell so much.
+    """
+    if not (parts := _around_word(path)):
+        return {}
+    before, word, after = parts
+    others = (each for each in _unknown(listing, word) if each.startswith(before))
+    words = {each[len(before) : -len(after)]: each for each in others if each.endswith(after)}
+    return {w: each for w, each in words.items() if word == TOKENS[0] or meanings.says_more(w)}
+
+
+@functools.lru_cache(maxsize=4)
+def _unknown(listing: frozenset[str], word: str) -> list[str]:
+    return sorted(path for path in listing - paired(listing) if word not in path.rpartition("/")[2])
+
 
 MAGIC = b"\x93NUMPY"
 # A file with one of these words in place of the tokens' is not more rows of tokens.
@@ -64,7 +137,7 @@ class NpyRows(Format):
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         """The array is "data". Any other has its name in place of "input_ids" in the file's."""
-        for name in masks.TOKENS:
+        for name in TOKENS:
             if tokens := _named(file, _COLUMNS, name, options.hint_beside):
                 raise DataError(
                     f"{file.path} is a column beside {tokens.path}, not more rows. Name only the "
@@ -75,11 +148,11 @@ class NpyRows(Format):
         if len(shard.arrays["data"].shape) < 2:
             raise DataError(f"{file.path} is a flat corpus, not rows. Read it with Corpus.")
         for name in options.datasets:
-            other = file if name == "data" else _named(file, masks.TOKENS, name, options.beside)
+            other = file if name == "data" else _named(file, TOKENS, name, options.beside)
             if other is None:
                 raise DataError(
                     f"{file.path} has no array {name!r}. Its own is 'data', and others lie beside "
-                    f"it, with their names in place of one of {masks.TOKENS} in its own."
+                    f"it, with their names in place of one of {TOKENS} in its own."
                 )
             shard.arrays[name] = values_in(other).stored(is_mask=other.path != file.path)
         found = columns_beside(file, options, meanings.MEANINGS, options.datasets)
@@ -102,13 +175,13 @@ def columns_beside(
     If the folder cannot be listed, only the `likely` names are looked for. If a store refuses
     those, one remedy also covers what it has refused before.
     """
-    paths = masks.names_for(file.path, [*masks.OLMO, *meanings.MEANINGS])
+    paths = names_for(file.path, [*OLMO, *meanings.MEANINGS])
     if not paths:
         return {}
     listing, ignore = options.arrays_beside(file), options.ignore
-    sure = set(likely).intersection(masks.OLMO) if listing else set(likely)
+    sure = set(likely).intersection(OLMO) if listing else set(likely)
     paths = {name: path for name, path in paths.items() if name in sure or path in (listing or ())}
-    paths |= masks.unknown_beside(file.path, listing) if listing else {}
+    paths |= unknown_beside(file.path, listing) if listing else {}
     found, refusals = {}, {}
     for name, path in paths.items():
         try:
@@ -117,7 +190,7 @@ def columns_beside(
         except Forbidden as refusal:
             refusals[name] = refusal.__cause__ or refusal
     # A store that hides its list refuses every absent name. One word from the user answers for all.
-    usual = masks.OLMO[0]
+    usual = OLMO[0]
     is_answered = usual in ignore or is_ignored_file(paths.get(usual, ""), ignore)
     has_mask = any(meanings.MEANINGS.get(name) == meanings.SCORED for name in (*found, *read))
     if refusals and not (is_answered or has_mask):

@@ -14,8 +14,19 @@ from jaxlm_data.io.finding import path_order
 
 F = TypeVar("F", bound=type[Format])
 
-_BUILT_IN: tuple[str, ...] = ("hdf5", "array_record", "megatron", "npy", "flat", "json_rows")
-_BUILT_IN += ("tfrecord", "arrow", "parquet", "mds")
+# Our formats in the order in which they are asked about a file, each with its module.
+_BUILT_IN = {
+    "hdf5": "hdf5.format",
+    "array_record": "records.array_record",
+    "megatron": "megatron",
+    "npy": "npy",
+    "flat": "flat",
+    "json_rows": "json_rows",
+    "tfrecord": "records.tfrecord",
+    "arrow": "tables.arrow",
+    "parquet": "tables.parquet",
+    "mds": "tables.mds",
+}
 _formats: dict[str, Format] = {}
 
 
@@ -48,8 +59,8 @@ def register_format(kind: F) -> F:
 
 
 def _load_built_in() -> None:
-    for name in _BUILT_IN:
-        importlib.import_module(f"{__package__}.{name}")
+    for module in _BUILT_IN.values():
+        importlib.import_module(f"{__package__}.{module}")
 
 
 @functools.cache

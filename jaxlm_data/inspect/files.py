@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.arrays import Array
-from jaxlm_data.checks import integer
+from jaxlm_data.checks import ignored_names, integer
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.discover import CorpusFinder
 from jaxlm_data.errors import DataError, NotACorpus
 from jaxlm_data.formats import manifest
-from jaxlm_data.ignoring import ignored_names
 from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, Systems
 from jaxlm_data.rows.samples import Samples

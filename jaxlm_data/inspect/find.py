@@ -3,30 +3,109 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm_data.checks import as_int32, integer
+from jaxlm_data.arrays import NO_INTS, Int32s
+from jaxlm_data.checks import Ignore, as_int32, how_to_ignore, ignored_names, integer
 from jaxlm_data.config.run import Pipeline
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.errors import python_terms
-from jaxlm_data.ignoring import Ignore, how_to_ignore, ignored_names
-from jaxlm_data.inspect.phrases import Pattern, patterns_of
+from jaxlm_data.feed.locating import rows_showing
+from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config, tokenizer_of
-from jaxlm_data.inspect.sightings import Hit, sightings
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.lineage import branches
 from jaxlm_data.rows.sources import UNMIXED
 from jaxlm_data.rows.span_rows import SpanRows
+from jaxlm_data.rows.tracing import Documents, Intervals
 from jaxlm_data.terminal import progress
-from jaxlm_data.text.base import BaseTokenizer
-from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
+from jaxlm_data.text.tokenizers.base import BaseTokenizer, Unencodable
+from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
+
+# ----
+# The runs of tokens that a phrase may be within a text.
+
+
+_LEAST_CORE = 3  # tokens that must be left when a phrase's edges are taken off
+_AROUND = 4  # tokens on each side of a match that are decoded to confirm it
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    phrase: int  # its number
+    ids: Int32s
+    text: str | None = None  # what must stand there, if the ids are only the middle of it
+
+    def is_at(self, corpus: Corpus, position: int, tokenizer: BaseTokenizer | None) -> bool:
+        if self.text is None or tokenizer is None:
+            return True
+        around = corpus[max(0, position - _AROUND) : position + len(self.ids) + _AROUND]
+        return self.text in tokenizer.decode(around.tolist())
+
+
+def patterns_of(number: int, phrase: str, tokenizer: BaseTokenizer) -> list[Pattern]:
+    """A phrase may follow a space or not, and the tokens at its edges may merge with neighbours.
+
+    So a long one is known by its middle, and then confirmed as text.
+    """
+    try:
+        forms = [tokenizer.encode(phrase)]
+    except Unencodable:  # then no text of this tokenizer's has it
+        return []
+    text = tokenizer.decode(forms[0].tolist()).strip()
+    for before in " (":
+        try:
+            lead, ids = tokenizer.encode(before), tokenizer.encode(before + phrase)
+        except Unencodable:
+            continue
+        is_apart = len(ids) > len(lead) and np.array_equal(ids[: len(lead)], lead)
+        forms.append(ids[len(lead) :] if is_apart else ids)
+    patterns = {}
+    for ids in filter(len, forms):
+        if len(ids) >= _LEAST_CORE + 2:
+            patterns[ids[1:-1].tobytes(), text] = Pattern(number, ids[1:-1], text)
+        else:
+            patterns[ids.tobytes(), ""] = Pattern(number, ids)
+    return list(patterns.values())
+
+
+# ----
+# The steps and rows that show a document of some of a source's corpora.
+#
+# `Batches.locate` takes a number to mean that document of every corpus of the source. But the sides
+# of a `Zip` may have unrelated documents, and a phrase may lie in only one of them.
+
+
+class Hit(NamedTuple):
+    """A document, or in a corpus without documents a range of tokens."""
+
+    document: int | None
+    tokens: tuple[int, int] | None
+
+
+def sightings(
+    schedule: Schedule, path: Path, hit: Hit, wholes: Collection[Corpus], stop: int
+) -> list[tuple[int, int]]:
+    """Returns the (step, row) pairs before step `stop` that show the hit in any of `wholes`."""
+
+    @functools.cache
+    def sought(corpus: Corpus) -> Intervals:
+        if corpus.whole not in wholes:
+            return NO_INTS, NO_INTS
+        if hit.tokens is None:
+            return Documents(np.array([hit.document])).intervals(corpus)
+        return corpus.from_whole(np.array(hit.tokens[:1]), np.array(hit.tokens[1:]))
+
+    return rows_showing(schedule, path, sought, range(stop))
+
 
 Phrase = str | Sequence[int]
 

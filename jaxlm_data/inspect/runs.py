@@ -10,16 +10,14 @@ from jaxlm_data.config.run import Leaf, Pipeline
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.index_rows import IndexRows
+from jaxlm_data.rows.index_rows import IndexRows, Subset
 from jaxlm_data.rows.lineage import parents_of
-from jaxlm_data.rows.map import Map
-from jaxlm_data.rows.masked import Masked
-from jaxlm_data.rows.ngram_filter import NgramFilter
+from jaxlm_data.rows.objectives import Masked, NgramFilter
 from jaxlm_data.rows.sources import UNMIXED, holds_mixture
 from jaxlm_data.rows.span_rows import corpora_of
-from jaxlm_data.rows.subset import Subset
-from jaxlm_data.text import tokenizers
-from jaxlm_data.text.base import BaseTokenizer
+from jaxlm_data.rows.transform import Map
+from jaxlm_data.text.tokenizers import load
+from jaxlm_data.text.tokenizers.base import BaseTokenizer
 
 if TYPE_CHECKING:
     from jaxlm_data.feed.batches import Batches
@@ -51,13 +49,13 @@ def tokenizer_of(leaf: Leaf, own: Corpus | None) -> BaseTokenizer | None:
     The sides of pairs may have different ones, so `own` comes before the leaf's other corpora.
     """
     if leaf.tokenizer:
-        return tokenizers.load_tokenizer(leaf.tokenizer)
+        return load.load_tokenizer(leaf.tokenizer)
     corpora = [own, *corpora_of(leaf.rows)]
     corpus = next((each for each in corpora if each is not None and each.tokenizer), None)
     if corpus is None or corpus.tokenizer is None:
         return None
     try:
-        return tokenizers.recorded(corpus.tokenizer, corpus.store.systems)
+        return load.recorded(corpus.tokenizer, corpus.store.systems)
     except ImportError as error:
         warnings.warn(f"The source's tokenizer is not used. {error}", stacklevel=2)
         return None

@@ -3,9 +3,13 @@
 import contextlib
 import json
 import os
+import secrets
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+from jaxlm_data.owners import has_ended, owned_name
 
 
 @contextlib.contextmanager
@@ -28,3 +32,57 @@ def sync(path: Path) -> None:
 def write_json(path: Path, value: object) -> None:
     with atomic(path) as temporary:
         temporary.write_text(json.dumps(value, indent=1) + "\n")
+
+
+# ----
+# Lets processes take turns, on file systems whose locks are absent or local to a host.
+#
+# A process makes a file in a folder, and then lists it. Of two that do so at once, at least one
+# sees the other, and steps back. This needs only that a listing shows the files that were made
+# before it.
+
+
+_LONGEST_TURN = 60  # seconds. A file that stands for longer was left by a dead process.
+
+
+class Turn:
+    """A context manager for a few file operations. `folder` serves no other purpose."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __enter__(self) -> "Turn":
+        self._folder.mkdir(parents=True, exist_ok=True)
+        first_seen: dict[str, float] = {}
+        pause = 0.002
+        while True:
+            self._mine = self._announce()
+            others = [n for n in os.listdir(self._folder) if n != self._mine.name and n[0] != "."]
+            if not others:
+                return self
+            self._mine.unlink(missing_ok=True)
+            for name in others:
+                age = time.monotonic() - first_seen.setdefault(name, time.monotonic())
+                if age > _LONGEST_TURN or has_ended(name):
+                    (self._folder / name).unlink(missing_ok=True)
+            time.sleep(pause * secrets.randbelow(1000) / 1000)
+            pause = min(2 * pause, 2)
+
+    def __exit__(self, *error: object) -> None:
+        self._mine.unlink(missing_ok=True)
+
+    def _announce(self) -> Path:
+        path = self._folder / owned_name()
+        path.touch()
+        self._since = time.monotonic()
+        return path
+
+    def renew(self) -> None:
+        """Call it between the steps of a turn. Raises `TimeoutError` if the turn has been lost."""
+        if time.monotonic() - self._since < _LONGEST_TURN / 4:
+            return
+        old, self._mine = self._mine, self._announce()
+        try:
+            old.unlink()
+        except FileNotFoundError:
+            raise TimeoutError(f"this process stalled for over {_LONGEST_TURN} seconds") from None

@@ -1,18 +1,62 @@
 """File systems, and files as they were when opened."""
 
 import contextlib
+import io
 import itertools
 import os
 import resource
 import stat
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
 
 from jaxlm_data import core
 from jaxlm_data.errors import DataError
-from jaxlm_data.io import sampling
 from jaxlm_data.io.urls import unsigned
 from jaxlm_data.lazy import cached_property
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+
+# ----
+# A checksum of a little of a file, which tells most that were rewritten from what they were.
+
+
+Read = Callable[[Sequence[tuple[int, int]]], Sequence[bytes]]  # of each (offset, size)
+
+_SPOTS, _SPOT = 8, 1 << 10  # bytes in each
+WHOLE = 2 * _SPOTS * _SPOT  # bytes up to which the checksum covers all of a file
+_GOLDEN = 0.6180339887  # spreads the spots so that they do not all meet one part of a row
+_RUNS = (1 << 16, 1 << 18, 1 << 20, 1 << 22)  # bytes
+_ENOUGH = 1 << 14  # bytes that are not padding
+
+
+def checksum(size: int, read: Read) -> int:
+    """Takes a few spots. If they are mostly padding, it reads on until it has seen real content."""
+    if size <= WHOLE:
+        return zlib.crc32(read([(0, size)])[0]) if size else 0
+    starts = [int(i * _GOLDEN % 1 * (size - _SPOT)) for i in range(_SPOTS)]
+    spots = b"".join(read([(start, _SPOT) for start in starts]))
+    total = zlib.crc32(spots)
+    if _varied(spots) > len(spots) * 3 // 4:
+        return total
+    at = seen = 0
+    for run in _RUNS:
+        (data,) = read([(at, min(run, size - at))])
+        total, at, seen = zlib.crc32(data, total), at + len(data), seen + _varied(data)
+        if at == size or seen >= _ENOUGH:
+            break
+    return total
+
+
+def _varied(data: bytes) -> int:
+    """Counts the bytes outside runs of one value, of whatever width."""
+    words = np.frombuffer(data, np.uint64, len(data) // 8)
+    return 8 * int(np.count_nonzero(words[1:] != words[:-1]))
+
 
 _MOST_HELD = 4096  # descriptors, and a quarter of `ulimit -n`. Cached files can do without one.
 
@@ -153,7 +197,7 @@ class File:
 
     def take_sample(self) -> int:
         """Checksums a few bytes, to tell later whether a file was rewritten."""
-        return sampling.checksum(
+        return checksum(
             self.size, lambda spots: self.system.read_many([(self, *spot) for spot in spots])
         )
 
@@ -181,7 +225,7 @@ class File:
         if now[1] != self.version:
             if self.take_sample() != self.sample:
                 raise self.changed(now)
-            if self.size > sampling.WHOLE:
+            if self.size > WHOLE:
                 raise DataError(
                     f"{self.path} was touched or written to after it was opened, and may have been "
                     "edited. Open it again: a run can resume from its state if it was only touched."
@@ -206,3 +250,58 @@ def existing(system: System, path: str, remedy: str) -> File:
     if file is None:
         raise DataError(f"{path} is missing. {remedy}")
     return file
+
+
+# ----
+# File objects over a `File`, for libraries that read from one.
+
+
+_PAGE, _MOST_PAGES = 1 << 16, 256  # bytes in each
+
+
+class FileStream(io.RawIOBase):
+    """Fetches just what is asked for."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        target = memoryview(buffer).cast("B")
+        size = min(len(target), self._file.size - self._at)
+        if size <= 0:
+            return 0
+        target[:size] = self._fetch(self._at, size)
+        self._at += size
+        return size
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        return self._file.read(offset, size)
+
+
+class PagedStream(FileStream):
+    """Fetches and keeps whole pages, for h5py, which asks for metadata in many small reads."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self._pages = {0: file.head(_PAGE)}  # fetched before h5py takes its global lock
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        number, inside = divmod(offset, _PAGE)
+        if inside + size > _PAGE:
+            return self._file.read(offset, size)
+        if number not in self._pages:
+            if len(self._pages) > _MOST_PAGES:
+                self._pages.clear()
+            start = number * _PAGE
+            self._pages[number] = self._file.read(start, min(_PAGE, self._file.size - start))
+        return self._pages[number][inside : inside + size]

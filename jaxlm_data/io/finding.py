@@ -2,17 +2,96 @@
 
 import contextlib
 import copy
+import fnmatch
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.ignoring import is_ignored_file
-from jaxlm_data.io import globbing, joining
-from jaxlm_data.io.credentials import Credentials
+from jaxlm_data.io import joining
 from jaxlm_data.io.files import LOCAL, Entry, File, System, existing, file_at
-from jaxlm_data.io.urls import is_in_archive, redacted, without_query
+from jaxlm_data.io.urls import Credentials, is_in_archive, redacted, without_query
+
+# ----
+# Globs that fail when a listing does. Python's and fsspec's leave that folder out instead.
+
+
+WILDCARD = re.compile(r"[*?[]")
+_SUFFIX = re.compile(r"\.[A-Za-z][^.]*$")  # of a file, unlike the ".7" of "dolma-v1.7"
+_NOT_A_PATH = re.compile(r"[?#:]")  # such as an index page's links that sort it
+
+
+def glob_matches(system: System, pattern: str) -> list[Entry]:
+    """Returns the files and folders that a pattern matches. `**` is any number of folders."""
+    parts = pattern.split("/")
+    first = next(i for i, part in enumerate(parts) if WILDCARD.search(part))
+    (entries,) = system.list_many(["/".join(parts[:first]) or "/"])
+    found, steps = list(entries or ()), parts[first:]
+    for i, step in enumerate(steps, 1):
+        if step == "**":
+            found = walk(system, found)
+        else:
+            found = _named(found, step)
+            found = found if i == len(steps) else _inside(system, found)
+    return _named(found, "*") if steps[-1] == "**" else found
+
+
+def walk(system: System, entries: Sequence[Entry]) -> list[Entry]:
+    """Returns some entries, and all that lies below those that are not hidden."""
+    found = list(entries)
+    while entries := _inside(system, [e for e in _named(entries, "*") if not _is_loop(e)]):
+        found += entries
+    return found
+
+
+def _is_loop(entry: Entry) -> bool:
+    """Whether a link leads to a folder that the path has already passed through."""
+    if not (entry.is_link and entry.is_folder):
+        return False
+    parts = entry.path.split("/")
+    above = ("/".join(parts[:i]) or "/" for i in range(1, len(parts)))
+    return posixpath.realpath(entry.path) in map(posixpath.realpath, above)
+
+
+def _named(entries: Sequence[Entry], step: str) -> list[Entry]:
+    fits, found = re.compile(fnmatch.translate(step)).match, []
+    for entry in entries:
+        name = entry.path.rpartition("/")[2]
+        is_hidden = name.startswith(".") or name == "lost+found"
+        if fits(name) and (not is_hidden or step.startswith(".") or name == step):
+            if entry.is_link and not _SUFFIX.search(name):
+                LOCAL.stamp(entry.path)  # raises if it dangles, as a lost folder would
+            found.append(entry)
+    return found
+
+
+def _inside(system: System, entries: Sequence[Entry]) -> list[Entry]:
+    folders = [entry.path for entry in entries if is_folder(system, entry)]
+    found: list[Entry] = []
+    for folder, listing in zip(folders, system.list_many(folders), strict=True):
+        if listing is None:
+            raise unlisted(folder)
+        found += listing
+    return found
+
+
+def is_folder(system: System, entry: Entry) -> bool:
+    """An index page need not mark its folders, so a URL without a suffix is asked for."""
+    name = entry.path.rpartition("/")[2]
+    if entry.is_folder or system.local or _SUFFIX.search(name) or _NOT_A_PATH.search(name):
+        return entry.is_folder
+    return not system.stamp(entry.path, may_be_folder=True)
+
+
+def unlisted(folder: str) -> DataError:
+    return DataError(
+        f"{folder} is listed as a folder, but its own listing is missing. Try again, or name the "
+        "other folders to read without it."
+    )
+
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -53,8 +132,8 @@ class Systems:
 
     def _open(self, *chain: str) -> System:
         """Options may be given as they are, or under their protocol's name as fsspec has them."""
-        from jaxlm_data.io.kept import CACHES, Kept
-        from jaxlm_data.io.remote import Remote
+        from jaxlm_data.io.remote.kept import CACHES, Kept
+        from jaxlm_data.io.remote.system import Remote
 
         *caches, protocol = chain
         if not caches:
@@ -150,9 +229,9 @@ class Finder:
             paths = self.in_folder(system, name, listing)
         elif file := self.file_meant(system, name):
             return [file]
-        elif refused and not globbing.WILDCARD.search(name):
+        elif refused and not WILDCARD.search(name):
             raise refused
-        elif globbing.WILDCARD.search(name):
+        elif WILDCARD.search(name):
             paths = self._matches(system, name)
         elif system.local and os.path.exists(name):
             raise DataError(f"{name} is not a regular file. Save its content to one first.")
@@ -187,18 +266,18 @@ class Finder:
         return [existing(system, path, "Restore it.") for path in paths]
 
     def _matches(self, system: System, pattern: str) -> list[str]:
-        matches = sorted(globbing.matches(system, pattern), key=lambda e: path_order(e.path))
+        matches = sorted(glob_matches(system, pattern), key=lambda e: path_order(e.path))
         folders: list[str] = []
         loose: list[str] = []
         for match in matches:
-            if not globbing.is_folder(system, match):
+            if not is_folder(system, match):
                 loose.append(match.path)
             elif "**" not in pattern:  # which matches the folder's files itself
                 folders.append(match.path)
         in_folders, loose = [], self.not_ignored(loose)
         for folder, listing in zip(folders, system.list_many(folders), strict=True):
             if listing is None:
-                raise globbing.unlisted(folder)
+                raise unlisted(folder)
             in_folders += self.in_folder(system, folder, listing)
         if in_folders or joining.without_metadata(loose):
             loose = self.among(system, pattern, loose)

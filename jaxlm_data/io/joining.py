@@ -13,8 +13,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from jaxlm_data.checks import how_to_ignore, is_ignored_file
 from jaxlm_data.errors import DataError
-from jaxlm_data.ignoring import how_to_ignore, is_ignored_file
 from jaxlm_data.io.files import System
 
 COMPRESSED = re.compile(r"\.(gz|zstd?|xz|bz2|lz4|zlib|zip)$")

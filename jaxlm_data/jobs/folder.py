@@ -24,10 +24,9 @@ import h5py
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest, metadata
-from jaxlm_data.formats.hdf5_datasets import MARK
-from jaxlm_data.io.atomic import atomic, sync, write_json
+from jaxlm_data.formats.hdf5.writer import MARK
+from jaxlm_data.io.atomic import Turn, atomic, sync, write_json
 from jaxlm_data.io.files import LOCAL
-from jaxlm_data.io.turns import Turn
 from jaxlm_data.owners import has_ended, owned_name
 
 _NOTE = re.compile(r"([\w-]*\.)?shard-\d+-of-\d+\..*")  # a receipt, or an unfinished shard

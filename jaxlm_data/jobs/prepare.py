@@ -2,27 +2,173 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from jaxlm_data.checks import integer, one_of
+import numpy as np
+
+from jaxlm_data.checks import Ignore, integer, one_of
 from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.formats.manifest import JOB, Manifest
-from jaxlm_data.ignoring import Ignore
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.jobs.output import Output, megabytes, writer_settings
-from jaxlm_data.jobs.preview import preview_text
+from jaxlm_data.jobs.encode import Encoder, is_reproduced
+from jaxlm_data.jobs.identity import code_digest
+from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
-from jaxlm_data.jobs.text_jobs import text_jobs
-from jaxlm_data.text.encoding import TokenOrId
+from jaxlm_data.terminal import harmless, inert
+from jaxlm_data.text.encoding import Counts, TokenOrId
 from jaxlm_data.text.fields import FieldNames
-from jaxlm_data.text.options import TaskOptions
-from jaxlm_data.text.recipe import make_recipe
-from jaxlm_data.text.sources import Inputs, Wanted, open_reader
-from jaxlm_data.text.subword import Subwords
-from jaxlm_data.text.tokenizers import TokenizerLike, load_tokenizer
+from jaxlm_data.text.inputs.base import grouped
+from jaxlm_data.text.inputs.records import Reader, ReadOptions
+from jaxlm_data.text.inputs.sources import Inputs, Wanted, open_reader
+from jaxlm_data.text.recipe import Recipe, make_recipe
+from jaxlm_data.text.tasks.options import TaskOptions
+from jaxlm_data.text.tasks.tokens import Function
+from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids
+from jaxlm_data.text.tokenizers.custom import Custom
+from jaxlm_data.text.tokenizers.load import TokenizerLike, kept_files, load_tokenizer
+from jaxlm_data.text.tokenizers.subword import Subwords
+
+# ----
+# The first documents of a job, as text that is safe to print.
+
+
+_EDGE = 500  # tokens that are shown at each end of a long text, which may be a whole book
+
+
+def preview_text(reader: Reader, recipe: Recipe, count: int) -> str:
+    """Decodes the very ids that would be stored, and marks those that would be scored."""
+    sides = []
+    for name, task in recipe.outputs.items():
+        encoder, shown = Encoder(reader, [], task, recipe.encoding), []
+        documents = reader.documents(reader.files, task.parse, Counts())
+        for placed in itertools.islice((each for each in documents if each[2] is not None), count):
+            (columns, _), _ = encoder.encode([placed])
+            tokens, (piece, number, _) = columns["tokens"], placed
+            mask = columns.get("loss_mask", np.ones_like(tokens))
+            title = " ".join(filter(None, [inert(piece.place(number)), name]))
+            if "loss_mask" in columns or len(tokens) <= 4 * _EDGE:
+                text = _marked(tokens, mask, recipe.encoding.tokenizer)
+            else:
+                text = _ends(tokens, recipe.encoding.tokenizer)
+            lines = text.split("\n")
+            shown.append(
+                f"{title}: {len(tokens):,} tokens, {mask.sum():,} scored\n"
+                + "\n".join(f"  | {line}" for line in lines)
+            )
+        sides.append(shown)
+    return "\n".join(itertools.chain(*zip(*sides, strict=True))) or "There are no documents."
+
+
+def _ends(tokens: Ids, tokenizer: BaseTokenizer) -> str:
+    first, last = (
+        harmless(tokenizer.decode(e.tolist())) for e in (tokens[:_EDGE], tokens[-_EDGE:])
+    )
+    return f"⟦scored⟧{first}\n⟦{len(tokens) - 2 * _EDGE:,} more tokens⟧\n{last}⟦/scored⟧"
+
+
+def _marked(tokens: Ids, mask: Ids, tokenizer: BaseTokenizer) -> str:
+    """Each run is decoded with all before it, which keeps the space at its start."""
+    parts, before, stop = [], "", 0
+    for is_scored, slots in itertools.groupby(mask.tolist()):
+        stop += len(list(slots))
+        text = tokenizer.decode(tokens[:stop].tolist())
+        added = harmless(text[len(os.path.commonprefix([before, text])) :])  # noqa: RUF071
+        parts.append(f"⟦scored⟧{added}⟦/scored⟧" if is_scored else added)
+        before = text
+    return "".join(parts)
+
+
+# ----
+# The jobs that `prepare` runs: how their input is divided, and what names them in a folder.
+
+
+# Raise this whenever the same input and options give other shards, so that no job keeps old ones.
+_RULES = 2
+
+
+def text_jobs(
+    options: TaskOptions, reader: Reader, recipe: Recipe, output: Output, shard_size: int
+) -> dict[str, Job]:
+    """Returns a job for each subfolder."""
+    # Small inputs are cut finer, so that they too are spread over workers.
+    total = sum(file.size for file in reader.files)
+    group_size = min(shard_size, max(1 << 20, total // 16))
+    groups = grouped(reader.cut(group_size), group_size) or [[]]
+
+    tokenizer = recipe.encoding.tokenizer
+    assets = recipe.assets() | kept_files(tokenizer)
+    described = _tokenizer_record(recipe, options.lowercase, list(assets))
+    notes: dict[str, Any] = {"holds": "corpus", "placeholders": True}
+    if tokenizer.kind:
+        notes["tokenizer"] = described
+    if options.kept:
+        notes["metadata"] = list(options.kept)
+    dtype = narrowest((described["vocab_size"] or 2**31) - 1)
+    output = Output(output.name, output.settings | {"dtype": dtype})
+
+    first = next(iter(recipe.outputs.values()))
+    function = first.function if isinstance(first, Function) else None
+    own_class = type(tokenizer.inner if isinstance(tokenizer, Custom) else tokenizer)
+    is_ours = own_class.__module__.startswith("jaxlm_data.")
+    code = [function, None if is_ours else own_class]
+    # This names the job in its folder. With any change, an interrupted job cannot be finished.
+    identity = [
+        _RULES,
+        reader.identity,
+        _option_values(options, reader.options, group_size),
+        [tokenizer.sample_ids(), tokenizer.config(), str(assets.get("labels.json"))],
+        code_digest(_encoding_values(options, recipe) | first.identity(recipe.encoding)),
+    ]
+
+    jobs = {}
+    for name, task in recipe.outputs.items():
+        encoder = Encoder(reader, groups, task, recipe.encoding, options.kept)
+        job = Job(output, len(groups), encoder.fill, identity, reader.paths, notes, assets, code)
+        job.dated_fill = encoder.fill_as_begun_at
+        if function is not None or not is_ours:
+            job.is_reproduced = functools.partial(is_reproduced, encoder)
+        jobs[name] = job
+    return jobs
+
+
+def _tokenizer_record(recipe: Recipe, lowercase: bool, files: list[str]) -> dict[str, Any]:
+    tokenizer, bos, eos = recipe.encoding.tokenizer, recipe.encoding.bos, recipe.encoding.eos
+    added = [bos or 0, eos or 0, *(i for task in recipe.outputs.values() for i in task.own_ids)]
+    vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, max(added) + 1)
+    record = tokenizer.record() | {
+        "vocab_size": vocab_size,
+        "eos_id": eos,
+        "lowercase": bool(lowercase),
+        "files": files,  # so that a conversion carries the labels too
+    }
+    return record if bos is None else record | {"bos_id": bos}
+
+
+def _option_values(options: TaskOptions, reading: ReadOptions, group_size: int) -> list[object]:
+    """Returns the options that decide the output, but for those that the manifest holds."""
+    return [
+        *(options.task, options.fields.names),
+        *(reading.format, reading.documents, reading.encoding, reading.skip_bad),
+        *(options.last_turn, options.roles, list(options.train_on), group_size),
+    ]
+
+
+def _encoding_values(options: TaskOptions, recipe: Recipe) -> dict[str, object]:
+    """Returns the other options, whose values need not be JSON."""
+    return {
+        "prompt": options.prompt,
+        "ignore": options.ignored,
+        "parses": recipe.encoding.parses,
+        "variables": options.template_variables,
+        "markers": [recipe.encoding.bos, recipe.encoding.eos],
+    }
+
 
 _ALWAYS_IN_FIELDS = ("completion", "chat", "preference", "tokens")
 

@@ -27,7 +27,7 @@ from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.io.urls import unsigned
 from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim, other_job
-from jaxlm_data.jobs.marks import code_digest, surroundings_digest
+from jaxlm_data.jobs.identity import code_digest, surroundings_digest
 from jaxlm_data.jobs.output import Output
 from jaxlm_data.terminal import progress
 

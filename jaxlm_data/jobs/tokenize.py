@@ -12,10 +12,10 @@ from jaxlm_data.corpus.corpus import Corpus, corpus_in_memory
 from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.jobs.encode import Encoder
 from jaxlm_data.text.encoding import Counts
-from jaxlm_data.text.options import TaskOptions
+from jaxlm_data.text.inputs.sources import memory_reader
 from jaxlm_data.text.recipe import make_recipe
-from jaxlm_data.text.sources import memory_reader
-from jaxlm_data.text.tokenizers import TokenizerLike
+from jaxlm_data.text.tasks.options import TaskOptions
+from jaxlm_data.text.tokenizers.load import TokenizerLike
 
 
 @python_terms()

@@ -20,28 +20,29 @@ from jaxlm_data.formats.manifest import Manifest
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.io.urls import unsigned
-from jaxlm_data.jobs import export
-from jaxlm_data.jobs.marks import outline
+from jaxlm_data.jobs.identity import outline
 from jaxlm_data.jobs.output import (
+    FORMATS,
     Output,
     add_metadata,
     megabytes,
+    names_of,
     narrowest,
+    text_lines,
     writable_formats,
     writer_settings,
 )
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
-from jaxlm_data.rows.base import Rows, finite_length
+from jaxlm_data.rows.base import Rows, as_rows, finite_length
 from jaxlm_data.rows.columns import columns_in
-from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.lineage import describe, lineage
-from jaxlm_data.rows.map import Map
 from jaxlm_data.rows.reading import columns_of, read
 from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.transform import Map
 from jaxlm_data.terminal import progress
-from jaxlm_data.text import tokenizers
 from jaxlm_data.text.fields import FieldNames
-from jaxlm_data.text.tokenizers import TokenizerLike
+from jaxlm_data.text.tokenizers import load
+from jaxlm_data.text.tokenizers.load import TokenizerLike
 
 _STRETCH = 1 << 20  # values that are read and written at a time
 _BYTES_A_VARINT = 2.5  # for sizing ArrayRecord shards
@@ -117,7 +118,7 @@ def write(
     one_of("format", format, *writable_formats())
     execution = Execution(workers, shard, scheduler, executor, overwrite)
     settings = writer_settings(compress, record_tokens) | {"inverted_mask": bool(inverted_mask)}
-    as_text, is_corpus = format in export.FORMATS, isinstance(source, Corpus)
+    as_text, is_corpus = format in FORMATS, isinstance(source, Corpus)
     if as_text and is_corpus:
         raise ValueError(f"{format} is for rows. Make rows with Windows or Packed.")
     if as_text and compress:
@@ -133,9 +134,9 @@ def write(
     if isinstance(source, Corpus):
         job = _corpus_job(source, format, settings, megabytes(shard_size))
     else:
-        spelling = None if tokenizer is None else tokenizers.load_tokenizer(tokenizer)
+        spelling = None if tokenizer is None else load.load_tokenizer(tokenizer)
         rows = as_rows("source", source)
-        picked = _checked_fields(fields, export.names_of(rows.shapes, spelling))
+        picked = _checked_fields(fields, names_of(rows.shapes, spelling))
         job = _rows_job(rows, Output(format, settings, spelling, picked), megabytes(shard_size))
     return run({output_folder(folder): job}, execution)[0]
 
@@ -206,7 +207,7 @@ def _corpus_job(corpus: Corpus, format: str, settings: dict[str, Any], size: int
     if corpus.text_bytes is not None:
         job.notes["text_bytes"] = corpus.text_bytes
     if recorded := corpus.tokenizer:
-        job.assets = tokenizers.recorded_files(recorded, corpus.store.systems)
+        job.assets = load.recorded_files(recorded, corpus.store.systems)
         job.notes["tokenizer"] = {key: value for key, value in recorded.items() if key != "folder"}
     return job
 
@@ -247,8 +248,8 @@ def _rows_job(rows: Rows, output: Output, size: int) -> Job:
     if output.settings["inverted_mask"] and "mask" not in shapes:
         raise ValueError("inverted_mask needs a mask column, but these rows have none.")
     some = rows.take(np.unique(np.arange(33) * (count - 1) // 32))
-    if output.name in export.FORMATS:
-        lines = export.lines(some, output.name, output.tokenizer, output.fields)
+    if output.name in FORMATS:
+        lines = text_lines(some, output.name, output.tokenizer, output.fields)
         width: float = max(map(len, lines))
         names = list(rows.shapes)  # the writer picks, since it spells columns that it leaves out
     elif floats := [name for name in shapes if columns_of(rows)[name].dtype != np.int32]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from numpy.typing import ArrayLike
 from jaxlm_data import core
 from jaxlm_data.arrays import Batch
 from jaxlm_data.checks import as_int64, position_in
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.errors import DataError
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
 from jaxlm_data.reprs import shortened
@@ -166,7 +169,7 @@ class Rows(PicklesWithoutCache):
             TypeError: `epochs` is not an integer.
             ValueError: The rows are empty or already infinite, or `epochs` is below 1.
         """
-        from jaxlm_data.rows.repeat import Repeat
+        from jaxlm_data.rows.index_rows import Repeat
 
         return Repeat(self, epochs)
 
@@ -207,7 +210,7 @@ class Rows(PicklesWithoutCache):
             TypeError: `spec` is not a string.
             ValueError: The ranges are malformed, overlap or hold no row; or the rows are infinite.
         """
-        from jaxlm_data.rows.subset import Subset
+        from jaxlm_data.rows.index_rows import Subset
 
         count = finite_length(require_rows(self, "subset"), "subset")
         return Subset(self, subset_ranges(spec, count, "rows"))
@@ -232,7 +235,7 @@ class Rows(PicklesWithoutCache):
             ValueError: There is only one weight, a weight is not positive, a part would be empty,
                 or the rows are infinite.
         """
-        from jaxlm_data.rows.subset import Subset
+        from jaxlm_data.rows.index_rows import Subset
 
         points = split_points(weights, finite_length(require_rows(self, "split"), "split"))
         return tuple(Subset(self, part) for part in parts_between(points, f"{len(self)} rows"))
@@ -255,7 +258,7 @@ class Rows(PicklesWithoutCache):
             TypeError: `fn` is not callable; or, when rows are read, it returns no dict of numbers.
             ValueError: When rows are read, `fn` returns a different number of rows.
         """
-        from jaxlm_data.rows.map import Map
+        from jaxlm_data.rows.transform import Map
 
         return Map(self, fn, seed)
 
@@ -292,3 +295,117 @@ def finite_length(rows: Rows, purpose: str) -> int:
             "sample() or mixing, or give the mixture a size."
         )
     return len(rows)
+
+
+# ----
+# `Contract`: what `SpanRows`, `IndexRows`, `Transform` and `Mixture` add to `Rows`.
+
+
+class Contract(Rows):
+    """Rows that say what they are made of: the three contracts, and `Mixture`.
+
+    These names are not on `Rows`, where they could collide with a subclass's own. *Draws* are rows
+    0, 1, … of epoch 0, running on into later epochs.
+    """
+
+    def settings(self) -> Settings:
+        """Returns everything that decides these rows, as a JSON dict. A saved state holds it, and a
+        resume refuses any change in it.
+
+        In a subclass, add your own arguments to `super().settings()`. The corpus and the parent
+        rows are checked already.
+
+        >>> class Scaled(jd.Transform):
+        ...     def settings(self):
+        ...         return super().settings() | {"scale": 2}
+        >>> Scaled(jd.Windows(jd.Corpus.from_documents([range(9)]), 4)).settings()
+        {'kind': 'Scaled', 'seed': 0, 'scale': 2}
+        """
+        return {"kind": type(self).__name__, "rows": len(self)}
+
+    def settings_before(self, draws: int) -> Settings | None:
+        """Returns only what decides the first `draws` draws, so that a resume may change the rest.
+
+        None says that each draw is the same draw of the parent.
+        """
+        later_epochs = {"rows": len(self)} if draws > len(self) else {}
+        return self.settings() | later_epochs
+
+    def parents(self, draws: int) -> list[Parent]:
+        """Returns the rows that the first `draws` draws come from, with their own draws."""
+        return []
+
+    def check_draws(self, draws: int) -> None:
+        """Raises `ValueError` if so many draws would break a limit of this kind's own."""
+
+    def filler(self) -> dict[str, int]:
+        """Returns the value of each column that a row which only fills the last batch clears."""
+        fillers = [filler_of(parent.rows) for parent in self.parents(0)]
+        return {"mask": 0} | {name: value for each in fillers for name, value in each.items()}
+
+
+def filler_of(rows: Rows) -> dict[str, int]:
+    return rows.filler() if isinstance(rows, Contract) else {"mask": 0}
+
+
+# ----
+# Rows that are borrowed from another library.
+
+
+def as_rows(name: str, value: object) -> Rows:
+    """Wraps any object with `len` and indexing."""
+    return value if isinstance(value, Rows) else Foreign(name, value)
+
+
+class Foreign(Rows):
+    """Any object with `len` and indexing that gives dicts of arrays."""
+
+    def __init__(self, name: str, source: Any) -> None:
+        indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+        if isinstance(source, str | os.PathLike):
+            raise TypeError(
+                f"{name} must be Rows, but is the {type(source).__name__} {source!r:.80}. Open "
+                "files with jd.Windows(jd.Corpus(path), length), or with jd.Samples(path) if they "
+                "hold rows."
+            )
+        if not indexable or isinstance(source, Corpus | Mapping):
+            raise TypeError(
+                f"{name} must be Rows, or have len and indexing that gives dicts of arrays, but "
+                f"is a {type(source).__name__}. Make rows of a corpus with Windows or Packed, as "
+                "in jd.Windows(corpus, length)."
+            )
+        self._name, self._source, self._length = name, source, len(source)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"{type(self._source).__name__}(rows={len(self)})"
+
+    def take(self, indices: ArrayLike, epochs: ArrayLike = 0) -> Batch:
+        numbers = np.asarray(indices).tolist()
+        rows = [self._source[number] for number in numbers]
+        layouts = [_shapes_of(row) for row in rows]
+        for number, row, layout in zip(numbers, rows, layouts, strict=True):
+            if not layout:
+                raise TypeError(
+                    f"{self._name} must give dicts of arrays, but gave {row!r:.80}. Make a corpus "
+                    "of ids with jd.Corpus.from_documents, or of text with jd.tokenize."
+                )
+            if texts := [name for name, value in row.items() if isinstance(value, str)]:
+                raise TypeError(
+                    f"In {self._name}, column {texts[0]!r} must hold integers, but is text. Leave "
+                    "it out, or make a corpus of it with jd.tokenize or jd.prepare."
+                )
+            if layout != layouts[0]:
+                raise DataError(
+                    f"All rows of {self._name} must have the same columns and shapes, but row "
+                    f"{number} has {layout} and row {numbers[0]} has {layouts[0]}."
+                )
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        return checked(self._name, columns, len(rows))
+
+
+def _shapes_of(row: object) -> Shapes:
+    """Returns the shape of each column; or none, for what is not a dict."""
+    return {name: np.shape(row[name]) for name in row} if isinstance(row, Mapping) else {}

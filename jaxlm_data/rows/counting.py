@@ -9,8 +9,8 @@ from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import parents_of
 from jaxlm_data.rows.mixture import Draws, Mixture
-from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.sources import UNMIXED, holds_mixture, leaves_of
+from jaxlm_data.rows.tracing import origins
 
 _AT_ONCE = 1 << 16
 

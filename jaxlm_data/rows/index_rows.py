@@ -7,12 +7,21 @@ from numpy.typing import ArrayLike
 
 from jaxlm_data import core
 from jaxlm_data.arrays import Ints
-from jaxlm_data.checks import as_int64
+from jaxlm_data.checks import as_int64, integer
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.rows.base import ENDLESS, Parent, Rows
+from jaxlm_data.order.ranges import Ranges, within
+from jaxlm_data.reprs import brief
+from jaxlm_data.rows.base import (
+    ENDLESS,
+    Contract,
+    Parent,
+    Rows,
+    Settings,
+    as_rows,
+    finite_length,
+    require_rows,
+)
 from jaxlm_data.rows.blocks import BlockCache
-from jaxlm_data.rows.contract import Contract
-from jaxlm_data.rows.foreign import as_rows
 
 _PROBES = 1024
 
@@ -132,3 +141,77 @@ def parent_rows(rows: IndexRows, indices: Ints, epochs: Ints) -> tuple[Ints, Int
 
 def block_cache(rows: IndexRows) -> BlockCache:
     return rows._blocks
+
+
+# ----
+# `rows.repeat`: several epochs as one.
+
+
+class Repeat(IndexRows):
+    keeps_order = True
+
+    def __init__(self, parent: Rows, epochs: int | None) -> None:
+        super().__init__(parent)
+        self._count = finite_length(require_rows(parent, "repeat"), "repeat")
+        most = (ENDLESS - 1) // self._count
+        self._epochs = None if epochs is None else integer("epochs", epochs, 1, most)
+
+    def __len__(self) -> int:
+        return self._count * self._epochs if self._epochs else ENDLESS
+
+    def __repr__(self) -> str:
+        return f"{self.parent!r}.repeat({self._epochs or ''})"
+
+    def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        passes = indices // self._count  # far faster in NumPy than divmod
+        return indices - passes * self._count, epochs * (self._epochs or 1) + passes
+
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        own_epochs, passes = np.divmod(epochs, self._epochs or ENDLESS)
+        return indices + passes * self._count, own_epochs
+
+    def parent_draws(self, draws: int) -> int:
+        return draws
+
+    def parent_draws_passed(self, draws: int) -> int:
+        return draws
+
+    def settings_before(self, draws: int) -> None:
+        return None  # so a resume may add epochs
+
+
+# ----
+# `rows.subset` and `rows.split`: ranges of the parent's first epoch.
+
+
+class Subset(IndexRows):
+    def __init__(self, parent: Rows, ranges: Ranges) -> None:
+        super().__init__(parent)
+        self.ranges = ranges
+        self._ends = np.cumsum([stop - start for start, stop in ranges])
+        self._shifts = np.array([stop for _, stop in ranges]) - self._ends
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def __repr__(self) -> str:
+        return f"{self.parent!r}.subset({brief(list(self.ranges))})"
+
+    def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, int]:
+        return indices + self._shifts[self._ends.searchsorted(indices, "right")], 0
+
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, None]:
+        starts, stops = np.array(self.ranges).T
+        firsts = indices[epochs == 0]
+        which, part = np.nonzero((starts <= firsts[:, None]) & (firsts[:, None] < stops))
+        return firsts[which] - self._shifts[part], None
+
+    def parent_draws(self, draws: int) -> int:
+        return max((stop for _, stop in within(self.ranges, [(0, draws)])), default=0)
+
+    def settings(self) -> Settings:
+        return {"kind": "subset", "ranges": self.ranges}
+
+    def settings_before(self, draws: int) -> Settings:
+        reached = within(self.ranges, [(0, draws)])
+        return (super().settings_before(draws) or {}) | {"ranges": reached}

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxlm_data.order.weights import Path
-from jaxlm_data.rows.base import Parent, Rows, Settings
-from jaxlm_data.rows.contract import Contract
-from jaxlm_data.rows.foreign import Foreign
+from jaxlm_data.rows.base import Contract, Foreign, Parent, Rows, Settings
 
 
 def parents_of(rows: Rows, draws: int) -> list[Parent]:

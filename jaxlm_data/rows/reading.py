@@ -12,12 +12,18 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.order import hashing
 from jaxlm_data.rows.base import Rows, first_row_columns, has_own_take
 from jaxlm_data.rows.columns import Column, Columns, checked, columns_in, without_labels
-from jaxlm_data.rows.exclusion import Documents, Excluded, Holes, within_source
 from jaxlm_data.rows.index_rows import IndexRows, block_cache, parent_rows
-from jaxlm_data.rows.inverse import rows_meeting
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.origins import origins, used_slots
 from jaxlm_data.rows.span_rows import SpanRows, sides_of
+from jaxlm_data.rows.tracing import (
+    Documents,
+    Excluded,
+    Holes,
+    origins,
+    rows_meeting,
+    used_slots,
+    within_source,
+)
 from jaxlm_data.rows.transform import Transform, side_by_side
 
 

@@ -9,16 +9,15 @@ import numpy as np
 from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Batch, Ints
 from jaxlm_data.cache import Folder
+from jaxlm_data.checks import Ignore, ignored_names
 from jaxlm_data.corpus import labels
 from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus, corpus_of_array, corpus_of_tokens
 from jaxlm_data.corpus.fingerprint import sample_starts
 from jaxlm_data.corpus.layout import Layout, Spans
-from jaxlm_data.corpus.row_columns import RowColumns
-from jaxlm_data.corpus.stored_rows import ColumnNames, Field, StoredRows
+from jaxlm_data.corpus.stored_rows import ColumnNames, Field, RowColumns, StoredRows
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import cerebras
-from jaxlm_data.ignoring import Ignore, ignored_names
+from jaxlm_data.formats.hdf5 import cerebras
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.reprs import call_text

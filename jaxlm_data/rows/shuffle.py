@@ -5,7 +5,7 @@ from __future__ import annotations
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.order import hashing
-from jaxlm_data.order.permutation import permute, permute_blocks
+from jaxlm_data.order.hashing import permute, permute_blocks
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings, finite_length, require_rows
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import lineage

@@ -9,9 +9,9 @@ from jaxlm_data.rows.base import Rows, has_own_take
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.sources import passes_draws_on
 from jaxlm_data.rows.span_rows import SpanRows, sides_of
+from jaxlm_data.rows.tracing import origins
 from jaxlm_data.rows.transform import Transform
 
 # `real_share` decides the order of a blend by tokens, so its sample must never change.

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.order.weights import Path
-from jaxlm_data.rows.base import Rows, require_rows
+from jaxlm_data.rows.base import Rows, as_rows, require_rows
 from jaxlm_data.rows.columns import Column, without_labels
-from jaxlm_data.rows.foreign import as_rows
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.lineage import lineage, parents_of
 from jaxlm_data.rows.span_rows import SpanRows

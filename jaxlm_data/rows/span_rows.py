@@ -17,9 +17,8 @@ from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.rows.base import Rows, Settings
+from jaxlm_data.rows.base import Contract, Rows, Settings
 from jaxlm_data.rows.columns import Column, Columns
-from jaxlm_data.rows.contract import Contract
 from jaxlm_data.rows.lineage import lineage
 
 LONGEST = 1 << 24  # slots in a row

@@ -10,17 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Ints, Keys
-from jaxlm_data.rows.base import ENDLESS, Rows, Settings
+from jaxlm_data.rows.base import ENDLESS, Rows, Settings, as_rows
 from jaxlm_data.rows.columns import Columns
-from jaxlm_data.rows.examples import Examples
-from jaxlm_data.rows.foreign import as_rows
+from jaxlm_data.rows.examples import Examples, Pairs, files_of
 from jaxlm_data.rows.lineage import lineage
-from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.packed import Packed
-from jaxlm_data.rows.pairs import Pairs
-from jaxlm_data.rows.records import files_of
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.tracing import origins
 from jaxlm_data.rows.transform import Transform
 
 _PROBES, _AT_ONCE = 1 << 12, 1 << 20  # rows

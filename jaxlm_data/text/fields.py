@@ -2,10 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Container, Sequence
+import json
+import re
+import string
+from collections.abc import Collection, Container, Iterator, Sequence
 
-from jaxlm_data.text import inputs
-from jaxlm_data.text.inputs import BadRecord
+from jaxlm_data.checks import how_to_ignore
+from jaxlm_data.text.inputs import base
+from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
+from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer
 
 FieldNames = str | Sequence[str]  # a list, or joined by commas
 
@@ -57,9 +62,9 @@ def _no_field(name: str, followed: str, value: object) -> BadRecord:
 def checked_text(text: object, name: str) -> str:
     if not isinstance(text, str):
         raise BadRecord(f"the field {name!r} must be text, but is {text!r:.40}.")
-    if len(text) > inputs.LONGEST:
-        raise inputs.too_long()
-    if not (text.isascii() or inputs.is_unicode(text)):
+    if len(text) > base.LONGEST:
+        raise base.too_long()
+    if not (text.isascii() or base.is_unicode(text)):
         raise BadRecord(f"the field {name!r} has half of a surrogate pair, which is not text.")
     return text
 
@@ -96,3 +101,153 @@ class Fields:
     def clean(self, text: object, name: str) -> str:
         text = checked_text(text, name)
         return text.lower() if self.lowercase else text
+
+
+# ----
+# The fields beside a prompt or a chat that change what its answer means.
+#
+# A record may have any number of fields that are not for the model, such as an id or a score, so
+# only the usual names of context are looked for. Each must be empty, named by the user, or a copy
+# of text that the prompt has anyway, as when `messages` were built from `question`.
+
+
+def _spellings(names: str) -> frozenset[str]:
+    """A spreadsheet's columns often have capitals."""
+    cases = str.lower, str.capitalize, str.title, str.upper
+    return frozenset(case(name) for name in names.split() for case in cases)
+
+
+_CONTEXT = _spellings(
+    "system system_prompt history instruction input context question "
+    "tools functions image images videos audios"
+)
+_KTO_LABELS = _spellings("label kto_tag")
+FIELDS = _CONTEXT | _KTO_LABELS
+_STRUCTURE = ("role", "from", "type")  # keys whose values are not themselves for the model
+
+
+def check_context(
+    fields: Fields, record: Record, prompt: object, used: Container[str] = (), is_chat: bool = False
+) -> None:
+    """Raises for a field that is neither `used` nor within the prompt, which is text or turns."""
+    if not isinstance(record, dict):
+        return
+    beside = fields.beside_prompt(record) if fields.holders else record
+    for name, value in beside.items():
+        if name not in FIELDS or name in fields.settled or name in used:
+            continue
+        if name in _KTO_LABELS:
+            _check_label(name, value, has_answer=is_chat or len(fields.names) > 1)
+        elif not is_within(value, prompt):
+            remedy = "To use it, put it in the turns. " if is_chat else ""
+            if not is_chat and fields.pattern and isinstance(record.get(name), str):
+                example = f"{{{name}}} {fields.pattern}"
+                remedy = f"To use it, give --prompt with all the parts, as in {example!r}. "
+            raise Unhonoured(
+                f"the field {name!r} would not reach the model. {remedy}To pass it over, "
+                f"{how_to_ignore(name)}."
+            )
+
+
+def _check_label(name: str, value: object, has_answer: bool) -> None:
+    """Beside a text with no answer, a 0 can only be the number of a class."""
+    text = str(value).strip("[] ").lower()
+    if text == "false" or (has_answer and text in ("0", "0.0")):
+        raise Unhonoured(
+            f"its {name!r} is {value!r}, which for KTO marks an answer to avoid, but it would be "
+            "taught like the others. To store that with each document, and choose by it, name it "
+            f"in --keep. If it is only a class, {how_to_ignore(name)}."
+        )
+
+
+def is_within(value: object, prompt: object) -> bool:
+    """Whether the prompt has all that a value says. An empty value says nothing."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    said = [text for leaf in leaves(value) if (text := str(leaf).strip().lower())]
+    whole = "\n".join(map(str, leaves(prompt))).lower() if said else ""
+    return all(_has(whole, text) or _has(whole, json.dumps(text)[1:-1]) for text in said)
+
+
+def _has(whole: str, text: str) -> bool:
+    if len(text) < 16 and text.isascii():  # so short that it may be a part of any word
+        return bool(re.search(rf"(?<![a-z0-9]){re.escape(text)}(?![a-z0-9])", whole))
+    return text in whole
+
+
+def leaves(value: object) -> Iterator[object]:
+    """Yields what some JSON says, without its keys, its nulls and pandas's NaN."""
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict):
+            waiting += [inner for key, inner in item.items() if key not in _STRUCTURE]
+        elif isinstance(item, list | tuple):
+            waiting += item
+        elif item is not None and item == item:
+            yield item
+
+
+# ----
+# A prompt that is built from several fields of a record.
+#
+# The special tokens that the user writes in its pattern are tokens, while a name in a field's value
+# stays text. A task may lowercase or cut the prompt before it is encoded, so each of the user's
+# tokens waits in it as one stand-in: a code point that Unicode sets aside for such use.
+
+
+_STAND_INS = "".join(map(chr, range(0xFDD0, 0xFDF0)))
+_PLAIN = str | int | float
+_RESERVED = re.compile(f"[{_STAND_INS}{LITERAL}]")
+
+
+class Prompt:
+    """A text with fields in braces, such as "{instruction}: {meta.input}".
+
+    Attributes:
+        stand_ins: The name of each special token in the pattern, by its stand-in.
+    """
+
+    def __init__(self, pattern: str, tokenizer: BaseTokenizer | None = None) -> None:
+        rule = "--prompt must name fields in braces, as in {instruction}, and double other braces"
+        try:
+            parsed = list(string.Formatter().parse(pattern))
+        except ValueError as error:
+            raise ValueError(f"{rule}, but it is {pattern!r} ({error}).") from error
+        self._pieces = [(text, name) for text, name, _, _ in parsed]
+        self.names = [name for _, name in self._pieces if name is not None]
+        has_format = any(spec or conversion for _, _, spec, conversion in parsed)
+        if has_format or not self.names or not all(self.names):
+            raise ValueError(f"{rule}, but it is {pattern!r}.")
+        self.stand_ins: dict[str, str] = {}
+        if tokenizer is not None:
+            self._replace_tokens(tokenizer.special_names)
+
+    def _replace_tokens(self, names: re.Pattern[str]) -> None:
+        found = dict.fromkeys(name for text, _ in self._pieces for name in names.findall(text))
+        if len(found) > len(_STAND_INS):
+            raise ValueError(f"--prompt may have at most {len(_STAND_INS)} kinds of special token.")
+        by_name = dict(zip(found, _STAND_INS, strict=False))
+        self.stand_ins = {stand_in: name for name, stand_in in by_name.items()}
+        self._pieces = [
+            (names.sub(lambda token: by_name[token[0]], text), name) for text, name in self._pieces
+        ]
+
+    def text(self, fields: Fields, record: object) -> str:
+        if self.stand_ins:
+            _refuse_reserved(record)
+        parts = []
+        for text, name in self._pieces:
+            parts.append(text)
+            if name:
+                value = field(record, name)
+                is_plain = isinstance(value, _PLAIN)
+                parts.append(str(value) if is_plain else checked_text(value, name))
+        return fields.clean("".join(parts), "prompt")
+
+
+def _refuse_reserved(record: object) -> None:
+    for leaf in leaves(record):
+        if isinstance(leaf, str) and not leaf.isascii() and (found := _RESERVED.search(leaf)):
+            raise BadRecord(f"it has U+{ord(found[0]):X}, which is not a character. Remove that.")

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from jaxlm_data import cache
-from jaxlm_data.compat import megatron_order
+from jaxlm_data.compat import megatron_samples
 from tests.helpers import assert_same, documents, everything, megatron
 
 ALL = {"split": "1"}
@@ -232,11 +232,11 @@ def test_rows_showing_equals_a_scan_of_the_spans(samples, extra):
 
 
 def test_a_row_that_single_precision_adds_lies_in_the_stream():
-    rounded = megatron_order.shape_of(2**25 + 4, None, 1, 1, 0, keeps_partial=True)
+    rounded = megatron_samples.shape_of(2**25 + 4, None, 1, 1, 0, keeps_partial=True)
     assert rounded.rows == 2**25 + 4  # one more than there are targets
     bounds, shape = np.array([0, 4, 9]), rounded._replace(rows=3, length=5)
-    tables = cache.cached(None, lambda: megatron_order.tables(bounds, shape))
-    spans = megatron_order.spans_of(tables["samples"].argsort()[-1:], bounds, shape, tables)
+    tables = cache.cached(None, lambda: megatron_samples.tables(bounds, shape))
+    spans = megatron_samples.spans_of(tables["samples"].argsort()[-1:], bounds, shape, tables)
     assert (spans.stop - spans.start).tolist() == [1]
 
 
@@ -267,7 +267,7 @@ def test_indexes_are_cached_apart_from_the_data_and_stay_out_of_pickles(tmp_path
     before = set(os.listdir())
     rows = build()
     assert set(os.listdir()) - before == {"cache"}
-    monkeypatch.setattr(megatron_order, "tables", None)
+    monkeypatch.setattr(megatron_samples, "tables", None)
     pickled = pickle.dumps(rows)
     assert len(pickled) < 6000
     for again in (build(), pickle.loads(pickled)):

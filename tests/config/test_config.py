@@ -5,7 +5,7 @@ import pytest
 
 import jaxlm_data as jd
 from jaxlm_data.config import schema
-from jaxlm_data.config.document import Document
+from jaxlm_data.config.yaml import Document
 from tests.helpers import assert_same, h5
 
 RUN = """\

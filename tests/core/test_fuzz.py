@@ -12,9 +12,10 @@ from google.protobuf.message import DecodeError
 
 import jaxlm_data as jd
 from jaxlm_data import core
-from jaxlm_data.formats import example as wire
-from jaxlm_data.formats import framing, riegeli
 from jaxlm_data.formats.base import Blocks
+from jaxlm_data.formats.records import array_record as riegeli
+from jaxlm_data.formats.records import example as wire
+from jaxlm_data.formats.records import framing
 from tests.helpers import array_record, example, megatron, parsed
 from tests.table_writers import frame
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.formats import tables
+from jaxlm_data.formats.tables import base
 from tests import table_writers as writers
 from tests.helpers import all_documents, array_record, everything, example, h5
 
@@ -97,7 +97,7 @@ def test_corpus_and_the_task_give_the_documents(tmp_path_factory, made, name, ru
     records, expected = made
     path = write(tmp_path_factory.mktemp("records"), name, **by_column(records))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "RUN", run)
+        patch.setattr(base, "RUN", run)
         corpus = jd.Corpus(path)
     assert marked(corpus) == marked(jd.tokenize(records, task="tokens")) == expected
     assert marked(corpus.select(np.arange(len(expected))[::-1])) == expected[::-1]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.io import globbing
+from jaxlm_data.io import finding
 from jaxlm_data.io.files import LOCAL
 from tests.helpers import all_documents, h5, megatron
 from tests.servers import serve
@@ -42,7 +42,7 @@ def prepared(inputs, out):
 def test_globs_match_what_pythons_do(tree, pattern):
     for name in ("a/deep/y", "a/deep/er/y", "a/.y", ".hidden/x.h5", "top.h5"):
         h5(tree / name, [1])
-    ours = sorted(entry.path for entry in globbing.matches(LOCAL, f"{tree}/{pattern}"))
+    ours = sorted(entry.path for entry in finding.glob_matches(LOCAL, f"{tree}/{pattern}"))
     assert ours == sorted(set(glob.glob(f"{tree}/{pattern}", recursive=True)) - {f"{tree}/"})
 
 

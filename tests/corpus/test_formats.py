@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.formats import array_record as records
-from jaxlm_data.formats import example as wire
+from jaxlm_data.formats.records import array_record as records
+from jaxlm_data.formats.records import example as wire
 from tests.helpers import all_documents, array_record, example, flip, megatron, parsed
 
 SENTENCES = [[], [[1, 2], [3]], [], [[4, 5, 6]]]

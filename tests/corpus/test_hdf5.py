@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.formats import hdf5
+from jaxlm_data.formats.hdf5 import format
 from tests.helpers import flip, h5, python, shards
 
 TOKENS = np.random.default_rng(0).integers(0, 100, 5000)
@@ -32,7 +32,7 @@ BY_H5PY = [
 @pytest.mark.parametrize("options", COMPILED + BY_H5PY, ids=str)
 def test_layouts(tmp_path, options, monkeypatch):
     if options in COMPILED:
-        monkeypatch.setattr(hdf5.Hdf5, "read", None)
+        monkeypatch.setattr(format.Hdf5, "read", None)
     corpus = jd.Corpus(shards(tmp_path, TOKENS.astype("u2"), **options))
     assert (corpus[:] == TOKENS).all()
     rows = jd.Windows(corpus, 50, remainder="drop").take([98, 33, 0, 33, 66])
@@ -172,7 +172,7 @@ def test_no_files(tmp_path, name):
 @pytest.mark.parametrize("borrowed", [True, False])
 def test_a_damaged_chunk_is_found_on_reading(tmp_path, monkeypatch, options, borrowed):
     if not borrowed:
-        monkeypatch.setattr("jaxlm_data.formats.inflating._has_libdeflate", lambda: False)
+        monkeypatch.setattr("jaxlm_data.formats.hdf5.format._has_libdeflate", lambda: False)
     with h5py.File(h5(tmp_path / "a.h5", TOKENS, chunks=(500,), **options)) as file:
         offset = file["data"].id.get_chunk_info(3).byte_offset
     flip(tmp_path / "a.h5", offset + 50)
@@ -221,7 +221,7 @@ def test_reopening_uses_the_cache_until_a_file_changes(tmp_path, monkeypatch):
     data = shards(tmp_path / "data", TOKENS)
     jd.Corpus(data, cache=tmp_path / "cache")
     with monkeypatch.context() as patch:
-        patch.setattr(hdf5.Hdf5, "inspect", None)
+        patch.setattr(format.Hdf5, "inspect", None)
         assert (jd.Corpus(data, cache=tmp_path / "cache")[:] == TOKENS).all()
     h5(data / "0002.h5", [5])
     assert jd.Corpus(data, cache=tmp_path / "cache")[-2:].tolist() == [TOKENS[3333], 5]

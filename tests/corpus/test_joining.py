@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.ignoring import is_ignored_file
+from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.io.finding import from_shell
 from jaxlm_data.io.joining import how_to_pass_over
 from tests import table_writers as writers

@@ -15,7 +15,7 @@ TOKENS = np.random.default_rng(0).integers(0, 5000, 120_000).astype("u2")
 @pytest.fixture(autouse=True)
 def brief_pauses(monkeypatch):
     monkeypatch.setenv("JAXLM_DATA_RETRY_SECONDS", "30")  # a client's first request is slow
-    monkeypatch.setattr("jaxlm_data.io.retrying._FIRST_PAUSE", 0.002)
+    monkeypatch.setattr("jaxlm_data.io.remote.retrying._FIRST_PAUSE", 0.002)
 
 
 @pytest.fixture(scope="module")

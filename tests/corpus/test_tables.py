@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.formats import decoded, table_format, tables
+from jaxlm_data.formats.tables import base
 from tests import table_writers as writers
 from tests.helpers import ROOT, all_documents, assert_same, example, h5, megatron, parsed
 from tests.servers import serve
@@ -109,7 +109,7 @@ def test_our_stand_in_writers_give_the_real_bytes():
 def test_any_documents_and_any_range(tmp_path_factory, name, documents, data):
     documents = [*documents, [7]]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "RUN", data.draw(st.sampled_from([50, 1000, 1 << 20])))
+        patch.setattr(base, "RUN", data.draw(st.sampled_from([50, 1000, 1 << 20])))
         corpus = jd.Corpus(write(tmp_path_factory.mktemp("any"), name, input_ids=documents))
         for _ in range(3):
             start, stop = sorted(data.draw(st.integers(0, len(corpus))) for _ in range(2))
@@ -320,7 +320,7 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
     ids = np.arange(1 << 19, dtype=np.int32)
     options = {"rows": 128} if "parquet" in name else {}
     corpus = jd.Corpus(write(tmp_path, name, input_ids=list(ids.reshape(512, -1)), **options))
-    counts, of = [], decoded.Source
+    counts, of = [], base.Source
 
     def counting(path, name, starts, chunks):
         def counted(stream):
@@ -330,13 +330,13 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
 
         return of(path, name, starts, counted)
 
-    monkeypatch.setattr(table_format.decoded, "Source", counting)
-    monkeypatch.setattr(decoded, "MOST_PASSING", 1 << 18)
-    monkeypatch.setattr(decoded, "_kept", type(decoded._kept)())
-    monkeypatch.setattr(tables, "RUN", 1 << 16)
+    monkeypatch.setattr(base.decoded, "Source", counting)
+    monkeypatch.setattr(base, "MOST_PASSING", 1 << 18)
+    monkeypatch.setattr(base, "_kept", type(base._kept)())
+    monkeypatch.setattr(base, "RUN", 1 << 16)
     for start in range(0, len(ids), 5000):
         assert np.array_equal(corpus[start : start + 5000], ids[start : start + 5000])
-    assert sum(counts) == len(ids) and not decoded._kept.size
+    assert sum(counts) == len(ids) and not base._kept.size
     rows = jd.Windows(corpus, 128, targets=False)
     with pytest.warns(UserWarning, match=r"block=\d+.*convert") as caught:
         rows.shuffle(0)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.order.permutation import permute, permute_blocks
+from jaxlm_data.order.hashing import permute, permute_blocks
 from jaxlm_data.rows.blocks import BlockCache
 from tests.helpers import assert_same, megatron
 

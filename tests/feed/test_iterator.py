@@ -96,7 +96,7 @@ with iter(jd.Loader(train, start=1)) as batches:
 
 
 def test_closing_does_not_wait_for_a_read_that_never_ends(monkeypatch):
-    monkeypatch.setattr("jaxlm_data.feed.read_ahead._PATIENCE", 0.01)
+    monkeypatch.setattr("jaxlm_data.feed.prefetch._PATIENCE", 0.01)
     begun, released = threading.Event(), threading.Event()
     rows = numbered(8).map(lambda rows: begun.set() or (released.wait() and rows))
     with iter(jd.Loader(jd.Batches(rows, 1))) as batches:

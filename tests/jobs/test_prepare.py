@@ -68,7 +68,7 @@ def test_a_text_file_is_one_document_with_its_newlines(tmp_path, monkeypatch):
     codes = {"tokenizer": tmp_path / "codes", "vocab": tmp_path / "vocab"}
     assert jd.prepare(raw / "b.txt", tmp_path / "bpe", **codes)["documents"] == 9
 
-    for module in ("inputs", "sources"):
+    for module in ("inputs.base", "inputs.sources"):
         monkeypatch.setattr(f"jaxlm_data.text.{module}.LONGEST", 30)
     with pytest.raises(jd.DataError, match="b.txt is read as one document.*documents=.*line"):
         jd.prepare(raw, tmp_path / "lines", "bytes", skip_bad=True)
@@ -109,7 +109,7 @@ def test_other_inputs_and_options(prepared, tmp_path):
     ids=range(9),
 )
 def test_a_bad_line_is_named_or_counted(prepared, monkeypatch, line, cause):
-    monkeypatch.setattr("jaxlm_data.text.inputs.LONGEST", 200_000)
+    monkeypatch.setattr("jaxlm_data.text.inputs.base.LONGEST", 200_000)
     good = b'{"text": "fine"}\n'
     with pytest.raises(jd.DataError, match=f"a.jsonl:21: .*{cause}"):
         prepared("a.jsonl", good * 20 + line + b"\n" + good, shard_size=1e-4)

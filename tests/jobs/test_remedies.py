@@ -487,7 +487,7 @@ def test_text_that_looks_binary_is_read_by_its_encoding():
     ("name", "form"), [("a.jsonl", '{"text": "%s"}\n'), ("a.csv", "%s\n"), ("a.txt", "%s\n")]
 )
 def test_a_long_document_is_cut_up(monkeypatch, name, form):
-    monkeypatch.setattr("jaxlm_data.text.inputs.LONGEST", 40)
+    monkeypatch.setattr("jaxlm_data.text.inputs.base.LONGEST", 40)
     head, options = "text\n" * (name == "a.csv"), {"inputs": name, "overwrite": True}
     options |= {"documents": "line"} if name == "a.txt" else {}
     Path(name).write_text(head + form % ("hi" * 30))
@@ -498,7 +498,7 @@ def test_a_long_document_is_cut_up(monkeypatch, name, form):
 
 
 def test_a_tfrecord_is_cut_up_copied_again_or_named(monkeypatch):
-    monkeypatch.setattr("jaxlm_data.formats.framing.LARGEST", 50)
+    monkeypatch.setattr("jaxlm_data.formats.records.framing.LARGEST", 50)
     halves = frame(example(text=b"hi" * 15)) * 2
     for data, words in [
         (frame(example(text=b"hi" * 30)), "more than 50 bytes. Cut it up"),

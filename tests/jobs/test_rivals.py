@@ -20,7 +20,7 @@ import pytest
 
 import jaxlm_data as jd
 from jaxlm_data.cache import cached
-from jaxlm_data.io import turns
+from jaxlm_data.io import atomic
 from tests.helpers import all_documents, assert_same, documents, everything, numbered, python
 
 
@@ -308,7 +308,7 @@ def test_a_function_gets_the_tokenizer_only_if_it_asks(function, token):
 
 def count_in_turns(folder):
     for _ in range(50):
-        with turns.Turn(folder / "turns"):
+        with atomic.Turn(folder / "turns"):
             (folder / "count").write_text(str(int((folder / "count").read_text()) + 1))
 
 
@@ -321,8 +321,8 @@ def test_turns_exclude_each_other_and_outlive_the_dead(tmp_path, monkeypatch):
     )
     python("-c", script)
     count_in_turns(tmp_path)
-    monkeypatch.setattr(turns, "_LONGEST_TURN", 0.05)
-    with turns.Turn(tmp_path / "turns") as stalled:
+    monkeypatch.setattr(atomic, "_LONGEST_TURN", 0.05)
+    with atomic.Turn(tmp_path / "turns") as stalled:
         count_in_turns(tmp_path)
         with pytest.raises(TimeoutError):
             stalled.renew()

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlm_data.order.blend import Even, Random
-from jaxlm_data.order.greedy import Greedy
+from jaxlm_data.order.blend import Even, Greedy, Random
 
 weight_lists = st.lists(st.floats(1e-5, 10) | st.just(0.0), min_size=1, max_size=12).filter(any)
 

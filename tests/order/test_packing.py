@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlm_data.order.packing import pack
+from jaxlm_data.rows.packed import pack
 
 
 @given(

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxlm_data.order import hashing
-from jaxlm_data.order.permutation import permute, permute_blocks
+from jaxlm_data.order.hashing import permute, permute_blocks
 
 
 def order(n, seed, epoch=0):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.rows import packing
+from jaxlm_data.rows import packed
 from tests.helpers import assert_same, documents, everything, h5
 
 
@@ -92,7 +92,7 @@ def test_refusals(tmp_path):
 def test_the_plan_is_cached(tmp_path, monkeypatch):
     path = h5(tmp_path / "a.h5", np.arange(999) % 13)
     first = everything(jd.Packed(jd.Corpus(path, eos_id=0), 32))
-    monkeypatch.setattr(packing, "pack", None)
+    monkeypatch.setattr(packed, "pack", None)
     assert_same(everything(jd.Packed(jd.Corpus(path, eos_id=0), 32)), first)
 
 

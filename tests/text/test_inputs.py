@@ -18,10 +18,10 @@ import zstandard
 
 import jaxlm_data as jd
 from jaxlm_data.cli import main
-from jaxlm_data.text.discover import FORMATS
 from jaxlm_data.text.fields import field
-from jaxlm_data.text.records import ReadOptions
-from jaxlm_data.text.sources import Wanted, open_reader
+from jaxlm_data.text.inputs.discover import FORMATS
+from jaxlm_data.text.inputs.records import ReadOptions
+from jaxlm_data.text.inputs.sources import Wanted, open_reader
 from tests.helpers import all_documents, array_record, example
 
 TEXTS = ["héllo", 'a, "b";\tc\r\n\nd', " ] } [ \\", "😀" * 9]
@@ -62,7 +62,7 @@ def test_the_command_knows_every_format(capsys):
 @pytest.mark.parametrize("read", [1, 7, 1 << 20])
 @pytest.mark.parametrize("style", [{}, {"indent": 2, "ensure_ascii": False}])
 def test_json_arrays(monkeypatch, read, style):
-    monkeypatch.setattr("jaxlm_data.text.readers.json_array._READ", read)
+    monkeypatch.setattr("jaxlm_data.text.inputs.json_array._READ", read)
     given = [record | {"more": [-1.5e300, None, True, float("-inf")]} for record in RECORDS]
     text = json.dumps(given, **style)
     assert records(save("a.json", text)) == given
@@ -72,7 +72,7 @@ def test_json_arrays(monkeypatch, read, style):
 
 
 def test_faults_in_json_arrays(monkeypatch):
-    monkeypatch.setattr("jaxlm_data.text.readers.json_array._READ", 5)
+    monkeypatch.setattr("jaxlm_data.text.inputs.json_array._READ", 5)
     text = json.dumps(RECORDS, indent=1)
     for stop in range(2, len(text)):
         with pytest.raises(jd.DataError, match=r"a.json:\d+, column \d+: .*record"):
@@ -88,13 +88,13 @@ def test_faults_in_json_arrays(monkeypatch):
         texts("a.json")
     assert texts("a.json", skip_bad=True) == ["a", "", "", "", "b"]
     assert texts(save("a.json", '[1]\n{"text": "a"}\n'), skip_bad=True) == ["", "a"]
-    monkeypatch.setattr("jaxlm_data.text.inputs.LONGEST", 50)
+    monkeypatch.setattr("jaxlm_data.text.inputs.base.LONGEST", 50)
     with pytest.raises(jd.DataError, match="record 1 has more than 50"):
         texts(save("a.json", json.dumps(["a" * 500])))
 
 
 def test_an_array_is_streamed(monkeypatch):
-    monkeypatch.setattr("jaxlm_data.text.readers.json_array._READ", 1 << 14)
+    monkeypatch.setattr("jaxlm_data.text.inputs.json_array._READ", 1 << 14)
     save("a.json", json.dumps([{"text": "a" * 1000}] * 5000))
     options = ReadOptions(None, "line", "utf-8", False, None)
     reader = open_reader("a.json", options, Wanted(False, False, None))

@@ -12,8 +12,8 @@ import pytest
 
 import jaxlm_data as jd
 from jaxlm_data.owners import owned_name
-from jaxlm_data.text.records import ReadOptions
-from jaxlm_data.text.sources import Wanted, memory_reader, open_reader
+from jaxlm_data.text.inputs.records import ReadOptions
+from jaxlm_data.text.inputs.sources import Wanted, memory_reader, open_reader
 from tests.helpers import all_documents, python
 
 MANY = [f"téxt {n}" for n in range(600)]

@@ -68,7 +68,7 @@ def test_messages_go_through_the_tokenizers_own_template():
 
 def test_a_bad_record_leaves_both_sides(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxlm_data.text.inputs.LONGEST", 200)
+    monkeypatch.setattr("jaxlm_data.text.inputs.base.LONGEST", 200)
     records = [{"prompt": str(i), "chosen": "a", "rejected": "b"} for i in range(5)]
     records[1]["chosen"], records[3]["rejected"] = None, "long" * 51
     (tmp_path / "in.json").write_text(json.dumps(records))

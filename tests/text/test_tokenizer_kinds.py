@@ -15,8 +15,8 @@ import tokenizers
 
 import jaxlm_data as jd
 from jaxlm_data import cache
-from jaxlm_data.text.base import LITERAL
-from jaxlm_data.text.tokenizers import recorded
+from jaxlm_data.text.tokenizers.base import LITERAL
+from jaxlm_data.text.tokenizers.load import recorded
 from tests.helpers import with_transformers
 
 TEXTS = ["The quick Fox, é 12.", "a  dog\njumps", ""]

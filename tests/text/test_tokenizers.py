@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.text.base import LITERAL
+from jaxlm_data.text.tokenizers.base import LITERAL
 from tests.helpers import python
 
 

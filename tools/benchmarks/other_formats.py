@@ -18,7 +18,7 @@ from benchmarks.common import (
     speed,
     tokens,
 )
-from jaxlm_data.formats import example
+from jaxlm_data.formats.records import example
 from tests import table_writers as writers
 
 TOKENS, FILES = 1 << 26, 8

@@ -21,7 +21,7 @@ from benchmarks.common import (
     seconds,
     with_documents,
 )
-from jaxlm_data.order.greedy import Greedy
+from jaxlm_data.order.blend import Greedy
 
 
 def sparse_corpus(path, count):

@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox, utils
 
-from jaxlm_data.text.chat.calls import Message
-from jaxlm_data.text.inputs import LONGEST
-from jaxlm_data.text.marked import Span
+from jaxlm_data.text.chat.conversation import Message
+from jaxlm_data.text.encoding import Span
+from jaxlm_data.text.inputs.base import LONGEST
 
 _PASS, _GENERATED = "jaxlm_data_pass", "jaxlm_data_generated"
 

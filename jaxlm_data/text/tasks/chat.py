@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import optional
-from jaxlm_data.ignoring import how_to_ignore
 from jaxlm_data.io.urls import unsigned
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
-from jaxlm_data.text.base import LITERAL, BaseTokenizer
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.chat.conversation import Conversation, Dialect
-from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.encoding import Counts, Encoding, Marked, encode_marked
 from jaxlm_data.text.fields import Fields, checked_text
-from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured, whole_text
-from jaxlm_data.text.marked import Marked, encode_marked
+from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured, whole_text
 from jaxlm_data.text.tasks.base import Encoded, Task
+from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer
 
 if TYPE_CHECKING:
     from jaxlm_data.text.chat.answers import Renderer
@@ -163,7 +162,7 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
             raise BadRecord("it is nested too deeply.") from error
 
     def _marked(self, chat: Conversation) -> Marked:
-        from jaxlm_data.text.chat import losses
+        from jaxlm_data.text.chat import answers
 
         settings = conversation.with_strings(chat.variables, self.encoding.guarded)
         data = {name: settings.pop(name) for name in ("tools", "documents") if name in settings}
@@ -177,10 +176,10 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
         messages = conversation.with_strings(messages, self.encoding.guarded)
         whole = renderer.render(messages, data)
         checked_text(whole.text, self.fields.names[-1])
-        remarks = ["unrendered_reasoning"] * losses.check_turns(
+        remarks = ["unrendered_reasoning"] * answers.check_turns(
             renderer, messages, data, whole, self.fields.ignored
         )
-        losses.check_variables(renderer, data, whole.text, self.fields.settled)
+        answers.check_variables(renderer, data, whole.text, self.fields.settled)
 
         roles = conversation.scored_roles(self.train_on)
         chosen = [

@@ -7,16 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm_data.ignoring import how_to_ignore
-from jaxlm_data.text.base import Unencodable
+from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.context import check_context, is_within
-from jaxlm_data.text.encoding import Counts, Encoding, utf8_size
-from jaxlm_data.text.fields import Fields
-from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
-from jaxlm_data.text.marked import Marked, encode_marked
-from jaxlm_data.text.prompt import Prompt
+from jaxlm_data.text.encoding import Counts, Encoding, Marked, encode_marked, utf8_size
+from jaxlm_data.text.fields import Fields, Prompt, check_context, is_within
+from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, joined, lengths_of
+from jaxlm_data.text.tokenizers.base import Unencodable
 
 
 class Part(NamedTuple):

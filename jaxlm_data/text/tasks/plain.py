@@ -1,17 +1,17 @@
 """Tasks whose documents are one text each."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterable
 
 import numpy as np
 
-from jaxlm_data.text.base import RawIds
-from jaxlm_data.text.context import check_context
-from jaxlm_data.text.encoding import Counts, Encoding
-from jaxlm_data.text.fields import Fields
-from jaxlm_data.text.inputs import BadRecord, Record
-from jaxlm_data.text.prompt import Prompt
+from jaxlm_data.order import hashing
+from jaxlm_data.text.encoding import Counts, Encoding, utf8_size
+from jaxlm_data.text.fields import Fields, Prompt, check_context
+from jaxlm_data.text.inputs.base import BadRecord, Record
 from jaxlm_data.text.tasks.base import Encoded, Task, joined, lengths_of
+from jaxlm_data.text.tokenizers.base import RawIds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,3 +75,88 @@ class PairSide(Text):
         if not all(text.strip() for text in pair):
             raise BadRecord("a pair needs text on both sides.")
         return pair[self.side].lower() if self.lowercase else pair[self.side]
+
+
+# ----
+# Fill-in-the-middle: a document's middle moves to its end.
+
+
+_ANCHORS = "\u263a\u00a7|"  # characters that merge with next to nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class FillInTheMiddle(Text):
+    """A document's draws depend on its text and the seed alone, however the job is divided."""
+
+    markers: tuple[int, ...]  # of the prefix, the suffix and the middle
+    fim_rate: float
+    spm_rate: float
+    seed: int
+
+    @property
+    def own_ids(self) -> tuple[int, ...]:
+        return self.markers
+
+    def identity(self, encoding: Encoding) -> dict[str, object]:
+        return {"fim": [self.markers, self.fim_rate, self.spm_rate, self.seed]}
+
+    def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
+        for own_bos in _spellings_of_bos(encoding):  # it must not end up behind a marker
+            documents = [text.removeprefix(own_bos) for text in documents]
+        digests = b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in documents)
+        numbers = np.frombuffer(digests, "<i8").astype(np.int64)
+        keys = hashing.row_keys(self.seed, hashing.FIM, np.zeros_like(numbers), numbers)
+        is_cut = hashing.random_floats(keys, 0) < self.fim_rate
+        is_spm = hashing.random_floats(keys, 1) < self.spm_rate
+        sizes = np.array([len(text) for text in documents])
+        cuts = np.sort(hashing.random_integers(keys[:, None], sizes[:, None] + 1, [2, 3]))
+        heads, laters = [], []
+        for text, cut, (start, stop) in zip(documents, is_cut, cuts.tolist(), strict=True):
+            if cut and encoding.parses:
+                start, stop = _outside_names(text, (start, stop), encoding)
+            if cut and encoding.tokenizer.prepends_space:  # it may drop the blanks that end a text
+                start, stop = len(text[:start].rstrip()), len(text[:stop].rstrip())
+            heads.append(text[:start] if cut else text)
+            laters += [text[start:stop], text[stop:]] if cut else []
+        counts["fim_documents"] += int(is_cut.sum())
+
+        pre, suf, mid = (np.array([marker], np.int32) for marker in self.markers)
+        later, tokens = iter(_continuing(laters, encoding, counts)), []
+        for prefix, cut, spm in zip(encoding.data(heads, counts), is_cut, is_spm, strict=True):
+            if not cut:
+                tokens.append(prefix)
+                continue
+            middle, suffix = next(later), next(later)
+            if spm:
+                tokens.append(joined([pre, suf, suffix, mid, prefix, middle]))
+            else:
+                tokens.append(joined([pre, prefix, suf, suffix, mid, middle]))
+        return Encoded.of(tokens).with_bos(encoding.bos).with_eos(encoding.eos)
+
+
+def _spellings_of_bos(encoding: Encoding) -> list[str]:
+    names = [name for name, i in encoding.tokenizer.special_tokens.items() if i == encoding.bos]
+    stand_ins = [stand_in for stand_in, name in encoding.stand_ins.items() if name in names]
+    return stand_ins + (names if encoding.parses else [])
+
+
+def _outside_names(text: str, cuts: tuple[int, int], encoding: Encoding) -> list[int]:
+    """Moves a cut within a special token's name to the name's start."""
+    names = [name.span() for name in encoding.tokenizer.special_names.finditer(text)]
+    return [next((start for start, stop in names if start < cut < stop), cut) for cut in cuts]
+
+
+def _continuing(texts: list[str], encoding: Encoding, counts: Counts) -> list[RawIds]:
+    """Encodes texts that go on from another, and so must not gain or lose a leading space."""
+    tokenizer = encoding.tokenizer
+    if not tokenizer.prepends_space:
+        return encoding.data(texts, counts)
+    known = (c for c in _ANCHORS if tokenizer.unknown_id not in tokenizer.encode(c))
+    lead = next(known, _ANCHORS[0])  # an unknown one would fuse with an unknown first character
+    anchor = tokenizer.encode(lead)
+    anchored = encoding.data([lead + text for text in texts], counts)
+    counts["text_bytes"] -= len(texts) * utf8_size([lead])
+    return [
+        ids[len(anchor) :] if np.array_equal(ids[: len(anchor)], anchor) else tokenizer.encode(text)
+        for text, ids in zip(texts, anchored, strict=True)
+    ]

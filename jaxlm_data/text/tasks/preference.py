@@ -11,10 +11,9 @@ from typing import Any, Generic, Self
 
 from jaxlm_data.text.chat.conversation import SPEAKERS
 from jaxlm_data.text.encoding import Counts, Encoding
-from jaxlm_data.text.fields import Fields, field
-from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
-from jaxlm_data.text.prompt import Prompt
-from jaxlm_data.text.records import Document
+from jaxlm_data.text.fields import Fields, Prompt, field
+from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
+from jaxlm_data.text.inputs.records import Document
 from jaxlm_data.text.tasks.base import Encoded, Task
 
 SIDES = ("chosen", "rejected")

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm_data.text import tagging
-from jaxlm_data.text.base import Unencodable
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import Fields, field
-from jaxlm_data.text.inputs import BadRecord, Record
+from jaxlm_data.text.inputs import tagging
+from jaxlm_data.text.inputs.base import BadRecord, Record
 from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, joined, lengths_of
+from jaxlm_data.text.tokenizers.base import Unencodable
 
 
 class Word(NamedTuple):

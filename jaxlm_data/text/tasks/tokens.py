@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.checks import as_int32
+from jaxlm_data.checks import as_int32, how_to_ignore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import meanings
 from jaxlm_data.formats.meanings import Lists
-from jaxlm_data.ignoring import how_to_ignore
-from jaxlm_data.text.base import BaseTokenizer, Ids
 from jaxlm_data.text.encoding import Counts, Encoding
 from jaxlm_data.text.fields import field
-from jaxlm_data.text.inputs import BadRecord, Record, Unhonoured
+from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tasks.base import Encoded, Task
+from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids
 
 _SCORING = (meanings.SCORED, meanings.LABELS)
 

@@ -9,7 +9,7 @@ from jaxlm_data.feed.batches import Batches
 from jaxlm_data.order.steps import at_step
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.lineage import lineage
-from jaxlm_data.rows.masked import Masked
+from jaxlm_data.rows.objectives import Masked
 from jaxlm_data.rows.span_rows import corpora_of
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions")

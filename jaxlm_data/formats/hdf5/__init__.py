@@ -1,0 +1,1 @@
+"""HDF5: finding where a file keeps its tokens, and writing shards."""

@@ -1,0 +1,461 @@
+"""HDF5. h5py finds where the bytes lie, and reads them itself only in the unusual layouts."""
+
+import bisect
+import collections
+import contextlib
+import functools
+import itertools
+import json
+import math
+import os
+import posixpath
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import deflate
+import h5py
+import numpy as np
+
+from jaxlm_data import arrays, core
+from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.errors import DataError, NotACorpus, install_hint
+from jaxlm_data.formats import findings, foreign, meanings
+from jaxlm_data.formats.base import (
+    LIBRARY,
+    PLAIN,
+    Blocks,
+    Buffer,
+    Files,
+    Format,
+    OpenOptions,
+    Shard,
+    StoredArray,
+    WriteOptions,
+    check_version,
+    integer_dtype,
+)
+from jaxlm_data.formats.hdf5.writer import ENDS, MARK, Hdf5Writer
+from jaxlm_data.formats.registry import register_format
+from jaxlm_data.io.files import File, PagedStream, truncated
+from jaxlm_data.io.threads import ReadingLock
+
+# ----
+# Inflates zlib streams of one size. `core/bind_inflate.c` says why there are two ways.
+
+
+@functools.cache
+def _has_libdeflate() -> bool:
+    path = getattr(sys.modules.get(deflate.zlib_decompress.__module__), "__file__", None)
+    return path is not None and core.borrow_libdeflate(os.fsencode(path))
+
+
+def inflate(blocks: Blocks, size: int) -> Array:
+    """Returns a row of `size` bytes for each block. Raises `ValueError` for damage."""
+    chunks = arrays.empty((len(blocks.ends), size), np.uint8)
+    if _has_libdeflate():
+        if not core.inflate_chunks(blocks.data, blocks.ends, chunks):
+            raise ValueError("a chunk does not inflate")
+        return chunks
+    for chunk, block in zip(chunks, blocks, strict=True):
+        try:
+            chunk.data[:] = deflate.zlib_decompress(block, size)
+        except deflate.DeflateError as error:
+            raise ValueError("a chunk does not inflate") from error
+    return chunks
+
+
+# ----
+# HDF5 datasets whose data lies in other files. HDF5 reads zeros for any that it cannot open.
+
+
+DEEPEST, MOST_OPEN = 8, 32  # levels of nesting; sources that one read may touch
+COPY = "Copy its values into an ordinary dataset with h5py"
+
+
+def source_of(file: File, name: str, options: OpenOptions) -> File:
+    """Finds a file where HDF5 looks for it, but never by the working directory."""
+    if not file.system.local:
+        raise DataError(f"{file.path} keeps its data in other files, so it needs a local path.")
+    folder, real = (os.path.dirname(path) for path in (file.path, os.path.realpath(file.path)))
+    relative = os.path.basename(name) if os.path.isabs(name) else name
+    for home, path in ((folder, name), (folder, relative), (real, relative)):
+        if source := options.beside(file, os.path.normpath(os.path.join(home, path))):
+            return source
+    raise DataError(f"{file.path} takes its data from {name}, which is missing. Restore that file.")
+
+
+def check(
+    file: File,
+    dataset: h5py.Dataset,
+    array: StoredArray,
+    options: OpenOptions,
+    inspect_source: Callable[[File, str], StoredArray],
+) -> None:
+    """Checks that sources fill a virtual dataset, and notes them in `array`."""
+    needs, selections = set(array.needs), []
+    opened: collections.Counter[int] = collections.Counter()  # row -> sources that begin, less end
+    for here, path, name, there in dataset.virtual_sources():
+        source = file if path == "." else source_of(file, path.replace("%%", "%"), options)
+        inner = inspect_source(source, name)
+        try:
+            count = here.get_select_npoints()
+        except RuntimeError:
+            remedy = "Make it again with mappings of a fixed size"
+            raise _unsupported(file, "has a mapping without an end", remedy) from None
+        if not count:
+            continue
+        reach = () if _is_all(there) else there.get_select_bounds()[1]
+        if inner.size < count or any(i >= n for i, n in zip(reach, inner.shape, strict=False)):
+            raise DataError(f"{file.path} maps more of {source.path} than there is. Restore that.")
+        if not np.can_cast(inner.dtype, dataset.dtype):
+            fault = f"would clip {np.dtype(inner.dtype)} ids to {dataset.dtype}"
+            raise _unsupported(file, fault, "Make it again with a type that holds them")
+        needs |= {source.path, *inner.needs}
+        selections.append(here)
+        first, last = (corner[0] for corner in here.get_select_bounds())
+        opened[first] += 1 + len(inner.needs)
+        opened[last + 1] -= 1 + len(inner.needs)
+    at_once = max(itertools.accumulate(opened[row] for row in sorted(opened)), default=1)
+    if at_once > MOST_OPEN:
+        raise _unsupported(file, f"interleaves or nests over {MOST_OPEN} files", COPY)
+    if _covered(selections, may_overlap=at_once > 1) < dataset.size:
+        raise DataError(
+            f"{file.path}: parts of {array.name!r} have no source and were never written, so they "
+            "would read as zeros. Write the file again."
+        )
+    array.needs, array.notes = sorted(needs), {"cuts": sorted(opened), "at_once": at_once}
+
+
+def _is_all(selection: h5py.h5s.SpaceID) -> bool:
+    return selection.get_select_type() == h5py.h5s.SEL_ALL
+
+
+def _covered(selections: list[h5py.h5s.SpaceID], may_overlap: bool) -> int:
+    if not may_overlap or any(map(_is_all, selections)):
+        return sum(selection.get_select_npoints() for selection in selections)
+    union = selections[0].copy()
+    for selection in selections[1:]:  # `combine_select` would need h5py 3.16
+        for start, stride, count, block in _slabs(selection):
+            union.select_hyperslab(start, count, stride, block, h5py.h5s.SELECT_OR)
+    return union.get_select_npoints()
+
+
+def _slabs(selection: h5py.h5s.SpaceID) -> list[tuple[tuple[int, ...], ...]]:
+    """Returns the start, stride, count and block of each regular part of a selection."""
+    if selection.is_regular_hyperslab():
+        return [selection.get_regular_hyperslab()]
+    ones = (1,) * len(selection.shape)
+    corners = selection.get_select_hyper_blocklist()
+    return [(tuple(first), ones, ones, tuple(last - first + 1)) for first, last in corners]
+
+
+def _unsupported(file: File, what: str, remedy: str) -> DataError:
+    return DataError(f"The virtual dataset in {file.path} {what}. {remedy}.")
+
+
+_ONE_READER = ReadingLock()  # h5py runs one call at a time in any case
+_USUAL = ("data", "input_ids", "tokens", "token_ids")
+_DECODED = {(1,): "gzip", (2, 1): "shuffled gzip"}  # by HDF5's numbers for the filters
+
+
+@register_format
+class Hdf5(Format):
+    name, pattern, suffix, holds_rows = "hdf5", r"(?i).*\.(h5|hdf5)", ".h5", True
+    version = 3
+
+    def inspect(self, file: File, options: OpenOptions) -> Shard:
+        with opened(file) as handle:
+            mark = mark_of(file, handle)
+            if options.rows:
+                return _inspect_rows(file, handle, mark, options)
+            return _inspect_corpus(file, handle, mark, options)
+
+    def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
+        return [stored_ends(files[shard.path])]
+
+    def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
+        """An encoding here is the filters, and the bytes in a whole chunk."""
+        filters, _, size = encoding.partition(":")
+        chunks = inflate(blocks, int(size))
+        if filters == "shuffled gzip":  # the first bytes of all values come first, and so on
+            planes = chunks.reshape(len(chunks), np.dtype(dtype).itemsize, -1)
+            chunks = np.stack(list(planes.swapaxes(0, 1)), axis=-1).reshape(chunks.shape)
+        sizes = blocks.counts * np.dtype(dtype).itemsize
+        if (sizes == int(size)).all():
+            return [chunks]
+        return [chunk[:used] for chunk, used in zip(chunks, sizes, strict=True)]  # less padding
+
+    def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
+        _load_plugins()
+        width, cuts = math.prod(array.shape[1:]), array.notes.get("cuts", [])
+        runs = []  # (range, first row, last row), cut where a virtual dataset changes source
+        for i, (start, stop) in enumerate(ranges):
+            first, last = start // width, -(-stop // width)
+            inner = cuts[bisect.bisect_right(cuts, first) : bisect.bisect_left(cuts, last)]
+            runs += [(i, a, b) for a, b in itertools.pairwise([first, *inner, last])]
+        # HDF5 keeps each source that it has touched open until no thread has the file open.
+        group = MOST_OPEN // array.notes["at_once"] if cuts else len(runs)
+        parts: list[list[Array]] = [[] for _ in ranges]
+        for at in range(0, len(runs), group):
+            with _ONE_READER.held_for(array.path):
+                with opened(files[array.path]) as handle:
+                    dataset = handle[array.name]
+                    for i, first, last in runs[at : at + group]:
+                        parts[i].append(dataset[first:last].reshape(-1))
+                del dataset, handle  # freeing them takes h5py's lock, which no fork may inherit
+        return [
+            np.concatenate(rows)[start % width :][: stop - start]
+            for rows, (start, stop) in zip(parts, ranges, strict=True)
+        ]
+
+    def writer(self, path: Path, options: WriteOptions) -> Hdf5Writer:
+        return Hdf5Writer(path, options)
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[h5py.File]:
+    """Opens a file with h5py, and turns whatever goes wrong into a `DataError`."""
+    try:
+        if file.system.local:
+            try:
+                handle = h5py.File(file.path, "r")
+            except BlockingIOError:
+                raise
+            except OSError:  # some network file systems have no locks
+                handle = h5py.File(file.path, "r", locking=False)
+        else:
+            handle = h5py.File(PagedStream(file), "r")
+        with handle:
+            if handle.mode != "r":  # our reads would miss what it has not flushed
+                raise DataError(f"{file.path} is open for writing in this process. Close it first.")
+            yield handle
+    except (OSError, KeyError, RuntimeError) as error:
+        if "truncated file" in str(error):
+            raise truncated(file.path) from error
+        if isinstance(error, BlockingIOError) or "already open for write" in str(error):
+            raise DataError(
+                f"{file.path} is open for writing in another process. Wait until that closes it. "
+                "If the writer died, write the file again."
+            ) from error
+        if "signature not found" in str(error):
+            foreign.refuse_as_tokens(file)
+            if not Hdf5().matches(file.path):  # it came here because no format claimed it
+                raise DataError(
+                    f"{file.path} is in no known format. For bare tokens, give dtype. For a format "
+                    "of your own, import its module first, or list that under imports in a config."
+                ) from error
+            raise DataError(
+                f"{file.path} is not an HDF5 file. Restore it; or, for bare tokens, rename it to "
+                "end in .bin and give dtype."
+            ) from error
+        raise DataError(
+            f"{file.path} is damaged or cannot be read ({error}). Restore the file."
+        ) from error
+
+
+def mark_of(file: File, handle: h5py.File) -> dict[str, Any]:
+    """Returns what we noted in a file of ours, or nothing."""
+    if not h5py.h5a.exists(handle.id, MARK.encode()):
+        return {}
+    try:
+        mark = dict(json.loads(handle.attrs[MARK]))
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{file.path} has a damaged attribute {MARK!r}. Restore it.") from error
+    check_version(file.path, mark.get("version"))
+    return mark
+
+
+def stored_ends(file: File) -> Ints:
+    with opened(file) as handle:
+        ends = handle[ENDS][:].astype(np.int64)
+    file.refresh()
+    return ends
+
+
+def _inspect_rows(
+    file: File, handle: h5py.File, mark: dict[str, Any], options: OpenOptions
+) -> Shard:
+    names = options.datasets or [dataset for dataset, _ in mark.get("rows", {}).values()]
+    arrays = {name: array_of(file, handle, name, options) for name in dict.fromkeys(names)}
+    arrays = arrays or {"data": array_of(file, handle, None, options)}
+    notes = {"rows": mark.get("rows"), "inverted_mask": mark.get("inverted_mask")}
+    if not mark:
+        main = next((name for name in arrays if posixpath.basename(name) in _USUAL), min(arrays))
+        read = [array.name for array in arrays.values()]
+        others, words = _beside(handle, arrays[main].name, [*read, *options.ignore])
+        known = findings.meanings_beside_rows(file.path, handle[arrays[main].name], others, words)
+        arrays |= {name: array_of(file, handle, name, options) for name in known}
+        notes |= {"described": main, "beside": known}
+    return Shard(file.path, arrays, notes=notes, ours=bool(mark))
+
+
+def _beside(
+    handle: h5py.File, tokens: str, ignore: Sequence[str]
+) -> tuple[dict[str, h5py.Dataset], dict[str, str]]:
+    """Returns the datasets of numbers that may describe the tokens, and what `related` gives."""
+    folder, own = posixpath.split(tokens)
+    group = handle[folder] if folder else handle
+    items = {name: group.get(name) for name in group if name != own}
+    arrays = [
+        name
+        for name, item in items.items()
+        if isinstance(item, h5py.Dataset) and item.shape and item.dtype.kind in "iufb"
+    ]
+    usual = next((name for name in _USUAL if name == own or name in arrays), None)
+    paths = {name: posixpath.join(folder, name) for name in arrays}
+    words = meanings.related(own, arrays, ignore, usual)
+    words = {name: word for name, word in words.items() if paths[name] not in ignore}
+    return {paths[n]: items[n] for n in words}, {paths[n]: word for n, word in words.items()}
+
+
+def _inspect_corpus(
+    file: File, handle: h5py.File, mark: dict[str, Any], options: OpenOptions
+) -> Shard:
+    if "rows" in mark and options.key is None:
+        raise NotACorpus(f"{file.path} holds rows, not a corpus of rank 1. Read it with Samples.")
+    shard = Shard(
+        file.path, {"tokens": array_of(file, handle, options.key, options)}, ours=bool(mark)
+    )
+    if options.key in (None, "data"):
+        for name in (name for name in mark.get("columns", ()) if name not in options.ignore):
+            shard.arrays[name] = array_of(file, handle, name, options)
+        shard.documents = len(handle[ENDS]) if mark.get("documents") else None
+    for array in shard.arrays.values():
+        if len(array.shape) != 1:
+            raise NotACorpus(
+                f"{file.path}: a corpus must have rank 1, but {array.name!r} has shape "
+                f"{array.shape}. Read ready-made rows with Samples."
+            )
+    if not mark:
+        name = shard.arrays["tokens"].name
+        others, words = _beside(handle, name, options.ignore)
+        if others:
+            known = findings.meanings_beside_flat(file.path, handle[name], others, words)
+            findings.apply_to_flat(shard, handle[name], others, known)
+    return shard
+
+
+def _dataset(file: File, handle: h5py.File, name: str | None) -> tuple[str, h5py.Dataset]:
+    found = handle.get(name or "data")
+    if isinstance(found, h5py.Dataset):
+        return name or "data", found
+    if found is None and (link := handle.get(name or "data", getlink=True)) is not None:
+        target = ":".join(
+            getattr(link, part) for part in ("filename", "path") if hasattr(link, part)
+        )
+        raise DataError(
+            f"{file.path}: {name or 'data'!r} is a link to {target}, which is missing or cannot be "
+            "opened. Restore that."
+        )
+    names: list[str] = []
+    handle.visititems(lambda n, item: names.append(n) if isinstance(item, h5py.Dataset) else None)
+    if name is None and len(names) == 1:
+        return names[0], handle[names[0]]
+    there = ", ".join(map(repr, names[:20])) or "none"
+    if len(names) > 20:
+        there += ", …"
+    raise DataError(
+        f"{file.path} has no dataset {name or 'data'!r}. Its datasets are: {there}. "
+        "Name one with key= (Corpus) or columns= (Samples)."
+    )
+
+
+def array_of(
+    file: File, handle: h5py.File, name: str | None, options: OpenOptions, depth: int = 0
+) -> StoredArray:
+    """Checks a dataset, and says where its bytes are."""
+    name, dataset = _dataset(file, handle, name)
+    dtype = dataset.dtype if dataset.size else np.dtype("u1")  # np.array([]) is of floats
+    plain = dtype.kind in "iu" and dataset.id.get_type() == h5py.h5t.py_create(np.dtype(dtype.str))
+    code = integer_dtype(file.path, np.dtype("u1") if options.rows and dtype.kind == "b" else dtype)
+    if not dataset.shape:
+        raise DataError(f"{file.path}: {name!r} has rank 0, so it holds no tokens. Check the key.")
+    array = StoredArray(file.path, code, dataset.shape, encoding=LIBRARY, name=name)
+    if not array.size:
+        return array
+    settings, home = dataset.id.get_create_plist(), file
+    if dataset.id.fileno != handle.id.fileno:  # an external link
+        home, plain = source_of(file, dataset.file.filename, options), False
+        array.needs = [home.path]
+    if settings.get_layout() == h5py.h5d.VIRTUAL:
+        inspect_source = functools.partial(_virtual_source, file, options, depth)
+        check(home, dataset, array, options, inspect_source)
+    elif settings.get_external_count():  # HDF5 would look in the working directory
+        raise DataError(
+            f"{file.path} keeps {name!r} in raw files, such as {dataset.external[0][0]}. Open "
+            f"those with dtype={dtype.str!r}."
+        )
+    elif settings.get_layout() == h5py.h5d.CHUNKED:
+        _find_chunks(file, dataset, array, plain)
+    elif not dataset.id.get_storage_size():
+        raise _unwritten(file, name)
+    elif plain and settings.get_layout() == h5py.h5d.CONTIGUOUS:
+        array.offset, array.encoding = dataset.id.get_offset(), PLAIN
+    return array
+
+
+def _unwritten(file: File, name: str) -> DataError:
+    return DataError(
+        f"{file.path}: parts of {name!r} were never written, and unwritten chunks would read as "
+        "zeros. Write the file again."
+    )
+
+
+def _find_chunks(file: File, dataset: h5py.Dataset, array: StoredArray, plain: bool) -> None:
+    settings, shape, chunk = dataset.id.get_create_plist(), dataset.shape, dataset.chunks
+    filters = tuple(settings.get_filter(i)[0] for i in range(settings.get_nfilters()))
+    _check_filters(file, filters)
+    array.unit = math.prod(chunk) if filters else 0
+    found: list[tuple[int, ...]] = []
+    dataset.id.chunk_iter(
+        lambda c: found.append((c.chunk_offset[0], c.byte_offset, c.size, c.filter_mask))
+    )
+    if len(found) < math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True)):
+        raise _unwritten(file, array.name)
+    table = np.array(found, np.int64)
+    table = table[np.argsort(table[:, 0])]
+    if not plain or chunk[1:] != shape[1:] or filters not in ((), *_DECODED) or table[:, 3].any():
+        return
+    if not np.array_equal(table[:, 0], np.arange(0, shape[0], chunk[0])):
+        return  # HDF5 misreports the places where only a later axis is unlimited
+    blocks = table[:, :3] * [math.prod(shape[1:]), 1, 1]
+    if dataset.file.userblock_size and h5py.version.hdf5_version_tuple < (2,):
+        return  # older versions of HDF5 differ on whether offsets count the user block
+    if not filters:  # chunks that adjoin in the file are one block
+        firsts = np.flatnonzero(np.r_[True, blocks[1:, 1] != blocks[:-1, 1] + blocks[:-1, 2]])
+        blocks = np.c_[blocks[firsts, :2], np.add.reduceat(blocks[:, 2], firsts)]
+    array.blocks, array.encoding = blocks, PLAIN
+    if filters:
+        array.encoding = f"{_DECODED[filters]}:{array.unit * dataset.dtype.itemsize}"
+
+
+def _check_filters(file: File, filters: Sequence[int]) -> None:
+    if not all(map(h5py.h5z.filter_avail, filters)):
+        _load_plugins()
+    for number in filters:
+        if not h5py.h5z.filter_avail(number):
+            raise DataError(
+                f"{file.path} needs HDF5 filter {number}, which is missing. hdf5plugin has the "
+                f"common ones. {install_hint('filters')}"
+            )
+
+
+def _load_plugins() -> None:
+    with contextlib.suppress(ImportError):
+        import hdf5plugin  # noqa: F401
+
+
+def _virtual_source(
+    file: File, options: OpenOptions, depth: int, source: File, name: str
+) -> StoredArray:
+    if depth >= DEEPEST:
+        raise DataError(f"{file.path} nests virtual datasets over {depth} deep. {COPY}.")
+    try:
+        with opened(source) as handle:
+            return array_of(source, handle, name, options, depth + 1)
+    except DataError as error:
+        if depth:
+            raise
+        raise DataError(f"{file.path} is a virtual dataset with a bad source: {error}") from error

@@ -1,0 +1,1 @@
+"""Files of `tf.train.Example` records: ArrayRecord and TFRecord."""

@@ -1,0 +1,1 @@
+"""Files of records with named columns: Arrow, Parquet and MDS."""

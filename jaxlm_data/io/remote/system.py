@@ -1,0 +1,213 @@
+"""Object stores and web servers: concurrent range requests, retried and held to one version."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import sys
+import threading
+import urllib.request
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from jaxlm_data import cache
+from jaxlm_data.errors import DataError, Forbidden, optional
+from jaxlm_data.io.files import Entry, File, Stamp
+from jaxlm_data.io.remote.retrying import Limits, Retrier
+from jaxlm_data.io.remote.stores import (
+    S3,
+    Gcs,
+    Hub,
+    Listed,
+    Store,
+    Web,
+    WebPage,
+    ignores_ranges,
+    is_within,
+)
+from jaxlm_data.io.threads import cancellable
+from jaxlm_data.io.urls import Credentials, without_login
+
+T = TypeVar("T")
+
+_STORES = {"http": Web, "https": Web, "gs": Gcs, "gcs": Gcs, "s3": S3, "s3a": S3, "hf": Hub}
+
+
+class Remote:
+    """One opening's view of a store. Views with the same settings share their connections.
+
+    Args:
+        credentials: The logins and queries of the URLs. More may be added later.
+    """
+
+    local = False
+    _clients: ClassVar[dict[tuple[int, str], tuple[Store, Retrier]]] = {}
+
+    def __init__(self, protocol: str, options: Mapping[str, Any], credentials: Credentials) -> None:
+        fsspec = optional("fsspec", "remote", f"Reading {protocol}:// URLs")
+        options = {**fsspec.config.conf.get(protocol, {}), **options}
+        self._protocol, self._limits, self._credentials = protocol, Limits.of(options), credentials
+        self._options = {key: value for key, value in options.items() if key not in Limits._fields}
+        environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        proxies = urllib.request.getproxies()
+        self._key = cache.digest([protocol, repr(self._options), environment, proxies])
+        self._stamps: dict[str, Stamp] = {}  # from listings, which saves a request a file
+        self._listed: set[str] = set()
+        self._unlistable: set[str] = set()
+        self._store.forget()
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Remote) and self._settings() == other._settings()
+
+    def _settings(self) -> tuple[object, ...]:
+        return self._key, self._limits, self._credentials
+
+    @property
+    def _client(self) -> tuple[Store, Retrier]:
+        """This process's, since neither survives a fork."""
+        key = os.getpid(), self._key
+        if key not in self._clients:
+            store = _STORES.get(self._protocol, Store)(self._protocol, self._options)
+            self._clients.setdefault(key, (store, Retrier()))
+        return self._clients[key]
+
+    @property
+    def _store(self) -> Store:
+        return self._client[0]
+
+    def _run(self, work: Callable[[], Awaitable[T]]) -> T:
+        from fsspec import asyn
+
+        self._client  # noqa: B018  (it cannot be made inside the event loop)
+        return asyn.sync(asyn.get_loop(), cancellable, work, threading.current_thread())
+
+    async def _retried(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T | None:
+        """Returns None if there is no such object."""
+        try:
+            return await self._client[1].run(url, attempt, self._limits)
+        except FileNotFoundError:
+            return None
+
+    def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
+        """A store that hides its list also refuses what is not there, so a refusal says nothing
+        about whether a file exists. Only a listing can then show that it does not."""
+        folder = path.rpartition("/")[0]
+        if path in self._stamps or folder in self._listed:
+            return self._stamps.get(path)
+        if not may_be_folder and self._credentials.lacks_signature(path):
+            raise Forbidden(
+                f"{path} may exist, but the query of the URL beside it opens only that file. If it "
+                "exists, add its own signed URL to the list of paths."
+            )
+        try:
+            return self._run(functools.partial(self._stamp, path, may_be_folder))
+        except Forbidden:
+            if (
+                path in self._credentials.signed
+                or not self._is_listed(folder)
+                or path in self._stamps
+            ):
+                raise
+            return None
+
+    def _is_listed(self, folder: str) -> bool:
+        """Tries once to get a folder's complete listing."""
+        if "://" in folder and folder not in self._unlistable and not isinstance(self._store, Web):
+            with contextlib.suppress(Forbidden):
+                self.list_many([folder])
+        if folder not in self._listed:
+            self._unlistable.add(folder)
+        return folder in self._listed
+
+    async def _stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
+        async def attempt() -> Stamp | None:
+            try:
+                return await self._store.stamp(self._credentials.url_of(path))
+            except WebPage as error:
+                if may_be_folder:
+                    return None
+                raise _not_a_file(path, error) from error
+
+        return await self._retried(path, attempt)
+
+    def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
+        return self._run(lambda: _all(map(self._list, folders)))
+
+    async def _list(self, folder: str) -> Sequence[Entry] | None:
+        async def attempt() -> list[Listed] | None:
+            try:
+                return await self._store.list(self._credentials.url_of(folder))
+            except WebPage as error:
+                raise _not_a_file(folder, error) from error
+
+        if "*" in folder or folder in self._stamps or folder in self._credentials.signed:
+            return None
+        if (listing := await self._retried(folder, attempt)) is None:
+            return None
+        entries: dict[str, Entry] = {}
+        for link, is_folder, stamp in listing:
+            url = without_login(link)
+            if is_within(url, folder):
+                entries[url] = Entry(url.rstrip("/"), is_folder)
+                if stamp and not is_folder:
+                    self._stamps[url] = stamp
+        if not isinstance(self._store, Web):  # an index page need not be complete
+            self._listed.add(folder)
+        return list(entries.values())
+
+    def read_many(self, requests: Sequence[tuple[File, int, int]]) -> Sequence[bytes]:
+        async def fetch_all() -> Sequence[bytes]:
+            results = await _all(self._range(*request) for request in requests)
+            if not self._store.pins:  # asked after reading, so no new bytes can pass for old ones
+                await _all(self._check(file) for file in {file for file, _, _ in requests})
+            return results
+
+        return self._run(fetch_all)
+
+    async def _check(self, file: File) -> None:
+        if (now := await self._stamp(file.path)) != (file.size, file.version):
+            raise file.changed(now)
+
+    async def _range(self, file: File, offset: int, size: int) -> bytes:
+        url, stamp = self._credentials.url_of(file.path), (file.size, file.version)
+
+        async def attempt() -> bytes:
+            now, data = await self._store.read(url, stamp, offset, size)
+            if now != stamp:
+                raise file.changed(now)
+            if len(data) > size:
+                raise ignores_ranges(file.path)
+            if len(data) < size:
+                raise OSError(f"a short read, {len(data)} of {size} bytes")
+            return data
+
+        data = await self._retried(file.path, attempt)
+        if data is None:
+            raise file.changed(None)
+        return data
+
+
+def _forget_loop() -> None:
+    """A forked child has no thread to run fsspec's loop. Newer versions see to that themselves."""
+    if asyn := sys.modules.get("fsspec.asyn"):
+        asyn.loop[0] = asyn.iothread[0] = None
+
+
+os.register_at_fork(after_in_child=_forget_loop)
+
+
+def _not_a_file(url: str, error: WebPage) -> DataError:
+    return DataError(f"{url} could not be read: {error}. Check the URL and your access.")
+
+
+async def _all(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Runs jobs at once. The first to fail stops the rest."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,232 @@
+"""Input files as people save them: cutting them into pieces, and reading lines."""
+
+import codecs
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, TYPE_CHECKING, Any
+
+from jaxlm_data.byte_order import marked_encoding
+from jaxlm_data.errors import DataError
+from jaxlm_data.formats import foreign
+from jaxlm_data.io import compression
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+LONGEST = 1 << 26  # characters in a line or a document
+MEMORY = "memory"  # the format of records that lie in no file of the user's
+_WITHOUT_LINES = ("json", "parquet", "arrow", "array_record", "tfrecord")
+_WIDE = ("utf-16", "utf-32")
+
+
+class BadRecord(ValueError):
+    """One record is unusable. Readers yield these, so that they can go on."""
+
+
+class Unhonoured(BadRecord):
+    """A record is sound, but the job's options would pass over a part of it."""
+
+
+Record = str | dict[str, object]
+# Each comes with its line or record number. None is a record that has nothing in it.
+Records = Iterator[tuple[int, Record | BadRecord | None]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A file, or a run of whole records in it: from `start` to `stop` in its format's unit."""
+
+    path: str
+    format: str
+    size: int
+    start: int = 0
+    stop: int | None = None
+    before: int = 0  # records, where `cut_at` has counted them
+
+    def place(self, number: int) -> str:
+        """Names a record, or a line that was counted from the start of this piece."""
+        if self.format == MEMORY:
+            return f"record {number}"
+        if self.format in _WITHOUT_LINES:
+            return f"{self.path}, record {number}"
+        if self.start:
+            before = dataclasses.replace(self, start=0, stop=self.start)
+            number += sum(1 for _ in lines(before, "utf-8"))
+        return f"{self.path}:{number}"
+
+
+def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> list[Piece]:
+    """Cuts plain UTF-8 into pieces of about `size` bytes, between records."""
+    with compression.opened(piece.path) as (file, stream):
+        if stream is not file or _encoding_of(piece.path, file.read(4096), encoding) != "utf-8":
+            return [piece]
+        starts = [0]
+        while starts[-1] + size < piece.size:
+            file.seek(starts[-1] + size)
+            at_start = False  # the first line read is only the end of one
+            while line := file.readline(1 << 20):
+                ended = line.endswith(b"\n")
+                if ended and (not at_blank_lines or (at_start and not line.strip())):
+                    break
+                at_start = ended
+            starts.append(file.tell())
+    stops = [*starts[1:], piece.size]
+    spans = [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+    return [Piece(piece.path, piece.format, b - a, a, b) for a, b in spans] or [piece]
+
+
+def cut_evenly(file: Piece, size: int, count: int) -> list[Piece]:
+    """Cuts a file of `count` row groups or records, as if all were of one size."""
+    step = max(1, count * size // file.size)
+    spans = [(start, min(start + step, count)) for start in range(0, count, step)]
+    return [Piece(file.path, file.format, file.size * (b - a) // count, a, b) for a, b in spans]
+
+
+def cut_at(file: Piece, size: int, ends: Iterable[int]) -> list[Piece]:
+    """Cuts a file into runs of bytes, given the byte at which each of its records ends."""
+    pieces, start, before = [], 0, 0
+    for count, end in enumerate(ends, 1):
+        if start + size <= end < file.size:
+            pieces.append(Piece(file.path, file.format, end - start, start, end, before))
+            start, before = end, count
+    return [*pieces, Piece(file.path, file.format, file.size - start, start, file.size, before)]
+
+
+def grouped(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
+    """Joins small neighbours into groups of up to `size` bytes."""
+    groups: list[list[Piece]] = []
+    used = 0
+    for piece in pieces:
+        if not groups or used + piece.size > size:
+            groups.append([])
+            used = 0
+        groups[-1].append(piece)
+        used += piece.size
+    return groups
+
+
+def _encoding_of(path: str, head: bytes, encoding: str) -> str:
+    """A byte-order mark settles the encoding."""
+    foreign.refuse_as_text(path, head)
+    marked = marked_encoding(head)
+    name = marked or codecs.lookup(encoding).name.removesuffix("-sig")
+    if name in _WIDE and not marked and head:
+        raise DataError(f"{path} has no byte-order mark. Give --encoding {name}-le or {name}-be.")
+    if not name.startswith(_WIDE) and head.count(0) > max(1, len(head) // 8):
+        raise DataError(
+            f"{path} is full of NUL bytes: it is binary, or needs --encoding utf-16-le."
+        )
+    controls = len(foreign.CONTROLS.findall(head))
+    if name == "utf-8" and controls > max(8, len(head) // 16) and not foreign.is_utf8(head):
+        raise DataError(
+            f"{path} is binary, not UTF-8 text. If it holds ids, open it with Corpus. If it is "
+            "text, name its encoding with --encoding."
+        )
+    return name
+
+
+class _ByteRange(io.RawIOBase):
+    """The bytes of a file from `start` to `stop`, as a stream of their own."""
+
+    def __init__(self, file: io.BufferedReader, start: int, stop: int) -> None:
+        file.seek(start)
+        self._file, self._left = file, stop - start
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        size = self._file.readinto(memoryview(buffer)[: self._left])
+        self._left -= size
+        return size
+
+
+@contextlib.contextmanager
+def opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+    """What cannot be decoded becomes a lone surrogate, so that its line can be named."""
+    try:
+        with compression.opened(piece.path) as (file, stream):
+            encoding = _encoding_of(piece.path, stream.peek(4096)[:4096], encoding)
+            if piece.stop is not None:
+                stream = io.BufferedReader(_ByteRange(file, piece.start, piece.stop))
+            errors = "surrogatepass" if encoding.startswith(_WIDE) else "surrogateescape"
+            with io.TextIOWrapper(stream, encoding, errors, newline) as text:
+                yield text
+    except UnicodeDecodeError as error:
+        raise DataError(
+            f"{piece.path} is not valid {encoding} ({error.reason}). Copy it again, or name its "
+            "encoding with --encoding."
+        ) from error
+
+
+def too_long() -> BadRecord:
+    return BadRecord(f"a document may have at most {LONGEST} characters. Cut it up.")
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+def undecodable(encoding: str) -> BadRecord:
+    return BadRecord(
+        f"the text is not valid {encoding}. Save the file as UTF-8, or if all the input has one "
+        "other encoding, name that with --encoding."
+    )
+
+
+def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
+    """Yields numbered lines without their ends. Only LF, CRLF and CR end a line."""
+    with opened(piece, encoding) as file:
+        number = 0
+        while line := file.readline(LONGEST + 1):
+            number += 1
+            if len(line) > LONGEST and not line.endswith("\n"):
+                yield number, too_long()
+                while line and not line.endswith("\n"):
+                    line = file.readline(1 << 20)
+            elif is_unicode(line):
+                yield number, line.removesuffix("\n").removeprefix("\ufeff")
+            else:
+                yield number, undecodable(encoding)
+
+
+def contents(
+    piece: Piece, encoding: str, limit: int, newline: str | None = None
+) -> tuple[int, str | BadRecord | None]:
+    """Returns 1 and all the text, the line of a fault and the fault, or None past the limit."""
+    with opened(piece, encoding, newline) as file:
+        text = file.read(limit + 1).removeprefix("\ufeff")
+    if len(text) > limit:
+        return 1, None
+    if not is_unicode(text):
+        before = re.split(r"[\ud800-\udfff]", text, maxsplit=1)[0]
+        return before.count("\n") + 1, undecodable(encoding)
+    return 1, text
+
+
+def whole_text(path: str | os.PathLike[str], keep_newlines: bool = False) -> str:
+    """Reads a UTF-8 file of up to 2^30 characters, such as a vocabulary."""
+    piece = Piece(os.fspath(path), "text", 0)
+    number, text = contents(piece, "utf-8", 1 << 30, "" if keep_newlines else None)
+    if not isinstance(text, str):
+        raise DataError(f"{path}:{number}: this must be UTF-8 of under 2^30 characters. Resave it.")
+    return text
+
+
+def json_object(path: str | os.PathLike[str], text: str, remedy: str) -> dict[str, Any]:
+    """Parses the text of a file that must hold one JSON object."""
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{path} is not valid JSON: {error}. {remedy}") from error
+    if not isinstance(found, dict):
+        raise DataError(f"{path} must hold one JSON object. {remedy}")
+    return found

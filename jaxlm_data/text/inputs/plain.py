@@ -1,0 +1,59 @@
+"""Plain text, by the line, the paragraph or the file."""
+
+from collections.abc import Iterator
+
+from jaxlm_data.errors import DataError
+from jaxlm_data.text.inputs import base
+from jaxlm_data.text.inputs.base import BadRecord, Piece, Records
+from jaxlm_data.text.inputs.options import ReadOptions
+
+
+def read(piece: Piece, options: ReadOptions) -> Records:
+    if options.documents == "file":
+        yield whole_file(piece, options.encoding)
+    elif options.documents == "paragraph":
+        for number, lines in paragraphs(piece, options.encoding):
+            yield number, lines if isinstance(lines, BadRecord) else "\n".join(lines)
+    else:
+        for number, line in base.lines(piece, options.encoding):
+            if isinstance(line, BadRecord) or (line and not line.isspace()):
+                yield number, line
+
+
+def whole_file(piece: Piece, encoding: str) -> tuple[int, str | BadRecord]:
+    """A file that is too long is no bad record, since skipping it could lose most of the text."""
+    number, text = base.contents(piece, encoding, base.LONGEST)
+    if text is None:
+        raise DataError(
+            f"{piece.path} is read as one document, which may have at most {base.LONGEST} "
+            "characters. To make a document of each line, give --documents line."
+        )
+    return number, text
+
+
+def cut(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
+    if options.documents == "file":
+        return [file]
+    return base.cut_text(file, size, options.encoding, options.documents == "paragraph")
+
+
+def paragraphs(piece: Piece, encoding: str) -> Iterator[tuple[int, list[str] | BadRecord]]:
+    """Yields the runs of lines between blank ones. One bad line spoils its paragraph."""
+    lines: list[str] = []
+    first, size, spoiled = 0, 0, False
+    for number, line in base.lines(piece, encoding):
+        if isinstance(line, str) and not line.strip():
+            if lines:
+                yield first, lines
+            lines, size, spoiled = [], 0, False
+        elif spoiled:
+            continue
+        elif isinstance(line, BadRecord) or size + len(line) >= base.LONGEST:
+            lines, spoiled = [], True
+            yield number, line if isinstance(line, BadRecord) else base.too_long()
+        else:
+            first = first if lines else number
+            size += len(line) + 1
+            lines.append(line)
+    if lines:
+        yield first, lines

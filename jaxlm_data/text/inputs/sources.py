@@ -1,0 +1,175 @@
+"""From what a user gives as input to a `Reader` of its records."""
+
+import dataclasses
+import glob
+import itertools
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.errors import DataError
+from jaxlm_data.io import compression
+from jaxlm_data.io.finding import PathLike, Paths, normalised
+from jaxlm_data.io.urls import redacted, unsigned
+from jaxlm_data.text.inputs import columnar, discover, json_array, memory, plain, tagging
+from jaxlm_data.text.inputs.base import LONGEST, Piece
+from jaxlm_data.text.inputs.records import FileReader, Reader, ReadOptions
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+Inputs = Paths | Iterable[Mapping[str, object]]  # a `datasets.Dataset` is such an iterable
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """What the task says about files whose suffix does not."""
+
+    tags: bool
+    has_fields: bool  # the user has named some
+    annotations: str | os.PathLike[str] | None
+
+
+def open_reader(inputs: Inputs, reading: ReadOptions, wanted: Wanted) -> Reader:
+    """Takes paths, a `datasets.Dataset` or dicts. Use the reader in a `with`, or close it."""
+    if isinstance(inputs, str | os.PathLike):
+        return _file_reader([inputs], reading, wanted)
+    _refuse_other_containers("inputs", inputs, "paths, a datasets.Dataset or an iterable of dicts")
+    if _is_dataset(inputs):
+        _refuse_options_of_files(reading, wanted)
+        return memory.DatasetReader(inputs, reading)
+    rest = iter(_without_added_nulls(inputs, reading))
+    first: list[object] = list(itertools.islice(rest, 1))
+    items = itertools.chain(first, rest)
+    if first and isinstance(first[0], Mapping):
+        _refuse_options_of_files(reading, wanted)
+        return memory.SpoolReader(items, reading)
+    return _file_reader(list(map(_checked_path, items)), reading, wanted)
+
+
+def memory_reader(records: Iterable[str | Mapping[str, object]], reading: ReadOptions) -> Reader:
+    """Takes strings, dicts or a `datasets.Dataset`, to be read in this process without files."""
+    if isinstance(records, str | os.PathLike):
+        shown = redacted(os.fspath(records))
+        raise TypeError(
+            f"records must be a list of strings or dicts, but is {shown!r:.60}. For one text, "
+            "pass [text]. For files, call jd.prepare(paths, out, tokenizer)."
+        )
+    _refuse_other_containers("records", records, "strings, dicts or a datasets.Dataset")
+    if not _is_dataset(records):
+        return memory.ListReader(_without_added_nulls(records, reading), reading)
+    reader = memory.DatasetReader(records, reading)
+    reader.skipping = memory.ListReader.skipping
+    return reader
+
+
+def _is_dataset(value: object) -> TypeGuard["Dataset"]:
+    datasets = sys.modules.get("datasets")  # whoever has one has imported it
+    return isinstance(value, getattr(datasets, "Dataset", ()))
+
+
+def _without_added_nulls(records: Iterable[Any], reading: ReadOptions) -> Iterable[Any]:
+    """A `datasets.IterableDataset` with features is a table too."""
+    is_streamed = isinstance(records, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+    if is_streamed and (features := getattr(records, "features", None)):
+        return map(columnar.row_decoder(features.arrow_schema, reading, parses_json=False), records)
+    return records
+
+
+def _refuse_other_containers(name: str, value: object, rule: str) -> None:
+    """Refuses what is not iterable, or would give its keys or its columns in place of records."""
+    kind = type(value).__name__
+    if isinstance(value, Corpus):
+        remedy = "It is tokenized already. To store it, call jd.write(corpus, folder)."
+    elif kind in ("DatasetDict", "IterableDatasetDict") and isinstance(value, Mapping):
+        split = "train" if "train" in value else next(iter(value), "train")
+        remedy = f"Pick one of its splits {list(value)}, as in {name}[{split!r}]."
+    elif isinstance(value, Mapping):
+        remedy = "For one record, pass [record]. For columns, pass a list with a dict for each row."
+    elif kind == "DataFrame":
+        method = "to_dicts()" if hasattr(value, "to_dicts") else "to_dict('records')"
+        remedy = f"Pass {name}.{method}."
+    elif kind in ("Table", "RecordBatch"):
+        remedy = f"Pass {name}.to_pylist()."
+    elif isinstance(value, bytes) or not (isinstance(value, Iterable) or hasattr(value, "__len__")):
+        remedy = "Pass one of those."
+    else:
+        return
+    raise TypeError(f"{name} must be {rule}, not a {kind}. {remedy}")
+
+
+def _refuse_options_of_files(reading: ReadOptions, wanted: Wanted) -> None:
+    for flag, value in [("--format", reading.format), ("--annotations", wanted.annotations)]:
+        if value is not None:
+            raise ValueError(f"{flag} is for files, but the input is records. Leave it out.")
+
+
+def _checked_path(item: object) -> PathLike:
+    if not isinstance(item, str | os.PathLike):
+        raise TypeError(
+            f"inputs must be all paths or all dicts, but one is {item!r:.60}. For lists of ids, "
+            "call jd.Corpus.from_documents(ids). Put a chat in a dict, as {'messages': chat}."
+        )
+    return item
+
+
+def _find(paths: list[PathLike], format: str | None, ignore: Sequence[str]) -> list[Piece]:
+    """As `discover.find`, but says what to call if the paths are the texts themselves."""
+    try:
+        return discover.find(paths, format, ignore)
+    except ValueError:
+        for path in paths:
+            if isinstance(path, str) and _is_prose(path):
+                raise DataError(
+                    f"{path!r:.80} does not exist. Give a file, a folder or a glob. To tokenize "
+                    "strings in Python, call jd.tokenize(texts, tokenizer)."
+                ) from None
+        raise
+
+
+def _is_prose(name: str) -> bool:
+    if re.match(r"[~.]*/|\w+://", name) or not re.search(r"\s|^[^./*]*$", name):
+        return False
+    if len(name) > 1024 or "\0" in name:  # which `glob` cannot take
+        return True
+    return not (os.path.lexists(name) or glob.glob(name, recursive=True))
+
+
+def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) -> Reader:
+    if wanted.annotations is not None:
+        if "://" in (url := os.fspath(wanted.annotations)):
+            raise DataError(
+                f"{unsigned(url)} is a URL, but annotations must be local. Download it."
+            )
+        files = _find(paths, reading.format or "text", reading.ignore)
+        mead = tagging.Mead(os.path.dirname(files[0].path), normalised(wanted.annotations)[0])
+        return FileReader([f for f in files if not f.path.endswith(".vocab")], reading, mead)
+    files = _find(paths, reading.format, reading.ignore)
+    files = [dataclasses.replace(f, format=_format_of(f, reading, wanted)) for f in files]
+    texts = [file for file in files if file.format == "text"]
+    if texts and wanted.has_fields and list(reading.fields or ()) != ["text"]:
+        raise ValueError(
+            f"{texts[0].path} is read as plain text, which has no --field. If it is JSON Lines, "
+            "give --format jsonl."
+        )
+    if texts and reading.documents == "file":  # refuse a long one before hours go to the others
+        largest = max(texts, key=lambda file: file.size)
+        if largest.size > LONGEST or re.search(f"({compression.SUFFIXES})$", largest.path):
+            plain.whole_file(largest, reading.encoding)
+    return FileReader(files, reading, None)
+
+
+def _format_of(file: Piece, reading: ReadOptions, wanted: Wanted) -> str:
+    """Settles what a suffix leaves open."""
+    format = file.format
+    if format == "text" and not reading.format:
+        if wanted.has_fields and not discover.format_by_name(file.path):
+            format = "jsonl"
+        elif wanted.tags:
+            format = "conll"
+        elif wanted.has_fields and discover.has_suffix(file.path, "tsv"):
+            format = "tsv"
+    return json_array.format_of(file, reading.encoding) if format in ("json", "jsonl") else format

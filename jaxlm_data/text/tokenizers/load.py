@@ -1,0 +1,420 @@
+"""The byte tokenizer, and choosing a tokenizer by its name, its file or its record."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import json
+import os
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from jaxlm_data import cache
+from jaxlm_data.errors import DataError, optional, python_terms
+from jaxlm_data.formats import manifest
+from jaxlm_data.io.files import LOCAL
+from jaxlm_data.io.finding import PathLike, Systems
+from jaxlm_data.io.urls import unsigned
+from jaxlm_data.text.inputs.base import whole_text
+from jaxlm_data.text.tokenizers import hugging_face
+from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer, Ids, RawIds
+from jaxlm_data.text.tokenizers.characters import Characters
+from jaxlm_data.text.tokenizers.config import (
+    CONFIG,
+    TokenizerConfig,
+    check_sentencepiece,
+    check_tokenizer_json,
+    check_word_piece,
+    templates_by_name,
+)
+from jaxlm_data.text.tokenizers.custom import Custom, Tokenizer
+from jaxlm_data.text.tokenizers.hugging_face import HuggingFace, is_word_piece, word_piece
+from jaxlm_data.text.tokenizers.sentence_piece import SentencePiece
+from jaxlm_data.text.tokenizers.subword import Subwords
+from jaxlm_data.text.tokenizers.tik_token import Tiktoken
+from jaxlm_data.text.user_code import CODE_NAME, import_named
+
+if TYPE_CHECKING:
+    import sentencepiece
+    import tiktoken
+    import transformers
+
+
+# ----
+# Fetching a tokenizer's files from the Hugging Face hub.
+#
+# Most of the files are optional, so one that could not be fetched must not pass for one that the
+# repository lacks: the EOS or the chat template would change without a word.
+
+
+# What may define a tokenizer, best first.
+DEFINITIONS = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt")
+_OTHERS = (
+    CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+
+
+def download(repository: str) -> str:
+    """Returns the path of the file that defines a tokenizer, with its other files beside it."""
+    hub = optional("huggingface_hub", "tokenizers", "A tokenizer from the hub")
+    try:
+        # Mirrors answer for a missing file as for a failure, so only a listing tells them apart.
+        listed = hub.list_repo_files(repository)
+    except Exception as error:  # the hub's client has many kinds
+        return _without_listing(hub, repository, type(error).__name__)
+    definition = next((name for name in DEFINITIONS if name in listed), DEFINITIONS[0])
+    path = _defining_file(hub, repository, definition)
+    commit = os.path.basename(os.path.dirname(path))
+    for pattern in _OTHERS:
+        for name in fnmatch.filter(listed, pattern):
+            try:
+                hub.hf_hub_download(repository, name, revision=commit)
+            except Exception as error:
+                raise _not_fetched(repository, name, type(error).__name__) from error
+    _listing(path, listed)
+    return path
+
+
+def _listing(path: str, listed: list[str] | None = None) -> list[str] | None:
+    """Remembers the files of the commit that a path belongs to, or returns those remembered."""
+
+    def build() -> cache.Pieces:
+        if listed is None:
+            raise LookupError
+        return [("names", np.frombuffer("\n".join(listed).encode(), np.uint8))]
+
+    try:
+        names = cache.cached({"kind": "hub", "path": path}, build)["names"]
+    except LookupError:
+        return None
+    return names.tobytes().decode().split("\n")
+
+
+def _defining_file(hub: ModuleType, repository: str, name: str) -> str:
+    try:
+        return hub.hf_hub_download(repository, name)
+    except Exception as error:
+        raise DataError(
+            f"The tokenizer {repository!r} is not 'bytes', 'characters', a file or module:name, "
+            f"and the hub gave no {name} for it ({type(error).__name__}). Check the name and your "
+            "access."
+        ) from error
+
+
+def _without_listing(hub: ModuleType, repository: str, reason: str) -> str:
+    """Makes do with the hub's cache, and says so unless the user has asked for that."""
+    cached = [name for name in DEFINITIONS if isinstance(_cached(hub, repository, name), str)]
+    path = _defining_file(hub, repository, (cached or DEFINITIONS)[0])
+    is_offline, listed = hub.constants.HF_HUB_OFFLINE, _listing(path)
+    if listed is not None:
+        needed = [name for pattern in _OTHERS for name in fnmatch.filter(listed, pattern)]
+    else:  # offline, the user vouches for the cache, as with transformers
+        needed = [] if is_offline else [name for name in _OTHERS if "*" not in name]
+    for name in needed:
+        if _cached(hub, repository, name) is None:  # the cache also remembers a true absence
+            try:
+                hub.hf_hub_download(repository, name)
+            except Exception as error:
+                if _cached(hub, repository, name) is None:
+                    raise _not_fetched(repository, name, type(error).__name__) from error
+    if not is_offline:
+        warnings.warn(
+            f"The hub did not list the files of {repository} ({reason}), so the copy in its cache "
+            "is used.",
+            stacklevel=2,
+        )
+    return path
+
+
+def _cached(hub: ModuleType, repository: str, name: str) -> object:
+    try:
+        return hub.try_to_load_from_cache(repository, name)
+    except ValueError:  # not a repository's name
+        return None
+
+
+def _not_fetched(repository: str, name: str, reason: str) -> DataError:
+    return DataError(
+        f"The hub gave no {name} for the tokenizer {repository!r} ({reason}). Try again when "
+        "the hub can be reached."
+    )
+
+
+# ----
+# Telling whose a tokenizer object is, without importing its library.
+
+
+def from_object(thing: Tokenizer, name: str) -> BaseTokenizer:
+    """Returns a tokenizer with the object's ids. A subclass with its own `encode` is `Custom`."""
+    owners = [kind for kind in type(thing).__mro__ if "encode" in vars(kind)]
+    package = (owners or [type(thing)])[0].__module__.partition(".")[0]
+    if package == "transformers" and hasattr(thing, "special_tokens_map"):
+        return _from_transformers(thing, name)
+    if package == "tokenizers":
+        if not hasattr(thing, "to_str"):
+            raise ValueError(f"The tokenizer {name} is compiled. Give it as before its compile().")
+        return HuggingFace(thing.to_str(), name)
+    if package == "sentencepiece":
+        processor = cast("sentencepiece.SentencePieceProcessor", thing)
+        return SentencePiece.from_processor(processor, name)
+    if package == "tiktoken":
+        return Tiktoken.from_encoding(cast("tiktoken.Encoding", thing))
+    return Custom(thing, name)
+
+
+def _from_transformers(thing: transformers.PreTrainedTokenizerBase, name: str) -> BaseTokenizer:
+    source = str(thing.name_or_path)
+    name = (os.path.basename(source) if os.path.exists(source) else source) or name
+    definition = None
+    with contextlib.suppress(Exception):  # it has no such backend, or one with parts in Python
+        definition = thing.backend_tokenizer.to_str()
+    if definition is None:
+        return SlowTransformers(thing, name)
+    config = TokenizerConfig(
+        named=_named_tokens(thing), chat_templates=templates_by_name(thing.chat_template)
+    )
+    return HuggingFace(definition, name, config)
+
+
+def _named_tokens(thing: transformers.PreTrainedTokenizerBase) -> dict[str, str]:
+    return {key: name for key, name in thing.special_tokens_map.items() if isinstance(name, str)}
+
+
+class SlowTransformers(Custom):
+    """A tokenizer that transformers implements in Python, such as ByT5's."""
+
+    inner: transformers.PreTrainedTokenizerBase
+
+    def __init__(self, inner: transformers.PreTrainedTokenizerBase, name: str) -> None:
+        super().__init__(inner, name)
+        self.vocab_size = len(inner)
+        self.named_tokens = _named_tokens(inner)
+        names = inner.all_special_tokens
+        self.special_tokens = dict(zip(names, inner.convert_tokens_to_ids(names), strict=True))
+        self.prepends_space = "".join(inner.tokenize("a")).startswith("▁")
+        self.options = {"add_special_tokens": False, "split_special_tokens": True}
+
+    def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
+        between = super().encode_templates
+        return [between([text])[0] if LITERAL in text else self._parsed(text) for text in texts]
+
+    def encode(self, text: str) -> Ids:
+        # `split_special_tokens` spells out ordinary added tokens too, so it is a last resort.
+        return super().encode(text) if self.special_names.search(text) else self._parsed(text)
+
+    def _parsed(self, text: str) -> Ids:
+        return self.encode_with(text, {"add_special_tokens": False})
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        known = range(self.vocab_size or 0)
+        return [self.inner.convert_ids_to_tokens(int(i)) if i in known else f"<{i}>" for i in ids]
+
+
+_SENTENCEPIECE_NAME = re.compile(r".*\.(spm|model(\.v\d+)?)")
+
+
+TokenizerLike = PathLike | Tokenizer | BaseTokenizer
+
+
+class Bytes(BaseTokenizer):
+    """UTF-8 bytes as ids 0-255, and 256 as EOS."""
+
+    kind = name = "bytes"
+    vocab_size, eos_id, word_format = 257, 256, "{} "
+
+    def encode(self, text: str) -> Ids:
+        return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        special = {256: b"<EOS>"}
+        parts = (bytes([i]) if 0 <= i < 256 else special.get(i, b"<%d>" % i) for i in ids)
+        return b"".join(parts).decode(errors="backslashreplace")
+
+
+@python_terms()
+def load_tokenizer(
+    name: TokenizerLike,
+    *,
+    vocab: PathLike | None = None,
+    extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
+    lowercase: bool | None = None,
+) -> BaseTokenizer:
+    """Loads a tokenizer from a Hugging Face hub name, a file, a folder or another library's object,
+    and gives it one interface: `encode(text)`, `decode(ids)`, `vocab_size`, `eos_id` and `bos_id`.
+
+    `encode` returns an int32 array. It never truncates, pads or adds a BOS or EOS, and a special
+    token's name in the text stays text. To get that token's id, call `token_id(name)`.
+
+    >>> tokenizer = jd.load_tokenizer("bytes")
+    >>> tokenizer.encode("Hi").tolist(), tokenizer.vocab_size, tokenizer.eos_id
+    ([72, 105], 257, 256)
+    >>> tokenizer.decode([72, 105, 256])
+    'Hi<EOS>'
+
+    Args:
+        name: One of these.
+
+            - "bytes", for UTF-8 bytes, with 256 as the EOS.
+            - A Hugging Face `tokenizer.json`, a SentencePiece `.model` or a WordPiece `vocab.txt`;
+              or the folder or hub name of one, such as "openai-community/gpt2".
+            - A folder that `prepare` wrote, for the tokenizer that made it.
+            - A `vocab.json` that lists characters.
+            - A file of subword-nmt or fastBPE codes, with `vocab`.
+            - An object of transformers, tokenizers, sentencepiece or tiktoken, or your own
+              `Tokenizer`; or "module:name" to import such an object, or a function that makes one.
+        vocab: The vocabulary file that goes with subword-nmt or fastBPE codes.
+        extra_tokens: With `vocab`, special tokens to number after <PAD>, <GO>, <EOS> and <UNK>.
+        lowercase: For a WordPiece `vocab.txt`, whether it is uncased. By default, that is what a
+            `tokenizer_config.json` beside it says, or else what its pieces show.
+
+    Raises:
+        DataError: The file is missing or invalid, the hub does not give the tokenizer, or its
+            class is one whose ids only transformers can give.
+        ValueError: "module:name" cannot be imported, the object lacks `encode` or `decode`, or
+            `lowercase` is given for another kind of tokenizer.
+        ImportError: The tokenizer needs an optional package that is not installed.
+    """
+    if isinstance(name, str | os.PathLike):
+        name = os.fspath(name)
+        if vocab is None and name != "bytes" and not _names_code(name):
+            return _from_file(name, lowercase)
+    _refuse_lowercase(lowercase, name if isinstance(name, str) else type(name).__name__)
+    if isinstance(name, BaseTokenizer):
+        return name
+    if not isinstance(name, str):
+        return from_object(name, type(name).__name__)
+    if vocab is not None:
+        return Subwords(whole_text(name), whole_text(vocab), extra_tokens, name)
+    if name == "bytes":
+        return Bytes()
+    found = import_named(name)
+    is_factory = isinstance(found, type) or (callable(found) and not hasattr(found, "encode"))
+    return from_object(found() if is_factory else found, name)
+
+
+def _names_code(name: str) -> bool:
+    return bool(CODE_NAME.fullmatch(name)) and not os.path.isfile(name)
+
+
+def _refuse_lowercase(lowercase: bool | None, name: str) -> None:
+    if lowercase is not None:
+        raise ValueError(
+            f"lowercase= is for a WordPiece vocab.txt, not for {unsigned(name)}. Leave it out."
+        )
+
+
+def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:
+    if kept := _kept_at(name):
+        _refuse_lowercase(lowercase, name)
+        return kept
+    path = _definition(name)
+    shown = os.path.basename(name) if os.path.exists(name) else name
+    if _SENTENCEPIECE_NAME.fullmatch(path):
+        _refuse_lowercase(lowercase, name)
+        check_sentencepiece(name, config := TokenizerConfig.beside(path))
+        return SentencePiece(Path(path).read_bytes(), shown, config)
+    text = whole_text(path)
+    if is_word_piece(path, text):
+        check_word_piece(name, config := TokenizerConfig.beside(path))
+        return word_piece(text, shown, config, lowercase)
+    _refuse_lowercase(lowercase, name)
+    if text.lstrip().startswith("["):
+        return Characters.load(path)
+    if not text.lstrip().startswith("{"):
+        raise DataError(f"{path} is not JSON. If it holds BPE codes, give its --vocab too.")
+    config = TokenizerConfig.beside(path)
+    if path != name:  # whoever names this file wants its ids, whatever the class would do
+        check_tokenizer_json(name, config)
+    return HuggingFace(text, shown, config)
+
+
+def _kept_at(name: str) -> BaseTokenizer | None:
+    """Returns the tokenizer of a folder of ours, given that folder or a file of the tokenizer."""
+    folder, file = (name, None) if os.path.isdir(name) else os.path.split(name)
+    folder = os.path.abspath(folder)
+    listed = manifest.read(LOCAL, folder) if os.path.exists(name) else None
+    record = (listed or {}).get("tokenizer")
+    if not record or file not in (None, *record["files"]):
+        return None
+    if (kept := recorded(record | {"folder": folder}, Systems())) is None:
+        raise DataError(
+            f"{name} was made by the tokenizer {record.get('name')}, which is code and is not kept "
+            "there. Pass that object itself."
+        )
+    return kept
+
+
+def _definition(name: str) -> str:
+    """Returns the file that defines a tokenizer, given that file, its folder or its hub name."""
+    if "://" in name:
+        raise DataError(f"{unsigned(name)} is a URL, but a tokenizer must be local. Download it.")
+    if os.path.isfile(name):
+        return name
+    if os.path.isdir(name):
+        usual = [Path(name, file) for file in DEFINITIONS if Path(name, file).is_file()]
+        found = usual[:1] or list(Path(name).glob("*.model"))
+        if len(found) != 1:
+            raise DataError(
+                f"{name} has no tokenizer.json, vocab.txt or single SentencePiece .model. Give "
+                "the tokenizer's own file."
+            )
+        return str(found[0])
+    if name == "characters":
+        raise ValueError(
+            "Only prepare and tokenize take 'characters', as they build it from their text. Give "
+            "the vocab.json in the corpus's folder, or call jd.Characters.from_text(text)."
+        )
+    if name.endswith((".json", ".model", ".txt")) or name.startswith(("/", ".")):
+        raise DataError(f"The tokenizer {name} does not exist. Check the path.")
+    hugging_face.library()
+    return download(name)
+
+
+def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, bytes]:
+    """Reads the files that a manifest's record of a tokenizer lists."""
+    folder, names = record["folder"], map(os.path.basename, record["files"])
+    return {name: manifest.read_asset(systems(folder), folder, name) for name in names}
+
+
+def recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | None:
+    """Makes a corpus's tokenizer again. Code that a data file names is never imported."""
+    for kind in (Characters, HuggingFace, SentencePiece, Subwords, Tiktoken):
+        if kind.kind == record["kind"]:
+            tokenizer = kind.from_files(recorded_files(record, systems))
+            if tokenizer.config() is not None and CONFIG not in record["files"]:
+                _name_markers(tokenizer, record)
+            return tokenizer
+    return Bytes() if record["kind"] == Bytes.kind else None
+
+
+def _name_markers(tokenizer: BaseTokenizer, record: Mapping[str, Any]) -> None:
+    """Without a config, the EOS is the one that ends the corpus's documents, and never a guess."""
+    named = {key: name for key, name in tokenizer.named_tokens.items() if key != "eos_token"}
+    eos, bos = record.get("eos_id"), record.get("bos_id")
+    tokenizer.eos_id = eos if isinstance(eos, int) else None
+    if tokenizer.eos_id is not None:
+        (named["eos_token"],) = tokenizer.pieces([tokenizer.eos_id])
+    if isinstance(bos, int):
+        tokenizer.bos_id, tokenizer.adds_bos = bos, True
+        (named["bos_token"],) = tokenizer.pieces([bos])
+    tokenizer.named_tokens = named
+
+
+def kept_files(tokenizer: BaseTokenizer) -> dict[str, bytes]:
+    """Returns the files to keep beside a corpus, from which `recorded` makes a tokenizer again."""
+    config = tokenizer.config()
+    return tokenizer.files() | (
+        {} if config is None else {CONFIG: json.dumps(config, indent=1).encode()}
+    )
