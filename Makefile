@@ -50,7 +50,7 @@ sanitize: $(VENV)/all-installed
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc JAXLM_DATA_FUZZ_ROUNDS=20000 \
 	$(BIN)/python -m pytest -q --capture=sys -o pythonpath='build/sanitized .' \
-	    tests/core tests/order tests/corpus tests/rows tests/feed/test_documents.py \
+	    tests/core tests/order tests/corpus tests/formats tests/rows tests/feed/test_trace_and_exclude.py \
 	    tests/test_extending.py
 
 benchmark: $(VENV)/all-installed

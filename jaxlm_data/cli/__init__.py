@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from jaxlm_data.checks import ignored_names
 from jaxlm_data.cli.parser import make_parser
 from jaxlm_data.errors import ON_COMMAND_LINE
 from jaxlm_data.io.urls import redacted
@@ -18,6 +17,7 @@ def _say(level: str, message: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(make_parser().parse_args(argv))
+    from jaxlm_data.checks import ignored_names
     from jaxlm_data.cli import commands
     from jaxlm_data.io.finding import from_shell
 

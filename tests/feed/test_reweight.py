@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from tests.helpers import ROOT, assert_same, numbered, python
-from tests.rows.test_steering import APART, LEAVES, nested, weights
+from tests.rows.test_weights import APART, LEAVES, nested, weights
 
 PLANNED = {42: jd.Ramp({"web/eu": 1, "code": 1}, 30), 100: {"web": 4, "code": 1}}
 

@@ -17,11 +17,11 @@ import pytest
 
 import jaxlm_data as jd
 from jaxlm_data.cli import main
-from tests.corpus.test_tables import DOCUMENTS, STORED
+from tests.formats.test_tables import DOCUMENTS, STORED
 from tests.helpers import all_documents, example
 from tests.table_writers import frame
+from tests.text.chat.test_templates import SIMPLE
 from tests.text.templates import CALL, chat, said
-from tests.text.test_chat import SIMPLE
 
 HI = [{"text": "hi"}]
 QA = [{"prompt": "q", "completion": "a"}]

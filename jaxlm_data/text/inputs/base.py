@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 from jaxlm_data.byte_order import marked_encoding
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
-from jaxlm_data.io import compression
+from jaxlm_data.text.inputs import compression
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

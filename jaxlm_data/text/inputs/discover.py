@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, manifest
 from jaxlm_data.formats.tables.saved_datasets import INFO, SPLITS, STATE, files_in
-from jaxlm_data.io import compression, finding, joining
+from jaxlm_data.io import finding, joining
 from jaxlm_data.io.files import LOCAL, Entry, File, System
 from jaxlm_data.io.finding import Finder, Paths, Systems, normalised
 from jaxlm_data.io.joining import TFDS_SHARD
 from jaxlm_data.io.urls import unsigned
+from jaxlm_data.text.inputs import compression
 from jaxlm_data.text.inputs.base import Piece, whole_text
 
 # ----

@@ -7,9 +7,8 @@ from jaxlm_data import core
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.records import array_record, example, framing
-from jaxlm_data.io import compression
 from jaxlm_data.io.files import truncated
-from jaxlm_data.text.inputs import base
+from jaxlm_data.text.inputs import base, compression
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records
 from jaxlm_data.text.inputs.options import ReadOptions
 

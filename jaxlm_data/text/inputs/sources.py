@@ -11,10 +11,17 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError
-from jaxlm_data.io import compression
 from jaxlm_data.io.finding import PathLike, Paths, normalised
 from jaxlm_data.io.urls import redacted, unsigned
-from jaxlm_data.text.inputs import columnar, discover, json_array, memory, plain, tagging
+from jaxlm_data.text.inputs import (
+    columnar,
+    compression,
+    discover,
+    json_array,
+    memory,
+    plain,
+    tagging,
+)
 from jaxlm_data.text.inputs.base import LONGEST, Piece
 from jaxlm_data.text.inputs.records import FileReader, Reader, ReadOptions
 

@@ -11,7 +11,7 @@ import pytest
 import jaxlm_data as jd
 from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.formats import registry
-from tests.corpus.test_columns import remedy
+from tests.formats.test_columns_beside_tokens import remedy
 from tests.helpers import all_documents, megatron
 from tests.servers import serve
 

@@ -9,8 +9,8 @@ import pytest
 
 import jaxlm_data as jd
 from tests.helpers import all_documents, array_record, example
+from tests.text.chat.test_templates import SIMPLE, shown
 from tests.text.templates import chat, said
-from tests.text.test_chat import SIMPLE, shown
 
 COMPLETION = {"prompt": "Well?", "completion": "Yes"}
 TASKS = [

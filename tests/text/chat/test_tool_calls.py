@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from tests.helpers import all_documents
+from tests.text.chat.test_templates import SIMPLE, Marks, shown
 from tests.text.templates import chat, said
-from tests.text.test_chat import SIMPLE, Marks, shown
 
 
 def template_with(call, calls="m.tool_calls"):

@@ -89,7 +89,7 @@ def restored(tokenizer, folder):
 
 COMPARE = """if True:
     import json, pathlib, pickle, sys, tempfile, transformers, jaxlm_data as jd
-    from jaxlm_data.text.base import LITERAL
+    from jaxlm_data.text.tokenizers.base import LITERAL
 
     def facts(theirs, texts):
         ids = [theirs.encode(text, add_special_tokens=False) for text in texts]

@@ -278,7 +278,7 @@ def test_an_edited_kind_of_rows_is_another_job():
 def test_code_has_one_digest_in_every_process():
     script = """if True:
         import functools, threading
-        from jaxlm_data.jobs.marks import code_digest
+        from jaxlm_data.jobs.identity import code_digest
         class Fn:
             words = {"a", "b", "c"}
             def __call__(self, record, table): return record in {"d", "e", "f"}
@@ -317,7 +317,7 @@ def test_turns_exclude_each_other_and_outlive_the_dead(tmp_path, monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(count_in_turns, [tmp_path] * 4))
     script = (
-        "import os, pathlib, jaxlm_data.io.turns as t; t.Turn(pathlib.Path('turns')).__enter__()"
+        "import os, pathlib, jaxlm_data.io.atomic as t; t.Turn(pathlib.Path('turns')).__enter__()"
     )
     python("-c", script)
     count_in_turns(tmp_path)

@@ -330,7 +330,7 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
 
         return of(path, name, starts, counted)
 
-    monkeypatch.setattr(base.decoded, "Source", counting)
+    monkeypatch.setattr(base, "Source", counting)
     monkeypatch.setattr(base, "MOST_PASSING", 1 << 18)
     monkeypatch.setattr(base, "_kept", type(base._kept)())
     monkeypatch.setattr(base, "RUN", 1 << 16)

@@ -85,7 +85,7 @@ def loader(source):
 
 
 def test_states_of_grains_data_loader_restore_from_now_and_from_the_first_release():
-    from tests.test_promises import pipeline
+    from tests.releases.test_first_release import pipeline
 
     released = (ROOT / "tests/stored/repr.txt").read_text().strip().replace("ROOT", str(ROOT))
     rows = released.removeprefix("Batches(").rpartition(", size={")[0]

@@ -9,8 +9,8 @@ import pytest
 import jaxlm_data as jd
 from jaxlm_data.cli import main
 from tests.helpers import all_documents, folder_bytes, hub_tokenizer
+from tests.text.chat.test_templates import SIMPLE, masks
 from tests.text.templates import chat, said
-from tests.text.test_chat import SIMPLE, masks
 
 decode = jd.load_tokenizer("bytes").decode
 GOOD, BAD = said("assistant", "yes"), said("assistant", "no")

@@ -123,7 +123,7 @@ def test_anyones_array_record(tmp_path, options, monkeypatch):
     if "uncompressed" in options or "zstd" in options:
         monkeypatch.setattr(records.ArrayRecord, "read", None)
     assert all_documents(jd.Corpus(tmp_path)) == docs
-    monkeypatch.setattr(records.riegeli, "chunk_bounds", None)  # the scan is cached
+    monkeypatch.setattr(records, "chunk_bounds", None)  # the scan is cached
     assert jd.Corpus(tmp_path)[:].tolist() == [i for doc in docs for i in doc]
     (tmp_path / "a.array_record-00000-of-00002").unlink()
     for where in (tmp_path, tmp_path / "a.*"):
