@@ -1,11 +1,25 @@
-"""The library's exceptions, and importing what may not be installed."""
+"""The library's exceptions, and the wording that their messages share.
+
+A message ends with a remedy, which often names an option. The same option is `--skip-bad` to the
+command, `skip_bad=True` to Python and `skip_bad: true` in a config, and the code that finds the
+fault serves all three. So a message is built with `spell`, which asks who is calling. No message
+is reworded afterwards, since it may quote the user's own text.
+"""
 
 import contextlib
 import contextvars
 import importlib
+import json
 import re
+import shlex
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Literal
+
+Caller = Literal["python", "command", "config"]
+# A new thread or process starts with the default, so work that is sent to one takes this along.
+CALLER = contextvars.ContextVar[Caller]("caller", default="python")
+_FLAGS = {"roles": "role", "template_variables": "template-variable"}  # given once for each item
 
 # Messages name an option by its flag, and are reworded for a caller who is not the command.
 ON_COMMAND_LINE = contextvars.ContextVar("on_command_line", default=False)
@@ -64,6 +78,48 @@ class ResumeError(ValueError):
     ...     print(str(error).split(", which")[0])
     Cannot resume at step 3: seed of shuffle is 0 in the state, but 1 now
     """
+
+
+@contextlib.contextmanager
+def called_from(caller: Caller) -> Iterator[None]:
+    """Within this block, `spell` writes options for that caller."""
+    token = CALLER.set(caller)
+    try:
+        yield
+    finally:
+        CALLER.reset(token)
+
+
+def spell(option: str, value: str | Literal[True] | list[str] | None = None) -> str:
+    """Writes an option for an error or a warning, as the caller would give it.
+
+    Call it when the message is made, never at import.
+
+    | Call                        | Python           | Command        | Config             |
+    |-----------------------------|------------------|----------------|--------------------|
+    | spell("field")              | field=           | --field        | field:             |
+    | spell("skip_bad", True)     | skip_bad=True    | --skip-bad     | skip_bad: true     |
+    | spell("format", "jsonl")    | format="jsonl"   | --format jsonl | format: "jsonl"    |
+    | spell("eos", "TOKEN")       | eos=TOKEN        | --eos TOKEN    | eos: TOKEN         |
+    | spell("ignore", ["a", "b"]) | ignore=['a', 'b']| --ignore a,b   | ignore: ["a", "b"] |
+
+    Args:
+        option: The name of Python's argument.
+        value: A word in capitals is a placeholder, and gets no quotes.
+    """
+    caller = CALLER.get()
+    if caller == "command":
+        flag = "--" + _FLAGS.get(option, option).replace("_", "-")
+        if value is None or value is True:
+            return flag
+        return f"{flag} {shlex.quote(value if isinstance(value, str) else ','.join(value))}"
+    if value is None or (isinstance(value, str) and value.isupper()):
+        written = value or ""
+    elif caller == "config" or isinstance(value, str):
+        written = json.dumps(value, ensure_ascii=False)
+    else:
+        written = repr(value)
+    return f"{option}: {written}".rstrip() if caller == "config" else f"{option}={written}"
 
 
 def in_callers_terms(message: str) -> str:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxlm_data.cli.parser import make_parser
-from jaxlm_data.errors import ON_COMMAND_LINE
+from jaxlm_data.errors import ON_COMMAND_LINE, called_from
 from jaxlm_data.io.urls import redacted
 from jaxlm_data.terminal import inert
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     token = ON_COMMAND_LINE.set(True)
     try:
-        with warnings.catch_warnings():
+        with called_from("command"), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # one dependency's, of another
             warnings.showwarning = lambda message, *where: _say("warning", message)
             if "inputs" in options:

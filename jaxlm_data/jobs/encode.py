@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Array
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import CALLER, DataError
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.formats.metadata import Value
@@ -71,7 +71,9 @@ class Encoder(Generic[Document]):
             counts.update(+own_counts)  # without its zeros
             return encoded, kept
 
-        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        with concurrent.futures.ThreadPoolExecutor(
+            threads, "", CALLER.set, (CALLER.get(),)
+        ) as pool:
             for batch, kept in self._batches(pieces, counts):
                 ahead.append((pool.submit(self.encode, batch), kept))
                 if len(ahead) > threads:

@@ -21,7 +21,7 @@ import cloudpickle
 
 from jaxlm_data import cache
 from jaxlm_data.checks import integer
-from jaxlm_data.errors import DataError, optional
+from jaxlm_data.errors import CALLER, Caller, DataError, called_from, optional
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.finding import PathLike
@@ -248,7 +248,7 @@ def _on_pool(
     try:
         while shards or waiting:
             while shards and len(waiting) < 1024:
-                waiting.add(pool.submit(_run_sent, task, *shards.pop(0)))
+                waiting.add(pool.submit(_run_sent, task, CALLER.get(), *shards.pop(0)))
             done, waiting = concurrent.futures.wait(waiting, return_when="FIRST_COMPLETED")
             for future in done:
                 future.result()
@@ -261,9 +261,10 @@ def _on_pool(
 _unpickled = functools.lru_cache(maxsize=1)(cloudpickle.loads)
 
 
-def _run_sent(task: bytes, name: str, number: int) -> None:
-    commit = _unpickled(task)(name, number)
-    commit()
+def _run_sent(task: bytes, caller: Caller, name: str, number: int) -> None:
+    with called_from(caller):
+        commit = _unpickled(task)(name, number)
+        commit()
 
 
 def _draft_shard(
