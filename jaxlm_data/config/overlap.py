@@ -15,11 +15,10 @@ import numpy as np
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.config.run import Leaf
-from jaxlm_data.corpus.column import merged, overlaps, runs_between
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.views import Cut, Selection
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.order.ranges import Ranges, within
+from jaxlm_data.order.ranges import Ranges, merged, overlaps, runs_between, within
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.examples import Examples, Pairs
 from jaxlm_data.rows.index_rows import Subset

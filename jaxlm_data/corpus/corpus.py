@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxlm_data import cache as caching
-from jaxlm_data.arrays import Int32s, Ints
+from jaxlm_data import core
+from jaxlm_data.arrays import Array, Int32s, Ints
 from jaxlm_data.cache import Folder
-from jaxlm_data.checks import Ignore, as_int32, ignored_names, integer, token_id
-from jaxlm_data.corpus import documents, views
-from jaxlm_data.corpus.base import BaseCorpus
-from jaxlm_data.corpus.by_document import CorpusByDocument
+from jaxlm_data.checks import (
+    Ignore,
+    as_int32,
+    as_int64,
+    ignored_names,
+    integer,
+    position_in,
+    token_id,
+)
+from jaxlm_data.corpus import documents, fingerprint, views
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
+from jaxlm_data.corpus.gather import Stream, read
+from jaxlm_data.corpus.metadata import Metadata
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
 from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import npy
-from jaxlm_data.formats.base import OpenOptions
+from jaxlm_data.formats.base import UNCOUNTED, OpenOptions
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import Paths, StorageOptions
-from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
+from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.order.ranges import Ranges, parts_between, runs_between, split_points, subset_ranges
 from jaxlm_data.reprs import brief, shortened
 
 
-class Corpus(CorpusByDocument):
+class Corpus(PicklesWithoutCache):
     """The tokens of one or many files as a single sequence, which is read in place and on demand.
     `len(corpus)` counts its tokens, and `corpus[start:stop]` reads some as an int32 array.
 
@@ -107,8 +119,12 @@ class Corpus(CorpusByDocument):
         self, store: Store | MemoryStore, markers: Markers = NO_MARKERS, array: str | None = None
     ) -> None:
         arrays = {"tokens": array} if array else {name: name for name in store.columns}
-        super().__init__(Opened(store, markers, store.columns[arrays["tokens"]].size), arrays)
-        self.viewed = None
+        self._show(Opened(store, markers, store.columns[arrays["tokens"]].size), arrays, None)
+
+    def _show(self, view: View, arrays: dict[str, str], viewed: Corpus | None) -> None:
+        self.view, self.arrays, self.viewed = view, arrays, viewed
+        self.store, self.markers = view.opened.store, view.opened.markers
+        self.stores_documents = view.opened.stores_documents
 
     @classmethod
     def _of(cls, store: Store | MemoryStore, array: str | None = None) -> Corpus:
@@ -157,6 +173,374 @@ class Corpus(CorpusByDocument):
         markers = zip(("eos_id", "bos_id"), self.markers, strict=True)
         ids = "".join(f", {name}={value}" for name, value in markers if value is not None)
         return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{part})"
+
+    def __len__(self) -> int:
+        return self.view.size
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self.read("tokens", index)
+
+    def __iter__(self) -> Iterator[np.int32]:
+        for start in range(0, len(self), 1 << 16):
+            yield from self[start : start + (1 << 16)]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def read(self, column: str, index: int | slice) -> Any:
+        """Reads one value or a slice of a per-token column, as `corpus[index]` does for the tokens.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3]], loss_mask=[[0, 1, 1]])
+        >>> corpus.read("loss_mask", slice(0, 2))
+        array([0, 1], dtype=int32)
+
+        Args:
+            column: One of `columns`.
+            index: A token's position, or a slice of positions.
+
+        Raises:
+            IndexError: The position is out of range.
+            TypeError: `index` is neither an integer nor a slice.
+            ValueError: The corpus has no such column.
+            DataError: A file cannot be read, or has changed.
+        """
+        if column not in self.streams:
+            raise ValueError(f"This corpus has no column {column!r}, only {self.columns}.")
+        if not isinstance(index, slice):
+            position = position_in(index, len(self), "tokens")
+            return self.read(column, slice(position, position + 1))[0]
+        wanted = range(len(self))[index]
+        low, high = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
+        return read(self.streams[column], np.array([low]), np.array([high + 1]))[:: wanted.step]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the per-token columns: "tokens", and perhaps "labels" and "loss_mask".
+
+        >>> jd.Corpus.from_documents([[1, 2]], loss_mask=[[0, 1]]).columns
+        ('tokens', 'loss_mask')
+        """
+        return tuple(self.arrays)
+
+    @property
+    def files(self) -> list[str]:
+        """The paths of the data files, in order. Pass them to `Corpus` later to ignore files that
+        have been added to the folder since.
+
+        >>> import os
+        >>> np.save("a.npy", [1, 2, 3])
+        >>> [os.path.basename(path) for path in jd.Corpus("*.npy").files]
+        ['a.npy']
+        """
+        return [shard.path for shard in self.store.shards]
+
+    @property
+    def tokenizer(self) -> dict[str, Any] | None:
+        """A dict that describes the tokenizer, if the corpus's manifest records one, as `prepare`
+        does; otherwise None. Its "folder" is where that manifest lies. Of several folders'
+        tokenizers, it is the one with the most tokens.
+
+        >>> manifest = jd.prepare([{"text": "Hi"}, {"text": "you"}], "data", "bytes")
+        >>> jd.Corpus("data").tokenizer["kind"]
+        'bytes'
+        """
+        return max(self.tokenizers, key=lambda each: each["vocab_size"] or 0, default=None)
+
+    @property
+    def tokenizers(self) -> list[dict[str, Any]]:
+        listed = () if "tokenizer" in self.store.ignore else self.store.manifests.items()
+        return [{**m["tokenizer"], "folder": folder} for folder, m in listed if "tokenizer" in m]
+
+    @property
+    def text_bytes(self) -> int | None:
+        """The size of the original text in UTF-8 bytes, for computing bits per byte. It is None
+        unless the corpus is the whole of some folders that `prepare` wrote.
+
+        >>> manifest = jd.prepare([{"text": "Hi"}, {"text": "you"}], "data", "bytes")
+        >>> jd.Corpus("data").text_bytes
+        5
+        """
+        manifests = self.store.manifests.values()
+        if not manifests or not all(type(each.get("text_bytes")) is int for each in manifests):
+            return None
+        tokens = sum(each.get("tokens", 0) for each in manifests)
+        homes = {posixpath.dirname(shard.path) for shard in self.store.shards}
+        is_all = self.view.recipe is None and self.view.ranges == ((0, tokens),)
+        is_whole = is_all and homes == self.store.manifests.keys()
+        return sum(each["text_bytes"] for each in manifests) if is_whole else None
+
+    @property
+    def has_documents(self) -> bool:
+        """Whether the corpus has document boundaries, from its files or from `eos_id` or `bos_id`.
+
+        >>> np.save("a.npy", [1, 2, 0, 3])
+        >>> jd.Corpus("a.npy").has_documents, jd.Corpus("a.npy", eos_id=0).has_documents
+        (False, True)
+        """
+        return self.view.opened.has_documents
+
+    @cached_property
+    def bounds(self) -> Ints:
+        """Document i is [bounds[i], bounds[i + 1]). Without documents, each range counts as one."""
+        return self.view.bounds
+
+    @property
+    def has_stored_ends(self) -> bool:
+        """Whether some documents end where the tokens on both sides do not show it."""
+        stored = any(shard.documents is not None for shard in self.store.shards)
+        stored = stored or self.markers.is_one_id
+        return (stored and self.has_documents) or self.view.recipe is not None
+
+    @cached_property
+    def streams(self) -> dict[str, Stream]:
+        columns, table = self.store.columns, self.view.table
+        return {name: Stream(columns[array], table) for name, array in self.arrays.items()}
+
+    @property
+    def ranges(self) -> Ranges:
+        """Where all its tokens lie in `whole`. After `shuffle`, that is a range a document."""
+        return self.view.ranges if self.view.recipe is None else self.in_whole(0, len(self))
+
+    def in_whole(self, start: int, stop: int) -> Ranges:
+        """Returns where a range of these tokens lies in `whole`."""
+        starts, stops = runs_between(self.view.table, start, stop)
+        return tuple(zip(starts.tolist(), stops.tolist(), strict=True))
+
+    def from_whole(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """Returns the ranges of these tokens that show some ranges of `whole`, and nothing else.
+
+        The ranges given and those returned are sorted, and neither empty nor overlapping.
+        """
+        if self.view is self.view.opened:
+            return starts, stops
+        return self.view.from_opened(starts, stops)
+
+    def cache_key(self, kind: str, **settings: object) -> dict[str, Any] | None:
+        """Describes something derived from this corpus. One in memory is never cached.
+
+        The kind "corpus" names stored jobs, which must outlive a chmod, so it has no change times.
+        """
+        return self.view.cache_key(kind, **settings)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the corpus's length, of a sample of its content, and of any selection or order
+        of its documents. It does not depend on paths, file formats or sharding.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+        >>> manifest = jd.write(corpus, "copy")
+        >>> jd.Corpus("copy").fingerprint == corpus.fingerprint
+        True
+        """
+        return caching.digest(list(self.describe().values()))
+
+    def describe(self, with_documents: bool = True) -> dict[str, Any]:
+        """Returns what a saved state knows this corpus by."""
+        described = {"tokens": len(self), "content": self._content_digest}
+        if with_documents:
+            described["documents"] = self._document_digest
+        if self.view.selection_digest is not None:
+            described["selection"] = self.view.selection_digest
+        if self._has_unsampled_changes(with_documents):
+            described["honoured"] = list(self.honoured)
+        return described
+
+    @property
+    def honoured(self) -> tuple[str, ...]:
+        """What to give as `ignore=` to read the stored tokens without the columns and side files
+        that change them. It is empty if none does."""
+        return self.store.honoured
+
+    def _has_unsampled_changes(self, with_documents: bool) -> bool:
+        """Columns that change only a few records would else pass for none in a saved state.
+
+        Removed padding always shows, in the number of tokens, and so does a mask that is new.
+        """
+        if not self.honoured or any(shard.padding for shard in self.store.shards):
+            return False
+        changes = self.store.changes(with_documents)
+        places, _ = self.from_whole(changes, changes + 1)
+        return bool(len(places)) and fingerprint.would_miss(places, len(self))
+
+    @cached_property
+    def _content_digest(self) -> str:
+        return fingerprint.content_digest(self.streams, len(self))
+
+    @cached_property
+    def _document_digest(self) -> str:
+        tokens = self.streams["tokens"]
+        if self.has_stored_ends:
+            return fingerprint.document_digest(tokens, len(self), self.bounds, NO_MARKERS)
+        range_ends = np.cumsum([stop - start for start, stop in self.ranges])
+        return fingerprint.document_digest(tokens, len(self), range_ends, self.markers)
+
+    @property
+    def num_documents(self) -> int | None:
+        """The number of documents, or None if the corpus has no document boundaries.
+
+        >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).num_documents
+        2
+        """
+        return self.view.count if self.has_documents else None
+
+    def document(self, index: int) -> Int32s:
+        """Reads the tokens of one document, as an int32 array.
+
+        >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).document(1)
+        array([4, 5], dtype=int32)
+
+        Args:
+            index: The document's index in this corpus. A negative one counts from the end.
+
+        Raises:
+            IndexError: `index` is out of range.
+            ValueError: The corpus has no documents.
+            DataError: A file cannot be read, or has changed.
+        """
+        self.require_documents("document()")
+        index = position_in(index, len(self.bounds) - 1, "documents")
+        return self[int(self.bounds[index]) : int(self.bounds[index + 1])]
+
+    def document_bounds(self, indices: ArrayLike) -> tuple[Ints, Ints]:
+        """Returns two arrays of token positions: where each of the given documents starts, and
+        where it stops (exclusive).
+
+        >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).document_bounds([1, 0])
+        (array([3, 0]), array([5, 3]))
+
+        Args:
+            indices: The documents' indices in this corpus.
+
+        Raises:
+            IndexError: An index is negative or out of range.
+            TypeError: The indices are not integers.
+            ValueError: The corpus has no documents.
+        """
+        self.require_documents("document_bounds()")
+        numbers = self._places(indices)
+        return self.bounds[numbers], self.bounds[numbers + 1]
+
+    def _places(self, indices: ArrayLike) -> Ints:
+        numbers = as_int64("indices", indices)
+        if not core.all_below(numbers, self.view.count):
+            raise IndexError(f"Each index must be one of the {self.view.count} documents, from 0.")
+        return numbers
+
+    @property
+    def document_lengths(self) -> Ints:
+        """The number of tokens in each document, as an array.
+
+        >>> jd.Corpus.from_documents([[1, 2, 3], [], [4, 5]]).document_lengths
+        array([3, 0, 2])
+
+        Raises:
+            ValueError: The corpus has no documents.
+        """
+        self.require_documents("document_lengths")
+        return np.diff(self.bounds)
+
+    @property
+    def document_ids(self) -> Ints:
+        """The number of each document: its index in the corpus as it was opened, before any
+        `select`, `shuffle` or other view.
+
+        >>> jd.Corpus.from_documents([[1, 2, 3], [], [4, 5]]).drop([0]).document_ids
+        array([1, 2])
+
+        Raises:
+            ValueError: The corpus has no documents.
+        """
+        self.require_documents("document_ids")
+        return self.view.ids_of(np.arange(self.view.count))
+
+    def ids_of(self, indices: ArrayLike) -> Ints:
+        """Returns the numbers that some documents of this view have in the corpus as it was opened.
+        It is `document_ids[indices]`, without building that whole array.
+
+        >>> jd.Corpus.from_documents([[1], [2], [3]]).select([2, 0]).ids_of([0])
+        array([2])
+
+        Args:
+            indices: The documents' indices in this corpus.
+
+        Raises:
+            IndexError: An index is negative or out of range.
+            TypeError: The indices are not integers.
+            ValueError: The corpus has no documents.
+        """
+        self.require_documents("ids_of()")
+        numbers = self._places(indices)
+        return self.view.ids_of(numbers.ravel()).reshape(numbers.shape)
+
+    def metadata(self, name: str) -> Array:
+        """Returns a metadata value for each document, from a field that `prepare` or `tokenize`
+        kept with `keep=`.
+
+        Integers are int64, and other numbers float64, with NaN for a missing one. Strings, and
+        whatever those types would change, are Python objects, with None for a missing one.
+
+        >>> records = [{"text": "Hi", "score": 0.5}, {"text": "you", "score": 0.9}]
+        >>> jd.tokenize(records, "bytes", keep=["score"]).select([1, 0]).metadata("score")
+        array([0.9, 0.5])
+
+        Args:
+            name: One of `metadata_names`.
+
+        Raises:
+            ValueError: The corpus has no metadata of that name.
+            DataError: A metadata file is missing or damaged.
+        """
+        return self.whole.stored_metadata.values(name).typed(self.document_ids)
+
+    @property
+    def metadata_names(self) -> tuple[str, ...]:
+        """The names of the per-document fields that `metadata` can return.
+
+        >>> jd.tokenize([{"text": "Hi", "id": 7}], "bytes", keep=["id"]).metadata_names
+        ('id',)
+        """
+        return self.whole.stored_metadata.names
+
+    @cached_property
+    def stored_metadata(self) -> Metadata:
+        return Metadata(self.view.opened)
+
+    @property
+    def whole(self) -> Corpus:
+        """The corpus as it was opened, before any `select`, `shuffle` or other view.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+        >>> corpus.drop([0]).whole is corpus
+        True
+        """
+        return self if self.viewed is None else self.viewed
+
+    def require_documents(self, purpose: str) -> None:
+        if not self.has_documents:
+            raise ValueError(
+                f"{purpose} needs documents, but {self!r} has none. Pass eos_id= or bos_id= to "
+                "Corpus."
+            )
+
+    def differs_from_marked_documents(self) -> bool:
+        """Whether OLMo's list, or one id as both BOS and EOS, gives other documents than a plain
+        cut at the ids. States of version 1 and 2 went by that cut, and hold only a sample of it.
+
+        It scans the corpus, once for each cache, but only where either is in use.
+        """
+        opened = self.view.opened
+
+        def build() -> caching.Pieces:
+            plain = self.markers._replace(bos_id=None) if self.markers.is_one_id else self.markers
+            ends = documents.ends_of(self.store, plain, listed=False)
+            marked = np.concatenate([bounds for _, bounds in documents.closed(ends, opened.size)])
+            yield "differs", np.array([not np.array_equal(marked, opened.bounds)])
+
+        is_listed = any(shard.documents == UNCOUNTED for shard in self.store.shards)
+        if not (self.markers.is_one_id or (is_listed and self.markers != documents.NO_MARKERS)):
+            return False
+        key = opened.cache_key("marked", markers=self.markers)
+        return bool(caching.cached(key, build, self.store.cache, optional=True)["differs"][0])
 
     def select(self, which: ArrayLike) -> Corpus:
         """Returns a view that keeps some documents, given by their indices or by a boolean mask.
@@ -295,8 +679,7 @@ class Corpus(CorpusByDocument):
         if view is self.whole.view:
             return self.whole
         part = Corpus.__new__(Corpus)
-        BaseCorpus.__init__(part, view, self.arrays)
-        part.viewed = self.whole
+        part._show(view, self.arrays, self.whole)
         return part
 
 

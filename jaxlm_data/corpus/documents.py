@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from jaxlm_data.arrays import Int32s, Ints, count_up, run_starts
 from jaxlm_data.checks import as_int32, how_to_ignore
 from jaxlm_data.corpus import labels as labelling
-from jaxlm_data.corpus.column import Column, Stream
-from jaxlm_data.corpus.gather import read, scanned
+from jaxlm_data.corpus.gather import StoredColumn, Stream, read, scanned
 from jaxlm_data.corpus.store import DOCUMENT_ENDS, MemoryStore, Store
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import UNCOUNTED
@@ -91,7 +90,7 @@ def check_markers(store: Store, markers: Markers) -> None:
         )
 
 
-def scan(column: Column, first: int, stop: int, markers: Markers) -> Iterator[Ints]:
+def scan(column: StoredColumn, first: int, stop: int, markers: Markers) -> Iterator[Ints]:
     """Reads a range of a column on several threads, and gives the document ends inside it."""
     stream, starts = Stream(column, ((0, column.size),)), range(first, stop, _STRETCH)
     alone = Markers(eos_id=markers.eos_id) if markers.is_one_id else markers

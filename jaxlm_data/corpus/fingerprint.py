@@ -6,9 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.corpus.column import Stream
 from jaxlm_data.corpus.documents import Markers
-from jaxlm_data.corpus.gather import read
+from jaxlm_data.corpus.gather import Stream, read
 from jaxlm_data.order import hashing
 
 _SAMPLES, _SAMPLE_LENGTH = 64, 1024

@@ -1,21 +1,215 @@
 """Fills outputs from streams. The core does all that lies plainly in local files, in one call."""
 
+import bisect
 import concurrent.futures
 import dataclasses
 import itertools
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxlm_data import arrays, core
 from jaxlm_data.arrays import Array, Int32s, Ints, run_starts
-from jaxlm_data.corpus.column import Column, Part, Stream
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats.base import LIBRARY, Blocks, Buffer
-from jaxlm_data.io.files import File, System
+from jaxlm_data.formats.base import (
+    FRAMES,
+    LIBRARY,
+    PLAIN,
+    Blocks,
+    Buffer,
+    Files,
+    Format,
+    StoredArray,
+)
+from jaxlm_data.io.files import File, System, truncated
+from jaxlm_data.lazy import cached_property
+from jaxlm_data.order.ranges import (
+    Ranges,
+    composed,
+    overlaps,
+    runs_between,
+    table_between,
+    table_of,
+)
 from jaxlm_data.terminal import progress
+
+# ----
+# Columns that span many files, and streams, which are the ranges of a column that are in use.
+
+
+Place = tuple[str, int, int]  # a file, and a range of the values in it
+
+# A block is values that lie together in a file. These are the fields of `Block` in core/core.h.
+BLOCK = np.dtype([(name, np.int64) for name in ("first", "offset", "size", "part")])
+# By column, the bits of an int32 that no value may have. The core tests them as it copies.
+_FORBIDDEN = {"tokens": -(1 << 31), "loss_mask": ~1}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """One shard's share of a column."""
+
+    array: StoredArray
+    format: Format
+    files: Files
+
+    @cached_property
+    def file(self) -> File:
+        return self.files[self.array.path]
+
+    @cached_property
+    def is_encoded(self) -> bool:
+        return self.array.encoding not in (PLAIN, LIBRARY)
+
+    def read(self, ranges: list[tuple[int, int]]) -> list[Array]:
+        """Reads through the format's library, which may give zeros for a file that has gone."""
+        try:
+            return self.format.read(self.array, ranges, self.files)
+        finally:
+            for path in (self.array.path, *self.array.needs):
+                self.files[path].refresh()
+
+
+class MaskOfRanges(Format):
+    """Reads a loss mask that lies in no file, from the start and stop of each unscored range."""
+
+    def __init__(self, edges: Ints) -> None:
+        self._starts, self._stops = edges[::2], edges[1::2]
+
+    def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
+        firsts, lasts = np.array(ranges).T
+        owners, starts, stops = overlaps(firsts, lasts, self._starts, self._stops)
+        ends = (lasts - firsts).cumsum()
+        edges = (np.c_[starts, stops] + (ends - lasts)[owners, None]).ravel()
+        lengths = np.diff(edges, prepend=0, append=ends[-1])
+        return np.split(
+            np.resize(np.array([1, 0], np.uint8), len(lengths)).repeat(lengths), ends[:-1]
+        )
+
+
+class StoredColumn:
+    """One array of each shard, joined. The core knows it by its number.
+
+    Args:
+        name: What a corpus calls it, which limits its values. The arrays of stored rows have none.
+        padding: For each part, the start and the stop of each range of values that is left out.
+            All positions in a column count only the values that are kept.
+    """
+
+    by_number: ClassVar[weakref.WeakValueDictionary[int, "StoredColumn"]] = (
+        weakref.WeakValueDictionary()
+    )
+    _numbers = itertools.count()
+
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        blocks: Ints,
+        name: str,
+        memory: Array | None = None,
+        padding: Sequence[Ints] = (),
+    ) -> None:
+        self.name, self.forbidden = name, _FORBIDDEN.get(name, 0)
+        self.parts, self.blocks, self.memory = parts, blocks, memory
+        self._padding = padding if any(map(len, padding)) else ()
+        sizes = [part.array.size for part in parts]
+        for i, edges in enumerate(self._padding):
+            sizes[i] -= int(np.sum(edges[1::2] - edges[::2]))
+        self.starts = list(itertools.accumulate(sizes, initial=0))
+        self.size = self.starts[-1]
+        self.number = next(self._numbers)
+        self.by_number[self.number] = self
+
+    @classmethod
+    def in_memory(cls, values: Array, name: str) -> "StoredColumn":
+        array = StoredArray("<memory>", values.dtype.str, values.shape)
+        blocks = np.concatenate([blocks_of(array, values.nbytes), last_block(len(values))])
+        return cls([Part(array, Format(), {})], blocks.view(np.int64), name, values)
+
+    def stored_runs(self, table: Ints) -> Ints:
+        """Turns a table of runs in this column into one of runs in its parts' stored values."""
+        return composed(table, self._kept) if self._padding else table
+
+    @cached_property
+    def _kept(self) -> Ints:
+        stored = np.cumsum([0, *(part.array.size for part in self.parts)])
+        padding = [edges + start for edges, start in zip(self._padding, stored, strict=False)]
+        starts, stops = np.concatenate([[0], *padding, stored[-1:]]).reshape(-1, 2).T
+        return table_between(starts, stops)
+
+    def places(self, start: int, stop: int) -> Iterator[Place]:
+        while start < stop:
+            i = bisect.bisect_right(self.starts, start) - 1
+            end = min(stop, self.starts[i + 1])
+            yield self.parts[i].array.path, start - self.starts[i], end - self.starts[i]
+            start = end
+
+
+class Stream:
+    """Some ranges of a column, or a table of runs in it, joined."""
+
+    def __init__(self, column: StoredColumn, ranges: Ranges | Ints) -> None:
+        self.column = column
+        self.table = table_of(ranges) if isinstance(ranges, tuple) else ranges
+
+    @cached_property
+    def handle(self) -> "core.Stream":
+        """This stream, for the core."""
+        column = self.column
+        parts = []
+        for part in column.parts:
+            encoding = part.array.encoding
+            feature = encoding.removeprefix(FRAMES) if encoding.startswith(FRAMES) else ""
+            is_for_core = column.memory is None and (encoding == PLAIN or feature)
+            handle = part.file.handle if is_for_core and part.file.system.local else None
+            parts.append((handle, part.array.dtype, part.is_encoded, feature.encode()))
+        memory = b"" if column.memory is None else column.memory
+        return core.open_stream(
+            column.number,
+            column.stored_runs(self.table),
+            column.blocks,
+            tuple(parts),
+            memory,
+            column.forbidden,
+        )
+
+    def places(self, start: int, stop: int) -> list[Place]:
+        starts, stops = runs_between(self.table, start, stop)
+        ranges = zip(starts.tolist(), stops.tolist(), strict=True)
+        return [place for low, high in ranges for place in self.column.places(low, high)]
+
+
+def blocks_of(array: StoredArray, file_size: int) -> Array:
+    """Returns an array's blocks, after checking that they cover it and lie in its file."""
+    width = np.dtype(array.dtype).itemsize
+    if array.blocks is None or array.encoding == LIBRARY:
+        if array.encoding not in (PLAIN, LIBRARY):
+            raise DataError(f"{array.path}: its format must give the blocks of an encoded array.")
+        if array.encoding == PLAIN and not 0 <= array.offset <= file_size - array.size * width:
+            raise truncated(array.path)
+        offset = 0 if array.encoding == LIBRARY else array.offset
+        return np.array([(0, offset, array.size * width, 0)], BLOCK)
+    blocks = np.zeros(len(array.blocks), BLOCK)
+    if not array.size:
+        return blocks[:0]
+    blocks["first"], blocks["offset"], blocks["size"] = np.transpose(array.blocks)
+    counts = np.diff(blocks["first"], append=array.size)
+    least_size = counts * width if array.encoding == PLAIN else 1
+    sound = (counts >= 0) & (blocks["offset"] >= 0) & (blocks["size"] >= least_size)
+    if blocks["first"][0] or not sound.all():
+        raise DataError(f"{array.path} or its index is damaged: they disagree. Restore both.")
+    if (blocks["size"] > file_size - blocks["offset"]).any():
+        raise truncated(array.path)
+    return blocks
+
+
+def last_block(size: int) -> Array:
+    """Returns the block that only marks a column's end."""
+    return np.array([(size, 0, 0, 0)], BLOCK)
+
 
 # ----
 # The *pieces* that the core leaves to Python: runs of values, each from one block.
@@ -46,7 +240,7 @@ _BAD_VALUES = {
 
 def parts_of(pieces: Array) -> list[Part]:
     numbers = zip(pieces["column"].tolist(), pieces["part"].tolist(), strict=True)
-    return [Column.by_number[column].parts[part] for column, part in numbers]
+    return [StoredColumn.by_number[column].parts[part] for column, part in numbers]
 
 
 def _error(part: Part, status: int, cause: object = None) -> DataError:
@@ -54,7 +248,7 @@ def _error(part: Part, status: int, cause: object = None) -> DataError:
     return DataError(f"{part.array.path} {_FAULTS[status].format(f' ({cause})' if cause else '')}")
 
 
-def bad_value(column: Column, part: Part) -> DataError:
+def bad_value(column: StoredColumn, part: Part) -> DataError:
     if column.memory is not None:
         return DataError(f"A corpus in memory {_BAD_VALUES[column.name]}")
     part.file.refresh()
@@ -101,7 +295,9 @@ class _Fetched:
         self.parts = parts_of(blocks.take(edges[:-1]))
         self.part_of = np.arange(len(self.parts)).repeat(np.diff(edges))
         numbers: dict[object, int] = {}  # parts that are encoded alike are decoded together
-        self.columns = [Column.by_number[each] for each in blocks["column"][edges[:-1]].tolist()]
+        self.columns = [
+            StoredColumn.by_number[each] for each in blocks["column"][edges[:-1]].tolist()
+        ]
         kinds = [
             (part.format, part.array.encoding, part.array.dtype, column.forbidden)
             for part, column in zip(self.parts, self.columns, strict=True)
@@ -245,7 +441,7 @@ def gather(outputs: list[Int32s], requests: Sequence[Request]) -> None:
         failed = np.frombuffer(table, PIECE)
         (part,) = parts_of(failed)
         if status == core.BAD_VALUE:
-            raise bad_value(Column.by_number[int(failed["column"][0])], part)
+            raise bad_value(StoredColumn.by_number[int(failed["column"][0])], part)
         recover(part, status, detail, tries)
         status, detail, table = core.gather(outputs, tuple(requests))
     if table:

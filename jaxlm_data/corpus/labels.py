@@ -11,8 +11,7 @@ import numpy as np
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Int32s, Ints
-from jaxlm_data.corpus.column import Column, Stream
-from jaxlm_data.corpus.gather import read
+from jaxlm_data.corpus.gather import StoredColumn, Stream, read
 
 _SPANS, _SPAN, _STRETCH = 16, 1024, 1 << 22
 
@@ -41,8 +40,8 @@ def repeat(stretches: Iterable[tuple[Int32s, Int32s]]) -> bool:
 
 
 def as_loss_mask(
-    columns: dict[str, Column], key: dict[str, Any], folder: cache.Folder
-) -> dict[str, Column]:
+    columns: dict[str, StoredColumn], key: dict[str, Any], folder: cache.Folder
+) -> dict[str, StoredColumn]:
     """Returns a store's columns, with a loss mask in place of labels that repeat the tokens."""
     size = columns["tokens"].size
     if "labels" not in columns or not size:
@@ -68,4 +67,4 @@ def as_loss_mask(
     mask = cache.cached(key | {"kind": "labels"}, build, folder, optional=True)["mask"]
     if not len(mask):
         return columns
-    return {"tokens": columns["tokens"], "loss_mask": Column.in_memory(mask, "loss_mask")}
+    return {"tokens": columns["tokens"], "loss_mask": StoredColumn.in_memory(mask, "loss_mask")}

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxlm_data.arrays import Int32s, Ints
-from jaxlm_data.corpus.column import Stream
-from jaxlm_data.corpus.gather import scanned
+from jaxlm_data.corpus.gather import Stream, scanned
 
 _STRETCH = 1 << 19  # tokens, which stay in the CPU's cache from reading to comparing
 _FEW = 4  # patterns that are looked for one by one

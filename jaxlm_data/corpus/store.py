@@ -13,8 +13,8 @@ from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Int32s, Ints
 from jaxlm_data.checks import as_int64, how_to_ignore
 from jaxlm_data.corpus import labels
-from jaxlm_data.corpus.column import Column, MaskOfRanges, Part, blocks_of, last_block
 from jaxlm_data.corpus.discover import CorpusFinder
+from jaxlm_data.corpus.gather import MaskOfRanges, Part, StoredColumn, blocks_of, last_block
 from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import UNCOUNTED, Format, OpenOptions, Shard, StoredArray, flat_files
@@ -100,7 +100,7 @@ class Store:
                 shard.documents = None
         padding = [shard.derived.get("padding", NO_INTS) for shard in self.shards]
         self.columns = {
-            name: Column(
+            name: StoredColumn(
                 [self._part(shard, name) for shard in self.shards],
                 arrays[f"blocks{i}"],
                 "" if options.rows else name,
@@ -335,7 +335,7 @@ class MemoryStore:
     ) -> None:
         self.has_placeholders = has_placeholders
         self._values, self._ends, self.metadata = values, ends, metadata or {}
-        self.columns = {name: Column.in_memory(each, name) for name, each in values.items()}
+        self.columns = {name: StoredColumn.in_memory(each, name) for name, each in values.items()}
         arrays = {name: column.parts[0].array for name, column in self.columns.items()}
         self.shards = [Shard("<memory>", arrays, None if ends is None else len(ends))]
         self.files: dict[str, File] = {}

@@ -11,7 +11,7 @@ from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up
 from jaxlm_data.checks import how_to_ignore, integer
 from jaxlm_data.corpus import gather, labels
-from jaxlm_data.corpus.column import Stream
+from jaxlm_data.corpus.gather import Stream
 from jaxlm_data.corpus.store import Store
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import meanings

@@ -15,13 +15,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Ints, count_up
-from jaxlm_data.corpus import column, documents
+from jaxlm_data.corpus import documents
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order import hashing
 from jaxlm_data.order.hashing import DOCUMENTS, permute
-from jaxlm_data.order.ranges import Ranges, within
+from jaxlm_data.order.ranges import Ranges, overlaps, runs_between, table_of, within
 
 # ----
 # Which documents a view takes from its parent, and in what order.
@@ -151,7 +151,7 @@ class View(PicklesWithoutCache):
     @cached_property
     def table(self) -> Ints:
         """Its runs in the store's columns."""
-        return column.table_of(self.ranges)
+        return table_of(self.ranges)
 
     @cached_property
     def size(self) -> int:
@@ -222,7 +222,7 @@ class View(PicklesWithoutCache):
             ids = np.unique(count_up(lows, bounds.searchsorted(stops) - lows))
             places = np.sort(self.places_of(ids))
             at, (_, firsts, lasts) = self.bounds[places], self.extents(places)
-        owners, starts, stops = column.overlaps(firsts, lasts, starts, stops)
+        owners, starts, stops = overlaps(firsts, lasts, starts, stops)
         shifts = (at - firsts)[owners]
         return starts + shifts, stops + shifts
 
@@ -278,12 +278,12 @@ class Cut(View):
     @cached_property
     def table(self) -> Ints:
         if self.recipe is None:
-            return column.table_of(self.ranges)
+            return table_of(self.ranges)
 
         def build() -> cache.Pieces:
             at = 0
             for start, stop in self.ranges:
-                starts, stops = column.runs_between(self.parent.table, start, stop)
+                starts, stops = runs_between(self.parent.table, start, stop)
                 sizes = stops - starts
                 yield "table", np.stack([at + sizes.cumsum() - sizes, starts], 1)
                 at += stop - start

@@ -11,11 +11,11 @@ import json
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from jaxlm_data import core
 from jaxlm_data.checks import how_to_ignore
-from jaxlm_data.corpus.base import BaseCorpus
+from jaxlm_data.corpus.store import MemoryStore, Store
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest
 from jaxlm_data.io.finding import Systems
@@ -30,7 +30,14 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_LEVEL = dict(enumerate(_UNPRINTABLE, 256))
 
 
-def check_same_meaning(corpora: Iterable[tuple[str, BaseCorpus]]) -> None:
+class _Corpus(Protocol):
+    store: Store | MemoryStore
+
+    @property
+    def tokenizers(self) -> list[dict[str, Any]]: ...
+
+
+def check_same_meaning(corpora: Iterable[tuple[str, _Corpus]]) -> None:
     """Raises `DataError` if the tokenizers that some corpora record disagree on an id, or their
     tags do.
 

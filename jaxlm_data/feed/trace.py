@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm_data.corpus.column import Place, overlaps
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
+from jaxlm_data.corpus.gather import Place
 from jaxlm_data.corpus.layout import Layout, Spans
+from jaxlm_data.order.ranges import overlaps
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.span_rows import SpanRows, sides_of
 from jaxlm_data.rows.tracing import Documents, Excluded, Origin, within_source

@@ -11,9 +11,9 @@ from jaxlm_data.arrays import Batch, Ints
 from jaxlm_data.cache import Folder
 from jaxlm_data.checks import Ignore, ignored_names
 from jaxlm_data.corpus import labels
-from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus, corpus_of_array, corpus_of_tokens
 from jaxlm_data.corpus.fingerprint import sample_starts
+from jaxlm_data.corpus.gather import Place
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.corpus.stored_rows import ColumnNames, Field, RowColumns, StoredRows
 from jaxlm_data.errors import DataError

@@ -12,9 +12,8 @@ from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Batch, Ints
 from jaxlm_data.checks import integer
-from jaxlm_data.corpus.column import Column as StoredColumn
-from jaxlm_data.corpus.column import Place
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.corpus.gather import Place, StoredColumn
 from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.rows.base import Contract, Rows, Settings

@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxlm_data.arrays import NO_INTS, Array, Int32s, Ints
 from jaxlm_data.checks import as_int64
-from jaxlm_data.corpus.column import merged, overlaps
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.order.ranges import merged, overlaps
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, has_own_take
 from jaxlm_data.rows.index_rows import IndexRows, parent_rows
