@@ -8,7 +8,6 @@ import math
 import numbers
 import operator
 import re
-import shlex
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import SupportsIndex, TypeVar
@@ -17,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Int32s, Ints
-from jaxlm_data.errors import ON_COMMAND_LINE
+from jaxlm_data.errors import CALLER, spell
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 _INT64 = np.dtype(np.int64)
@@ -102,6 +101,17 @@ def mapping(name: str, value: T, example: str) -> T:
     return value
 
 
+def name_list(name: str, value: object, what: str) -> tuple[str, ...]:
+    """Reads a list of names, or one string of them joined by commas. None gives no names."""
+    if value is None:
+        return ()
+    given = map(str.strip, value.split(",")) if isinstance(value, str) else value
+    names = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(each, str) and each for each in names):
+        raise TypeError(f"{name} takes names of {what}, but got {value!r:.60}.")
+    return tuple(map(str, names))
+
+
 def position_in(index: SupportsIndex, count: int, unit: str) -> int:
     """Reads an index as a list does, so that -1 is the last."""
     number = operator.index(index)
@@ -144,12 +154,7 @@ IN_CONFIG = contextvars.ContextVar("in_config", default=False)  # while one is b
 
 
 def ignored_names(ignore: Ignore) -> tuple[str, ...]:
-    """Reads the argument, which is a list of names or a string of them joined by commas."""
-    given = [name.strip() for name in ignore.split(",")] if isinstance(ignore, str) else ignore
-    names = list(given) if isinstance(given, Iterable) else [given]
-    if ignore is not None and not all(isinstance(name, str) and name for name in names):
-        raise TypeError(f"ignore takes names of fields, columns or files, but got {ignore!r:.60}.")
-    return () if ignore is None else tuple(sorted(set(map(str, names))))
+    return tuple(sorted(set(name_list("ignore", ignore, "fields, columns or files"))))
 
 
 def is_ignored_file(path: str, ignored: Sequence[str]) -> bool:
@@ -164,6 +169,5 @@ def how_to_ignore(*names: str) -> str:
     """Spells the remedy, as in "To pass it over, give ignore=['labels']"."""
     if IN_CONFIG.get():
         return f"give the source ignore: {json.dumps(names, ensure_ascii=False)}"
-    if ON_COMMAND_LINE.get():
-        return f"give --ignore {shlex.quote(','.join(names))}"
-    return f"give ignore={list(names)!r}"
+    whom = "the source " if CALLER.get() == "config" else ""
+    return f"give {whom}{spell('ignore', list(names))}"

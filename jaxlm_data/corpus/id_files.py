@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints
-from jaxlm_data.byte_order import marked_encoding
 from jaxlm_data.errors import DataError
+from jaxlm_data.io.text import decode
 
 _ID = re.compile(r"[0-9]{1,18}")
 
@@ -60,14 +60,14 @@ def _from_array(path: str, total: int | None) -> Array:
 
 
 def _from_text(path: str, data: bytes) -> Ints:
-    text = data.decode(marked_encoding(data) or "utf-8", "replace").removeprefix("\ufeff")
-    if not data.strip():
+    text = decode(data, path)
+    if not text.strip():
         raise DataError(
             f"{path} is empty, as it would be if what wrote it failed. If it is meant to name no "
             "documents, write # in it."
         )
     numbers = []
-    for count, line in enumerate(text.splitlines(), 1):
+    for count, line in enumerate(text.split("\n"), 1):
         word = line.partition("#")[0].strip()
         if _ID.fullmatch(word):
             numbers.append(int(word))

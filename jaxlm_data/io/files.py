@@ -1,6 +1,7 @@
 """File systems, and files as they were when opened."""
 
 import contextlib
+import hashlib
 import io
 import itertools
 import os
@@ -58,6 +59,7 @@ def _varied(data: bytes) -> int:
     return 8 * int(np.count_nonzero(words[1:] != words[:-1]))
 
 
+_CHUNK = 1 << 22  # bytes, enough to hide the latency of a request
 _MOST_HELD = 4096  # descriptors, and a quarter of `ulimit -n`. Cached files can do without one.
 
 Stamp = tuple[int, int | str | None]  # size; and modification time or ETag
@@ -194,6 +196,18 @@ class File:
 
     def head(self, size: int) -> bytes:
         return self.read(0, min(size, self.size))
+
+    def chunks(self, size: int = _CHUNK) -> Iterator[bytes]:
+        """Yields the whole file, `size` bytes at a time."""
+        for offset in range(0, self.size, size):
+            yield self.read(offset, min(size, self.size - offset))
+
+    def digest(self, algorithm: str = "sha256") -> str:
+        """Reads the whole file, and returns its hash in hexadecimal."""
+        total = hashlib.new(algorithm, usedforsecurity=False)
+        for chunk in self.chunks():
+            total.update(chunk)
+        return total.hexdigest()
 
     def take_sample(self) -> int:
         """Checksums a few bytes, to tell later whether a file was rewritten."""

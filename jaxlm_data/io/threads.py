@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import os
 import threading
 import time
@@ -98,7 +99,8 @@ def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Itera
 
     pool = concurrent.futures.ThreadPoolExecutor(_THREADS)
     try:
-        yield map(result, [pool.submit(run, file) for file in files])
+        # The context says how errors spell their options.
+        yield map(result, [pool.submit(contextvars.copy_context().run, run, f) for f in files])
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         while any(thread.is_alive() for thread in threads.copy()):
