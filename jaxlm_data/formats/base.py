@@ -256,6 +256,9 @@ class Format:
             They are then read only if no other format, even a generic one, has files there.
         holds_rows: True if `inspect` describes ready-made rows for `Samples` when `options.rows`
             is set.
+        has_one_array: True if a file holds nothing but its tokens, so that `key` has no choice.
+        has_records: True if each record of a file is taken for a document.
+        optional_suffixes: Those of side files that are looked for, but that most files lack.
         suffix: The suffix of the files that `writer` writes, if it is defined.
 
     Raises:
@@ -269,6 +272,9 @@ class Format:
     generic = False
     last_resort = False
     holds_rows = False
+    has_one_array = False
+    has_records = False
+    optional_suffixes: tuple[str, ...] = ()
     suffix = ""
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:

@@ -19,7 +19,7 @@ _TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 
 @register_format
 class Megatron(Format):
     name, pattern, generic = "megatron", r".*\.bin", True
-    version = 2
+    has_one_array, version = True, 2
 
     def claims(self, file: File, options: OpenOptions) -> bool:
         try:

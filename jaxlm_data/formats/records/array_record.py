@@ -111,7 +111,7 @@ _AT_ONCE = 1024  # records
 class ArrayRecord(Format):
     name, pattern = "array_record", r".*\.array_?record(-\d+-of-\d+)?"
     magic, suffix, holds_rows = MAGIC, ".array_record", True
-    version = 4
+    has_records, version = True, 4
 
     def side_files(self, paths: Set[str]) -> Iterator[str]:
         return map(_index_path, filter(self.matches, paths))

@@ -279,7 +279,7 @@ class TableFormat(Format):
         for_text: The remedy for a file of text.
     """
 
-    last_resort, version = True, 4
+    last_resort, has_records, version = True, True, 4
     title: str
     for_text = "Tokenize it with `jaxlm-data prepare`"
 
