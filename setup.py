@@ -11,7 +11,7 @@ digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest
 core = Extension(
     "_jaxlm_data_core",
     sources=[str(path) for path in files if path.suffix == ".c"],
-    libraries=["m", "dl"],
+    libraries=["m"],
     py_limited_api=True,
     # jaxlm_data/core/__init__.py compares the digest, to notice a stale build.
     define_macros=[("Py_LIMITED_API", "0x030B0000"), ("SOURCES_DIGEST", f"sha256_{digest}")],

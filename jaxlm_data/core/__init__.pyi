@@ -143,10 +143,3 @@ def record_checksum(data: _Bytes, /) -> int:
 
 def unwrap_records(data: _Bytes, out: _Bytes, ends: _Ints, /) -> tuple[int, int]:
     """Joins the whole records of a TFRecord file in `out`. Returns a status, and their number."""
-
-# See bind_inflate.c.
-def borrow_libdeflate(path: bytes, /) -> bool:
-    """Returns whether this library, which is loaded already, has the symbols."""
-
-def inflate_chunks(chunks: _Bytes, ends: _Ints, out: _Bytes, /) -> bool:
-    """Returns whether each chunk exactly filled its equal share of `out`."""

@@ -86,7 +86,6 @@ PyMODINIT_FUNC PyInit__jaxlm_data_core(void) {
                 PyModule_AddFunctions(module, order_methods) ||
                 PyModule_AddFunctions(module, read_methods) ||
                 PyModule_AddFunctions(module, record_methods) ||
-                PyModule_AddFunctions(module, inflate_methods) ||
                 PyModule_AddStringConstant(module, "SOURCES", TEXT_OF(SOURCES_DIGEST)) ||
                 PyModule_AddIntMacro(module, UNREADABLE) || PyModule_AddIntMacro(module, DAMAGED) ||
                 PyModule_AddIntMacro(module, TOO_WIDE) || PyModule_AddIntMacro(module, BAD_VALUE) ||

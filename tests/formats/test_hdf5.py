@@ -169,10 +169,7 @@ def test_no_files(tmp_path, name):
 
 
 @pytest.mark.parametrize("options", [{"compression": "gzip"}, {"fletcher32": True}])
-@pytest.mark.parametrize("borrowed", [True, False])
-def test_a_damaged_chunk_is_found_on_reading(tmp_path, monkeypatch, options, borrowed):
-    if not borrowed:
-        monkeypatch.setattr("jaxlm_data.formats.hdf5.format._has_libdeflate", lambda: False)
+def test_a_damaged_chunk_is_found_on_reading(tmp_path, options):
     with h5py.File(h5(tmp_path / "a.h5", TOKENS, chunks=(500,), **options)) as file:
         offset = file["data"].id.get_chunk_info(3).byte_offset
     flip(tmp_path / "a.h5", offset + 50)

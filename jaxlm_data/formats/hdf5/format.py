@@ -9,7 +9,6 @@ import json
 import math
 import os
 import posixpath
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ import deflate
 import h5py
 import numpy as np
 
-from jaxlm_data import arrays, core
+from jaxlm_data import arrays
 from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError, NotACorpus, install_hint
 from jaxlm_data.formats import findings, foreign, meanings
@@ -41,28 +40,15 @@ from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, PagedStream, truncated
 from jaxlm_data.io.threads import ReadingLock
 
-# ----
-# Inflates zlib streams of one size. `core/bind_inflate.c` says why there are two ways.
 
-
-@functools.cache
-def _has_libdeflate() -> bool:
-    path = getattr(sys.modules.get(deflate.zlib_decompress.__module__), "__file__", None)
-    return path is not None and core.borrow_libdeflate(os.fsencode(path))
-
-
-def inflate(blocks: Blocks, size: int) -> Array:
+def _inflate(blocks: Blocks, size: int) -> Array:
     """Returns a row of `size` bytes for each block. Raises `ValueError` for damage."""
     chunks = arrays.empty((len(blocks.ends), size), np.uint8)
-    if _has_libdeflate():
-        if not core.inflate_chunks(blocks.data, blocks.ends, chunks):
-            raise ValueError("a chunk does not inflate")
-        return chunks
-    for chunk, block in zip(chunks, blocks, strict=True):
-        try:
+    try:
+        for chunk, block in zip(chunks, blocks, strict=True):
             chunk.data[:] = deflate.zlib_decompress(block, size)
-        except deflate.DeflateError as error:
-            raise ValueError("a chunk does not inflate") from error
+    except deflate.DeflateError as error:
+        raise ValueError("a chunk does not inflate") from error
     return chunks
 
 
@@ -178,7 +164,7 @@ class Hdf5(Format):
     def decode(self, encoding: str, dtype: str, blocks: Blocks) -> Sequence[Buffer]:
         """An encoding here is the filters, and the bytes in a whole chunk."""
         filters, _, size = encoding.partition(":")
-        chunks = inflate(blocks, int(size))
+        chunks = _inflate(blocks, int(size))
         if filters == "shuffled gzip":  # the first bytes of all values come first, and so on
             planes = chunks.reshape(len(chunks), np.dtype(dtype).itemsize, -1)
             chunks = np.stack(list(planes.swapaxes(0, 1)), axis=-1).reshape(chunks.shape)
