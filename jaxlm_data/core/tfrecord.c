@@ -1,6 +1,27 @@
 /* TFRecord's framing: a length, its checksum, a record, and the record's checksum. */
 #include "core.h"
 
+/* CRC_STEP adds 8 bytes to a CRC-32C in one instruction, in functions that are marked WITH_CRC, on
+ * a CPU for which HAS_CRC is true. */
+#if defined(__x86_64__)
+#define WITH_CRC __attribute__((target("sse4.2")))
+#define HAS_CRC __builtin_cpu_supports("sse4.2")
+#define CRC_STEP __builtin_ia32_crc32di
+#elif defined(__aarch64__) && defined(__clang__)
+#define WITH_CRC __attribute__((target("crc")))
+#define CRC_STEP __builtin_arm_crc32cd
+#elif defined(__aarch64__)
+#define WITH_CRC __attribute__((target("+crc")))
+#define CRC_STEP __builtin_aarch64_crc32cx
+#endif
+
+#if defined(__aarch64__) && defined(__ARM_FEATURE_CRC32) /* as on every Mac */
+#define HAS_CRC true
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#define HAS_CRC (getauxval(AT_HWCAP) & HWCAP_CRC32)
+#endif
+
 enum { HEADER = 12, FOOTER = 4 };
 
 enum { LANE = 128 }; /* bytes that are summed on their own */
@@ -21,25 +42,25 @@ __attribute__((constructor)) static void list_crcs(void) {
     }
 }
 
-#ifdef __x86_64__
-static uint32_t moved_on(uint32_t crc) {
+#ifdef HAS_CRC
+static uint32_t past_a_lane(uint32_t crc) {
   return after_lane[0][crc & 255] ^ after_lane[1][crc >> 8 & 255] ^ after_lane[2][crc >> 16 & 255] ^
          after_lane[3][crc >> 24];
 }
 
 /* Each step waits for the one before, so three lanes go side by side. A CRC is linear. */
-__attribute__((target("sse4.2"))) static uint32_t crc_of_words(const uint8_t *at, int64_t size) {
+WITH_CRC static uint32_t crc_of_words(const uint8_t *at, int64_t size) {
   uint64_t crc = UINT32_MAX;
   for (; size >= 3 * LANE; at += 3 * LANE, size -= 3 * LANE) {
     uint64_t second = 0, third = 0;
     for (int i = 0; i < LANE; i += 8) {
-      crc = __builtin_ia32_crc32di(crc, word_at(at + i));
-      second = __builtin_ia32_crc32di(second, word_at(at + LANE + i));
-      third = __builtin_ia32_crc32di(third, word_at(at + 2 * LANE + i));
+      crc = CRC_STEP(crc, word_at(at + i));
+      second = CRC_STEP(second, word_at(at + LANE + i));
+      third = CRC_STEP(third, word_at(at + 2 * LANE + i));
     }
-    crc = moved_on(moved_on(crc) ^ second) ^ third;
+    crc = past_a_lane(past_a_lane(crc) ^ second) ^ third;
   }
-  for (int64_t i = 0; i < size; i += 8) crc = __builtin_ia32_crc32di(crc, word_at(at + i));
+  for (int64_t i = 0; i < size; i += 8) crc = CRC_STEP(crc, word_at(at + i));
   return crc;
 }
 #endif
@@ -48,8 +69,8 @@ __attribute__((target("sse4.2"))) static uint32_t crc_of_words(const uint8_t *at
 uint32_t tfrecord_checksum(Bytes data) {
   uint32_t crc = UINT32_MAX;
   int64_t done = 0;
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("sse4.2")) {
+#ifdef HAS_CRC
+  if (HAS_CRC) {
     done = data.size / 8 * 8;
     crc = crc_of_words(data.at, done);
   }
