@@ -6,27 +6,48 @@ void repay(Loans *loans) {
   free(loans->views);
 }
 
+/* Both return false, with an exception set. */
+static bool out_of_memory(void) {
+  PyErr_NoMemory();
+  return false;
+}
+
+static bool wrong_type(const char *wanted, const char *given) {
+  PyErr_Format(PyExc_TypeError, "The core needs an aligned array of type '%s', not '%s'.", wanted,
+               given);
+  return false;
+}
+
+/* Fills `array` from an object's buffer. bind.h lists the letters. */
 static bool borrow(Loans *loans, PyObject *object, char letter, void *array) {
-  if (object == Py_None && letter == 'L') return *(Int64s *)array = (Int64s){0}, true;
-  if (object == Py_None && letter == 'I') return *(Int32s *)array = (Int32s){0}, true;
-  if (loans->count == loans->room) {
-    Py_buffer *grown = realloc(loans->views, (2 * loans->room + 8) * sizeof(Py_buffer));
-    if (!grown) return PyErr_NoMemory();
-    loans->views = grown, loans->room = 2 * loans->room + 8;
+  if (object == Py_None && (letter == 'L' || letter == 'I')) {
+    if (letter == 'L') *(Int64s *)array = (Int64s){0};
+    if (letter == 'I') *(Int32s *)array = (Int32s){0};
+    return true;
   }
-  char kind = letter & ~32;
-  int flags = (kind == 'B' ? 0 : PyBUF_FORMAT | PyBUF_ND) | (letter == kind ? 0 : PyBUF_WRITABLE);
+  if (loans->count == loans->room) {
+    Py_ssize_t room = 2 * loans->room + 8;
+    Py_buffer *grown = realloc(loans->views, room * sizeof(Py_buffer));
+    if (!grown) return out_of_memory();
+    loans->views = grown;
+    loans->room = room;
+  }
+  bool is_written = letter >= 'a';
+  char kind = is_written ? letter - 'a' + 'A' : letter;
+  int flags = (kind == 'B' ? 0 : PyBUF_FORMAT | PyBUF_ND) | (is_written ? PyBUF_WRITABLE : 0);
   Py_buffer *view = &loans->views[loans->count];
   if (PyObject_GetBuffer(object, view, flags)) return false;
   loans->count++;
-  if (kind == 'B') return *(Bytes *)array = (Bytes){view->buf, view->len}, true;
+  if (kind == 'B') {
+    *(Bytes *)array = (Bytes){view->buf, view->len};
+    return true;
+  }
 
   const char *codes = kind == 'D' ? "d" : kind == 'I' ? "il" : "lLqQ";
   const char *code = view->format + strspn(view->format, "@=<");
   Py_ssize_t width = kind == 'I' ? 4 : 8, size = view->len / width;
   if (view->itemsize != width || !strspn(code, codes) || (size && (uintptr_t)view->buf % width))
-    return PyErr_Format(PyExc_TypeError, "The core needs an aligned array of type '%s', not '%s'.",
-                        codes, view->format);
+    return wrong_type(codes, view->format);
   if (kind == 'I') *(Int32s *)array = (Int32s){view->buf, size};
   if (kind == 'L') *(Int64s *)array = (Int64s){view->buf, size};
   if (kind == 'D') *(Doubles *)array = (Doubles){view->buf, size};
@@ -46,8 +67,10 @@ static bool parse_one(Loans *loans, PyObject *item, char letter, void *target) {
 }
 
 bool parse(Loans *loans, PyObject *tuple, const char *letters, ...) {
-  if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != (Py_ssize_t)strlen(letters))
-    return PyErr_Format(PyExc_TypeError, "The core needs %zu arguments here.", strlen(letters));
+  if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != (Py_ssize_t)strlen(letters)) {
+    PyErr_Format(PyExc_TypeError, "The core needs %zu arguments here.", strlen(letters));
+    return false;
+  }
   va_list targets;
   va_start(targets, letters);
   bool parsed = true;
@@ -65,7 +88,10 @@ void *parse_list(Loans *loans, PyObject *list, char letter, int64_t *count) {
   if (!arrays) return PyErr_NoMemory();
   for (int64_t i = 0; i < *count; i++) {
     PyObject *item = PyList_GetItem(list, i);
-    if (!item || !borrow(loans, item, letter, arrays + i * width)) return free(arrays), NULL;
+    if (!item || !borrow(loans, item, letter, arrays + i * width)) {
+      free(arrays);
+      return NULL;
+    }
   }
   return arrays;
 }

@@ -24,9 +24,11 @@ static Status parse_all(Bytes data, Int64s record_ends, Bytes key, Int32s out, I
                         int64_t *i) {
   REQUIRE(ends.size == record_ends.size);
   Bytes record;
-  for (int64_t count = 0; *i < ends.size; ends.at[(*i)++] = count) {
+  int64_t count = 0;
+  for (; *i < ends.size; ++*i) {
     TRY(item_of(data, record_ends, *i, &record));
     TRY(example_parse(record, key, out, &count));
+    ends.at[*i] = count;
   }
   return OK;
 }
@@ -83,10 +85,14 @@ static Status unwrap_all(Bytes data, Int64s chunk_ends, Int64s offsets, Bytes ou
                          Int64s decoded) {
   REQUIRE(chunk_ends.size == ends.size && offsets.size == ends.size && decoded.size == ends.size);
   Bytes chunk;
-  for (int64_t i = 0, at = 0, stored; i < ends.size; ends.at[i++] = at += stored) {
+  int64_t filled = 0;
+  for (int64_t i = 0; i < ends.size; i++) {
+    Bytes room = {out.at + filled, out.size - filled};
+    int64_t stored;
     TRY(item_of(data, chunk_ends, i, &chunk));
-    TRY(riegeli_unwrap(chunk, offsets.at[i], (Bytes){out.at + at, out.size - at}, &stored,
-                       &decoded.at[i]));
+    TRY(riegeli_unwrap(chunk, offsets.at[i], room, &stored, &decoded.at[i]));
+    filled += stored;
+    ends.at[i] = filled;
   }
   return OK;
 }

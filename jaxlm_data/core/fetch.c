@@ -30,7 +30,10 @@ enum {
   MOST_LOW = 64,
   MOST_MAPS = 1 << 14, /* a quarter of Linux's default limit */
 };
+/* Files are mapped only on Linux. */
+#ifdef __linux__
 static const int64_t MOST_MAPPED_BYTES = 1LL << 38; /* page tables cost up to 0.2% of this */
+#endif
 static _Atomic int64_t held_files, maps, mapped_bytes;
 static atomic_bool maps_refused;
 
