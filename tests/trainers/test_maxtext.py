@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.trainers.maxtext import train
-from jaxlm_data.trainers.maxtext.command import main
+from jaxlm_data.trainers.maxtext import main, train
 from tests.helpers import assert_same, counting, documents, h5
 from tests.trainers.stand_in import MaxText
 
