@@ -69,6 +69,7 @@ def test_a_state_without_its_checkpoint_is_not_used(maxtext, tmp_path):
         ("other rows", "Cannot resume at step 5: .*data"),
         ("missing", "no state of its data at .*4.json"),
         ("cut", "4.json is damaged"),
+        ("nested", "4.json is damaged"),
         ("swapped", "must be at step 5, but is at step 3"),
     ],
 )
@@ -79,6 +80,8 @@ def test_a_past_that_cannot_be_confirmed_is_refused(maxtext, tmp_path, fault, me
         batches = jd.Batches(jd.Windows(counting(101, 7), 4), 2)
     elif fault == "missing":
         state.unlink()
+    elif fault == "nested":
+        state.write_text("[" * 100_000)
     else:
         state.write_text("{" if fault == "cut" else state.with_name("2.json").read_text())
     with pytest.raises(jd.ResumeError, match=f"{message}.*unchecked_resume=True") as refusal:
