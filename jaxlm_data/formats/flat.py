@@ -17,7 +17,7 @@ import numpy as np
 from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import DataError, Forbidden, NotACorpus
-from jaxlm_data.formats import findings, foreign, meanings, npy
+from jaxlm_data.formats import foreign, meanings, npy
 from jaxlm_data.formats.base import (
     UNCOUNTED,
     Files,
@@ -191,9 +191,9 @@ def _add_columns(file: File, shard: Shard, found: dict[str, File]) -> None:
     mask = next((name for name in reversed(npy.OLMO) if name in others), None)
     if mask:
         shard.arrays["loss_mask"] = _mask(_column(found[mask]), stored)
-    known = npy.understood(findings.meanings_beside_flat, tokens, others)
+    known = npy.understood(meanings.meanings_beside_flat, tokens, others)
     if list(known) != [mask]:
-        findings.apply_to_flat(shard, tokens, others, known, mask)
+        meanings.apply_to_flat(shard, tokens, others, known, mask)
 
 
 def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:

@@ -2,14 +2,16 @@
 
 import codecs
 import re
+import struct
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jaxlm_data import core
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats.records import framing
 from jaxlm_data.io.files import File
 
+GZIP_OR_ZLIB = 47  # zlib's `wbits` for a stream with either header
 HEAD = 4096  # bytes that tell a kind
 CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # which text does not have
 
@@ -41,6 +43,33 @@ def _is_gzip(head: bytes) -> bool:
     """Two tokens can spell its signature, so the data must inflate too."""
     try:
         return head.startswith(b"\x1f\x8b") and bool(zlib.decompressobj(31).decompress(head, HEAD))
+    except zlib.error:
+        return False
+
+
+def length_in(header: bytes) -> int | None:
+    """Returns the length that a record's header gives, or None if this is no header."""
+    if len(header) != 12:
+        return None
+    length, expected = struct.unpack("<QI", header)
+    return length if core.record_checksum(header[:8]) == expected else None
+
+
+def is_tfrecord(head: bytes) -> bool:
+    return length_in(head[:12]) is not None
+
+
+def is_deflated(head: bytes) -> bool:
+    """Whether a file begins as gzip or zlib does."""
+    return head[:2] in (b"\x1f\x8b", b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")
+
+
+def is_any_tfrecord(head: bytes) -> bool:
+    """Whether a file is a TFRecord file, plain or compressed."""
+    try:
+        return is_tfrecord(head) or is_tfrecord(
+            zlib.decompressobj(GZIP_OR_ZLIB).decompress(head, 12)
+        )
     except zlib.error:
         return False
 
@@ -82,7 +111,7 @@ PARQUET = Kind(
     "a Parquet file", _begins(rb"PAR1\x15"), _TABLE.format("parquet"), "Pass --format parquet."
 )
 TFRECORD = Kind(
-    "a TFRecord file", framing.is_any_tfrecord, _TABLE.format("tfrecord"), "Pass --format tfrecord."
+    "a TFRecord file", is_any_tfrecord, _TABLE.format("tfrecord"), "Pass --format tfrecord."
 )
 ARROW = Kind(
     "an Arrow file",

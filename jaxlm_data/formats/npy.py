@@ -17,7 +17,7 @@ import numpy as np
 from jaxlm_data.arrays import Array
 from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.formats import findings, foreign, meanings
+from jaxlm_data.formats import foreign, meanings
 from jaxlm_data.formats.base import (
     Format,
     OpenOptions,
@@ -157,7 +157,7 @@ class NpyRows(Format):
             shard.arrays[name] = values_in(other).stored(is_mask=other.path != file.path)
         found = columns_beside(file, options, meanings.MEANINGS, options.datasets)
         others = {name: values_in(other) for name, other in found.items()}
-        known = understood(findings.meanings_beside_rows, rows, others)
+        known = understood(meanings.meanings_beside_rows, rows, others)
         shard.arrays |= {name: others[name].stored(is_mask=True) for name in known}
         shard.notes = {"described": "data", "beside": known}
         return shard

@@ -140,8 +140,8 @@ def test_arrays_beside_a_flat_one(tmp_path, name, monkeypatch):
     assert corpus.honoured == ("attention_mask", "labels", "position_ids")
     plain = jd.Corpus(tmp_path, key="input_ids", ignore=corpus.honoured)
     assert (plain[:].tolist(), plain.columns) == (columns["input_ids"], ("tokens",))
-    monkeypatch.setattr("jaxlm_data.formats.findings._MOST_DIVIDED", 4)
-    monkeypatch.setattr("jaxlm_data.formats.findings._STRETCH", 2)
+    monkeypatch.setattr("jaxlm_data.formats.meanings._MOST_DIVIDED", 4)
+    monkeypatch.setattr("jaxlm_data.formats.meanings._STRETCH", 2)
     large = jd.Corpus(tmp_path, key="input_ids", ignore="position_ids")
     assert large.read("loss_mask", slice(None)).tolist() == [0, 1, 1, 0, 1]
     with pytest.raises(jd.DataError, match="at most 4 in one file"):

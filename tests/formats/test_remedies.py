@@ -887,8 +887,8 @@ def test_ids_that_only_seem_wider_are_saved_with_their_type(tmp_path):
 
 
 def test_a_long_file_is_divided_once_it_is_several(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxlm_data.formats.findings._MOST_DIVIDED", 4)
-    monkeypatch.setattr("jaxlm_data.formats.findings._STRETCH", 4)
+    monkeypatch.setattr("jaxlm_data.formats.meanings._MOST_DIVIDED", 4)
+    monkeypatch.setattr("jaxlm_data.formats.meanings._STRETCH", 4)
     for name, ids in [("whole", IDS), ("part0", PAIR[0]), ("part1", PAIR[1])]:
         np.save(tmp_path / f"{name}_input_ids.npy", ids)
         np.save(tmp_path / f"{name}_position_ids.npy", np.arange(len(ids)) % 2)

@@ -20,7 +20,7 @@ import numpy as np
 from jaxlm_data import arrays
 from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError, NotACorpus, install_hint
-from jaxlm_data.formats import findings, foreign, meanings
+from jaxlm_data.formats import foreign, meanings
 from jaxlm_data.formats.base import (
     LIBRARY,
     PLAIN,
@@ -271,7 +271,7 @@ def _inspect_rows(
         main = next((name for name in arrays if posixpath.basename(name) in _USUAL), min(arrays))
         read = [array.name for array in arrays.values()]
         others, words = _beside(handle, arrays[main].name, [*read, *options.ignore])
-        known = findings.meanings_beside_rows(file.path, handle[arrays[main].name], others, words)
+        known = meanings.meanings_beside_rows(file.path, handle[arrays[main].name], others, words)
         arrays |= {name: array_of(file, handle, name, options) for name in known}
         notes |= {"described": main, "beside": known}
     return Shard(file.path, arrays, notes=notes, ours=bool(mark))
@@ -318,8 +318,8 @@ def _inspect_corpus(
         name = shard.arrays["tokens"].name
         others, words = _beside(handle, name, options.ignore)
         if others:
-            known = findings.meanings_beside_flat(file.path, handle[name], others, words)
-            findings.apply_to_flat(shard, handle[name], others, known)
+            known = meanings.meanings_beside_flat(file.path, handle[name], others, words)
+            meanings.apply_to_flat(shard, handle[name], others, known)
     return shard
 
 

@@ -20,7 +20,7 @@ from array_record.python.array_record_module import ArrayRecordReader, ArrayReco
 from jaxlm_data import arrays, cache, core
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up, run_starts
 from jaxlm_data.errors import DataError, NotACorpus
-from jaxlm_data.formats import findings, foreign, meanings
+from jaxlm_data.formats import foreign, meanings
 from jaxlm_data.formats.base import (
     LIBRARY,
     Blocks,
@@ -35,8 +35,8 @@ from jaxlm_data.formats.base import (
 from jaxlm_data.formats.hdf5 import format, writer
 from jaxlm_data.formats.hdf5.writer import Datasets
 from jaxlm_data.formats.meanings import Lists
-from jaxlm_data.formats.records import example, features
-from jaxlm_data.formats.records.features import TokenFeature
+from jaxlm_data.formats.records import example
+from jaxlm_data.formats.records.example import TokenFeature
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
 from jaxlm_data.io.files import File, readable
@@ -102,7 +102,7 @@ def _decompress(frames: memoryview, target: memoryview) -> None:
         raise ValueError("a record is too short")
 
 
-FEATURE = features.USUAL
+FEATURE = example.USUAL
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 _AT_ONCE = 1024  # records
 
@@ -133,14 +133,14 @@ class ArrayRecord(Format):
             count = min(4, reader.num_records())
             first = reader.read(list(range(count))) if count else []
         feature = TokenFeature(options.key or FEATURE)
-        feature = features.choose(file.path, first, options) if first else feature
+        feature = example.choose(file.path, first, options) if first else feature
         scanned = _scanned(file, feature, options.cache)
         starts, chunks = scanned["starts"], scanned["chunks"]
         tokens = _array(file, feature, (starts[-1],), starts, chunks, options)
         shard = Shard(file.path, {"tokens": tokens}, documents=len(starts) - 1)
         late = cache.json_in(scanned["late"])
         if known := first and _meanings(file, first, feature, late, options):
-            findings.apply(shard, _findings(file, first, feature, known, options))
+            meanings.apply(shard, _findings(file, first, feature, known, options))
         return shard
 
     def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
@@ -255,11 +255,11 @@ def _inspect_ours(file: File, index: File, options: OpenOptions) -> Shard:
 def _meanings(
     file: File, first: list[bytes], feature: TokenFeature, late: list[str], options: OpenOptions
 ) -> dict[str, str]:
-    lists = [n for n, kind in features.kinds_in(file.path, first).items() if kind != base.TEXT]
+    lists = [n for n, kind in example.kinds_in(file.path, first).items() if kind != base.TEXT]
     usual = next((name for name in (FEATURE, "input_ids") if name in lists), None)
     words = meanings.related(feature.name, [*lists, *late], options.ignore, usual)
     names = [feature.name, *(name for name in lists if name in words)]
-    sample = {name: features.sample(file.path, first, name, options.dtype) for name in names}
+    sample = {name: example.sample(file.path, first, name, options.dtype) for name in names}
     tokens = sample.pop(feature.name)
     known = meanings.understand(file.path, tokens, sample, words) if tokens else {}
     meanings.refuse_late(file.path, {n: words[n] for n in late if n in words and n not in known})
@@ -273,10 +273,10 @@ def _findings(
     known: dict[str, str],
     options: OpenOptions,
 ) -> cache.Arrays:
-    chosen = [tokens, *(features.named(file.path, first, name, options.dtype) for name in known)]
+    chosen = [tokens, *(example.named(file.path, first, name, options.dtype) for name in known)]
 
     def scan() -> cache.Pieces:
-        found = findings.Findings(file.path, known, None)
+        found = meanings.Findings(file.path, known, None)
         with opened(file.path) as reader:
             for start in range(0, reader.num_records(), _AT_ONCE):
                 numbers = range(start, min(start + _AT_ONCE, reader.num_records()))
@@ -325,7 +325,7 @@ def _scanned(file: File, feature: TokenFeature, folder: cache.Folder) -> cache.A
                     tokens = _values(file.path, some, joined, feature)
                     starts[first + 1 : some.stop + 1] = starts[first] + tokens.ends
                     if not first:
-                        latecomers = features.Latecomers(stored[0])
+                        latecomers = example.Latecomers(stored[0])
                     if new := latecomers.among(*joined):
                         late += meanings.mattering(feature.name, new | {feature.name: tokens}, new)
                     bar.update(len(some))

@@ -1,7 +1,6 @@
 """TFRecord's framing: each record is a length, its checksum, the data, and the data's checksum."""
 
 import struct
-import zlib
 
 import numpy as np
 
@@ -12,34 +11,6 @@ from jaxlm_data.formats.records.example import BadExample
 HEADER, FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 FRAME = HEADER.size + FOOTER.size  # bytes around each record
 LARGEST = 1 << 30  # bytes in a record
-GZIP_OR_ZLIB = 47  # zlib's `wbits` for a stream with either header
-
-
-def length_in(header: bytes) -> int | None:
-    """Returns the length that a record's header gives, or None if this is no header."""
-    if len(header) != HEADER.size:
-        return None
-    length, expected = HEADER.unpack(header)
-    return length if core.record_checksum(header[:8]) == expected else None
-
-
-def is_tfrecord(head: bytes) -> bool:
-    return length_in(head[: HEADER.size]) is not None
-
-
-def is_deflated(head: bytes) -> bool:
-    """Whether a file begins as gzip or zlib does."""
-    return head[:2] in (b"\x1f\x8b", b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")
-
-
-def is_any_tfrecord(head: bytes) -> bool:
-    """Whether a file is a TFRecord file, plain or compressed."""
-    try:
-        return is_tfrecord(head) or is_tfrecord(
-            zlib.decompressobj(GZIP_OR_ZLIB).decompress(head, HEADER.size)
-        )
-    except zlib.error:
-        return False
 
 
 def unwrap(data: bytes | bytearray | memoryview) -> tuple[Array, Ints]:

@@ -14,8 +14,8 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.base import FRAMES, Blocks, Buffer
 from jaxlm_data.formats.meanings import Lists, Run
-from jaxlm_data.formats.records import example, features, framing
-from jaxlm_data.formats.records.features import TokenFeature
+from jaxlm_data.formats.records import example, framing
+from jaxlm_data.formats.records.example import TokenFeature
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
 from jaxlm_data.formats.tables.base import TableFormat
@@ -54,20 +54,20 @@ class _Records:
         if not file.size and re.search(r"\.(gz|zlib)[^./]*$", file.path):
             raise truncated(file.path)  # a compressed stream of no records still has a header
         head = file.head(foreign.HEAD)
-        self.in_place = framing.is_tfrecord(head) or not framing.is_deflated(head)
+        self.in_place = foreign.is_tfrecord(head) or not foreign.is_deflated(head)
         self.first: list[bytes] = []
         for _, _, records, ends in self._unwrapped(1 << 16):
             self.first = [part.tobytes() for part in np.split(records, ends[:_SAMPLED])[:-1]]
             break
-        self.kinds = features.kinds_in(file.path, self.first) if self.first else {}
+        self.kinds = example.kinds_in(file.path, self.first) if self.first else {}
         self.lists = [name for name, kind in self.kinds.items() if kind != base.TEXT]
 
     def sample(self, name: str) -> Lists | None:
-        return features.sample(self.file.path, self.first, name, self.dtype)
+        return example.sample(self.file.path, self.first, name, self.dtype)
 
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
-        chosen = [features.named(self.file.path, self.first, name, self.dtype) for name in names]
-        latecomers = features.Latecomers(self.first[0])
+        chosen = [example.named(self.file.path, self.first, name, self.dtype) for name in names]
+        latecomers = example.Latecomers(self.first[0])
         for before, offset, records, record_ends in self._unwrapped(base.RUN):
             run = latecomers.among(records, record_ends)
             bounds = offset + np.r_[0, framing.frame_ends(record_ends)]
@@ -93,7 +93,7 @@ class _Records:
         path, pending, number, offset = self.file.path, bytearray(), 0, 0
         for data in self._stored(step) if self.in_place else self._inflated(step):
             pending += data
-            length = framing.length_in(bytes(pending[: framing.HEADER.size])) or 0
+            length = foreign.length_in(bytes(pending[: framing.HEADER.size])) or 0
             if length > framing.LARGEST:
                 raise DataError(f"{path} has a record of {length} bytes. Cut it up.")
             if len(pending) < length + framing.FRAME:
@@ -115,12 +115,12 @@ class _Records:
 
     def _inflated(self, step: int) -> Iterator[bytes]:
         """Takes gzip or zlib streams end to end, as `cat` joins them."""
-        stream = zlib.decompressobj(framing.GZIP_OR_ZLIB)
+        stream = zlib.decompressobj(foreign.GZIP_OR_ZLIB)
         try:
             for data in self._stored(step):
                 while data:
                     if stream.eof:
-                        stream = zlib.decompressobj(framing.GZIP_OR_ZLIB)
+                        stream = zlib.decompressobj(foreign.GZIP_OR_ZLIB)
                     yield stream.decompress(data, step)
                     data = stream.unused_data if stream.eof else stream.unconsumed_tail
             yield stream.flush()

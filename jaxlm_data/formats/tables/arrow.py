@@ -6,6 +6,7 @@ so the messages are parsed here.
 """
 
 import contextlib
+import json
 import posixpath
 import struct
 from collections.abc import Iterator, Sequence, Set
@@ -18,7 +19,7 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.formats.registry import register_format
-from jaxlm_data.formats.tables import base, saved_datasets
+from jaxlm_data.formats.tables import base
 from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io.files import File, System, file_at
 
@@ -111,26 +112,26 @@ class Arrow(TableFormat):
     def select(self, paths: Sequence[str]) -> set[str]:
         """`datasets` keeps the results of `map` beside the data that it was called on."""
         files = super().select(paths)
-        return {path for path in files if not saved_datasets.is_cache(path)} or files
+        return {path for path in files if not is_cache(path)} or files
 
     def side_files(self, paths: Set[str]) -> Iterator[str]:
         files = set(filter(self.matches, paths))
         if files:
-            yield from filter(saved_datasets.is_metadata, paths)
-        caches = set(filter(saved_datasets.is_cache, files))
+            yield from filter(is_metadata, paths)
+        caches = set(filter(is_cache, files))
         with_data = set(map(posixpath.dirname, files - caches))
         yield from (path for path in caches if posixpath.dirname(path) in with_data)
 
     def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
-        if f"{folder}/{saved_datasets.SPLITS}" in paths:
+        if f"{folder}/{SPLITS}" in paths:
             raise DataError(
                 f"{folder} holds a DatasetDict. Name the folder of one split, such as "
                 f"{folder}/{_a_split(system, folder)}."
             )
-        if not self.select(paths) and f"{folder}/{saved_datasets.INFO}" not in paths:
+        if not self.select(paths) and f"{folder}/{INFO}" not in paths:
             return None
-        state = file_at(system, f"{folder}/{saved_datasets.STATE}")
-        return saved_datasets.files_in(folder, state.head(state.size)) if state else None
+        state = file_at(system, f"{folder}/{STATE}")
+        return files_in(folder, state.head(state.size)) if state else None
 
 
 def _a_split(system: System, folder: str) -> str:
@@ -328,3 +329,36 @@ class _Batches:
         if bounds[0] or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
             raise ValueError("the offsets of its lists do not cover their values")
         return Lists(bounds[1:], column.dtype, values, np.array([[0, start, size]]))
+
+
+# ----
+# The files that Hugging Face's `save_to_disk` writes beside its data.
+
+
+INFO, STATE, SPLITS = "dataset_info.json", "state.json", "dataset_dict.json"
+
+
+def is_metadata(path: str) -> bool:
+    return posixpath.basename(path) in (INFO, STATE, SPLITS)
+
+
+def is_cache(path: str) -> bool:
+    return posixpath.basename(path).startswith("cache-")
+
+
+def files_in(folder: str, state_text: str | bytes) -> list[str]:
+    """Returns the data files that a folder's `state.json` lists, in order."""
+    try:
+        state = json.loads(state_text)
+        names = [posixpath.basename(file["filename"]) for file in state["_data_files"]]
+    except (ValueError, RecursionError, KeyError, TypeError) as error:
+        raise DataError(
+            f"{folder}/{STATE} does not list the data files ({error!r:.200}). Restore it, or save "
+            "the data set again."
+        ) from error
+    if state.get("_indices_data_files"):
+        raise DataError(
+            f"{folder} keeps its order apart from its rows, as datasets 1.x did. Load it with "
+            "that version, call flatten_indices(), and save it again."
+        )
+    return [f"{folder}/{name}" for name in names]

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import findings, foreign, meanings
+from jaxlm_data.formats import foreign, meanings
 from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, OpenOptions, Shard, StoredArray
 from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.io.files import File
@@ -323,7 +323,7 @@ class TableFormat(Format):
                 array.notes = {"starts": starts, "scan": cache.digest(scan), "dtype": options.dtype}
                 array.notes["columns"] = list(facts["arrays"].values())
             shard.arrays[name] = array
-        findings.apply(shard, index)
+        meanings.apply(shard, index)
         return shard
 
     def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
@@ -350,7 +350,7 @@ class TableFormat(Format):
 def _scan(file: File, table: Table, key: str, words: Mapping[str, str]) -> cache.Pieces:
     """Yields the records' ends, each array's blocks, the findings, and other facts as JSON."""
     choice = choose(file.path, table, key, words)
-    found = findings.Findings(file.path, choice.known, choice.mask)
+    found = meanings.Findings(file.path, choice.known, choice.mask)
     dtypes: dict[str, str] = {}
     encodings: dict[str, str] = {}
     late: list[str] = []

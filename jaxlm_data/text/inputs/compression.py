@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats.records import framing
+from jaxlm_data.formats import foreign
 from jaxlm_data.io.files import readable
 
 if sys.version_info >= (3, 14):
@@ -92,11 +92,11 @@ class _Streams(io.RawIOBase):
 def decompressed(file: io.BufferedReader) -> Stream:
     """Returns `file` itself if it is not compressed."""
     head = file.peek()
-    if framing.is_tfrecord(head):  # it begins with a length, which can spell any signature
+    if foreign.is_tfrecord(head):  # it begins with a length, which can spell any signature
         return file
     if head.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file)
-    if framing.is_any_tfrecord(head):  # TensorFlow's other compression
+    if foreign.is_any_tfrecord(head):  # TensorFlow's other compression
         return io.BufferedReader(_Streams(file, _Zlib, zlib.error), _READ)
     if _ZSTD.match(head):
         return zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxlm_data.errors import DataError
 from jaxlm_data.text.inputs import base, plain
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Records
-from jaxlm_data.text.inputs.options import ReadOptions
+from jaxlm_data.text.inputs.records import ReadOptions
 from jaxlm_data.text.inputs.tagging import Span
 
 _SAMPLED = 200  # sentences that tell a file's columns

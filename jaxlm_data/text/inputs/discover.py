@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, manifest
-from jaxlm_data.formats.tables.saved_datasets import INFO, SPLITS, STATE, files_in
+from jaxlm_data.formats.tables.arrow import INFO, SPLITS, STATE, files_in
 from jaxlm_data.io import finding, joining
 from jaxlm_data.io.files import LOCAL, Entry, File, System
 from jaxlm_data.io.finding import Finder, Paths, Systems, normalised

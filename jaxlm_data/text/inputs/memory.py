@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import readable
 from jaxlm_data.owners import has_ended, owned_name
-from jaxlm_data.text.inputs import base, columnar
+from jaxlm_data.text.inputs import base, containers
 from jaxlm_data.text.inputs.base import MEMORY, BadRecord, Piece, Record, Records
 from jaxlm_data.text.inputs.records import Reader, ReadOptions
 
@@ -94,7 +94,7 @@ class DatasetReader(Reader):
 
     def records(self, piece: Piece) -> Records:
         stop = len(self._dataset) if piece.stop is None else piece.stop
-        decode = columnar.row_decoder(self._schema, self.options, parses_json=False)
+        decode = containers.row_decoder(self._schema, self.options, parses_json=False)
         for start in range(piece.start, stop, _AT_ONCE):
             columns = self._dataset[start : min(start + _AT_ONCE, stop)]
             for number, values in enumerate(zip(*columns.values(), strict=True), start + 1):

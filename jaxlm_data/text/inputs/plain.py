@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jaxlm_data.errors import DataError
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Records
-from jaxlm_data.text.inputs.options import ReadOptions
+from jaxlm_data.text.inputs.records import ReadOptions
 
 
 def read(piece: Piece, options: ReadOptions) -> Records:

@@ -1,23 +1,76 @@
 """Any input as numbered records: each a string, a dict of fields, or a `BadRecord`."""
 
+import codecs
 import collections
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Self, TypeVar
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Self, TypeVar
 
+from jaxlm_data.checks import one_of
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.files import LOCAL
+from jaxlm_data.lazy import cached_property
+from jaxlm_data.text.fields import root_of
 from jaxlm_data.text.inputs import (
-    columnar,
-    conll,
-    examples,
-    json_array,
-    json_lines,
-    plain,
-    table,
     tagging,
 )
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records, Unhonoured
-from jaxlm_data.text.inputs.options import ReadOptions
+from jaxlm_data.text.inputs.discover import FORMATS
+
+# ----
+# What every reader is told.
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """How files become records."""
+
+    format: str | None  # None goes by each file's suffix
+    documents: str  # what a record is in plain text
+    encoding: str
+    skip_bad: bool
+    fields: Sequence[str] | None  # those that are needed; None for all
+    optional: Sequence[str] = ()  # those that are read too, where there are any
+    ignore: Sequence[str] = ()  # files and fields to pass over
+    drops_nulls: bool = False  # those that a table adds within a column, for other rows' keys
+
+    def __post_init__(self) -> None:
+        one_of("format", self.format, None, *FORMATS)
+        one_of("documents", self.documents, "line", "paragraph", "file")
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise ValueError(
+                f"There is no encoding {self.encoding!r}. Try utf-8 or latin-1."
+            ) from None
+
+    def wanted(self, names: Collection[str]) -> list[str]:
+        """Returns those of a record's or a table's names that are to be read."""
+        if self.fields is None:
+            return list(names)
+        roots = {root_of(path, names) for path in self._nested}
+        return [name for name in names if name in self._heeded or name in roots]
+
+    @cached_property
+    def _heeded(self) -> set[str]:
+        return {*(self.fields or ()), *self.optional}
+
+    @cached_property
+    def _nested(self) -> list[str]:
+        return [name for name in self._heeded if "." in name]
+
+    def missing(self, names: Collection[str]) -> list[str]:
+        return [field for field in self.fields or () if root_of(field, names) is None]
+
+    def columns(self, table: str, names: Sequence[str]) -> list[str]:
+        """As `wanted`, but a table must have each needed column, and only once."""
+        if missing := self.missing(names):
+            raise DataError(f"{table} has no column {missing[0]!r}. Choose --field from {names}.")
+        wanted = self.wanted(names)
+        for name in wanted:
+            if name and wanted.count(name) > 1:
+                raise DataError(f"{table} has more than one column {name!r}. Rename the others.")
+        return wanted
+
 
 Document = TypeVar("Document")
 
@@ -94,72 +147,3 @@ class Reader:
         for _, _, document in self.documents(self.files, parse, collections.Counter()):
             if document is not None:
                 yield document
-
-
-class FileReader(Reader):
-    """Reads files, which must stay as they are now."""
-
-    def __init__(
-        self, files: Sequence[Piece], options: ReadOptions, mead: tagging.Mead | None
-    ) -> None:
-        self.mead = mead
-        paths = [*(file.path for file in files), *(mead.files(files) if mead else ())]
-        self._stamps = {path: LOCAL.stamp(path) or (0, None) for path in paths}
-        for file in files:  # it may have changed since it was found
-            self._stamps[file.path] = file.size, self._stamps[file.path][1]
-        identity = [(path, *stamp) for path, stamp in self._stamps.items()]
-        super().__init__(files, options, identity, list(self._stamps))
-
-    def _check_unchanged(self, piece: Piece) -> None:
-        for path in [piece.path, *(self.mead.files([piece]) if self.mead else ())]:
-            if LOCAL.stamp(path) != self._stamps.get(path):
-                raise DataError(
-                    f"{path} changed while it was being tokenized. Wait until it is whole, and run "
-                    "the command again with --overwrite."
-                )
-
-    def cut(self, size: int) -> list[Piece]:
-        pieces = []
-        for file in self.files:
-            if self.mead or file.size <= size:
-                pieces.append(file)
-            else:
-                pieces += _FORMATS[file.format].cut(file, size, self.options)
-        return pieces
-
-    def records(self, piece: Piece) -> Records:
-        """A file that has changed is an error, before any fault that the change caused."""
-        if self.mead:
-            records = self.mead.read(piece, self.options.encoding)
-        else:
-            records = _FORMATS[piece.format].read(piece, self.options)
-        try:
-            yield from records
-        except DataError:
-            self._check_unchanged(piece)
-            raise
-        self._check_unchanged(piece)
-
-
-def _whole(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
-    return [file]
-
-
-class _Format(NamedTuple):
-    read: Callable[[Piece, ReadOptions], Records]
-    cut: Callable[[Piece, int, ReadOptions], list[Piece]] = _whole
-
-
-# A format is an entry here, and its suffixes in `discover`.
-_FORMATS = {
-    "text": _Format(plain.read, plain.cut),
-    "jsonl": _Format(json_lines.read, json_lines.cut),
-    "json": _Format(json_array.read),
-    "csv": _Format(table.read),
-    "tsv": _Format(table.read),
-    "parquet": _Format(columnar.read_parquet, columnar.cut_parquet),
-    "arrow": _Format(columnar.read_arrow, columnar.cut_arrow),
-    "array_record": _Format(examples.read_array_record, examples.cut_array_record),
-    "tfrecord": _Format(examples.read_tfrecord, examples.cut_tfrecord),
-    "conll": _Format(conll.read, conll.cut),
-}

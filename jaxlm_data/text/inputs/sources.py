@@ -6,24 +6,27 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError
+from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Paths, normalised
 from jaxlm_data.io.urls import redacted, unsigned
 from jaxlm_data.text.inputs import (
-    columnar,
     compression,
+    conll,
+    containers,
+    csv_records,
     discover,
-    json_array,
+    json_records,
     memory,
     plain,
     tagging,
 )
-from jaxlm_data.text.inputs.base import LONGEST, Piece
-from jaxlm_data.text.inputs.records import FileReader, Reader, ReadOptions
+from jaxlm_data.text.inputs.base import LONGEST, Piece, Records
+from jaxlm_data.text.inputs.records import Reader, ReadOptions
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -82,7 +85,9 @@ def _without_added_nulls(records: Iterable[Any], reading: ReadOptions) -> Iterab
     """A `datasets.IterableDataset` with features is a table too."""
     is_streamed = isinstance(records, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
     if is_streamed and (features := getattr(records, "features", None)):
-        return map(columnar.row_decoder(features.arrow_schema, reading, parses_json=False), records)
+        return map(
+            containers.row_decoder(features.arrow_schema, reading, parses_json=False), records
+        )
     return records
 
 
@@ -179,4 +184,73 @@ def _format_of(file: Piece, reading: ReadOptions, wanted: Wanted) -> str:
             format = "conll"
         elif wanted.has_fields and discover.has_suffix(file.path, "tsv"):
             format = "tsv"
-    return json_array.format_of(file, reading.encoding) if format in ("json", "jsonl") else format
+    return json_records.format_of(file, reading.encoding) if format in ("json", "jsonl") else format
+
+
+class FileReader(Reader):
+    """Reads files, which must stay as they are now."""
+
+    def __init__(
+        self, files: Sequence[Piece], options: ReadOptions, mead: tagging.Mead | None
+    ) -> None:
+        self.mead = mead
+        paths = [*(file.path for file in files), *(mead.files(files) if mead else ())]
+        self._stamps = {path: LOCAL.stamp(path) or (0, None) for path in paths}
+        for file in files:  # it may have changed since it was found
+            self._stamps[file.path] = file.size, self._stamps[file.path][1]
+        identity = [(path, *stamp) for path, stamp in self._stamps.items()]
+        super().__init__(files, options, identity, list(self._stamps))
+
+    def _check_unchanged(self, piece: Piece) -> None:
+        for path in [piece.path, *(self.mead.files([piece]) if self.mead else ())]:
+            if LOCAL.stamp(path) != self._stamps.get(path):
+                raise DataError(
+                    f"{path} changed while it was being tokenized. Wait until it is whole, and run "
+                    "the command again with --overwrite."
+                )
+
+    def cut(self, size: int) -> list[Piece]:
+        pieces = []
+        for file in self.files:
+            if self.mead or file.size <= size:
+                pieces.append(file)
+            else:
+                pieces += _FORMATS[file.format].cut(file, size, self.options)
+        return pieces
+
+    def records(self, piece: Piece) -> Records:
+        """A file that has changed is an error, before any fault that the change caused."""
+        if self.mead:
+            records = self.mead.read(piece, self.options.encoding)
+        else:
+            records = _FORMATS[piece.format].read(piece, self.options)
+        try:
+            yield from records
+        except DataError:
+            self._check_unchanged(piece)
+            raise
+        self._check_unchanged(piece)
+
+
+def _whole(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
+    return [file]
+
+
+class _Format(NamedTuple):
+    read: Callable[[Piece, ReadOptions], Records]
+    cut: Callable[[Piece, int, ReadOptions], list[Piece]] = _whole
+
+
+# A format is an entry here, and its suffixes in `discover`.
+_FORMATS = {
+    "text": _Format(plain.read, plain.cut),
+    "jsonl": _Format(json_records.read_lines, json_records.cut_lines),
+    "json": _Format(json_records.read_array),
+    "csv": _Format(csv_records.read),
+    "tsv": _Format(csv_records.read),
+    "parquet": _Format(containers.read_parquet, containers.cut_parquet),
+    "arrow": _Format(containers.read_arrow, containers.cut_arrow),
+    "array_record": _Format(containers.read_array_record, containers.cut_array_record),
+    "tfrecord": _Format(containers.read_tfrecord, containers.cut_tfrecord),
+    "conll": _Format(conll.read, conll.cut),
+}

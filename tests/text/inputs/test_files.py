@@ -62,7 +62,7 @@ def test_the_command_knows_every_format(capsys):
 @pytest.mark.parametrize("read", [1, 7, 1 << 20])
 @pytest.mark.parametrize("style", [{}, {"indent": 2, "ensure_ascii": False}])
 def test_json_arrays(monkeypatch, read, style):
-    monkeypatch.setattr("jaxlm_data.text.inputs.json_array._READ", read)
+    monkeypatch.setattr("jaxlm_data.text.inputs.json_records._READ", read)
     given = [record | {"more": [-1.5e300, None, True, float("-inf")]} for record in RECORDS]
     text = json.dumps(given, **style)
     assert records(save("a.json", text)) == given
@@ -72,7 +72,7 @@ def test_json_arrays(monkeypatch, read, style):
 
 
 def test_faults_in_json_arrays(monkeypatch):
-    monkeypatch.setattr("jaxlm_data.text.inputs.json_array._READ", 5)
+    monkeypatch.setattr("jaxlm_data.text.inputs.json_records._READ", 5)
     text = json.dumps(RECORDS, indent=1)
     for stop in range(2, len(text)):
         with pytest.raises(jd.DataError, match=r"a.json:\d+, column \d+: .*record"):
@@ -94,7 +94,7 @@ def test_faults_in_json_arrays(monkeypatch):
 
 
 def test_an_array_is_streamed(monkeypatch):
-    monkeypatch.setattr("jaxlm_data.text.inputs.json_array._READ", 1 << 14)
+    monkeypatch.setattr("jaxlm_data.text.inputs.json_records._READ", 1 << 14)
     save("a.json", json.dumps([{"text": "a" * 1000}] * 5000))
     options = ReadOptions(None, "line", "utf-8", False, None)
     reader = open_reader("a.json", options, Wanted(False, False, None))

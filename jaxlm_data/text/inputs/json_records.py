@@ -1,4 +1,4 @@
-"""One JSON array of records, or indented objects one after another, read a record at a time."""
+"""JSON Lines."""
 
 import json
 import re
@@ -7,9 +7,43 @@ from typing import IO
 from jaxlm_data.errors import DataError
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records
-from jaxlm_data.text.inputs.options import ReadOptions
+from jaxlm_data.text.inputs.records import ReadOptions
 
+# Faster parsers refuse a whole line for half a surrogate pair, even in a field that is not read.
 _JSON = json.JSONDecoder()
+
+
+def read_lines(piece: Piece, options: ReadOptions) -> Records:
+    for number, line in base.lines(piece, options.encoding):
+        if isinstance(line, BadRecord):
+            yield number, line
+        elif line and not line.isspace():
+            yield number, _json_object(line.strip(" \t"))
+
+
+def _json_object(line: str) -> Record | BadRecord:
+    try:
+        record, end = _JSON.raw_decode(line)  # on short lines, twice as fast as `json.loads`
+    except json.JSONDecodeError as error:
+        fault = f"not valid JSON ({error.msg})"
+    except (ValueError, RecursionError):
+        fault = "not valid JSON (too deep or too large)"
+    else:
+        if end == len(line) and isinstance(record, dict):
+            return record
+        fault = "not valid JSON (Extra data)" if end < len(line) else f"a {type(record).__name__}"
+    remedy = "" if line[0] in "{[" else f" If {line!r:.40} is plain text, give --format text."
+    return BadRecord(f"each line must be one whole JSON object, but this is {fault}.{remedy}")
+
+
+def cut_lines(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
+    return base.cut_text(file, size, options.encoding, at_blank_lines=False)
+
+
+# ----
+# One JSON array of records, or indented objects one after another, read a record at a time.
+
+
 _SPACE = re.compile(r"[ \t\r\n]*")
 _READ = 1 << 20  # characters at a time
 _MARGIN = 16  # characters before the end of what was read, in which a value may just be cut off
@@ -103,7 +137,7 @@ class _Scanner:
                     return value, end
 
 
-def read(piece: Piece, options: ReadOptions) -> Records:
+def read_array(piece: Piece, options: ReadOptions) -> Records:
     with base.opened(piece, options.encoding) as file:
         scanner, number = _Scanner(piece.path, file), 0
         while scanner.peek():  # files that were joined have several arrays

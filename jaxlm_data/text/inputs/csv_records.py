@@ -9,7 +9,7 @@ from typing import IO
 from jaxlm_data.errors import DataError
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records
-from jaxlm_data.text.inputs.options import ReadOptions
+from jaxlm_data.text.inputs.records import ReadOptions
 
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
 _QUOTING = 'A cell with a quote, a delimiter or a newline must be in quotes, with each " doubled.'
