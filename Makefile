@@ -44,14 +44,15 @@ test-newest:
 test-maxtext:
 	tools/test_maxtext.sh
 
-# Runs the core's tests under AddressSanitizer and UndefinedBehaviorSanitizer. It needs GCC on Linux.
+# Runs the C under AddressSanitizer and UndefinedBehaviorSanitizer. It needs GCC on Linux.
+# tests/core feeds it bad input, tests/order checks its arithmetic, and tests/releases reads every
+# kind of rows through it. Other tests would add many minutes, and hardly a line of C.
 sanitize: $(VENV)/all-installed
 	CFLAGS='$(SANITIZERS) -g' LDFLAGS='$(SANITIZERS)' $(BUILD_CORE) build/sanitized
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc JAXLM_DATA_FUZZ_ROUNDS=20000 \
 	$(BIN)/python -m pytest -q --capture=sys -o pythonpath='build/sanitized .' \
-	    tests/core tests/order tests/corpus tests/formats tests/rows tests/feed/test_trace_and_exclude.py \
-	    tests/test_extending.py
+	    tests/core tests/order tests/releases
 
 benchmark: $(VENV)/all-installed
 	$(BIN)/python tools/benchmark.py
