@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxlm_data import core
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.io.files import File
 
 GZIP_OR_ZLIB = 47  # zlib's `wbits` for a stream with either header
@@ -33,6 +33,7 @@ class Kind(NamedTuple):
     fits: Callable[[bytes], object]
     for_tokens: str  # the remedy where tokens were wanted
     for_text: str | None  # and where text was; None if it can be read as text
+    format: str = ""  # its name among the formats of `prepare`, which is then the remedy for text
 
 
 def _begins(pattern: bytes) -> Callable[[bytes], object]:
@@ -107,17 +108,14 @@ TOKENIZER = Kind(
     None,
 )
 TEXT = Kind("text", is_text, f"{_PREPARE} To take each byte as a token, read it as uint8.", None)
-PARQUET = Kind(
-    "a Parquet file", _begins(rb"PAR1\x15"), _TABLE.format("parquet"), "Pass --format parquet."
-)
-TFRECORD = Kind(
-    "a TFRecord file", is_any_tfrecord, _TABLE.format("tfrecord"), "Pass --format tfrecord."
-)
+PARQUET = Kind("a Parquet file", _begins(rb"PAR1\x15"), _TABLE.format("parquet"), "", "parquet")
+TFRECORD = Kind("a TFRecord file", is_any_tfrecord, _TABLE.format("tfrecord"), "", "tfrecord")
 ARROW = Kind(
     "an Arrow file",
     _begins(rb"ARROW1\0\0|\xff{4}...\0[\x10\x14]\0{5}[\x0a\x0c]\0"),
     _TABLE.format("arrow"),
-    "Pass --format arrow.",
+    "",
+    "arrow",
 )
 _KINDS = (
     PARQUET,
@@ -127,7 +125,8 @@ _KINDS = (
         "an ArrayRecord file",
         _begins(rb"\x83\xafp\xd1\r\x88J\?"),
         "Rename it to end in .array_record.",
-        "Pass --format array_record.",
+        "",
+        "array_record",
     ),
     Kind("an HDF5 file", _begins(rb"\x89HDF\r\n\x1a\n"), "Rename it to end in .h5.", _TOKENS),
     Kind("a NumPy file", _begins(rb"\x93NUMPY"), "Rename it to end in .npy.", _TOKENS),
@@ -195,8 +194,9 @@ def refuse_as_tokens(file: File, as_bytes: bool = False, head: bytes | None = No
 
 def refuse_as_text(path: str, head: bytes) -> None:
     kind = kind_of(head)
-    if kind and kind.for_text:
-        raise DataError(f"{path} is {kind.name}, not plain text. {kind.for_text}")
+    if kind and kind.for_text is not None:
+        remedy = f"Pass {spell('format', kind.format)}." if kind.format else kind.for_text
+        raise DataError(f"{path} is {kind.name}, not plain text. {remedy}")
 
 
 def refuse_stand_in(path: str, head: bytes) -> None:

@@ -3,7 +3,7 @@
 A file is parsed once, into int32 arrays in the cache, and read from there.
 """
 
-import json
+import codecs
 import posixpath
 import re
 import weakref
@@ -20,6 +20,7 @@ from jaxlm_data.formats import foreign, meanings
 from jaxlm_data.formats.base import LIBRARY, Files, Format, OpenOptions, Shard, StoredArray
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, System, file_at
+from jaxlm_data.io.text import parse_json, split_lines
 from jaxlm_data.terminal import progress
 
 NAME = "json_rows"
@@ -169,35 +170,16 @@ def _lines(file: File) -> Iterator[tuple[int, bytes]]:
         foreign.refuse_as_tokens(file)
     if kind is None and b"\0" in head:
         raise DataError(f"{file.path} is binary or UTF-16, but rows must be UTF-8. Resave it.")
-    rest, number = b"", 0
     with progress(f"Parsing {posixpath.basename(file.path)}", file.size, "B") as bar:
         bar.leave = False
-        for start in range(0, file.size, _READ):
-            data = file.read(start, min(_READ, file.size - start))
-            lines = (rest + data).splitlines(keepends=True)
-            rest = lines.pop() if start + _READ < file.size else b""
-            for line in lines:
-                number += 1
-                if line.removeprefix(b"\xef\xbb\xbf").strip():
-                    yield number, line
-            if len(rest) > _LONGEST:
-                raise DataError(
-                    f"{file.path}:{number + 1}: a row may have {_LONGEST} bytes at most."
-                )
-            bar.update(len(data))
+        for number, line in split_lines(file.chunks(_READ), file.path, _LONGEST):
+            if line.removeprefix(codecs.BOM_UTF8).strip():
+                yield number, line
+            bar.update(len(line))
 
 
 def _record(place: str, line: bytes, keys: Sequence[str]) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        cause = error.msg if isinstance(error, json.JSONDecodeError) else type(error).__name__
-        raise DataError(
-            f"{place}: each line must be one whole JSON object, but this is not valid JSON "
-            f"({cause}): {line.decode(errors='replace').strip()!r:.40}. Write it as JSON Lines."
-        ) from error
-    if not isinstance(record, dict):
-        raise DataError(f"{place}: each line must be one JSON object, but this is {record!r:.40}.")
+    record = parse_json(line, place, "Write it as JSON Lines, with one whole object a line.", dict)
     if missing := [key for key in keys if key not in record]:
         raise DataError(f"{place} has no {missing[0]!r}. Choose columns= from {list(record)[:20]}.")
     return record

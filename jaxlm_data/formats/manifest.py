@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import foreign, metadata
 from jaxlm_data.formats.base import Shard, check_version
 from jaxlm_data.io.files import System, existing, file_at
+from jaxlm_data.io.text import picking_apart
 
 NAME, MARK, VERSION = "manifest.json", "jaxlm_data.manifest", 1
 JOB = ".job"  # a hidden folder with the job's description, and a receipt for each finished shard
@@ -30,22 +31,22 @@ def read(system: System, folder: str) -> Manifest | None:
     if MARK.encode() not in data:
         foreign.refuse_stand_in(path, data)
         return None
-    try:
+    with picking_apart(path, _remedy()):
         manifest = json.loads(data)
         check_version(path, _field(manifest, "version", int), VERSION)
         _check(manifest)
-    except DataError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise damaged(folder, str(error)) from error
     return manifest
 
 
-def damaged(folder: str, fault: str) -> DataError:
-    return DataError(
-        f"{folder}/{NAME} is damaged ({fault}). Restore it; or delete it and run the command that "
-        f"wrote it again, with --overwrite if {JOB} has gone."
+def _remedy() -> str:
+    return (
+        "Restore it; or delete it and run the command that wrote it again, with "
+        f"{spell('overwrite', True)} if {JOB} has gone."
     )
+
+
+def damaged(folder: str, fault: str) -> DataError:
+    return DataError(f"{folder}/{NAME} is damaged ({fault}). {_remedy()}")
 
 
 def _field(record: object, key: str, *kinds: type) -> Any:

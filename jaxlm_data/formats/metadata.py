@@ -10,9 +10,9 @@ from pathlib import Path
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import File
+from jaxlm_data.io.text import split_lines, try_json
 
 SUFFIX = ".metadata"
-_STRETCH = 1 << 22  # bytes
 _LONGEST_LINE = 1 << 16  # values
 
 Value = bool | int | float | str | None
@@ -32,23 +32,20 @@ def append(path: Path, columns: Mapping[str, Sequence[Value]]) -> None:
 
 def read(file: File, name: str, checksum: str) -> Iterator[list[Value]]:
     """Yields the values of one name, and then raises if the file fails its checksum."""
-    prefix, total, rest = f"[{json.dumps(name)},[".encode(), hashlib.sha256(), b""
-    for offset in range(0, file.size, _STRETCH):
-        data = file.read(offset, min(_STRETCH, file.size - offset))
-        total.update(data)
-        *lines, rest = (rest + data).split(b"\n")
-        for line in lines:
-            if line.startswith(prefix):
-                yield _values(file, line)
+    prefix, total = f"[{json.dumps(name)},[".encode(), hashlib.sha256()
+    for _, line in split_lines(file.chunks(), file.path):
+        total.update(line)
+        if line.startswith(prefix):
+            yield _values(file, line)
     if total.hexdigest() != checksum:
         raise damaged(file.path, "it does not match the manifest's checksum")
 
 
 def _values(file: File, line: bytes) -> list[Value]:
-    try:
-        _, values = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise damaged(file.path, f"a line is not JSON: {error}") from error
+    pair = try_json(line, default=())
+    if len(pair) != 2:
+        raise damaged(file.path, "a line is not JSON of a name and its values")
+    values = pair[1]
     if not set(map(type, values)) <= {bool, int, float, str, type(None)}:
         raise damaged(file.path, "a value is neither a number nor a string")
     return values

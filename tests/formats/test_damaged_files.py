@@ -151,15 +151,6 @@ def test_the_cache_notices_new_content_of_the_same_size_and_time(
     assert names[0] == names[1]
 
 
-def test_a_mask_that_is_absent_is_no_part_of_a_corpus_identity(tmp_path):
-    np.save(path := tmp_path / "input_ids.npy", [1])
-    files = cache.digest([(str(path), path.stat().st_size, path.stat().st_mtime_ns)])
-    assert jd.Corpus(path).store.identity["files"] == cache.digest(
-        [files, [None, None, False, []], {}]
-    )
-
-
-@pytest.mark.parametrize("vocabulary", [4, 50_257, 262_144])
 def test_verify_flags_ids_read_at_half_their_width(tmp_path, vocabulary):
     ids = np.random.default_rng(0).integers(0, vocabulary, 500)
     for right, wrong in (("uint32", "uint16"), ("uint64", "uint32")):

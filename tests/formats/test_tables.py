@@ -257,7 +257,7 @@ def test_a_missing_shard_or_a_bad_index(real, tmp_path, name, index):
     assert shard.name in jd.verify(folder)[0]
     for text in ("{", "[]", '{"version": 2, "shards": ["a"], "_data_files": ["a"]}'):
         (folder / index).write_text(text)
-        with pytest.raises(jd.DataError, match=f"{index} does not list.*Restore"):
+        with pytest.raises(jd.DataError, match=f"{index} .*must list.*Restore"):
             jd.Corpus(folder)
 
 

@@ -1,6 +1,5 @@
 """Cerebras's layouts of ready-made rows, and what `data_params.json` says about them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import side_file
 from jaxlm_data.io.files import System
+from jaxlm_data.io.text import parse_json
 
 PLAIN = ("tokens", "mask", "targets")
 PACKED = (*PLAIN, "attention_span", "positions")
@@ -80,14 +80,9 @@ class Params:
         if file is None:
             return
         self.path = file.path
-        try:
-            top = json.loads(file.head(1 << 24))
-            self.sections = [top, *(value for value in top.values() if isinstance(value, dict))]
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise DataError(
-                f"{self.path} must be a JSON object of at most 16 MB ({error}). Restore it, since "
-                "it says whether the mask is inverted."
-            ) from error
+        remedy = "Restore it, in at most 16 MB, since it says whether the mask is inverted."
+        top = parse_json(file.head(1 << 24), file.path, remedy, dict)
+        self.sections = [top, *(value for value in top.values() if isinstance(value, dict))]
 
     def get(self, key: str) -> Any:
         return next((section[key] for section in self.sections if section.get(key)), None)

@@ -5,7 +5,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import json
 import math
 import os
 import posixpath
@@ -38,6 +37,7 @@ from jaxlm_data.formats.base import (
 from jaxlm_data.formats.hdf5.writer import ENDS, MARK, Hdf5Writer
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, PagedStream, truncated
+from jaxlm_data.io.text import try_json
 from jaxlm_data.io.threads import ReadingLock
 
 
@@ -245,10 +245,10 @@ def mark_of(file: File, handle: h5py.File) -> dict[str, Any]:
     """Returns what we noted in a file of ours, or nothing."""
     if not h5py.h5a.exists(handle.id, MARK.encode()):
         return {}
-    try:
-        mark = dict(json.loads(handle.attrs[MARK]))
-    except (ValueError, TypeError) as error:
-        raise DataError(f"{file.path} has a damaged attribute {MARK!r}. Restore it.") from error
+    text = handle.attrs[MARK]
+    mark = try_json(text) if isinstance(text, str | bytes) else None
+    if not isinstance(mark, dict):
+        raise DataError(f"{file.path} has a damaged attribute {MARK!r}. Restore it.")
     check_version(file.path, mark.get("version"))
     return mark
 

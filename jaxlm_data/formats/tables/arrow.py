@@ -6,7 +6,6 @@ so the messages are parsed here.
 """
 
 import contextlib
-import json
 import posixpath
 import struct
 from collections.abc import Iterator, Sequence, Set
@@ -22,6 +21,7 @@ from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
 from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io.files import File, System, file_at
+from jaxlm_data.io.text import parse_json, picking_apart
 
 # ----
 # Reads the tables of a FlatBuffers message. Damage raises `struct.error` or `ValueError`.
@@ -348,14 +348,10 @@ def is_cache(path: str) -> bool:
 
 def files_in(folder: str, state_text: str | bytes) -> list[str]:
     """Returns the data files that a folder's `state.json` lists, in order."""
-    try:
-        state = json.loads(state_text)
+    path, remedy = f"{folder}/{STATE}", "It must list the data files. Restore it."
+    state = parse_json(state_text, path, remedy, dict)
+    with picking_apart(path, remedy):
         names = [posixpath.basename(file["filename"]) for file in state["_data_files"]]
-    except (ValueError, RecursionError, KeyError, TypeError) as error:
-        raise DataError(
-            f"{folder}/{STATE} does not list the data files ({error!r:.200}). Restore it, or save "
-            "the data set again."
-        ) from error
     if state.get("_indices_data_files"):
         raise DataError(
             f"{folder} keeps its order apart from its rows, as datasets 1.x did. Load it with "

@@ -28,6 +28,7 @@ from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
 from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io.files import File, FileStream, System, file_at
+from jaxlm_data.io.text import parse_json, picking_apart
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -115,9 +116,10 @@ def both_names(path: str) -> list[str]:
 def _index(index: File) -> list[dict[str, _Listed]]:
     """Returns the plain form of each shard, and then any compressed one, by their paths."""
     foreign.refuse_stand_in(index.path, index.head(256))
-    folder, text, shards = posixpath.dirname(index.path), index.head(index.size), []
-    try:
-        content = json.loads(text)
+    folder, shards = posixpath.dirname(index.path), []
+    remedy = "It must list the MDS shards. Restore it."
+    content = parse_json(index.head(index.size), index.path, remedy, dict)
+    with picking_apart(index.path, remedy):
         if content["version"] != 2:
             raise ValueError(f"its version is {content['version']!r}, not 2")
         for shard in content["shards"]:
@@ -128,10 +130,6 @@ def _index(index: File) -> list[dict[str, _Listed]]:
                     raise ValueError(f"{name} lies outside its folder")
                 forms[f"{folder}/{name}"] = _Listed(int(form["bytes"]), dict(form["hashes"]))
             shards.append(forms)
-    except _NOT_PARSED as error:
-        raise DataError(
-            f"{index.path} does not list MDS shards ({error!r:.200}). Restore it."
-        ) from error
     return shards
 
 
@@ -143,10 +141,7 @@ def _by_path(index: File) -> dict[str, _Listed]:
 def _check_hash(file: File, hashes: dict[str, str]) -> None:
     """Checks the first hash that Python has, if the writer was asked for any."""
     for name in sorted(hashes.keys() & _HASHES)[:1]:
-        total = hashlib.new(name, usedforsecurity=False)
-        for offset in range(0, file.size, 4 * base.RUN):
-            total.update(file.read(offset, min(4 * base.RUN, file.size - offset)))
-        if total.hexdigest() != hashes[name]:
+        if file.digest(name) != hashes[name]:
             raise base.damaged(file.path, f"its {name} is not the one in {INDEX}")
 
 

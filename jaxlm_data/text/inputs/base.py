@@ -4,15 +4,13 @@ import codecs
 import contextlib
 import dataclasses
 import io
-import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
-from jaxlm_data.byte_order import marked_encoding
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import foreign
+from jaxlm_data.io.text import decode, is_unicode, marked_encoding, open_text, parse_json
 from jaxlm_data.text.inputs import compression
 
 if TYPE_CHECKING:
@@ -63,7 +61,10 @@ class Piece:
 def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> list[Piece]:
     """Cuts plain UTF-8 into pieces of about `size` bytes, between records."""
     with compression.opened(piece.path) as (file, stream):
-        if stream is not file or _encoding_of(piece.path, file.read(4096), encoding) != "utf-8":
+        if (
+            stream is not file
+            or _encoding_of(piece.path, file.read(foreign.HEAD), encoding) != "utf-8"
+        ):
             return [piece]
         starts = [0]
         while starts[-1] + size < piece.size:
@@ -116,16 +117,16 @@ def _encoding_of(path: str, head: bytes, encoding: str) -> str:
     marked = marked_encoding(head)
     name = marked or codecs.lookup(encoding).name.removesuffix("-sig")
     if name in _WIDE and not marked and head:
-        raise DataError(f"{path} has no byte-order mark. Give --encoding {name}-le or {name}-be.")
+        little = spell("encoding", f"{name}-le")
+        raise DataError(f"{path} has no byte-order mark. Give {little} or {name}-be.")
     if not name.startswith(_WIDE) and head.count(0) > max(1, len(head) // 8):
-        raise DataError(
-            f"{path} is full of NUL bytes: it is binary, or needs --encoding utf-16-le."
-        )
+        wide = spell("encoding", "utf-16-le")
+        raise DataError(f"{path} is full of NUL bytes: it is binary, or needs {wide}.")
     controls = len(foreign.CONTROLS.findall(head))
     if name == "utf-8" and controls > max(8, len(head) // 16) and not foreign.is_utf8(head):
         raise DataError(
             f"{path} is binary, not UTF-8 text. If it holds ids, open it with Corpus. If it is "
-            "text, name its encoding with --encoding."
+            f"text, name its encoding with {spell('encoding')}."
         )
     return name
 
@@ -151,16 +152,15 @@ def opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[
     """What cannot be decoded becomes a lone surrogate, so that its line can be named."""
     try:
         with compression.opened(piece.path) as (file, stream):
-            encoding = _encoding_of(piece.path, stream.peek(4096)[:4096], encoding)
+            encoding = _encoding_of(piece.path, stream.peek(foreign.HEAD)[: foreign.HEAD], encoding)
             if piece.stop is not None:
                 stream = io.BufferedReader(_ByteRange(file, piece.start, piece.stop))
-            errors = "surrogatepass" if encoding.startswith(_WIDE) else "surrogateescape"
-            with io.TextIOWrapper(stream, encoding, errors, newline) as text:
+            with open_text(stream, encoding, newline) as text:
                 yield text
     except UnicodeDecodeError as error:
         raise DataError(
             f"{piece.path} is not valid {encoding} ({error.reason}). Copy it again, or name its "
-            "encoding with --encoding."
+            f"encoding with {spell('encoding')}."
         ) from error
 
 
@@ -168,17 +168,10 @@ def too_long() -> BadRecord:
     return BadRecord(f"a document may have at most {LONGEST} characters. Cut it up.")
 
 
-def is_unicode(text: str) -> bool:
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeEncodeError:
-        return False
-
-
 def undecodable(encoding: str) -> BadRecord:
     return BadRecord(
         f"the text is not valid {encoding}. Save the file as UTF-8, or if all the input has one "
-        "other encoding, name that with --encoding."
+        f"other encoding, name that with {spell('encoding')}."
     )
 
 
@@ -198,35 +191,20 @@ def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
                 yield number, undecodable(encoding)
 
 
-def contents(
-    piece: Piece, encoding: str, limit: int, newline: str | None = None
-) -> tuple[int, str | BadRecord | None]:
-    """Returns 1 and all the text, the line of a fault and the fault, or None past the limit."""
-    with opened(piece, encoding, newline) as file:
-        text = file.read(limit + 1).removeprefix("\ufeff")
-    if len(text) > limit:
-        return 1, None
-    if not is_unicode(text):
-        before = re.split(r"[\ud800-\udfff]", text, maxsplit=1)[0]
-        return before.count("\n") + 1, undecodable(encoding)
-    return 1, text
-
-
-def whole_text(path: str | os.PathLike[str], keep_newlines: bool = False) -> str:
-    """Reads a UTF-8 file of up to 2^30 characters, such as a vocabulary."""
-    piece = Piece(os.fspath(path), "text", 0)
-    number, text = contents(piece, "utf-8", 1 << 30, "" if keep_newlines else None)
-    if not isinstance(text, str):
-        raise DataError(f"{path}:{number}: this must be UTF-8 of under 2^30 characters. Resave it.")
-    return text
+def whole_text(
+    path: str | os.PathLike[str], keep_newlines: bool = False, most_bytes: int = 1 << 30
+) -> str:
+    """Reads a whole UTF-8 file of settings, such as a vocabulary or a config."""
+    data = bytearray()
+    with compression.opened(os.fspath(path)) as (_, stream):
+        _encoding_of(os.fspath(path), stream.peek(foreign.HEAD)[: foreign.HEAD], "utf-8")
+        while more := stream.read(1 << 16):
+            data += more
+            if len(data) > most_bytes:
+                raise DataError(f"{path} may have {most_bytes} bytes at most. Check the path.")
+    return decode(bytes(data), path, keep_newlines)
 
 
 def json_object(path: str | os.PathLike[str], text: str, remedy: str) -> dict[str, Any]:
     """Parses the text of a file that must hold one JSON object."""
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not valid JSON: {error}. {remedy}") from error
-    if not isinstance(found, dict):
-        raise DataError(f"{path} must hold one JSON object. {remedy}")
-    return found
+    return parse_json(text, path, remedy, dict)

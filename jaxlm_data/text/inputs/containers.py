@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from jaxlm_data import core
-from jaxlm_data.errors import DataError, optional
+from jaxlm_data.errors import DataError, optional, spell
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.records import array_record, example, framing
 from jaxlm_data.io.files import truncated
@@ -181,7 +181,7 @@ def _record(data: bytes, options: ReadOptions) -> Record | BadRecord:
     except example.BadExample as error:
         return BadRecord(f"the record {error}. Write the file again.")
     except UnicodeDecodeError:
-        return BadRecord(f"the text is not valid {options.encoding}. Give --encoding.")
+        return BadRecord(f"the text is not valid {options.encoding}. Give {spell('encoding')}.")
 
 
 def read_array_record(piece: Piece, options: ReadOptions) -> Records:
@@ -214,7 +214,7 @@ def _lengths(piece: Piece, stream: compression.Stream) -> Iterator[tuple[int, in
             kind = foreign.kind_of(header + stream.read(foreign.HEAD))
             raise DataError(
                 f"{piece.path} is {kind.name if kind else 'damaged or of an unknown kind'}, not a "
-                "TFRecord file. Copy it again, or name its format with --format."
+                f"TFRecord file. Copy it again, or name its format with {spell('format')}."
             )
         if len(header) < framing.HEADER.size:
             raise truncated(piece.path)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
+from jaxlm_data.io.text import is_unicode
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records
 from jaxlm_data.text.inputs.records import ReadOptions
@@ -86,9 +87,10 @@ def _names(piece: Piece, number: int, cells: list[str], options: ReadOptions) ->
     names = [cell.strip() for cell in cells]
     if missing := options.missing(names):
         raise DataError(
-            f"{piece.place(number)}: the header has no column {missing[0]!r}. Choose --field from "
-            f"{names!s:.400}. If that is not the header, make the header the first line, or give "
-            "--format text and --documents line to take the lines as they are."
+            f"{piece.place(number)}: the header has no column {missing[0]!r}. Choose "
+            f"{spell('field')} from {names!s:.400}. If that is not the header, make the header the "
+            f"first line, or give {spell('format', 'text')} and {spell('documents', 'line')} to "
+            "take the lines as they are."
         )
     options.columns(piece.path, names)
     return names
@@ -97,6 +99,6 @@ def _names(piece: Piece, number: int, cells: list[str], options: ReadOptions) ->
 def _record(names: list[str], cells: list[str], encoding: str) -> Record | BadRecord:
     if len(cells) != len(names):
         return BadRecord(f"the row has {len(cells)} cells, and the header {len(names)}. {_QUOTING}")
-    if not all(map(base.is_unicode, cells)):
+    if not all(map(is_unicode, cells)):
         return base.undecodable(encoding)
     return dict(zip(names, cells, strict=True))

@@ -4,7 +4,8 @@ import json
 import re
 from typing import IO
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
+from jaxlm_data.io.text import is_unicode
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records
 from jaxlm_data.text.inputs.records import ReadOptions
@@ -32,7 +33,9 @@ def _json_object(line: str) -> Record | BadRecord:
         if end == len(line) and isinstance(record, dict):
             return record
         fault = "not valid JSON (Extra data)" if end < len(line) else f"a {type(record).__name__}"
-    remedy = "" if line[0] in "{[" else f" If {line!r:.40} is plain text, give --format text."
+    remedy = ""
+    if line[0] not in "{[":
+        remedy = f" If {line!r:.40} is plain text, give {spell('format', 'text')}."
     return BadRecord(f"each line must be one whole JSON object, but this is {fault}.{remedy}")
 
 
@@ -108,7 +111,7 @@ class _Scanner:
             raise self.error(f"the file is truncated before record {number}")
         value, end = self._value(number)
         source, self._at = self._text[self._at : end], end
-        if not base.is_unicode(source):
+        if not is_unicode(source):
             return base.undecodable(encoding)
         if not isinstance(value, dict | str):
             return BadRecord(

@@ -53,7 +53,7 @@ def _record(item: object, options: ReadOptions) -> Record | BadRecord:
 class ListReader(Reader):
     """Strings or dicts, which are read in this process."""
 
-    skipping = "--skip-bad leaves such records out."
+    writes_files = False
 
     def __init__(self, items: Iterable[object], options: ReadOptions) -> None:
         self._items = list(items)  # a vocabulary or the labels may take a pass of their own

@@ -1,8 +1,10 @@
 """Plain text, by the line, the paragraph or the file."""
 
+import re
 from collections.abc import Iterator
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
+from jaxlm_data.io.text import is_unicode
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Records
 from jaxlm_data.text.inputs.records import ReadOptions
@@ -22,13 +24,17 @@ def read(piece: Piece, options: ReadOptions) -> Records:
 
 def whole_file(piece: Piece, encoding: str) -> tuple[int, str | BadRecord]:
     """A file that is too long is no bad record, since skipping it could lose most of the text."""
-    number, text = base.contents(piece, encoding, base.LONGEST)
-    if text is None:
+    with base.opened(piece, encoding) as file:
+        text = file.read(base.LONGEST + 1).removeprefix("\ufeff")
+    if len(text) > base.LONGEST:
         raise DataError(
             f"{piece.path} is read as one document, which may have at most {base.LONGEST} "
-            "characters. To make a document of each line, give --documents line."
+            f"characters. To make a document of each line, give {spell('documents', 'line')}."
         )
-    return number, text
+    if not is_unicode(text):
+        before = re.split(r"[\ud800-\udfff]", text, maxsplit=1)[0]
+        return before.count("\n") + 1, base.undecodable(encoding)
+    return 1, text
 
 
 def cut(file: Piece, size: int, options: ReadOptions) -> list[Piece]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Self, TypeVar
 
 from jaxlm_data.checks import one_of
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.text.fields import root_of
 from jaxlm_data.text.inputs import (
@@ -64,7 +64,8 @@ class ReadOptions:
     def columns(self, table: str, names: Sequence[str]) -> list[str]:
         """As `wanted`, but a table must have each needed column, and only once."""
         if missing := self.missing(names):
-            raise DataError(f"{table} has no column {missing[0]!r}. Choose --field from {names}.")
+            remedy = f"Choose {spell('field')} from {names}."
+            raise DataError(f"{table} has no column {missing[0]!r}. {remedy}")
         wanted = self.wanted(names)
         for name in wanted:
             if name and wanted.count(name) > 1:
@@ -85,7 +86,7 @@ class Reader:
     """
 
     mead: tagging.Mead | None = None
-    skipping = "--skip-bad --overwrite begins again, and leaves such records out."
+    writes_files = True  # so that a second attempt has to overwrite those of the first
 
     def __init__(
         self,
@@ -116,6 +117,13 @@ class Reader:
     def _check_unchanged(self, piece: Piece) -> None:
         """Raises if the input is no longer what `identity` says."""
 
+    def _how_to_skip(self) -> str:
+        skip = spell("skip_bad", True)
+        if self.writes_files:
+            again = spell("overwrite", True)
+            return f"{skip} with {again} begins again, and leaves such records out."
+        return f"{skip} leaves such records out."
+
     def documents(
         self,
         pieces: Sequence[Piece],
@@ -132,9 +140,8 @@ class Reader:
                 except BadRecord as error:
                     if not self.options.skip_bad:
                         self._check_unchanged(piece)
-                        place = piece.place(number)
-                        hint = "" if isinstance(error, Unhonoured) else f" ({self.skipping})"
-                        raise DataError(f"{place}: {error}{hint}") from error
+                        hint = "" if isinstance(error, Unhonoured) else f" ({self._how_to_skip()})"
+                        raise DataError(f"{piece.place(number)}: {error}{hint}") from error
                     counts["skipped_bad"] += 1
                     document = None
                 else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Paths, normalised
 from jaxlm_data.io.urls import redacted, unsigned
@@ -72,7 +72,7 @@ def memory_reader(records: Iterable[str | Mapping[str, object]], reading: ReadOp
     if not _is_dataset(records):
         return memory.ListReader(_without_added_nulls(records, reading), reading)
     reader = memory.DatasetReader(records, reading)
-    reader.skipping = memory.ListReader.skipping
+    reader.writes_files = False
     return reader
 
 
@@ -114,9 +114,11 @@ def _refuse_other_containers(name: str, value: object, rule: str) -> None:
 
 
 def _refuse_options_of_files(reading: ReadOptions, wanted: Wanted) -> None:
-    for flag, value in [("--format", reading.format), ("--annotations", wanted.annotations)]:
+    for option, value in [("format", reading.format), ("annotations", wanted.annotations)]:
         if value is not None:
-            raise ValueError(f"{flag} is for files, but the input is records. Leave it out.")
+            raise ValueError(
+                f"{spell(option)} is for files, but the input is records. Leave it out."
+            )
 
 
 def _checked_path(item: object) -> PathLike:
@@ -164,8 +166,8 @@ def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) ->
     texts = [file for file in files if file.format == "text"]
     if texts and wanted.has_fields and list(reading.fields or ()) != ["text"]:
         raise ValueError(
-            f"{texts[0].path} is read as plain text, which has no --field. If it is JSON Lines, "
-            "give --format jsonl."
+            f"{texts[0].path} is read as plain text, which has no {spell('field')}. If it is "
+            f"JSON Lines, give {spell('format', 'jsonl')}."
         )
     if texts and reading.documents == "file":  # refuse a long one before hours go to the others
         largest = max(texts, key=lambda file: file.size)
@@ -206,7 +208,7 @@ class FileReader(Reader):
             if LOCAL.stamp(path) != self._stamps.get(path):
                 raise DataError(
                     f"{path} changed while it was being tokenized. Wait until it is whole, and run "
-                    "the command again with --overwrite."
+                    f"the command again with {spell('overwrite', True)}."
                 )
 
     def cut(self, size: int) -> list[Piece]:
