@@ -1,4 +1,10 @@
-"""`Corpus`: the tokens of many files as one stream, and views of it."""
+"""`Corpus`: the tokens of many files as one sequence, with its documents and its views.
+
+This is the public face of the folder. A corpus is a *store* (the opened files, store.py) seen
+through a *view* (which of their tokens it shows, views.py). The two together give a `Stream` for
+each column, and gather.py reads from those. Opening must be quick for terabytes, so the documents,
+the fingerprint and the view's tables are each worked out only when first asked for.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +30,7 @@ from jaxlm_data.checks import (
 )
 from jaxlm_data.corpus import documents, fingerprint, views
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
-from jaxlm_data.corpus.gather import Stream, read
+from jaxlm_data.corpus.gather import Stream, read_range
 from jaxlm_data.corpus.metadata import Metadata
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.corpus.store import MemoryStore, Store
@@ -36,7 +42,14 @@ from jaxlm_data.formats.base import UNCOUNTED, OpenOptions
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
-from jaxlm_data.order.ranges import Ranges, parts_between, runs_between, split_points, subset_ranges
+from jaxlm_data.order.ranges import (
+    Ranges,
+    as_ranges,
+    parts_between,
+    runs_between,
+    split_points,
+    subset_ranges,
+)
 from jaxlm_data.reprs import brief, shortened
 
 
@@ -98,7 +111,7 @@ class Corpus(PicklesWithoutCache):
             key, code, cache=caching.absolute(cache), ignore=ignored_names(ignore)
         )
         store = Store(paths, options, sort, storage_options)
-        self._open(store, markers)
+        self._set_view(Opened(store, markers))
         has_one_array = all(shard.format in ("flat", "megatron") for shard in store.shards)
         if has_one_array and key not in (None, "data", *npy.TOKENS):
             raise DataError(
@@ -115,21 +128,15 @@ class Corpus(PicklesWithoutCache):
             documents.check_markers(store, markers)
         check_same_meaning([("", self)])
 
-    def _open(
-        self, store: Store | MemoryStore, markers: Markers = NO_MARKERS, array: str | None = None
-    ) -> None:
-        arrays = {"tokens": array} if array else {name: name for name in store.columns}
-        self._show(Opened(store, markers, store.columns[arrays["tokens"]].size), arrays, None)
-
-    def _show(self, view: View, arrays: dict[str, str], viewed: Corpus | None) -> None:
-        self.view, self.arrays, self.viewed = view, arrays, viewed
+    def _set_view(self, view: View, whole: Corpus | None = None) -> None:
+        self.view, self._whole = view, whole
         self.store, self.markers = view.opened.store, view.opened.markers
         self.stores_documents = view.opened.stores_documents
 
     @classmethod
-    def _of(cls, store: Store | MemoryStore, array: str | None = None) -> Corpus:
+    def _from_view(cls, view: View, whole: Corpus | None = None) -> Corpus:
         corpus = cls.__new__(cls)
-        corpus._open(store, array=array)
+        corpus._set_view(view, whole)
         return corpus
 
     @classmethod
@@ -159,7 +166,7 @@ class Corpus(PicklesWithoutCache):
             ValueError: A document is not flat, a value does not fit int32, `loss_mask` is not 0 or
                 1, or it or `labels` does not match the documents' lengths.
         """
-        return cls._of(documents.in_memory(arrays, labels, loss_mask))
+        return cls._from_view(Opened(documents.store_in_memory(arrays, labels, loss_mask)))
 
     @shortened
     def __repr__(self) -> str:
@@ -169,7 +176,7 @@ class Corpus(PicklesWithoutCache):
         if isinstance(view, Cut) and view.recipe is not None:
             return f"{self._through(view.parent)!r}.subset({brief(list(view.ranges))})"
         where = self.fingerprint[:12] if store.identity is None else store.shards[0].path
-        part = "" if self.viewed is None else f", ranges={brief(list(self.ranges))}"
+        part = "" if self._whole is None else f", ranges={brief(list(self.ranges))}"
         markers = zip(("eos_id", "bos_id"), self.markers, strict=True)
         ids = "".join(f", {name}={value}" for name, value in markers if value is not None)
         return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{part})"
@@ -211,7 +218,34 @@ class Corpus(PicklesWithoutCache):
             return self.read(column, slice(position, position + 1))[0]
         wanted = range(len(self))[index]
         low, high = sorted((wanted[0], wanted[-1])) if wanted else (0, -1)
-        return read(self.streams[column], np.array([low]), np.array([high + 1]))[:: wanted.step]
+        return read_range(self.streams[column], low, high + 1)[:: wanted.step]
+
+    def find(self, ids: ArrayLike) -> Ints:
+        """Returns every position at which a sequence of token ids begins, by scanning the whole
+        corpus. Matches may overlap, and may cross documents.
+
+        >>> jd.Corpus.from_documents([[7, 7, 7, 1], [7, 7]]).find([7, 7]).tolist()
+        [0, 1, 4]
+
+        Args:
+            ids: The token ids to search for. To search for text, call `jd.find`.
+
+        Raises:
+            TypeError: `ids` holds something other than integers.
+            ValueError: `ids` is a string, is empty or is not flat.
+            DataError: A file cannot be read, or has changed.
+        """
+        if isinstance(ids, str) or (pattern := as_int32("ids", ids)).ndim != 1 or not len(pattern):
+            raise ValueError(
+                f"find needs a list of ids, not {ids!r:.40}. For text, call jd.find(batches, text)."
+            )
+        return occurrences(self.streams["tokens"], len(self), [pattern])[0]
+
+    @cached_property
+    def streams(self) -> dict[str, Stream]:
+        """What `gather` reads, for each column."""
+        columns = self.view.opened.columns
+        return {name: Stream(column, self.view.table) for name, column in columns.items()}
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -220,7 +254,7 @@ class Corpus(PicklesWithoutCache):
         >>> jd.Corpus.from_documents([[1, 2]], loss_mask=[[0, 1]]).columns
         ('tokens', 'loss_mask')
         """
-        return tuple(self.arrays)
+        return tuple(self.view.opened.columns)
 
     @property
     def files(self) -> list[str]:
@@ -248,6 +282,7 @@ class Corpus(PicklesWithoutCache):
 
     @property
     def tokenizers(self) -> list[dict[str, Any]]:
+        """The tokenizer that each manifest records, as `tokenizer` describes it."""
         listed = () if "tokenizer" in self.store.ignore else self.store.manifests.items()
         return [{**m["tokenizer"], "folder": folder} for folder, m in listed if "tokenizer" in m]
 
@@ -286,93 +321,10 @@ class Corpus(PicklesWithoutCache):
 
     @property
     def has_stored_ends(self) -> bool:
-        """Whether some documents end where the tokens on both sides do not show it."""
+        """Whether some document ends cannot be told from the two tokens around them."""
         stored = any(shard.documents is not None for shard in self.store.shards)
         stored = stored or self.markers.is_one_id
         return (stored and self.has_documents) or self.view.recipe is not None
-
-    @cached_property
-    def streams(self) -> dict[str, Stream]:
-        columns, table = self.store.columns, self.view.table
-        return {name: Stream(columns[array], table) for name, array in self.arrays.items()}
-
-    @property
-    def ranges(self) -> Ranges:
-        """Where all its tokens lie in `whole`. After `shuffle`, that is a range a document."""
-        return self.view.ranges if self.view.recipe is None else self.in_whole(0, len(self))
-
-    def in_whole(self, start: int, stop: int) -> Ranges:
-        """Returns where a range of these tokens lies in `whole`."""
-        starts, stops = runs_between(self.view.table, start, stop)
-        return tuple(zip(starts.tolist(), stops.tolist(), strict=True))
-
-    def from_whole(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
-        """Returns the ranges of these tokens that show some ranges of `whole`, and nothing else.
-
-        The ranges given and those returned are sorted, and neither empty nor overlapping.
-        """
-        if self.view is self.view.opened:
-            return starts, stops
-        return self.view.from_opened(starts, stops)
-
-    def cache_key(self, kind: str, **settings: object) -> dict[str, Any] | None:
-        """Describes something derived from this corpus. One in memory is never cached.
-
-        The kind "corpus" names stored jobs, which must outlive a chmod, so it has no change times.
-        """
-        return self.view.cache_key(kind, **settings)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the corpus's length, of a sample of its content, and of any selection or order
-        of its documents. It does not depend on paths, file formats or sharding.
-
-        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
-        >>> manifest = jd.write(corpus, "copy")
-        >>> jd.Corpus("copy").fingerprint == corpus.fingerprint
-        True
-        """
-        return caching.digest(list(self.describe().values()))
-
-    def describe(self, with_documents: bool = True) -> dict[str, Any]:
-        """Returns what a saved state knows this corpus by."""
-        described = {"tokens": len(self), "content": self._content_digest}
-        if with_documents:
-            described["documents"] = self._document_digest
-        if self.view.selection_digest is not None:
-            described["selection"] = self.view.selection_digest
-        if self._has_unsampled_changes(with_documents):
-            described["honoured"] = list(self.honoured)
-        return described
-
-    @property
-    def honoured(self) -> tuple[str, ...]:
-        """What to give as `ignore=` to read the stored tokens without the columns and side files
-        that change them. It is empty if none does."""
-        return self.store.honoured
-
-    def _has_unsampled_changes(self, with_documents: bool) -> bool:
-        """Columns that change only a few records would else pass for none in a saved state.
-
-        Removed padding always shows, in the number of tokens, and so does a mask that is new.
-        """
-        if not self.honoured or any(shard.padding for shard in self.store.shards):
-            return False
-        changes = self.store.changes(with_documents)
-        places, _ = self.from_whole(changes, changes + 1)
-        return bool(len(places)) and fingerprint.would_miss(places, len(self))
-
-    @cached_property
-    def _content_digest(self) -> str:
-        return fingerprint.content_digest(self.streams, len(self))
-
-    @cached_property
-    def _document_digest(self) -> str:
-        tokens = self.streams["tokens"]
-        if self.has_stored_ends:
-            return fingerprint.document_digest(tokens, len(self), self.bounds, NO_MARKERS)
-        range_ends = np.cumsum([stop - start for start, stop in self.ranges])
-        return fingerprint.document_digest(tokens, len(self), range_ends, self.markers)
 
     @property
     def num_documents(self) -> int | None:
@@ -417,10 +369,10 @@ class Corpus(PicklesWithoutCache):
             ValueError: The corpus has no documents.
         """
         self.require_documents("document_bounds()")
-        numbers = self._places(indices)
-        return self.bounds[numbers], self.bounds[numbers + 1]
+        indices = self._as_indices(indices)
+        return self.bounds[indices], self.bounds[indices + 1]
 
-    def _places(self, indices: ArrayLike) -> Ints:
+    def _as_indices(self, indices: ArrayLike) -> Ints:
         numbers = as_int64("indices", indices)
         if not core.all_below(numbers, self.view.count):
             raise IndexError(f"Each index must be one of the {self.view.count} documents, from 0.")
@@ -469,8 +421,8 @@ class Corpus(PicklesWithoutCache):
             ValueError: The corpus has no documents.
         """
         self.require_documents("ids_of()")
-        numbers = self._places(indices)
-        return self.view.ids_of(numbers.ravel()).reshape(numbers.shape)
+        indices = self._as_indices(indices)
+        return self.view.ids_of(indices.ravel()).reshape(indices.shape)
 
     def metadata(self, name: str) -> Array:
         """Returns a metadata value for each document, from a field that `prepare` or `tokenize`
@@ -505,42 +457,13 @@ class Corpus(PicklesWithoutCache):
     def stored_metadata(self) -> Metadata:
         return Metadata(self.view.opened)
 
-    @property
-    def whole(self) -> Corpus:
-        """The corpus as it was opened, before any `select`, `shuffle` or other view.
-
-        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
-        >>> corpus.drop([0]).whole is corpus
-        True
-        """
-        return self if self.viewed is None else self.viewed
-
     def require_documents(self, purpose: str) -> None:
+        """Raises unless there are documents. `purpose` names what needs them."""
         if not self.has_documents:
             raise ValueError(
                 f"{purpose} needs documents, but {self!r} has none. Pass eos_id= or bos_id= to "
                 "Corpus."
             )
-
-    def differs_from_marked_documents(self) -> bool:
-        """Whether OLMo's list, or one id as both BOS and EOS, gives other documents than a plain
-        cut at the ids. States of version 1 and 2 went by that cut, and hold only a sample of it.
-
-        It scans the corpus, once for each cache, but only where either is in use.
-        """
-        opened = self.view.opened
-
-        def build() -> caching.Pieces:
-            plain = self.markers._replace(bos_id=None) if self.markers.is_one_id else self.markers
-            ends = documents.ends_of(self.store, plain, listed=False)
-            marked = np.concatenate([bounds for _, bounds in documents.closed(ends, opened.size)])
-            yield "differs", np.array([not np.array_equal(marked, opened.bounds)])
-
-        is_listed = any(shard.documents == UNCOUNTED for shard in self.store.shards)
-        if not (self.markers.is_one_id or (is_listed and self.markers != documents.NO_MARKERS)):
-            return False
-        key = opened.cache_key("marked", markers=self.markers)
-        return bool(caching.cached(key, build, self.store.cache, optional=True)["differs"][0])
 
     def select(self, which: ArrayLike) -> Corpus:
         """Returns a view that keeps some documents, given by their indices or by a boolean mask.
@@ -561,7 +484,7 @@ class Corpus(PicklesWithoutCache):
                 wrong length, or nothing is kept.
         """
         self.require_documents("select()")
-        return self._choosing(views.selected(which, self.view.count))
+        return self._select(views.choose(which, self.view.count))
 
     def drop(self, which: ArrayLike) -> Corpus:
         """Returns a view that leaves out some documents, given by their indices or by a boolean
@@ -579,7 +502,7 @@ class Corpus(PicklesWithoutCache):
                 wrong length, or nothing is left.
         """
         self.require_documents("drop()")
-        return self._choosing(views.without(which, self.view.count))
+        return self._select(views.choose_all_but(which, self.view.count))
 
     def shuffle(self, seed: int) -> Corpus:
         """Returns a view with the documents in a random order, so that windows join unrelated
@@ -597,31 +520,10 @@ class Corpus(PicklesWithoutCache):
             ValueError: The corpus has no documents, or `seed` is negative.
         """
         self.require_documents("shuffle()")
-        return self._choosing(views.Shuffled(self.view.count, integer("seed", seed)))
+        return self._select(views.ShuffledChoice(self.view.count, integer("seed", seed)))
 
-    def _choosing(self, choice: views.Choice) -> Corpus:
+    def _select(self, choice: views.Choice) -> Corpus:
         return self if choice.changes_nothing() else self._through(Selection(self.view, choice))
-
-    def find(self, ids: ArrayLike) -> Ints:
-        """Returns every position at which a sequence of token ids begins, by scanning the whole
-        corpus. Matches may overlap, and may cross documents.
-
-        >>> jd.Corpus.from_documents([[7, 7, 7, 1], [7, 7]]).find([7, 7]).tolist()
-        [0, 1, 4]
-
-        Args:
-            ids: The token ids to search for. To search for text, call `jd.find`.
-
-        Raises:
-            TypeError: `ids` holds something other than integers.
-            ValueError: `ids` is a string, is empty or is not flat.
-            DataError: A file cannot be read, or has changed.
-        """
-        if isinstance(ids, str) or (pattern := as_int32("ids", ids)).ndim != 1 or not len(pattern):
-            raise ValueError(
-                f"find needs a list of ids, not {ids!r:.40}. For text, call jd.find(batches, text)."
-            )
-        return occurrences(self.streams["tokens"], len(self), [pattern])[0]
 
     def subset(self, spec: str) -> Corpus:
         """Returns a view of the tokens in some fractional ranges, such as "0-0.9" for the first
@@ -676,25 +578,129 @@ class Corpus(PicklesWithoutCache):
         return tuple(self._through(self.view.cut(part)) for part in parts)
 
     def _through(self, view: View) -> Corpus:
-        if view is self.whole.view:
-            return self.whole
-        part = Corpus.__new__(Corpus)
-        part._show(view, self.arrays, self.whole)
-        return part
+        """Returns the corpus that shows another view of the same store."""
+        return self.whole if view is self.whole.view else Corpus._from_view(view, self.whole)
+
+    @property
+    def whole(self) -> Corpus:
+        """The corpus as it was opened, before any `select`, `shuffle` or other view.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+        >>> corpus.drop([0]).whole is corpus
+        True
+        """
+        return self if self._whole is None else self._whole
+
+    @property
+    def ranges(self) -> Ranges:
+        """Where all its tokens lie in `whole`. After `shuffle`, that is a range a document."""
+        return self.view.ranges if self.view.recipe is None else self.in_whole(0, len(self))
+
+    def in_whole(self, start: int, stop: int) -> Ranges:
+        """Returns where a range of these tokens lies in `whole`."""
+        return as_ranges(*runs_between(self.view.table, start, stop))
+
+    def from_whole(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+        """Returns the ranges of these tokens that show some ranges of `whole`, and nothing else.
+
+        The ranges given and those returned are sorted, and neither empty nor overlapping.
+        """
+        if self.view is self.view.opened:
+            return starts, stops
+        return self.view.from_opened(starts, stops)
+
+    def cache_key(self, kind: str, **settings: object) -> dict[str, Any] | None:
+        """Describes something derived from this corpus. It is None for one in memory."""
+        return self.view.cache_key(kind, **settings)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the corpus's length, of a sample of its content, and of any selection or order
+        of its documents. It does not depend on paths, file formats or sharding.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5]])
+        >>> manifest = jd.write(corpus, "copy")
+        >>> jd.Corpus("copy").fingerprint == corpus.fingerprint
+        True
+        """
+        return caching.digest(list(self.describe().values()))
+
+    def describe(self, with_documents: bool = True) -> dict[str, Any]:
+        """Returns what a saved state holds of this corpus, to recognise it on a resume."""
+        described = {"tokens": len(self), "content": self._content_digest}
+        if with_documents:
+            described["documents"] = self._document_digest
+        if self.view.selection_digest is not None:
+            described["selection"] = self.view.selection_digest
+        if self._has_unsampled_changes(with_documents):
+            described["honoured"] = list(self.honoured)
+        return described
+
+    @property
+    def honoured(self) -> tuple[str, ...]:
+        """What to give as `ignore=` to read the stored tokens without the columns and side files
+        that change them. It is empty if none does."""
+        return self.store.honoured
+
+    def _has_unsampled_changes(self, with_documents: bool) -> bool:
+        """Whether `honoured` changes the data only where the fingerprint's sample does not look.
+
+        A state must then name those columns, or it could not tell this corpus from one that ignores
+        them. Removed padding always shows, in the number of tokens, and so does a mask that is new.
+        """
+        if not self.honoured or any(shard.padding for shard in self.store.shards):
+            return False
+        changes = self.store.honoured_positions(with_documents)
+        places, _ = self.from_whole(changes, changes + 1)
+        return bool(len(places)) and fingerprint.would_miss(places, len(self))
+
+    @cached_property
+    def _content_digest(self) -> str:
+        return fingerprint.content_digest(self.streams, len(self))
+
+    @cached_property
+    def _document_digest(self) -> str:
+        tokens = self.streams["tokens"]
+        if self.has_stored_ends:
+            return fingerprint.document_digest(tokens, len(self), self.bounds, NO_MARKERS)
+        range_ends = np.cumsum([stop - start for start, stop in self.ranges])
+        return fingerprint.document_digest(tokens, len(self), range_ends, self.markers)
+
+    def differs_from_marked_documents(self) -> bool:
+        """Whether OLMo's list, or one id as both BOS and EOS, gives other documents than a plain
+        cut at the ids. States of version 1 and 2 went by that cut, and hold only a sample of it.
+
+        It scans the corpus, once for each cache, but only where either is in use.
+        """
+        opened = self.view.opened
+
+        def build() -> caching.Pieces:
+            plain = self.markers._replace(bos_id=None) if self.markers.is_one_id else self.markers
+            ends = documents.ends_of(self.store, plain, listed=False)
+            marked = np.concatenate(
+                [bounds for _, bounds in documents.as_bounds(ends, opened.size)]
+            )
+            yield "differs", np.array([not np.array_equal(marked, opened.bounds)])
+
+        is_listed = any(shard.documents == UNCOUNTED for shard in self.store.shards)
+        if not (self.markers.is_one_id or (is_listed and self.markers != documents.NO_MARKERS)):
+            return False
+        key = opened.cache_key("marked", markers=self.markers)
+        return bool(caching.cached(key, build, self.store.cache, optional=True)["differs"][0])
 
 
 def corpus_of_tokens(tokens: Int32s) -> Corpus:
     """Makes a corpus without documents in memory."""
-    return Corpus._of(MemoryStore({"tokens": np.ascontiguousarray(tokens)}, None))
+    return Corpus._from_view(Opened(MemoryStore({"tokens": np.ascontiguousarray(tokens)}, None)))
 
 
 def corpus_in_memory(
     columns: dict[str, Int32s], ends: Ints, metadata: dict[str, list[Value]] | None = None
 ) -> Corpus:
     """Makes a corpus of tokenized records, which lie end to end in columns known to be sound."""
-    return Corpus._of(MemoryStore(columns, ends, metadata, has_placeholders=True))
+    return Corpus._from_view(Opened(MemoryStore(columns, ends, metadata, has_placeholders=True)))
 
 
 def corpus_of_array(store: Store, name: str) -> Corpus:
     """Takes any stored array, flattened, as a corpus."""
-    return Corpus._of(store, name)
+    return Corpus._from_view(Opened(store, array=name))

@@ -38,17 +38,18 @@ class CorpusFinder(Finder):
         super().__init__(systems, whole, ignore)
         self.manifests: dict[str, manifest.Manifest] = {}  # by folder
         self.folders: set[str] = set()  # those that were named whole
-        self._places: dict[str, list[str]] = {}  # how the files that an index lists are sorted
+        self._index_order: dict[str, list[str]] = {}  # sort keys of files that an index lists
 
     def files(self, paths: Paths, sort: bool = True) -> list[File]:
+        """Returns the data files that some paths mean, and notes their folders' manifests."""
         if isinstance(paths, File):  # found already, so its folder's manifest has been read
             return [paths]
-        names = self.systems.credentials.take_from(normalised(_checked_paths(paths)))
+        names = self.systems.credentials.take_from(normalised(_as_paths(paths)))
         named = set(names)  # a shell's * names both an index and its data
         names = [name for name in names if self.stands_for(name, is_file=True) not in named]
         files = _without_side_files([file for found in self.find(names) for file in found])
         if sort:
-            files.sort(key=lambda file: self._places.get(file.path) or path_order(file.path))
+            files.sort(key=lambda file: self._index_order.get(file.path) or path_order(file.path))
         seen: set[str] = set()
         for file in files:
             if file.path in seen:
@@ -63,7 +64,10 @@ class CorpusFinder(Finder):
         return files
 
     def _manifest_beside(self, file: File) -> manifest.Manifest | None:
-        """A shard opens without its manifest, but not because a store happens to refuse that."""
+        """Returns the manifest beside a file that was named by itself, if there is one.
+
+        A store's refusal is taken for none, except beside a shard of ours, which does have one.
+        """
         folder = posixpath.dirname(file.path)
         path = f"{folder}/{manifest.NAME}"
         if is_ignored_file(path, self.ignore):
@@ -78,7 +82,7 @@ class CorpusFinder(Finder):
             raise Forbidden(f"{refusal} If there is no such file, {remedy}.") from None
 
     def not_ignored(self, paths: Iterable[str]) -> list[str]:
-        """The side files of an ignored file go with it."""
+        """Also leaves out the side files of those that are ignored."""
         every = list(paths)
         kept = super().not_ignored(every)
         if len(kept) == len(every):
@@ -94,28 +98,30 @@ class CorpusFinder(Finder):
         for folder, paths in _by_folder(matches).items() if self.whole else ():
             if listed := manifest.read_whole(system, folder):
                 self._refuse_unlisted(system, folder, listed, paths)
-        chosen = self.not_ignored(self._matched(system, pattern, matches))
+        chosen = self.not_ignored(self._data_among_matches(system, pattern, matches))
         if not chosen:  # files of any name are told by their content
             return joining.without_metadata(matches)
-        self._refuse_loose(system, pattern, matches, chosen)
+        self._refuse_unread(system, pattern, matches, chosen)
         return chosen
 
-    def _matched(self, system: System, pattern: str, matches: list[str]) -> list[str]:
+    def _data_among_matches(self, system: System, pattern: str, matches: list[str]) -> list[str]:
         if chosen := data_files(pattern, matches) or json_rows.select(system, matches):
             return chosen
         for folder, paths in _by_folder(data_files(pattern, matches, last_resort=True)).items():
-            listed = self._indexed(system, folder, paths) or ()
+            listed = self._listed_by_index(system, folder, paths) or ()
             wanted = f"{glob.escape(folder)}/{posixpath.basename(pattern)}"
             # Mosaic's reader unpacks shards as it goes, so a folder may hold some in each form.
             chosen += [p for p in listed if fnmatch.filter(mds.both_names(p), wanted)] or paths
         return chosen
 
-    def _indexed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
+    def _listed_by_index(
+        self, system: System, folder: str, paths: Sequence[str]
+    ) -> list[str] | None:
         """Returns the files that another tool's index of a folder lists, and notes their order."""
         for format in formats().values():
             if format.last_resort and (listed := format.listed(system, folder, paths)):
                 for place, path in enumerate(listed):
-                    self._places[path] = [*path_order(folder), f"{place:09}"]
+                    self._index_order[path] = [*path_order(folder), f"{place:09}"]
                 return listed
         return None
 
@@ -127,40 +133,43 @@ class CorpusFinder(Finder):
             self.manifests[folder] = listed
             self._refuse_unlisted(system, folder, listed, paths)
             return self.not_ignored(_listed_shards(folder, listed))
-        chosen = self.not_ignored(self._found_in(system, folder, paths))
+        chosen = self.not_ignored(self._data_in_folder(system, folder, paths))
         if not chosen and not any(entry.path in self.ignored for entry in listing):
             joining.refuse_other_stores([entry.path for entry in listing])
             raise DataError(
                 f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds, "
                 ".tfrecord, .arrow, .parquet, .mds). "
-                f"Subfolders are not searched: name them, or use a glob.{_what_else(system, paths)}"
+                "Subfolders are not searched: name them, or use a glob."
+                f"{_hint_from_contents(system, paths)}"
             )
         if chosen:
-            self._refuse_loose(system, folder, paths, chosen)
+            self._refuse_unread(system, folder, paths, chosen)
         return chosen
 
-    def _found_in(self, system: System, folder: str, paths: list[str]) -> list[str]:
+    def _data_in_folder(self, system: System, folder: str, paths: list[str]) -> list[str]:
         if chosen := data_files(folder, paths):
             return chosen
         if file := self.file_meant(system, folder):  # Megatron names its cache folder as the prefix
             return [file.path]
         return (
             json_rows.select(system, joining.without_metadata(paths))
-            or self._indexed(system, folder, paths)
+            or self._listed_by_index(system, folder, paths)
             or data_files(folder, paths, last_resort=True)
         )
 
     def _refuse_unlisted(
         self, system: System, folder: str, listed: manifest.Manifest, paths: list[str]
     ) -> None:
+        """Raises if a folder of ours holds tokens that its manifest does not list."""
         ours = [f"{folder}/{name}" for name in manifest.files(listed, assets=True)]
-        if self.whole and (loose := _loose(system, paths, ours)):
+        if self.whole and (unread := _unread_tokens(system, paths, ours)):
             raise DataError(
-                f"{loose[0]} is not in the folder's {manifest.NAME}. If it is a new shard, move it "
-                f"to a folder of its own. Otherwise, {joining.how_to_pass_over(loose, ours)}."
+                f"{unread[0]} is not in the folder's {manifest.NAME}. If it is a new shard, move "
+                f"it to a folder of its own. Otherwise, {joining.how_to_pass_over(unread, ours)}."
             )
 
-    def _refuse_loose(self, system: System, where: str, paths: list[str], read: list[str]) -> None:
+    def _refuse_unread(self, system: System, where: str, paths: list[str], read: list[str]) -> None:
+        """Raises if some of `paths` may hold tokens but are not in `read`, or the reverse."""
         if self.whole and (others := npy.describing(read)):
             remedy = joining.how_to_pass_over(others, sorted(set(read) - set(others)))
             raise DataError(
@@ -168,16 +177,16 @@ class CorpusFinder(Finder):
                 f"them. If it has no bearing on training, {remedy}. If it holds tokens, give the "
                 "files as a list."
             )
-        if not self.whole or not (loose := _loose(system, paths, read)):
+        if not self.whole or not (unread := _unread_tokens(system, paths, read)):
             return
-        remedy = joining.how_to_pass_over(loose, read)
-        if COMPRESSED.sub("", loose[0]) in read:
+        remedy = joining.how_to_pass_over(unread, read)
+        if COMPRESSED.sub("", unread[0]) in read:
             cause = "is a compressed copy of the file beside it"
-        elif read[0] in self._places:
+        elif read[0] in self._index_order:
             cause = f"is not in the index of {posixpath.dirname(read[0])}"
         else:
             cause = f"may hold tokens too, but {where} is read as files such as {read[0]}"
-        raise DataError(f"{loose[0]} {cause}. To pass it over, {remedy}.")
+        raise DataError(f"{unread[0]} {cause}. To pass it over, {remedy}.")
 
 
 def _by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
@@ -197,7 +206,7 @@ def _without_side_files(files: list[File]) -> list[File]:
     return [file for file in files if file.path in data]
 
 
-def _loose(system: System, paths: Sequence[str], read: Sequence[str]) -> list[str]:
+def _unread_tokens(system: System, paths: Sequence[str], read: Sequence[str]) -> list[str]:
     """Returns the files that may hold tokens, but are neither read nor go with one that is."""
     rest = set(paths) - set(read)
     rest &= set(joining.without_metadata(paths) if rest else ())
@@ -208,6 +217,7 @@ def _loose(system: System, paths: Sequence[str], read: Sequence[str]) -> list[st
 
 
 def _may_hold_tokens(system: System, path: str) -> bool:
+    """Goes by the name, and then by the first bytes. In doubt, it says yes."""
     if json_rows.select(system, [path]):
         return True
     name = COMPRESSED.sub("", _UNFINISHED.sub("", path))
@@ -226,8 +236,8 @@ def _may_hold_tokens(system: System, path: str) -> bool:
     return not _NOT_INTEGERS.match(head)
 
 
-def _checked_paths(paths: Paths) -> list[PathLike]:
-    """Says what to call for data that is given in place of its files."""
+def _as_paths(paths: Paths) -> list[PathLike]:
+    """Returns a list of paths. For data in their place, it says what to call instead."""
     if isinstance(paths, str | os.PathLike):
         return [paths]
     kind, checked = type(paths).__name__, []
@@ -248,8 +258,8 @@ def _checked_paths(paths: Paths) -> list[PathLike]:
     )
 
 
-def _what_else(system: System, paths: Sequence[str]) -> str:
-    """Names the kind of a folder's last visible file, if it is a known one."""
+def _hint_from_contents(system: System, paths: Sequence[str]) -> str:
+    """Returns a sentence on what a folder holds instead of tokens, if its last file shows that."""
     visible = joining.without_metadata(paths)
     try:
         if visible and (file := file_at(system, max(visible), may_be_folder=True)):

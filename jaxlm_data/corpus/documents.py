@@ -1,4 +1,9 @@
-"""Where documents begin and end, as *bounds*: document i is [bounds[i], bounds[i + 1])."""
+"""Finds where documents begin and end, as *bounds*: document i is [bounds[i], bounds[i + 1]).
+
+Some shards store their documents, and in others only an EOS or BOS id shows them, which takes a
+scan of every token. One corpus may have both kinds. There may be billions of documents, so the ends
+are yielded an array at a time, on their way to the cache.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,8 +15,8 @@ from numpy.typing import ArrayLike
 from jaxlm_data.arrays import Int32s, Ints, count_up, run_starts
 from jaxlm_data.checks import as_int32, how_to_ignore
 from jaxlm_data.corpus import labels as labelling
-from jaxlm_data.corpus.gather import StoredColumn, Stream, read, scanned
-from jaxlm_data.corpus.store import DOCUMENT_ENDS, MemoryStore, Store
+from jaxlm_data.corpus.gather import StoredColumn, Stream, read_range, scan
+from jaxlm_data.corpus.store import DOCUMENT_ENDS, BaseStore, MemoryStore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import UNCOUNTED
 from jaxlm_data.formats.registry import formats
@@ -19,7 +24,8 @@ from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io.urls import redacted
 from jaxlm_data.order.ranges import Ranges
 
-_STRETCH, _SAMPLED = 1 << 20, 1 << 16
+_STRETCH = 1 << 20  # tokens or documents at a time
+_SAMPLED = 1 << 16  # tokens that `check_markers` looks at
 
 
 class Markers(NamedTuple):
@@ -30,10 +36,11 @@ class Markers(NamedTuple):
 
     @property
     def is_one_id(self) -> bool:
+        """Whether one id is both BOS and EOS, as GPT-2's <|endoftext|> may be."""
         return self.eos_id is not None and self.eos_id == self.bos_id
 
     def ends_in(self, tokens: Int32s) -> Ints:
-        """Returns the places inside `tokens` that follow an EOS or precede a BOS."""
+        """Returns the positions inside `tokens` that follow an EOS or precede a BOS."""
         is_end = np.zeros(len(tokens), bool)
         if self.eos_id is not None:
             is_end[1:] = tokens[:-1] == self.eos_id
@@ -46,16 +53,16 @@ NO_MARKERS = Markers()
 
 
 def documents_meeting(bounds: Ints, start: int, stop: int) -> Ints:
-    """Returns the places of the documents that have a token in a range."""
-    places = np.arange(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop))
-    return places[bounds[places] < bounds[places + 1]]
+    """Returns the indices of the documents that have a token in a range."""
+    indices = np.arange(bounds.searchsorted(start, "right") - 1, bounds.searchsorted(stop))
+    return indices[bounds[indices] < bounds[indices + 1]]
 
 
-def ends_of(store: Store | MemoryStore, markers: Markers, listed: bool = True) -> Iterator[Ints]:
+def ends_of(store: BaseStore, markers: Markers, listed: bool = True) -> Iterator[Ints]:
     """Yields the ends that shards store, and scans each run of shards that store none.
 
     Args:
-        listed: False takes OLMo's list for none.
+        listed: False also scans the shards whose documents are listed beside them, as OLMo's are.
     """
     at, unstored = 0, (None,) if listed else (None, UNCOUNTED)
     for stored, run in itertools.groupby(store.shards, lambda each: each.documents not in unstored):
@@ -65,24 +72,25 @@ def ends_of(store: Store | MemoryStore, markers: Markers, listed: bool = True) -
                 yield from (ends + at for ends in store.document_ends(shard))
             at += shard.arrays["tokens"].size - shard.padding
         if not stored and first < at:
-            yield from scan(store.columns["tokens"], first, at, markers)
+            yield from _scan_for_ends(store.columns["tokens"], first, at, markers)
             yield np.array([at], np.int64)
 
 
-def check_markers(store: Store, markers: Markers) -> None:
-    """Refuses an EOS or BOS that would have no effect, although it shows documents inside records.
+def check_markers(store: BaseStore, markers: Markers) -> None:
+    """Refuses an EOS or BOS that would be passed over, although it lies inside stored records.
 
-    Another tool's record may be many documents end to end, which the user then means to cut apart.
-    It goes by the first tokens.
+    Stored documents win over the ids. But another tool's record may be many documents end to end,
+    and a user who gives the id then means to cut them apart. Only the first tokens are looked at.
     """
     shard, column = store.shards[0], store.columns["tokens"]
     has_records = shard.format == "array_record" or isinstance(formats()[shard.format], TableFormat)
     if markers == NO_MARKERS or shard.ours or not has_records or "cuts" in shard.derived:
         return
     size = min(column.starts[1], _SAMPLED)
-    tokens = read(Stream(column, ((0, column.size),)), np.array([0]), np.array([size]))
+    tokens = read_range(Stream(column), 0, size)
     ends = np.concatenate([[0], *(some[some <= size] for some in store.document_ends(shard))])
-    if len(np.setdiff1d(markers.ends_in(tokens), np.r_[ends - 1, ends, ends + 1, size - 1])):
+    near_ends = np.r_[ends - 1, ends, ends + 1, size - 1]  # a record may have the id at either end
+    if len(np.setdiff1d(markers.ends_in(tokens), near_ends)):
         raise DataError(
             f"{shard.path} has a document for each record, but the given eos_id or bos_id lies "
             f"inside records too. To cut the documents at that id, {how_to_ignore(DOCUMENT_ENDS)}. "
@@ -90,24 +98,24 @@ def check_markers(store: Store, markers: Markers) -> None:
         )
 
 
-def scan(column: StoredColumn, first: int, stop: int, markers: Markers) -> Iterator[Ints]:
+def _scan_for_ends(column: StoredColumn, first: int, stop: int, markers: Markers) -> Iterator[Ints]:
     """Reads a range of a column on several threads, and gives the document ends inside it."""
-    stream, starts = Stream(column, ((0, column.size),)), range(first, stop, _STRETCH)
+    stream, starts = Stream(column), range(first, stop, _STRETCH)
     alone = Markers(eos_id=markers.eos_id) if markers.is_one_id else markers
-    ends = scanned(
+    ends = scan(
         "Finding documents", stream, starts, 1, lambda at, tokens: at + alone.ends_in(tokens)
     )
-    return _without_beginnings(ends, first) if markers.is_one_id else ends
+    return _ends_among(ends, first) if markers.is_one_id else ends
 
 
-def _without_beginnings(places: Iterable[Ints], first: int) -> Iterator[Ints]:
-    """Takes the places after an id that is both BOS and EOS, and keeps those after an EOS.
+def _ends_among(positions: Iterable[Ints], first: int) -> Iterator[Ints]:
+    """Takes the positions after an id that is both BOS and EOS, and keeps those after an EOS.
 
     Where a document has just ended, the id begins the next, so in a run of it every other one is a
     BOS. Documents that have it at only one end are thus found too.
     """
     last_end = first
-    for some in places:
+    for some in positions:
         joined = np.append(last_end, some)
         edges = run_starts(joined - np.arange(len(joined)))
         ends = joined[count_up(0, np.diff(edges)) % 2 == 0]
@@ -115,8 +123,8 @@ def _without_beginnings(places: Iterable[Ints], first: int) -> Iterator[Ints]:
         yield ends[1:]
 
 
-def closed(ends: Iterable[Ints], size: int) -> Iterator[tuple[str, Ints]]:
-    """Turns ends into bounds for the cache. Tokens after the last end are a document."""
+def as_bounds(ends: Iterable[Ints], size: int) -> Iterator[tuple[str, Ints]]:
+    """Turns ends into bounds, as pieces for the cache. Tokens after the last end are a document."""
     last = 0
     yield "bounds", np.zeros(1, np.int64)
     for piece in ends:
@@ -127,7 +135,10 @@ def closed(ends: Iterable[Ints], size: int) -> Iterator[tuple[str, Ints]]:
 
 
 def ends_within(bounds: Ints, ranges: Ranges) -> Iterator[Ints]:
-    """Yields the document ends of joined ranges. An empty document goes with the one before."""
+    """Yields the document ends of a view that joins some ranges. Each range ends a document.
+
+    An empty document at a cut goes with the range before the cut.
+    """
     at = 0
     for start, stop in ranges:
         first = int(np.searchsorted(bounds, start, "right")) if start else 1
@@ -139,17 +150,17 @@ def ends_within(bounds: Ints, ranges: Ranges) -> Iterator[Ints]:
             yield np.array([at], np.int64)
 
 
-def in_memory(
+def store_in_memory(
     tokens: Iterable[ArrayLike],
     labels: Iterable[ArrayLike] | None,
     loss_mask: Iterable[ArrayLike] | None,
 ) -> MemoryStore:
-    """Checks and joins a user's documents."""
+    """Checks and joins the arguments of `Corpus.from_documents`."""
     values, lengths = {}, []
     for name, column in (("tokens", tokens), ("labels", labels), ("loss_mask", loss_mask)):
         if column is None:
             continue
-        parts = checked(name, column)
+        parts = _as_documents(name, column)
         if name == "tokens":
             lengths = [len(part) for part in parts]
         for i, (a, b) in enumerate(itertools.zip_longest(lengths, map(len, parts))):
@@ -166,7 +177,7 @@ def in_memory(
     return MemoryStore(values, np.cumsum(lengths, dtype=np.int64))
 
 
-def checked(name: str, column: Iterable[ArrayLike]) -> list[Int32s]:
+def _as_documents(name: str, column: Iterable[ArrayLike]) -> list[Int32s]:
     """Returns a user's documents as arrays, or says what to call for what they are instead."""
     parts = []
     for i, part in enumerate(column):

@@ -1,4 +1,9 @@
-"""Hashes of a sample of a corpus, by which a saved state knows it. They are part of its format."""
+"""The hashes by which a saved state recognises its corpus.
+
+Hashing terabytes at each start would take too long, and paths and times change when data is copied.
+So a corpus is known by a sample: 64 spans of 1,024 tokens, at places that only its length decides.
+States hold these hashes, so neither the sample nor the hashing may ever change.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -14,7 +19,7 @@ _SAMPLES, _SAMPLE_LENGTH = 64, 1024
 
 
 def sample_starts(n: int, count: int, length: int) -> Ints:
-    """Returns `count` spans' starts, spread over n > count * length places and fixed by n."""
+    """Returns the starts of `count` spans, one in each equal part of n > count * length places."""
     stride, numbers = n // count, np.arange(count)
     keys = hashing.row_keys(0, hashing.FINGERPRINT, np.full(count, n), numbers)
     starts = numbers * stride + hashing.below(keys, stride - length + 1)
@@ -22,7 +27,7 @@ def sample_starts(n: int, count: int, length: int) -> Ints:
     return starts
 
 
-def _sampled(size: int) -> tuple[Ints, Ints]:
+def _sample_spans(size: int) -> tuple[Ints, Ints]:
     if size <= _SAMPLES * _SAMPLE_LENGTH:
         return np.array([0]), np.array([size])
     starts = sample_starts(size, _SAMPLES, _SAMPLE_LENGTH)
@@ -30,8 +35,8 @@ def _sampled(size: int) -> tuple[Ints, Ints]:
 
 
 def would_miss(places: Ints, size: int) -> bool:
-    """Whether the sample has none of some sorted places inside it."""
-    starts, stops = _sampled(size)
+    """Whether changes at some sorted positions all lie outside the sample."""
+    starts, stops = _sample_spans(size)
     is_partial = size > _SAMPLES * _SAMPLE_LENGTH
     return (
         is_partial and not (places.searchsorted(starts, "right") < places.searchsorted(stops)).any()
@@ -41,13 +46,13 @@ def would_miss(places: Ints, size: int) -> bool:
 def content_digest(streams: Mapping[str, Stream], size: int) -> str:
     total = hashlib.sha256()
     for name, stream in sorted(streams.items()):
-        total.update(name.encode() + read(stream, *_sampled(size)).tobytes())
+        total.update(name.encode() + read(stream, *_sample_spans(size)).tobytes())
     return total.hexdigest()[:16]
 
 
 def document_digest(tokens: Stream, size: int, known_ends: Ints, markers: Markers) -> str:
     """Hashes the document ends inside the sampled spans, without ever scanning for them."""
-    starts, stops = _sampled(size)
+    starts, stops = _sample_spans(size)
     samples = np.split(read(tokens, starts, stops), len(starts))
     total = hashlib.sha256()
     for start, stop, sample in zip(starts, stops, samples, strict=True):

@@ -1,4 +1,8 @@
-"""Files of document numbers: a `.npy` array, or text with a number a line."""
+"""Reads the files in which a config lists documents to select or drop.
+
+One is a `.npy` array of numbers or a mask, or text with a number on each line. Other programs write
+them, so an empty file, or a number beyond the corpus, is taken for a mistake and refused.
+"""
 
 import re
 

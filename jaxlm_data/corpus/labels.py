@@ -11,9 +11,10 @@ import numpy as np
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Int32s, Ints
-from jaxlm_data.corpus.gather import StoredColumn, Stream, read
+from jaxlm_data.corpus.gather import StoredColumn, Stream, read, read_range
 
-_SPANS, _SPAN, _STRETCH = 16, 1024, 1 << 22
+_SPANS, _SPAN = 16, 1024  # the sample that is tried before a full scan
+_STRETCH = 1 << 22  # tokens that a scan reads at a time
 
 
 def unscore_negative(targets: Array, mask: Array, rows: Ints) -> None:
@@ -24,13 +25,16 @@ def unscore_negative(targets: Array, mask: Array, rows: Ints) -> None:
 
 
 def contradict(tokens: Int32s, labels: Int32s) -> bool:
-    """Whether some label is not its token."""
+    """Whether some label that is scored differs from its token."""
     return bool(((labels >= 0) & (labels != tokens)).any())
 
 
 def repeat(stretches: Iterable[tuple[Int32s, Int32s]]) -> bool:
-    """Whether all labels repeat their tokens. A run of one id proves nothing, since it is also
-    what shifted labels would be."""
+    """Whether all scored labels repeat their tokens, in stretches of (tokens, labels).
+
+    At least one must also differ from the next token: in a run of one id, shifted labels would
+    look the same.
+    """
     is_shown = False
     for tokens, labels in stretches:
         if contradict(tokens, labels):
@@ -46,7 +50,7 @@ def as_loss_mask(
     size = columns["tokens"].size
     if "labels" not in columns or not size:
         return columns
-    streams = {name: Stream(column, ((0, size),)) for name, column in columns.items()}
+    streams = {name: Stream(column) for name, column in columns.items()}
     starts = np.arange(0, size, max(_SPAN, size // _SPANS))
     stops = np.minimum(starts + _SPAN, size)
     if contradict(read(streams["tokens"], starts, stops), read(streams["labels"], starts, stops)):
@@ -54,7 +58,7 @@ def as_loss_mask(
 
     def stretches(name: str) -> Iterator[Int32s]:
         for start in range(0, size, _STRETCH):
-            yield read(streams[name], np.array([start]), np.array([min(start + _STRETCH, size)]))
+            yield read_range(streams[name], start, min(start + _STRETCH, size))
 
     def build() -> cache.Pieces:
         yield "mask", np.empty(0, np.uint8)

@@ -1,4 +1,16 @@
-"""Spans of a corpus, and the one step that turns them into the columns of a batch."""
+"""Turns spans of a corpus into the columns of a batch.
+
+Every kind of rows that reads a corpus comes down to this one step, so none of them touches a token:
+
+1. The kind works out which tokens each row holds, by arithmetic alone, and says so as `Spans`.
+2. Its `Layout` says what to make of them: the row's length, its padding, any prefix and suffix, and
+   which of tokens, targets, mask and so on the batch wants.
+3. `fill` takes the layouts and spans of all the sources in a batch, and passes them to `gather` in
+   one call. There the core (core/place.c) reads the tokens into place and derives the rest.
+
+A *slot* is one position in a row. The methods of `Layout` answer questions about slots from the
+spans alone, without reading, so they must agree with what place.c does.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +30,6 @@ from jaxlm_data.io.urls import unsigned
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
-_SETTINGS = (
-    "length",
-    "names",
-    "prefix",
-    "suffix",
-    "pad_id",
-    "joined",
-    "cut_at_documents",
-    "pads_left",
-)
 
 
 class Spans:
@@ -128,6 +130,7 @@ class Layout(PicklesWithoutCache):
         mapping("columns", columns, "{'tokens': 'encoder_tokens'}")
         if not columns.keys() <= set(COLUMNS):
             raise ValueError(f"A layout's columns must be among {COLUMNS}, not {list(columns)}.")
+        # The batch's name for each of `COLUMNS`, or None for one that it does not want.
         self.names = tuple(columns.get(column) for column in COLUMNS)
         self.prefix, self.suffix = token_ids("prefix", prefix), token_ids("suffix", suffix)
         self.pad_id, self.joined = token_id("pad_id", pad_id), bool(joined)
@@ -139,7 +142,7 @@ class Layout(PicklesWithoutCache):
         self.shift = 1 if "targets" in columns and not self._has_labels and not joined else 0
 
     @cached_property
-    def _for_core(self) -> CoreLayout:
+    def _core_layout(self) -> CoreLayout:
         streams = self.corpus.streams
         return CoreLayout(
             tokens=streams["tokens"].handle,
@@ -162,9 +165,10 @@ class Layout(PicklesWithoutCache):
         return slots + 1 if self.joined else slots
 
     def settings(self) -> dict[str, object]:
-        """Returns the arguments, but for the corpus."""
-        settings = {name: getattr(self, name) for name in _SETTINGS}
-        return settings | {"loss_mask": self._has_loss_mask}
+        """Returns the arguments other than the corpus, as saved states hold them."""
+        names = ("length", "names", "prefix", "suffix", "pad_id", "joined", "cut_at_documents")
+        settings = {name: getattr(self, name) for name in names}
+        return settings | {"pads_left": self.pads_left, "loss_mask": self._has_loss_mask}
 
     def slots_of(self, spans: Spans) -> Ints:
         """Returns how many slots each span fills."""
@@ -182,9 +186,10 @@ class Layout(PicklesWithoutCache):
         return self._has_loss_mask or self._has_labels
 
     def scored(self, spans: Spans, rows: int) -> int:
-        """Counts the scored slots of some rows, for a corpus without a stored mask.
+        """Counts the slots of some rows that have `mask` 1, for a corpus without a stored mask.
 
-        A slot before a document's start counts as scored where only a scan would find those.
+        A target in the next document is masked. If only a scan for EOS ids would find those, they
+        are counted as scored.
         """
         count = self.slots_of(spans).sum()
         if self.joined:
@@ -203,7 +208,12 @@ class Layout(PicklesWithoutCache):
         return range(self.length - filled, self.length) if self.pads_left else range(filled)
 
     def shown(self, spans: Spans, slots: range) -> list[tuple[int, int, int]]:
-        """Returns (slot, start, stop) for the tokens and targets in some slots of one row."""
+        """Returns which tokens some slots of one row hold, as inputs or as targets.
+
+        Returns:
+            For each span that reaches into `slots`: its first slot there, and its start and stop
+            in the corpus.
+        """
         used = self.used(spans)
         stop_slot, at, shown = min(slots.stop, used.stop), used.start + len(self.prefix), []
         for start, count in zip(spans.start.tolist(), self.slots_of(spans).tolist(), strict=True):
@@ -215,32 +225,40 @@ class Layout(PicklesWithoutCache):
         return shown
 
 
-def fill(batch: Batch, rows: Sequence[tuple[Layout, Ints, Spans]]) -> None:
-    """Fills the given rows of a batch from each layout's spans, all in one pass."""
+def fill(batch: Batch, sources: Sequence[tuple[Layout, Ints, Spans]]) -> None:
+    """Reads spans into a batch, all in one call to the core.
+
+    Args:
+        batch: The arrays to fill, by name.
+        sources: Each layout, with the rows of the batch that it fills and their spans.
+    """
     numbers: dict[str | None, int] = {name: i for i, name in enumerate(batch)}
-    outputs: dict[tuple[str | None, ...], Ints] = {}
+    outputs_by_names: dict[tuple[str | None, ...], Ints] = {}  # a mixture's sources share these
     requests: list[Request] = []
-    for layout, places, spans in rows:
-        if layout.names not in outputs:
-            outputs[layout.names] = np.array([numbers.get(name, -1) for name in layout.names])
-        mine = outputs[layout.names]
+    for layout, rows, spans in sources:
+        names = layout.names
+        if names not in outputs_by_names:
+            outputs_by_names[names] = np.array([numbers.get(name, -1) for name in names])
+        core_layout, outputs = layout._core_layout, outputs_by_names[names]
         requests.append(
-            (layout._for_core, mine, places, spans.counts, spans.start, spans.stop, spans.context)
+            (core_layout, outputs, rows, spans.counts, spans.start, spans.stop, spans.context)
         )
     gather(list(batch.values()), requests)
-    for layout, places, _ in rows:
+    for layout, rows, _ in sources:
         if layout._has_labels:
             _, targets, mask, *_ = layout.names
             if targets in batch and mask in batch:
-                unscore_negative(batch[targets], batch[mask], places)
+                unscore_negative(batch[targets], batch[mask], rows)
 
 
-def blank(
-    batch: Batch, layout: Layout, places: Ints, spans: Spans, holes: tuple[Ints, Ints]
-) -> None:
-    """Makes padding of the slots of filled rows that lie in some sorted ranges of the corpus.
+def blank(batch: Batch, layout: Layout, rows: Ints, spans: Spans, holes: tuple[Ints, Ints]) -> None:
+    """Turns excluded tokens into padding, in rows that have already been filled.
 
-    It also blanks the usual columns that a transform has added to that side of the rows.
+    A transform may have added usual columns that the layout lacks, and those are blanked too.
+
+    Args:
+        rows: The rows of the batch that hold `spans`.
+        holes: The starts and stops of the excluded ranges of the corpus, sorted.
     """
     side = (layout.names[0] or "").removesuffix("tokens")
     outputs: list[Int32s] = []
@@ -253,7 +271,7 @@ def blank(
         else:
             numbers.append(-1)
     fields = spans.counts, spans.start, spans.stop, spans.context
-    core.blank(outputs, (layout._for_core, np.array(numbers), places, *fields), *holes)
+    core.blank(outputs, (layout._core_layout, np.array(numbers), rows, *fields), *holes)
 
 
 def checked_corpus(name: str, corpus: object) -> Corpus:

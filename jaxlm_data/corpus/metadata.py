@@ -1,4 +1,11 @@
-"""The metadata of an opened corpus: which names it has, and their values."""
+"""Per-document metadata: the fields that `prepare` and `tokenize` kept with `keep=`.
+
+A field is stored as JSON beside each shard, and may hold any mix of numbers, strings and nulls.
+Parsing that at every start would be slow, so each field is packed once into flat arrays that the
+cache can map, and that give every value back exactly.
+"""
+
+from __future__ import annotations
 
 import itertools
 import posixpath
@@ -16,39 +23,84 @@ from jaxlm_data.formats import manifest, metadata
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.files import existing
 
-# ----
-# A value for each document, of any mix of types, in arrays that the cache can map.
-
-
 _MISSING, _BOOL, _INT, _FLOAT, _TEXT, _LONG = range(6)  # a long integer is kept as its digits
 _KINDS = {type(None): _MISSING, bool: _BOOL, int: _INT, float: _FLOAT, str: _TEXT}
 _EXACT = 2**53  # a float holds every integer up to this
 
 
-def packed(batches: Iterable[list[Value]]) -> cache.Pieces:
-    """Yields each value's kind, its number or its float's bits, and where its text ends."""
-    at = 0
-    yield "ends", np.zeros(1, np.int64)
-    for batch in itertools.chain([[]], batches):
-        values = np.array(batch, object)
-        kinds = np.fromiter(map(_KINDS.__getitem__, map(type, batch)), np.uint8, len(batch))
-        integers = np.flatnonzero(kinds == _INT)
-        kinds[integers[(values[integers] < -(2**63)) | (values[integers] >= 2**63)]] = _LONG
-        numbers, sizes = np.zeros((2, len(batch)), np.int64)
-        is_whole, is_text = (kinds == _BOOL) | (kinds == _INT), kinds >= _TEXT
-        numbers[is_whole] = values[is_whole]
-        numbers.view(np.float64)[kinds == _FLOAT] = values[kinds == _FLOAT]
-        texts = [str(value).encode(errors="surrogatepass") for value in values[is_text]]
-        sizes[is_text] = list(map(len, texts))
-        yield "kinds", kinds
-        yield "numbers", numbers
-        yield "ends", at + sizes.cumsum()
-        yield "text", np.frombuffer(b"".join(texts), np.uint8)
-        at += int(sizes.sum())
+class _MetadataFile(NamedTuple):
+    """What a manifest says of a shard's metadata file."""
+
+    names: list[str]
+    checksum: str
+
+
+class Metadata:
+    """The fields of an opened corpus. One that only some folders have is missing in the rest."""
+
+    def __init__(self, opened: Opened) -> None:
+        self._opened, self._loaded = opened, dict[str, Values]()
+        store = opened.store
+        self._memory = store.metadata if isinstance(store, MemoryStore) else {}
+        everywhere = {
+            f"{folder}/{name}": _MetadataFile(listed["metadata"], checksum)
+            for folder, listed in store.manifests.items()
+            if "metadata" in listed
+            for name, (_, checksum) in manifest.files(listed).items()
+        }
+        self._files = [everywhere.get(shard.path + metadata.SUFFIX) for shard in store.shards]
+        stored = (name for file in self._files if file for name in file.names)
+        self.names = tuple(dict.fromkeys([*self._memory, *stored]))
+
+    def identity(self) -> str:
+        """A hash of all the metadata, by which a job that copies it is named."""
+        return cache.digest([self._memory, self._files])
+
+    def values(self, name: str) -> Values:
+        if name not in self.names:
+            known = f"It has {list(self.names)}" if self.names else "It has none"
+            raise ValueError(
+                f"This corpus has no metadata {name!r}. {known}. To store a field of the records, "
+                f"prepare them with keep=[{name!r}]."
+            )
+        if name not in self._loaded:
+            key = self._opened.cache_key("metadata", name=name, files=cache.digest(self._files))
+            folder = self._opened.store.cache
+            arrays = cache.cached(key, lambda: _pack(self._read(name)), folder, optional=True)
+            self._loaded[name] = Values(arrays)
+        return self._loaded[name]
+
+    def _read(self, name: str) -> Iterator[list[Value]]:
+        if name in self._memory:
+            yield self._memory[name]
+            return
+        store, total = self._opened.store, 0
+        for shard, listed in zip(store.shards, self._files, strict=True):
+            if shard.documents is None:
+                raise DataError(
+                    f"{shard.path} stores no documents, so the metadata of the other files cannot "
+                    "be lined up with it. Open it as a corpus of its own, or convert it first."
+                )
+            if listed is None or name not in listed.names:
+                total += (count := store.count_documents(shard))
+                yield [None] * count
+                continue
+            total += shard.documents
+            path, count = shard.path + metadata.SUFFIX, 0
+            why = f"{posixpath.dirname(path)}/{manifest.NAME} lists it. Restore it."
+            file = existing(store.systems(path), path, why)
+            for values in metadata.read(file, name, listed.checksum):
+                count += len(values)
+                yield values
+            if count != shard.documents:
+                fault = f"it has {count} values of {name!r} for {shard.documents} documents"
+                raise metadata.damaged(path, fault)
+        # The last document has no value if it ends in a shard that was not opened.
+        yield [None] * (self._opened.count - total)
 
 
 class Values:
-    """The arrays that `packed` gives, read by document number."""
+    """One field of every document, in the arrays that `_pack` gives, read by document id."""
 
     def __init__(self, arrays: cache.Arrays) -> None:
         self._arrays = arrays
@@ -88,70 +140,23 @@ class Values:
         return floats
 
 
-class _Listed(NamedTuple):
-    """What a manifest says of a shard's metadata file."""
-
-    names: list[str]
-    checksum: str
-
-
-class Metadata:
-    """Where only some of the folders have a name, it is missing for the others' documents."""
-
-    def __init__(self, opened: Opened) -> None:
-        self._opened, self._loaded = opened, dict[str, Values]()
-        store = opened.store
-        self._memory = store.metadata if isinstance(store, MemoryStore) else {}
-        everywhere = {
-            f"{folder}/{name}": _Listed(listed["metadata"], checksum)
-            for folder, listed in store.manifests.items()
-            if "metadata" in listed
-            for name, (_, checksum) in manifest.files(listed).items()
-        }
-        self._files = [everywhere.get(shard.path + metadata.SUFFIX) for shard in store.shards]
-        stored = (name for file in self._files if file for name in file.names)
-        self.names = tuple(dict.fromkeys([*self._memory, *stored]))
-
-    def identity(self) -> str:
-        return cache.digest([self._memory, self._files])
-
-    def values(self, name: str) -> Values:
-        if name not in self.names:
-            known = f"It has {list(self.names)}" if self.names else "It has none"
-            raise ValueError(
-                f"This corpus has no metadata {name!r}. {known}. To store a field of the records, "
-                f"prepare them with keep=[{name!r}]."
-            )
-        if name not in self._loaded:
-            key = self._opened.cache_key("metadata", name=name, files=cache.digest(self._files))
-            folder = self._opened.store.cache
-            arrays = cache.cached(key, lambda: packed(self._read(name)), folder, optional=True)
-            self._loaded[name] = Values(arrays)
-        return self._loaded[name]
-
-    def _read(self, name: str) -> Iterator[list[Value]]:
-        if name in self._memory:
-            yield self._memory[name]
-            return
-        store, total = self._opened.store, 0
-        for shard, listed in zip(store.shards, self._files, strict=True):
-            if shard.documents is None:
-                raise DataError(
-                    f"{shard.path} stores no documents, so the metadata of the other files cannot "
-                    "be lined up with it. Open it as a corpus of its own, or convert it first."
-                )
-            if listed is None or name not in listed.names:
-                total += (count := store.count_documents(shard))
-                yield [None] * count
-                continue
-            total += shard.documents
-            path, count = shard.path + metadata.SUFFIX, 0
-            why = f"{posixpath.dirname(path)}/{manifest.NAME} lists it. Restore it."
-            file = existing(store.systems(path), path, why)
-            for values in metadata.read(file, name, listed.checksum):
-                count += len(values)
-                yield values
-            if count != shard.documents:
-                fault = f"it has {count} values of {name!r} for {shard.documents} documents"
-                raise metadata.damaged(path, fault)
-        yield [None] * (self._opened.count - total)  # one that ends in a shard which is left out
+def _pack(batches: Iterable[list[Value]]) -> cache.Pieces:
+    """Yields each value's kind, its number or its float's bits, and where its text ends."""
+    at = 0
+    yield "ends", np.zeros(1, np.int64)
+    for batch in itertools.chain([[]], batches):
+        values = np.array(batch, object)
+        kinds = np.fromiter(map(_KINDS.__getitem__, map(type, batch)), np.uint8, len(batch))
+        integers = np.flatnonzero(kinds == _INT)
+        kinds[integers[(values[integers] < -(2**63)) | (values[integers] >= 2**63)]] = _LONG
+        numbers, sizes = np.zeros((2, len(batch)), np.int64)
+        is_whole, is_text = (kinds == _BOOL) | (kinds == _INT), kinds >= _TEXT
+        numbers[is_whole] = values[is_whole]
+        numbers.view(np.float64)[kinds == _FLOAT] = values[kinds == _FLOAT]
+        texts = [str(value).encode(errors="surrogatepass") for value in values[is_text]]
+        sizes[is_text] = list(map(len, texts))
+        yield "kinds", kinds
+        yield "numbers", numbers
+        yield "ends", at + sizes.cumsum()
+        yield "text", np.frombuffer(b"".join(texts), np.uint8)
+        at += int(sizes.sum())

@@ -1,10 +1,18 @@
-"""A set of opened files: their shards, joined into columns."""
+"""Opens a corpus's files, and joins their arrays into columns.
+
+To open a file, its format must inspect it, and that may take a request or a scan for each of ten
+thousand shards. So all that the formats say, the *survey*, is kept in the cache, and a later
+opening only checks that the files are the same. That includes the side files that a format looked
+for: one that has appeared since may change what the tokens mean.
+
+A store is pickled as its paths, and opens again in the worker process that receives it.
+"""
 
 import dataclasses
 import json
 import posixpath
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,181 +22,179 @@ from jaxlm_data.arrays import NO_INTS, Array, Int32s, Ints
 from jaxlm_data.checks import as_int64, how_to_ignore
 from jaxlm_data.corpus import labels
 from jaxlm_data.corpus.discover import CorpusFinder
-from jaxlm_data.corpus.gather import MaskOfRanges, Part, StoredColumn, blocks_of, last_block
+from jaxlm_data.corpus.gather import BLOCK, ColumnPart, StoredColumn
 from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.formats import manifest
-from jaxlm_data.formats.base import UNCOUNTED, Format, OpenOptions, Shard, StoredArray, flat_files
+from jaxlm_data.formats.base import (
+    LIBRARY,
+    PLAIN,
+    UNCOUNTED,
+    Files,
+    Format,
+    OpenOptions,
+    Shard,
+    StoredArray,
+    flat_files,
+)
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import format_of, formats, register_format
-from jaxlm_data.io.files import File, file_at
+from jaxlm_data.io.files import File, file_at, truncated
 from jaxlm_data.io.finding import Paths, StorageOptions, Systems
 from jaxlm_data.io.threads import for_each
+from jaxlm_data.order.ranges import overlaps
 from jaxlm_data.terminal import progress
 
 DOCUMENT_ENDS = "document_ends"  # what `ignore=` calls the documents that files store
 
 
-class Store:
-    """Opens files by their metadata. What is slow to learn, or large, is kept in the cache.
+class BaseStore:
+    """The shards behind a corpus, and their columns, whether in files or in memory.
 
     Attributes:
-        identity: Tells these files, as they are now, from all others. Stored jobs are named by it.
+        files: By path, the data files and the side files that were read with them.
+        manifests: By folder.
+        cache: The folder for whatever is derived from this store.
+        identity: Tells these files, as they are now, from all others. Jobs are named by it. It is
+            None in memory, which keeps all that is derived out of the cache.
         content: Also changes with new content under the same size and time, for the cache's keys.
         has_placeholders: An empty document only keeps the number of a record that was left out.
         honoured: The columns and side files that make the tokens, mask or documents differ from
             those of the stored arrays by themselves, as names for `ignore=`.
     """
 
+    shards: list[Shard]
+    columns: dict[str, StoredColumn]
+    files: dict[str, File]
+    manifests: dict[str, manifest.Manifest]
+    systems = Systems()
+    cache: str | None = None
+    ignore: Sequence[str] = ()
+    identity: dict[str, Any] | None = None
+    content = ""
+    has_placeholders = False
+    honoured: tuple[str, ...] = ()
+
+    def document_ends(self, shard: Shard) -> Iterator[Ints]:
+        """Yields the document ends that a shard stores, counted from its first token."""
+        if "document_ends" in shard.derived:
+            yield shard.derived["document_ends"]
+
+    def count_documents(self, shard: Shard) -> int:
+        if shard.documents == UNCOUNTED:
+            return sum(map(len, self.document_ends(shard)))
+        return shard.documents or 0
+
+    def honoured_positions(self, with_documents: bool) -> Ints:
+        """Returns positions at which `honoured` has changed a stored mask, or begun a document."""
+        kinds = ("remasked", "cuts") if with_documents else ("remasked",)
+        shards = zip(self.shards, self.columns["tokens"].starts, strict=False)
+        found = [shard.derived.get(kind, NO_INTS) + at for shard, at in shards for kind in kinds]
+        return np.unique(np.concatenate(found))
+
+
+class MemoryStore(BaseStore):
+    """Columns held in this process, as one shard."""
+
+    def __init__(
+        self,
+        values: dict[str, Int32s],
+        ends: Ints | None,
+        metadata: dict[str, list[Value]] | None = None,
+        has_placeholders: bool = False,
+    ) -> None:
+        self._values, self._ends, self.metadata = values, ends, metadata or {}
+        self.files, self.manifests, self.has_placeholders = {}, {}, has_placeholders
+        self.columns = {name: StoredColumn.in_memory(each, name) for name, each in values.items()}
+        arrays = {name: column.parts[0].array for name, column in self.columns.items()}
+        self.shards = [Shard("<memory>", arrays, None if ends is None else len(ends))]
+        if ends is not None:
+            self.shards[0].derived["document_ends"] = ends
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return MemoryStore, (self._values, self._ends, self.metadata, self.has_placeholders)
+
+
+class Store(BaseStore):
+    """Opens files without reading their tokens."""
+
     def __init__(
         self, paths: Paths, options: OpenOptions, sort: bool, storage_options: StorageOptions
     ) -> None:
         self.systems, self.cache, self._options = Systems(storage_options), options.cache, options
-        self.ignore = options.ignore
+        self.ignore, self._formats = options.ignore, formats()
         finder = CorpusFinder(self.systems, ignore=options.ignore)
         self._given, self.manifests = finder.files(paths, sort), finder.manifests
-        self.has_placeholders = any(each.get("placeholders") for each in self.manifests.values())
-        self._formats = formats()
-        description = {
-            "kind": "layout",
-            "first": self._given[0].path,
-            "files": cache.digest([(file.path, file.size, file.version) for file in self._given]),
-            "changes": cache.digest([file.change_time for file in self._given]),
-            "probes": _probes(self._given),
-            "options": [options.key, options.dtype, options.rows, options.datasets],
-            "formats": {name: format.version for name, format in self._formats.items()},
-        }
-        if options.ignore:
-            description["options"] = [*description["options"], options.ignore]
+
+        key = self._survey_key()
         arrays = cache.cached(
-            description, self._survey, self.cache, optional=True, current=self._is_current
+            key, self._survey, self.cache, optional=True, current=self._is_current
         )
-        layout = cache.json_in(arrays["layout"])
-        # Optional files that are absent are left out, so that the identities in stored jobs hold.
-        others = {
-            path: stamp
-            for path, stamp in layout["others"].items()
-            if stamp or not path.endswith((".npy", ".csv.gz"))
-        }
-        self.identity: dict[str, Any] | None = {
-            "first": description["first"],
-            "files": cache.digest([description["files"], description["options"], others]),
-        }
-        self.content = cache.digest(
-            [description["changes"], description["probes"], layout["changes"]]
-        )
+        survey = cache.json_in(arrays["json"])
         self.files = {file.path: file for file in self._given}
-        for path, stamp in layout["others"].items():
+        for path, stamp in survey["others"].items():
             if stamp:
                 self.files[path] = File(self.systems(path), path, stamp)
-        for path, sample in layout["samples"].items():
+        for path, sample in survey["samples"].items():
             self.files[path].sample = sample
-        shards = [_shard_from_json(shard, arrays) for shard in layout["shards"]]
-        for folder in {posixpath.dirname(shard.path) for shard in shards if shard.ours}:
-            if folder in finder.folders and folder not in self.manifests:
-                raise manifest.unfinished(folder)
-        if options.key is None and not options.datasets:
-            by_path = {shard.path: shard for shard in shards}
-            for folder in finder.folders & self.manifests.keys():
-                manifest.check_counts(folder, self.manifests[folder], by_path)
+        shards = [_shard_from_json(shard, arrays) for shard in survey["shards"]]
+        self._check_our_folders(finder.folders, shards)
+
         self.shards = list(filter(_has_content, shards)) or shards[:1]
         if not any(len(shard.derived.get("unscored", [0])) for shard in self.shards):
             for shard in self.shards:  # whose labels or masks turn out to score every token
                 del shard.arrays["loss_mask"]
         if DOCUMENT_ENDS in options.ignore:
-            self.has_placeholders = False
             for shard in self.shards:
                 shard.documents = None
-        padding = [shard.derived.get("padding", NO_INTS) for shard in self.shards]
+        else:
+            self.has_placeholders = any(m.get("placeholders") for m in self.manifests.values())
         self.columns = {
-            name: StoredColumn(
-                [self._part(shard, name) for shard in self.shards],
-                arrays[f"blocks{i}"],
-                "" if options.rows else name,
-                padding=padding,
-            )
+            name: self._join(name, arrays[f"blocks{i}"])
             for i, name in enumerate(self.shards[0].arrays)
         }
-        is_changed = any(
-            shard.documents == UNCOUNTED or any(map(len, shard.derived.values()))
-            for shard in self.shards
-        )
-        names = {name for shard in self.shards for name in shard.honoured}
-        self.honoured = tuple(sorted(names)) if is_changed else ()
-        if self.honoured:
-            self.identity["honoured"] = self.honoured
-        if "labels" in self.columns and not options.rows:
-            key = {"corpus": self.identity, "content": self.content}
-            self.columns = labels.as_loss_mask(self.columns, key, self.cache)
-            self.identity = self.identity | ({} if "labels" in self.columns else {"labels": "mask"})
 
-    def _part(self, shard: Shard, name: str) -> Part:
-        format = self._formats[shard.format]
-        if name == "loss_mask" and "unscored" in shard.derived:
-            format = MaskOfRanges(shard.derived["unscored"])
-        return Part(shard.arrays[name], format, self.files)
-
-    def changes(self, with_documents: bool) -> Ints:
-        """Returns places at which `honoured` has changed a stored mask, or begun a document."""
-        kinds = ("remasked", "cuts") if with_documents else ("remasked",)
-        shards = zip(self.shards, self.columns["tokens"].starts, strict=False)
-        places = [shard.derived.get(kind, NO_INTS) + at for shard, at in shards for kind in kinds]
-        return np.unique(np.concatenate(places))
-
-    def _is_current(self, arrays: cache.Arrays) -> bool:
-        layout = cache.json_in(arrays["layout"])
-        for folder, digest in layout["listings"].items():
-            if _digest_of(flat_files(self.systems(folder), folder)) != digest:
-                return False
-        for path, stamp in layout["others"].items():
-            try:
-                file = file_at(self.systems(path), path)
-            except Forbidden:
-                return False  # the format that wants it says what to do
-            now = file and [file.size, file.version, file.change_time]
-            if now != (stamp and [*stamp, layout["changes"][path]]):
-                return False
-        return True
-
-    def _inspected(self, options: OpenOptions) -> Iterator[tuple[File, Shard]]:
-        with (
-            progress("Opening", len(self._given), "file") as bar,
-            for_each(self._given, lambda file: _inspect(file, options)) as shards,
-        ):
-            for file, shard in zip(self._given, shards, strict=True):
-                yield file, shard
-                bar.update()
-
-    def _survey(self) -> cache.Pieces:
-        """Yields each column's table of blocks, and last the rest of the layout as JSON."""
-        options = dataclasses.replace(self._options, seen={}, listings={})
-        shards: list[Shard] = []
-        tables, held = _BlockTables(), 0
-        yield "derived", NO_INTS
-        for file, shard in self._inspected(options):
-            shards.append(shard)
-            for name, values in shard.derived.items():  # the layout keeps where each lies
-                yield "derived", values
-                shard.derived[name] = np.array([held, held := held + len(values)])
-            if _has_content(shard):
-                files = (options.seen.get(array.path) or file for array in shard.arrays.values())
-                yield from tables.add(shard, {home.path: home.size for home in files})
-        yield from tables.close(shards[0])
-        given = {file.path: file for file in self._given}
-        others = {path: file for path, file in sorted(options.seen.items()) if path not in given}
-        local = [file for file in (given | others).values() if file and file.system.local]
-        layout = {
-            "shards": shards,
-            "others": {path: file and (file.size, file.version) for path, file in others.items()},
-            "changes": {path: file.change_time for path, file in others.items() if file},
-            "listings": {folder: _digest_of(paths) for folder, paths in options.listings.items()},
-            "samples": {file.path: file.take_sample() for file in local},
+        others = {
+            path: stamp
+            for path, stamp in survey["others"].items()
+            if stamp or not path.endswith((".npy", ".csv.gz"))
         }
-        yield "layout", cache.json_piece(layout, default=_as_json)
+        files = cache.digest([key["files"], key["options"], others])
+        identity: dict[str, Any] = {"first": key["first"], "files": files}
+        self.content = cache.digest([key["changes"], key["probes"], survey["changes"]])
+        self.honoured = _honoured_names(self.shards)
+        if self.honoured:
+            identity["honoured"] = self.honoured
+        if "labels" in self.columns and not options.rows:
+            labels_key = {"corpus": identity, "content": self.content}
+            self.columns = labels.as_loss_mask(self.columns, labels_key, self.cache)
+            if "labels" not in self.columns:
+                identity["labels"] = "mask"
+        self.identity = identity
+
+    def _check_our_folders(self, folders: set[str], shards: list[Shard]) -> None:
+        """Refuses a folder, named whole, that a job has not finished or whose counts are off."""
+        for folder in {posixpath.dirname(shard.path) for shard in shards if shard.ours}:
+            if folder in folders and folder not in self.manifests:
+                raise manifest.unfinished(folder)
+        if self._options.key is None and not self._options.datasets:
+            by_path = {shard.path: shard for shard in shards}
+            for folder in folders & self.manifests.keys():
+                manifest.check_counts(folder, self.manifests[folder], by_path)
+
+    def _join(self, name: str, blocks: Ints) -> StoredColumn:
+        parts = []
+        for shard in self.shards:
+            format = self._formats[shard.format]
+            if name == "loss_mask" and "unscored" in shard.derived:
+                format = _MaskOfRanges(shard.derived["unscored"])
+            parts.append(ColumnPart(shard.arrays[name], format, self.files))
+        padding = [shard.derived.get("padding", NO_INTS) for shard in self.shards]
+        # The arrays of stored rows may hold any value, whatever they are called.
+        return StoredColumn(parts, blocks, "" if self._options.rows else name, padding=padding)
 
     def document_ends(self, shard: Shard) -> Iterator[Ints]:
-        """Yields the document ends that a shard stores."""
         if "document_ends" in shard.derived:
-            yield shard.derived["document_ends"]
+            yield from super().document_ends(shard)
             return
         size, last = shard.arrays["tokens"].size, 0
         for stored in self._formats[shard.format].document_ends(shard, self.files):
@@ -201,10 +207,71 @@ class Store:
             last = int(ends[-1]) if len(ends) else last
             yield ends
 
-    def count_documents(self, shard: Shard) -> int:
-        if shard.documents == UNCOUNTED:
-            return sum(map(len, self.document_ends(shard)))
-        return shard.documents or 0
+    def _survey_key(self) -> dict[str, Any]:
+        """Returns what decides the survey, apart from the side files that only it will reveal."""
+        files, options = self._given, self._options
+        settings = [options.key, options.dtype, options.rows, options.datasets]
+        # Some file systems keep no change time, so a few files are sampled at every opening.
+        probed = sorted({0, len(files) // 2, len(files) - 1})
+        return {
+            "kind": "survey",
+            "first": files[0].path,
+            "files": cache.digest([(file.path, file.size, file.version) for file in files]),
+            "changes": cache.digest([file.change_time for file in files]),
+            "probes": [files[i].take_sample() for i in probed],
+            "options": [*settings, options.ignore] if options.ignore else settings,
+            "formats": {name: format.version for name, format in self._formats.items()},
+        }
+
+    def _survey(self) -> cache.Pieces:
+        """Inspects every file. Yields the large arrays as they come, and last the rest as JSON."""
+        options = dataclasses.replace(self._options, seen={}, listings={})
+        shards: list[Shard] = []
+        tables, derived_size = _BlockTables(), 0
+        yield "derived", NO_INTS
+        with (
+            progress("Opening", len(self._given), "file") as bar,
+            for_each(self._given, lambda file: _inspect(file, options)) as inspected,
+        ):
+            for file, shard in zip(self._given, inspected, strict=True):
+                shards.append(shard)
+                for name, values in shard.derived.items():
+                    yield "derived", values  # the JSON keeps only where they lie in this array
+                    shard.derived[name] = np.array([derived_size, derived_size + len(values)])
+                    derived_size += len(values)
+                if _has_content(shard):
+                    homes = (options.seen.get(each.path) or file for each in shard.arrays.values())
+                    yield from tables.add(shard, {home.path: home.size for home in homes})
+                bar.update()
+        yield from tables.close(shards[0])
+        given = {file.path: file for file in self._given}
+        # The side files that formats looked for, with None for those that are absent.
+        others = {path: file for path, file in sorted(options.seen.items()) if path not in given}
+        local = [file for file in (given | others).values() if file and file.system.local]
+        survey = {
+            "shards": shards,
+            "others": {path: file and (file.size, file.version) for path, file in others.items()},
+            "changes": {path: file.change_time for path, file in others.items() if file},
+            "listings": {folder: _digest_of(paths) for folder, paths in options.listings.items()},
+            "samples": {file.path: file.take_sample() for file in local},
+        }
+        yield "json", cache.json_piece(survey, default=_as_json)
+
+    def _is_current(self, arrays: cache.Arrays) -> bool:
+        """Whether the side files are still as a cached survey found them, or still absent."""
+        survey = cache.json_in(arrays["json"])
+        for folder, digest in survey["listings"].items():
+            if _digest_of(flat_files(self.systems(folder), folder)) != digest:
+                return False
+        for path, stamp in survey["others"].items():
+            try:
+                file = file_at(self.systems(path), path)
+            except Forbidden:
+                return False  # the format that wants it says what to do
+            now = file and [file.size, file.version, file.change_time]
+            if now != (stamp and [*stamp, survey["changes"][path]]):
+                return False
+        return True
 
     def __reduce__(self) -> tuple[object, ...]:
         names = zlib.compress(json.dumps([file.path for file in self._given]).encode())
@@ -212,16 +279,8 @@ class Store:
         return _reopen, (names, kinds, self._options, self.systems.options, self._contents())
 
     def _contents(self) -> str:
+        """A hash by which another process can tell that it has opened the same data."""
         return cache.digest([(file.size, file.sample) for file in self.files.values()])
-
-
-def _digest_of(listing: frozenset[str] | None) -> str:
-    return cache.digest(sorted(listing or ()))
-
-
-def _probes(files: list[File]) -> list[int]:
-    """Samples a few files at every opening, for the file systems that keep no change time."""
-    return [files[i].take_sample() for i in sorted({0, len(files) // 2, len(files) - 1})]
 
 
 def _reopen(
@@ -243,40 +302,6 @@ def _reopen(
     return store
 
 
-class _BlockTables:
-    """Joins the blocks of each column, shard after shard, and hands them on in large pieces."""
-
-    def __init__(self) -> None:
-        self.first: Shard | None = None
-        self.parts = self.waiting = 0
-        self.sizes: dict[str, int] = {}
-        self.pending: dict[str, list[Array]] = {}
-
-    def add(self, shard: Shard, file_sizes: dict[str, int]) -> cache.Pieces:
-        self.first = self.first or shard
-        _check_agreement(self.first, shard)
-        for name in self.first.arrays:
-            array = shard.arrays[name]
-            blocks, array.blocks = blocks_of(array, file_sizes[array.path]), None
-            blocks["first"] += self.sizes.setdefault(name, 0)
-            blocks["part"] = self.parts
-            self.sizes[name] += array.size
-            self.pending.setdefault(name, []).append(blocks.view(np.int64))
-            self.waiting += len(blocks)
-        self.parts += 1
-        return self._flush() if self.waiting > 1 << 16 else ()
-
-    def close(self, any_shard: Shard) -> cache.Pieces:
-        for name in (self.first or any_shard).arrays:
-            last = last_block(self.sizes.get(name, 0))
-            self.pending.setdefault(name, []).append(last.view(np.int64))
-        return self._flush()
-
-    def _flush(self) -> cache.Pieces:
-        pending, self.pending, self.waiting = self.pending, {}, 0
-        return [(f"blocks{i}", np.concatenate(some)) for i, some in enumerate(pending.values())]
-
-
 def _inspect(file: File, options: OpenOptions) -> Shard:
     format = format_of(file, options)
     if options.rows and not format.holds_rows:
@@ -293,6 +318,17 @@ def _has_content(shard: Shard) -> bool:
     return bool(shard.documents) or any(array.size for array in shard.arrays.values())
 
 
+def _honoured_names(shards: list[Shard]) -> tuple[str, ...]:
+    """Returns the columns and side files that the formats have read, if any made a difference."""
+    if any(each.documents == UNCOUNTED or any(map(len, each.derived.values())) for each in shards):
+        return tuple(sorted({name for shard in shards for name in shard.honoured}))
+    return ()
+
+
+def _digest_of(listing: frozenset[str] | None) -> str:
+    return cache.digest(sorted(listing or ()))
+
+
 def _as_json(value: StoredArray | Shard | np.generic | Array) -> object:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
@@ -305,6 +341,45 @@ def _shard_from_json(fields: dict[str, Any], cached: cache.Arrays) -> Shard:
     shard.arrays = {name: StoredArray(**array) for name, array in fields["arrays"].items()}
     shard.derived = {name: cached["derived"][a:b] for name, (a, b) in fields["derived"].items()}
     return shard
+
+
+class _BlockTables:
+    """Builds each column's table of blocks, shard after shard, as pieces for the cache.
+
+    A table may not fit in memory, and a write for each small shard would be slow, so the blocks are
+    handed on about 65,000 at a time.
+    """
+
+    def __init__(self) -> None:
+        self._first: Shard | None = None
+        self._shard_count = self._pending_count = 0
+        self._sizes: dict[str, int] = {}  # of each column so far
+        self._pending: dict[str, list[Array]] = {}
+
+    def add(self, shard: Shard, file_sizes: dict[str, int]) -> cache.Pieces:
+        self._first = self._first or shard
+        _check_agreement(self._first, shard)
+        for name in self._first.arrays:
+            array = shard.arrays[name]
+            blocks, array.blocks = _blocks_of(array, file_sizes[array.path]), None
+            blocks["first"] += self._sizes.setdefault(name, 0)
+            blocks["part"] = self._shard_count
+            self._sizes[name] += array.size
+            self._pending.setdefault(name, []).append(blocks.view(np.int64))
+            self._pending_count += len(blocks)
+        self._shard_count += 1
+        return self._flush() if self._pending_count > 1 << 16 else ()
+
+    def close(self, any_shard: Shard) -> cache.Pieces:
+        """Ends each table with the block that only marks the column's size."""
+        for name in (self._first or any_shard).arrays:
+            last = np.array([(self._sizes.get(name, 0), 0, 0, 0)], BLOCK)
+            self._pending.setdefault(name, []).append(last.view(np.int64))
+        return self._flush()
+
+    def _flush(self) -> cache.Pieces:
+        pending, self._pending, self._pending_count = self._pending, {}, 0
+        return [(f"blocks{i}", np.concatenate(some)) for i, some in enumerate(pending.values())]
 
 
 def _check_agreement(first: Shard, shard: Shard) -> None:
@@ -320,36 +395,41 @@ def _check_agreement(first: Shard, shard: Shard) -> None:
         raise DataError(f"{shard.path} has arrays of unequal length. Write it again.")
 
 
-class MemoryStore:
-    """Columns held in this process. Nothing derived from them is cached."""
+def _blocks_of(array: StoredArray, file_size: int) -> Array:
+    """Returns an array's blocks, after checking that they cover it and lie in its file."""
+    width = np.dtype(array.dtype).itemsize
+    if array.blocks is None or array.encoding == LIBRARY:
+        if array.encoding not in (PLAIN, LIBRARY):
+            raise DataError(f"{array.path}: its format must give the blocks of an encoded array.")
+        if array.encoding == PLAIN and not 0 <= array.offset <= file_size - array.size * width:
+            raise truncated(array.path)
+        offset = 0 if array.encoding == LIBRARY else array.offset
+        return np.array([(0, offset, array.size * width, 0)], BLOCK)
+    blocks = np.zeros(len(array.blocks), BLOCK)
+    if not array.size:
+        return blocks[:0]
+    blocks["first"], blocks["offset"], blocks["size"] = np.transpose(array.blocks)
+    counts = np.diff(blocks["first"], append=array.size)
+    least_size = counts * width if array.encoding == PLAIN else 1
+    sound = (counts >= 0) & (blocks["offset"] >= 0) & (blocks["size"] >= least_size)
+    if blocks["first"][0] or not sound.all():
+        raise DataError(f"{array.path} or its index is damaged: they disagree. Restore both.")
+    if (blocks["size"] > file_size - blocks["offset"]).any():
+        raise truncated(array.path)
+    return blocks
 
-    identity, content, cache, systems = None, "", None, Systems()
-    ignore = honoured = ()
 
-    def __init__(
-        self,
-        values: dict[str, Int32s],
-        ends: Ints | None,
-        metadata: dict[str, list[Value]] | None = None,
-        has_placeholders: bool = False,
-    ) -> None:
-        self.has_placeholders = has_placeholders
-        self._values, self._ends, self.metadata = values, ends, metadata or {}
-        self.columns = {name: StoredColumn.in_memory(each, name) for name, each in values.items()}
-        arrays = {name: column.parts[0].array for name, column in self.columns.items()}
-        self.shards = [Shard("<memory>", arrays, None if ends is None else len(ends))]
-        self.files: dict[str, File] = {}
-        self.manifests: dict[str, manifest.Manifest] = {}
+class _MaskOfRanges(Format):
+    """Reads a loss mask that lies in no file, from the start and stop of each unscored range."""
 
-    def document_ends(self, shard: Shard) -> Iterator[Ints]:
-        if self._ends is not None:
-            yield self._ends
+    def __init__(self, edges: Ints) -> None:
+        self._starts, self._stops = edges[::2], edges[1::2]
 
-    def count_documents(self, shard: Shard) -> int:
-        return shard.documents or 0
-
-    def changes(self, with_documents: bool) -> Ints:
-        return NO_INTS
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return MemoryStore, (self._values, self._ends, self.metadata, self.has_placeholders)
+    def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
+        firsts, lasts = np.array(ranges).T
+        owners, starts, stops = overlaps(firsts, lasts, self._starts, self._stops)
+        ends = (lasts - firsts).cumsum()  # of each range, with all of them joined
+        edges = (np.c_[starts, stops] + (ends - lasts)[owners, None]).ravel()
+        lengths = np.diff(edges, prepend=0, append=ends[-1])  # scored and unscored, in turn
+        mask = np.resize(np.array([1, 0], np.uint8), len(lengths)).repeat(lengths)
+        return np.split(mask, ends[:-1])

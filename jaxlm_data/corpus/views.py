@@ -1,9 +1,18 @@
-"""Which of a store's tokens a corpus shows, and where its documents lie.
+"""Views: which of a store's tokens a corpus shows, in what order, and where its documents lie.
 
-A view is `Opened`, a `Cut` of another's tokens, or a `Selection` of another's documents. Each
-document of any view is one stretch of one document of the opened corpus. A view pickles as the
-steps that made it, and builds its tables when they are first needed.
+A view is `Opened` (everything), a `Cut` of another view's tokens (`subset`, `split`), or a
+`Selection` of another view's documents (`select`, `drop`, `shuffle`). However many are stacked,
+reading goes through one run table, from the top view straight to the store.
+
+With a billion documents those tables take gigabytes. So a view holds, and pickles, only the steps
+that made it. It builds its tables in the cache when they are first needed, and without building
+those of the selections below it.
+
+A document's *index* is its place in a view, and its *id* is its index in the opened corpus. Each
+document of any view is one stretch of one document of the opened corpus.
 """
+
+from __future__ import annotations
 
 import hashlib
 import zlib
@@ -17,118 +26,18 @@ from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.corpus import documents
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
-from jaxlm_data.corpus.store import MemoryStore, Store
+from jaxlm_data.corpus.gather import StoredColumn
+from jaxlm_data.corpus.store import BaseStore
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order import hashing
-from jaxlm_data.order.hashing import DOCUMENTS, permute
 from jaxlm_data.order.ranges import Ranges, overlaps, runs_between, table_of, within
-
-# ----
-# Which documents a view takes from its parent, and in what order.
-
-
-class Listed:
-    """Some of `total` places, in any order. Those that only rise are pickled as bits."""
-
-    def __init__(self, places: Array, total: int) -> None:
-        self._places = places.astype("<u4" if total <= 2**32 else "<i8", "C")  # always a copy
-        self.count, self._total = len(places), total
-        self.name = hashlib.sha256(self._places.data).hexdigest()[:32]
-
-    def __repr__(self) -> str:
-        return f"select(<{self.count} of {self._total} documents, {self.name[:12]}>)"
-
-    def places(self, indices: Ints) -> Ints:
-        return self._places[indices].astype(np.int64)
-
-    def _rises(self) -> bool:
-        return bool((self._places[1:] > self._places[:-1]).all())
-
-    def changes_nothing(self) -> bool:
-        return self.count == self._total and self._rises()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        if self.count < self._total // 1024 or not self._rises():
-            return Listed, (self._places, self._total)
-        mask = np.zeros(self._total, bool)
-        mask[self._places] = True
-        return _from_bits, (zlib.compress(np.packbits(mask).data), self._total)
-
-
-def _from_bits(bits: bytes, total: int) -> Listed:
-    mask = np.unpackbits(np.frombuffer(zlib.decompress(bits), np.uint8)).view(bool)
-    return Listed(np.flatnonzero(mask), total)
-
-
-class Shuffled:
-    """All places, in a seeded order that needs no table. That order is a stored format."""
-
-    def __init__(self, count: int, seed: int) -> None:
-        self.count, self._seed, self.name = count, seed, f"shuffle {seed}"
-
-    def __repr__(self) -> str:
-        return f"shuffle({self._seed})"
-
-    def places(self, indices: Ints) -> Ints:
-        return permute(indices, np.zeros_like(indices), self.count, self._seed, DOCUMENTS)
-
-    def changes_nothing(self) -> bool:
-        return self.count < 2
-
-
-Choice = Listed | Shuffled
-
-
-def selected(which: ArrayLike, total: int) -> Listed:
-    given = _checked("select", which, total)
-    places = np.flatnonzero(given) if given.dtype == bool else given
-    if not len(places):
-        raise ValueError(f"select keeps none of the {total} documents. Give it at least one.")
-    return Listed(places, total)
-
-
-def without(which: ArrayLike, total: int) -> Listed:
-    is_kept: NDArray[np.bool_] = np.ones(total, bool)
-    is_kept[_checked("drop", which, total)] = False
-    if not is_kept.any():
-        raise ValueError(f"drop leaves none of the {total} documents. Keep at least one.")
-    return Listed(np.flatnonzero(is_kept), total)
-
-
-def _checked(method: str, which: ArrayLike, total: int) -> Array:
-    """Returns a mask over all the documents, or places among them."""
-    if np.ma.is_masked(which):
-        raise ValueError(f"{method} got an array with masked entries. Call its filled() first.")
-    given = np.asarray(which)
-    if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
-        raise TypeError(
-            f"{method} takes a flat list or array of document numbers, or a boolean mask, but got "
-            f"{which!r:.60}. For one document, pass [number]; for a set, sorted(numbers)."
-        )
-    if given.dtype == bool:
-        if len(given) != total:
-            raise ValueError(
-                f"A mask for {method} needs a value for each of the {total} documents, but has "
-                f"{len(given)}. Make it from this view's document_lengths or metadata."
-            )
-        return given
-    if not given.size:
-        return given.astype(np.int64)
-    for place in (int(given.min()), int(given.max())):
-        if not 0 <= place < total:
-            raise ValueError(
-                f"{method} takes indices from 0 to {total - 1}, but got {place}. For numbers in "
-                "the corpus as it was opened, pass np.isin(corpus.document_ids, numbers)."
-            )
-    return given
-
 
 _NO_ID = 1 << 40  # stands for a missing marker in the identities of stored jobs
 _AT_ONCE = 1 << 16  # documents
 
 
 class Extents(NamedTuple):
-    """Some documents' numbers and tokens in the opened corpus."""
+    """Some documents' ids, and the ranges of their tokens in the opened corpus."""
 
     ids: Ints
     starts: Ints
@@ -136,21 +45,21 @@ class Extents(NamedTuple):
 
 
 class View(PicklesWithoutCache):
-    """What all views can say.
+    """The base class. A subclass defines `bounds`, `ids_of` and `extents`.
 
     Attributes:
         opened: The view that all others come from.
-        ranges: Its tokens in `opened`, unless it has a recipe.
-        recipe: Names the steps that made it, if any of them chose documents.
+        recipe: A hash of the steps that made it, or None if none of them chose documents.
+        ranges: Without a recipe, its tokens in `opened`. A `Cut` always has them, in its parent.
     """
 
-    opened: "Opened"
+    opened: Opened
     ranges: Ranges
     recipe: str | None = None
 
     @cached_property
     def table(self) -> Ints:
-        """Its runs in the store's columns."""
+        """The run table from this view to the store's columns."""
         return table_of(self.ranges)
 
     @cached_property
@@ -159,6 +68,7 @@ class View(PicklesWithoutCache):
 
     @cached_property
     def bounds(self) -> Ints:
+        """Document i is [bounds[i], bounds[i + 1]) of this view."""
         raise NotImplementedError
 
     @property
@@ -177,67 +87,82 @@ class View(PicklesWithoutCache):
     def extents(self, indices: Ints) -> Extents:
         raise NotImplementedError
 
-    def cut(self, ranges: Ranges) -> "Cut":
+    def cut(self, ranges: Ranges) -> Cut:
         return Cut(self, ranges)
 
     def cache_key(self, kind: str, **settings: object) -> dict[str, object] | None:
+        """Describes something derived from this view, for `cache.cached`."""
         opened = self.opened
         if opened.store.identity is None:
             return None
         key: dict[str, object] = {"kind": kind, "corpus": opened.store.identity}
         key |= {"ranges": self.ranges} if self.recipe is None else {"view": self.recipe}
-        if kind != "corpus":
+        if kind != "corpus":  # which names a job, and so must outlive a chmod of the files
             key["content"] = opened.store.content
         ids = [_NO_ID if marker is None else marker for marker in opened.markers]
         return key | {"ids": None if opened.stores_documents else ids, **settings}
 
     def places_of(self, ids: Ints) -> Ints:
-        """Returns every place that shows each of some documents of the opened corpus, in turn."""
-        known, places = self._inverse["ids"], self._inverse["places"]
+        """Returns the indices at which this view shows each id in turn: none, one or several."""
+        known, indices = self._by_id["ids"], self._by_id["places"]
         firsts = known.searchsorted(ids)
-        return places[count_up(firsts, known.searchsorted(ids, "right") - firsts)]
+        return indices[count_up(firsts, known.searchsorted(ids, "right") - firsts)]
 
     @cached_property
-    def _inverse(self) -> cache.Arrays:
+    def _by_id(self) -> cache.Arrays:
+        """The ids of all its documents, sorted, and the index of each."""
+
         def build() -> cache.Pieces:
-            places = np.arange(self.count)
-            ids = self.ids_of(places)
+            indices = np.arange(self.count)
+            ids = self.ids_of(indices)
             if self.opened.count * self.count < 2**63:  # a plain sort is several times faster
-                ids, places = np.divmod(np.sort(ids * self.count + places), self.count)
+                ids, indices = np.divmod(np.sort(ids * self.count + indices), self.count)
             else:
-                places = ids.argsort(kind="stable")
-                ids = ids[places]
-            return [("ids", ids), ("places", places)]
+                indices = ids.argsort(kind="stable")
+                ids = ids[indices]
+            return [("ids", ids), ("places", indices)]
 
         return cache.cached(self.cache_key("places"), build, self.opened.store.cache, optional=True)
 
     def from_opened(self, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
         """Returns the sorted ranges of this view that show some sorted ranges of `opened`."""
+        # First find stretches [firsts, lasts) of `opened` that this view shows from `at` on.
         if self.recipe is None:
             at, firsts = self.table[:-1].T
             lasts = firsts + np.diff(self.table[:, 0])
-        else:
+        else:  # only the documents that the ranges touch, since the table may be huge
             bounds = self.opened.bounds
             lows = bounds.searchsorted(starts, "right") - 1
             ids = np.unique(count_up(lows, bounds.searchsorted(stops) - lows))
-            places = np.sort(self.places_of(ids))
-            at, (_, firsts, lasts) = self.bounds[places], self.extents(places)
+            indices = np.sort(self.places_of(ids))
+            at, (_, firsts, lasts) = self.bounds[indices], self.extents(indices)
         owners, starts, stops = overlaps(firsts, lasts, starts, stops)
         shifts = (at - firsts)[owners]
         return starts + shifts, stops + shifts
 
 
 class Opened(View):
-    """All the tokens of a store."""
+    """All the tokens of a store.
 
-    def __init__(self, store: Store | MemoryStore, markers: Markers, size: int) -> None:
-        self.store, self.markers, self.ranges = store, markers, ((0, size),)
+    Args:
+        array: Shows only this column of the store, as if it were the tokens.
+    """
+
+    def __init__(
+        self, store: BaseStore, markers: Markers = NO_MARKERS, array: str | None = None
+    ) -> None:
+        self.store, self.markers, self._array = store, markers, array
+        self.ranges = ((0, self.columns["tokens"].size),)
         self.stores_documents = all(shard.documents is not None for shard in store.shards)
         self.has_documents = self.stores_documents or markers != NO_MARKERS
 
     @property
-    def opened(self) -> "Opened":  # type: ignore[override]
+    def opened(self) -> Opened:  # type: ignore[override]
         return self  # as an attribute, it would keep the files open until a garbage collection
+
+    @property
+    def columns(self) -> dict[str, StoredColumn]:
+        return {"tokens": self.store.columns[self._array]} if self._array else self.store.columns
 
     @cached_property
     def bounds(self) -> Ints:
@@ -246,7 +171,7 @@ class Opened(View):
 
         return cache.cached(
             self.cache_key("documents"),
-            lambda: documents.closed(ends(), self.size),
+            lambda: documents.as_bounds(ends(), self.size),
             self.store.cache,
             optional=self.stores_documents or not self.has_documents,
         )["bounds"]
@@ -268,7 +193,7 @@ class Cut(View):
         self.parent, self.opened, self.ranges = parent, parent.opened, ranges
         self.recipe = parent.recipe and cache.digest([parent.recipe, ranges])
 
-    def cut(self, ranges: Ranges) -> "Cut":
+    def cut(self, ranges: Ranges) -> Cut:
         return Cut(self.parent, within(self.ranges, ranges))
 
     @cached_property
@@ -296,7 +221,7 @@ class Cut(View):
     def bounds(self) -> Ints:
         def build() -> cache.Pieces:
             ends = documents.ends_within(self.parent.bounds, self.ranges)
-            return documents.closed(ends, self.size)
+            return documents.as_bounds(ends, self.size)
 
         key = self.cache_key("documents")
         return cache.cached(key, build, self.opened.store.cache, optional=True)["bounds"]
@@ -307,8 +232,8 @@ class Cut(View):
         return digest and cache.digest([digest, self.ranges])
 
     @cached_property
-    def _documents(self) -> tuple[Ints, Ints]:
-        """For each range, the place of its first document here, and that in the parent."""
+    def _first_documents(self) -> tuple[Ints, Ints]:
+        """For each range, the index of its first document in this view, and in the parent."""
         bounds, (starts, stops) = self.parent.bounds, np.array(self.ranges, np.int64).T
         firsts = np.where(starts > 0, bounds.searchsorted(starts, "right") - 1, 0)
         lasts = bounds.searchsorted(stops, "right") - 1
@@ -316,20 +241,20 @@ class Cut(View):
         return counts.cumsum() - counts, firsts
 
     def _in_parent(self, indices: Ints) -> tuple[Ints, Ints]:
-        """Returns the range that each document lies in, and its place in the parent."""
-        mine, theirs = self._documents
-        which = mine.searchsorted(indices, "right") - 1
-        return which, indices + (theirs - mine)[which]
+        """Returns the range that each document lies in, and its index in the parent."""
+        here, in_parent = self._first_documents
+        which = here.searchsorted(indices, "right") - 1
+        return which, indices + (in_parent - here)[which]
 
     def ids_of(self, indices: Ints) -> Ints:
         return self.parent.ids_of(self._in_parent(indices)[1])
 
     def extents(self, indices: Ints) -> Extents:
-        which, places = self._in_parent(indices)
-        ids, starts, stops = self.parent.extents(places)
+        which, in_parent = self._in_parent(indices)
+        ids, starts, stops = self.parent.extents(in_parent)
         bounds, (firsts, lasts) = self.parent.bounds, np.array(self.ranges, np.int64).T
-        heads = np.maximum(firsts[which] - bounds[places], 0)
-        tails = np.maximum(bounds[places + 1] - lasts[which], 0)
+        heads = np.maximum(firsts[which] - bounds[in_parent], 0)  # what the cuts take off
+        tails = np.maximum(bounds[in_parent + 1] - lasts[which], 0)
         return Extents(ids, starts + heads, stops - tails)
 
 
@@ -357,10 +282,10 @@ class Selection(View):
         return self._built["digest"].tobytes().hex()
 
     def ids_of(self, indices: Ints) -> Ints:
-        return self.parent.ids_of(self.choice.places(indices))
+        return self.parent.ids_of(self.choice.in_parent(indices))
 
     def extents(self, indices: Ints) -> Extents:
-        return self.parent.extents(self.choice.places(indices))
+        return self.parent.extents(self.choice.in_parent(indices))
 
     @cached_property
     def _built(self) -> cache.Arrays:
@@ -368,13 +293,17 @@ class Selection(View):
         return cache.cached(key, self._build, self.opened.store.cache, optional=True)
 
     def _build(self) -> cache.Pieces:
-        """Documents that follow each other in the store share a run, and so a read."""
-        total, at, last_stop = hashlib.sha256(), 0, -1
+        """Yields the bounds, the run table and the digest, in one pass over the documents.
+
+        Documents that follow each other in the store share a run, and so a read.
+        """
+        digest, at, last_stop = hashlib.sha256(), 0, -1
         yield "bounds", np.zeros(1, np.int64)
         for first in range(0, self.count, _AT_ONCE):
             ids, starts, stops = self.extents(np.arange(first, min(first + _AT_ONCE, self.count)))
             # Saved states hold this hash.
-            total.update(hashing.combine(hashing.combine(ids.view(np.uint64), starts), stops).data)
+            keys = hashing.combine(hashing.combine(ids.view(np.uint64), starts), stops)
+            digest.update(keys.data)
             sizes = stops - starts
             ends = at + sizes.cumsum()
             yield "bounds", ends
@@ -387,4 +316,103 @@ class Selection(View):
         if not at:
             yield "table", np.zeros(2, np.int64)  # the core wants at least one run
         yield "table", np.array([at, 0], np.int64)
-        yield "digest", np.frombuffer(total.digest()[:16], np.uint8)
+        yield "digest", np.frombuffer(digest.digest()[:16], np.uint8)
+
+
+class ExplicitChoice:
+    """Some of a parent's `total` documents, by their indices, in any order."""
+
+    def __init__(self, indices: Array, total: int) -> None:
+        self._indices = indices.astype("<u4" if total <= 2**32 else "<i8", "C")  # always a copy
+        self.count, self._total = len(indices), total
+        self.name = hashlib.sha256(self._indices.data).hexdigest()[:32]
+
+    def __repr__(self) -> str:
+        return f"select(<{self.count} of {self._total} documents, {self.name[:12]}>)"
+
+    def in_parent(self, indices: Ints) -> Ints:
+        return self._indices[indices].astype(np.int64)
+
+    def _rises(self) -> bool:
+        return bool((self._indices[1:] > self._indices[:-1]).all())
+
+    def changes_nothing(self) -> bool:
+        return self.count == self._total and self._rises()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Indices that only rise are pickled as a bit for each document, unless they are few."""
+        if self.count < self._total // 1024 or not self._rises():
+            return ExplicitChoice, (self._indices, self._total)
+        mask = np.zeros(self._total, bool)
+        mask[self._indices] = True
+        return _from_bits, (zlib.compress(np.packbits(mask).data), self._total)
+
+
+def _from_bits(bits: bytes, total: int) -> ExplicitChoice:
+    mask = np.unpackbits(np.frombuffer(zlib.decompress(bits), np.uint8)).view(bool)
+    return ExplicitChoice(np.flatnonzero(mask), total)
+
+
+class ShuffledChoice:
+    """All of a parent's documents, in a seeded order that needs no table and may never change."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self.count, self._seed, self.name = count, seed, f"shuffle {seed}"
+
+    def __repr__(self) -> str:
+        return f"shuffle({self._seed})"
+
+    def in_parent(self, indices: Ints) -> Ints:
+        epochs = np.zeros_like(indices)
+        return hashing.permute(indices, epochs, self.count, self._seed, hashing.DOCUMENTS)
+
+    def changes_nothing(self) -> bool:
+        return self.count < 2
+
+
+# `name` tells a choice from all others, and `in_parent` maps its indices to the parent's.
+Choice = ExplicitChoice | ShuffledChoice
+
+
+def choose(which: ArrayLike, total: int) -> ExplicitChoice:
+    given = _as_indices_or_mask("select", which, total)
+    indices = np.flatnonzero(given) if given.dtype == bool else given
+    if not len(indices):
+        raise ValueError(f"select keeps none of the {total} documents. Give it at least one.")
+    return ExplicitChoice(indices, total)
+
+
+def choose_all_but(which: ArrayLike, total: int) -> ExplicitChoice:
+    is_kept: NDArray[np.bool_] = np.ones(total, bool)
+    is_kept[_as_indices_or_mask("drop", which, total)] = False
+    if not is_kept.any():
+        raise ValueError(f"drop leaves none of the {total} documents. Keep at least one.")
+    return ExplicitChoice(np.flatnonzero(is_kept), total)
+
+
+def _as_indices_or_mask(method: str, which: ArrayLike, total: int) -> Array:
+    """Returns a mask over all the documents, or indices among them."""
+    if np.ma.is_masked(which):
+        raise ValueError(f"{method} got an array with masked entries. Call its filled() first.")
+    given = np.asarray(which)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
+        raise TypeError(
+            f"{method} takes a flat list or array of document numbers, or a boolean mask, but got "
+            f"{which!r:.60}. For one document, pass [number]; for a set, sorted(numbers)."
+        )
+    if given.dtype == bool:
+        if len(given) != total:
+            raise ValueError(
+                f"A mask for {method} needs a value for each of the {total} documents, but has "
+                f"{len(given)}. Make it from this view's document_lengths or metadata."
+            )
+        return given
+    if not given.size:
+        return given.astype(np.int64)
+    for index in (int(given.min()), int(given.max())):
+        if not 0 <= index < total:
+            raise ValueError(
+                f"{method} takes indices from 0 to {total - 1}, but got {index}. For numbers in "
+                "the corpus as it was opened, pass np.isin(corpus.document_ids, numbers)."
+            )
+    return given

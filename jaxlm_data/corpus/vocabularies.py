@@ -15,10 +15,11 @@ from typing import Any, Protocol
 
 from jaxlm_data import core
 from jaxlm_data.checks import how_to_ignore
-from jaxlm_data.corpus.store import MemoryStore, Store
+from jaxlm_data.corpus.store import BaseStore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest
 from jaxlm_data.io.finding import Systems
+from jaxlm_data.io.text import picking_apart
 
 Vocabulary = dict[int, bytes]
 
@@ -31,7 +32,9 @@ _BYTE_LEVEL = dict(enumerate(_UNPRINTABLE, 256))
 
 
 class _Corpus(Protocol):
-    store: Store | MemoryStore
+    """What is needed of a `Corpus`, which imports this module to check its own folders."""
+
+    store: BaseStore
 
     @property
     def tokenizers(self) -> list[dict[str, Any]]: ...
@@ -73,7 +76,7 @@ def check_same_meaning(corpora: Iterable[tuple[str, _Corpus]]) -> None:
 
 
 def _check_same_tags(folders: Mapping[str, Systems]) -> None:
-    """Tags are numbered by the kinds that a job found, so one kind more moves the others."""
+    """A job numbers the tags that it finds, so one more kind of span shifts the others' ids."""
     if len(folders) < 2:
         return
     tags = {
@@ -114,20 +117,16 @@ def _vocabulary(record: Mapping[str, Any], systems: Systems) -> Vocabulary | Non
         return None
     parse, names = _KINDS[record["kind"]]
     files = tuple(map(read, names))
-    try:
-        return _parsed(parse, files)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise DataError(
-            f"{record['folder']}/{names[0]} is damaged ({error!r:.100}). Restore it."
-        ) from error
+    with picking_apart(f"{record['folder']}/{''.join(names[:1])}", "Restore it."):
+        return _parse(parse, files)
 
 
 @functools.lru_cache(maxsize=4)  # a mixture asks again for what its sources have asked
-def _parsed(parse: Callable[..., Vocabulary], files: tuple[bytes, ...]) -> Vocabulary:
+def _parse(parse: Callable[..., Vocabulary], files: tuple[bytes, ...]) -> Vocabulary:
     return {i: token for i, token in parse(*files).items() if not _RESERVED.fullmatch(token)}
 
 
-def _numbered(tokens: Iterable[str], first: int = 0) -> Vocabulary:
+def _number_tokens(tokens: Iterable[str], first: int = 0) -> Vocabulary:
     return {i: _utf8(token) for i, token in enumerate(tokens, first)}
 
 
@@ -140,7 +139,7 @@ def _bytes() -> Vocabulary:
 
 
 def _characters(vocab: bytes) -> Vocabulary:
-    return _numbered(json.loads(vocab))
+    return _number_tokens(json.loads(vocab))
 
 
 def _hugging_face(definition: bytes) -> Vocabulary:
@@ -167,15 +166,17 @@ def _sentence_piece(model: bytes, added: bytes) -> Vocabulary:
     if not pieces:
         raise ValueError("it has no pieces")
     tokens = {i: dict(core.wire_fields(piece) or ())[first_field] for i, piece in enumerate(pieces)}
-    return tokens | _numbered((each["content"] for each in json.loads(added or "[]")), len(pieces))
+    return tokens | _number_tokens(
+        (each["content"] for each in json.loads(added or "[]")), len(pieces)
+    )
 
 
 def _subwords(sources: bytes) -> Vocabulary:
-    """The reserved tokens, which come first, are the same in all."""
+    """Leaves out the four reserved tokens, which are the same in every such vocabulary."""
     parts = json.loads(sources)
     listed = [line.split()[0] for line in parts["vocab"].split("\n") if line.strip()]
     extra = [token for token in parts["extra_tokens"] if token not in listed]
-    return _numbered([*extra, *listed], first=4)
+    return _number_tokens([*extra, *listed], first=4)
 
 
 _KINDS: dict[str, tuple[Callable[..., Vocabulary], tuple[str, ...]]] = {

@@ -1,4 +1,14 @@
-"""Parts of a sequence: `subset` strings, `split` points, and lists of ranges."""
+"""Arithmetic on half-open ranges: the parts of a corpus, or of some rows, that a view keeps.
+
+`subset` and `split` choose a few ranges, which are kept as `Ranges`, a tuple that can be hashed and
+written into a state. A shuffled corpus has a range for each of perhaps a billion documents, so all
+the arithmetic is done on arrays, in two forms:
+
+- `starts` and `stops`, two arrays of equal length.
+- A *run table*, for ranges that are joined end to end into a view. Each row holds where one run
+  starts in the view, and where it starts in the sequence below. A last row holds the view's size.
+  This is `Range` in core/core.h. No run is empty, unless the whole table is.
+"""
 
 import itertools
 import re
@@ -58,56 +68,22 @@ def parts_between(points: Sequence[int], whole: str) -> list[Ranges]:
     return [(part,) for part in parts]
 
 
-def within(outer: Ranges, inner: Iterable[tuple[int, int]]) -> Ranges:
-    """Turns ranges of the joined `outer` into ranges of what `outer` was cut from."""
-    result = []
-    for start, stop in inner:
-        at = 0
-        for first, last in outer:
-            low, high = max(start, at), min(stop, at + last - first)
-            if low < high:
-                result.append((first + low - at, first + high - at))
-            at += last - first
-    return tuple(result)
-
-
-# ----
-# Tables of *runs*: the stretches of a column that a view joins, in the view's order.
-#
-# A row is a run's start in the view and its start in the column, as `Range` in core/core.h. A last
-# row holds the view's size. No run is empty, unless the whole table is.
-
-
-def table_of(ranges: Ranges) -> Ints:
-    rows, at = [], 0
-    for start, stop in ranges:
-        rows.append((at, start))
-        at += stop - start
-    return np.array([*rows, (at, 0)], np.int64)
-
-
 def table_between(starts: Ints, stops: Ints) -> Ints:
-    """As `table_of`, for arrays. Empty runs are left out."""
+    """Returns the run table that joins some ranges in the order given, without the empty ones."""
     sizes = (stops - starts)[starts < stops]
     if not len(sizes):
         return np.zeros((2, 2), np.int64)
-    return np.c_[np.append(0, sizes.cumsum()), np.append(starts[starts < stops], 0)]
+    table = np.zeros((len(sizes) + 1, 2), np.int64)
+    table[1:, 0], table[:-1, 1] = sizes.cumsum(), starts[starts < stops]
+    return table
 
 
-def composed(outer: Ints, inner: Ints) -> Ints:
-    """Returns the runs in a column of a view of a view of it."""
-    firsts = outer[:-1, 1]
-    if len(outer) == 2 and not firsts[0] and outer[-1, 0] == inner[-1, 0]:
-        return inner
-    places = np.ascontiguousarray(inner[:, 0])
-    _, starts, stops = overlaps(firsts, firsts + np.diff(outer[:, 0]), places[:-1], places[1:])
-    which = places.searchsorted(starts, "right") - 1
-    shifts = inner[which, 1] - places[which]
-    return table_between(starts + shifts, stops + shifts)
+def table_of(ranges: Ranges) -> Ints:
+    return table_between(*np.array(ranges, np.int64).reshape(-1, 2).T)
 
 
 def runs_between(table: Ints, start: int, stop: int) -> tuple[Ints, Ints]:
-    """Returns the starts and stops in the column of a range of the view."""
+    """Returns the starts and stops, in the sequence below a view, of one range of the view."""
     start, stop = max(start, 0), min(stop, int(table[-1, 0]))
     if start >= stop:
         return NO_INTS, NO_INTS
@@ -119,11 +95,33 @@ def runs_between(table: Ints, start: int, stop: int) -> tuple[Ints, Ints]:
     return starts, stops
 
 
+def within(outer: Ranges, inner: Iterable[tuple[int, int]]) -> Ranges:
+    """Maps ranges of the view that joins `outer` to ranges of the sequence below that view."""
+    table = table_of(outer)
+    return tuple(run for each in inner for run in as_ranges(*runs_between(table, *each)))
+
+
+def as_ranges(starts: Ints, stops: Ints) -> Ranges:
+    return tuple(zip(starts.tolist(), stops.tolist(), strict=True))
+
+
+def compose_tables(upper: Ints, lower: Ints) -> Ints:
+    """Returns one run table for a view (`upper`) of another view (`lower`)."""
+    firsts = upper[:-1, 1]
+    if len(upper) == 2 and not firsts[0] and upper[-1, 0] == lower[-1, 0]:  # it shows everything
+        return lower
+    edges = np.ascontiguousarray(lower[:, 0])
+    _, starts, stops = overlaps(firsts, firsts + np.diff(upper[:, 0]), edges[:-1], edges[1:])
+    runs = edges.searchsorted(starts, "right") - 1
+    shifts = lower[runs, 1] - edges[runs]
+    return table_between(starts + shifts, stops + shifts)
+
+
 def overlaps(firsts: Ints, lasts: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints]:
-    """Cuts sorted, disjoint ranges by each [first, last).
+    """Intersects each range [firsts[i], lasts[i]) with some sorted, disjoint ranges.
 
     Returns:
-        For each piece, the number of its [first, last), and its own start and stop.
+        For each intersection, its i, its start and its stop.
     """
     lows = stops.searchsorted(firsts, "right")
     counts = np.where(firsts < lasts, starts.searchsorted(lasts) - lows, 0)
