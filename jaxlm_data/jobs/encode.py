@@ -22,7 +22,7 @@ from jaxlm_data.formats.base import Writer
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.jobs.output import add_metadata
 from jaxlm_data.jobs.run import Fill
-from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoding
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record
 from jaxlm_data.text.inputs.records import Document, Reader
 from jaxlm_data.text.tasks.base import Encoded, Task

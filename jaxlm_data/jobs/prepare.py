@@ -21,13 +21,13 @@ from jaxlm_data.jobs.identity import code_digest
 from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.terminal import harmless, inert
-from jaxlm_data.text.encoding import Counts, TokenOrId
+from jaxlm_data.text.encoder import Counts, TokenOrId
 from jaxlm_data.text.fields import FieldNames
 from jaxlm_data.text.inputs.base import grouped
 from jaxlm_data.text.inputs.records import Reader, ReadOptions
 from jaxlm_data.text.inputs.sources import Inputs, Wanted, open_reader
-from jaxlm_data.text.recipe import Recipe, make_recipe
 from jaxlm_data.text.tasks.options import TaskOptions
+from jaxlm_data.text.tasks.recipe import Recipe, make_recipe
 from jaxlm_data.text.tasks.tokens import Function
 from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids
 from jaxlm_data.text.tokenizers.custom import Custom

@@ -11,10 +11,10 @@ import numpy as np
 from jaxlm_data.corpus.corpus import Corpus, corpus_in_memory
 from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.jobs.encode import Encoder
-from jaxlm_data.text.encoding import Counts
+from jaxlm_data.text.encoder import Counts
 from jaxlm_data.text.inputs.sources import memory_reader
-from jaxlm_data.text.recipe import make_recipe
 from jaxlm_data.text.tasks.options import TaskOptions
+from jaxlm_data.text.tasks.recipe import make_recipe
 from jaxlm_data.text.tokenizers.load import TokenizerLike
 
 

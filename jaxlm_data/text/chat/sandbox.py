@@ -16,7 +16,7 @@ import jinja2
 from jinja2 import ext, nodes, parser, sandbox, utils
 
 from jaxlm_data.text.chat.conversation import Message
-from jaxlm_data.text.encoding import Span
+from jaxlm_data.text.encoder import Span
 from jaxlm_data.text.inputs.base import LONGEST
 
 _PASS, _GENERATED = "jaxlm_data_pass", "jaxlm_data_generated"

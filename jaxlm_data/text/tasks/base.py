@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, Self
 import numpy as np
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoding
 from jaxlm_data.text.inputs.base import Record
 from jaxlm_data.text.inputs.records import Document
 from jaxlm_data.text.tokenizers.base import Ids, RawIds

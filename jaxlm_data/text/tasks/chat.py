@@ -16,14 +16,14 @@ from jaxlm_data.io.urls import unsigned
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.chat.conversation import Conversation, Dialect
-from jaxlm_data.text.encoding import Counts, Encoding, Marked, encode_marked
+from jaxlm_data.text.encoder import Counts, Encoding, Marked, encode_marked
 from jaxlm_data.text.fields import Fields, checked_text
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured, whole_text
 from jaxlm_data.text.tasks.base import Encoded, Task
 from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer
 
 if TYPE_CHECKING:
-    from jaxlm_data.text.chat.answers import Renderer
+    from jaxlm_data.text.chat.renderer import Renderer
 
 _MOST_RENDERERS = 256  # one for each set of variables that records bring
 
@@ -93,7 +93,8 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
         return {}
 
     def _renderer(self, name: str, variables: Mapping[str, Any]) -> "Renderer":
-        from jaxlm_data.text.chat import answers, sandbox
+        from jaxlm_data.text.chat import renderer as answers
+        from jaxlm_data.text.chat import sandbox
 
         key = json.dumps([name, variables])
         if key not in self._renderers:
@@ -162,7 +163,7 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
             raise BadRecord("it is nested too deeply.") from error
 
     def _marked(self, chat: Conversation) -> Marked:
-        from jaxlm_data.text.chat import answers
+        from jaxlm_data.text.chat import renderer as answers
 
         settings = conversation.with_strings(chat.variables, self.encoding.guarded)
         data = {name: settings.pop(name) for name in ("tools", "documents") if name in settings}

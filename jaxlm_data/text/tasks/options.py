@@ -11,12 +11,12 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.encoding import Encoding, TokenOrId, marker_id
+from jaxlm_data.text.encoder import Encoding, TokenOrId, marker_id
 from jaxlm_data.text.fields import FIELDS, FieldNames, Fields, Prompt, field
 from jaxlm_data.text.inputs import tagging
 from jaxlm_data.text.inputs.base import BadRecord, Record
 from jaxlm_data.text.inputs.records import Reader, ReadOptions
-from jaxlm_data.text.tasks import chat, parts, plain, preference, tags, tokens
+from jaxlm_data.text.tasks import chat, passages, plain, preference, tags, tokens
 from jaxlm_data.text.tasks.base import Task
 from jaxlm_data.text.user_code import import_named
 
@@ -244,7 +244,7 @@ def _completion(options: TaskOptions, reader: Reader, encoding: Encoding) -> Out
     if options.template is not None or options.template_variables is not None:
         raise ValueError("--template needs a prompt and a completion that are lists of messages.")
     _refuse_train_on(options)
-    return {"": parts.Completion(options.fields, _prompt(options, encoding))}
+    return {"": passages.Completion(options.fields, _prompt(options, encoding))}
 
 
 def _chat(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
@@ -265,9 +265,9 @@ def _chat(options: TaskOptions, reader: Reader, encoding: Encoding) -> Outputs:
 
 def _chat_task(
     options: TaskOptions, fields: Fields, encoding: Encoding
-) -> parts.RoleChat | chat.TemplateChat:
+) -> passages.RoleChat | chat.TemplateChat:
     if options.roles is not None:
-        return parts.RoleChat(fields, options.roles, options.train_on)
+        return passages.RoleChat(fields, options.roles, options.train_on)
     sources = chat.chosen_templates(encoding.tokenizer, options.template)
     variables = dict(options.template_variables or {})
     return chat.TemplateChat(
@@ -283,7 +283,7 @@ def _preference(options: TaskOptions, reader: Reader, encoding: Encoding) -> Out
     is_chat = any(asked) or any(preference.has_messages(first, n) for n in options.fields.names)
     if not is_chat:
         _refuse_train_on(options)
-    answer = _chat_task(options, fields, encoding) if is_chat else parts.Completion(fields, None)
+    answer = _chat_task(options, fields, encoding) if is_chat else passages.Completion(fields, None)
     splitter = preference.Splitter(options.fields, _prompt(options, encoding), is_chat)
     sides = enumerate(preference.SIDES)
     return {name: preference.PreferenceSide(splitter, answer, side) for side, name in sides}

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxlm_data.order import hashing
-from jaxlm_data.text.encoding import Counts, Encoding, utf8_size
+from jaxlm_data.text.encoder import Counts, Encoding, utf8_size
 from jaxlm_data.text.fields import Fields, Prompt, check_context
 from jaxlm_data.text.inputs.base import BadRecord, Record
 from jaxlm_data.text.tasks.base import Encoded, Task, joined, lengths_of

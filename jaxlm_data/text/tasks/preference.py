@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, Self
 
 from jaxlm_data.text.chat.conversation import SPEAKERS
-from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoding
 from jaxlm_data.text.fields import Fields, Prompt, field
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.inputs.records import Document

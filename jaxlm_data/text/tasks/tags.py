@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoding
 from jaxlm_data.text.fields import Fields, field
 from jaxlm_data.text.inputs import tagging
 from jaxlm_data.text.inputs.base import BadRecord, Record

@@ -12,7 +12,7 @@ from jaxlm_data.checks import as_int32, how_to_ignore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import meanings
 from jaxlm_data.formats.meanings import Lists
-from jaxlm_data.text.encoding import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoding
 from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tasks.base import Encoded, Task

@@ -16,6 +16,21 @@ from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids, Unencodable
 
 
+class Bytes(BaseTokenizer):
+    """UTF-8 bytes as ids 0-255, and 256 as EOS."""
+
+    kind = name = "bytes"
+    vocab_size, eos_id, word_format = 257, 256, "{} "
+
+    def encode(self, text: str) -> Ids:
+        return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        special = {256: b"<EOS>"}
+        parts = (bytes([i]) if 0 <= i < 256 else special.get(i, b"<%d>" % i) for i in ids)
+        return b"".join(parts).decode(errors="backslashreplace")
+
+
 class Characters(BaseTokenizer):
     """A character-level tokenizer, in which each character's id is its index in `vocab`. It has no
     special tokens, so give `prepare` and `tokenize` an `eos`, or `eos="none"`.

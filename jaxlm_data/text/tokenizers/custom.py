@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data.checks import as_int32
-from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids, Unencodable
+from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer, Ids, RawIds, Unencodable
 from jaxlm_data.text.tokenizers.config import templates_by_name
+
+if TYPE_CHECKING:
+    import transformers
 
 _SAMPLE = "The 12 quick brown foxes jump, over a lazy dog."
 _WORDS = ("The", "12", "a", "dog.", "quick")
@@ -192,3 +195,37 @@ def _number(inner: object, *names: str) -> int | None:
         if isinstance(value, int | np.integer) and value >= 0:  # SentencePiece has -1 for none
             return int(value)
     return None
+
+
+def _named_tokens(thing: transformers.PreTrainedTokenizerBase) -> dict[str, str]:
+    return {key: name for key, name in thing.special_tokens_map.items() if isinstance(name, str)}
+
+
+class SlowTransformers(Custom):
+    """A tokenizer that transformers implements in Python, such as ByT5's."""
+
+    inner: transformers.PreTrainedTokenizerBase
+
+    def __init__(self, inner: transformers.PreTrainedTokenizerBase, name: str) -> None:
+        super().__init__(inner, name)
+        self.vocab_size = len(inner)
+        self.named_tokens = _named_tokens(inner)
+        names = inner.all_special_tokens
+        self.special_tokens = dict(zip(names, inner.convert_tokens_to_ids(names), strict=True))
+        self.prepends_space = "".join(inner.tokenize("a")).startswith("▁")
+        self.options = {"add_special_tokens": False, "split_special_tokens": True}
+
+    def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
+        between = super().encode_templates
+        return [between([text])[0] if LITERAL in text else self._parsed(text) for text in texts]
+
+    def encode(self, text: str) -> Ids:
+        # `split_special_tokens` spells out ordinary added tokens too, so it is a last resort.
+        return super().encode(text) if self.special_names.search(text) else self._parsed(text)
+
+    def _parsed(self, text: str) -> Ids:
+        return self.encode_with(text, {"add_special_tokens": False})
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        known = range(self.vocab_size or 0)
+        return [self.inner.convert_ids_to_tokens(int(i)) if i in known else f"<{i}>" for i in ids]

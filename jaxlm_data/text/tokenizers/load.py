@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
-import numpy as np
-
-from jaxlm_data import cache
-from jaxlm_data.errors import DataError, optional, python_terms
+from jaxlm_data.errors import DataError, python_terms
 from jaxlm_data.formats import manifest
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Systems
 from jaxlm_data.io.urls import unsigned
 from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers import hugging_face
-from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer, Ids, RawIds
-from jaxlm_data.text.tokenizers.characters import Characters
+from jaxlm_data.text.tokenizers.base import BaseTokenizer
+from jaxlm_data.text.tokenizers.characters import Bytes, Characters
 from jaxlm_data.text.tokenizers.config import (
     CONFIG,
     TokenizerConfig,
@@ -33,7 +27,8 @@ from jaxlm_data.text.tokenizers.config import (
     check_word_piece,
     templates_by_name,
 )
-from jaxlm_data.text.tokenizers.custom import Custom, Tokenizer
+from jaxlm_data.text.tokenizers.custom import Custom, SlowTransformers, Tokenizer, _named_tokens
+from jaxlm_data.text.tokenizers.hub import DEFINITIONS, download
 from jaxlm_data.text.tokenizers.hugging_face import HuggingFace, is_word_piece, word_piece
 from jaxlm_data.text.tokenizers.sentence_piece import SentencePiece
 from jaxlm_data.text.tokenizers.subword import Subwords
@@ -44,112 +39,6 @@ if TYPE_CHECKING:
     import sentencepiece
     import tiktoken
     import transformers
-
-
-# ----
-# Fetching a tokenizer's files from the Hugging Face hub.
-#
-# Most of the files are optional, so one that could not be fetched must not pass for one that the
-# repository lacks: the EOS or the chat template would change without a word.
-
-
-# What may define a tokenizer, best first.
-DEFINITIONS = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt")
-_OTHERS = (
-    CONFIG,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-
-
-def download(repository: str) -> str:
-    """Returns the path of the file that defines a tokenizer, with its other files beside it."""
-    hub = optional("huggingface_hub", "tokenizers", "A tokenizer from the hub")
-    try:
-        # Mirrors answer for a missing file as for a failure, so only a listing tells them apart.
-        listed = hub.list_repo_files(repository)
-    except Exception as error:  # the hub's client has many kinds
-        return _without_listing(hub, repository, type(error).__name__)
-    definition = next((name for name in DEFINITIONS if name in listed), DEFINITIONS[0])
-    path = _defining_file(hub, repository, definition)
-    commit = os.path.basename(os.path.dirname(path))
-    for pattern in _OTHERS:
-        for name in fnmatch.filter(listed, pattern):
-            try:
-                hub.hf_hub_download(repository, name, revision=commit)
-            except Exception as error:
-                raise _not_fetched(repository, name, type(error).__name__) from error
-    _listing(path, listed)
-    return path
-
-
-def _listing(path: str, listed: list[str] | None = None) -> list[str] | None:
-    """Remembers the files of the commit that a path belongs to, or returns those remembered."""
-
-    def build() -> cache.Pieces:
-        if listed is None:
-            raise LookupError
-        return [("names", np.frombuffer("\n".join(listed).encode(), np.uint8))]
-
-    try:
-        names = cache.cached({"kind": "hub", "path": path}, build)["names"]
-    except LookupError:
-        return None
-    return names.tobytes().decode().split("\n")
-
-
-def _defining_file(hub: ModuleType, repository: str, name: str) -> str:
-    try:
-        return hub.hf_hub_download(repository, name)
-    except Exception as error:
-        raise DataError(
-            f"The tokenizer {repository!r} is not 'bytes', 'characters', a file or module:name, "
-            f"and the hub gave no {name} for it ({type(error).__name__}). Check the name and your "
-            "access."
-        ) from error
-
-
-def _without_listing(hub: ModuleType, repository: str, reason: str) -> str:
-    """Makes do with the hub's cache, and says so unless the user has asked for that."""
-    cached = [name for name in DEFINITIONS if isinstance(_cached(hub, repository, name), str)]
-    path = _defining_file(hub, repository, (cached or DEFINITIONS)[0])
-    is_offline, listed = hub.constants.HF_HUB_OFFLINE, _listing(path)
-    if listed is not None:
-        needed = [name for pattern in _OTHERS for name in fnmatch.filter(listed, pattern)]
-    else:  # offline, the user vouches for the cache, as with transformers
-        needed = [] if is_offline else [name for name in _OTHERS if "*" not in name]
-    for name in needed:
-        if _cached(hub, repository, name) is None:  # the cache also remembers a true absence
-            try:
-                hub.hf_hub_download(repository, name)
-            except Exception as error:
-                if _cached(hub, repository, name) is None:
-                    raise _not_fetched(repository, name, type(error).__name__) from error
-    if not is_offline:
-        warnings.warn(
-            f"The hub did not list the files of {repository} ({reason}), so the copy in its cache "
-            "is used.",
-            stacklevel=2,
-        )
-    return path
-
-
-def _cached(hub: ModuleType, repository: str, name: str) -> object:
-    try:
-        return hub.try_to_load_from_cache(repository, name)
-    except ValueError:  # not a repository's name
-        return None
-
-
-def _not_fetched(repository: str, name: str, reason: str) -> DataError:
-    return DataError(
-        f"The hub gave no {name} for the tokenizer {repository!r} ({reason}). Try again when "
-        "the hub can be reached."
-    )
 
 
 # ----
@@ -188,59 +77,10 @@ def _from_transformers(thing: transformers.PreTrainedTokenizerBase, name: str) -
     return HuggingFace(definition, name, config)
 
 
-def _named_tokens(thing: transformers.PreTrainedTokenizerBase) -> dict[str, str]:
-    return {key: name for key, name in thing.special_tokens_map.items() if isinstance(name, str)}
-
-
-class SlowTransformers(Custom):
-    """A tokenizer that transformers implements in Python, such as ByT5's."""
-
-    inner: transformers.PreTrainedTokenizerBase
-
-    def __init__(self, inner: transformers.PreTrainedTokenizerBase, name: str) -> None:
-        super().__init__(inner, name)
-        self.vocab_size = len(inner)
-        self.named_tokens = _named_tokens(inner)
-        names = inner.all_special_tokens
-        self.special_tokens = dict(zip(names, inner.convert_tokens_to_ids(names), strict=True))
-        self.prepends_space = "".join(inner.tokenize("a")).startswith("▁")
-        self.options = {"add_special_tokens": False, "split_special_tokens": True}
-
-    def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
-        between = super().encode_templates
-        return [between([text])[0] if LITERAL in text else self._parsed(text) for text in texts]
-
-    def encode(self, text: str) -> Ids:
-        # `split_special_tokens` spells out ordinary added tokens too, so it is a last resort.
-        return super().encode(text) if self.special_names.search(text) else self._parsed(text)
-
-    def _parsed(self, text: str) -> Ids:
-        return self.encode_with(text, {"add_special_tokens": False})
-
-    def pieces(self, ids: Sequence[int]) -> list[str]:
-        known = range(self.vocab_size or 0)
-        return [self.inner.convert_ids_to_tokens(int(i)) if i in known else f"<{i}>" for i in ids]
-
-
 _SENTENCEPIECE_NAME = re.compile(r".*\.(spm|model(\.v\d+)?)")
 
 
 TokenizerLike = PathLike | Tokenizer | BaseTokenizer
-
-
-class Bytes(BaseTokenizer):
-    """UTF-8 bytes as ids 0-255, and 256 as EOS."""
-
-    kind = name = "bytes"
-    vocab_size, eos_id, word_format = 257, 256, "{} "
-
-    def encode(self, text: str) -> Ids:
-        return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        special = {256: b"<EOS>"}
-        parts = (bytes([i]) if 0 <= i < 256 else special.get(i, b"<%d>" % i) for i in ids)
-        return b"".join(parts).decode(errors="backslashreplace")
 
 
 @python_terms()

@@ -21,7 +21,7 @@ from jaxlm_data.text.chat.conversation import (
     trial_calls,
 )
 from jaxlm_data.text.chat.sandbox import Rendering, Template, TemplateFailure
-from jaxlm_data.text.encoding import Span
+from jaxlm_data.text.encoder import Span
 from jaxlm_data.text.fields import leaves
 from jaxlm_data.text.inputs.base import BadRecord, Unhonoured
 from jaxlm_data.text.tokenizers.base import BaseTokenizer

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.encoding import Counts, Encoding, Marked, encode_marked, utf8_size
+from jaxlm_data.text.encoder import Counts, Encoding, Marked, encode_marked, utf8_size
 from jaxlm_data.text.fields import Fields, Prompt, check_context, is_within
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, joined, lengths_of
