@@ -31,7 +31,7 @@ from jaxlm_data.text.tasks.recipe import Recipe, make_recipe
 from jaxlm_data.text.tasks.tokens import Function
 from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids
 from jaxlm_data.text.tokenizers.custom import Custom
-from jaxlm_data.text.tokenizers.load import TokenizerLike, kept_files, load_tokenizer
+from jaxlm_data.text.tokenizers.load import TokenizerLike, files_to_keep, load_tokenizer
 from jaxlm_data.text.tokenizers.subword import Subwords
 
 # ----
@@ -102,7 +102,7 @@ def text_jobs(
     groups = grouped(reader.cut(group_size), group_size) or [[]]
 
     tokenizer = recipe.encoding.tokenizer
-    assets = recipe.assets() | kept_files(tokenizer)
+    assets = recipe.assets() | files_to_keep(tokenizer)
     described = _tokenizer_record(recipe, options.lowercase, list(assets))
     notes: dict[str, Any] = {"holds": "corpus", "placeholders": True}
     if tokenizer.kind:

@@ -1,9 +1,16 @@
-"""What every tokenizer has."""
+"""The one interface that every kind of tokenizer has.
+
+The libraries disagree about a special token's name in a text, such as "<|endoftext|>". In a user's
+data it must stay text, or a web page could end a document. In a chat template it must become the
+token. So there are two ways to encode: `encode` for data, and `encode_template` for trusted text.
+Where data is put into a template, `LITERAL` is written inside each name that came with the data.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +28,7 @@ LITERAL = "\U0010fffe"
 USUAL_EOS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]"}
 
 
-def any_of(names: Iterable[str]) -> re.Pattern[str]:
+def match_any(names: Iterable[str]) -> re.Pattern[str]:
     """Returns a pattern that matches the longest of these names, as its one group."""
     ordered = sorted(names, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
@@ -48,7 +55,8 @@ class BaseTokenizer(PicklesWithoutCache):
         chat_templates: Jinja sources, by name. A lone one is called "default".
     """
 
-    kind = name = ""
+    kind = ""  # by which a manifest knows its class
+    name = ""
     vocab_size: int | None = None
     eos_id: int | None = None
     bos_id: int | None = None
@@ -72,6 +80,7 @@ class BaseTokenizer(PicklesWithoutCache):
         """Returns the ids of each of several texts, as `encode` does, but often faster."""
         return [self.encode(text) for text in texts]
 
+    @final
     def encode_template(self, text: str) -> RawIds:
         """Returns the ids of trusted text, in which a special token's name becomes that token."""
         return self.encode_templates([text])[0]
@@ -95,7 +104,7 @@ class BaseTokenizer(PicklesWithoutCache):
     @cached_property
     def special_names(self) -> re.Pattern[str]:
         """A regular expression that matches any special token's name, as its one group."""
-        return any_of(self.special_tokens)
+        return match_any(self.special_tokens)
 
     def token_id(self, token: str) -> int | None:
         """Returns the id of a token, such as "<|endoftext|>", or None if it is not one token.
@@ -128,14 +137,14 @@ class BaseTokenizer(PicklesWithoutCache):
         return {}
 
     def config(self) -> dict[str, object] | None:
-        """Returns a `tokenizer_config.json` with what `files` leave open, such as the EOS.
+        """Returns a `tokenizer_config.json` with what `files` do not say, such as the EOS.
 
-        It gives no id another meaning, so it is no part of the digest.
+        It changes the meaning of no id, so it is not part of the digest in `record`.
         """
         return None
 
     def sample_ids(self) -> list[int] | None:
-        """Returns the ids of a fixed text, where `files` cannot tell two tokenizers apart."""
+        """Returns the ids of a fixed text, if there are no `files` to tell two tokenizers apart."""
         return None
 
     def record(self) -> dict[str, object]:

@@ -1,4 +1,7 @@
-"""One id a character, and Graphcore's character data sets."""
+"""The tokenizers that need no library: one id for each byte, or for each character.
+
+Graphcore's data sets, which are text files with a list of their characters, are loaded here too.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from jaxlm_data.corpus.corpus import Corpus, corpus_of_tokens
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.atomic import atomic
 from jaxlm_data.io.finding import PathLike
+from jaxlm_data.io.text import parse_json
 from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids, Unencodable
 
@@ -100,13 +104,10 @@ class Characters(BaseTokenizer):
         Raises:
             DataError: The file is missing, or is not a JSON list of distinct characters.
         """
-        text = whole_text(path)
+        vocab = parse_json(whole_text(path), path, "Write it as a JSON list of characters.", list)
         try:
-            vocab = json.loads(text)
-            if not isinstance(vocab, list):
-                raise ValueError("it is not a list")
             return cls(vocab)
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise DataError(f"{path} must be a JSON list of characters: {error}") from error
 
     @classmethod

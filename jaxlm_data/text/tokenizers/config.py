@@ -1,4 +1,9 @@
-"""What the files beside a tokenizer say of it, read with transformers' precedence."""
+"""What the files beside a tokenizer's own say about it, read as transformers reads them.
+
+A model's EOS, added tokens and chat templates are spread over seven files, which may disagree,
+and transformers' class for the tokenizer supplies what they all leave out. To give the same ids
+without transformers, this module follows its precedence and lists its classes' defaults.
+"""
 
 import contextlib
 import dataclasses
@@ -7,11 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.text.inputs.base import json_object, whole_text
+from jaxlm_data.io.text import parse_json
+from jaxlm_data.text.inputs.base import whole_text
 
 Json = dict[str, Any]
 
 CONFIG = "tokenizer_config.json"
+# The files that may define a tokenizer, best first, and those that are read beside that one.
+DEFINITIONS = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt")
+COMPANIONS = (
+    CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
 FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _NAMES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
@@ -37,7 +54,7 @@ _DEFAULTS: dict[str, tuple[str | None, ...]] = {
 
 @dataclasses.dataclass
 class TokenizerConfig:
-    """The sum of tokenizer_config.json and its companions.
+    """What tokenizer_config.json and its companions say, taken together.
 
     Attributes:
         options: tokenizer_config.json itself.
@@ -75,20 +92,20 @@ class TokenizerConfig:
         return config
 
     @classmethod
-    def kept(cls, files: Mapping[str, bytes]) -> "TokenizerConfig":
-        """Reads what `config_for` wrote. The tokenizer's other files have its tokens already."""
-        options = json_object(CONFIG, files.get(CONFIG, b"{}").decode(), "Restore it.")
+    def from_files(cls, files: Mapping[str, bytes]) -> "TokenizerConfig":
+        """Reads what `config_json` wrote. The tokenizer's other files have its tokens already."""
+        options = parse_json(files.get(CONFIG, b"{}"), CONFIG, "Restore it.", dict)
         named = {k: v for k, v in options.items() if k.endswith("_token") and isinstance(v, str)}
         templates = templates_by_name(options.get("chat_template"))
         return cls(options, named=named, chat_templates=templates)
 
     def defaults(self) -> dict[str, str]:
-        """Returns the named tokens of the tokenizer's class that the files leave open."""
+        """Returns the named tokens of the tokenizer's class that the files do not set."""
         usual = zip(_NAMES, _DEFAULTS.get(self.family, ()), strict=False)
         return {key: token for key, token in usual if token and key not in self.options}
 
 
-def config_for(named: Mapping[str, str], templates: Mapping[str, str]) -> Json:
+def config_json(named: Mapping[str, str], templates: Mapping[str, str]) -> Json:
     """Returns named tokens and chat templates as transformers writes them."""
     listed = [{"name": name, "template": template} for name, template in templates.items()]
     chat = templates["default"] if list(templates) == ["default"] else listed
@@ -116,11 +133,11 @@ def added_token(token: str | Json, special: bool) -> Json:
 
 
 def _read(folder: Path) -> TokenizerConfig:
-    options = _json(folder / CONFIG)
+    options = _read_object(folder / CONFIG)
     listed = options.get("added_tokens_decoder")
     if listed is None:  # only then does transformers read the older files
-        options |= _json(folder / "special_tokens_map.json")
-        ids = _json(folder / "added_tokens.json")
+        options |= _read_object(folder / "special_tokens_map.json")
+        ids = _read_object(folder / "added_tokens.json")
         listed = {number: token for token, number in ids.items()}
 
     keys = [*_NAMES, *(key for key in options if key.endswith("_token"))]
@@ -138,7 +155,7 @@ def _read(folder: Path) -> TokenizerConfig:
 
     model: Json = {}
     with contextlib.suppress(DataError):  # anyone may have a file of this name
-        model = _json(folder / "config.json")
+        model = _read_object(folder / "config.json")
     model_type = str(model.get("model_type") or "")
     family = str(options.get("tokenizer_class") or model.get("tokenizer_class") or model_type)
     family = family.removesuffix("Fast").removesuffix("Tokenizer")
@@ -159,27 +176,21 @@ def _chat_templates(folder: Path, options: Json) -> dict[str, str]:
     return (
         {name: whole_text(path) for name, path in paths.items() if path.exists()}
         or templates_by_name(options.get("chat_template"))
-        or templates_by_name(_json(folder / "chat_template.json").get("chat_template"))
+        or templates_by_name(_read_object(folder / "chat_template.json").get("chat_template"))
     )
 
 
-def _json(path: Path) -> Json:
+def _read_object(path: Path) -> Json:
     """Returns the object in a file, or an empty one if there is no such file."""
     if not path.exists():
         return {}
-    return json_object(path, whole_text(path), "Fix it or fetch it again.")
+    return parse_json(whole_text(path), path, "Fix it or fetch it again.", dict)
 
 
-# ----
-# Which of transformers' tokenizer classes give the ids that their files alone do.
-#
-# A `vocab.txt` or a `.model` does not say how text is split, or how pieces are numbered: the class
-# does, in code. So those are read only for classes that were compared with transformers. A
-# `tokenizer.json` says it all, unless its class is written in Python and does not use it.
-#
-# Names are those of classes or of model types, as `TokenizerConfig.family` spells them.
-
-
+# A `vocab.txt` or a `.model` does not say how text is split, or how pieces are numbered: a class of
+# transformers does, in code. So those files are read only for classes whose ids we are known to
+# match. A `tokenizer.json` says it all, unless its class is written in Python and does not use it.
+# These are names of classes or of model types, as `TokenizerConfig.family` spells them.
 _GENERIC = "pretrained tokenizersbackend"
 _WORD_PIECE = f"""{_GENERIC} bert convbert distilbert dprcontextencoder dprquestionencoder electra
     ernie layoutlm lxmert megatronbert mobilebert nomicbert squeezebert"""
@@ -191,18 +202,18 @@ _IN_PYTHON = """bartpho bertgeneration bertjapanese bertweet biogpt blenderbotsm
 
 
 def check_word_piece(name: str, config: TokenizerConfig) -> None:
-    _check(name, config, config.family in ("", *_WORD_PIECE.split()))
+    _check_class(name, config, config.family in ("", *_WORD_PIECE.split()))
 
 
 def check_sentencepiece(name: str, config: TokenizerConfig) -> None:
-    _check(name, config, config.family in ("", *_SENTENCEPIECE.split()))
+    _check_class(name, config, config.family in ("", *_SENTENCEPIECE.split()))
 
 
 def check_tokenizer_json(name: str, config: TokenizerConfig) -> None:
-    _check(name, config, config.family not in _IN_PYTHON.split())
+    _check_class(name, config, config.family not in _IN_PYTHON.split())
 
 
-def _check(name: str, config: TokenizerConfig, is_matched: bool) -> None:
+def _check_class(name: str, config: TokenizerConfig, is_matched: bool) -> None:
     code = config.options.get("auto_map")  # names a class in the model's own repository
     has_code = isinstance(code, list) or (isinstance(code, dict) and "AutoTokenizer" in code)
     if has_code or not is_matched:

@@ -1,4 +1,9 @@
-"""A tokenizer object of the user's own, of which we know only its methods."""
+"""Tokenizers that are code, of which only the methods are known: a user's own, or transformers'.
+
+Such an object may add a BOS or an EOS to every text, and may not say so. A job adds those itself,
+and encodes a document in pieces, so they would be doubled or land in the middle. The object is
+therefore tried on a few words, and whatever ids surround all of them are taken off.
+"""
 
 from __future__ import annotations
 
@@ -65,21 +70,21 @@ class Custom(BaseTokenizer):
         self.unknown_id = _number(inner, "unknown_id", "unk_id", "unk_token_id")
         self.prepends_space = _attribute(inner, "prepends_space") is True
         self.chat_templates = templates_by_name(getattr(inner, "chat_template", None))
-        self.options: dict[str, bool] = {}  # for the object's `encode`
+        self._options: dict[str, bool] = {}  # for the object's `encode`
         self._find_added_ids()
         self._name_tokens()
 
     def _find_added_ids(self) -> None:
-        before, after = self._before, self._after = self._added()
-        if _takes(self.inner.encode, "add_special_tokens"):
-            self.options = {"add_special_tokens": False}
-            self._before, self._after = self._added()
+        before, after = self._before, self._after = self._surrounding_ids()
+        if _has_parameter(self.inner.encode, "add_special_tokens"):
+            self._options = {"add_special_tokens": False}
+            self._before, self._after = self._surrounding_ids()
         if before:
             self.bos_id, self.adds_bos = before[0], True
         if after and self.eos_id is None:
             self.eos_id = after[-1]
 
-    def _added(self) -> tuple[list[int], list[int]]:
+    def _surrounding_ids(self) -> tuple[list[int], list[int]]:
         """Returns the ids that the object puts before and after any text."""
         empty = self._probe("")
         if empty:
@@ -92,13 +97,13 @@ class Custom(BaseTokenizer):
         samples = [ids for word in _WORDS if (ids := self._probe(word))]
         if len(set(map(tuple, samples))) > 1 or len({*empty, *(samples or [[]])[0]}) > 1:
             for before, after in guesses:
-                if all(_surround(before, after, ids) for ids in samples):
+                if all(_is_surrounded(before, after, ids) for ids in samples):
                     return before, after
         return [], []
 
     def _probe(self, text: str) -> list[int]:
         try:
-            return self._call(text, self.options).ravel().tolist()
+            return self._call(text, self._options).ravel().tolist()
         except Unencodable:
             return []
 
@@ -144,9 +149,9 @@ class Custom(BaseTokenizer):
             raise Unencodable(f"the tokenizer {self.name} failed: {error!r}.") from error
 
     def encode(self, text: str) -> Ids:
-        return self.encode_with(text, self.options)
+        return self._encode_with(text, self._options)
 
-    def encode_with(self, text: str, options: Mapping[str, bool]) -> Ids:
+    def _encode_with(self, text: str, options: Mapping[str, bool]) -> Ids:
         """As `encode`, with these keywords for the object's own."""
         ids = self._call(text, options)
         if ids.ndim == 1:
@@ -168,12 +173,12 @@ class Custom(BaseTokenizer):
             return None
 
 
-def _surround(before: list[int], after: list[int], ids: list[int]) -> bool:
+def _is_surrounded(before: list[int], after: list[int], ids: list[int]) -> bool:
     stop = len(ids) - len(after)
     return stop > len(before) and ids[: len(before)] == before and ids[stop:] == after
 
 
-def _takes(method: Callable[..., object], keyword: str) -> bool:
+def _has_parameter(method: Callable[..., object], keyword: str) -> bool:
     try:
         return keyword in inspect.signature(method).parameters
     except (TypeError, ValueError):  # a compiled method may have no signature
@@ -197,7 +202,7 @@ def _number(inner: object, *names: str) -> int | None:
     return None
 
 
-def _named_tokens(thing: transformers.PreTrainedTokenizerBase) -> dict[str, str]:
+def named_tokens_of(thing: transformers.PreTrainedTokenizerBase) -> dict[str, str]:
     return {key: name for key, name in thing.special_tokens_map.items() if isinstance(name, str)}
 
 
@@ -209,22 +214,29 @@ class SlowTransformers(Custom):
     def __init__(self, inner: transformers.PreTrainedTokenizerBase, name: str) -> None:
         super().__init__(inner, name)
         self.vocab_size = len(inner)
-        self.named_tokens = _named_tokens(inner)
+        self.named_tokens = named_tokens_of(inner)
         names = inner.all_special_tokens
         self.special_tokens = dict(zip(names, inner.convert_tokens_to_ids(names), strict=True))
         self.prepends_space = "".join(inner.tokenize("a")).startswith("▁")
-        self.options = {"add_special_tokens": False, "split_special_tokens": True}
+        self._options = {"add_special_tokens": False, "split_special_tokens": True}
 
     def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
         between = super().encode_templates
-        return [between([text])[0] if LITERAL in text else self._parsed(text) for text in texts]
+        return [
+            between([text])[0] if LITERAL in text else self._encode_parsing_names(text)
+            for text in texts
+        ]
 
     def encode(self, text: str) -> Ids:
         # `split_special_tokens` spells out ordinary added tokens too, so it is a last resort.
-        return super().encode(text) if self.special_names.search(text) else self._parsed(text)
+        return (
+            super().encode(text)
+            if self.special_names.search(text)
+            else self._encode_parsing_names(text)
+        )
 
-    def _parsed(self, text: str) -> Ids:
-        return self.encode_with(text, {"add_special_tokens": False})
+    def _encode_parsing_names(self, text: str) -> Ids:
+        return self._encode_with(text, {"add_special_tokens": False})
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         known = range(self.vocab_size or 0)

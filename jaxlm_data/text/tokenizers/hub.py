@@ -1,117 +1,104 @@
-"""Fetching a tokenizer's files from the Hugging Face hub."""
+"""Fetches a tokenizer's files from the Hugging Face hub, or finds them in the hub's cache.
+
+Most of the files are optional, so one that could not be fetched must not pass for one that the
+repository lacks: the EOS or the chat template would change without a word. In an outage,
+`snapshot_download` may return a folder that an interrupted download left half filled. So the list
+of each commit's files is kept, and the folder is checked against it.
+"""
 
 import fnmatch
-import os
 import warnings
-from types import ModuleType
-
-import numpy as np
+from pathlib import Path
+from typing import Any
 
 from jaxlm_data import cache
 from jaxlm_data.errors import DataError, optional
-from jaxlm_data.text.tokenizers.config import CONFIG
-
-# ----
-# Fetching a tokenizer's files from the Hugging Face hub.
-#
-# Most of the files are optional, so one that could not be fetched must not pass for one that the
-# repository lacks: the EOS or the chat template would change without a word.
-
-
-# What may define a tokenizer, best first.
-DEFINITIONS = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.txt")
-_OTHERS = (
-    CONFIG,
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
+from jaxlm_data.text.tokenizers.config import COMPANIONS, DEFINITIONS
 
 
 def download(repository: str) -> str:
-    """Returns the path of the file that defines a tokenizer, with its other files beside it."""
+    """Returns the path of the file that defines a tokenizer, with its companions beside it."""
     hub = optional("huggingface_hub", "tokenizers", "A tokenizer from the hub")
+    outage, wanted = None, list(COMPANIONS)
     try:
-        # Mirrors answer for a missing file as for a failure, so only a listing tells them apart.
-        listed = hub.list_repo_files(repository)
+        model = hub.model_info(repository)
     except Exception as error:  # the hub's client has many kinds
-        return _without_listing(hub, repository, type(error).__name__)
-    definition = next((name for name in DEFINITIONS if name in listed), DEFINITIONS[0])
-    path = _defining_file(hub, repository, definition)
-    commit = os.path.basename(os.path.dirname(path))
-    for pattern in _OTHERS:
-        for name in fnmatch.filter(listed, pattern):
-            try:
-                hub.hf_hub_download(repository, name, revision=commit)
-            except Exception as error:
-                raise _not_fetched(repository, name, type(error).__name__) from error
-    _listing(path, listed)
-    return path
-
-
-def _listing(path: str, listed: list[str] | None = None) -> list[str] | None:
-    """Remembers the files of the commit that a path belongs to, or returns those remembered."""
-
-    def build() -> cache.Pieces:
-        if listed is None:
-            raise LookupError
-        return [("names", np.frombuffer("\n".join(listed).encode(), np.uint8))]
-
+        outage = type(error).__name__
+    else:
+        wanted = _choose_files([file.rfilename for file in model.siblings])
+        if not set(wanted) & set(DEFINITIONS):
+            raise _no_tokenizer(repository, None)
+        _keep_names(repository, model.sha, wanted)  # first, in case the download is interrupted
     try:
-        names = cache.cached({"kind": "hub", "path": path}, build)["names"]
-    except LookupError:
-        return None
-    return names.tobytes().decode().split("\n")
-
-
-def _defining_file(hub: ModuleType, repository: str, name: str) -> str:
-    try:
-        return hub.hf_hub_download(repository, name)
+        folder = hub.snapshot_download(
+            repository,
+            allow_patterns=wanted,
+            local_files_only=bool(outage),
+            tqdm_class=_without_bar(hub.utils.tqdm),
+        )
     except Exception as error:
-        raise DataError(
-            f"The tokenizer {repository!r} is not 'bytes', 'characters', a file or module:name, "
-            f"and the hub gave no {name} for it ({type(error).__name__}). Check the name and your "
-            "access."
-        ) from error
+        if outage and not hasattr(error, "snapshot_path"):  # no part of it is in the cache
+            raise _no_tokenizer(repository, outage) from error
+        raise _not_fetched(repository, "a file", outage or type(error).__name__) from error
 
-
-def _without_listing(hub: ModuleType, repository: str, reason: str) -> str:
-    """Makes do with the hub's cache, and says so unless the user has asked for that."""
-    cached = [name for name in DEFINITIONS if isinstance(_cached(hub, repository, name), str)]
-    path = _defining_file(hub, repository, (cached or DEFINITIONS)[0])
-    is_offline, listed = hub.constants.HF_HUB_OFFLINE, _listing(path)
-    if listed is not None:
-        needed = [name for pattern in _OTHERS for name in fnmatch.filter(listed, pattern)]
-    else:  # offline, the user vouches for the cache, as with transformers
-        needed = [] if is_offline else [name for name in _OTHERS if "*" not in name]
+    is_offline, needed = hub.constants.HF_HUB_OFFLINE, _keep_names(repository, Path(folder).name)
+    if needed is None:  # another program filled the cache. Offline, the user vouches for it.
+        needed = [] if is_offline else [name for name in COMPANIONS if "*" not in name]
     for name in needed:
-        if _cached(hub, repository, name) is None:  # the cache also remembers a true absence
-            try:
-                hub.hf_hub_download(repository, name)
-            except Exception as error:
-                if _cached(hub, repository, name) is None:
-                    raise _not_fetched(repository, name, type(error).__name__) from error
-    if not is_offline:
+        if hub.try_to_load_from_cache(repository, name) is None:  # and not known to be absent
+            raise _not_fetched(repository, name, outage)
+    found = [path for name in DEFINITIONS if (path := Path(folder, name)).is_file()]
+    if not found:
+        raise _no_tokenizer(repository, outage)
+    if outage and not is_offline:
         warnings.warn(
-            f"The hub did not list the files of {repository} ({reason}), so the copy in its cache "
+            f"The hub did not list the files of {repository} ({outage}), so the copy in its cache "
             "is used.",
             stacklevel=2,
         )
-    return path
+    return str(found[0])
 
 
-def _cached(hub: ModuleType, repository: str, name: str) -> object:
+def _choose_files(listed: list[str]) -> list[str]:
+    best = [name for name in DEFINITIONS if name in listed][:1]
+    return [*best, *(name for pattern in COMPANIONS for name in fnmatch.filter(listed, pattern))]
+
+
+def _keep_names(repository: str, commit: str, names: list[str] | None = None) -> list[str] | None:
+    """Stores the files that a commit's tokenizer needs, if given, and returns what is stored."""
+
+    def build() -> cache.Pieces:
+        if names is None:
+            raise LookupError
+        return [("names", cache.json_piece(names))]
+
     try:
-        return hub.try_to_load_from_cache(repository, name)
-    except ValueError:  # not a repository's name
+        entry = cache.cached({"kind": "hub", "repository": repository, "commit": commit}, build)
+    except LookupError:
         return None
+    return cache.json_in(entry["names"])
 
 
-def _not_fetched(repository: str, name: str, reason: str) -> DataError:
+def _without_bar(tqdm: Any) -> type:
+    """The hub's client would draw a progress bar at each load, even if it fetches nothing."""
+
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    return Silent
+
+
+def _no_tokenizer(repository: str, reason: str | None) -> DataError:
     return DataError(
-        f"The hub gave no {name} for the tokenizer {repository!r} ({reason}). Try again when "
-        "the hub can be reached."
+        f"The tokenizer {repository!r} is not 'bytes', 'characters', a file or module:name, and "
+        f"the hub gave no {DEFINITIONS[0]} for it ({reason or 'it lists none'}). Check the name "
+        "and your access."
+    )
+
+
+def _not_fetched(repository: str, name: str, reason: str | None) -> DataError:
+    return DataError(
+        f"The hub did not give {name} of the tokenizer {repository!r} ({reason or 'it failed'}). "
+        "Try again when the hub can be reached."
     )

@@ -1,4 +1,9 @@
-"""The byte tokenizer, and choosing a tokenizer by its name, its file or its record."""
+"""Loads a tokenizer from its name, its file, its object, or the copy that a corpus keeps.
+
+One string may be a file, a folder, a hub name or "module:name", and one file name such as
+`vocab.json` may hold several kinds of tokenizer, so the content decides. A library is imported only
+once its tokenizer is chosen. A corpus's manifest may come from anyone, so it never imports code.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +15,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from jaxlm_data.errors import DataError, python_terms
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Systems
+from jaxlm_data.io.text import picking_apart
 from jaxlm_data.io.urls import unsigned
 from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers import hugging_face
@@ -21,15 +27,16 @@ from jaxlm_data.text.tokenizers.base import BaseTokenizer
 from jaxlm_data.text.tokenizers.characters import Bytes, Characters
 from jaxlm_data.text.tokenizers.config import (
     CONFIG,
+    DEFINITIONS,
     TokenizerConfig,
     check_sentencepiece,
     check_tokenizer_json,
     check_word_piece,
     templates_by_name,
 )
-from jaxlm_data.text.tokenizers.custom import Custom, SlowTransformers, Tokenizer, _named_tokens
-from jaxlm_data.text.tokenizers.hub import DEFINITIONS, download
-from jaxlm_data.text.tokenizers.hugging_face import HuggingFace, is_word_piece, word_piece
+from jaxlm_data.text.tokenizers.custom import Custom, SlowTransformers, Tokenizer, named_tokens_of
+from jaxlm_data.text.tokenizers.hub import download
+from jaxlm_data.text.tokenizers.hugging_face import HuggingFace, is_word_piece, read_word_piece
 from jaxlm_data.text.tokenizers.sentence_piece import SentencePiece
 from jaxlm_data.text.tokenizers.subword import Subwords
 from jaxlm_data.text.tokenizers.tik_token import Tiktoken
@@ -41,49 +48,12 @@ if TYPE_CHECKING:
     import transformers
 
 
-# ----
-# Telling whose a tokenizer object is, without importing its library.
-
-
-def from_object(thing: Tokenizer, name: str) -> BaseTokenizer:
-    """Returns a tokenizer with the object's ids. A subclass with its own `encode` is `Custom`."""
-    owners = [kind for kind in type(thing).__mro__ if "encode" in vars(kind)]
-    package = (owners or [type(thing)])[0].__module__.partition(".")[0]
-    if package == "transformers" and hasattr(thing, "special_tokens_map"):
-        return _from_transformers(thing, name)
-    if package == "tokenizers":
-        if not hasattr(thing, "to_str"):
-            raise ValueError(f"The tokenizer {name} is compiled. Give it as before its compile().")
-        return HuggingFace(thing.to_str(), name)
-    if package == "sentencepiece":
-        processor = cast("sentencepiece.SentencePieceProcessor", thing)
-        return SentencePiece.from_processor(processor, name)
-    if package == "tiktoken":
-        return Tiktoken.from_encoding(cast("tiktoken.Encoding", thing))
-    return Custom(thing, name)
-
-
-def _from_transformers(thing: transformers.PreTrainedTokenizerBase, name: str) -> BaseTokenizer:
-    source = str(thing.name_or_path)
-    name = (os.path.basename(source) if os.path.exists(source) else source) or name
-    definition = None
-    with contextlib.suppress(Exception):  # it has no such backend, or one with parts in Python
-        definition = thing.backend_tokenizer.to_str()
-    if definition is None:
-        return SlowTransformers(thing, name)
-    config = TokenizerConfig(
-        named=_named_tokens(thing), chat_templates=templates_by_name(thing.chat_template)
-    )
-    return HuggingFace(definition, name, config)
-
-
 _SENTENCEPIECE_NAME = re.compile(r".*\.(spm|model(\.v\d+)?)")
 
 
 TokenizerLike = PathLike | Tokenizer | BaseTokenizer
 
 
-@python_terms()
 def load_tokenizer(
     name: TokenizerLike,
     *,
@@ -134,14 +104,46 @@ def load_tokenizer(
     if isinstance(name, BaseTokenizer):
         return name
     if not isinstance(name, str):
-        return from_object(name, type(name).__name__)
+        return _from_object(name, type(name).__name__)
     if vocab is not None:
         return Subwords(whole_text(name), whole_text(vocab), extra_tokens, name)
     if name == "bytes":
         return Bytes()
     found = import_named(name)
     is_factory = isinstance(found, type) or (callable(found) and not hasattr(found, "encode"))
-    return from_object(found() if is_factory else found, name)
+    return _from_object(found() if is_factory else found, name)
+
+
+def _from_object(thing: Tokenizer, name: str) -> BaseTokenizer:
+    """Goes by the package that defines `encode`, so a subclass with its own is a `Custom`."""
+    owners = [kind for kind in type(thing).__mro__ if "encode" in vars(kind)]
+    package = (owners or [type(thing)])[0].__module__.partition(".")[0]
+    if package == "transformers" and hasattr(thing, "special_tokens_map"):
+        return _from_transformers(thing, name)
+    if package == "tokenizers":
+        if not hasattr(thing, "to_str"):
+            raise ValueError(f"The tokenizer {name} is compiled. Give it as before its compile().")
+        return HuggingFace(thing.to_str(), name)
+    if package == "sentencepiece":
+        processor = cast("sentencepiece.SentencePieceProcessor", thing)
+        return SentencePiece.from_processor(processor, name)
+    if package == "tiktoken":
+        return Tiktoken.from_encoding(cast("tiktoken.Encoding", thing))
+    return Custom(thing, name)
+
+
+def _from_transformers(thing: transformers.PreTrainedTokenizerBase, name: str) -> BaseTokenizer:
+    source = str(thing.name_or_path)
+    name = (os.path.basename(source) if os.path.exists(source) else source) or name
+    definition = None
+    with contextlib.suppress(Exception):  # it has no such backend, or one with parts in Python
+        definition = thing.backend_tokenizer.to_str()
+    if definition is None:
+        return SlowTransformers(thing, name)
+    config = TokenizerConfig(
+        named=named_tokens_of(thing), chat_templates=templates_by_name(thing.chat_template)
+    )
+    return HuggingFace(definition, name, config)
 
 
 def _names_code(name: str) -> bool:
@@ -156,10 +158,10 @@ def _refuse_lowercase(lowercase: bool | None, name: str) -> None:
 
 
 def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:
-    if kept := _kept_at(name):
+    if kept := _from_corpus_folder(name):
         _refuse_lowercase(lowercase, name)
         return kept
-    path = _definition(name)
+    path = _find_definition(name)
     shown = os.path.basename(name) if os.path.exists(name) else name
     if _SENTENCEPIECE_NAME.fullmatch(path):
         _refuse_lowercase(lowercase, name)
@@ -168,19 +170,21 @@ def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:
     text = whole_text(path)
     if is_word_piece(path, text):
         check_word_piece(name, config := TokenizerConfig.beside(path))
-        return word_piece(text, shown, config, lowercase)
+        return read_word_piece(text, shown, config, lowercase)
     _refuse_lowercase(lowercase, name)
     if text.lstrip().startswith("["):
         return Characters.load(path)
     if not text.lstrip().startswith("{"):
-        raise DataError(f"{path} is not JSON. If it holds BPE codes, give its --vocab too.")
+        raise DataError(
+            f"{path} is not JSON. If it holds BPE codes, give its {spell('vocab')} too."
+        )
     config = TokenizerConfig.beside(path)
     if path != name:  # whoever names this file wants its ids, whatever the class would do
         check_tokenizer_json(name, config)
     return HuggingFace(text, shown, config)
 
 
-def _kept_at(name: str) -> BaseTokenizer | None:
+def _from_corpus_folder(name: str) -> BaseTokenizer | None:
     """Returns the tokenizer of a folder of ours, given that folder or a file of the tokenizer."""
     folder, file = (name, None) if os.path.isdir(name) else os.path.split(name)
     folder = os.path.abspath(folder)
@@ -196,7 +200,7 @@ def _kept_at(name: str) -> BaseTokenizer | None:
     return kept
 
 
-def _definition(name: str) -> str:
+def _find_definition(name: str) -> str:
     """Returns the file that defines a tokenizer, given that file, its folder or its hub name."""
     if "://" in name:
         raise DataError(f"{unsigned(name)} is a URL, but a tokenizer must be local. Download it.")
@@ -218,7 +222,7 @@ def _definition(name: str) -> str:
         )
     if name.endswith((".json", ".model", ".txt")) or name.startswith(("/", ".")):
         raise DataError(f"The tokenizer {name} does not exist. Check the path.")
-    hugging_face.library()
+    hugging_face.import_library()  # before a download that would be of no use
     return download(name)
 
 
@@ -232,15 +236,18 @@ def recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | Non
     """Makes a corpus's tokenizer again. Code that a data file names is never imported."""
     for kind in (Characters, HuggingFace, SentencePiece, Subwords, Tiktoken):
         if kind.kind == record["kind"]:
-            tokenizer = kind.from_files(recorded_files(record, systems))
+            with picking_apart(
+                f"The tokenizer in {unsigned(record['folder'])}", "Restore its files."
+            ):
+                tokenizer = kind.from_files(recorded_files(record, systems))
             if tokenizer.config() is not None and CONFIG not in record["files"]:
-                _name_markers(tokenizer, record)
+                _set_bos_and_eos(tokenizer, record)
             return tokenizer
     return Bytes() if record["kind"] == Bytes.kind else None
 
 
-def _name_markers(tokenizer: BaseTokenizer, record: Mapping[str, Any]) -> None:
-    """Without a config, the EOS is the one that ends the corpus's documents, and never a guess."""
+def _set_bos_and_eos(tokenizer: BaseTokenizer, record: Mapping[str, Any]) -> None:
+    """For a folder that has no config: takes them from its manifest, rather than guess them."""
     named = {key: name for key, name in tokenizer.named_tokens.items() if key != "eos_token"}
     eos, bos = record.get("eos_id"), record.get("bos_id")
     tokenizer.eos_id = eos if isinstance(eos, int) else None
@@ -252,7 +259,7 @@ def _name_markers(tokenizer: BaseTokenizer, record: Mapping[str, Any]) -> None:
     tokenizer.named_tokens = named
 
 
-def kept_files(tokenizer: BaseTokenizer) -> dict[str, bytes]:
+def files_to_keep(tokenizer: BaseTokenizer) -> dict[str, bytes]:
     """Returns the files to keep beside a corpus, from which `recorded` makes a tokenizer again."""
     config = tokenizer.config()
     return tokenizer.files() | (

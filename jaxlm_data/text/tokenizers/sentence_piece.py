@@ -1,4 +1,9 @@
-"""SentencePiece models."""
+"""SentencePiece models, with the ids that transformers gives them.
+
+The model alone knows neither the tokens that transformers' files add, nor special tokens' names in
+a text. So a text is split at those names first. The model puts a space before each text that it
+encodes, and whether it should do so after a name depends on transformers' `legacy` setting.
+"""
 
 import dataclasses
 import itertools
@@ -11,8 +16,8 @@ import numpy as np
 
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer, Ids, RawIds, any_of
-from jaxlm_data.text.tokenizers.config import Json, TokenizerConfig, config_for
+from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer, Ids, RawIds, match_any
+from jaxlm_data.text.tokenizers.config import Json, TokenizerConfig, config_json
 
 if TYPE_CHECKING:
     from sentencepiece import SentencePieceProcessor
@@ -84,7 +89,7 @@ class SentencePiece(BaseTokenizer):
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "SentencePiece":
         added = json.loads(files.get("sentencepiece_added.json", b"[]"))
-        config = dataclasses.replace(TokenizerConfig.kept(files), added=added)
+        config = dataclasses.replace(TokenizerConfig.from_files(files), added=added)
         return cls(files["tokenizer.model"], "tokenizer.model", config)
 
     def files(self) -> dict[str, bytes]:
@@ -104,7 +109,7 @@ class SentencePiece(BaseTokenizer):
             "legacy": self._legacy,
             "added_tokens_decoder": added,
         }
-        return own | config_for(self.named_tokens, self.chat_templates)
+        return own | config_json(self.named_tokens, self.chat_templates)
 
     def _load(self, model: bytes) -> "SentencePieceProcessor":
         library = optional("sentencepiece", "sentencepiece", "A SentencePiece model")
@@ -128,18 +133,18 @@ class SentencePiece(BaseTokenizer):
 
     @cached_property
     def _all_names(self) -> re.Pattern[str]:
-        return any_of([*self.special_tokens, *self._ordinary])
+        return match_any([*self.special_tokens, *self._ordinary])
 
     @cached_property
     def _ordinary_names(self) -> re.Pattern[str]:
-        return any_of(self._ordinary)
+        return match_any(self._ordinary)
 
     def _piece_id(self, piece: str) -> int | None:
         number = self._inner.piece_to_id(piece)
         return number if self._inner.id_to_piece(number) == piece else self._added.get(piece)
 
-    def _encode_parts(self, parts: list[str]) -> Ids:
-        """Encodes texts that alternate with tokens' names."""
+    def _encode_split(self, parts: list[str]) -> Ids:
+        """Encodes what `re.split` gives: a text, then a token's name, then a text, and so on."""
         ids = self._inner.encode(parts[0])
         for name, text in zip(parts[1::2], parts[2::2], strict=True):
             ids.append(self._piece_id(name))
@@ -152,7 +157,7 @@ class SentencePiece(BaseTokenizer):
         return np.array(ids, np.int32)
 
     def encode(self, text: str) -> Ids:
-        return self._encode_parts(self._ordinary_names.split(text) if self._ordinary else [text])
+        return self._encode_split(self._ordinary_names.split(text) if self._ordinary else [text])
 
     def encode_many(self, texts: Sequence[str]) -> list[RawIds]:
         if self._ordinary or len(texts) < 2:
@@ -161,7 +166,7 @@ class SentencePiece(BaseTokenizer):
 
     def encode_templates(self, texts: Sequence[str]) -> list[RawIds]:
         split = (self._all_names.split(text) for text in texts)
-        return [self._encode_parts([p.replace(LITERAL, "") for p in parts]) for parts in split]
+        return [self._encode_split([p.replace(LITERAL, "") for p in parts]) for parts in split]
 
     def token_id(self, token: str) -> int | None:
         known = self._piece_id(token)

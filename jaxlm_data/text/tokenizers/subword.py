@@ -1,4 +1,8 @@
-"""subword-nmt and fastBPE codes, numbered as mead-baseline numbers them."""
+"""Byte-pair codes from subword-nmt or fastBPE, with the ids that mead-baseline gives them.
+
+The codes only split words into pieces, and the vocabulary file only lists pieces, so neither
+defines an id. mead's numbering is followed here, so that its checkpoints can be used.
+"""
 
 import io
 import json
@@ -10,14 +14,15 @@ import numpy as np
 
 from jaxlm_data.errors import DataError, optional
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer, Ids
+from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids
 
 if TYPE_CHECKING:
     from subword_nmt.apply_bpe import BPE
 
 RESERVED = ("<PAD>", "<GO>", "<EOS>", "<UNK>")
 _PURPOSES = ("pad_token", "bos_token", "eos_token", "unk_token")
-_UNKNOWN, _MOST_REMEMBERED = 3, 1 << 19
+_UNKNOWN = RESERVED.index("<UNK>")
+_MOST_CACHED = 1 << 19  # words, since subword-nmt never empties its cache
 
 
 class Subwords(BaseTokenizer):
@@ -57,18 +62,10 @@ class Subwords(BaseTokenizer):
         return library.BPE(io.StringIO(self._codes), vocab=set(self._text_ids))
 
     def encode(self, text: str) -> Ids:
-        if len(self._bpe.cache) > _MOST_REMEMBERED:
+        if len(self._bpe.cache) > _MOST_CACHED:
             self._bpe.cache.clear()
         pieces = self._bpe.segment_tokens(text.split())
         return np.array([self._text_ids.get(piece, _UNKNOWN) for piece in pieces], np.int32)
-
-    def encode_template(self, text: str) -> Ids:
-        """As in mead, a name is a token only where it is a whole word."""
-        words = [
-            [self._ids[w]] if w in self.special_tokens else self.encode(w.replace(LITERAL, ""))
-            for w in text.split()
-        ]
-        return np.array([i for word in words for i in word], np.int32)
 
     def token_id(self, token: str) -> int | None:
         return self._ids.get(token)

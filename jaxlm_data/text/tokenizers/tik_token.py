@@ -1,4 +1,8 @@
-"""tiktoken's encodings."""
+"""tiktoken's encodings.
+
+An encoding is known to tiktoken by a name, for which it downloads the vocabulary. Here the whole
+vocabulary is held, so that no worker needs the network, and `show` decodes without tiktoken.
+"""
 
 import base64
 import json
@@ -15,8 +19,6 @@ if TYPE_CHECKING:
 
 
 class Tiktoken(BaseTokenizer):
-    """Holds the whole vocabulary, so that no worker downloads it, and decodes without tiktoken."""
-
     kind = "tiktoken"
     threads, word_format = 2, " {}"
 

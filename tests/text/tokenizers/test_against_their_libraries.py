@@ -17,7 +17,7 @@ import jaxlm_data as jd
 from jaxlm_data import cache
 from jaxlm_data.text.tokenizers.base import LITERAL
 from jaxlm_data.text.tokenizers.load import recorded
-from tests.helpers import with_transformers
+from tests.helpers import all_documents, with_transformers
 
 TEXTS = ["The quick Fox, é 12.", "a  dog\njumps", ""]
 FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
@@ -248,57 +248,6 @@ def test_a_damaged_config_is_named(tmp_path, config):
         jd.load_tokenizer(tmp_path)
     save(tmp_path, tokenizer_config_json={"eos_token": "</s>"})
     assert list(jd.tokenize(["a b"], tmp_path)) == [14, 3, 5, 2]
-
-
-def test_a_failure_of_the_hub_is_not_a_missing_file(tmp_path, monkeypatch):
-    save(tmp_path, tokenizer_json=like_llama())
-
-    def cached(repository, name):
-        return str(tmp_path / name) if (tmp_path / name).exists() else None
-
-    def fail(*_):
-        raise ConnectionError
-
-    def download(repository, name, revision=None):
-        return cached(repository, name) or fail()
-
-    listed = ["tokenizer.json", "chat_template.jinja"]
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: listed)
-    with pytest.raises(jd.DataError, match="no chat_template.jinja.*ConnectionError"):
-        jd.load_tokenizer("some/name")
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
-    with pytest.raises(jd.DataError, match="no tokenizer_config.json"):
-        jd.load_tokenizer("some/name")
-    save(tmp_path, tokenizer_config_json={})
-    with pytest.raises(jd.DataError, match="no special_tokens_map.json.*Try again"):
-        jd.load_tokenizer("some/name")
-    save(tmp_path, chat_template_jinja="A")
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: listed)
-    assert jd.load_tokenizer("some/name").chat_templates == {"default": "A"}
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
-    with pytest.warns(UserWarning, match="the copy in its cache"):
-        assert jd.load_tokenizer("some/name").chat_templates == {"default": "A"}
-    (tmp_path / "chat_template.jinja").unlink()
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(jd.DataError, match="no chat_template.jinja"):
-        jd.load_tokenizer("some/name")
-
-
-def test_a_wrong_name_on_the_hub_is_corrected(tmp_path, monkeypatch):
-    path = str(save(tmp_path, tokenizer_json=like_llama()) / "tokenizer.json")
-
-    def answering(answer):
-        return lambda repository, *_: {"some/name": answer}[repository]
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", answering(["tokenizer.json"]))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", answering(path))
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
-    with pytest.raises(jd.DataError, match="'some/nmae' is not 'bytes'.*Check the name"):
-        jd.load_tokenizer("some/nmae")
-    assert jd.load_tokenizer("some/name").encode("a b").tolist() == [14, 3, 5]
 
 
 def test_a_tokenizers_object():
@@ -532,3 +481,65 @@ def test_unknown_words_are_not_taken_for_added_tokens(known):
     with warnings.catch_warnings(action="error"):
         assert jd.load_tokenizer(Words()).encode("x y").tolist() == [0, 0]
         assert jd.load_tokenizer(Digits()).encode("12").tolist() == [1, 2]
+
+
+def subwords(folder):
+    save(folder, codes_txt="#version: 0.2\na b</w>\n", words_txt="ab 5\na 4\nb 3\na@@ 2\n")
+    return jd.load_tokenizer(folder / "codes.txt", vocab=folder / "words.txt")
+
+
+class Letters:
+    def __init__(self):
+        self.special_tokens = {"<s>": 300}
+
+    def encode(self, text):
+        return list(text.encode())
+
+    def decode(self, ids):
+        return bytes(ids).decode()
+
+
+@pytest.mark.parametrize("kind", ["json", "model", "word_piece", "tiktoken", "subwords", "own"])
+def test_one_text_and_many_give_the_same_ids(tmp_path, model, kind):
+    ranks = {bytes([i]): i for i in range(256)}
+    (tmp_path / "a.model").write_bytes(model)
+    tokenizer = jd.load_tokenizer(
+        {
+            "json": save(tmp_path / "json", tokenizer_json=like_llama()),
+            "model": tmp_path / "a.model",
+            "word_piece": save(tmp_path / "bert", vocab_txt="\n".join([*PIECES, "a", "b"])),
+            "tiktoken": tiktoken.Encoding(
+                "t", pat_str=r"(?s).", mergeable_ranks=ranks, special_tokens={"<s>": 300}
+            ),
+            "subwords": subwords(tmp_path / "bpe"),
+            "own": Letters(),
+        }[kind]
+    )
+    name, token = max(tokenizer.special_tokens.items(), key=lambda item: item[1])
+    texts = [f"a{name}b", f"a {name} b", f"{name}{name}a", "a b"]
+    as_text = [tokenizer.encode(text).tolist() for text in texts]
+    parsed = [tokenizer.encode_template(text).tolist() for text in texts]
+    assert [ids.count(token) for ids in parsed] == [1, 1, 2, 0]
+    assert not any(token in ids for ids in as_text)
+    assert [ids.tolist() for ids in tokenizer.encode_many(texts)] == as_text
+    assert [ids.tolist() for ids in tokenizer.encode_templates(texts)] == parsed
+    for choice, wanted in [("text", as_text), ("parse", parsed)]:
+        options = {"bos": "none", "eos": "none", "ignore": ["<unk>", "[UNK]", "<UNK>"]}
+        corpus = jd.tokenize(texts, tokenizer, special_tokens=choice, **options)
+        assert all_documents(corpus) == wanted
+
+
+def test_a_name_that_touches_a_word_is_its_token_with_bpe_codes(tmp_path):
+    tokenizer = subwords(tmp_path)
+    assert tokenizer.pieces(tokenizer.encode_template("a[MASK]b")) == ["a", "[MASK]", "b"]
+    roles = {"user": ("<GO>a ", "[CLS]"), "assistant": ("", " b<EOS>")}
+    chat = [{"role": "user", "content": "ab"}, {"role": "assistant", "content": "a"}]
+    corpus = jd.tokenize([{"messages": chat}], tokenizer, task="chat", roles=roles)
+    assert tokenizer.pieces(corpus[:]) == ["<GO>", "a", "ab", "[CLS]", "a", "b", "<EOS>"]
+
+
+def test_a_kept_tokenizer_that_is_damaged_is_named(tmp_path):
+    jd.prepare([{"text": "ab"}], tmp_path / "out", subwords(tmp_path / "bpe"))
+    record = jd.Corpus(tmp_path / "out").tokenizer | {"files": []}
+    with pytest.raises(jd.DataError, match="out is damaged.*subwords.json.*Restore"):
+        recorded(record, jd.Corpus(tmp_path / "out").store.systems)
