@@ -32,7 +32,10 @@ def count_up(firsts: Ints | int, counts: Array) -> Ints:
 
 
 def run_starts(*columns: Array) -> Ints:
-    """Returns where any of the columns differs from the place before, with 0 and their length."""
+    """Returns where each run of equal rows begins in some columns, and last their length.
+
+    For one column [7, 7, 3], that is [0, 2, 3].
+    """
     changes = np.zeros(len(columns[0]) + 1, bool)
     changes[0] = changes[-1] = True
     for column in columns:
@@ -66,7 +69,10 @@ def empty_together(kinds: Collection[tuple[tuple[int, ...], np.dtype[Any]]]) -> 
 
 
 def _take_spare(size: int) -> mmap.mmap:
-    """It takes no lock, since a finalizer may run at any moment. A deque's steps are atomic."""
+    """Returns unused memory of this size, or else maps more.
+
+    It takes no lock, since a finalizer may run at any moment. A deque's steps are atomic.
+    """
     for _ in range(len(_spare)):
         try:
             memory = _spare.pop()

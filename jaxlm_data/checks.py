@@ -1,4 +1,7 @@
-"""The argument checks that every layer shares. Each returns the value, or names what is wrong."""
+"""The argument checks that every layer shares, so that one mistake gets one message everywhere.
+
+Each takes the argument's name and value, and returns the value in its plain type or raises.
+"""
 
 import contextvars
 import difflib
@@ -25,6 +28,7 @@ T = TypeVar("T")
 _TOKENS = re.compile(r"(\d[\d_]{0,24}(?:\.\d{1,18})?) ?([KMBGT]?)(?: ?tokens)?", re.ASCII | re.I)
 _POWERS = {"": 0, "K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
 _NEAR = 0.65  # difflib's likeness, from which one word is taken as a slip for another
+_LONGEST_SLIP = 200  # characters
 
 
 def integer(name: str, value: object, least: int = 0, most: int = 2**63 - 1) -> int:
@@ -65,6 +69,8 @@ def token_count(name: str, value: object, least: int = 1) -> int:
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Returns a sentence, with a space before it, that names a very similar choice; or nothing."""
+    if len(word) > _LONGEST_SLIP:  # difflib's time grows with the square of the length
+        return ""
     by_lower = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(word.lower(), by_lower, 1, _NEAR)
     return f" The nearest is {by_lower[near[0]]!r}." if near else ""
@@ -141,13 +147,10 @@ def as_int64(name: str, values: ArrayLike) -> Ints:
     return array.astype(np.int64, "C", copy=False)
 
 
-# ----
 # `ignore=`: the fields, columns and files that a user has chosen to pass over.
 #
 # Whatever in the input could change what a model learns is honoured or refused. This is the one way
 # to say that it should be neither, so every reader takes the same names and words the remedy alike.
-
-
 Ignore = str | Iterable[str] | None
 
 IN_CONFIG = contextvars.ContextVar("in_config", default=False)  # while one is being loaded

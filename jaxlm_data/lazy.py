@@ -1,4 +1,8 @@
-"""Attributes that each process works out for itself, when it first needs them."""
+"""Attributes that each process works out for itself, when it first needs them.
+
+A pipeline is pickled to worker processes and shared between threads. Its large tables and open
+files must stay out of the pickle, and a thread that builds one must not hold up the others.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,10 @@ def _attributes(instance: object) -> dict[str, Any]:
 
 
 class cached_property(functools.cached_property[T]):
-    """Holds no lock while it works, under which one slow file would hold up all other objects."""
+    """As functools', but without Python 3.11's lock, which all instances share.
+
+    Two threads may both work the value out, and then both get the first.
+    """
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:

@@ -1,4 +1,7 @@
-"""File names that say which process made them, so that what a dead one left can be told."""
+"""File names that say which process made them, so that what a dead one left can be removed.
+
+A folder may be shared by many hosts and containers, where a process number alone means nothing.
+"""
 
 import contextlib
 import functools
@@ -27,7 +30,7 @@ def owned_name() -> str:
 
 
 def has_ended(name: str) -> bool:
-    """Whether the process behind a name, or its start, is known to have ended."""
+    """Whether the process whose `owned_name` begins `name` is known to have ended."""
     machine, _, rest = name.partition("-")
     if machine != _machine():
         return False

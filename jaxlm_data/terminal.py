@@ -1,4 +1,7 @@
-"""What goes to a terminal: progress bars, and other people's text made harmless."""
+"""What goes to a terminal: progress bars, and text from data files made safe to print.
+
+Such text may hold escape sequences, which a terminal would obey.
+"""
 
 import re
 from typing import TYPE_CHECKING, NoReturn
@@ -18,7 +21,7 @@ def inert(text: str) -> str:
 
 
 def harmless(text: str) -> str:
-    """Spells out control characters and our own marks. Lines break after each `\\n`."""
+    """As `inert`, for a document: it also escapes ⟦ and ⟧, and breaks the line after each `\\n`."""
     lines = text.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7").split("\n")
     return "\\n\n".join(map(inert, lines))
 

@@ -40,6 +40,7 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats import npy
 from jaxlm_data.formats.base import UNCOUNTED, OpenOptions
 from jaxlm_data.formats.metadata import Value
+from jaxlm_data.formats.registry import formats
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order.ranges import (
@@ -50,7 +51,7 @@ from jaxlm_data.order.ranges import (
     split_points,
     subset_ranges,
 )
-from jaxlm_data.reprs import brief, shortened
+from jaxlm_data.reprs import brief
 
 
 class Corpus(PicklesWithoutCache):
@@ -112,7 +113,9 @@ class Corpus(PicklesWithoutCache):
         )
         store = Store(paths, options, sort, storage_options)
         self._set_view(Opened(store, markers))
-        has_one_array = all(shard.format in ("flat", "megatron") for shard in store.shards)
+        has_one_array = all(
+            formats()[name].has_one_array for name in {s.format for s in store.shards}
+        )
         if has_one_array and key not in (None, "data", *npy.TOKENS):
             raise DataError(
                 f"{store.shards[0].path} holds one array, so key={key!r} would choose nothing. "
@@ -168,7 +171,6 @@ class Corpus(PicklesWithoutCache):
         """
         return cls._from_view(Opened(documents.store_in_memory(arrays, labels, loss_mask)))
 
-    @shortened
     def __repr__(self) -> str:
         store, view = self.store, self.view
         if isinstance(view, Selection):
@@ -685,7 +687,7 @@ class Corpus(PicklesWithoutCache):
         is_listed = any(shard.documents == UNCOUNTED for shard in self.store.shards)
         if not (self.markers.is_one_id or (is_listed and self.markers != documents.NO_MARKERS)):
             return False
-        key = opened.cache_key("marked", markers=self.markers)
+        key = opened.cache_key("marked", ids=self.markers)
         return bool(caching.cached(key, build, self.store.cache, optional=True)["differs"][0])
 
 

@@ -20,7 +20,6 @@ from jaxlm_data.corpus.store import DOCUMENT_ENDS, BaseStore, MemoryStore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import UNCOUNTED
 from jaxlm_data.formats.registry import formats
-from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io.urls import redacted
 from jaxlm_data.order.ranges import Ranges
 
@@ -83,7 +82,7 @@ def check_markers(store: BaseStore, markers: Markers) -> None:
     and a user who gives the id then means to cut them apart. Only the first tokens are looked at.
     """
     shard, column = store.shards[0], store.columns["tokens"]
-    has_records = shard.format == "array_record" or isinstance(formats()[shard.format], TableFormat)
+    has_records = formats()[shard.format].has_records
     if markers == NO_MARKERS or shard.ours or not has_records or "cuts" in shard.derived:
         return
     size = min(column.starts[1], _SAMPLED)

@@ -153,12 +153,7 @@ class Store(BaseStore):
             for i, name in enumerate(self.shards[0].arrays)
         }
 
-        others = {
-            path: stamp
-            for path, stamp in survey["others"].items()
-            if stamp or not path.endswith((".npy", ".csv.gz"))
-        }
-        files = cache.digest([key["files"], key["options"], others])
+        files = cache.digest([key["files"], key["options"], survey["others"]])
         identity: dict[str, Any] = {"first": key["first"], "files": files}
         self.content = cache.digest([key["changes"], key["probes"], survey["changes"]])
         self.honoured = _honoured_names(self.shards)
@@ -210,7 +205,6 @@ class Store(BaseStore):
     def _survey_key(self) -> dict[str, Any]:
         """Returns what decides the survey, apart from the side files that only it will reveal."""
         files, options = self._given, self._options
-        settings = [options.key, options.dtype, options.rows, options.datasets]
         # Some file systems keep no change time, so a few files are sampled at every opening.
         probed = sorted({0, len(files) // 2, len(files) - 1})
         return {
@@ -219,7 +213,7 @@ class Store(BaseStore):
             "files": cache.digest([(file.path, file.size, file.version) for file in files]),
             "changes": cache.digest([file.change_time for file in files]),
             "probes": [files[i].take_sample() for i in probed],
-            "options": [*settings, options.ignore] if options.ignore else settings,
+            "options": [options.key, options.dtype, options.rows, options.datasets, options.ignore],
             "formats": {name: format.version for name, format in self._formats.items()},
         }
 

@@ -32,7 +32,6 @@ from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order import hashing
 from jaxlm_data.order.ranges import Ranges, overlaps, runs_between, table_of, within
 
-_NO_ID = 1 << 40  # stands for a missing marker in the identities of stored jobs
 _AT_ONCE = 1 << 16  # documents
 
 
@@ -99,8 +98,7 @@ class View(PicklesWithoutCache):
         key |= {"ranges": self.ranges} if self.recipe is None else {"view": self.recipe}
         if kind != "corpus":  # which names a job, and so must outlive a chmod of the files
             key["content"] = opened.store.content
-        ids = [_NO_ID if marker is None else marker for marker in opened.markers]
-        return key | {"ids": None if opened.stores_documents else ids, **settings}
+        return key | {"markers": None if opened.stores_documents else opened.markers, **settings}
 
     def places_of(self, ids: Ints) -> Ints:
         """Returns the indices at which this view shows each id in turn: none, one or several."""

@@ -1,1 +1,1 @@
-"""Finding and listing files, reading byte ranges and writing atomically, local or remote."""
+"""Finding, reading and writing files, local or remote, whatever their format."""

@@ -1,4 +1,7 @@
-"""Writing files so that they are whole or absent."""
+"""Writing to a folder that other hosts also write to, when any process may die at any moment.
+
+`atomic` makes a file whole or absent, and `Turn` lets one process at a time change several.
+"""
 
 import contextlib
 import json
@@ -10,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxlm_data.owners import has_ended, owned_name
+
+_LONGEST_TURN = 60  # seconds. A file that stands for longer was left by a dead process.
 
 
 @contextlib.contextmanager
@@ -34,19 +39,13 @@ def write_json(path: Path, value: object) -> None:
         temporary.write_text(json.dumps(value, indent=1) + "\n")
 
 
-# ----
-# Lets processes take turns, on file systems whose locks are absent or local to a host.
-#
-# A process makes a file in a folder, and then lists it. Of two that do so at once, at least one
-# sees the other, and steps back. This needs only that a listing shows the files that were made
-# before it.
-
-
-_LONGEST_TURN = 60  # seconds. A file that stands for longer was left by a dead process.
-
-
 class Turn:
-    """A context manager for a few file operations. `folder` serves no other purpose."""
+    """A lock for a few file operations, on file systems whose locks are absent or local to a host.
+
+    A process makes a file in `folder`, which serves no other purpose, and then lists it. Of two
+    that do so at once, at least one sees the other, and steps back. This needs only that a listing
+    shows the files that were made before it.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

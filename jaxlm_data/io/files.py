@@ -1,4 +1,12 @@
-"""File systems, and files as they were when opened."""
+"""Files that must not change while we read them, on a local disk or in a remote store.
+
+A run reads its files for weeks, and one that is replaced meanwhile would silently give other tokens
+for the same step. So a `File` holds the *stamp* (size and version) that it had when it was opened,
+and each read is checked against that. A local file that was only touched, as a backup may do, is
+told from a changed one by a checksum of a sample of its bytes.
+
+A `System` is where files live. `Local` is here, and the remote ones are in remote/.
+"""
 
 import contextlib
 import hashlib
@@ -8,7 +16,7 @@ import os
 import resource
 import stat
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -22,45 +30,15 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 
-# ----
-# A checksum of a little of a file, which tells most that were rewritten from what they were.
-
-
-Read = Callable[[Sequence[tuple[int, int]]], Sequence[bytes]]  # of each (offset, size)
-
-_SPOTS, _SPOT = 8, 1 << 10  # bytes in each
-WHOLE = 2 * _SPOTS * _SPOT  # bytes up to which the checksum covers all of a file
-_GOLDEN = 0.6180339887  # spreads the spots so that they do not all meet one part of a row
-_RUNS = (1 << 16, 1 << 18, 1 << 20, 1 << 22)  # bytes
-_ENOUGH = 1 << 14  # bytes that are not padding
-
-
-def checksum(size: int, read: Read) -> int:
-    """Takes a few spots. If they are mostly padding, it reads on until it has seen real content."""
-    if size <= WHOLE:
-        return zlib.crc32(read([(0, size)])[0]) if size else 0
-    starts = [int(i * _GOLDEN % 1 * (size - _SPOT)) for i in range(_SPOTS)]
-    spots = b"".join(read([(start, _SPOT) for start in starts]))
-    total = zlib.crc32(spots)
-    if _varied(spots) > len(spots) * 3 // 4:
-        return total
-    at = seen = 0
-    for run in _RUNS:
-        (data,) = read([(at, min(run, size - at))])
-        total, at, seen = zlib.crc32(data, total), at + len(data), seen + _varied(data)
-        if at == size or seen >= _ENOUGH:
-            break
-    return total
-
-
-def _varied(data: bytes) -> int:
-    """Counts the bytes outside runs of one value, of whatever width."""
-    words = np.frombuffer(data, np.uint64, len(data) // 8)
-    return 8 * int(np.count_nonzero(words[1:] != words[:-1]))
-
-
 _CHUNK = 1 << 22  # bytes, enough to hide the latency of a request
 _MOST_HELD = 4096  # descriptors, and a quarter of `ulimit -n`. Cached files can do without one.
+_PAGE, _MOST_PAGES = 1 << 16, 256  # bytes in each page of a `PagedStream`; and pages kept
+
+_SPOTS, _SPOT = 8, 1 << 10  # the places that a sample takes, and the bytes at each
+_SAMPLED_WHOLE = 2 * _SPOTS * _SPOT  # bytes up to which a sample covers all of a file
+_GOLDEN = 0.6180339887  # spreads the spots so that they do not all meet one part of a row
+_MORE_BYTES = (1 << 16, 1 << 18, 1 << 20, 1 << 22)  # read in turn, if the spots are mostly padding
+_ENOUGH = 1 << 14  # bytes that are not padding
 
 Stamp = tuple[int, int | str | None]  # size; and modification time or ETag
 
@@ -143,6 +121,7 @@ LOCAL = Local()
 
 @contextlib.contextmanager
 def readable(path: str) -> Iterator[None]:
+    """Turns an `OSError` in reading a local file into a `DataError` that names it."""
     try:
         yield
     except OSError as error:
@@ -167,7 +146,7 @@ class File:
 
     def __init__(self, system: System, path: str, stamp: Stamp) -> None:
         self.system, self.path = system, path
-        self.sample: int | None = None  # `take_sample` as it was; the store sets it
+        self.sample: int | None = None  # what `take_sample` gave when its corpus was opened
         self.size, self.version = stamp
 
     def __fspath__(self) -> str:
@@ -210,16 +189,35 @@ class File:
         return total.hexdigest()
 
     def take_sample(self) -> int:
-        """Checksums a few bytes, to tell later whether a file was rewritten."""
-        return checksum(
-            self.size, lambda spots: self.system.read_many([(self, *spot) for spot in spots])
-        )
+        """Checksums a few spots, to tell later whether the file was rewritten.
+
+        If they are mostly padding, it reads on from the start until it has seen real content.
+        """
+
+        def read(starts: list[int], size: int) -> bytes:
+            return b"".join(self.system.read_many([(self, start, size) for start in starts]))
+
+        if self.size <= _SAMPLED_WHOLE:
+            return zlib.crc32(read([0], self.size)) if self.size else 0
+        spots = read([int(i * _GOLDEN % 1 * (self.size - _SPOT)) for i in range(_SPOTS)], _SPOT)
+        total = zlib.crc32(spots)
+        if _count_varied(spots) > len(spots) * 3 // 4:
+            return total
+        at = varied = 0
+        for size in _MORE_BYTES:
+            data = read([at], min(size, self.size - at))
+            total, at = zlib.crc32(data, total), at + len(data)
+            varied += _count_varied(data)
+            if at == self.size or varied >= _ENOUGH:
+                break
+        return total
 
     def content_key(self) -> list[object]:
         """Returns what the cache knows this file by, as it is now."""
         return [self.path, self.size, self.version, self.change_time, self.take_sample()]
 
     def changed(self, now: Stamp | None) -> DataError:
+        """Returns the error for a file whose stamp is now another, or None if it has gone."""
         what = "was replaced"
         if now is None:
             what = "has gone"
@@ -230,7 +228,11 @@ class File:
         )
 
     def refresh(self) -> None:
-        """Raises unless this is still the same file. Only a small one's sample can prove that."""
+        """Raises if the file has changed since it was opened.
+
+        A new modification time is accepted only if the sample covers the whole file, and is the
+        same.
+        """
         if not self.system.local:
             return  # each request is checked
         now = self.system.stamp(self.path)
@@ -239,7 +241,7 @@ class File:
         if now[1] != self.version:
             if self.take_sample() != self.sample:
                 raise self.changed(now)
-            if self.size > WHOLE:
+            if self.size > _SAMPLED_WHOLE:
                 raise DataError(
                     f"{self.path} was touched or written to after it was opened, and may have been "
                     "edited. Open it again: a run can resume from its state if it was only touched."
@@ -254,27 +256,28 @@ class File:
         return core.open_file(os.fsencode(self.path), self.size, int(self.version or 0), most_held)
 
 
+def _count_varied(data: bytes) -> int:
+    """Counts the bytes outside runs of one value, of whatever width."""
+    words = np.frombuffer(data, np.uint64, len(data) // 8)
+    return 8 * int(np.count_nonzero(words[1:] != words[:-1]))
+
+
 def file_at(system: System, path: str, may_be_folder: bool = False) -> File | None:
+    """Returns the file as it is now, or None if there is none."""
     stamp = system.stamp(path, may_be_folder)
     return None if stamp is None else File(system, path, stamp)
 
 
 def existing(system: System, path: str, remedy: str) -> File:
+    """As `file_at`, but raises if there is no such file."""
     file = file_at(system, path)
     if file is None:
         raise DataError(f"{path} is missing. {remedy}")
     return file
 
 
-# ----
-# File objects over a `File`, for libraries that read from one.
-
-
-_PAGE, _MOST_PAGES = 1 << 16, 256  # bytes in each
-
-
 class FileStream(io.RawIOBase):
-    """Fetches just what is asked for."""
+    """A file object over a `File`, for libraries that want one. It fetches just what is asked."""
 
     def __init__(self, file: File) -> None:
         self._file, self._at = file, 0

@@ -1,4 +1,10 @@
-"""From the user's files, folders, globs and URLs to a list of files, for corpora and text alike."""
+"""From the user's files, folders, globs and URLs to a list of files, for corpora and text alike.
+
+A file that is silently missed, or found twice, changes what a model learns. So the globs here are
+our own, and fail when a listing fails, where Python's and fsspec's leave that folder out. A file
+that links give several names counts once, and what a folder or a glob finds must be one whole set
+(joining.py). `Finder` does all this, and a subclass says which files are data.
+"""
 
 import contextlib
 import copy
@@ -15,89 +21,14 @@ from jaxlm_data.io import joining
 from jaxlm_data.io.files import LOCAL, Entry, File, System, existing, file_at
 from jaxlm_data.io.urls import Credentials, is_in_archive, redacted, without_query
 
-# ----
-# Globs that fail when a listing does. Python's and fsspec's leave that folder out instead.
-
-
-WILDCARD = re.compile(r"[*?[]")
-_SUFFIX = re.compile(r"\.[A-Za-z][^.]*$")  # of a file, unlike the ".7" of "dolma-v1.7"
-_NOT_A_PATH = re.compile(r"[?#:]")  # such as an index page's links that sort it
-
-
-def glob_matches(system: System, pattern: str) -> list[Entry]:
-    """Returns the files and folders that a pattern matches. `**` is any number of folders."""
-    parts = pattern.split("/")
-    first = next(i for i, part in enumerate(parts) if WILDCARD.search(part))
-    (entries,) = system.list_many(["/".join(parts[:first]) or "/"])
-    found, steps = list(entries or ()), parts[first:]
-    for i, step in enumerate(steps, 1):
-        if step == "**":
-            found = walk(system, found)
-        else:
-            found = _named(found, step)
-            found = found if i == len(steps) else _inside(system, found)
-    return _named(found, "*") if steps[-1] == "**" else found
-
-
-def walk(system: System, entries: Sequence[Entry]) -> list[Entry]:
-    """Returns some entries, and all that lies below those that are not hidden."""
-    found = list(entries)
-    while entries := _inside(system, [e for e in _named(entries, "*") if not _is_loop(e)]):
-        found += entries
-    return found
-
-
-def _is_loop(entry: Entry) -> bool:
-    """Whether a link leads to a folder that the path has already passed through."""
-    if not (entry.is_link and entry.is_folder):
-        return False
-    parts = entry.path.split("/")
-    above = ("/".join(parts[:i]) or "/" for i in range(1, len(parts)))
-    return posixpath.realpath(entry.path) in map(posixpath.realpath, above)
-
-
-def _named(entries: Sequence[Entry], step: str) -> list[Entry]:
-    fits, found = re.compile(fnmatch.translate(step)).match, []
-    for entry in entries:
-        name = entry.path.rpartition("/")[2]
-        is_hidden = name.startswith(".") or name == "lost+found"
-        if fits(name) and (not is_hidden or step.startswith(".") or name == step):
-            if entry.is_link and not _SUFFIX.search(name):
-                LOCAL.stamp(entry.path)  # raises if it dangles, as a lost folder would
-            found.append(entry)
-    return found
-
-
-def _inside(system: System, entries: Sequence[Entry]) -> list[Entry]:
-    folders = [entry.path for entry in entries if is_folder(system, entry)]
-    found: list[Entry] = []
-    for folder, listing in zip(folders, system.list_many(folders), strict=True):
-        if listing is None:
-            raise unlisted(folder)
-        found += listing
-    return found
-
-
-def is_folder(system: System, entry: Entry) -> bool:
-    """An index page need not mark its folders, so a URL without a suffix is asked for."""
-    name = entry.path.rpartition("/")[2]
-    if entry.is_folder or system.local or _SUFFIX.search(name) or _NOT_A_PATH.search(name):
-        return entry.is_folder
-    return not system.stamp(entry.path, may_be_folder=True)
-
-
-def unlisted(folder: str) -> DataError:
-    return DataError(
-        f"{folder} is listed as a folder, but its own listing is missing. Try again, or name the "
-        "other folders to read without it."
-    )
-
-
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
 StorageOptions = Mapping[str, Any] | None
 
 _CREDENTIALS = "url_credentials"  # the storage option that takes them to other processes
+_WILDCARD = re.compile(r"[*?[]")
+_SUFFIX = re.compile(r"\.[A-Za-z][^.]*$")  # of a file, unlike the ".7" of "dolma-v1.7"
+_NOT_A_PATH = re.compile(r"[?#:]")  # such as an index page's links that sort it
 
 
 class Systems:
@@ -132,7 +63,7 @@ class Systems:
 
     def _open(self, *chain: str) -> System:
         """Options may be given as they are, or under their protocol's name as fsspec has them."""
-        from jaxlm_data.io.remote.kept import CACHES, Kept
+        from jaxlm_data.io.remote.disk_cache import CACHES, DiskCached
         from jaxlm_data.io.remote.system import Remote
 
         *caches, protocol = chain
@@ -143,7 +74,9 @@ class Systems:
         flat = {key: value for key, value in self._given.items() if key not in chain}
         for_cache = {key: flat.pop(key) for key in ["cache_storage"] if key in flat}
         inner = Remote(protocol, flat | self._given.get(protocol, {}), self.credentials)
-        return Kept(caches[0], inner, for_cache | self._given.get(caches[0], {}), self.credentials)
+        return DiskCached(
+            caches[0], inner, for_cache | self._given.get(caches[0], {}), self.credentials
+        )
 
 
 def normalised(paths: Paths) -> list[str]:
@@ -167,6 +100,7 @@ def resolved(path: str, root: str) -> str:
 
 
 def path_order(path: str) -> list[str]:
+    """The sort key that orders paths as `pathlib` does, folder by folder."""
     return path.split("/")
 
 
@@ -189,13 +123,15 @@ class Finder:
         return [path for path in paths if path not in self.ignored]
 
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
+        """Returns the wanted files of a folder."""
         raise NotImplementedError
 
     def among(self, system: System, pattern: str, matches: list[str]) -> list[str]:
+        """Returns the wanted files among a glob's matches."""
         return joining.without_metadata(matches)
 
     def stands_for(self, name: str, is_file: bool) -> str | None:
-        """Returns the file that a name may mean, if it is not that file's own."""
+        """Returns the data file that a name means instead, as a Megatron prefix or index does."""
         return None
 
     def find(self, paths: Paths) -> list[list[File]]:
@@ -209,6 +145,7 @@ class Finder:
         return found
 
     def _files_of(self, system: System, name: str) -> list[File]:
+        """Tries a name as a file, as a folder, as a prefix and as a glob, in that order."""
         refused = None
         try:
             file = file_at(system, name, may_be_folder=True)
@@ -224,14 +161,14 @@ class Finder:
         try:
             (listing,) = system.list_many([name])
         except Forbidden as refusal:
-            return self._unlisted(system, name, refusal)
+            return self._files_without_listing(system, name, refusal)
         if listing is not None:
             paths = self.in_folder(system, name, listing)
         elif file := self.file_meant(system, name):
             return [file]
-        elif refused and not WILDCARD.search(name):
+        elif refused and not _WILDCARD.search(name):
             raise refused
-        elif WILDCARD.search(name):
+        elif _WILDCARD.search(name):
             paths = self._matches(system, name)
         elif system.local and os.path.exists(name):
             raise DataError(f"{name} is not a regular file. Save its content to one first.")
@@ -241,8 +178,8 @@ class Finder:
             also = " and ignore" if self.ignored else ""
             raise DataError(f"No files match {name}. Check the path{also}.")
         if not self.whole:
-            return _once_each([file for path in paths if (file := file_at(system, path))])
-        files = _once_each([existing(system, path, "Restore it.") for path in paths])
+            return _without_repeats([file for path in paths if (file := file_at(system, path))])
+        files = _without_repeats([existing(system, path, "Restore it.") for path in paths])
         joining.check_together(system, name, [f.path for f in files], self.ignore, self.ignored)
         return files
 
@@ -253,7 +190,7 @@ class Finder:
             return file_at(system, other) if other else None
         return None
 
-    def _unlisted(self, system: System, name: str, refusal: Forbidden) -> list[File]:
+    def _files_without_listing(self, system: System, name: str, refusal: Forbidden) -> list[File]:
         """A folder with a manifest, and a Megatron prefix, open without permission to list."""
         try:
             paths = self.in_folder(system, name, [])
@@ -266,6 +203,7 @@ class Finder:
         return [existing(system, path, "Restore it.") for path in paths]
 
     def _matches(self, system: System, pattern: str) -> list[str]:
+        """Returns the wanted files of a glob, with those in the folders that it matches."""
         matches = sorted(glob_matches(system, pattern), key=lambda e: path_order(e.path))
         folders: list[str] = []
         loose: list[str] = []
@@ -277,15 +215,88 @@ class Finder:
         in_folders, loose = [], self.not_ignored(loose)
         for folder, listing in zip(folders, system.list_many(folders), strict=True):
             if listing is None:
-                raise unlisted(folder)
+                raise _missing_listing(folder)
             in_folders += self.in_folder(system, folder, listing)
         if in_folders or joining.without_metadata(loose):
             loose = self.among(system, pattern, loose)
         return list(dict.fromkeys(in_folders + loose))
 
 
-def _once_each(files: list[File]) -> list[File]:
-    """Keeps one name of a file that links give several: its own, beside which side files lie."""
+def glob_matches(system: System, pattern: str) -> list[Entry]:
+    """Returns the files and folders that a pattern matches. `**` is any number of folders."""
+    parts = pattern.split("/")
+    first = next(i for i, part in enumerate(parts) if _WILDCARD.search(part))
+    (entries,) = system.list_many(["/".join(parts[:first]) or "/"])
+    found, steps = list(entries or ()), parts[first:]
+    for i, step in enumerate(steps, 1):
+        if step == "**":
+            found = walk(system, found)
+        else:
+            found = _matching(found, step)
+            found = found if i == len(steps) else _list_folders(system, found)
+    return _matching(found, "*") if steps[-1] == "**" else found
+
+
+def walk(system: System, entries: Sequence[Entry]) -> list[Entry]:
+    """Returns some entries, and all that lies below those that are not hidden."""
+    found = list(entries)
+    while entries := _list_folders(system, [e for e in _matching(entries, "*") if not _is_loop(e)]):
+        found += entries
+    return found
+
+
+def _is_loop(entry: Entry) -> bool:
+    """Whether a link leads to a folder that the path has already passed through."""
+    if not (entry.is_link and entry.is_folder):
+        return False
+    parts = entry.path.split("/")
+    above = ("/".join(parts[:i]) or "/" for i in range(1, len(parts)))
+    return posixpath.realpath(entry.path) in map(posixpath.realpath, above)
+
+
+def _matching(entries: Sequence[Entry], step: str) -> list[Entry]:
+    """Keeps the entries whose names fit one step of a glob. A wildcard skips hidden ones."""
+    fits, found = re.compile(fnmatch.translate(step)).match, []
+    for entry in entries:
+        name = entry.path.rpartition("/")[2]
+        is_hidden = name.startswith(".") or name == "lost+found"
+        if fits(name) and (not is_hidden or step.startswith(".") or name == step):
+            if entry.is_link and not _SUFFIX.search(name):
+                LOCAL.stamp(entry.path)  # raises if it dangles, as a lost folder would
+            found.append(entry)
+    return found
+
+
+def _list_folders(system: System, entries: Sequence[Entry]) -> list[Entry]:
+    folders = [entry.path for entry in entries if is_folder(system, entry)]
+    found: list[Entry] = []
+    for folder, listing in zip(folders, system.list_many(folders), strict=True):
+        if listing is None:
+            raise _missing_listing(folder)
+        found += listing
+    return found
+
+
+def is_folder(system: System, entry: Entry) -> bool:
+    """Whether an entry is a folder. A web index need not say, so the server may be asked."""
+    name = entry.path.rpartition("/")[2]
+    if entry.is_folder or system.local or _SUFFIX.search(name) or _NOT_A_PATH.search(name):
+        return entry.is_folder
+    return not system.stamp(entry.path, may_be_folder=True)
+
+
+def _missing_listing(folder: str) -> DataError:
+    return DataError(
+        f"{folder} is listed as a folder, but its own listing is missing. Try again, or name the "
+        "other folders to read without it."
+    )
+
+
+def _without_repeats(files: list[File]) -> list[File]:
+    """Keeps one name of a file that links give several.
+
+    The real name is preferred, since its side files lie beside it.
+    """
     alike: dict[object, list[File]] = {}
     for file in files:
         if status := file.status:

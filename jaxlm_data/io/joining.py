@@ -154,6 +154,7 @@ def _check_library_splits(system: System, where: str, paths: Sequence[str]) -> N
 
 
 def _check_held_out(where: str, paths: Sequence[str]) -> None:
+    """Raises if the names show both training data and validation or test data."""
     start = _shared_folder(paths)
     splits = {path: _split_of(path[start:]) for path in paths}
     held_out = [path for path, split in splits.items() if split not in (None, "train")]
@@ -176,7 +177,10 @@ def _check_held_out(where: str, paths: Sequence[str]) -> None:
 
 
 def _split_of(path: str) -> str | None:
-    """The outermost name that tells decides, by its last such word, as in train_mix_val.bin."""
+    """Returns the split that a path names, if any.
+
+    The outermost folder or file with such a word decides, by its last: train_mix_val.bin is "val".
+    """
     names = _CAMEL_CASE.sub("_", path).split("/")
     words = next(filter(None, map(_SPLIT.findall, names)), None)
     return words[-1].lower().removesuffix("ing") if words else None
@@ -195,7 +199,10 @@ def _check_copies(where: str, paths: Sequence[str]) -> None:
 
 
 def _check_one_set(where: str, paths: Sequence[str], shards: Mapping[str, ShardName]) -> None:
-    """Writing a split again with another count of shards, or other hashes, replaces no file."""
+    """Raises for two sets of the same shards.
+
+    Writing a split again with another count of shards, or other hashes, replaces no file.
+    """
     sets: dict[tuple[str, str], dict[str, ShardName]] = {}
     for path, name in shards.items():
         sets.setdefault((name.before, COMPRESSED.sub("", name.after)), {})[path] = name
@@ -220,7 +227,10 @@ def _check_one_set(where: str, paths: Sequence[str], shards: Mapping[str, ShardN
 def _check_gaps(
     where: str, shards: Mapping[str, ShardName], ignore: Sequence[str], ignored: Set[str]
 ) -> None:
-    """Sets may count from 0 or from 1. A shard that the glob would not match is not missed."""
+    """Raises if a set such as 3-of-8 lacks a shard that the glob would have matched.
+
+    Sets may count from 0 or from 1.
+    """
     sets: dict[tuple[str, str, str], dict[int, ShardName]] = {}
     for name in shards.values():
         key = name.before, name.total, COMPRESSED.sub("", name.after)

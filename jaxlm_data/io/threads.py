@@ -1,4 +1,9 @@
-"""Threads that read from stores, arranged so that they wait out an outage together, not in turn."""
+"""Threads that read from stores, arranged so that an outage costs one wait and not many.
+
+A request to a store that is down is retried for minutes. Threads that queue for a lock, or for a
+place in a pool, would each begin that wait anew, and a process could not exit until they were done.
+So the first thread that gives up ends the wait of the others, and requests can be cancelled.
+"""
 
 import asyncio
 import concurrent.futures
@@ -7,6 +12,7 @@ import contextvars
 import os
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
 from threading import Thread
@@ -14,53 +20,38 @@ from typing import Any, TypeVar
 
 from jaxlm_data.errors import DataError, Unreachable
 from jaxlm_data.io.files import File
+from jaxlm_data.io.urls import origin
 
 T = TypeVar("T")
 
-# ----
-# Ends the remote requests that are under way, so that a stalled store cannot hold the exit.
-
-
-_under_way: dict[asyncio.Future[Any], Thread] = {}  # with the thread that waits for each
-
-
-async def cancellable(work: Callable[[], Awaitable[T]], caller: Thread) -> T:
-    task = asyncio.ensure_future(work())
-    _under_way[task] = caller
-    try:
-        return await task
-    except asyncio.CancelledError:
-        raise DataError("A request was cancelled, because the process is ending.") from None
-    finally:
-        del _under_way[task]
-
-
-def cancel_requests(callers: Container[Thread] | None = None) -> None:
-    """Cancels those of some threads, or else of all."""
-    for task, caller in _under_way.copy().items():
-        if callers is None or caller in callers:
-            task.get_loop().call_soon_threadsafe(task.cancel)
-
-
-_THREADS = 32
+_THREADS = 32  # remote files that are opened at a time
+_under_way: dict[asyncio.Future[Any], Thread] = {}  # requests, with the thread that awaits each
 
 
 class ReadingLock:
-    """A lock that is held while files are read. It lasts as long as the process."""
+    """A lock that is held while files are read, and whose waiters share the holder's outage.
 
-    def __init__(self) -> None:
+    Args:
+        delays_fork: Makes a fork wait for the holder, so that the child finds what the lock guards
+            whole. Such a lock is never freed, so it suits only a global.
+    """
+
+    def __init__(self, delays_fork: bool = True) -> None:
         self._lock = threading.Lock()
         self._outages: dict[str, Unreachable] = {}  # the latest of each bucket or server
-        os.register_at_fork(  # a child has no thread that would finish a read
-            before=self._lock.acquire,
-            after_in_parent=self._lock.release,
-            after_in_child=self._lock.release,
-        )
+        _locks.add(self)
+        if delays_fork:
+            os.register_at_fork(
+                before=lambda: self._lock.acquire(), after_in_parent=lambda: self._lock.release()
+            )
 
     @contextlib.contextmanager
-    def held_for(self, path: str) -> Iterator[None]:
-        """Raises `Unreachable` if the path's store was given up while this thread waited."""
-        store = "/".join(path.split("/")[:3])
+    def held_for(self, path: str = "") -> Iterator[None]:
+        """Takes the lock, and raises `Unreachable` if the path's store was given up meanwhile.
+
+        Without a path, all stores count as one.
+        """
+        store = origin(path)
         before = self._outages.get(store)
         with self._lock:
             if self._outages.get(store) is not before:
@@ -70,6 +61,18 @@ class ReadingLock:
             except Unreachable as error:
                 self._outages[store] = Unreachable(*error.args)  # without its frames
                 raise
+
+
+_locks = weakref.WeakSet[ReadingLock]()
+
+
+def _renew_locks() -> None:
+    """A forked child has none of the threads that held them."""
+    for lock in _locks:
+        lock._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 @contextlib.contextmanager
@@ -106,3 +109,22 @@ def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Itera
         while any(thread.is_alive() for thread in threads.copy()):
             cancel_requests(threads)
             time.sleep(0.001)
+
+
+async def cancellable(work: Callable[[], Awaitable[T]], caller: Thread) -> T:
+    """Runs some requests for the thread `caller`, in a way that `cancel_requests` can end."""
+    task = asyncio.ensure_future(work())
+    _under_way[task] = caller
+    try:
+        return await task
+    except asyncio.CancelledError:
+        raise DataError("A request was cancelled, because the process is ending.") from None
+    finally:
+        del _under_way[task]
+
+
+def cancel_requests(callers: Container[Thread] | None = None) -> None:
+    """Cancels the requests of some threads, or else of all."""
+    for task, caller in _under_way.copy().items():
+        if callers is None or caller in callers:
+            task.get_loop().call_soon_threadsafe(task.cancel)

@@ -1,7 +1,9 @@
-"""The secrets that a URL may hold, and chained URLs.
+"""Keeps the secrets in URLs out of errors, reprs and caches.
 
-A login (`user:password@`) and a query are both taken for secrets, since a token may have any name.
-The hard part is that `?` is also a wildcard, and `@` also marks a revision or an Azure container.
+The rest of the library knows a remote file only by a *name* without secrets, and `Credentials` puts
+them back for each request. A login (`user:password@`) and a query are both taken for secrets, since
+a token may have any name. The hard part is that `?` is also a wildcard, and that `@` also marks a
+revision or an Azure container.
 """
 
 import dataclasses
@@ -18,8 +20,10 @@ _LOGIN = re.compile(
 _PARAMETERS = re.compile(r"[\w.%~&\[\]-]+=")
 _LONE_TOKEN = re.compile(r"https?://[^/]+/[^?]*\.[A-Za-z]\w*\?(?!\d{9}$)\w[^*?\[]*")
 _FOR_BROWSERS = re.compile(r"(download|raw)=(true|1)")
-_WORD = re.compile(r"""[^\s'"<>]*[^\s'"<>.,:)]""")  # less the punctuation after a URL
-_CACHE, _ARCHIVE = re.compile(r"^[a-z]+::"), re.compile(r"://.*::[a-z0-9]+://|^(zip|tar)://")
+_WORD = re.compile(r"""[^\s'"<>]+""")
+# `_LOGIN` is tried only on these. With no @ to find, it would scan to the end from every "://".
+_UP_TO_LAST_AT = re.compile(r"(?<!\S)\S*@")
+_CACHE, _CHAINED_URL = re.compile(r"^[a-z]+::"), re.compile(r"::[a-z0-9]+://")
 
 
 def unsigned(url: str) -> str:
@@ -28,21 +32,22 @@ def unsigned(url: str) -> str:
 
 
 def without_login(url: str) -> str:
-    return _LOGIN.sub("", url)
+    return _UP_TO_LAST_AT.sub(lambda word: _LOGIN.sub("", word[0]), url)
 
 
-def login_of(url: str) -> str:
+def _login_of(url: str) -> str:
     """Returns such as "user:password@", or nothing."""
-    found = _LOGIN.search(url)
+    found = next(filter(None, map(_LOGIN.search, _UP_TO_LAST_AT.findall(url))), None)
     return found[0] if found else ""
 
 
 def without_query(url: str) -> str:
+    """Takes off what follows a `?`, unless the `?` looks like a wildcard."""
     bare, _, query = url.partition("?")
     return bare if _PARAMETERS.match(query) or _LONE_TOKEN.fullmatch(unchained(url)) else url
 
 
-def is_public(query: str) -> bool:
+def _is_public(query: str) -> bool:
     """Whether a query only asks for the file rather than for a page about it."""
     return bool(_FOR_BROWSERS.fullmatch(query))
 
@@ -52,13 +57,18 @@ def origin(url: str) -> str:
     return "/".join(url.split("/")[:3])
 
 
-def is_web(url: str) -> bool:
+def _is_web(url: str) -> bool:
     return unchained(url).startswith(("http://", "https://"))
 
 
 def redacted(text: str) -> str:
     """Takes the login and the query off each URL in a message."""
-    return _WORD.sub(lambda word: without_query(word[0]), without_login(text))
+
+    def redact_word(word: re.Match[str]) -> str:
+        url = word[0].rstrip(".,:)")  # the sentence's own punctuation stays
+        return without_query(url) + word[0][len(url) :]
+
+    return _WORD.sub(redact_word, without_login(text))
 
 
 def unchained(url: str) -> str:
@@ -68,14 +78,9 @@ def unchained(url: str) -> str:
 
 def is_in_archive(url: str) -> bool:
     """Whether it is such as `zip://a.h5::s3://bucket/all.zip`."""
-    return bool(_ARCHIVE.search(url))
-
-
-# ----
-# Keeps the logins and queries of URLs apart from their names.
-#
-# Everything else in the library knows a remote file only by a name without secrets, which is safe
-# in a repr, an error or a cache. The secrets are put back for each request.
+    return url.startswith(("zip://", "tar://")) or bool(
+        _CHAINED_URL.search(url.partition("://")[2])
+    )
 
 
 @dataclasses.dataclass
@@ -106,7 +111,7 @@ class Credentials:
         return [names.get(path, path) for path in paths]
 
     def _take_login(self, url: str) -> str:
-        name, login = without_login(url), login_of(url)
+        name, login = without_login(url), _login_of(url)
         server = origin(unchained(without_query(name)))
         if login and self.logins.setdefault(server, login) != login:
             raise DataError(f"The URLs of {server} have different logins. Give them all the same.")
@@ -117,16 +122,16 @@ class Credentials:
         url = self.signed.get(name)
         if url is None:
             query = self._query_beside(name)
-            url = f"{name}?{query}" if is_public(query) else name
+            url = f"{name}?{query}" if _is_public(query) else name
         return url.replace("://", f"://{self.logins.get(origin(name), '')}", 1)
 
     def lacks_signature(self, name: str) -> bool:
         """Whether a file lies beside one with a query, which opens only that one."""
         query = "" if name in self.signed else self._query_beside(name)
-        return bool(query) and not is_public(query)
+        return bool(query) and not _is_public(query)
 
     def _query_beside(self, name: str) -> str:
         """Returns the query of a file in the same folder of a web server, if there is one."""
         folder = name.rpartition("/")[0]
         beside = (url for other, url in self.signed.items() if other.rpartition("/")[0] == folder)
-        return next(beside, "").partition("?")[2] if is_web(name) else ""
+        return next(beside, "").partition("?")[2] if _is_web(name) else ""

@@ -1,6 +1,7 @@
 """Threads wait out an outage together, and none goes on after an opening has failed."""
 
 import concurrent.futures
+import multiprocessing
 import threading
 import time
 
@@ -8,6 +9,8 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.errors import Unreachable
+from jaxlm_data.io.threads import ReadingLock
 from tests.helpers import h5
 from tests.servers import Handler, serve
 from tests.table_writers import parquet
@@ -30,6 +33,45 @@ def test_readers_that_take_turns_give_up_together(tmp_path, name):
         assert time.monotonic() - began < 8  # and not a second for each
         server.broken.clear()
         assert (corpus[:] == TOKENS.ravel()).all()
+
+
+def test_an_outage_reaches_only_the_waiters_for_that_store():
+    lock, waiting = ReadingLock(delays_fork=False), threading.Semaphore(0)
+
+    class Announcing:
+        inner = threading.Lock()
+
+        def __enter__(self):
+            waiting.release()
+            self.inner.acquire()
+
+        def __exit__(self, *error):
+            self.inner.release()
+
+    def read(path):
+        with lock.held_for(path):
+            return "read"
+
+    lock._lock = Announcing()
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        with pytest.raises(Unreachable), lock.held_for("s3://down/a"):
+            same, other = pool.submit(read, "s3://down/b"), pool.submit(read, "s3://up/b")
+            assert all(waiting.acquire(timeout=60) for _ in range(3))
+            raise Unreachable("given up")
+        assert isinstance(same.exception(), Unreachable) and other.result() == "read"
+    assert read("s3://down/b") == "read"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_does_not_inherit_a_held_lock():
+    lock = ReadingLock(delays_fork=False)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: lock.held_for().__enter__(), daemon=True
+    )
+    with lock.held_for():
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize("bad", [0, 3])

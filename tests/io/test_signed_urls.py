@@ -135,6 +135,12 @@ def test_no_spelling_of_a_secret_is_shown(noise, protocol):
     assert redacted(f"No answer (url='{url}').") == f"No answer (url='{unsigned(url)}')."
 
 
+@pytest.mark.parametrize("word", [".", "://a:"])
+def test_a_secret_is_found_beside_a_huge_word(word):
+    huge = word * 200_000  # which a quadratic search would not finish
+    assert redacted(f"{huge} s3://me:secret@b/a?sig=secret.") == f"{huge} s3://b/a."
+
+
 def test_a_mask_that_was_not_signed_may_exist(server, tmp_path):
     np.save(tmp_path / "input_ids.npy", [5, 6, 7])
     np.save(tmp_path / "label_mask.npy", [False, False, True])

@@ -210,7 +210,7 @@ def test_a_proxy_is_used(tmp_path, monkeypatch, protocol):
 
 
 def test_a_chained_cache_fetches_once_and_never_serves_an_old_version(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxlm_data.io.remote.kept._BLOCK", 50_001)
+    monkeypatch.setattr("jaxlm_data.io.remote.disk_cache._BLOCK", 50_001)
     h5(tmp_path / "data/a.h5", TOKENS)
     options = {"simplecache": {"cache_storage": str(tmp_path / "kept")}}
     with serve(tmp_path / "data") as server:

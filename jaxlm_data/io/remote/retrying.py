@@ -1,4 +1,8 @@
-"""Rides out a store's outage: which faults to retry, how long to wait, and when to give up."""
+"""Rides out a store's outage: which faults to retry, how long to wait, and when to give up.
+
+A run should survive a few minutes without its store, but fail at once on a wrong password. Each
+client library reports faults in its own way, so they are judged by the HTTP status behind them.
+"""
 
 import asyncio
 import email.utils
@@ -20,8 +24,8 @@ T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0  # seconds, which double in between
 _QUIET = 1.0  # seconds of failure that are not worth a warning
-_PASSING_STATUSES = (408, 425, 429, 499)  # and those from 500 on
-_LASTING = (ImportError, NotImplementedError, TypeError, ValueError, ssl.SSLCertVerificationError)
+_TRANSIENT_STATUSES = (408, 425, 429, 499)  # and those from 500 on
+_PERMANENT = (ImportError, NotImplementedError, TypeError, ValueError, ssl.SSLCertVerificationError)
 _jitter = random.SystemRandom()  # hosts that seed `random` alike must not retry in step
 
 
@@ -63,16 +67,16 @@ class Retrier:
             try:
                 return await asyncio.wait_for(attempt(), first)
             except Exception as error:  # each client library has its own kinds
-                fault = _passing(url, error)
+                fault = _require_transient(url, error)
         self._failing += 1
         try:
-            return await self._again(url, attempt, limits, began, fault)
+            return await self._retry(url, attempt, limits, began, fault)
         finally:
             self._failing -= 1
             if not self._failing:  # the outage is over
                 self._has_warned = False
 
-    async def _again(
+    async def _retry(
         self,
         url: str,
         attempt: Callable[[], Awaitable[T]],
@@ -88,13 +92,13 @@ class Retrier:
         while True:
             left, asked = deadline - time.monotonic(), _retry_after(fault)
             if asked + _FIRST_PAUSE / 10 >= left:
-                raise _given_up(url, fault, time.monotonic() - began, asked) from _shown(fault)
+                raise _given_up(url, fault, time.monotonic() - began, asked) from _safe_cause(fault)
             pause = asked + min(longest, (left - asked) / 2) * _jitter.uniform(0.5, 1)
             if time.monotonic() + pause - began > _QUIET and not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
-                    f"{url} cannot be read at {time.strftime('%X')} ({_told(fault)}). Trying again "
-                    f"for up to {limits.retry_seconds:g} seconds.",
+                    f"{url} cannot be read at {time.strftime('%X')} ({_describe(fault)}). Trying "
+                    f"again for up to {limits.retry_seconds:g} seconds.",
                     stacklevel=1,
                 )
             await asyncio.sleep(pause)
@@ -103,27 +107,27 @@ class Retrier:
                 return await asyncio.wait_for(in_turn(), deadline - time.monotonic())
             except Exception as error:
                 if time.monotonic() < deadline or not isinstance(error, TimeoutError):
-                    fault = _passing(url, error)
+                    fault = _require_transient(url, error)
 
 
-def _passing(url: str, error: Exception) -> Exception:
-    """Returns an error that may pass, and raises for one that will not."""
+def _require_transient(url: str, error: Exception) -> Exception:
+    """Returns an error that a retry may cure, and raises for any other."""
     if isinstance(error, FileNotFoundError | DataError):
         raise error
     status, _ = _reply_in(error)
     has_no_login = any("Credential" in type(each).__name__ for each in _causes(error))
     if status in (401, 403, 407) or isinstance(error, PermissionError) or has_no_login:
         raise Forbidden(
-            f"Access to {url} is refused ({_told(error)}). Check your credentials, and that a "
+            f"Access to {url} is refused ({_describe(error)}). Check your credentials, and that a "
             "signed URL has not expired. Without permission to list, a store also refuses folders "
             "and what does not exist: check the name, or name the files."
-        ) from _shown(error)
-    is_rejected = status is not None and 300 <= status < 500 and status not in _PASSING_STATUSES
+        ) from _safe_cause(error)
+    is_rejected = status is not None and 300 <= status < 500 and status not in _TRANSIENT_STATUSES
     is_loop = type(error).__name__ == "TooManyRedirects"
-    if is_rejected or is_loop or (status is None and isinstance(error, _LASTING)):
+    if is_rejected or is_loop or (status is None and isinstance(error, _PERMANENT)):
         raise DataError(
-            f"{url} could not be read ({_told(error)}). Check the URL and storage_options."
-        ) from _shown(error)
+            f"{url} could not be read ({_describe(error)}). Check the URL and storage_options."
+        ) from _safe_cause(error)
     return error
 
 
@@ -155,14 +159,14 @@ def _retry_after(error: Exception) -> float:
     return max(email.utils.mktime_tz(date) - time.time(), 0) if date else 0
 
 
-def _told(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     if isinstance(error, TimeoutError) and not str(error):
         return "no answer in time"
     kind = "" if getattr(error, "status", None) else f"{type(error).__name__}: "
     return redacted(f"{kind}{error}")
 
 
-def _shown(error: Exception) -> Exception | None:
+def _safe_cause(error: Exception) -> Exception | None:
     """Returns an error as the cause for a traceback, unless that would print a secret."""
     text = "".join(traceback.format_exception(error))
     return error if redacted(text) == text else None
@@ -171,6 +175,6 @@ def _shown(error: Exception) -> Exception | None:
 def _given_up(url: str, fault: Exception, seconds: float, asked: float) -> Unreachable:
     wait = f", and the store asks for {asked:.0f} more" if asked else ""
     return Unreachable(
-        f"{url} could not be read in {seconds:.0f} seconds ({_told(fault)}){wait}. Check the "
+        f"{url} could not be read in {seconds:.0f} seconds ({_describe(fault)}){wait}. Check the "
         "network, then try again. To wait longer, raise retry_seconds in storage_options."
     )

@@ -1,4 +1,10 @@
-"""`Store`: any file system of fsspec's. Its subclasses know how to pin a read to one version."""
+"""One request to each kind of store: for an object's stamp, a listing, or a range of bytes.
+
+An object may be replaced during a run, so each reply must say which version it came from. fsspec
+hides that, and hides the status that decides whether to retry. So for the web, Google Cloud
+Storage, S3 and the Hugging Face Hub, a subclass of `Client` makes the request itself, with fsspec's
+credentials. `Client` itself serves any other file system, by asking for the stamp after each read.
+"""
 
 import asyncio
 import datetime
@@ -24,7 +30,7 @@ IN_FLIGHT = 64  # requests at a time, for each store
 _VERSIONS = ("ETag", "etag", "generation", "Last-Modified", "LastModified", "mtime", "created")
 
 
-class Listed(NamedTuple):
+class ListedObject(NamedTuple):
     url: str
     is_folder: bool
     stamp: Stamp | None = None
@@ -37,15 +43,17 @@ class Reply(NamedTuple):
     data: bytes = b""
 
 
-class Store:
-    """A missing object raises `FileNotFoundError`, and one that is refused `PermissionError`.
+class Client:
+    """Makes single requests, without retries, to any file system of fsspec's.
+
+    A missing object raises `FileNotFoundError`, and one that is refused `PermissionError`.
 
     Attributes:
-        pins: Whether a reply says which version it is from. Otherwise it repeats the stamp that was
-            asked for, and the caller must ask again after reading.
+        replies_with_version: Whether a reply says which version it is from. Otherwise it repeats
+            the stamp that was asked for, and the caller must ask again after reading.
     """
 
-    pins = False
+    replies_with_version = False
 
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
         fsspec = optional("fsspec", "remote", f"Reading {protocol}:// URLs")
@@ -68,14 +76,14 @@ class Store:
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         if self.system.async_impl:
             return await getattr(self.system, f"_{method}")(*args, **kwargs)
-        return await in_thread(lambda: getattr(self.system, method)(*args, **kwargs))
+        return await _in_thread(lambda: getattr(self.system, method)(*args, **kwargs))
 
     async def stamp(self, url: str) -> Stamp | None:
         """Returns None for a folder."""
         facts = await self.call("info", url)
         return self.stamp_of(facts) if facts["type"] == "file" else None
 
-    async def list(self, folder: str) -> list[Listed] | None:
+    async def list(self, folder: str) -> list[ListedObject] | None:
         """Returns None if there is no such folder."""
         listed = []
         for facts in await self.call("ls", folder, detail=True):
@@ -84,7 +92,7 @@ class Store:
             is_file = facts["type"] == "file" and not url.endswith("/")
             if url == folder and is_file:
                 return None
-            listed.append(Listed(url, not is_file, self.stamp_of(facts) if is_file else None))
+            listed.append(ListedObject(url, not is_file, self.stamp_of(facts) if is_file else None))
         return listed or None
 
     async def read(self, url: str, stamp: Stamp, offset: int, size: int) -> Reply:
@@ -106,7 +114,7 @@ class Store:
         return facts["size"], key and str(version)
 
 
-async def in_thread(work: Callable[[], T]) -> T:
+async def _in_thread(work: Callable[[], T]) -> T:
     """As `asyncio.to_thread`, whose few threads would limit requests, and hold up the exit."""
     future: Future[T] = Future()
 
@@ -121,12 +129,6 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
-# ----
-# Web servers, and the range request that other stores share.
-#
-# fsspec's own request would hide the status and the headers, and may download a whole object.
-
-
 _EMPTY_INDEX = re.compile(rb"(?i)index of|directory listing|href=.\.\./|\A(\s|<[^>]*>)*\Z")
 # On Google's servers, only the first stays the same when an object's metadata is updated.
 _VERSION_HEADERS = ("x-goog-generation", "ETag", "Last-Modified")
@@ -136,11 +138,13 @@ class WebPage(OSError):
     """A server sent a page: a folder's index, or an error with the status of a success."""
 
 
-class Web(Store):
-    pins = True
+class Web(Client):
+    """A web server. fsspec's own request may download a whole object to give a range of it."""
+
+    replies_with_version = True
 
     def with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return {**options, "client_kwargs": session_options(options.get("client_kwargs"))}
+        return {**options, "client_kwargs": _session_options(options.get("client_kwargs"))}
 
     async def get(self, url: str, headers: Mapping[str, str]) -> Any:
         """Begins a request. A signature covers the URL as it is spelled, so that is kept."""
@@ -159,36 +163,37 @@ class Web(Store):
     async def stamp(self, url: str) -> Stamp | None:
         return None if "*" in unsigned(url) else (await self.read(url, (0, None), 0, 1)).stamp
 
-    async def list(self, folder: str) -> list[Listed] | None:
+    async def list(self, folder: str) -> list[ListedObject] | None:
         """An index page gives only names, and one without links must look like an index."""
         links = await self.call("ls", f"{folder}/", detail=True)
-        listed = [Listed(link["name"], link["type"] != "file") for link in links]
+        listed = [ListedObject(link["name"], link["type"] != "file") for link in links]
         if not any(is_within(each.url, folder) for each in listed):
             async with await self.get(f"{folder}/", {}) as response:
-                await check_status(response)
+                await _check_status(response)
                 if not _EMPTY_INDEX.search(await response.content.read(1 << 16)):
                     raise WebPage("the server sent a page that is no listing")
         return listed
 
     async def read(self, url: str, stamp: Stamp, offset: int, size: int) -> Reply:
-        async with await self.get(url, range_headers(offset, size)) as response:
-            return await reply_of(response, url, offset)
+        async with await self.get(url, _range_headers(offset, size)) as response:
+            return await _read_reply(response, url, offset)
 
 
-def session_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
+def _session_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     """aiohttp ignores the environment's proxies unless it is told, which slows each request."""
     return {"trust_env": bool(urllib.request.getproxies()), **(given or {})}
 
 
 def is_within(url: str, folder: str) -> bool:
+    """Whether a listed URL is an entry of a folder, and not the folder itself or its parent."""
     return url.rstrip("/") != folder and not url.rstrip("/").endswith(("/.", "/.."))
 
 
-def range_headers(offset: int, size: int) -> dict[str, str]:
+def _range_headers(offset: int, size: int) -> dict[str, str]:
     return {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
 
 
-class Status(OSError):
+class _HttpError(OSError):
     """A reply with the status of an error. Unlike aiohttp's, it does not show the signed URL."""
 
     def __init__(self, response: "ClientResponse", reason: str) -> None:
@@ -196,21 +201,21 @@ class Status(OSError):
         self.status, self.headers = response.status, response.headers
 
 
-async def check_status(response: "ClientResponse") -> None:
+async def _check_status(response: "ClientResponse") -> None:
     if response.status in (404, 410):
         raise FileNotFoundError
     if not response.ok:
         reason = response.reason or "with no reason"
         if response.content_type == "application/json":  # Google's says which permission is lacking
             reason = " ".join((await response.content.read(400)).decode(errors="replace").split())
-        raise Status(response, reason)
+        raise _HttpError(response, reason)
 
 
-async def reply_of(response: "ClientResponse", url: str, offset: int) -> Reply:
+async def _read_reply(response: "ClientResponse", url: str, offset: int) -> Reply:
     version = next(filter(None, map(response.headers.get, _VERSION_HEADERS)), None)
     given, _, total = response.headers.get("Content-Range", "").partition("/")
     if response.status != 416:
-        await check_status(response)
+        await _check_status(response)
         if response.content_type == "text/html" or response.url.path.endswith("/"):
             raise WebPage("the server sent a web page, where it must send the file or 404")
     if response.status == 416 or response.content_length == 0:
@@ -227,19 +232,17 @@ def ignores_ranges(url: str) -> DataError:
     )
 
 
-# ----
-# Google Cloud Storage, through its JSON API, with gcsfs's credentials, endpoint and session.
-#
-# gcsfs's own requests list the bucket to find one object, hide the status, and retry by themselves.
+class Gcs(Client):
+    """Google Cloud Storage, through its JSON API, with gcsfs's credentials, endpoint and session.
 
+    gcsfs's own requests list the bucket to find one object, and retry by themselves. An object is
+    known by its generation, which an update of its metadata does not change.
+    """
 
-class Gcs(Store):
-    """An object is known by its generation, which an update of its metadata does not change."""
-
-    pins = True
+    replies_with_version = True
 
     def with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        return {**options, "session_kwargs": session_options(options.get("session_kwargs"))}
+        return {**options, "session_kwargs": _session_options(options.get("session_kwargs"))}
 
     async def _get(self, url: str, headers: dict[str, str], **query: str | None) -> Any:
         session = await self.call("set_session")
@@ -251,7 +254,7 @@ class Gcs(Store):
 
     async def _json(self, path: str, **query: str | None) -> Any:
         async with await self._get(f"{self.system.base}{path}", {}, **query) as response:
-            await check_status(response)
+            await _check_status(response)
             return await response.json(content_type=None)
 
     async def stamp(self, url: str) -> Stamp | None:
@@ -261,27 +264,27 @@ class Gcs(Store):
         facts = await self._json(f"b/{bucket}/o/{quote(key, safe='')}", generation=generation)
         return self.stamp_of(facts)
 
-    async def list(self, folder: str) -> list[Listed] | None:
+    async def list(self, folder: str) -> list[ListedObject] | None:
         bucket, key, _ = self.system.split_path(folder)
         root, prefix = f"{self.protocol}://{bucket}", f"{key}/" if key else None
         listed, token = [], None
         while True:
             page = await self._json(f"b/{bucket}/o", prefix=prefix, delimiter="/", pageToken=token)
-            listed += [Listed(f"{root}/{name}", True) for name in page.get("prefixes", ())]
+            listed += [ListedObject(f"{root}/{name}", True) for name in page.get("prefixes", ())]
             for facts in page.get("items", ()):
                 url = f"{root}/{facts['name']}"
-                listed.append(Listed(url, url.endswith("/"), self.stamp_of(facts)))
+                listed.append(ListedObject(url, url.endswith("/"), self.stamp_of(facts)))
             if not (token := page.get("nextPageToken")):
                 return listed or None
 
     async def read(self, url: str, stamp: Stamp, offset: int, size: int) -> Reply:
         """Asks for the generation that was opened, which a bucket with versions keeps."""
-        media, headers = self.system.url(url), range_headers(offset, size)
+        media, headers = self.system.url(url), _range_headers(offset, size)
         generation = None if "&generation=" in media else str(stamp[1])
         data = b""
         async with await self._get(media, headers, generation=generation) as response:
             if response.status != 404:
-                reply = await reply_of(response, url, offset)
+                reply = await _read_reply(response, url, offset)
                 if "x-goog-generation" in response.headers:
                     return reply
                 data = reply.data  # from an emulator or a proxy, which may ignore `generation`
@@ -291,14 +294,10 @@ class Gcs(Store):
         return int(facts["size"]), str(facts["generation"])
 
 
-# ----
-# S3 and the stores that speak its protocol, through s3fs.
+class S3(Client):
+    """S3 and its likes, through s3fs. A reply carries the ETag, which s3fs's `cat_file` drops."""
 
-
-class S3(Store):
-    """Each reply carries its object's ETag, which s3fs's own `cat_file` drops."""
-
-    pins = True
+    replies_with_version = True
 
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
         super().__init__(protocol, options)
@@ -310,7 +309,7 @@ class S3(Store):
 
     async def read(self, url: str, stamp: Stamp, offset: int, size: int) -> Reply:
         bucket, key, version = self.system.split_path(url)
-        request = {"Bucket": bucket, "Key": key, "Range": range_headers(offset, size)["Range"]}
+        request = {"Bucket": bucket, "Key": key, "Range": _range_headers(offset, size)["Range"]}
         request |= self.system.req_kw | ({"VersionId": version} if version else {})
         try:
             response = await self.call("call_s3", "get_object", **request)
@@ -334,17 +333,16 @@ class S3(Store):
         return size, version
 
 
-# ----
-# The Hugging Face Hub. Its file system lists; reads are range requests of our own.
-
-
 _EXPIRED = (400, 401, 403, 404, 410)
 
 
-class Hub(Store):
-    """A file is known by the hash of its content, so a commit that leaves it alone is harmless."""
+class Hub(Client):
+    """The Hugging Face Hub. Its own file system lists, and reads are range requests of ours.
 
-    pins = True
+    A file is known by the hash of its content, so a commit that leaves it alone is harmless.
+    """
+
+    replies_with_version = True
 
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
         super().__init__(protocol, options)
@@ -360,16 +358,16 @@ class Hub(Store):
         self.system.invalidate_cache()
 
     async def read(self, url: str, stamp: Stamp, offset: int, size: int) -> Reply:
-        headers = range_headers(offset, size)
+        headers = _range_headers(offset, size)
         if link := self._links.get((url, stamp)):
             async with await self._web.get(link, headers) as response:
                 if response.status not in _EXPIRED:
-                    return Reply(stamp, (await reply_of(response, url, offset)).data)
+                    return Reply(stamp, (await _read_reply(response, url, offset)).data)
             self._links.pop((url, stamp), None)
         if url not in self._addresses:
             self._addresses[url] = await self.call("url", url)
         async with await self._web.get(self._addresses[url], headers | self._login) as response:
-            data = (await reply_of(response, url, offset)).data
+            data = (await _read_reply(response, url, offset)).data
         told = [each.headers for each in (*response.history, response)]
         linked = next(filter(None, (each.get("X-Linked-ETag") for each in told)), None)
         tag = (linked or response.headers.get("ETag", "")).removeprefix("W/").strip('"')

@@ -1,4 +1,9 @@
-"""Object stores and web servers: concurrent range requests, retried and held to one version."""
+"""`Remote`: the `System` of an object store or a web server.
+
+It turns blocking calls from many threads into concurrent requests on fsspec's event loop. Each is
+retried (retrying.py) and checked against the version that was opened (stores.py). A store may
+refuse to say whether an object exists, and that must never pass for "it does not".
+"""
 
 import asyncio
 import contextlib
@@ -16,10 +21,10 @@ from jaxlm_data.io.files import Entry, File, Stamp
 from jaxlm_data.io.remote.retrying import Limits, Retrier
 from jaxlm_data.io.remote.stores import (
     S3,
+    Client,
     Gcs,
     Hub,
-    Listed,
-    Store,
+    ListedObject,
     Web,
     WebPage,
     ignores_ranges,
@@ -30,18 +35,18 @@ from jaxlm_data.io.urls import Credentials, without_login
 
 T = TypeVar("T")
 
-_STORES = {"http": Web, "https": Web, "gs": Gcs, "gcs": Gcs, "s3": S3, "s3a": S3, "hf": Hub}
+_CLIENT_TYPES = {"http": Web, "https": Web, "gs": Gcs, "gcs": Gcs, "s3": S3, "s3a": S3, "hf": Hub}
 
 
 class Remote:
-    """One opening's view of a store. Views with the same settings share their connections.
+    """A store as one opening of files sees it. Those with equal settings share their connections.
 
     Args:
         credentials: The logins and queries of the URLs. More may be added later.
     """
 
     local = False
-    _clients: ClassVar[dict[tuple[int, str], tuple[Store, Retrier]]] = {}
+    _connections: ClassVar[dict[tuple[int, str], tuple[Client, Retrier]]] = {}
 
     def __init__(self, protocol: str, options: Mapping[str, Any], credentials: Credentials) -> None:
         fsspec = optional("fsspec", "remote", f"Reading {protocol}:// URLs")
@@ -54,7 +59,7 @@ class Remote:
         self._stamps: dict[str, Stamp] = {}  # from listings, which saves a request a file
         self._listed: set[str] = set()
         self._unlistable: set[str] = set()
-        self._store.forget()
+        self._client.forget()
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -66,28 +71,28 @@ class Remote:
         return self._key, self._limits, self._credentials
 
     @property
-    def _client(self) -> tuple[Store, Retrier]:
-        """This process's, since neither survives a fork."""
+    def _connection(self) -> tuple[Client, Retrier]:
+        """The client and the retrier of this process. Neither survives a fork."""
         key = os.getpid(), self._key
-        if key not in self._clients:
-            store = _STORES.get(self._protocol, Store)(self._protocol, self._options)
-            self._clients.setdefault(key, (store, Retrier()))
-        return self._clients[key]
+        if key not in self._connections:
+            client = _CLIENT_TYPES.get(self._protocol, Client)(self._protocol, self._options)
+            self._connections.setdefault(key, (client, Retrier()))
+        return self._connections[key]
 
     @property
-    def _store(self) -> Store:
-        return self._client[0]
+    def _client(self) -> Client:
+        return self._connection[0]
 
     def _run(self, work: Callable[[], Awaitable[T]]) -> T:
         from fsspec import asyn
 
-        self._client  # noqa: B018  (it cannot be made inside the event loop)
+        self._connection  # noqa: B018  (it cannot be made inside the event loop)
         return asyn.sync(asyn.get_loop(), cancellable, work, threading.current_thread())
 
-    async def _retried(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T | None:
+    async def _retry(self, url: str, attempt: Callable[[], Awaitable[T]]) -> T | None:
         """Returns None if there is no such object."""
         try:
-            return await self._client[1].run(url, attempt, self._limits)
+            return await self._connection[1].run(url, attempt, self._limits)
         except FileNotFoundError:
             return None
 
@@ -115,7 +120,7 @@ class Remote:
 
     def _is_listed(self, folder: str) -> bool:
         """Tries once to get a folder's complete listing."""
-        if "://" in folder and folder not in self._unlistable and not isinstance(self._store, Web):
+        if "://" in folder and folder not in self._unlistable and not isinstance(self._client, Web):
             with contextlib.suppress(Forbidden):
                 self.list_many([folder])
         if folder not in self._listed:
@@ -125,27 +130,27 @@ class Remote:
     async def _stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
         async def attempt() -> Stamp | None:
             try:
-                return await self._store.stamp(self._credentials.url_of(path))
+                return await self._client.stamp(self._credentials.url_of(path))
             except WebPage as error:
                 if may_be_folder:
                     return None
                 raise _not_a_file(path, error) from error
 
-        return await self._retried(path, attempt)
+        return await self._retry(path, attempt)
 
     def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
-        return self._run(lambda: _all(map(self._list, folders)))
+        return self._run(lambda: _run_together(map(self._list, folders)))
 
     async def _list(self, folder: str) -> Sequence[Entry] | None:
-        async def attempt() -> list[Listed] | None:
+        async def attempt() -> list[ListedObject] | None:
             try:
-                return await self._store.list(self._credentials.url_of(folder))
+                return await self._client.list(self._credentials.url_of(folder))
             except WebPage as error:
                 raise _not_a_file(folder, error) from error
 
         if "*" in folder or folder in self._stamps or folder in self._credentials.signed:
             return None
-        if (listing := await self._retried(folder, attempt)) is None:
+        if (listing := await self._retry(folder, attempt)) is None:
             return None
         entries: dict[str, Entry] = {}
         for link, is_folder, stamp in listing:
@@ -154,28 +159,32 @@ class Remote:
                 entries[url] = Entry(url.rstrip("/"), is_folder)
                 if stamp and not is_folder:
                     self._stamps[url] = stamp
-        if not isinstance(self._store, Web):  # an index page need not be complete
+        if not isinstance(self._client, Web):  # an index page need not be complete
             self._listed.add(folder)
         return list(entries.values())
 
     def read_many(self, requests: Sequence[tuple[File, int, int]]) -> Sequence[bytes]:
         async def fetch_all() -> Sequence[bytes]:
-            results = await _all(self._range(*request) for request in requests)
-            if not self._store.pins:  # asked after reading, so no new bytes can pass for old ones
-                await _all(self._check(file) for file in {file for file, _, _ in requests})
+            results = await _run_together(self._read_range(*request) for request in requests)
+            if (
+                not self._client.replies_with_version
+            ):  # asked after reading, so no new bytes can pass for old ones
+                await _run_together(
+                    self._check_unchanged(file) for file in {file for file, _, _ in requests}
+                )
             return results
 
         return self._run(fetch_all)
 
-    async def _check(self, file: File) -> None:
+    async def _check_unchanged(self, file: File) -> None:
         if (now := await self._stamp(file.path)) != (file.size, file.version):
             raise file.changed(now)
 
-    async def _range(self, file: File, offset: int, size: int) -> bytes:
+    async def _read_range(self, file: File, offset: int, size: int) -> bytes:
         url, stamp = self._credentials.url_of(file.path), (file.size, file.version)
 
         async def attempt() -> bytes:
-            now, data = await self._store.read(url, stamp, offset, size)
+            now, data = await self._client.read(url, stamp, offset, size)
             if now != stamp:
                 raise file.changed(now)
             if len(data) > size:
@@ -184,7 +193,7 @@ class Remote:
                 raise OSError(f"a short read, {len(data)} of {size} bytes")
             return data
 
-        data = await self._retried(file.path, attempt)
+        data = await self._retry(file.path, attempt)
         if data is None:
             raise file.changed(None)
         return data
@@ -203,7 +212,7 @@ def _not_a_file(url: str, error: WebPage) -> DataError:
     return DataError(f"{url} could not be read: {error}. Check the URL and your access.")
 
 
-async def _all(jobs: Iterable[Awaitable[T]]) -> list[T]:
+async def _run_together(jobs: Iterable[Awaitable[T]]) -> list[T]:
     """Runs jobs at once. The first to fail stops the rest."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:

@@ -25,8 +25,8 @@ _BLOCK = 1 << 22  # bytes in each file of the cache
 _AT_ONCE = 8  # blocks
 
 
-class Kept:
-    """The `inner` system, under URLs that begin with `name` and two colons."""
+class DiskCached:
+    """A `System` that caches another, `inner`, for URLs that begin with `name` and two colons."""
 
     local = False
 
@@ -36,7 +36,9 @@ class Kept:
         self._prefix, self._inner, self._credentials = f"{name}::", inner, credentials
         storage = options.get("cache_storage", "TMP")
         storage = storage if isinstance(storage, str | os.PathLike) else storage[-1]
-        self._folder = _temporary() if storage == "TMP" else Path(storage).expanduser().absolute()
+        self._folder = (
+            _temporary_folder() if storage == "TMP" else Path(storage).expanduser().absolute()
+        )
 
     def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
         return self._inner.stamp(path.removeprefix(self._prefix), may_be_folder)
@@ -55,7 +57,9 @@ class Kept:
                 "old copy could not be told from a new one. Download the files instead.",
                 stacklevel=1,
             )
-            return self._inner.read_many([(self._bare(f), at, size) for f, at, size in requests])
+            return self._inner.read_many(
+                [(self._in_inner(f), at, size) for f, at, size in requests]
+            )
         blocks = {(file, start) for file, *part in requests for start in _block_starts(*part)}
         try:
             missing = [block for block in blocks if not self._has(*block)]
@@ -69,7 +73,7 @@ class Kept:
                 f"cache_storage, or leave out {self._prefix}."
             ) from error
 
-    def _bare(self, file: File) -> File:
+    def _in_inner(self, file: File) -> File:
         return File(self._inner, file.path.removeprefix(self._prefix), (file.size, file.version))
 
     def _path(self, file: File, start: int) -> Path:
@@ -83,7 +87,7 @@ class Kept:
         return path.exists() and path.stat().st_size == min(_BLOCK, file.size - start)
 
     def _fetch(self, blocks: list[tuple[File, int]]) -> None:
-        requests = [(self._bare(file), at, min(_BLOCK, file.size - at)) for file, at in blocks]
+        requests = [(self._in_inner(file), at, min(_BLOCK, file.size - at)) for file, at in blocks]
         self._folder.mkdir(parents=True, exist_ok=True)
         for block, data in zip(blocks, self._inner.read_many(requests), strict=True):
             with atomic(self._path(*block)) as temporary:
@@ -103,7 +107,7 @@ def _block_starts(offset: int, size: int) -> range:
 
 
 @functools.cache
-def _temporary() -> Path:
+def _temporary_folder() -> Path:
     folder, process = tempfile.mkdtemp(prefix="jaxlm_data-"), os.getpid()
 
     @atexit.register
