@@ -19,7 +19,7 @@ def squares(calls):
     return build
 
 
-def test_is_built_once_beside_a_readable_description(tmp_path):
+def test_an_entry_is_built_once_beside_a_readable_description(tmp_path):
     calls = []
     for _ in range(2):
         assert cached(KEY, squares(calls), tmp_path)["values"].tolist() == [0, 1, 4, 9, 16, 25]
@@ -31,7 +31,7 @@ def test_is_built_once_beside_a_readable_description(tmp_path):
 
 @pytest.mark.parametrize("name", ["entry.json", "values.bin"])
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-3], lambda b: b[::-1]])
-def test_damage_is_rebuilt(tmp_path, name, damage):
+def test_a_damaged_entry_is_rebuilt(tmp_path, name, damage):
     cached(KEY, squares([]), tmp_path)
     file = next(tmp_path.glob(f"*/{name}"))
     file.write_bytes(damage(file.read_bytes()))

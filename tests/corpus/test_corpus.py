@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.corpus import documents as finding
+from jaxlm_data.corpus import documents as documents_module
 from tests.helpers import all_documents, counting, documents, h5, shards
 
 
 @given(st.slices(30))
-def test_indexes_as_an_array_does(where):
+def test_a_corpus_is_sliced_as_a_list_is(where):
     assert counting(30)[where].tolist() == list(range(30))[where]
 
 
-def test_an_index_past_the_end():
+def test_an_index_counts_from_the_end_and_may_not_pass_it():
     assert counting(5)[-1] == 4
     with pytest.raises(IndexError):
         counting(5)[5]
@@ -28,7 +28,7 @@ def test_subsets_nest_and_a_seam_ends_a_document():
 
 
 @pytest.mark.parametrize("spec", ["", "0.5", "0.5-0.2", "0-1.5", "0-0.6,0.5-1", "a-b", "0-0.01"])
-def test_bad_subsets(spec):
+def test_a_malformed_overlapping_or_empty_subset_is_refused(spec):
     with pytest.raises(ValueError, match="ubset"):
         counting(10).subset(spec)
 
@@ -41,7 +41,7 @@ def test_a_split_shares_nothing_and_loses_nothing(lengths):
     assert abs(len(parts[0]) - len(corpus) / 2) <= 5
 
 
-def test_a_split_without_documents_and_an_empty_part(tmp_path):
+def test_a_split_without_documents_is_exact_and_refuses_an_empty_part(tmp_path):
     corpus = jd.Corpus(h5(tmp_path / "a.h5", np.arange(100)))
     assert corpus.num_documents is None
     assert [len(part) for part in corpus.split(0.29, 0.71)] == [29, 71]
@@ -51,11 +51,11 @@ def test_a_split_without_documents_and_an_empty_part(tmp_path):
 
 
 def test_documents_by_eos_or_bos_are_found_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(finding, "_STRETCH", 3)
+    monkeypatch.setattr(documents_module, "_STRETCH", 3)
     data = shards(tmp_path / "data", np.array([0, 1, 0, 0, 2, 3, 0, 4]))
     assert all_documents(jd.Corpus(data, eos_id=0)) == [[0], [1, 0], [0], [2, 3, 0], [4]]
     assert all_documents(jd.Corpus(data, bos_id=0)) == [[0, 1], [0], [0, 2, 3], [0, 4]]
-    monkeypatch.setattr(finding, "scan", None)
+    monkeypatch.setattr(documents_module, "scan", None)
     assert jd.Corpus(data, eos_id=0).num_documents == 5
 
 
@@ -69,7 +69,7 @@ def test_the_fingerprint_knows_content_and_not_files(tmp_path):
     assert jd.Corpus(many.files[::-1], eos_id=0, sort=False).fingerprint != one.fingerprint
 
 
-def test_pickles_small_and_notices_other_files(tmp_path):
+def test_a_pickle_is_small_and_refuses_files_that_have_changed(tmp_path):
     part = jd.Corpus(shards(tmp_path, np.arange(10**5)), eos_id=7).subset("0.5-1")
     assert part.num_documents == 1
     saved = pickle.dumps(part)
@@ -89,12 +89,12 @@ def test_pickles_small_and_notices_other_files(tmp_path):
         ([[1, 2]], {"loss_mask": [[1, 2]]}, "0 and 1"),
     ],
 )
-def test_bad_documents(arrays, options, cause):
+def test_from_documents_refuses_what_is_not_lists_of_ids(arrays, options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         jd.Corpus.from_documents(arrays, **options)
 
 
-def test_known_answers(shared):
+def test_real_corpora_have_their_known_counts(shared):
     web = jd.Corpus(shared / "hdf5/openwebtext", eos_id=50256)
     assert (len(web), web.num_documents) == (1_054_999, 1000)
     assert len(jd.Corpus(shared / "hdf5/shakespeare")) == 305_970
@@ -110,7 +110,7 @@ def test_known_answers(shared):
         jd.Corpus(next((shared / "array_record").iterdir()))
 
 
-def test_shards_with_and_without_stored_documents(tmp_path):
+def test_an_eos_id_marks_documents_only_in_shards_that_store_none(tmp_path):
     jd.write(jd.Corpus.from_documents([[1, 2], [3]]), tmp_path / "b", "hdf5")
     paths = [h5(tmp_path / "a.h5", [4, 0, 5]), tmp_path / "b", h5(tmp_path / "c.h5", [6, 0])]
     corpus, expected = jd.Corpus(paths, eos_id=0), [[4, 0], [5], [1, 2], [3], [6, 0]]
@@ -121,7 +121,7 @@ def test_shards_with_and_without_stored_documents(tmp_path):
 
 
 @given(st.lists(st.lists(st.integers(1, 8), max_size=3), min_size=1, max_size=9), st.integers(1, 9))
-def test_one_id_as_bos_and_eos(tmp_path_factory, texts, stretch):
+def test_one_id_as_both_bos_and_eos_finds_each_document_once(tmp_path_factory, texts, stretch):
     path, texts_with_words = tmp_path_factory.mktemp("ids") / "a.npy", [[*t, 1] for t in texts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jaxlm_data.corpus.documents._STRETCH", stretch)

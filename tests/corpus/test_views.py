@@ -139,7 +139,7 @@ def small_steps(monkeypatch):
 
 @settings(max_examples=300)
 @given(LENGTHS, st.sampled_from([None, "loss_mask", "labels"]), st.data())
-def test_compositions_in_memory(lengths, column, data):
+def test_stacked_views_of_memory_match_the_model(lengths, column, data):
     tokens = np.arange(sum(lengths)) + 1
     values = tokens % 3 % 2 if column == "loss_mask" else tokens + 500
 
@@ -153,7 +153,7 @@ def test_compositions_in_memory(lengths, column, data):
 
 
 @given(st.lists(st.integers(1, 6), min_size=2, max_size=12), st.booleans(), st.data())
-def test_compositions_of_files_with_eos(tmp_path_factory, lengths, is_cached, data):
+def test_stacked_views_of_files_match_the_model(tmp_path_factory, lengths, is_cached, data):
     folder, tokens = tmp_path_factory.mktemp("views"), np.arange(sum(lengths)) + 1
     tokens[np.cumsum(lengths)[:-1] - 1] = 0  # the last document has no EOS
     for i, part in enumerate(np.array_split(tokens, 2)):
@@ -187,7 +187,7 @@ def alike(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("then", [lambda c: c, lambda c: c.shuffle(0).subset("0-0.9")])
-def test_one_document_tells_selections_apart(alike, kind, then):
+def test_selections_that_differ_by_one_document_are_told_apart(alike, kind, then):
     one, other = then(alike.drop([70_001])), then(alike.drop([70_002]))
     assert one.fingerprint != other.fingerprint
     assert repr(one) != repr(other)
@@ -247,7 +247,7 @@ def test_a_view_does_not_change_with_the_array_that_chose_it():
         (lambda c: c.metadata("id"), "keep="),
     ],
 )
-def test_bad_arguments(call, message):
+def test_a_bad_selection_is_refused_with_its_cause(call, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         call(jd.Corpus.from_documents([[1], [2]]))
 

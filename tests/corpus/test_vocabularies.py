@@ -99,7 +99,7 @@ def test_sentencepiece_and_hugging_face_spell_one_vocabulary():
         jd.Corpus([own, hugging_face("other", pieces[::-1])])
 
 
-def test_subwords_go_by_their_vocabulary():
+def test_subword_tokenizers_are_compared_by_their_vocabulary():
     def folder(name, vocab):
         return described(name, "subword", subwords_json={"vocab": vocab, "extra_tokens": ["[CLS]"]})
 
@@ -108,7 +108,7 @@ def test_subwords_go_by_their_vocabulary():
         jd.Corpus(["a", folder("c", "y 1\n")])
 
 
-def test_what_cannot_be_compared_is_refused():
+def test_tokenizers_that_cannot_be_compared_are_refused():
     with pytest.raises(jd.DataError, match="'own'.*keeps no vocabulary"):
         jd.Corpus([described("own", "custom"), *prepared(a="bytes")])
     with pytest.raises(jd.DataError, match="bad/tiktoken.json is damaged"):

@@ -47,7 +47,7 @@ def test_globs_match_what_pythons_do(tree, pattern):
 
 
 @pytest.mark.parametrize("code", [errno.EACCES, errno.EIO, errno.ENOENT])
-def test_a_local_listing_that_fails(tree, tmp_path, monkeypatch, code):
+def test_a_glob_fails_when_a_local_listing_does(tree, tmp_path, monkeypatch, code):
     def scandir(path, real=os.scandir):
         if str(path).endswith("/g/b"):
             raise OSError(code, os.strerror(code))
@@ -64,7 +64,7 @@ def test_a_local_listing_that_fails(tree, tmp_path, monkeypatch, code):
 
 @pytest.mark.parametrize("fault", ["busy", "reset", "gone", "page"])
 @pytest.mark.parametrize("pattern", ["*/*.h5", "**/x.h5", "[abc]*"])
-def test_a_listing_that_fails_over_http(tree, fault, pattern):
+def test_a_glob_fails_when_a_listing_over_http_does(tree, fault, pattern):
     with serve(tree.parent) as server:
         assert jd.Corpus(f"{server.url}/g/{pattern}")[:].tolist() == [0, 1, 2]
         server.broken["/g/b"] = fault
@@ -79,7 +79,7 @@ def test_an_index_page_need_not_mark_its_folders(tree):
 
 
 @pytest.mark.parametrize("side", ["x.ds.index", "x.ds.loss", "manifest.json"])
-def test_a_page_or_a_dead_link_in_place_of_a_side_file(tmp_path, side):
+def test_a_page_or_a_dead_link_in_place_of_a_side_file_is_refused(tmp_path, side):
     np.array([5, 6], "u2").tofile(tmp_path / "x.ds")
     np.array([2], "u8").tofile(tmp_path / "x.ds.index")
     with serve(tmp_path) as server:
@@ -112,7 +112,7 @@ def test_a_file_reached_through_links_counts_once(tree, tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["*/*.h5", "**/*.h5"])
-def test_a_lost_folder_with_a_version_in_its_name(tree, pattern):
+def test_a_dead_link_named_with_a_version_is_a_lost_folder(tree, pattern):
     (tree / "notes.md").symlink_to("nowhere")
     assert jd.Corpus(tree / pattern)[:].tolist() == [0, 1, 2]
     (tree / "dolma-v1.7").symlink_to("unmounted")
@@ -146,7 +146,7 @@ def test_equal_shards_of_a_set_may_share_their_storage(tmp_path):
     [("input_ids", "label_mask"), ("token_ids_part_0000", "labels_mask_part_0000")],
 )
 @pytest.mark.parametrize("save", [lambda path, values: values.tofile(path), np.save])
-def test_masks_beside_tokens(tmp_path, tokens, mask, save):
+def test_a_mask_file_beside_tokens_is_read_as_their_mask(tmp_path, tokens, mask, save):
     tokens, mask = tmp_path / f"{tokens}.npy", tmp_path / f"{mask}.npy"
     save(tokens, np.arange(100, 108, dtype="u4"))
     assert jd.Corpus(tmp_path, dtype="u4").columns == ("tokens",)
@@ -165,14 +165,14 @@ def test_masks_beside_tokens(tmp_path, tokens, mask, save):
     assert len(jd.Corpus(tmp_path, dtype="u4", ignore=[mask.name])) == 8
 
 
-def test_a_megatron_prefix_with_its_cache_folder(tmp_path):
+def test_a_megatron_prefix_opens_beside_its_cache_folder(tmp_path):
     prefix = megatron(tmp_path / "web", [[[1, 2]], [[3]]])
     (prefix / "cache/GPTDataset_indices").mkdir(parents=True)
     for paths in (prefix, tmp_path, tmp_path / "*"):
         assert all_documents(jd.Corpus(paths)) == [[1, 2], [3]]
 
 
-def test_a_merged_index_without_documents(tmp_path):
+def test_a_merged_index_without_documents_has_one_for_each_sequence(tmp_path):
     megatron(tmp_path / "a", [[[1, 2], [3], [4, 5]]])
     index = (tmp_path / "a.idx").read_bytes()
     (tmp_path / "a.idx").write_bytes(index[:26] + struct.pack("<Q", 1) + index[34:-8])

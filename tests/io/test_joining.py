@@ -84,7 +84,7 @@ def remedied(read, paths, cause):
         ([f"a_{n}_of_4" for n in range(4)], [f"a_{n}_of_3" for n in range(3)], "two sets"),
     ],
 )
-def test_files_that_are_not_one_set(files, wanted, unwanted, cause):
+def test_files_that_are_not_one_set_are_refused(files, wanted, unwanted, cause):
     paths = files.make(wanted + unwanted)
     for name in (files.folder, files.folder / f"*{files.suffix}"):
         assert remedied(files.read, name, cause) == list(range(len(wanted)))
@@ -102,7 +102,7 @@ def test_files_that_are_not_one_set(files, wanted, unwanted, cause):
         ["a_1_of_2", "a_2_of_2", "best_of_8"],
     ],
 )
-def test_files_that_are_one_set(files, names):
+def test_files_that_are_one_set_are_joined(files, names):
     files.make(names)
     assert files.read(files.folder) == list(range(len(names)))
 
@@ -119,7 +119,7 @@ def test_a_remedy_passes_over_just_the_unwanted_files(is_wanted):
     assert [path for path in wanted + unwanted if is_ignored_file(path, names)] == unwanted
 
 
-def test_splits_in_subfolders(files):
+def test_splits_in_subfolders_are_not_joined(files):
     files.make(["train/a", "train/test_b", "test/a"])
     assert remedied(files.read, files.folder / "*", "held-out") == [0, 1]
     assert files.read([files.folder / "tr*", files.folder / "te*"]) == [0, 1, 2]
@@ -127,7 +127,7 @@ def test_splits_in_subfolders(files):
         assert remedied(files.read, files.folder, "held-out") == [0, 1]
 
 
-def test_a_part_of_a_set_on_purpose(files):
+def test_a_part_of_a_set_can_be_read_on_purpose(files):
     paths = files.make([f"a-{n}-of-4-{A}" for n in range(4)])
     assert files.read(files.folder / "a-[01]-*") == [0, 1]
     assert files.read(files.folder, ignore=[paths[1].name]) == [0, 2, 3]
@@ -139,7 +139,7 @@ def test_a_part_of_a_set_on_purpose(files):
         files.read(paths[0], ignore=[f"*{files.suffix}"])
 
 
-def test_a_compressed_copy(files):
+def test_a_compressed_copy_beside_its_original_is_refused(files):
     (path,) = files.make(["a"])
     path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
     for name in (files.folder, files.folder / "*"):
@@ -208,7 +208,7 @@ def test_side_files_go_with_their_ignored_tokens(tmp_path):
 
 
 @pytest.mark.parametrize("other", ["1.0.0/c4-extra", "0.9.0/c4-train"])
-def test_splits_and_versions_of_tfds(tmp_path, other):
+def test_splits_and_versions_of_tfds_are_not_joined(tmp_path, other):
     for number, name in enumerate(["1.0.0/c4-train", other]):
         path = tmp_path / f"{name}.tfrecord-00000-of-00001"
         path.parent.mkdir(exist_ok=True)

@@ -66,7 +66,7 @@ def test_every_store_gives_the_local_rows(files, bucket, name):
             assert_same(*(jd.Windows(c, 64).shuffle(0).take(range(20)) for c in (corpus, local)))
 
 
-def test_samples_and_what_s3_refuses(files, bucket):
+def test_s3_gives_stored_rows_and_its_refusals_are_named(files, bucket):
     client, options = bucket
     rows = jd.Samples("s3://data/rows", storage_options=options)
     assert_same(everything(rows), everything(jd.Samples(files / "rows")))

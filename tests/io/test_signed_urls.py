@@ -55,7 +55,7 @@ def test_a_file_opens_with_its_signed_side_files(server, tmp_path, chain):
     assert all(request.endswith(QUERY) for request in server.requests)
 
 
-def test_files_that_only_their_queries_tell_apart(tmp_path):
+def test_files_that_differ_only_in_their_queries_stay_apart(tmp_path):
     class ByQuery(Handler):
         def answer(self, name, query, fault):
             super().answer(query.partition("&")[0].removeprefix("id="), None, fault)

@@ -161,7 +161,7 @@ def test_an_outage_of_five_minutes_is_ridden_out_with_one_warning(store, clock):
         assert max(clock.pauses) <= 10 and len(set(clock.pauses)) == len(clock.pauses)
 
 
-def test_retry_after_and_the_limit(store, clock, recwarn):
+def test_retry_after_is_heeded_within_the_time_limit(store, clock, recwarn):
     corpus, date = store.open(retry_seconds=100), email.utils.formatdate(time.time() + 40)
     store.faults = [{"status": 503, "Retry_After": after} for after in (date, 25)]
     corpus[:100]
@@ -270,7 +270,7 @@ def test_the_hub_notices_a_new_commit_and_fetches_little(tmp_path):
         assert (opened("pair").document(0) == TOKENS[::-1][:8000]).all()
 
 
-def test_any_other_file_system_of_fsspecs(tmp_path):
+def test_any_other_file_system_of_fsspecs_is_read(tmp_path):
     memory, data = fsspec.filesystem("memory"), h5(tmp_path / "a.h5", TOKENS).read_bytes()
     with contextlib.ExitStack() as stack:
         memory.pipe("/corpus/a.h5", data)
