@@ -9,13 +9,21 @@ import numpy as np
 
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.checks import IN_CONFIG
-from jaxlm_data.config import blends, documents, keys, overlap, schema
-from jaxlm_data.config.blends import sources_within
+from jaxlm_data.config import documents, overlap, schema, unused_keys
 from jaxlm_data.config.documents import excluded_documents
-from jaxlm_data.config.keys import Defaults
 from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.config.sources import MEGATRON_KEYS, Opener, cerebras, kind_name, megatron
-from jaxlm_data.config.stages import Stages
+from jaxlm_data.config.stages import (
+    Stages,
+    UniMax,
+    has_unimax,
+    limits,
+    share_of,
+    sources_within,
+    stated_weights,
+    weights_by_rule,
+)
+from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Document, Place
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.finding import PathLike
@@ -158,10 +166,10 @@ class _Context(NamedTuple):
 class _Builder:
     def __init__(self, document: Document, allow_code: bool) -> None:
         self.document, self.run = document, schema.validated(document)
-        keys.refuse_blanks(document)
+        unused_keys.refuse_blanks(document)
         self.at = document.at
         self._defaults: dict[Place, Defaults] = {(): Defaults(self.run)}
-        self._unimax: dict[str, blends.UniMax] = {}  # the nested ones that plan for the whole run
+        self._unimax: dict[str, UniMax] = {}  # the nested ones that plan for the whole run
         self.opener = Opener(self.run, os.path.dirname(os.path.abspath(document.path)), allow_code)
         self.leaves: dict[str, Leaf] = {}
         self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
@@ -184,7 +192,7 @@ class _Builder:
         if run.repeat or (unweighted and (run.steps or run.tokens) and run.size is None):
             with self.at("repeat"):
                 rows = rows.repeat(run.repeat)
-        keys.check_last_batch(self.document, (), run, is_endless=len(rows) == ENDLESS)
+        unused_keys.check_last_batch(self.document, (), run, is_endless=len(rows) == ENDLESS)
         arguments["exclude"] = {step: self.excluded(step) for step in run.exclude or ()}
         pipeline = self.pipeline((), rows, arguments)
         pipeline.schedule.timetable = self.stages.timetable
@@ -219,14 +227,14 @@ class _Builder:
         with self.at(*place):
             require_rows(rows, "An evaluation set")
             rows = like_training(rows, as_written, name, train)
-        keys.check_last_batch(self.document, place, source, is_endless=len(rows) == ENDLESS)
+        unused_keys.check_last_batch(self.document, place, source, is_endless=len(rows) == ENDLESS)
         size = source.batch_size or self.run.batch_size[max(self.run.batch_size)]
         arguments = {"size": size, "remainder": source.batch_remainder or "pad"}
         arguments |= source.given("steps", "microbatches", "filler")
         return self.pipeline(place, rows, arguments)
 
     def refuse_unused_keys(self) -> None:
-        keys.check_repeats(self.document, self.run)
+        unused_keys.check_repeats(self.document, self.run)
         for place, defaults in reversed(self._defaults.items()):
             defaults.refuse_unused(self.document, place)
 
@@ -246,9 +254,9 @@ class _Builder:
         stages = self.stages.by_row(blend, place, sources) if sources else {}
         for name, source in given.items():
             # UniMax needs its mixture's share, and that may need the size found above.
-            if context.share is not None and blends.has_unimax(source):
+            if context.share is not None and has_unimax(source):
                 with self.at(*place, "sources", name):
-                    share = context.share * blends.share_of(name, weights or stages.get(0))
+                    share = context.share * share_of(name, weights or stages.get(0))
                 sources[name] = self.source(source, context.within(name, share))
         defaults = self._defaults[place]
         with self.at(*place or ("sources",)):
@@ -258,7 +266,7 @@ class _Builder:
                 sources,
                 weights,
                 stages_by_row=stages,
-                max_epochs=blends.limits(blend),
+                max_epochs=limits(blend),
                 seed=defaults.take("seed") if blend.order == "random" else defaults.peek("seed"),
                 cache=self.opener.cache,
                 weights_by=context.weights_by,
@@ -274,7 +282,7 @@ class _Builder:
             stages = [*(self.run.stages or {}).values(), *(self.run.stages_by_row or {}).values()]
             outer = (name for stage in stages for name in stage.weights)
             staged |= {name.removeprefix(own) for name in outer if name.startswith(own)}
-        stated = blends.stated_weights(blend, staged)
+        stated = stated_weights(blend, staged)
         if blend.weights is None:
             return stated
         place, limit, share = (*context.place, "weights"), blend.weights.unimax, context.share
@@ -285,20 +293,20 @@ class _Builder:
             rows = self.stages.budget(sources).rows_for(".".join(place))
             is_set_aside = any(name.partition("/")[0] in sources for name in staged)  # by a stage
             if limit and share and context.name and not is_set_aside:
-                self._unimax[context.name] = blends.UniMax(place, limit, rows, share, sources)
+                self._unimax[context.name] = UniMax(place, limit, rows, share, sources)
             return rows
 
         with self.at(*place):
             if stated:
                 raise ValueError("Give weights here, or a weight in each source, not both.")
-            return blends.weights_by_rule(
+            return weights_by_rule(
                 blend.weights, sources, context.weights_by, context.share, run_rows
             )
 
     def source(self, source: schema.Source, context: _Context) -> Rows:
         """Makes each source once, but for one that must be made again when its share is known."""
         key = context.place, context.flags
-        if key not in self._made or blends.has_unimax(source):
+        if key not in self._made or has_unimax(source):
             self._made[key] = self.new_source(source, context)
         return self._made[key]
 
@@ -346,7 +354,7 @@ class _Builder:
         sides = {}
         for side, given in (source.sides or {}).items():
             with self.at(*place, "sides", side):
-                keys.check_side(given)
+                unused_keys.check_side(given)
                 own = given.model_copy(update=documents.inherited(source, given))
             sides[side] = self.source(own, _Context((*place, "sides", side), name))
         return sides
@@ -360,4 +368,4 @@ class _Builder:
             with self.at(*place, "rows"):
                 kind = kind_name(source)
                 allowed = self.opener.keys_of(source)
-        keys.check_source(self.document, place, source, kind, allowed)
+        unused_keys.check_source(self.document, place, source, kind, allowed)

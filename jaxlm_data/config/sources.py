@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from jaxlm_data.compat.cerebras import from_cerebras
 from jaxlm_data.compat.megatron import PARTS, from_megatron
 from jaxlm_data.compat.replayed import Replayed
-from jaxlm_data.config import blends, documents, schema
-from jaxlm_data.config.keys import ANY_SOURCE, Defaults
+from jaxlm_data.config import documents, schema, stages
 from jaxlm_data.config.run import Leaf
+from jaxlm_data.config.unused_keys import ANY_SOURCE, Defaults
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.io import finding
 from jaxlm_data.rows.base import Rows, as_rows
@@ -262,7 +262,7 @@ def cerebras(
                 f"{key} does not apply beside cerebras, which decides the order and the size. "
                 f"Make this mixture a source of another, and give {key} there."
             )
-    if limits := blends.limits(blend):
+    if limits := stages.limits(blend):
         raise ValueError(
             f"max_epochs does not apply to {list(limits)}, since cerebras decides their epochs."
         )

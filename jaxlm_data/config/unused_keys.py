@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxlm_data.checks import suggestion
 from jaxlm_data.config import schema
-from jaxlm_data.config.blends import sources_within
+from jaxlm_data.config.stages import sources_within
 from jaxlm_data.config.yaml import Document, Place
 
 ANY_SOURCE = {"weight", "seed", "tokenizer", "ngram_filter", "masked", "map", "wrap"}
