@@ -1,111 +1,39 @@
-"""From a config file to the same objects that Python would make."""
+"""Builds a config's run from the same objects that Python code would use.
+
+Sources are made from the leaves up, but two things reach across the file. Rows that are mixed, or
+that one step function takes in training and in evaluation, must have the same columns. And UniMax
+weights need their mixture's share of the run, which may follow from that mixture's own size, so
+such a mixture is made twice.
+"""
 
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Keys
-from jaxlm_data.checks import IN_CONFIG
-from jaxlm_data.config import documents, overlap, schema, unused_keys
-from jaxlm_data.config.documents import excluded_documents
+from jaxlm_data.compat.replayed import Replayed
+from jaxlm_data.config import overlap, schema, stages, unused_keys
+from jaxlm_data.config.documents import read_exclusions
 from jaxlm_data.config.run import Config, Leaf, Pipeline
-from jaxlm_data.config.sources import MEGATRON_KEYS, Opener, cerebras, kind_name, megatron
-from jaxlm_data.config.stages import (
-    Stages,
-    UniMax,
-    has_unimax,
-    limits,
-    share_of,
-    sources_within,
-    stated_weights,
-    weights_by_rule,
-)
+from jaxlm_data.config.sources import Opener, Surroundings
 from jaxlm_data.config.unused_keys import Defaults
-from jaxlm_data.config.yaml import Document, Place
+from jaxlm_data.config.yaml import Document, Place, Refusal, at
+from jaxlm_data.errors import called_from
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.rows.base import ENDLESS, Parent, Rows, as_rows, require_rows
 from jaxlm_data.rows.columns import Column, Columns
+from jaxlm_data.rows.index_rows import Subset
 from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.objectives import Masked, NgramFilter
 from jaxlm_data.rows.sources import check_tokenizers, token_columns
 from jaxlm_data.rows.transform import Transform
 
-# ----
-# Gives a config's sources the same columns, and its evaluation sets those of training.
-
-
-_SEGMENTED = (None, "windows", "random_windows", "packed", "examples")
-
-
-def _leaves(blend: schema.Blend) -> list[schema.Source]:
-    return [source for _, source in sources_within(blend) if source.sources is None]
-
-
-def flags_within(blend: schema.Blend) -> frozenset[str]:
-    """Windows need segments, to agree with packed rows that they are mixed with."""
-    has_packed = any(leaf.rows in ("packed", "examples") for leaf in _leaves(blend))
-    runs = [leaf.megatron for leaf in _leaves(blend) if leaf.megatron]
-    has_resets = any(run.reset_position_ids or run.reset_attention_mask for run in runs)
-    return frozenset({"segments"} if has_packed or has_resets else ())
-
-
-def flags_like(train: Pipeline, evaluation: schema.Source) -> frozenset[str]:
-    """Returns the flags that add training's columns, unless a mixture's leaves would disagree."""
-    trained = {name for leaf in train.leaves.values() for name in leaf.rows.shapes}
-    flags, leaves = flags_within(evaluation), _leaves(evaluation)
-    can_segment = all(s.rows in _SEGMENTED and s.segments is not False for s in leaves)
-    if can_segment and {"segment_ids", "positions"} <= trained:
-        flags |= {"segments"}
-    can_span = all(s.rows == "packed" and s.attention_span is not False for s in leaves)
-    if can_span and "attention_span" in trained:
-        flags |= {"attention_span"}
-    return flags
-
-
-def like_training(rows: Rows, as_written: Rows, name: str, train: Pipeline) -> Rows:
-    """Adds `source`, the number of the training source that has this name, and so `leaf`.
-
-    With `index`, each is -1 where there is none.
-    """
-    mixture = next(part for part in lineage(train.schedule.rows) if isinstance(part, Mixture))
-    labels = {"source": mixture.names.index(name) if name in mixture.names else -1}
-    if "index" in mixture.labels:
-        labels["index"] = -1
-    if "leaf" in mixture.labels:
-        labels["leaf"] = mixture.leaves.index(name) if name in mixture.leaves else -1
-    labels = {column: value for column, value in labels.items() if column not in rows.shapes}
-    return _LikeTraining(rows, as_written, labels) if labels or rows is not as_written else rows
-
-
-class _LikeTraining(Transform):
-    """States and reprs know the set as its keys describe it, whatever columns training adds."""
-
-    def __init__(self, parent: Rows, as_written: Rows, labels: dict[str, int]) -> None:
-        super().__init__(parent)
-        self._as_written, self._labels = as_written, labels
-
-    def __repr__(self) -> str:
-        return repr(self._as_written)
-
-    def apply(self, rows: Batch, keys: Keys) -> Batch:
-        for name, value in self._labels.items():
-            rows[name] = np.full(len(keys), value, np.int32)
-        return rows
-
-    def columns_from(self, parent: Columns) -> Columns:
-        return parent | dict.fromkeys(self._labels, Column(()))
-
-    def settings_before(self, draws: int) -> None:
-        return None
-
-    def parents(self, draws: int) -> list[Parent]:
-        return [Parent(None, self._as_written, draws)]
+_COLUMNS_OF_FLAGS = {"segments": {"segment_ids", "positions"}, "attention_span": {"attention_span"}}
 
 
 def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False) -> Config:
@@ -135,237 +63,314 @@ def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False)
             shares tokens with training, or the file names code without `allow_code`. The message
             gives the line.
     """
-    builder = _Builder(Document(os.fspath(path)), allow_code)
-    if leaf:
-        builder.run.leaf = True
-    token = IN_CONFIG.set(True)
-    try:
-        train = builder.train()
-        evals = builder.evaluations(train)
-    finally:
-        IN_CONFIG.reset(token)
-    builder.refuse_unused_keys()
-    return Config(os.fspath(path), train, evals)
+    document = Document(os.fspath(path))
+    with document.locating(), called_from("config"):
+        run = schema.read_run(document)
+        unused_keys.check_blanks(document)
+        if leaf:
+            run = run.model_copy(update={"leaf": True})
+        builder = _Builder(run, os.path.dirname(os.path.abspath(document.path)), allow_code)
+        train = builder.build_training()
+        evals = builder.build_evaluations(train)
+        builder.refuse_unused_keys()
+    return Config(document.path, train, evals, builder.tokenizers)
 
 
 class _Context(NamedTuple):
-    """Where a source stands, and what it takes from the mixtures that it lies in."""
+    """Where a source stands, and what it takes from the mixtures or the zip that it lies in.
+
+    Attributes:
+        path: Its name in the run, such as "web/de". A side has that of its zip.
+        flags: The arguments, such as `segments`, that are on unless the source says otherwise.
+        share: Of the run's rows at step 0. It is None while that is not known.
+    """
 
     place: Place
-    name: str  # such as "web/de"
-    shuffled: bool = False
+    path: str = ""
+    is_shuffled: bool = False
     flags: frozenset[str] = frozenset()
     weights_by: str = "rows"
-    share: float | None = 1.0  # of the run at its start; None while that is not known
+    share: float | None = 1.0
+    zipped: schema.OfSides | None = None
 
-    def within(self, source: str, share: float | None) -> _Context:
-        name = f"{self.name}/{source}" if self.name else source
-        return self._replace(place=(*self.place, "sources", source), name=name, share=share)
+    @property
+    def evaluation(self) -> str | None:
+        return self.place[1] if self.place[:1] == ("evals",) else None
+
+    def enter(self, source: str, share: float | None) -> _Context:
+        path = f"{self.path}/{source}" if self.path else source
+        return self._replace(place=(*self.place, "sources", source), path=path, share=share)
 
 
 class _Builder:
-    def __init__(self, document: Document, allow_code: bool) -> None:
-        self.document, self.run = document, schema.validated(document)
-        unused_keys.refuse_blanks(document)
-        self.at = document.at
-        self._defaults: dict[Place, Defaults] = {(): Defaults(self.run)}
-        self._unimax: dict[str, UniMax] = {}  # the nested ones that plan for the whole run
-        self.opener = Opener(self.run, os.path.dirname(os.path.abspath(document.path)), allow_code)
-        self.leaves: dict[str, Leaf] = {}
+    def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
+        self._run, self._opener = run, Opener(run, folder, allow_code)
+        self._defaults: dict[Place, Defaults] = {(): Defaults(run)}
         self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
-        self.skips = [range(*steps) for steps in self.run.skip or ()]
-        with self.at("skip") if self.skips else self.at():
-            self.stages = Stages(document, self.run, Steps(self.run.batch_size, self.skips))
-        with self.at("imports"):
-            for module in self.run.imports or ():
-                self.opener.imported(f"{module}:__name__")
+        self._leaves: dict[str, Leaf] = {}
+        self.tokenizers: dict[tuple[str | None, str], str | None] = {}
+        self._skips = [range(*steps) for steps in run.skip or ()]
+        with at("skip") if self._skips else at():
+            self._planner = stages.Planner(run, Steps(run.batch_size, self._skips))
+        with at("imports"):
+            for module in run.imports or ():
+                self._opener.import_code(f"{module}:__name__")
 
-    def train(self) -> Pipeline:
-        run = self.run
-        arguments = run.given("steps", "tokens", "remainder", "microbatches", "filler")
-        arguments |= {"size": run.batch_size, "length": run.piece_length, "skip": self.skips}
+    def build_training(self) -> Pipeline:
+        run = self._run
         if run.steps is not None and run.tokens is not None:
-            with self.at("tokens"):
-                raise ValueError("Give steps or tokens, not both.")
-        rows = self.mixture(run, _Context((), "", True, flags_within(run)))
-        unweighted = isinstance(rows, Mixture) and not rows.is_weighted
-        if run.repeat or (unweighted and (run.steps or run.tokens) and run.size is None):
-            with self.at("repeat"):
+            raise Refusal(("tokens",), "Give steps or tokens, not both.")
+        rows = self._mix(run, _Context((), is_shuffled=True, flags=_flags_within(run)))
+        is_unweighted = isinstance(rows, Mixture) and not rows.is_weighted
+        if run.repeat or (is_unweighted and (run.steps or run.tokens) and run.size is None):
+            with at("repeat"):
                 rows = rows.repeat(run.repeat)
-        unused_keys.check_last_batch(self.document, (), run, is_endless=len(rows) == ENDLESS)
-        arguments["exclude"] = {step: self.excluded(step) for step in run.exclude or ()}
-        pipeline = self.pipeline((), rows, arguments)
-        pipeline.schedule.timetable = self.stages.timetable
-        for name, unimax in self._unimax.items():
-            with self.at(*unimax.place):
-                unimax.check_limit(name, pipeline.schedule)
-        return pipeline
+        unused_keys.check_last_batch(run, (), is_endless=len(rows) == ENDLESS)
+        exclude = {}
+        for step, documents in (run.exclude or {}).items():
+            with at("exclude", str(step)):
+                exclude[step] = read_exclusions(documents, self._opener.resolve)
+        arguments = {"length": run.piece_length, "skip": self._skips, "exclude": exclude}
+        with at():
+            schedule = schema.BATCHES.call(run, (), rows, run.batch_size, **arguments)
+        schedule.timetable = self._planner.timetable
+        self._planner.check_unimax_limits(schedule)
+        return self._pipeline(schedule)
 
-    def excluded(self, step: int) -> Any:
-        """Reads the files that one step of `exclude` names."""
-        with self.at("exclude", str(step)):
-            return excluded_documents((self.run.exclude or {})[step], self.opener.resolved)
-
-    def evaluations(self, train: Pipeline) -> dict[str, Pipeline]:
+    def build_evaluations(self, train: Pipeline) -> dict[str, Pipeline]:
+        if not self._run.evals:
+            return {}
         pipelines, trained = {}, overlap.Training(train.leaves)
         trained_ids = token_columns({"training": train.schedule.rows})
-        for name, source in (self.run.evals or {}).items():
-            pipelines[name] = pipeline = self.evaluation(name, source, train)
-            own = token_columns({f"evaluation set {name!r}": pipeline.schedule.rows})
-            with self.at("evals", name):
-                check_tokenizers([*trained_ids, *own])
+        columns = {name for leaf in train.leaves.values() for name in leaf.rows.shapes}
+        mixture = next(part for part in lineage(train.schedule.rows) if isinstance(part, Mixture))
+        for name, source in self._run.evals.items():
+            with at("evals", name):
+                pipelines[name] = pipeline = self._build_evaluation(name, source, columns, mixture)
+                own_ids = token_columns({f"evaluation set {name!r}": pipeline.schedule.rows})
+                check_tokenizers([*trained_ids, *own_ids])
                 if not source.overlaps_training:
                     trained.refuse_shared_tokens(pipeline.leaves)
         return pipelines
 
-    def evaluation(self, name: str, source: schema.Evaluation, train: Pipeline) -> Pipeline:
-        place = "evals", name
-        flags, own_flags = flags_like(train, source), flags_within(source)
-        rows = as_written = self.source(source, _Context(place, "", flags=flags))
-        if flags != own_flags:
-            as_written = self.source(source, _Context(place, "", flags=own_flags))
-        with self.at(*place):
-            require_rows(rows, "An evaluation set")
-            rows = like_training(rows, as_written, name, train)
-        unused_keys.check_last_batch(self.document, place, source, is_endless=len(rows) == ENDLESS)
-        size = source.batch_size or self.run.batch_size[max(self.run.batch_size)]
-        arguments = {"size": size, "remainder": source.batch_remainder or "pad"}
-        arguments |= source.given("steps", "microbatches", "filler")
-        return self.pipeline(place, rows, arguments)
-
     def refuse_unused_keys(self) -> None:
-        unused_keys.check_repeats(self.document, self.run)
+        unused_keys.check_repeats(self._run)
         for place, defaults in reversed(self._defaults.items()):
-            defaults.refuse_unused(self.document, place)
+            defaults.refuse_unused(place)
 
-    def pipeline(self, place: Place, rows: Rows, arguments: dict[str, Any]) -> Pipeline:
-        leaves, self.leaves, self._made = self.leaves, {}, {}
-        with self.at(*place):
-            return Pipeline(Schedule(rows, **arguments), leaves)
+    def _build_evaluation(
+        self, name: str, source: schema.Evaluation, columns: set[str], mixture: Mixture
+    ) -> Pipeline:
+        """`columns` and `mixture` are those of training."""
+        place, own_flags = ("evals", name), _flags_within(source)
+        flags = own_flags | _flags_for_columns(source, columns)
+        rows = self._build_source(source, _Context(place, flags=flags))
+        as_written = rows
+        if flags != own_flags:
+            as_written = self._build_source(source, _Context(place, flags=own_flags))
+        require_rows(rows, "An evaluation set")
+        labels = {k: v for k, v in _labels_in(mixture, name).items() if k not in rows.shapes}
+        if labels or rows is not as_written:
+            rows = _LikeTraining(rows, as_written, labels)
+        unused_keys.check_last_batch(source, place, is_endless=len(rows) == ENDLESS)
+        size = source.batch_size or self._run.batch_size[max(self._run.batch_size)]
+        remainder = source.batch_remainder or "pad"
+        return self._pipeline(
+            schema.EVAL_BATCHES.call(source, place, rows, size, remainder=remainder)
+        )
 
-    def mixture(self, blend: schema.Blend, context: _Context) -> Rows:
+    def _pipeline(self, schedule: Schedule) -> Pipeline:
+        leaves, self._leaves = self._leaves, {}
+        return Pipeline(schedule, leaves)
+
+    def _mix(self, blend: schema.Blend, context: _Context) -> Rows:
         context = context._replace(
-            shuffled=context.shuffled and blend.cerebras is None,
+            is_shuffled=context.is_shuffled and blend.cerebras is None,
             weights_by=blend.weights_by or context.weights_by,
         )
-        place, given = context.place, blend.sources or {}
-        sources = {n: self.source(each, context.within(n, None)) for n, each in given.items()}
-        weights = self.weights(blend, context, sources) if sources else None
-        stages = self.stages.by_row(blend, place, sources) if sources else {}
-        for name, source in given.items():
-            # UniMax needs its mixture's share, and that may need the size found above.
-            if context.share is not None and has_unimax(source):
-                with self.at(*place, "sources", name):
-                    share = context.share * share_of(name, weights or stages.get(0))
-                sources[name] = self.source(source, context.within(name, share))
-        defaults = self._defaults[place]
-        with self.at(*place or ("sources",)):
+        place, defaults = context.place, self._defaults[context.place]
+        sources = {
+            name: self._build_source(source, context.enter(name, None))
+            for name, source in blend.sources.items()
+        }
+        weights, changes = None, {}
+        if sources:
+            path = None if context.evaluation is not None else context.path
+            weights = self._planner.weigh(
+                blend, place, path, sources, context.weights_by, context.share
+            )
+            changes = self._planner.place_stages(blend, place, sources)
+        for name, source in blend.sources.items():
+            # Its share was not known above, since that may depend on its size.
+            if context.share is not None and stages.has_unimax(source):
+                with at(*place, "sources", name):
+                    share = context.share * stages.share_of(name, weights or changes.get(0))
+                sources[name] = self._build_source(source, context.enter(name, share))
+        with at(*place or ("sources",)):
             if blend.cerebras is not None:
-                return cerebras(blend, sources, defaults, self.opener)
-            return Mixture(
+                return self._mix_like_cerebras(blend, blend.cerebras, place, sources)
+            return schema.MIXTURE.call(
+                blend,
+                place,
                 sources,
                 weights,
-                stages_by_row=stages,
-                max_epochs=limits(blend),
-                seed=defaults.take("seed") if blend.order == "random" else defaults.peek("seed"),
-                cache=self.opener.cache,
+                stages_by_row=changes,
+                max_epochs=stages.epoch_limits(blend),
+                seed=(defaults.take if blend.get("order") == "random" else defaults.peek)("seed"),
+                cache=self._opener.cache,
                 weights_by=context.weights_by,
-                **blend.given("order", "size", "leaf"),
             )
 
-    def weights(
-        self, blend: schema.Blend, context: _Context, sources: dict[str, Rows]
-    ) -> dict[str, float] | None:
-        staged = {name for stage in (blend.stages_by_row or {}).values() for name in stage.weights}
-        if context.place[:1] != ("evals",):
-            own = f"{context.name}/" if context.name else ""
-            stages = [*(self.run.stages or {}).values(), *(self.run.stages_by_row or {}).values()]
-            outer = (name for stage in stages for name in stage.weights)
-            staged |= {name.removeprefix(own) for name in outer if name.startswith(own)}
-        stated = stated_weights(blend, staged)
-        if blend.weights is None:
-            return stated
-        place, limit, share = (*context.place, "weights"), blend.weights.unimax, context.share
-
-        def run_rows() -> int:
-            if place[0] == "evals":
-                raise ValueError("In an evaluation set, unimax needs rows: N beside it.")
-            rows = self.stages.budget(sources).rows_for(".".join(place))
-            is_set_aside = any(name.partition("/")[0] in sources for name in staged)  # by a stage
-            if limit and share and context.name and not is_set_aside:
-                self._unimax[context.name] = UniMax(place, limit, rows, share, sources)
-            return rows
-
-        with self.at(*place):
-            if stated:
-                raise ValueError("Give weights here, or a weight in each source, not both.")
-            return weights_by_rule(
-                blend.weights, sources, context.weights_by, context.share, run_rows
+    def _mix_like_cerebras(
+        self, blend: schema.Blend, keys: schema.Cerebras, place: Place, sources: dict[str, Rows]
+    ) -> Rows:
+        for key in ("weights", *schema.MIXTURE.keys, "stages"):
+            if key in blend.stated - {"seed", "leaf"}:
+                raise ValueError(
+                    f"{key} does not apply beside cerebras, which decides the order and the size. "
+                    f"Make this mixture a source of another, and give {key} there."
+                )
+        if limits := stages.epoch_limits(blend):
+            raise ValueError(
+                f"max_epochs does not apply to {list(limits)}, since cerebras decides their epochs."
             )
+        arguments = {"cache": self._opener.cache, **blend.given("leaf")}
+        if keys.get("interleave") and keys.get("seed") is None:
+            arguments["seed"] = self._defaults[place].take("seed")
+        elif not keys.get("interleave") and keys.get("seed") is not None:
+            raise ValueError("cerebras.seed has no effect without interleave: true. Leave it out.")
+        weights = stages.stated_weights(blend)
+        return schema.CEREBRAS.call(keys, (*place, "cerebras"), sources, weights, **arguments)
 
-    def source(self, source: schema.Source, context: _Context) -> Rows:
+    def _build_source(self, source: schema.Source, context: _Context) -> Rows:
         """Makes each source once, but for one that must be made again when its share is known."""
-        key = context.place, context.flags
-        if key not in self._made or has_unimax(source):
-            self._made[key] = self.new_source(source, context)
-        return self._made[key]
-
-    def new_source(self, source: schema.Source, context: _Context) -> Rows:
-        place, name, shuffled, flags = context.place, context.name, context.shuffled, context.flags
-        outer = self._defaults[place[:-2] if place[-2] == "sides" else ()]
+        place, key = context.place, (context.place, context.flags)
+        if key in self._made and not stages.has_unimax(source):
+            return self._made[key]
+        unused_keys.check_source(source, place)
+        outer = self._defaults[place[:-2] if context.zipped else ()]
         defaults = self._defaults.setdefault(place, Defaults(source, outer))
-        self.check_keys(source, place)
-        rows: Rows
-        if source.sources is not None:
-            rows, shuffled = self.mixture(source, context), False
-        sides = self.sides(source, place, name)
-        with self.at(*place):
-            if source.megatron is not None:
-                rows, leaves = megatron(source, self.opener, defaults, place[0] == "evals", flags)
-                self.leaves |= {f"{name}/{n}".strip("/"): leaf for n, leaf in leaves.items()}
-                shuffled = False
-            elif source.sources is None:
-                self.leaves[name] = leaf = self.opener.leaf(source, defaults, flags, sides)
-                require_rows(leaf.kept, "A source")
-                rows, shuffled = leaf.kept, shuffled and len(leaf.kept) != ENDLESS
-            rows = self.transformed(rows, source, defaults)
+        with at(*place):
+            if isinstance(source, schema.Nested):
+                rows = self._mix(source, context)
+            else:
+                rows = self._open(source, context)
+            # A mixture and a Megatron run have an order already, and so have infinite rows.
+            by_default = (
+                context.is_shuffled and isinstance(source, schema.Leaf) and len(rows) != ENDLESS
+            )
+            rows = self._transform(rows, source, place)
             if source.sample:
                 rows = rows.sample(defaults.take("seed"))
-            elif source.shuffle or source.block or (shuffled and source.shuffle is None):
+            elif source.shuffle or source.block or (by_default and source.shuffle is None):
                 rows = rows.shuffle(defaults.take("seed"), **source.given("block", "window"))
-            return rows.repeat(source.repeat) if source.repeat else rows
+            self._made[key] = rows.repeat(source.repeat) if source.repeat else rows
+        return self._made[key]
 
-    def transformed(self, rows: Rows, source: schema.Source, defaults: Defaults) -> Rows:
-        if source.ngram_filter:
-            rows = NgramFilter(rows, **source.ngram_filter.given(*schema.Ngrams.model_fields))
-        if source.masked:
-            options = source.masked.given(*schema.Masking.model_fields)
-            if "seed" not in options:
-                options["seed"] = defaults.take("seed")
-            rows = Masked(rows, **options)
+    def _open(self, source: schema.Source, context: _Context) -> Rows:
+        defaults = self._defaults[context.place]
+        around = Surroundings(context.place, defaults, context.flags, context.zipped)
+        tokenizer = self._opener.find_tokenizer(defaults)
+        if isinstance(source, schema.FromMegatron):
+            rows = self._opener.open_megatron(source, around)
+            parts = rows.source_draws(0) if isinstance(rows, Replayed) else [("", rows, 0)]
+            for name, each, _ in parts:
+                self._leaves[f"{context.path}/{name or ''}".strip("/")] = Leaf(
+                    each, each, tokenizer
+                )
+        else:
+            assert isinstance(source, schema.Leaf)
+            sides = self._build_sides(source, context) if isinstance(source, schema.OfSides) else {}
+            rows = whole = self._opener.open_leaf(source, around, sides)
+            require_rows(rows, "A source")
+            while isinstance(whole, Subset):
+                whole = whole.parent
+            self._leaves[context.path] = Leaf(whole, rows, tokenizer)
+        self.tokenizers[context.evaluation, context.path] = tokenizer
+        return rows
+
+    def _build_sides(self, zipped: schema.OfSides, context: _Context) -> dict[str, Rows]:
+        sides, place = zipped.sides or {}, (*context.place, "sides")
+        for name, side in sides.items():
+            with at(*place, name):
+                unused_keys.check_side(side, zipped)
+        return {
+            name: self._build_source(side, _Context((*place, name), context.path, zipped=zipped))
+            for name, side in sides.items()
+        }
+
+    def _transform(self, rows: Rows, source: schema.Source, place: Place) -> Rows:
+        for key, signature in schema.TRANSFORMS.items():
+            if (keys := source.get(key)) is not None:
+                needs_seed = "seed" in signature.required and keys.get("seed") is None
+                seed = {"seed": self._defaults[place].take("seed")} if needs_seed else {}
+                rows = signature.call(keys, (*place, key), rows, **seed)
         if source.map:
-            rows = rows.map(self.opener.imported(source.map.function), seed=source.map.seed)
+            rows = rows.map(self._opener.import_code(source.map.function), seed=source.map.seed)
         for wrapper in source.wrap or ():
-            wrapped = self.opener.imported(wrapper.kind)(rows, **wrapper.options or {})
+            wrapped = self._opener.import_code(wrapper.kind)(rows, **wrapper.options or {})
             rows = as_rows(wrapper.kind, wrapped)
         return rows
 
-    def sides(self, source: schema.Source, place: Place, name: str) -> dict[str, Rows]:
-        sides = {}
-        for side, given in (source.sides or {}).items():
-            with self.at(*place, "sides", side):
-                unused_keys.check_side(given)
-                own = given.model_copy(update=documents.inherited(source, given))
-            sides[side] = self.source(own, _Context((*place, "sides", side), name))
-        return sides
 
-    def check_keys(self, source: schema.Source, place: Place) -> None:
-        if source.sources is not None:
-            kind, allowed = "a nested mixture", set(schema.Blend.model_fields)
-        elif source.megatron is not None:
-            kind, allowed = "a Megatron run", MEGATRON_KEYS
+def _flags_within(blend: schema.Run | schema.Source) -> frozenset[str]:
+    """Turns `segments` on for all the sources of a mixture, if one of them has segments anyway."""
+    for leaf in schema.leaves_within(blend):
+        if isinstance(leaf, schema.FromMegatron):
+            resets = leaf.megatron.given("reset_position_ids", "reset_attention_mask")
+            has_segments = any(resets.values())
         else:
-            with self.at(*place, "rows"):
-                kind = kind_name(source)
-                allowed = self.opener.keys_of(source)
-        unused_keys.check_source(self.document, place, source, kind, allowed)
+            kind = schema.KINDS.get(schema.kind_name(leaf))
+            has_segments = kind is not None and kind.has_segments
+        if has_segments:
+            return frozenset({"segments"})
+    return frozenset()
+
+
+def _flags_for_columns(evaluation: schema.Source, columns: set[str]) -> set[str]:
+    """Returns the flags that add training's columns, unless some leaf of the set cannot follow."""
+    wanted = {flag for flag, added in _COLUMNS_OF_FLAGS.items() if added <= columns}
+    leaves = schema.leaves_within(evaluation)
+    return {flag for flag in wanted if all(_can_follow(leaf, flag) for leaf in leaves)}
+
+
+def _can_follow(leaf: schema.Source, flag: str) -> bool:
+    if isinstance(leaf, schema.OwnKind) or leaf.get(flag) is False:
+        return False
+    has_it_anyway = flag == "segments" and schema.KINDS[schema.kind_name(leaf)].has_segments
+    return has_it_anyway or flag in type(leaf).model_fields
+
+
+def _labels_in(mixture: Mixture, name: str) -> dict[str, int]:
+    """Returns the mixture's own columns as they are for a source's rows, or -1 if it has none."""
+    numbered = {"source": mixture.names, "leaf": mixture.leaves, "index": ()}
+    return {
+        label: numbered[label].index(name) if name in numbered[label] else -1
+        for label in ("source", "index", "leaf")
+        if label in mixture.labels
+    }
+
+
+class _LikeTraining(Transform):
+    """States and reprs know the set as its keys describe it, whatever columns training adds."""
+
+    def __init__(self, parent: Rows, as_written: Rows, labels: dict[str, int]) -> None:
+        super().__init__(parent)
+        self._as_written, self._labels = as_written, labels
+
+    def __repr__(self) -> str:
+        return repr(self._as_written)
+
+    def apply(self, rows: Batch, keys: Keys) -> Batch:
+        for name, value in self._labels.items():
+            rows[name] = np.full(len(keys), value, np.int32)
+        return rows
+
+    def columns_from(self, parent: Columns) -> Columns:
+        return parent | dict.fromkeys(self._labels, Column(()))
+
+    def settings_before(self, draws: int) -> None:
+        return None
+
+    def parents(self, draws: int) -> list[Parent]:
+        return [Parent(None, self._as_written, draws)]

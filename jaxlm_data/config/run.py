@@ -65,10 +65,26 @@ class Config:
         path: The YAML file, which is also the attribute `path`.
         train: The training run, as `load_config` builds it.
         evals: Each evaluation set by name, likewise.
+        tokenizers: Those that the file names, by evaluation set (or None) and source.
     """
 
-    def __init__(self, path: str, train: Pipeline, evals: dict[str, Pipeline]) -> None:
+    def __init__(
+        self,
+        path: str,
+        train: Pipeline,
+        evals: dict[str, Pipeline],
+        tokenizers: Mapping[tuple[str | None, str], str | None] | None = None,
+    ) -> None:
         self.path, self.train_pipeline, self.eval_pipelines = path, train, evals
+        self.schedule = train.schedule
+        self.eval_schedules = {name: pipeline.schedule for name, pipeline in evals.items()}
+        self._tokenizers = tokenizers or {}
+
+    def tokenizer_named(self, source: str, evaluation: str | None = None) -> str | None:
+        """Returns the tokenizer that the file names for a source, or for the one that holds it."""
+        while source and (evaluation, source) not in self._tokenizers:
+            source = source.rpartition("/")[0]
+        return self._tokenizers.get((evaluation, source))
 
     @cached_property
     def train(self) -> Batches:

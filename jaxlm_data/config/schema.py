@@ -1,66 +1,89 @@
-"""The keys of a config file. A key that is left out takes the default of the Python argument."""
+"""The keys of a config file, and the registries of the kinds of rows and the transforms.
 
+A section declares only the keys that the config itself acts on. All others come from the signatures
+that it names. So a new argument of `Packed` or `Mixture` is a key already, and a new kind of rows
+needs one line in `KINDS`.
+
+Each source is checked by a model of its own kind, so a key of another kind is refused like any
+unknown one. Building a model takes milliseconds, so each is built when a file first needs it.
+"""
+
+import functools
 import json
-from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection, Iterator
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, core_schema
 
 from jaxlm_data.checks import suggestion, token_count
-from jaxlm_data.config.yaml import Document, Place, SpelledInt, scalar
+from jaxlm_data.compat.cerebras import from_cerebras
+from jaxlm_data.compat.megatron import from_megatron
+from jaxlm_data.config.signatures import (
+    Flag,
+    Int,
+    Section,
+    Signature,
+    UnknownKey,
+    Word,
+    Words,
+    as_whole_number,
+    extend,
+)
+from jaxlm_data.config.yaml import Document, Refusal, parse_scalar
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.urls import redacted
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.examples import Examples, Pairs
+from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.objectives import Masked, NgramFilter, SpanCorrupted
+from jaxlm_data.rows.packed import Packed
+from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.windows import RandomWindows, Windows
+from jaxlm_data.rows.zip import Zip
+from jaxlm_data.text.user_code import CODE_NAME
 
-# ----
-# The types of a config's values, with the spellings that each accepts.
-
-
-_YES_NO = {"yes": True, "on": True, "no": False, "off": False}
-
-
-def _flag(value: object) -> object:
-    return _YES_NO.get(value.lower(), value) if isinstance(value, str) else value
-
-
-def _word(value: object) -> object:
-    return value.spelling if isinstance(value, SpelledInt) else value
-
-
-def _whole_number(value: object) -> object:
-    """Lets `1e5` stand for an integer."""
-    if isinstance(value, SpelledInt) or (isinstance(value, float) and value.is_integer()):
-        return int(value)
-    return value
+CORPUS = Signature(Corpus, but=("cache",))
+MIXTURE = Signature(Mixture, inputs=2, but=("cache",))
+BATCHES = Signature(Schedule, inputs=2, but=("length",))  # that one is the key `piece_length`
+EVAL_BATCHES = Signature(
+    Schedule, inputs=2, but=("length", "remainder", "skip", "exclude", "tokens")
+)
+CEREBRAS = Signature(from_cerebras, inputs=2, but=("cache", "leaf"))
+MEGATRON = Signature(
+    from_megatron, inputs=0, but=("length", "segments", "only", "root", "cache", "storage_options")
+)
 
 
 def _by_step(value: object) -> object:
     """Reads a mapping's keys as steps, where `1000` and `1_000` are the same."""
     if not isinstance(value, dict):
         return value
-    steps = {_whole_number(scalar(key)): item for key, item in value.items()}
+    steps = {as_whole_number(parse_scalar(key)): item for key, item in value.items()}
     if len(steps) < len(value):
         raise ValueError("duplicate key: one step is given twice")
     return steps
 
 
-def _counts_by_step(value: object) -> object:
+def _as_counts_by_step(value: object) -> object:
     return _by_step(value) if isinstance(value, dict) else {0: value}
 
 
-def _size(value: object) -> object:
-    if value not in (None, "epoch") and type(_whole_number(value)) is not int:
+def _as_size(value: object) -> object:
+    if value != "epoch" and type(as_whole_number(value)) is not int:
         raise ValueError("it must be a count or 'epoch'")
-    return _whole_number(value)
+    return as_whole_number(value)
 
 
-def _ranges(value: object) -> object:
-    if value is not None and not isinstance(value, str):
+def _as_fractions(value: object) -> object:
+    if not isinstance(value, str):
         raise ValueError("it must be a range of fractions, such as 0-0.95 for the first 95%")
     return value
 
 
-def _tokens(value: object) -> object:
+def _as_tokens(value: object) -> object:
     if not isinstance(value, str | int | float) or isinstance(value, bool):
         return value
     try:
@@ -69,50 +92,14 @@ def _tokens(value: object) -> object:
         raise ValueError("it must be a positive whole number, such as 2e12, 2T or 300B") from None
 
 
-def _limit(value: object) -> object:
+def _as_limit(value: object) -> object:
     each = value.values() if isinstance(value, dict) else [value]
     if not all(isinstance(n, int | float) and not isinstance(n, bool) and n > 0 for n in each):
         raise ValueError("it must be a positive number, or one for each of some sources")
     return {name: float(n) for name, n in value.items()} if isinstance(value, dict) else value
 
 
-Int = Annotated[int, BeforeValidator(_whole_number)]
-Count = Annotated[Int, Field(ge=0)]
-Positive = Annotated[Int, Field(ge=1)]
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Flag = Annotated[bool, BeforeValidator(_flag)]
-Word = Annotated[str, BeforeValidator(_word)]
-Words = Annotated[list[Word], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
-CountsByStep = Annotated[dict[Count, Positive], BeforeValidator(_counts_by_step)]
-AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Size = Annotated[Any, BeforeValidator(_size)]
-Ranges = Annotated[str, BeforeValidator(_ranges)]
-Tokens = Annotated[int, BeforeValidator(_tokens)]
-Limit = Annotated[float | dict[str, float], BeforeValidator(_limit)]
-BY_STEP = BeforeValidator(_by_step)
-Options = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
-
-
-class Section(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", strict=True, defer_build=True)
-
-    @property
-    def stated(self) -> set[str]:
-        """The keys that the file sets. A null takes back one that an alias has brought."""
-        return {name for name in self.model_fields_set if getattr(self, name) is not None}
-
-    def given(self, *names: str) -> dict[str, Any]:
-        """Returns those of the keys that the file sets."""
-        values = dict(self)
-        return {name: values[name] for name in names if values[name] is not None}
-
-
-class StageKeys(Section):
-    weights: dict[str, Weight]
-    ramp: Any = None
-
-
-def _stage(value: object) -> object:
+def _as_stage(value: object) -> object:
     """A stage without a ramp may be just its weights."""
     if not isinstance(value, dict) or isinstance(value.get("weights"), dict):
         return value
@@ -121,10 +108,33 @@ def _stage(value: object) -> object:
     return {"weights": value}
 
 
-Stage = Annotated[StageKeys, BeforeValidator(_stage)]
+def _as_kind_name(name: str) -> str:
+    if name not in KINDS and not CODE_NAME.fullmatch(name):
+        raise ValueError(f"it must be one of {list(KINDS)} or module:name")
+    return name
 
 
-class Rule(Section):
+def _read_by(read: Callable[[Any], Section]) -> pydantic.GetPydanticSchema:
+    """Leaves a key to a function, so that its model is chosen and built only if the key is used."""
+    return pydantic.GetPydanticSchema(lambda *_: core_schema.no_info_plain_validator_function(read))
+
+
+Count = Annotated[Int, Field(ge=0)]
+Positive = Annotated[Int, Field(ge=1)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+CountsByStep = Annotated[dict[Count, Positive], BeforeValidator(_as_counts_by_step)]
+Limit = Annotated[float | dict[str, float], BeforeValidator(_as_limit)]
+Filler = dict[str, int | float]
+Options = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
+
+
+class StageKeys(Section):
+    weights: dict[str, Weight]
+    ramp: Any = None
+
+
+class WeightRule(Section):
     temperature: AboveZero | None = None
     unimax: AboveZero | None = None
     rows: Positive | None = None
@@ -135,22 +145,15 @@ class Split(Section):
     part: Count
 
 
-class Masking(Section):
-    mask_id: Count
-    vocab_size: Positive
-    rate: float | None = None
-    special_ids: list[Int] | None = None
-    column: str | None = None
-    seed: Count | None = None
+class Documents(Section):
+    select: Words | None = None
+    drop: Words | None = None
+    where: Words | None = None
+    missing: Literal["keep", "drop"] | None = None
+    shuffle: Flag | None = None
 
 
-class Ngrams(Section):
-    min_period: Positive | None = None
-    max_period: Positive | None = None
-    count: Positive | None = None
-
-
-class Mapped(Section):
+class Map(Section):
     function: str
     seed: Count | None = None
 
@@ -160,192 +163,287 @@ class Wrapper(Section):
     options: Options | None = None
 
 
-class Documents(Section):
-    select: Words | None = None
-    drop: Words | None = None
-    where: Words | None = None
-    missing: Literal["keep", "drop"] | None = None
-    shuffle: Flag | None = None
-
-
-class Megatron(Section):
-    data_path: Any
-    samples: list[Count | None]
-    part: Literal["train", "valid", "test"] | None = None
-    split: Word | None = None
-    seed: Count | None = None
-    surplus: Weight | None = None
-    eod_id: Int | None = None
-    pad_id: Int | None = None
-    eod_mask_loss: Flag | None = None
-    reset_position_ids: Flag | None = None
-    reset_attention_mask: Flag | None = None
-    add_extra_token: Flag | None = None
-    drop_last_partial_validation: Flag | None = None
-
-
-class Cerebras(Section):
-    interleave: Flag | None = None
-    seed: Count | None = None
-
-
+@CORPUS.add_keys
 class Files(Section):
     path: Words | None = None
-    key: Word | None = None
-    dtype: str | None = None
-    eos_id: Int | None = None
-    bos_id: Int | None = None
-    ignore: Words | None = None
-    sort: Flag | None = None
-    storage_options: dict[str, Any] | None = None
+    dtype: str | None = None  # by its name
 
 
-class Blend(Section):
-    sources: dict[str, "Source"] | None = None
-    order: Literal["even", "random", "greedy", "concat"] | None = None
-    size: Size = None
-    max_epochs: Limit | None = None
-    weights: Rule | None = None
-    weights_by: Literal["rows", "tokens"] | None = None
-    leaf: Flag | None = None
-    stages_by_row: Annotated[dict[Count, Stage], BY_STEP] | None = None
-    repeat: Positive | None = None
-    cerebras: Cerebras | None = None
+@MEGATRON.add_keys
+class Megatron(Section):
+    part: Literal["train", "valid", "test"] | None = None
 
 
-class Source(Files, Blend):
+@CEREBRAS.add_keys
+class Cerebras(Section):
+    pass
+
+
+class Source(Section):
+    """The keys of every source. It also has one for each of `TRANSFORMS`."""
+
     weight: Weight | None = None
-    rows: str | None = None
-    options: Options | None = None
-    subset: Ranges | None = None
-    split: Split | None = None
-    documents: Documents | None = None
-    tokenizer: str | None = None
-    length: Positive | None = None
+    max_epochs: Limit | None = None
     seed: Count | None = None
-    overlap: Count | None = None
-    targets: Flag | None = None
-    remainder: Literal["pad", "drop"] | None = None
-    segments: Flag | None = None
-    prefix: list[Int] | None = None
-    suffix: list[Int] | None = None
-    pad_id: Int | None = None
-    pad: Literal["right", "left"] | None = None
-    first: Literal["stride", "full"] | None = None
-    sides: dict[str, "Source"] | None = None
-    sentinel_id: Count | None = None
-    sentinels: Positive | None = None
-    density: float | None = None
-    mean_span: float | None = None
-    long: Literal["fold", "drop", "truncate"] | None = None
-    min_length: Count | None = None
-    short_prob: float | None = None
-    max_segments: Positive | None = None
-    attention_span: Flag | None = None
-    columns: Any = None
-    inverted_mask: Flag | None = None
-    target: Files | None = None
-    input_length: Positive | None = None
-    target_length: Positive | None = None
-    keep: Literal["head", "tail"] | None = None
-    input_prefix: list[Int] | None = None
-    input_suffix: list[Int] | None = None
-    target_prefix: list[Int] | None = None
-    target_suffix: list[Int] | None = None
-    masked: Masking | None = None
-    ngram_filter: Ngrams | None = None
-    map: Mapped | None = None
-    wrap: list[Wrapper] | None = None
+    tokenizer: str | None = None
+    map: Annotated[Map, _read_by(Map.model_validate)] | None = None
+    wrap: list[Annotated[Wrapper, _read_by(Wrapper.model_validate)]] | None = None
     shuffle: Flag | None = None
     block: Positive | None = None
     window: Positive | None = None
     sample: Flag | None = None
-    megatron: Megatron | None = None
+    repeat: Positive | None = None
 
 
+@EVAL_BATCHES.add_keys
 class Evaluation(Source):
+    """The keys that a source also has when it is an evaluation set."""
+
     batch_size: Positive | None = None
-    steps: Count | None = None
-    microbatches: Positive | None = None
+    batch_remainder: Literal["pad", "drop"] | None = None  # `remainder` is that of its windows
+    filler: Filler | None = None
     overlaps_training: Flag | None = None
-    batch_remainder: Literal["pad", "drop"] | None = None
-    filler: dict[str, int | float] | None = None
 
 
+AnySource = Annotated[Source, _read_by(lambda data: _read_source(data, Source))]
+AnyEvaluation = Annotated[Evaluation, _read_by(lambda data: _read_source(data, Evaluation))]
+Stage = Annotated[StageKeys, BeforeValidator(_as_stage)]
+
+
+@MIXTURE.add_keys
+class Blend(Section):
+    """The keys of a mixture, at the top of the file or nested."""
+
+    sources: dict[str, AnySource]
+    weights: WeightRule | None = None
+    weights_by: Literal["rows", "tokens"] | None = None
+    stages_by_row: Annotated[dict[Count, Stage], BeforeValidator(_by_step)] | None = None
+    size: Annotated[Any, BeforeValidator(_as_size)] | None = None
+    max_epochs: Limit | None = None
+    seed: Count | None = None
+    repeat: Positive | None = None
+    cerebras: Cerebras | None = None
+
+
+@BATCHES.add_keys
 class Run(Blend):
-    sources: dict[str, Source]
+    """The keys at the top of the file."""
+
     batch_size: CountsByStep
     length: Positive | None = None
-    steps: Count | None = None
     seed: Count = 0
-    tokens: Tokens | None = None
+    tokenizer: str | None = None
+    steps: Count | None = None
+    tokens: Annotated[int, BeforeValidator(_as_tokens)] | None = None
     stages: dict[str, Stage] | None = None
-    remainder: Literal["pad", "drop"] | None = None
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
-    microbatches: Positive | None = None
     piece_length: CountsByStep | None = None
-    filler: dict[str, int | float] | None = None
-    exclude: Annotated[dict[Count, Any], BY_STEP] | None = None
+    filler: Filler | None = None
+    exclude: Annotated[dict[Count, Any], BeforeValidator(_by_step)] | None = None
     imports: list[str] | None = None
     cache: Word | None = None
-    tokenizer: str | None = None
-    evals: dict[str, Evaluation] | None = None
+    evals: dict[str, AnyEvaluation] | None = None
 
 
-def validated(document: Document) -> Run:
+class Nested(Source, Blend):
+    """A source that is a mixture."""
+
+
+class FromMegatron(Source):
+    megatron: Megatron
+    length: Positive | None = None
+    segments: Flag | None = None
+    storage_options: dict[str, Any] | None = None
+
+
+class Leaf(Source):
+    """A source of one kind of rows. Each subclass has the keys for what some kinds are made of."""
+
+    inputs: ClassVar[int] = 1  # how many of the kind's first arguments those keys give
+
+    rows: Annotated[str, AfterValidator(_as_kind_name)] | None = None
+    subset: Annotated[str, BeforeValidator(_as_fractions)] | None = None
+    split: Annotated[Split, _read_by(Split.model_validate)] | None = None
+
+
+class OfFiles(Leaf):
+    path: Words | None = None
+
+
+class OfDocuments(Leaf):
+    length: Positive | None = None
+    documents: Annotated[Documents, _read_by(Documents.model_validate)] | None = None
+
+
+class OfCorpus(OfDocuments, Files):
+    pass
+
+
+class OfTwoCorpora(OfCorpus):
+    inputs: ClassVar[int] = 2
+
+    target: Files | None = None
+
+
+class OfSides(OfDocuments):
+    sides: dict[str, AnySource] | None = None
+
+
+class OwnKind(OfCorpus):
+    """A user's kind is not imported yet, so it passes with any key of any source for now."""
+
+    options: Options | None = None
+
+
+class Kind(NamedTuple):
+    """A kind of rows.
+
+    Attributes:
+        make: Its class. The arguments after its inputs are keys of a source.
+        section: The keys that give those inputs.
+        has_segments: Its rows always have `segment_ids`, so those mixed with them need them too.
+    """
+
+    make: Callable[..., Rows]
+    section: type[Leaf] = OfCorpus
+    has_segments: bool = False
+
+    @property
+    def signature(self) -> Signature[Rows]:
+        return signature_of_kind(self.make, self.section.inputs)
+
+
+# The values of a source's key `rows`.
+KINDS = {
+    "windows": Kind(Windows),
+    "random_windows": Kind(RandomWindows),
+    "packed": Kind(Packed, has_segments=True),
+    "samples": Kind(Samples, OfFiles),
+    "pairs": Kind(Pairs, OfTwoCorpora),
+    "examples": Kind(Examples, has_segments=True),
+    "span_corrupted": Kind(SpanCorrupted),
+    "zip": Kind(Zip, OfSides),
+}
+
+# Keys of any source, in the order in which they take effect. Each holds a mapping of arguments.
+TRANSFORMS: dict[str, Signature[Rows]] = {
+    "ngram_filter": Signature(NgramFilter),
+    "masked": Signature(Masked),
+}
+
+
+@functools.cache
+def signature_of_kind(make: Callable[..., Rows], inputs: int) -> Signature[Rows]:
+    """An argument such as `window` is no key of a kind, since that key means something else."""
+    taken = {*Leaf.model_fields, *Evaluation.model_fields, *TRANSFORMS} - {"seed"}
+    return Signature(make, inputs, (*taken, "path", "documents", "options", "cache"))
+
+
+def kind_name(keys: Source | dict[str, Any]) -> str:
+    default = "windows" if keys.get("sides") is None else "zip"
+    return default if keys.get("rows") is None else str(keys.get("rows"))
+
+
+def sources_within(blend: Section, path: str = "") -> Iterator[tuple[str, Source]]:
+    """Yields each source at any depth with its path, such as "web/de", before those within it."""
+    for name, source in blend.sources.items() if isinstance(blend, Blend) else ():
+        yield f"{path}{name}", source
+        yield from sources_within(source, f"{path}{name}/")
+
+
+def leaves_within(blend: Section) -> list[Source]:
+    return [source for _, source in sources_within(blend) if not isinstance(source, Nested)]
+
+
+def read_run(document: Document) -> Run:
+    """Checks the keys of a file and the types of their values. It opens and imports nothing."""
     try:
         return Run.model_validate(document.data)
     except pydantic.ValidationError as error:
-        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise ValueError(_message(document, faults[0])) from None
+        faults = error.errors(include_url=False)
+    for fault in faults:  # a misspelled key comes first, since it explains other faults
+        if isinstance(unknown := fault.get("ctx", {}).get("error"), UnknownKey):
+            raise Refusal((*map(str, fault["loc"]), unknown.key), _explain_key(unknown))
+    place = tuple(str(part) for part in faults[0]["loc"] if part != "[key]")
+    raise Refusal(place, _explain_value(faults[0]))
 
 
-def _message(document: Document, fault: ErrorDetails) -> str:
-    place = tuple(str(part) for part in fault["loc"] if part != "[key]")
-    where = document.where(place)
-    if fault["type"] == "extra_forbidden":
-        return f"{where}: unknown key.{hint(place[-1], _keys_at(place[:-1]))}"
+def _read_source(data: Any, role: type[Source]) -> Source:
+    """Checks a source by the model that its keys ask for. `role` is `Source` or `Evaluation`."""
+    keys = data if isinstance(data, dict) else {}
+    transforms, kind = tuple(TRANSFORMS.items()), None
+    section: type[Source]
+    if keys.get("sources") is not None:
+        name, section = "a nested mixture", Nested
+    elif keys.get("megatron") is not None:
+        name, section = "a Megatron run", FromMegatron
+    elif kind := KINDS.get(name := kind_name(keys)):
+        section = kind.section
+    else:
+        name, section = "your own kind", OwnKind
+    model = _source_model(name, section, role, kind, transforms)
+    if any(value is None for value in keys.values()):  # which takes back another kind's key, too
+        known = _keys_of_all_sources()
+        data = {key: value for key, value in keys.items() if value is not None or key not in known}
+    return model.model_validate(data)
+
+
+@functools.cache
+def _source_model(
+    name: str,
+    section: type[Source],
+    role: type[Source],
+    kind: Kind | None,
+    transforms: tuple[tuple[str, Signature[Rows]], ...],
+) -> type[Source]:
+    keys = {key: _transform_type(signature) for key, signature in transforms}
+    if kind is not None:
+        keys |= kind.signature.types()
+    elif section is OwnKind:
+        for each in KINDS.values():
+            keys |= each.signature.types()
+        for other in _sections_of_sources():
+            keys |= {key: field.annotation for key, field in other.model_fields.items()}
+    return extend(name, (section,) if role is Source else (section, role), keys)
+
+
+def _transform_type(signature: Signature[Rows]) -> Any:
+    model = functools.cache(lambda: signature.add_keys(Section))
+    return Annotated[Section, _read_by(lambda data: model().model_validate(data))]
+
+
+def _sections_of_sources() -> list[type[Source]]:
+    return [Nested, FromMegatron, OwnKind, *(kind.section for kind in KINDS.values())]
+
+
+def _keys_of_all_sources() -> set[str]:
+    keys = {key for section in _sections_of_sources() for key in section.model_fields}
+    return keys.union(TRANSFORMS, *(kind.signature.keys for kind in KINDS.values()))
+
+
+def explain_misplaced_key(key: str, kind: str, known: Collection[str]) -> str:
+    return f"this key does not apply to {kind}.{suggestion(key, known)}"
+
+
+def _explain_key(unknown: UnknownKey) -> str:
+    key, model = unknown.key, unknown.model
+    known = list(model.model_fields)
+    if issubclass(model, Source):
+        if key in (others := _keys_of_all_sources()):
+            return explain_misplaced_key(key, model.__name__, known)
+        known += others
+    if key in ("temperature", "unimax") and "weights" in known:
+        return f"unknown key. Beside sources, write weights: {{{key}: …}}."
+    if key in ("pack", "packed", "packing") and "rows" in known:
+        return "unknown key. To pack documents, write rows: packed."
+    listed = f" The keys here are {', '.join(known)}." if len(known) < 8 else ""
+    hint = suggestion(key, known) or listed or " docs/reference/config.md lists the keys."
+    return f"unknown key.{hint}"
+
+
+def _explain_value(fault: ErrorDetails) -> str:
     if fault["type"] == "missing":
-        return f"{where}: this key is required. Add it."
+        return "this key is required. Add it."
     rule = "it must be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
     rule = rule.removeprefix("Value error, ").replace("Input should", "it must")
-    return f"{where}: {rule}, but is {redacted(repr(fault['input'])):.60}."
-
-
-def hint(key: str, known: Collection[str]) -> str:
-    """Says what may have been meant, after a space."""
-    if key in ("temperature", "unimax") and "weights" in known:
-        return f" Beside sources, write weights: {{{key}: …}}."
-    if key in ("pack", "packed", "packing") and "rows" in known:
-        return " To pack documents, write rows: packed."
-    listed = f" The keys here are {', '.join(known)}." if len(known) < 8 else ""
-    return suggestion(key, known) or listed or " docs/reference/config.md lists the keys."
-
-
-def _keys_at(place: Place) -> list[str]:
-    named: dict[str, type[Section]] = {
-        "sources": Source,
-        "sides": Source,
-        "evals": Evaluation,
-        "wrap": Wrapper,
-        "stages": StageKeys,
-        "stages_by_row": StageKeys,
-    }
-    inner: dict[str, type[Section]] = {
-        "split": Split,
-        "weights": Rule,
-        "documents": Documents,
-        "masked": Masking,
-        "ngram_filter": Ngrams,
-        "map": Mapped,
-        "target": Files,
-        "megatron": Megatron,
-        "cerebras": Cerebras,
-    }
-    section: type[Section] = Run
-    parts = iter(place)
-    for part in parts:
-        section = named.get(part) or inner[part]
-        if part in named:
-            next(parts)
-    return list(section.model_fields)
+    return f"{rule}, but is {redacted(repr(fault['input'])):.60}."

@@ -1,10 +1,7 @@
-import inspect
-
 import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.config import schema
 from jaxlm_data.config.yaml import Document
 from tests.helpers import assert_same, h5
 
@@ -107,23 +104,6 @@ def test_every_kind_of_rows(load, tmp_path):
     }
     for name, rows in expected.items():
         assert_same(evals[name][1], {"source": [-1] * 8} | jd.Batches(rows, 8)[1])
-
-
-def test_it_reaches_every_option():
-    kinds = [
-        jd.Corpus,
-        jd.Windows,
-        jd.RandomWindows,
-        jd.Packed,
-        jd.Samples,
-        jd.Pairs,
-        jd.Mixture,
-        jd.Masked,
-        jd.Batches,
-    ]
-    arguments = {name for kind in kinds for name in inspect.signature(kind.__init__).parameters}
-    keys = {*schema.Run.model_fields, *schema.Source.model_fields, *schema.Masking.model_fields}
-    assert arguments - keys == {"self", "paths", "corpus", "inputs"}
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))

@@ -101,7 +101,7 @@ def test_sides_stay_together(load, tmp_path):
     counts = [((b["encoder_tokens"] == 97).sum(), (b["targets"] == 98).sum()) for b in pairs.train]
     assert sorted(counts) == [(3, 4), (4, 3)]
     with pytest.raises(ValueError, match="up to the zip"):
-        load({"sides": sides | {"inputs": sides["inputs"] | keys}})
+        load({"sides": sides | {"inputs": sides["inputs"] | {"documents": keys["documents"]}}})
 
 
 def test_plan_counts_the_tokens_of_views(load):
