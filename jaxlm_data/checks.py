@@ -3,10 +3,8 @@
 Each takes the argument's name and value, and returns the value in its plain type or raises.
 """
 
-import contextvars
 import difflib
 import fnmatch
-import json
 import math
 import numbers
 import operator
@@ -153,8 +151,6 @@ def as_int64(name: str, values: ArrayLike) -> Ints:
 # to say that it should be neither, so every reader takes the same names and words the remedy alike.
 Ignore = str | Iterable[str] | None
 
-IN_CONFIG = contextvars.ContextVar("in_config", default=False)  # while one is being loaded
-
 
 def ignored_names(ignore: Ignore) -> tuple[str, ...]:
     return tuple(sorted(set(name_list("ignore", ignore, "fields, columns or files"))))
@@ -170,7 +166,5 @@ def is_ignored_file(path: str, ignored: Sequence[str]) -> bool:
 
 def how_to_ignore(*names: str) -> str:
     """Spells the remedy, as in "To pass it over, give ignore=['labels']"."""
-    if IN_CONFIG.get():
-        return f"give the source ignore: {json.dumps(names, ensure_ascii=False)}"
     whom = "the source " if CALLER.get() == "config" else ""
     return f"give {whom}{spell('ignore', list(names))}"

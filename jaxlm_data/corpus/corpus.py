@@ -113,19 +113,17 @@ class Corpus(PicklesWithoutCache):
         )
         store = Store(paths, options, sort, storage_options)
         self._set_view(Opened(store, markers))
-        has_one_array = all(
-            formats()[name].has_one_array for name in {s.format for s in store.shards}
-        )
-        if has_one_array and key not in (None, "data", *npy.TOKENS):
+        used = [formats()[name] for name in {shard.format for shard in store.shards}]
+        if all(format.has_one_array for format in used) and key not in (None, "data", *npy.TOKENS):
             raise DataError(
                 f"{store.shards[0].path} holds one array, so key={key!r} would choose nothing. "
                 "Leave key out to read that array."
             )
-        kinds = {shard.documents is None: shard.path for shard in self.store.shards}
-        if len(kinds) > 1 and not self.has_documents:
+        example = {shard.documents is not None: shard.path for shard in store.shards}
+        if len(example) > 1 and not self.has_documents:
             raise DataError(
-                f"{kinds[False]} stores its documents but {kinds[True]} does not. Give the eos_id "
-                "or bos_id that marks them there, or open each kind as a corpus of its own."
+                f"{example[True]} stores its documents but {example[False]} does not. Give the "
+                "eos_id or bos_id that marks them there, or open each kind as a corpus of its own."
             )
         if self.stores_documents:
             documents.check_markers(store, markers)

@@ -49,10 +49,6 @@ from jaxlm_data.order.ranges import (
 )
 from jaxlm_data.terminal import progress
 
-# ----
-# Columns that span many files, and streams, which are the ranges of a column that are in use.
-
-
 T = TypeVar("T")
 
 Place = tuple[str, int, int]  # a file, and a range of the values in it

@@ -11,7 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from jaxlm_data.errors import DataError
 
@@ -25,10 +25,10 @@ def marked_encoding(head: bytes) -> str | None:
     return name.removesuffix("-sig") if name in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
-def open_text(stream: IO[bytes], encoding: str, newline: str | None = None) -> IO[str]:
+def open_text(stream: io.BufferedIOBase, encoding: str, newline: str | None = None) -> IO[str]:
     """Decodes a stream. A bad byte becomes a lone surrogate, so that its line can be named."""
     errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    return io.TextIOWrapper(stream, encoding, errors, newline)
+    return io.TextIOWrapper(cast(IO[bytes], stream), encoding, errors, newline)
 
 
 def is_unicode(text: str) -> bool:
