@@ -1,91 +1,41 @@
-"""Short reprs that still do for grain's `DataLoader`, whose states hold a source's repr.
+"""Reprs that are short enough to read, and still tell any two pipelines apart.
 
-A repr leaves out default arguments, and cuts what is long. After a cut it ends in a hash of the
-full text, so it tells sources apart just as well. It also compares equal to that full text, which
-is what the first release wrote into states.
+grain's `DataLoader` restores a state only if the repr of its source is the one in the state. So a
+repr may leave out an argument that has its default, but whatever it cuts, it replaces by a hash.
 """
 
-import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Mapping
 
 from jaxlm_data.cache import digest
 
-T = TypeVar("T")
-
-_LONGEST_VALUE, _LONGEST_SOURCES = 60, 400
-_in_full: contextvars.ContextVar[bool | None] = contextvars.ContextVar("in_full", default=None)
-
-
-class _Short(str):
-    full: Callable[[], str]
-
-    def __eq__(self, other: object) -> bool:
-        return str.__eq__(self, other) is True or (type(other) is str and self.full() == other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
-
-    def __reduce__(self) -> tuple[type[str], tuple[str]]:
-        return str, (str.__str__(self),)
-
-
-def shortened(method: Callable[[T], str]) -> Callable[[T], str]:
-    """Decorates a `__repr__` that uses this module, or that holds a repr which does."""
-
-    def text(self: T, in_full: bool) -> str:
-        token = _in_full.set(in_full)
-        try:
-            return method(self)
-        finally:
-            _in_full.reset(token)
-
-    @functools.wraps(method)
-    def decorated(self: T) -> str:
-        if _in_full.get() is not None:  # it is a part of another repr
-            return method(self)
-        short = text(self, False)
-        result = _Short(f"{short} #{digest(text(self, True))[:8]}" if "…" in short else short)
-        result.full = functools.partial(text, self, True)
-        return result
-
-    return decorated
-
-
-def is_in_full() -> bool:
-    return bool(_in_full.get())
+_LONGEST_VALUE = 60
 
 
 def brief(value: object) -> str:
-    """Returns the repr of a setting, or its start."""
+    """Returns the repr of a value. If that is long, returns its start and a hash of the whole."""
     text = repr(value)
-    return text if is_in_full() or len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
+    return text if len(text) <= _LONGEST_VALUE else abridge(text, text[:_LONGEST_VALUE])
 
 
-def brief_sources(sources: Mapping[str, object]) -> str:
-    """Returns the repr of a dict of rows; or of a large one, their first names."""
-    text = repr(sources)
-    if is_in_full() or len(text) <= _LONGEST_SOURCES:
-        return text
-    return f"{len(sources):,} sources: {brief(list(sources)).removesuffix('…')}…"
+def abridge(text: str, summary: str) -> str:
+    return f"{summary}… #{digest(text)[:8]}"
 
 
-def call_text(kind: type, *arguments: object, **settings: object) -> str:
-    """Returns a call of a class, with the settings that are not its defaults."""
-    return f"{kind.__name__}({', '.join([*map(repr, arguments), *keywords(kind, settings)])})"
+def call_text(kind: type, *inputs: str, **options: object) -> str:
+    """Returns the text of a call of a class, without the options that have their defaults."""
+    keywords = [f"{name}={brief(value)}" for name, value in non_default(kind, options).items()]
+    return f"{kind.__name__}({', '.join([*inputs, *keywords])})"
 
 
-def keywords(kind: type, settings: Mapping[str, object]) -> list[str]:
-    usual = {} if is_in_full() else _defaults(kind)
-    return [
-        f"{name}={brief(value)}"
-        for name, value in settings.items()
-        if name not in usual or usual[name] != value
-    ]
+def non_default(kind: type, options: Mapping[str, object]) -> dict[str, object]:
+    defaults = _defaults(kind)
+    return {
+        name: value
+        for name, value in options.items()
+        if name not in defaults or defaults[name] != value
+    }
 
 
 @functools.cache

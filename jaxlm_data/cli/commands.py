@@ -89,7 +89,7 @@ def plan(config: str, as_json: bool = False, plot: str | None = None, **options:
         from jaxlm_data.inspect.plan import plot as draw
 
         state = options["resume"] if report["reweights"] else None
-        draw(loaded.train_pipeline.replayed(state), plot)
+        draw(loaded.schedule.replay(state) if state else loaded.schedule, plot)
     print(json.dumps(report, indent=1) if as_json else report_text(report, options.get("hosts")))
     return 1 if report["errors"] else 0
 

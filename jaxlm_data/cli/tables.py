@@ -7,6 +7,7 @@ from jaxlm_data.terminal import inert
 
 _HOLDS = ("kind", "rows", "tokens", "padding")
 _GIVES = ("share", "drawn", "epochs", "token_share", "real_tokens", "scored_tokens")
+_LEFT_OUT = ("dropped_tokens", "truncated_tokens")
 
 
 def cell(value: Any, column: str = "") -> str:
@@ -40,19 +41,26 @@ def _exclusions_text(exclusions: list[dict[str, Any]]) -> str:
     for each in exclusions:
         documents = f"{each['documents']:,} document{'' if each['documents'] == 1 else 's'}"
         lines.append(f"excluded from step {each['step']:,}: {documents} of {inert(each['source'])}")
-    return "\n".join([*lines, "Their slots become padding, but the tables above still count them."])
+    return "\n".join(lines)
+
+
+def _with_any(rows: dict[str, dict[str, Any]], *columns: str) -> list[str]:
+    """Returns those of some columns that are not zero in every row."""
+    return [column for column in columns if any(row[column] for row in rows.values())]
 
 
 def report_text(report: dict[str, Any], hosts: int | None) -> str:
+    sources = report["sources"]
+    gives = [*_GIVES, *_with_any(sources, "excluded_tokens")]
     parts = [
         "infinite" if report["steps"] is None else f"{report['steps']:,} steps, {_size(report)}",
-        _table("source", report["sources"], _HOLDS),
-        _table("whole run", report["sources"], _GIVES),
+        _table("source", sources, [*_HOLDS, *_with_any(sources, *_LEFT_OUT)]),
+        _table("whole run", sources, gives),
     ]
     if len(report["stages"]) > 1:
         for stage in report["stages"]:
             title = f"{'ramp ' if stage['ramp'] else ''}from step {stage['start']:,}"
-            parts.append(_table(title, stage["sources"], _GIVES))
+            parts.append(_table(title, stage["sources"], gives))
     if report["exclusions"]:
         parts.append(_exclusions_text(report["exclusions"]))
     if evals := report["evals"]:

@@ -1,4 +1,8 @@
-"""`from_cerebras`: the mixture of Cerebras's HDF5 reader, with its length and order."""
+"""`from_cerebras`: the mixture of Cerebras's HDF5 reader, with its length and order.
+
+A run that is taken over must go on with the very rows that it would have had, so this follows that
+reader's rounding, its quirks and its calls to NumPy's generator.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,8 @@ from jaxlm_data.order.blend import by_source
 from jaxlm_data.order.weights import Weights, by_name
 from jaxlm_data.rows.base import ENDLESS, Settings
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.sources import Sources
+from jaxlm_data.rows.tree import Node
+from jaxlm_data.rows.weights import Sources
 
 
 def from_cerebras(
@@ -56,24 +61,24 @@ def from_cerebras(
     seed = integer("seed", seed)
     if weights is None:
         raise TypeError("from_cerebras needs a weight for each source, but weights is None.")
-    checked = Mixture(sources, weights)
+    trial = Mixture(sources, weights)  # which checks the sources and the weights
     are_named = isinstance(sources, Mapping)
-    rows = [source.rows for source in checked.parents(0)]
+    rows = [source.rows for source in Node(trial).below()]
     lengths = list(map(len, rows))
     if ENDLESS in lengths:
         raise ValueError(
-            f"Source {checked.names[lengths.index(ENDLESS)]!r} is infinite, but Cerebras's mixture "
+            f"Source {trial.names[lengths.index(ENDLESS)]!r} is infinite, but Cerebras's mixture "
             "is sized by its sources' lengths. Give it without repeat() or sample()."
         )
-    named = by_name(weights, checked.names, are_named)
-    slots = _slots(lengths, [float(named[name]) for name in checked.names])
-    sources = dict(zip(checked.names, rows, strict=True)) if are_named else rows
-    weights = checked.per_source(slots)
+    named = by_name(weights, trial.names, are_named)
+    slots = _rows_per_source(lengths, [float(named[name]) for name in trial.names])
+    sources = dict(zip(trial.names, rows, strict=True)) if are_named else rows
+    weights = trial.per_source(slots)
     mixture = Mixture(sources, weights, order="concat", size=sum(slots), leaf=leaf)
     return Interleaved(mixture, seed, cache) if interleave else Replayed(mixture)
 
 
-def _slots(lengths: list[int], weights: list[float]) -> list[int]:
+def _rows_per_source(lengths: list[int], weights: list[float]) -> list[int]:
     """Returns each source's rows in an epoch, with Cerebras's rounding at each step."""
     total = 0.0
     for weight in weights:  # `sum` rounds differently from Python 3.12 on
@@ -97,7 +102,7 @@ class Interleaved(Replayed):
     def __init__(self, mixture: Mixture, seed: int, cache: Folder) -> None:
         super().__init__(mixture)
         self._seed, self._cache = seed, caching.absolute(cache)
-        self._runs = [source.draws for source in mixture.parents(len(mixture))]
+        self._runs = [source.draws for source in Node(mixture, len(mixture)).below()]
         self._tables  # noqa: B018  (build now, not in a reader thread)
 
     def __repr__(self) -> str:
@@ -128,7 +133,7 @@ class Interleaved(Replayed):
     def parent_draws(self, draws: int) -> int:
         return len(self) if draws else 0
 
-    def counts(self, row: int) -> list[int]:
+    def _counts(self, row: int) -> list[int]:
         rows = self._tables["rows"]
         edges = itertools.pairwise(itertools.accumulate(self._runs, initial=0))
         return [int(rows[start:stop].searchsorted(rows.dtype.type(row))) for start, stop in edges]

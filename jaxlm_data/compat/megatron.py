@@ -1,4 +1,9 @@
-"""`from_megatron`: the samples of a Megatron run, in its order."""
+"""`from_megatron`: the samples of a Megatron run, in its order.
+
+This file reads Megatron's `--data-path` in all its forms and its `--split`, and works out how many
+samples Megatron would build from each prefix. Those counts decide the shuffles, so they are rounded
+just as Megatron rounds them. `megatron_samples.py` has the order within one prefix.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +20,17 @@ import numpy as np
 
 from jaxlm_data.cache import Folder
 from jaxlm_data.checks import integer, one_of, token_id
-from jaxlm_data.compat.megatron_samples import Masks, MegatronSamples, Prefix, shape_of
+from jaxlm_data.compat.megatron_samples import Masks, MegatronSamples, Prefix, plan_sizes
 from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.finding import StorageOptions, resolved
+from jaxlm_data.io.text import parse_json
 from jaxlm_data.io.urls import redacted, unsigned
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import LONGEST
-from jaxlm_data.text.inputs.base import json_object, whole_text
-
-# ----
-# Megatron's `--data-path` in all its forms, and its `--split`.
-
+from jaxlm_data.rows.tree import Node
+from jaxlm_data.text.inputs.base import whole_text
 
 PARTS = ("train", "valid", "test")
 USUAL_SPLIT = "969,30,1"
@@ -36,7 +39,7 @@ Words: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str] | fl
 DataPath: TypeAlias = Words | Mapping[str, Words | None]
 
 
-class Part(NamedTuple):
+class _SplitPart(NamedTuple):
     """What one of the three parts is made of."""
 
     prefixes: list[str]
@@ -44,7 +47,7 @@ class Part(NamedTuple):
     shares: tuple[float, float]  # where it begins and ends among each prefix's sequences
 
 
-def parts_of(data_path: DataPath, split: str, root: str) -> list[Part | None]:
+def _split_parts(data_path: DataPath, split: str, root: str) -> list[_SplitPart | None]:
     """Returns train, validation and test. Relative paths begin at `root`."""
     given: object = data_path
     origin = "data_path"
@@ -52,7 +55,7 @@ def parts_of(data_path: DataPath, split: str, root: str) -> list[Part | None]:
         given, origin = _contents(path), path
     if not isinstance(given, Mapping):
         prefixes, weights = _blend(given, origin, root)
-        return [shares and Part(prefixes, weights, shares) for shares in _shares(split)]
+        return [shares and _SplitPart(prefixes, weights, shares) for shares in _shares(split)]
     if not all(name in given for name in PARTS):
         raise ValueError(
             f"{origin} must have the keys 'train', 'valid' and 'test', but has {list(given)}. "
@@ -60,12 +63,12 @@ def parts_of(data_path: DataPath, split: str, root: str) -> list[Part | None]:
         )
     if split != USUAL_SPLIT:
         raise ValueError(f"{origin} gives each part its own data, so leave out split={split!r}.")
-    parts: list[Part | None] = [None, None, None]
+    parts: list[_SplitPart | None] = [None, None, None]
     for i, name in enumerate(PARTS):
         if given[name] is not None:
             prefixes, weights = _blend(given[name], f"{name!r} in {origin}", root)
             # In this form, Megatron ignores the weight of a lone prefix.
-            parts[i] = Part(prefixes, weights if len(prefixes) > 1 else None, (0.0, 1.0))
+            parts[i] = _SplitPart(prefixes, weights if len(prefixes) > 1 else None, (0.0, 1.0))
     return parts
 
 
@@ -82,7 +85,7 @@ def _contents(path: str) -> object:
     text = whole_text(path)
     if not path.lower().endswith(".json") and not text.lstrip().startswith("{"):
         return text
-    return json_object(path, text, f"Correct it, so that it has the keys {PARTS}.")
+    return parse_json(text, path, f"Correct it, so that it has the keys {PARTS}.", dict)
 
 
 def _words(given: object, origin: str) -> list[str]:
@@ -264,7 +267,7 @@ def from_megatron(
         cache=cache,
         storage_options=storage_options,
     )
-    counts, parts = _counts(samples), parts_of(data_path, split, os.fspath(root))
+    counts, parts = _counts(samples), _split_parts(data_path, split, os.fspath(root))
     train, valid, test = (
         builder.rows(name, part, count) if part and only in (None, name) else None
         for name, part, count in zip(PARTS, parts, counts, strict=True)
@@ -293,7 +296,7 @@ class _Builder:
     storage_options: StorageOptions
     opened: dict[str, Prefix] = dataclasses.field(default_factory=dict)
 
-    def rows(self, name: str, part: Part, samples: int | None) -> Rows | None:
+    def rows(self, name: str, part: _SplitPart, samples: int | None) -> Rows | None:
         if part.weights is None and len(part.prefixes) == 1:
             return self.source(name, part, part.prefixes[0], samples, is_needed=bool(samples))
         if samples == 0:
@@ -316,7 +319,7 @@ class _Builder:
             weights = dict(zip(sources, part.weights or lengths, strict=True))
             samples = samples if part.weights else min(samples, sum(lengths))
         mixture = Mixture(sources, weights, order="greedy", size=samples, cache=self.cache)
-        for path, source in zip(part.prefixes, mixture.parents(len(mixture)), strict=True):
+        for path, source in zip(part.prefixes, Node(mixture, len(mixture)).below(), strict=True):
             if source.draws > len(source.rows):  # never where the lengths are the weights
                 raise ValueError(
                     f"The {name} blend draws {source.draws:,} samples from {unsigned(path)}, "
@@ -325,7 +328,7 @@ class _Builder:
         return Replayed(mixture)
 
     def source(
-        self, name: str, part: Part, path: str, samples: int | None, is_needed: bool
+        self, name: str, part: _SplitPart, path: str, samples: int | None, is_needed: bool
     ) -> MegatronSamples | None:
         if path not in self.opened:
             self.opened[path] = Prefix(path, self.cache, self.storage_options)
@@ -335,9 +338,9 @@ class _Builder:
         tokens = int(prefix.bounds[stop] - prefix.bounds[first])
         if tokens:
             keeps_partial = self.keeps_partial and name == "valid"
-            shape = shape_of(tokens, samples, self.length, self.extra, self.seed, keeps_partial)
-            if shape.rows:
-                return MegatronSamples(prefix, range(first, stop), shape, self.masks)
+            sizes = plan_sizes(tokens, samples, self.length, self.extra, self.seed, keeps_partial)
+            if sizes.rows:
+                return MegatronSamples(prefix, range(first, stop), sizes, self.masks)
         if is_needed:
             raise ValueError(
                 f"The {name} part of {unsigned(path)} has {tokens} tokens in {stop - first} of "

@@ -1,4 +1,10 @@
-"""`MegatronSamples`: the rows that Megatron cuts from some sequences of one prefix."""
+"""`MegatronSamples`: the rows that Megatron's `GPTDataset` cuts from one prefix, in its order.
+
+The sequences of all epochs are shuffled and laid end to end, which makes the *stream*. Sample j
+begins at token j * length of it, and the samples are shuffled in turn to make the rows. Megatron
+shuffles with NumPy's generator, so this order needs tables, which are cached. Its rounding and its
+masks are followed to the letter, since a run that is taken over must get the same batches.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +26,11 @@ from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.rows.base import Settings
 from jaxlm_data.rows.span_rows import SpanRows
 
-# ----
-# The order of Megatron's samples of one prefix: index arithmetic, and its cached tables.
-#
-# The sequences of all epochs are shuffled and laid end to end, which makes the *stream*. Sample j
-# begins at token j * length of it, and the samples are shuffled in turn to make the rows.
-
-
 _STRETCH = 1 << 16
 _FEW = 32  # values, which `isin` compares one by one if it is told to sort
 
 
-class Shape(NamedTuple):
+class Sizes(NamedTuple):
     """With the sequences' lengths, all that decides the order."""
 
     length: int
@@ -42,9 +41,9 @@ class Shape(NamedTuple):
     early_rows: int | None  # the rows before the last epoch, if that is shuffled on its own
 
 
-def shape_of(
+def plan_sizes(
     tokens: int, samples: int | None, length: int, extra: int, seed: int, keeps_partial: bool
-) -> Shape:
+) -> Sizes:
     """Sizes the order for a positive number of tokens. Without `samples`, it has one epoch."""
     epochs, early_rows = 1, None
     if samples is not None and samples * length + extra > tokens:
@@ -56,20 +55,20 @@ def shape_of(
     rows = slots // length
     if keeps_partial:  # Megatron divides in single precision here
         rows = int(np.ceil(np.float32(slots) / np.float32(length)))
-    return Shape(length, extra, seed, epochs, rows, early_rows)
+    return Sizes(length, extra, seed, epochs, rows, early_rows)
 
 
 def index_type(count: int) -> type[np.uint32] | type[np.int64]:
     return np.uint32 if count < 2**32 else np.int64
 
 
-def tables(bounds: Ints, shape: Shape) -> Iterator[tuple[str, Array]]:
+def tables(bounds: Ints, sizes: Sizes) -> Iterator[tuple[str, Array]]:
     """Yields the stream's `sequences`, their `edges` in it, and the `samples` that the rows are."""
-    random = np.random.RandomState(shape.seed)
+    random = np.random.RandomState(sizes.seed)
     lengths = np.subtract(bounds[1:], bounds[:-1], out=np.empty(len(bounds) - 1, np.int32))
     edges = np.zeros(1, np.int64)
     yield "edges", edges
-    for epochs in [shape.epochs] if shape.early_rows is None else [shape.epochs - 1, 1]:
+    for epochs in [sizes.epochs] if sizes.early_rows is None else [sizes.epochs - 1, 1]:
         sequences = np.tile(np.arange(len(lengths), dtype=np.int32), epochs)
         random.shuffle(sequences)
         yield "sequences", sequences
@@ -77,8 +76,8 @@ def tables(bounds: Ints, shape: Shape) -> Iterator[tuple[str, Array]]:
             some = lengths.take(sequences[at : at + _STRETCH])
             edges = np.cumsum(some, dtype=np.int64) + edges[-1]
             yield "edges", edges
-    samples = np.arange(shape.rows, dtype=index_type(shape.rows))
-    for run in [samples] if shape.early_rows is None else np.split(samples, [shape.early_rows]):
+    samples = np.arange(sizes.rows, dtype=index_type(sizes.rows))
+    for run in [samples] if sizes.early_rows is None else np.split(samples, [sizes.early_rows]):
         random.shuffle(run)
     yield "samples", samples
 
@@ -92,12 +91,12 @@ def inverse_tables(forward: cache.Arrays) -> Iterator[tuple[str, Array]]:
     yield "rows", rows
 
 
-def spans_of(rows: Ints, bounds: Ints, shape: Shape, forward: cache.Arrays) -> Spans:
+def spans_of(rows: Ints, bounds: Ints, sizes: Sizes, forward: cache.Arrays) -> Spans:
     """Returns a span for each sequence in the rows, counted from the first sequence's start."""
     edges = forward["edges"]
-    begin = forward["samples"][rows].astype(np.int64) * shape.length
+    begin = forward["samples"][rows].astype(np.int64) * sizes.length
     begin = np.minimum(begin, edges[-1] - 1)  # single precision can add a row beyond the end
-    end = np.minimum(begin + shape.length + shape.extra, edges[-1])
+    end = np.minimum(begin + sizes.length + sizes.extra, edges[-1])
     first = edges.searchsorted(begin, "right") - 1
     counts = edges.searchsorted(end) - first
     places = count_up(first, counts)
@@ -111,7 +110,7 @@ def rows_of(
     start: int,
     stop: int,
     bounds: Ints,
-    shape: Shape,
+    sizes: Sizes,
     forward: cache.Arrays,
     inverse: cache.Arrays | None,
 ) -> Ints:
@@ -124,14 +123,14 @@ def rows_of(
     if inverse is None:
         places = np.flatnonzero((forward["sequences"] >= first) & (forward["sequences"] < last))
     else:
-        places = inverse["places"][first * shape.epochs : last * shape.epochs].astype(np.int64)
+        places = inverse["places"][first * sizes.epochs : last * sizes.epochs].astype(np.int64)
     sequences = forward["sequences"][places]
     low, high = bounds[sequences], bounds[sequences + 1]
     shift = forward["edges"][places] - low
     begin, end = np.maximum(low, start) + shift, np.minimum(high, stop) + shift
-    lowest = np.maximum((begin - shape.extra) // shape.length, 0)
-    beyond = np.minimum((end - 1) // shape.length + 1, shape.rows)
-    beyond[end == forward["edges"][-1]] = shape.rows  # with any row that single precision adds
+    lowest = np.maximum((begin - sizes.extra) // sizes.length, 0)
+    beyond = np.minimum((end - 1) // sizes.length + 1, sizes.rows)
+    beyond[end == forward["edges"][-1]] = sizes.rows  # with any row that single precision adds
     counts = np.where(begin < end, np.maximum(beyond - lowest, 0), 0)
     samples = count_up(lowest, counts).astype(forward["samples"].dtype)
     if inverse is None:
@@ -193,31 +192,28 @@ class Prefix(PicklesWithoutCache):
 class MegatronSamples(SpanRows):
     """Megatron's `GPTDataset`. One pass over these rows holds all the epochs that it builds."""
 
-    def __init__(self, prefix: Prefix, sequences: range, shape: Shape, masks: Masks) -> None:
+    def __init__(self, prefix: Prefix, sequences: range, sizes: Sizes, masks: Masks) -> None:
         corpus = prefix.tokens_of(sequences)
-        super().__init__(corpus, shape.length)
+        super().__init__(corpus, sizes.length)
         names = ["tokens", "targets", "mask"]
         if masks.segments:
             names += ["segment_ids", "positions"]
         columns = {name: name for name in names}
-        suffix = () if shape.extra else (0,)  # the last target, which `finish` does not score
-        layout = Layout(corpus, shape.length, columns, suffix=suffix, joined=True, loss_mask=False)
+        suffix = () if sizes.extra else (0,)  # the last target, which is never scored
+        layout = Layout(corpus, sizes.length, columns, suffix=suffix, joined=True, loss_mask=False)
         self.layouts, self.shift = (layout,), layout.shift
-        self._prefix, self._sequences, self._shape, self._masks = prefix, sequences, shape, masks
-        self._has_partial = shape.rows * shape.length + shape.extra > shape.epochs * len(corpus)
+        self._prefix, self._sequences, self._sizes, self._masks = prefix, sequences, sizes, masks
+        self._passes_per_epoch = sizes.epochs
+        self._has_partial = sizes.rows * sizes.length + sizes.extra > sizes.epochs * len(corpus)
         self._tables  # noqa: B018  (build now, not in a reader thread)
 
     def __len__(self) -> int:
-        return self._shape.rows
+        return self._sizes.rows
 
     def __repr__(self) -> str:
         masks = {k: v for k, v in self._masks._asdict().items() if v is not None and v is not False}
-        settings = ", ".join(f"{k}={v}" for k, v in (self._shape._asdict() | masks).items())
+        settings = ", ".join(f"{k}={v}" for k, v in (self._sizes._asdict() | masks).items())
         return f"MegatronSamples({self.corpus!r}, {settings})"
-
-    def rows_an_epoch(self) -> float:
-        """Returns how many rows show as many tokens as the corpus has."""
-        return len(self) / self._shape.epochs
 
     @cached_property
     def _bounds(self) -> Ints:
@@ -225,13 +221,13 @@ class MegatronSamples(SpanRows):
 
     def _key(self, kind: str) -> dict[str, object] | None:
         sequences = [self._sequences.start, self._sequences.stop]
-        return self._prefix.corpus.cache_key(kind, sequences=sequences, **self._shape._asdict())
+        return self._prefix.corpus.cache_key(kind, sequences=sequences, **self._sizes._asdict())
 
     @cached_property
     def _tables(self) -> cache.Arrays:
         return cache.cached(
             self._key("megatron"),
-            lambda: tables(self._bounds, self._shape),
+            lambda: tables(self._bounds, self._sizes),
             self.corpus.store.cache,
             optional=True,
         )
@@ -250,18 +246,18 @@ class MegatronSamples(SpanRows):
         return itertools.count()
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
-        return spans_of(indices, self._bounds, self._shape, self._tables)
+        return spans_of(indices, self._bounds, self._sizes, self._tables)
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
         start, stop = max(start, 0), min(stop, len(self.corpus))
         if start >= stop:
             return NO_INTS
         inverse = None if next(self._lookups) < _SCANS else self._inverse
-        return rows_of(start, stop, self._bounds, self._shape, self._tables, inverse)
+        return rows_of(start, stop, self._bounds, self._sizes, self._tables, inverse)
 
-    def finish(self, batch: Batch, places: Ints) -> None:
+    def _finish_rows(self, batch: Batch, places: Ints) -> None:
         masks, tokens, mask = self._masks, batch["tokens"], batch["mask"]
-        if self._has_partial or not self._shape.extra:
+        if self._has_partial or not self._sizes.extra:
             self._finish_ends(batch, places)
         if masks.eod_mask_loss:
             mask[places] &= tokens[places] != masks.eod_id
@@ -276,7 +272,7 @@ class MegatronSamples(SpanRows):
     def _finish_ends(self, batch: Batch, places: Ints) -> None:
         """Where no token follows a sample's last, that one is an input with no loss."""
         used = batch["mask"][places].sum(1)
-        if not self._shape.extra:
+        if not self._sizes.extra:
             batch["mask"][places, used - 1] = 0
             return
         is_short = (used > 0) & (used < self.length)
@@ -308,13 +304,13 @@ class MegatronSamples(SpanRows):
         for name, values in (("segment_ids", segments), ("positions", positions)):
             batch[name][places] = values if is_padding is None else np.where(is_padding, 0, values)
 
-    def padding_share(self) -> float:
-        slots = self._shape.epochs * len(self.corpus) - self._shape.extra
+    def _padding_share(self) -> float:
+        slots = self._sizes.epochs * len(self.corpus) - self._sizes.extra
         return max(0.0, 1 - slots / max(1, len(self) * self.length))
 
     def settings(self) -> Settings:
         bounds = self._bounds
         sampled = bounds[:: 1 + len(bounds) // 1024] - bounds[0]
         sequences = cache.digest([len(bounds), sampled.tolist()])
-        settings = self._shape._asdict() | self._masks._asdict()
+        settings = self._sizes._asdict() | self._masks._asdict()
         return {"kind": "MegatronSamples", **settings, "sequences": sequences}

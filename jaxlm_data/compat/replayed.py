@@ -7,6 +7,7 @@ from jaxlm_data.checks import integer
 from jaxlm_data.rows.base import Parent, Settings
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.mixture import Mixture, PerSource
+from jaxlm_data.rows.tree import Node
 
 
 class Replayed(IndexRows):
@@ -34,17 +35,17 @@ class Replayed(IndexRows):
     def parent_draws(self, draws: int) -> int:
         return min(draws, len(self))
 
-    def counts(self, row: int) -> list[int]:
+    def _counts(self, row: int) -> list[int]:
         """Counts each source's draws before a row of the first epoch, or before its end."""
-        return [source.draws for source in self.mixture.parents(row)]
+        return [source.draws for source in Node(self.mixture, row).below()]
 
-    def source_draws(self, draws: int) -> list[Parent]:
+    def _source_draws(self, draws: int) -> list[Parent]:
         """Returns each source with its part of so many draws, which run on into later epochs."""
         epochs, rest = divmod(draws, len(self))
-        whole = self.mixture.parents(len(self))
+        whole = Node(self.mixture, len(self)).below()
         return [
-            source._replace(draws=epochs * source.draws + count)
-            for source, count in zip(whole, self.counts(rest), strict=True)
+            Parent(source.rows, epochs * source.draws + count, source.name)
+            for source, count in zip(whole, self._counts(rest), strict=True)
         ]
 
     def drawn(self, row: int) -> PerSource:
@@ -62,7 +63,7 @@ class Replayed(IndexRows):
             TypeError: `row` is not an integer.
             ValueError: `row` is negative.
         """
-        counts = [source.draws for source in self.source_draws(integer("row", row))]
+        counts = [source.draws for source in self._source_draws(integer("row", row))]
         return self.mixture.per_source(counts)
 
     def settings(self) -> Settings:

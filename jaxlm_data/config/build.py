@@ -25,13 +25,13 @@ from jaxlm_data.errors import called_from
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.order.steps import Steps
-from jaxlm_data.rows.base import ENDLESS, Parent, Rows, as_rows, require_rows
+from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, require_rows
 from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.index_rows import Subset
-from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.sources import check_tokenizers, token_columns
+from jaxlm_data.rows.span_rows import check_tokenizers, token_columns
 from jaxlm_data.rows.transform import Transform
+from jaxlm_data.rows.tree import leaves_of, lineage
 
 _COLUMNS_OF_FLAGS = {"segments": {"segment_ids", "positions"}, "attention_span": {"attention_span"}}
 
@@ -165,19 +165,16 @@ class _Builder:
         place, own_flags = ("evals", name), _flags_within(source)
         flags = own_flags | _flags_for_columns(source, columns)
         rows = self._build_source(source, _Context(place, flags=flags))
-        as_written = rows
-        if flags != own_flags:
-            as_written = self._build_source(source, _Context(place, flags=own_flags))
         require_rows(rows, "An evaluation set")
         labels = {k: v for k, v in _labels_in(mixture, name).items() if k not in rows.shapes}
-        if labels or rows is not as_written:
-            rows = _LikeTraining(rows, as_written, labels)
+        if labels:
+            rows = _LikeTraining(rows, labels)
         unused_keys.check_last_batch(source, place, is_endless=len(rows) == ENDLESS)
         size = source.batch_size or self._run.batch_size[max(self._run.batch_size)]
         remainder = source.batch_remainder or "pad"
-        return self._pipeline(
-            schema.EVAL_BATCHES.call(source, place, rows, size, remainder=remainder)
-        )
+        schedule = schema.EVAL_BATCHES.call(source, place, rows, size, remainder=remainder)
+        schedule.added_flags = flags - own_flags
+        return self._pipeline(schedule)
 
     def _pipeline(self, schedule: Schedule) -> Pipeline:
         leaves, self._leaves = self._leaves, {}
@@ -273,11 +270,9 @@ class _Builder:
         tokenizer = self._opener.find_tokenizer(defaults)
         if isinstance(source, schema.FromMegatron):
             rows = self._opener.open_megatron(source, around)
-            parts = rows.source_draws(0) if isinstance(rows, Replayed) else [("", rows, 0)]
-            for name, each, _ in parts:
-                self._leaves[f"{context.path}/{name or ''}".strip("/")] = Leaf(
-                    each, each, tokenizer
-                )
+            parts = leaves_of(rows) if isinstance(rows, Replayed) else {"": rows}
+            for name, each in parts.items():
+                self._leaves[f"{context.path}/{name}".strip("/")] = Leaf(each, each, tokenizer)
         else:
             assert isinstance(source, schema.Leaf)
             sides = self._build_sides(source, context) if isinstance(source, schema.OfSides) else {}
@@ -352,25 +347,22 @@ def _labels_in(mixture: Mixture, name: str) -> dict[str, int]:
 
 
 class _LikeTraining(Transform):
-    """States and reprs know the set as its keys describe it, whatever columns training adds."""
+    """Adds the columns that training's mixture sets. They move no row, so a state leaves it out."""
 
-    def __init__(self, parent: Rows, as_written: Rows, labels: dict[str, int]) -> None:
+    def __init__(self, parent: Rows, labels: dict[str, int]) -> None:
         super().__init__(parent)
-        self._as_written, self._labels = as_written, labels
+        self._labels = labels
 
     def __repr__(self) -> str:
-        return repr(self._as_written)
+        return repr(self.parent)
 
     def apply(self, rows: Batch, keys: Keys) -> Batch:
         for name, value in self._labels.items():
             rows[name] = np.full(len(keys), value, np.int32)
         return rows
 
-    def columns_from(self, parent: Columns) -> Columns:
+    def _columns_from(self, parent: Columns) -> Columns:
         return parent | dict.fromkeys(self._labels, Column(()))
 
-    def settings_before(self, draws: int) -> None:
+    def _settings_before(self, draws: int) -> None:
         return None
-
-    def parents(self, draws: int) -> list[Parent]:
-        return [Parent(None, self._as_written, draws)]

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Hashable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -18,28 +17,13 @@ from jaxlm_data.config.run import Leaf
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.views import Cut, Selection
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.order.ranges import Ranges, merged, overlaps, runs_between, within
+from jaxlm_data.order.ranges import merged, overlaps, runs_between
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.examples import Examples, Pairs
-from jaxlm_data.rows.index_rows import Subset
-from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.measures import reach
 from jaxlm_data.rows.span_rows import corpora_of
-from jaxlm_data.rows.transform import Transform
-from jaxlm_data.rows.windows import Windows
 
 Arrays = list[tuple[Hashable, int, int]]  # a corpus's stored arrays, and where they lie in it
 Extent = dict[Hashable, tuple[Ints, Ints]]  # sorted, disjoint ranges in each of some arrays
-
-
-class _Reach(NamedTuple):
-    corpus: Corpus
-    start: int
-    stop: int
-    tokens: int  # fewer than those values, where ready-made rows store other columns among them
-
-
-def token_count(rows: Rows) -> int:
-    return sum(each.tokens for each in _reach(rows, ((0, len(rows)),)))
 
 
 class _Source:
@@ -116,7 +100,7 @@ def _files_of(whole: Corpus) -> Arrays:
 def _extent(rows: Rows, arrays: Mapping[Corpus, Arrays], before_choices: bool) -> Extent:
     """`before_choices` takes all the documents that a view has chosen from, which is quick."""
     found: dict[Hashable, list[Ints]] = {}
-    for corpus, start, stop, _ in _reach(rows, ((0, len(rows)),)):
+    for corpus, start, stop, _ in reach(rows):
         view = corpus.view
         while before_choices and view.recipe is not None and isinstance(view, Cut | Selection):
             view = view.parent
@@ -129,27 +113,3 @@ def _extent(rows: Rows, arrays: Mapping[Corpus, Arrays], before_choices: bool) -
             mine = slice(cuts[i], cuts[i + 1])
             found.setdefault(keys[i], []).append(np.stack([starts[mine], stops[mine]]) - firsts[i])
     return {key: merged(*np.concatenate(some, 1)) for key, some in found.items()}
-
-
-def _reach(rows: Rows, ranges: Ranges) -> Iterator[_Reach]:
-    """Yields the ranges of corpora that some ranges of rows can read."""
-    if isinstance(rows, Subset):
-        yield from _reach(rows.parent, within(rows.ranges, ranges))
-    elif isinstance(rows, Transform):
-        for side in rows.sides.values():
-            yield from _reach(side, ranges)
-    elif isinstance(rows, Samples):
-        stride = len(rows.corpora[0]) // max(len(rows), 1)
-        for start, stop in ranges:
-            tokens = (stop - start) * rows.row_tokens
-            yield _Reach(rows.corpora[0], start * stride, stop * stride, tokens)
-    else:
-        for corpus in corpora_of(rows):
-            spans = [[0, len(corpus)]]
-            if isinstance(rows, Pairs | Examples):
-                spans = corpus.bounds[rows.kept.of_rows(np.array(ranges))].tolist()
-            elif type(rows) is Windows:  # a row is taken to end where the next one begins
-                edges = np.array(ranges).ravel()
-                starts = rows.spans(edges, np.zeros_like(edges)).start.clip(0)
-                spans = np.where(edges < len(rows), starts, len(corpus)).reshape(-1, 2).tolist()
-            yield from (_Reach(corpus, start, stop, stop - start) for start, stop in spans)

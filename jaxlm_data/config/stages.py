@@ -21,8 +21,8 @@ from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.order.weights import Ramp, Weights
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.slots import required_slots
-from jaxlm_data.rows.sources import sources_in
+from jaxlm_data.rows.measures import required_slots
+from jaxlm_data.rows.tree import sources_in
 from jaxlm_data.rows.weights import sizes_of, temperature_weights, unimax_weights
 
 _SHARE = re.compile(r"(\d{1,3}(?:\.\d{1,12})?) ?%", re.ASCII)
@@ -197,7 +197,7 @@ def _paths_in(*stages: schema.StageKeys) -> set[str]:
 
 def _paths_of(sources: Mapping[str, Rows]) -> dict[str, None]:
     """Returns the names of the sources and then the paths within them, as an ordered set."""
-    inner = (path for own, rows in sources.items() for path, _ in sources_in(rows, (own,)))
+    inner = ((own, *node.path) for own, rows in sources.items() for node in sources_in(rows))
     return dict.fromkeys([*sources, *map("/".join, inner)])
 
 

@@ -40,12 +40,10 @@ from jaxlm_data.formats.base import (
 from jaxlm_data.io.files import File, System
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import (
-    Ranges,
     as_ranges,
     compose_tables,
     runs_between,
     table_between,
-    table_of,
 )
 from jaxlm_data.terminal import progress
 
@@ -166,11 +164,11 @@ _column_numbers = itertools.count()
 class Stream:
     """A column as a view shows it: the runs of a run table, joined. By default it is all of it."""
 
-    def __init__(self, column: StoredColumn, table: Ranges | Ints | None = None) -> None:
+    def __init__(self, column: StoredColumn, table: Ints | None = None) -> None:
         self.column = column
         if table is None:
             table = np.array([(0, 0), (column.size, 0)], np.int64)
-        self.table = table_of(table) if isinstance(table, tuple) else table
+        self.table = table
 
     @cached_property
     def handle(self) -> "core.Stream":

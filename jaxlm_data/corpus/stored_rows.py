@@ -133,7 +133,7 @@ class StoredRows:
     def read(self, field: Field, rows: Ints) -> Int32s:
         """Returns a field's values, flat for each row."""
         column, starts = self.store.columns[field.array], rows * field.stride + field.offset
-        values = gather.read(Stream(column, ((0, column.size),)), starts, starts + field.size)
+        values = gather.read(Stream(column), starts, starts + field.size)
         return values.reshape(len(rows), field.size)
 
     def paths_of(self, rows: Ints) -> str:

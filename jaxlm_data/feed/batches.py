@@ -1,4 +1,8 @@
-"""`Batches`: the global batch of every step, as a grain dataset."""
+"""`Batches`: the global batch of every step, as a grain dataset.
+
+This is the public face of a `Schedule`, which does the work. They are apart because importing grain
+imports JAX, and the commands need neither.
+"""
 
 from __future__ import annotations
 
@@ -11,119 +15,16 @@ from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Batch
 from jaxlm_data.checks import position_in
+from jaxlm_data.feed.derived import BatchDataset
 from jaxlm_data.feed.exclusions import Exclude
-from jaxlm_data.feed.locating import Tokens, locate
-from jaxlm_data.feed.prefetch import OfBatches
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
-from jaxlm_data.feed.trace import Trace
-from jaxlm_data.reprs import is_in_full, keywords, shortened
+from jaxlm_data.feed.trace import Tokens, Trace, locate, row_at
+from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import ENDLESS, Rows
 
-# ----
-# What `Batches` can say of its steps without reading them.
 
-
-class StepLookups:
-    """The part of `Batches` that maps steps to rows, tokens and documents, and back."""
-
-    schedule: Schedule
-
-    def position(self, step: int) -> int:
-        """Returns the index in `rows` of a step's first row, allowing for skips and changes of
-        batch size. Use it to turn a step into a row for `stages_by_row`.
-
-        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4).repeat()
-        >>> jd.Batches(rows, size={0: 4, 10: 8}).position(12)
-        56
-
-        Args:
-            step: Any step, even one beyond the end of the run.
-
-        Raises:
-            TypeError: `step` is not an integer.
-            ValueError: `step` is negative.
-        """
-        return self.schedule.position(step)
-
-    def tokens_seen(self, step: int) -> dict[str, int]:
-        """Counts the tokens that all hosts together get before a step, padding included, as a dict
-        by source.
-
-        The keys are the paths in `Mixture.leaves`, such as "web/de". Without a mixture, the one key
-        is "rows". Skipped rows and the filler rows of a last batch do not count.
-
-        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
-        >>> train = jd.Batches(jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 3}), 8, tokens=1000)
-        >>> len(train), train.tokens_seen(10)
-        (32, {'a': 80, 'b': 240})
-
-        Args:
-            step: The number of steps done.
-
-        Raises:
-            TypeError: `step` is not an integer.
-            ValueError: `step` is negative or more than the number of steps, or the rows' columns do
-                not show a sequence length.
-        """
-        return self.schedule.tokens_seen(step)
-
-    def trace(self, step: int, row: int) -> Trace:
-        """Returns where one row of a batch comes from: its source, epoch, documents and positions
-        in files. It helps to find the data behind a loss spike.
-
-        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5], [6, 7, 8]])
-        >>> trace = jd.Batches(jd.Windows(corpus, 4).repeat(), size=2).trace(step=1, row=1)
-        >>> trace.epoch, trace.documents, trace.spans
-        (1, [1, 2], [('<memory>', 4, 8)])
-
-        Args:
-            step: The step.
-            row: The row's index in that step's batch, counted through all microbatches. After
-                `shard`, it is the index in that host's part.
-
-        Returns:
-            A `Trace`, with `source`, `epoch`, `spans`, `padding` and `documents`.
-
-        Raises:
-            IndexError: `step` or `row` is out of range.
-            TypeError: One of them is not an integer.
-        """
-        return self.schedule.trace(step, row)
-
-    def locate(
-        self,
-        source: str | None = None,
-        *,
-        document: ArrayLike | None = None,
-        tokens: Tokens | None = None,
-        steps: range | None = None,
-    ) -> list[tuple[int, int]]:
-        """Returns the sorted (step, row) pairs at which the run sees a document or some tokens,
-        without reading any batch. It is the inverse of `trace`.
-
-        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5], [6, 7, 8]])
-        >>> jd.Batches(jd.Examples(corpus, 4).repeat(2), size=2).locate(document=1)
-        [(0, 1), (2, 0)]
-
-        Args:
-            source: The source's name, or a path such as "web/de" in nested mixtures. Leave it out
-                if there is only one.
-            document: A document's number in the corpus as it was opened, or several numbers.
-            tokens: In place of `document`: a token's position in the corpus as it was opened, or a
-                `range` of positions.
-            steps: The range of steps to search; by default all. An infinite run needs it.
-
-        Raises:
-            TypeError: The documents or the position are not integers.
-            ValueError: There is no such source, document or token; the source is not made from a
-                corpus; both or neither of `document` and `tokens` are given; or the run is infinite
-                and `steps` is None.
-        """
-        return locate(self.schedule, source, document, tokens, steps)
-
-
-class Batches(StepLookups, OfBatches):
+class Batches(BatchDataset):
     """The global batch of every training step, as a `grain.MapDataset`. `batches[step]` reads that
     step's dict of NumPy arrays directly, without going through the steps before it.
 
@@ -218,15 +119,15 @@ class Batches(StepLookups, OfBatches):
             ValueError: `host` is not from 0 to `hosts` - 1, or the batch size at some step does not
                 divide among the hosts.
         """
-        return self.following(self.schedule.shard(host, hosts))
+        return self.with_schedule(self.schedule.shard(host, hosts))
 
     @classmethod
     def of(cls, schedule: Schedule) -> Self:
         batches = cls.__new__(cls)
-        OfBatches.__init__(batches)
-        return batches.following(schedule)
+        BatchDataset.__init__(batches)
+        return batches.with_schedule(schedule)
 
-    def following(self, schedule: Schedule) -> Self:
+    def with_schedule(self, schedule: Schedule) -> Self:
         changed = copy.copy(self)
         changed.schedule, changed.rows = schedule, schedule.rows
         return changed
@@ -250,7 +151,7 @@ class Batches(StepLookups, OfBatches):
             ResumeError: The state is malformed, or these batches differ from its run's before its
                 step.
         """
-        return self.following(self.schedule.replay(state))
+        return self.with_schedule(self.schedule.replay(state))
 
     @property
     def reweights(self) -> dict[int, dict[str, float]]:
@@ -311,29 +212,117 @@ class Batches(StepLookups, OfBatches):
             ResumeError: The state is malformed, or these batches differ from its run's before its
                 step.
         """
-        return self.schedule.check(state)
+        self.schedule.replay(state)
+        return state["step"]
 
-    @shortened
+    def position(self, step: int) -> int:
+        """Returns the index in `rows` of a step's first row, allowing for skips and changes of
+        batch size. Use it to turn a step into a row for `stages_by_row`.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4).repeat()
+        >>> jd.Batches(rows, size={0: 4, 10: 8}).position(12)
+        56
+
+        Args:
+            step: Any step, even one beyond the end of the run.
+
+        Raises:
+            TypeError: `step` is not an integer.
+            ValueError: `step` is negative.
+        """
+        return self.schedule.position(step)
+
+    def tokens_seen(self, step: int) -> dict[str, int]:
+        """Counts the tokens that all hosts together get before a step, padding included, as a dict
+        by source.
+
+        The keys are the paths in `Mixture.leaves`, such as "web/de". Without a mixture, the one key
+        is "rows". Skipped rows and the filler rows of a last batch do not count.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
+        >>> train = jd.Batches(jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 3}), 8, tokens=1000)
+        >>> len(train), train.tokens_seen(10)
+        (32, {'a': 80, 'b': 240})
+
+        Args:
+            step: The number of steps done.
+
+        Raises:
+            TypeError: `step` is not an integer.
+            ValueError: `step` is negative or more than the number of steps, or the rows' columns do
+                not show a sequence length.
+        """
+        return self.schedule.tokens_seen(step)
+
+    def trace(self, step: int, row: int) -> Trace:
+        """Returns where one row of a batch comes from: its source, epoch, documents and positions
+        in files. It helps to find the data behind a loss spike.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5], [6, 7, 8]])
+        >>> trace = jd.Batches(jd.Windows(corpus, 4).repeat(), size=2).trace(step=1, row=1)
+        >>> trace.epoch, trace.documents, trace.spans
+        (1, [1, 2], [('<memory>', 4, 8)])
+
+        Args:
+            step: The step.
+            row: The row's index in that step's batch, counted through all microbatches. After
+                `shard`, it is the index in that host's part.
+
+        Returns:
+            A `Trace`, with `source`, `epoch`, `spans`, `padding` and `documents`.
+
+        Raises:
+            IndexError: `step` or `row` is out of range.
+            TypeError: One of them is not an integer.
+        """
+        return row_at(self.schedule, step, row).trace()
+
+    def locate(
+        self,
+        source: str | None = None,
+        *,
+        document: ArrayLike | None = None,
+        tokens: Tokens | None = None,
+        steps: range | None = None,
+    ) -> list[tuple[int, int]]:
+        """Returns the sorted (step, row) pairs at which the run sees a document or some tokens,
+        without reading any batch. It is the inverse of `trace`.
+
+        >>> corpus = jd.Corpus.from_documents([[1, 2, 3], [4, 5], [6, 7, 8]])
+        >>> jd.Batches(jd.Examples(corpus, 4).repeat(2), size=2).locate(document=1)
+        [(0, 1), (2, 0)]
+
+        Args:
+            source: The source's name, or a path such as "web/de" in nested mixtures. Leave it out
+                if there is only one.
+            document: A document's number in the corpus as it was opened, or several numbers.
+            tokens: In place of `document`: a token's position in the corpus as it was opened, or a
+                `range` of positions.
+            steps: The range of steps to search; by default all. An infinite run needs it.
+
+        Raises:
+            TypeError: The documents or the position are not integers.
+            ValueError: There is no such source, document or token; the source is not made from a
+                corpus; both or neither of `document` and `tokens` are given; or the run is infinite
+                and `steps` is None.
+        """
+        return locate(self.schedule, source, document, tokens, steps)
+
     def __repr__(self) -> str:
-        schedule, steps = self.schedule, None if len(self) == ENDLESS else len(self)
-        shard = f".shard({schedule.host}, {schedule.hosts})" if schedule.hosts > 1 else ""
-        sizes, gaps = schedule.steps.sizes, schedule.steps.gaps
-        settings: dict[str, object] = {
-            "size": sizes if len(sizes) > 1 or is_in_full() else sizes[0],
-            "steps": steps,
-            "gaps": gaps,
-            "microbatches": schedule.microbatches,
-            "length": schedule.lengths or None,
-        }
-        if not gaps and not is_in_full():
-            del settings["gaps"]
-        if exclude := schedule.exclusions.describe(ENDLESS):
-            settings["exclude"] = exclude
-        if schedule.history.reweights:
-            settings["reweights"] = schedule.history.digest[:16]
-        if schedule.given_filler:
-            settings["filler"] = schedule.given_filler
-        return f"Batches({self.rows!r}, {', '.join(keywords(Batches, settings))}){shard}"
+        schedule, sizes = self.schedule, self.schedule.steps.sizes.by_start
+        call = call_text(
+            Batches,
+            repr(self.rows),
+            size=sizes if len(sizes) > 1 else sizes[0],
+            steps=None if len(self) == ENDLESS else len(self),
+            **({"gaps": schedule.steps.gaps} if schedule.steps.gaps else {}),
+            microbatches=schedule.microbatches,
+            length=schedule.lengths and schedule.lengths.by_start,
+            exclude=schedule.exclusions.describe(ENDLESS) or None,
+            **({"reweights": schedule.history.digest[:16]} if schedule.history.reweights else {}),
+            filler=schedule.given_filler or None,
+        )
+        return call + (f".shard({schedule.host}, {schedule.hosts})" if schedule.hosts > 1 else "")
 
     def __str__(self) -> str:
         return "Batches"

@@ -1,6 +1,10 @@
-"""`Batches(exclude=…)`: which documents of which sources are blanked at each step."""
+"""`Batches(exclude=…)`: which documents of which sources are blanked at each step.
 
-import bisect
+Dropping a document from the corpus would move every row after it. An exclusion moves none: the
+document's slots become padding, from some step on. So it can be added in the middle of a run, and a
+state holds only the exclusions that began before its step.
+"""
+
 import hashlib
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +14,12 @@ from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.checks import as_int64, integer
+from jaxlm_data.order.steps import Piecewise
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, has_own_take
-from jaxlm_data.rows.lineage import branches, lineage
+from jaxlm_data.rows.holes import Documents, Excluded
 from jaxlm_data.rows.span_rows import SpanRows
-from jaxlm_data.rows.tracing import Documents, Excluded
+from jaxlm_data.rows.tree import ends
 
 Exclude = Mapping[int, Mapping[str, ArrayLike] | ArrayLike]
 
@@ -22,8 +27,8 @@ Exclude = Mapping[int, Mapping[str, ArrayLike] | ArrayLike]
 def source_named(rows: Rows, source: str | int | None) -> tuple[Path, list[SpanRows]]:
     """Returns the path of a source that reads a corpus, and its rows: several, in a `Zip`."""
     found: dict[Path, list[Rows]] = {}
-    for path, leaf in branches(rows):
-        found.setdefault(path, []).append(leaf)
+    for node in ends(rows):
+        found.setdefault(node.path, []).append(node.rows)
     paths = {"/".join(path): path for path in found}
     if source is None and len(paths) == 1:
         (path,) = found
@@ -53,7 +58,7 @@ def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
     wholes = [corpus.whole for kind in kinds for corpus in kind.corpora]
     largest = max(wholes, key=lambda whole: whole.num_documents or 0)
     largest.require_documents("Naming a document")
-    count = len(largest.bounds) - 1
+    count = largest.num_documents or 0
     if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
         raise ValueError(
             f"There is no document {outside[0]}: {largest!r} has {count:,}, from 0 on."
@@ -62,33 +67,37 @@ def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
 
 
 class Exclusions:
-    """Each step's documents add to those of the steps before."""
+    """Each step's documents add to those of the steps before.
+
+    Attributes:
+        by_source: All that is excluded from each step on.
+    """
 
     def __init__(self, rows: Rows, exclude: Exclude | None) -> None:
         if exclude is not None and not isinstance(exclude, Mapping):
             raise TypeError("exclude must say from which step on, as in exclude={0: documents}.")
-        self._steps, self._stages = [-1], [dict[Path, Documents]()]
+        so_far: dict[Path, Documents] = {}
+        by_step = {0: dict(so_far)}
         self._added: dict[int, dict[str, dict[str, Any]]] = {}
         given = {integer("each step of exclude", s): value for s, value in (exclude or {}).items()}
         for step, value in sorted(given.items()):
-            stage = dict(self._stages[-1])
             sources = value if isinstance(value, Mapping) else {None: value}
             for source, documents in sources.items():
                 path, kinds = source_named(rows, source)
-                before = stage[path].numbers if path in stage else NO_INTS
+                before = so_far[path].numbers if path in so_far else NO_INTS
                 numbers = document_numbers(documents, kinds)
                 new = numbers[~np.isin(numbers, before, assume_unique=True)]
                 if len(new):
                     _refuse_own_take(rows, path)
-                    stage[path] = Documents(np.sort(np.concatenate([before, new])))
+                    so_far[path] = Documents(np.sort(np.concatenate([before, new])))
                     added = self._added.setdefault(step, {})
                     added["/".join(path)] = {"documents": len(new), "digest": _digest(new, kinds)}
-            self._steps.append(step)
-            self._stages.append(stage)
-        self._trees = [_tree(stage) for stage in self._stages]
+            by_step[step] = dict(so_far)
+        self.by_source = Piecewise(by_step)
+        self._nested = Piecewise({step: _nest(each) for step, each in by_step.items()})
 
     def at(self, step: int) -> Excluded:
-        return self._trees[bisect.bisect_right(self._steps, step) - 1]
+        return self._nested.at(step)
 
     def describe(self, stop: int) -> dict[str, Any]:
         """Returns a count and a hash of what each step before `stop` adds."""
@@ -99,26 +108,27 @@ def _digest(numbers: Ints, kinds: list[SpanRows]) -> str:
     """Hashes where the documents lie too, since another eos_id gives the numbers other tokens."""
     digest = hashlib.sha256(numbers.astype("<i8").data)
     for corpus in (corpus for kind in kinds for corpus in kind.corpora):
-        for ends in Documents(numbers).bounds(corpus):
-            digest.update(ends.astype("<i8").data)
+        for edges in Documents(numbers).bounds(corpus):
+            digest.update(edges.astype("<i8").data)
     return digest.hexdigest()[:16]
 
 
 def _refuse_own_take(rows: Rows, path: Path) -> None:
-    for own in filter(has_own_take, lineage(rows)):
-        leaves = {id(leaf) for _, leaf in branches(own)}
-        if any(where == path and id(leaf) in leaves for where, leaf in branches(rows)):
+    for node in ends(rows):
+        above = (each.rows for each in node.upwards())
+        if node.path == path and (own := next(filter(has_own_take, above), None)) is not None:
             raise ValueError(
                 f"exclude cannot reach within the take of {type(own).__name__}. Write it as a "
                 "Transform."
             )
 
 
-def _tree(stage: Mapping[Path, Documents]) -> Excluded:
-    if not stage or () in stage:
-        return stage.get(())
-    names = dict.fromkeys(path[0] for path in stage)
+def _nest(by_path: Mapping[Path, Documents]) -> Excluded:
+    """Arranges the documents as the mixtures are, for the reader to follow down."""
+    if not by_path or () in by_path:
+        return by_path.get(())
+    names = dict.fromkeys(path[0] for path in by_path)
     return {
-        name: _tree({path[1:]: each for path, each in stage.items() if path[0] == name})
+        name: _nest({path[1:]: each for path, each in by_path.items() if path[0] == name})
         for name in names
     }

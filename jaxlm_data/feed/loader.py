@@ -1,4 +1,9 @@
-"""`Loader`: batches read ahead on threads, on the devices, with a state that resumes them."""
+"""`Loader`: batches read ahead on threads, on the devices, with a state that resumes them.
+
+`prefetch.py` has the threads, and `sharding.py` the devices. What is left here is to keep the hosts
+of a pod in step. They compare their runs before the first batch, and their weights at each
+`reweight`, so that either all go on or all raise. One that raised alone would hang the others.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +21,9 @@ from jaxlm_data.checks import integer
 from jaxlm_data.feed.batches import Batches
 from jaxlm_data.feed.prefetch import StepIterator
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.feed.sharding import Placement, View, disagreeing, spans_hosts
-from jaxlm_data.feed.state import State, checked
+from jaxlm_data.feed.sharding import HostPlan, Placement, compare_hosts, spans_hosts
+from jaxlm_data.feed.state import State
 from jaxlm_data.io.remote.stores import IN_FLIGHT
-from jaxlm_data.order.steps import at_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.span_rows import corpora_of
 
@@ -117,14 +121,14 @@ class _Depth(NamedTuple):
 
 
 def _usual_depth(schedule: Schedule, placement: Placement | None, step: int) -> _Depth:
-    """A pod's host reads few rows a step, each with a request that spends its time waiting."""
+    """Remote files get many threads, since a pod's host has only a few requests in each step."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4
     threads = min(cores, 4)
     stores = {corpus.store for corpus in corpora_of(schedule.rows)}
     if all(file.system.local for store in stores for file in store.files.values()):
         return _Depth(threads, 4)
     numbers = placement.row_numbers(step) if placement else schedule.row_numbers(step)
-    rows = max(numbers.size // at_step(schedule.pieces, step), 1)
+    rows = max(numbers.size // schedule.pieces.at(step), 1)
     threads = max(threads, math.ceil(IN_FLIGHT / rows))
     return _Depth(threads, max(4, 2 * threads))
 
@@ -243,17 +247,17 @@ class LoaderIterator(StepIterator):
         step, read = self.step, self._read
         schedule = read.batches.schedule
         try:
-            reweight = checked(schedule.rows, step, schedule.position(step), weights)
-            changed = schedule.reweighted([reweight])
+            reweight = schedule.reweight_at(step, weights)
+            changed = schedule.with_reweights([reweight])
         except Exception as error:
             self._compare_hosts({"error": str(error)})
             raise
-        view = {"step": step, "weights": reweight.weights, "history": schedule.history.digest}
-        if views := self._compare_hosts(view):
-            raise ValueError(_disagreement(views))
-        self.switch(step, _Reader(read.batches.following(changed), read.placement))
+        plan = {"step": step, "weights": reweight.weights, "history": schedule.history.digest}
+        if plans := self._compare_hosts(plan):
+            raise ValueError(_disagreement(plans))
+        self.switch(step, _Reader(read.batches.with_schedule(changed), read.placement))
 
-    def _compare_hosts(self, view: View) -> dict[int, View]:
+    def _compare_hosts(self, plan: HostPlan) -> dict[int, HostPlan]:
         batches, placement = self.batches, self._read.placement
         devices: Collection[Any] = placement.sharding.device_set if placement else ()
         if batches.schedule.hosts > 1:
@@ -265,14 +269,14 @@ class LoaderIterator(StepIterator):
                     "at this step, and give its state to each shard's set_state."
                 )
             devices = jax.devices()
-        return disagreeing(devices, view) if spans_hosts(devices) else {}
+        return compare_hosts(devices, plan) if spans_hosts(devices) else {}
 
 
-def _disagreement(views: dict[int, View]) -> str:
-    for host, view in views.items():
-        if "error" in view:
-            return f"No host has changed its weights, since host {host} could not: {view['error']}"
-    (a, first), (b, second) = views.items()
+def _disagreement(plans: dict[int, HostPlan]) -> str:
+    for host, plan in plans.items():
+        if "error" in plan:
+            return f"No host has changed its weights, since host {host} could not: {plan['error']}"
+    (a, first), (b, second) = plans.items()
     key = next(key for key in ("step", "weights", "history") if first[key] != second[key])
     return (
         f"No host has changed its weights, since they disagree: {key} is {first[key]!s:.400} on "

@@ -1,37 +1,36 @@
-"""`StepIterator`: delivers each step once, whatever threads, errors and interrupts come between."""
+"""Reads steps ahead on threads, and delivers each exactly once.
+
+That must hold whatever comes between: an error, a Ctrl-C, a fork, a second consumer or the exit.
+Since any step can be read again, the only state is the number of the next one. Whatever was read
+ahead may be thrown away at any time, and is, at the first sign of trouble.
+
+`concurrent.futures` would wait at exit for a stalled read, and its locks are written in Python,
+where an interrupt can leave one held. So these are daemon threads, with only C's locks and queues.
+"""
 
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import queue
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import grain
 
-from jaxlm_data.checks import integer
 from jaxlm_data.io.threads import cancel_requests
-
-# ----
-# Reads steps ahead on threads, in a way that survives an interrupt, a fork and the exit.
-#
-# `concurrent.futures` would wait at exit for a stalled read, and its locks are written in Python,
-# where an interrupt can leave one held. These are daemon threads, and only C's locks and queues.
-
 
 _PATIENCE = 2.0  # seconds that stopping waits for the reads that have begun
 _NAME = "jaxlm_data"
 
-_running: weakref.WeakSet[ReadAhead] = weakref.WeakSet()
+_running: weakref.WeakSet[_ReadAhead] = weakref.WeakSet()
 
 
-class Read:
+class _Read:
     """One step's batch, or the error that reading it raised."""
 
     def __init__(self, step: int) -> None:
@@ -53,19 +52,19 @@ class Read:
                 self._unfinished.release()
 
 
-class ReadAhead:
+class _ReadAhead:
     """The reads of one process. Once it is stopped, each ends with neither a batch nor an error."""
 
     def __init__(self, read: Callable[[int], Any], threads: int) -> None:
         self.process, self.is_stopped = os.getpid(), False
         self.read, self._most_threads = read, threads
-        self._reads: dict[int, Read] = {}
+        self._reads: dict[int, _Read] = {}
         self._first = 0
-        self._queue: queue.SimpleQueue[Read | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock, self._deadline = threading.RLock(), 0.0
 
-    def begin(self, start: int, stop: int) -> Read | None:
+    def begin(self, start: int, stop: int) -> _Read | None:
         """Has these steps read, and forgets earlier ones. Returns the first, or None if late."""
         with self._lock:
             if self.is_stopped or start < self._first:
@@ -74,7 +73,7 @@ class ReadAhead:
             reads = {step: read for step, read in self._reads.items() if step >= start}
             for step in range(start, stop):
                 if step not in reads:
-                    reads[step] = Read(step)
+                    reads[step] = _Read(step)
                     self._queue.put(reads[step])
             self._reads = reads
             while len(self._threads) < min(self._most_threads, len(reads)):
@@ -116,7 +115,7 @@ class ReadAhead:
                     thread.join(left)
 
 
-def _stop_at_exit(ahead: ReadAhead) -> None:
+def _stop_at_exit(ahead: _ReadAhead) -> None:
     _running.add(ahead)
     atexit.unregister(_stop_all)
     atexit.register(_stop_all)  # anew, so that it runs before those of JAX and h5py
@@ -133,7 +132,7 @@ def _stop_all() -> None:
         time.sleep(0.005)
 
 
-_AGAIN = object()
+_AGAIN = object()  # in place of a batch: the iterator has moved meanwhile, so begin again
 
 
 class StepIterator(grain.DatasetIterator):
@@ -153,7 +152,7 @@ class StepIterator(grain.DatasetIterator):
         super().__init__()
         self.step, self.waited = start, 0.0
         self._read, self.stop, self._prefetch, self._threads = read, stop, prefetch, threads
-        self._ahead, self._done = ReadAhead(read, threads), False
+        self._ahead, self._done = _ReadAhead(read, threads), False
 
     def __next__(self) -> Any:
         while True:
@@ -197,12 +196,12 @@ class StepIterator(grain.DatasetIterator):
         ahead.begin(step, min(stop + 1, self.stop))
         return read.batch
 
-    def _reader(self) -> ReadAhead:
+    def _reader(self) -> _ReadAhead:
         ahead = self._ahead
         if ahead.read is not self._read:
             ahead.stop()
         if not self._done and (ahead.is_stopped or ahead.process != os.getpid()):
-            fresh = ReadAhead(self._read, self._threads)
+            fresh = _ReadAhead(self._read, self._threads)
             if self._ahead is ahead:  # unless another thread was quicker
                 self._ahead = fresh
         return self._ahead
@@ -251,82 +250,3 @@ class StepIterator(grain.DatasetIterator):
         ahead = self._ahead
         ahead.stop()
         ahead.join()
-
-
-# ----
-# Grain datasets whose elements are whole batches, of which grain's default would hold 500.
-
-
-_PREFETCH, _THREADS = 4, 2
-
-
-def _deriving(name: str) -> Callable[..., Any]:
-    @functools.wraps(getattr(grain.MapDataset, name))
-    def method(self: OfBatches, *arguments: Any, **options: Any) -> Any:
-        dataset = getattr(super(OfBatches, self), name)(*arguments, **options)
-        if not isinstance(dataset, OfBatches):
-            # A wrapper would add a level, and grain's default seeds depend on the levels.
-            kind: type = type(dataset)
-            dataset.__class__ = _derived_kind(kind)
-        return dataset
-
-    return method
-
-
-class OfBatches(grain.MapDataset):
-    """Reads a few elements ahead, as does each dataset that its methods derive from it."""
-
-    apply = _deriving("apply")
-    batch = _deriving("batch")
-    filter = _deriving("filter")
-    map = _deriving("map")
-    map_with_index = _deriving("map_with_index")
-    random_map = _deriving("random_map")
-    repeat = _deriving("repeat")
-    seed = _deriving("seed")
-    shuffle = _deriving("shuffle")
-    slice = _deriving("slice")
-
-    def to_iter_dataset(self, read_options: Any = None, **options: Any) -> Any:
-        """As grain's, with a smaller default."""
-        few = grain.ReadOptions(num_threads=_THREADS, prefetch_buffer_size=_PREFETCH)
-        return super().to_iter_dataset(read_options or few, **options)
-
-
-class _Derived(OfBatches):
-    """Comes before one of grain's own kinds, as its first base."""
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.slice(index) if isinstance(index, slice) else super().__getitem__(index)
-
-    def __iter__(self) -> _DerivedIterator:
-        return _DerivedIterator(self.__getitem__, 0, len(self), _PREFETCH, _THREADS)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (type(self).__bases__[1],), self.__getstate__()
-
-
-@functools.cache
-def _derived_kind(kind: type) -> type:
-    return type(kind.__name__, (_Derived, kind), {"__module__": kind.__module__})
-
-
-def _blank(kind: type) -> object:
-    return object.__new__(_derived_kind(kind))
-
-
-class _DerivedIterator(StepIterator):
-    """Its state is that of grain's own iterator."""
-
-    def get_state(self) -> dict[str, int]:
-        return {"next_index": self.step}
-
-    def set_state(self, state: Mapping[str, int]) -> None:
-        self._set_next_index(state["next_index"])
-
-    # grain's `get_next_index` and `set_next_index` call these two.
-    def _get_next_index(self) -> int:
-        return self.step
-
-    def _set_next_index(self, index: int) -> None:
-        self.move_to(integer("next_index", index, 0, self.stop))

@@ -1,4 +1,10 @@
-"""Which rows each step holds, and reading them. This is `Batches` without grain or JAX."""
+"""Which rows each step holds, and reading them. This is `Batches` without grain or JAX.
+
+Four numberings meet here. A step's global batch has *numbers* from 0, of which a host reads some.
+With `length=`, each of those is a *piece* of a longer row. Whole rows are delivered at *places*,
+which count on through the run. And a place is an *index* of the rows, once the skips are added.
+`read` goes from the first to the last, and nothing in between depends on the number of hosts.
+"""
 
 import copy
 import math
@@ -8,84 +14,26 @@ from typing import Any, Self
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Int32s, Ints
-from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
+from jaxlm_data.checks import integer, one_of, token_count, token_id
 from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.exclusions import Exclude, Exclusions
-from jaxlm_data.feed.state import History, Reweight, from_json, reweighted
-from jaxlm_data.feed.trace import Served, Trace
-from jaxlm_data.order.steps import Steps, at_step, by_step
-from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, filler_of, require_rows
-from jaxlm_data.rows.counting import leaf_draws
+from jaxlm_data.feed.state import History, Reweight, State
+from jaxlm_data.order.steps import Piecewise, Steps, counts_by_step
+from jaxlm_data.order.weights import Weights
+from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, columns_of, filler_of, require_rows
+from jaxlm_data.rows.columns import sides_in
 from jaxlm_data.rows.index_rows import Subset
-from jaxlm_data.rows.lineage import check_limits, describe, lineage
-from jaxlm_data.rows.reading import columns_of, read
-from jaxlm_data.rows.slots import required_slots
-from jaxlm_data.rows.tracing import origins
+from jaxlm_data.rows.leaves import count_draws
+from jaxlm_data.rows.measures import required_slots
+from jaxlm_data.rows.mixture import Mixture
+from jaxlm_data.rows.reading import read
+from jaxlm_data.rows.tree import check_limits, describe, holds_mixture, lineage, rewrap, unwrap
 from jaxlm_data.rows.zip import Zip
-
-# ----
-# The rows that fill a last batch.
-
-
-def cleared(rows: Rows, given: dict[str, float]) -> dict[str, float]:
-    """Returns the value of each column that a filler row clears."""
-    columns = columns_of(rows)
-    for name, value in given.items():
-        if name not in columns:
-            raise ValueError(f"filler names {name!r}, but the columns are {list(columns)}.")
-        if columns[name].dtype == np.int32:
-            token_id(f"filler[{name!r}]", value)
-    own = {name: value for name, value in filler_of(rows).items() if name in columns}
-    if not given and 0 not in own.values():
-        raise ValueError(
-            "A padded last batch needs a mask column. Name yours, as in filler={'weights': 0}, "
-            "or pass remainder='drop'."
-        )
-    return own | given
-
-
-# ----
-# `Batches(length=…)`: serves each row as several shorter ones.
-
-
-def pieces_by_step(rows: Rows, lengths: dict[int, int]) -> dict[int, int]:
-    """Returns into how many pieces a row is cut, from each step on."""
-    if not lengths:
-        return {0: 1}
-    shapes = rows.shapes
-    widths = {shape for shape in shapes.values() if shape}
-    has_sides = "encoder_tokens" in shapes or any(isinstance(r, Zip) for r in lineage(rows))
-    if len(widths) != 1 or len(whole := widths.pop()) != 1 or has_sides:
-        raise ValueError(f"length= cuts rows with one sequence in them, but these have {shapes}.")
-    for length in lengths.values():
-        if whole[0] % length:
-            raise ValueError(f"Each length must divide the rows' {whole[0]}, but one is {length}.")
-    return {step: whole[0] // length for step, length in lengths.items()}
-
-
-def cut(batch: Batch, pieces: int, row: Ints, piece: Ints) -> Batch:
-    """Returns the given piece of each given row, with its segments counted from its own start."""
-    out = {}
-    for name, values in batch.items():
-        if values.ndim > 1:
-            out[name] = values.reshape(len(values), pieces, -1)[row, piece]
-        else:
-            out[name] = values[row]
-    if "positions" in out:  # only the first segment can have begun earlier
-        positions = out["positions"]
-        np.minimum(positions, np.arange(positions.shape[1], dtype=np.int32), out=positions)
-    if "attention_span" in out:
-        spans = out["attention_span"]
-        np.minimum(spans, np.arange(spans.shape[1], dtype=np.int32)[::-1], out=spans)
-    if "segment_ids" in out:
-        ids = out["segment_ids"]
-        ids -= np.maximum(ids[:, :1] - 1, 0) * (ids != 0)
-    return out
 
 
 class Schedule:
-    """The arguments, and the methods of the same names, are those of `Batches`.
+    """`Batches` documents the arguments, and the methods that it has too.
 
     Attributes:
         available: How many of the rows no skip leaves out.
@@ -94,6 +42,8 @@ class Schedule:
         pieces: Into how many pieces a row is cut, from each step on.
         history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
         timetable: How a config placed its stages, if one made this run.
+        added_flags: The options that a config has turned on, to give an evaluation set the columns
+            of training.
     """
 
     def __init__(
@@ -114,13 +64,14 @@ class Schedule:
         self.history = History()
         self._last_seen: tuple[Rows, int, dict[str, int]] = self.rows, 0, {}
         self.timetable: states.Timetable | None = None
+        self.added_flags: frozenset[str] = frozenset()
         self.steps = Steps(size, skip)
         one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
             None if microbatches is None else integer("microbatches", microbatches, 1)
         )
-        self.lengths = {} if length is None else by_step("length", length)
-        self.pieces = pieces_by_step(self.rows, self.lengths)
+        self.lengths = None if length is None else counts_by_step("length", length)
+        self.pieces = _pieces_by_step(self.rows, self.lengths)
         self.exclusions = Exclusions(self.rows, exclude)
         self.host, self.hosts = 0, 1
         is_infinite = len(self.rows) == ENDLESS
@@ -139,7 +90,7 @@ class Schedule:
         self._count = ENDLESS if is_infinite and steps is None else self.stop
         self.given_filler = dict(filler or {})
         is_padded = self.steps.place(self.stop) > self.available
-        self._filler = cleared(self.rows, self.given_filler) if is_padded or filler else {}
+        self._filler = _filler_values(self.rows, self.given_filler) if is_padded or filler else {}
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
@@ -169,24 +120,27 @@ class Schedule:
 
     def shape_changes(self) -> list[int]:
         """The steps of this run at which the batch's shape may change."""
-        return sorted(s for s in {*self.steps.sizes, *self.pieces} if s < self._count or not s)
+        return sorted(
+            s for s in {*self.steps.sizes.starts, *self.pieces.starts} if s < self._count or not s
+        )
 
     def columns(self) -> dict[str, tuple[tuple[int | None, ...], np.dtype[Any]]]:
         """Each column's shape in this shard's batches, and its type. None is an axis that ramps."""
         steps, columns = self.shape_changes(), {}
-        for name, (inner, dtype) in columns_of(self.rows).items():
+        for name, column in columns_of(self.rows).items():
             shapes = [
-                (*self.row_numbers(step).shape, *(n // at_step(self.pieces, step) for n in inner))
+                (*self.row_numbers(step).shape, *(n // self.pieces.at(step) for n in column.shape))
                 for step in steps
             ]
             axes = zip(*shapes, strict=True)
-            columns[name] = tuple(axis[0] if len(set(axis)) == 1 else None for axis in axes), dtype
+            shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in axes)
+            columns[name] = shape, column.dtype
         return columns
 
     def check_sizes(self, parts: int, cause: str) -> None:
         """Refuses a batch, at any step, whose rows do not divide into `parts`."""
         for step in self.shape_changes():
-            size, pieces = self.steps.size(step), at_step(self.pieces, step)
+            size, pieces = self.steps.size(step), self.pieces.at(step)
             if size * pieces % parts:
                 unit = parts // int(np.gcd(parts, pieces))
                 near = [n for n in (size - size % unit, size - size % unit + unit) if n]
@@ -227,10 +181,10 @@ class Schedule:
     def leaf_rows(
         self, start: int, stop: int, *, exact: bool = True, leaves: Container[str] = ()
     ) -> dict[str, int]:
-        """Counts each leaf's rows in some steps. The options are those of `leaf_draws`."""
+        """Counts each leaf's rows in some steps. The options are those of `count_draws`."""
         counts: dict[str, int] = {}
         for run in self._row_ranges(start, stop):
-            before, after = (leaf_draws(self.rows, n, exact=exact, leaves=leaves) for n in run)
+            before, after = (count_draws(self.rows, n, exact=exact, leaves=leaves) for n in run)
             counts = {leaf: counts.get(leaf, 0) + after[leaf] - before[leaf] for leaf in after}
         return counts
 
@@ -245,59 +199,50 @@ class Schedule:
         self._last_seen = self.rows, step, seen
         return dict(seen)
 
-    def reweighted(self, later: Sequence[Reweight]) -> Self:
+    def reweight_at(self, step: int, weights: Weights) -> Reweight:
+        """The weights become those that a state will hold, so that a replay has the same ones."""
+        plain = _mixture_to_reweight(self.rows).plain_weights(weights)
+        return Reweight(step, self.position(step), plain)
+
+    def with_reweights(self, later: Sequence[Reweight]) -> Self:
         """Returns a copy in which these replace any reweights from the first one's row on."""
         changed = copy.copy(self)
         if later:
-            changed.rows = reweighted(self.rows, later)
+            by_row = {each.row: each.weights for each in later}
+            mixture = _mixture_to_reweight(self.rows).with_stages(by_row)
+            changed.rows = rewrap(self.rows, lambda _: mixture)
             changed.history = self.history.followed_by(later)
             check_limits(changed.rows, self.draws)
         return changed
 
     def state(self, step: int) -> dict[str, Any]:
         step = integer("step", step, 0, self.stop)
-        made = self.history.before(step + 1)
-        return states.stamped(step, self.describe(step), made, self.timetable)
+        reweights = self.history.before(step + 1)
+        return states.make_state(step, self.describe(step), reweights, self.timetable)
 
-    def replay(self, state: Mapping[str, Any]) -> Self:
-        step, past = states.step_of(state), from_json(state, self.steps)
-        ours, replayed = self.history.reweights, self
-        own_past = self.history.before(max(step, past[-1].step + 1) if past else step)
-        if past != own_past:
-            replayed = copy.copy(self)
-            replayed.rows, replayed.history = self._given_rows, History()
+    def replay(self, state: State) -> Self:
+        """The state's reweights replace this run's up to its step, and the later ones stay."""
+        states.check_form(state)
+        state = states.upgrade(state, self)
+        step, saved = state["step"], states.reweights_in(state, self.steps)
+        replaced = self.history.before(max(step, saved[-1].step + 1) if saved else step)
+        replayed = self
+        if saved != replaced:
+            as_planned = copy.copy(self)
+            as_planned.rows, as_planned.history = self._given_rows, History()
+            later = self.history.reweights[len(replaced) :]
             try:
-                replayed = replayed.reweighted([*past, *ours[len(own_past) :]])
+                replayed = as_planned.with_reweights([*saved, *later])
             except DataError:
                 raise
             except (TypeError, ValueError) as error:
                 raise ResumeError(f"Cannot replay the state's reweights: {error}") from error
-        now = replayed.describe(min(step, self.stop))
-        states.compare(state, now, self)
+        states.compare(state, replayed.describe(min(step, self.stop)), self)
         return replayed
-
-    def check(self, state: Mapping[str, Any]) -> int:
-        self.replay(state)
-        return states.step_of(state)
-
-    def trace(self, step: int, row: int) -> Trace:
-        return self.served(step, row).trace()
-
-    def served(self, step: int, row: int) -> Served:
-        step = position_in(step, self.stop, "steps")
-        numbers = self.row_numbers(step).ravel()
-        number = numbers[position_in(row, len(numbers), "rows")]
-        whole, piece = divmod(int(self.held_at(step, number)), at_step(self.pieces, step))
-        place = self.steps.place(step) + whole
-        index = self.steps.row(min(place, self.available - 1))
-        sides = list(origins(self.rows, np.array([index]), np.array([0])))
-        length = at_step(self.lengths, step) if self.lengths else ENDLESS
-        slots = range(piece * length, (piece + 1) * length)
-        return Served(sides, slots, place >= self.available, self.exclusions.at(step))
 
     def leading_shape(self, step: int) -> tuple[int, ...]:
         """The leading axes of a step's global batch."""
-        count = self.steps.size(step) * at_step(self.pieces, step)
+        count = self.steps.size(step) * self.pieces.at(step)
         return (self.microbatches, count // self.microbatches) if self.microbatches else (count,)
 
     def row_numbers(self, step: int) -> Ints:
@@ -307,13 +252,13 @@ class Schedule:
         numbers = np.arange(self.host * each, (self.host + 1) * each)
         return numbers + count * np.arange(micro[0])[:, None] if micro else numbers
 
-    def held_at(self, step: int, numbers: Ints) -> Ints:
-        """Returns which of a step's rows, counted in their order, stand at some places in it.
+    def order_in_batch(self, step: int, numbers: Ints) -> Ints:
+        """Returns which of a step's rows, counted in the order of the run, have some numbers.
 
         They differ only in a padded batch with microbatches. Each microbatch then gets an equal
         share of the real rows and ends in filler, since one of filler alone would have no loss.
         """
-        real = (self.available - self.steps.place(step)) * at_step(self.pieces, step)
+        real = (self.available - self.steps.place(step)) * self.pieces.at(step)
         if not self.microbatches or real >= math.prod(self.leading_shape(step)):
             return numbers
         microbatch, row = np.divmod(numbers, self.leading_shape(step)[1])
@@ -324,21 +269,21 @@ class Schedule:
     def read(self, step: int, numbers: Ints | None = None, excluding: bool = True) -> Batch:
         """Reads the given rows of a step's global batch; by default, this shard's."""
         numbers = self.row_numbers(step) if numbers is None else numbers
-        pieces = at_step(self.pieces, step)
+        pieces = self.pieces.at(step)
         first, size = self.steps.place(step), self.steps.size(step)
-        wholes = held = self.held_at(step, numbers.ravel())
+        wholes = in_order = self.order_in_batch(step, numbers.ravel())
         if pieces > 1:
             wholes, which = np.unique(wholes // pieces, return_inverse=True)
         places = first + wholes
-        short = first + size > self.available
-        indices = self.steps.rows(np.minimum(places, self.available - 1) if short else places)
+        is_padded = first + size > self.available
+        indices = self.steps.rows(np.minimum(places, self.available - 1) if is_padded else places)
         excluded = self.exclusions.at(step) if excluding else None
         batch = read(self.rows, indices, np.zeros_like(indices), len(indices) / size, excluded)
-        if short:
+        if is_padded:
             for name, value in self._filler.items():
                 batch[name][places >= self.available] = value
         if pieces > 1:
-            batch = cut(batch, pieces, which, held % pieces)
+            batch = _cut_pieces(batch, pieces, which, in_order % pieces)
             if excluded is not None and "segment_ids" in batch:
                 self._renumber(batch["segment_ids"], step, numbers.ravel())
         if numbers.ndim > 1:
@@ -346,7 +291,7 @@ class Schedule:
         return batch
 
     def _renumber(self, segment_ids: Int32s, step: int, numbers: Ints) -> None:
-        """A piece counts its segments from its first slot, even if that has been blanked."""
+        """Gives a piece whose first slot is blanked the segment ids that it would else have had."""
         begin_blank = np.flatnonzero((segment_ids[:, 0] == 0) & segment_ids.any(1))
         if len(begin_blank):
             plain = self.read(step, numbers[begin_blank], excluding=False)["segment_ids"]
@@ -363,11 +308,76 @@ class Schedule:
             return {"batches": {}, "rows": {}}
         end, consumed = min(self.steps.place(step), self.available), self.consumed(step)
         batches: dict[str, Any] = {
-            "size": {str(s): size for s, size in self.steps.sizes.items() if s < step},
-            "pieces": {str(s): count for s, count in self.pieces.items() if s < step},
+            "size": {str(s): size for s, size in self.steps.sizes.before(step).items()},
+            "pieces": {str(s): count for s, count in self.pieces.before(step).items()},
             "skip": [[place, rows] for place, rows in self.steps.gaps.items() if place < end],
             "consumed": consumed,
         }
         if exclude := self.exclusions.describe(step):
             batches["exclude"] = exclude
         return {"batches": batches, "rows": describe(self.rows, consumed)}
+
+
+def _filler_values(rows: Rows, given: dict[str, float]) -> dict[str, float]:
+    """Returns the value of each column that a filler row clears."""
+    columns = columns_of(rows)
+    for name, value in given.items():
+        if name not in columns:
+            raise ValueError(f"filler names {name!r}, but the columns are {list(columns)}.")
+        if columns[name].dtype == np.int32:
+            token_id(f"filler[{name!r}]", value)
+    own = {name: value for name, value in filler_of(rows).items() if name in columns}
+    if not given and 0 not in own.values():
+        raise ValueError(
+            "A padded last batch needs a mask column. Name yours, as in filler={'weights': 0}, "
+            "or pass remainder='drop'."
+        )
+    return own | given
+
+
+def _pieces_by_step(rows: Rows, lengths: Piecewise[int] | None) -> Piecewise[int]:
+    if lengths is None:
+        return Piecewise({0: 1})
+    widths = {shape for shape in rows.shapes.values() if shape}
+    has_sides = any(sides_in(columns_of(rows))) or any(isinstance(r, Zip) for r in lineage(rows))
+    if len(widths) != 1 or len(whole := widths.pop()) != 1 or has_sides:
+        raise ValueError(
+            f"length= cuts rows with one sequence in them, but these have {rows.shapes}. Make "
+            "shorter rows instead."
+        )
+    for length in lengths.values:
+        if whole[0] % length:
+            raise ValueError(f"Each length must divide the rows' {whole[0]}, but one is {length}.")
+    return Piecewise({step: whole[0] // length for step, length in lengths.by_start.items()})
+
+
+def _mixture_to_reweight(rows: Rows) -> Mixture:
+    mixture = unwrap(rows)
+    if isinstance(mixture, Mixture):
+        return mixture
+    if not holds_mixture(rows):
+        raise ValueError("reweight needs a Mixture, but these rows have only one source.")
+    raise ValueError(
+        "reweight needs a Mixture that is read in order, but this one is shuffled, cut, zipped or "
+        "in another tool's order. Shuffle its sources instead, or make it a source of another."
+    )
+
+
+def _cut_pieces(batch: Batch, pieces: int, row: Ints, piece: Ints) -> Batch:
+    """Returns the given piece of each given row, with its segments counted from its own start."""
+    out = {}
+    for name, values in batch.items():
+        if values.ndim > 1:
+            out[name] = values.reshape(len(values), pieces, -1)[row, piece]
+        else:
+            out[name] = values[row]
+    if "positions" in out:  # only the first segment can have begun earlier
+        positions = out["positions"]
+        np.minimum(positions, np.arange(positions.shape[1], dtype=np.int32), out=positions)
+    if "attention_span" in out:
+        spans = out["attention_span"]
+        np.minimum(spans, np.arange(spans.shape[1], dtype=np.int32)[::-1], out=spans)
+    if "segment_ids" in out:
+        ids = out["segment_ids"]
+        ids -= np.maximum(ids[:, :1] - 1, 0) * (ids != 0)
+    return out

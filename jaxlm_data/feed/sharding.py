@@ -1,4 +1,11 @@
-"""From a JAX sharding to the rows that this process reads, and from those to global arrays."""
+"""From a JAX sharding to the rows that this process reads, and from those to global arrays.
+
+A process's rows are whichever its devices hold. They need not be contiguous, and two processes may
+share some, so slicing the batch by process index would be silently wrong on many meshes.
+
+Each host works out the global batch for itself, and no error would show if two disagreed. So
+`compare_hosts` has them exchange a hash of what they are about to read.
+"""
 
 import functools
 import hashlib
@@ -17,17 +24,12 @@ from jaxlm_data.cache import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.order.steps import at_step
 
-# ----
-# Has the processes of a run compare what they are about to do, so that all raise or none does.
+HostPlan = dict[str, Any]  # JSON. The key "error" says why a host cannot go on.
 
 
-View = dict[str, Any]  # JSON. The key "error" says why a host cannot go on.
-
-
-def disagreeing(devices: Iterable[Any], mine: View) -> dict[int, View]:
-    """Returns the views of two hosts that differ, or of one with an error; or else none.
+def compare_hosts(devices: Iterable[Any], mine: HostPlan) -> dict[int, HostPlan]:
+    """Returns the plans of two hosts that differ, or of one with an error; or else none.
 
     Every process that owns one of the devices must call it.
     """
@@ -64,7 +66,7 @@ def _exchange(
 def _gatherer(
     devices: tuple[Any, ...], senders: tuple[int, ...]
 ) -> tuple[Any, Callable[[jax.Array], jax.Array]]:
-    """Is kept, so that only the first `reweight` compiles."""
+    """Returns a sharding and a function that gathers from it. Only the first call compiles."""
     mesh = Mesh(np.array(devices), ("all",))
     firsts = {device.process_index: i for i, device in reversed(list(enumerate(devices)))}
     rows = np.array([firsts[host] for host in senders])
@@ -108,7 +110,7 @@ class Placement:
         for step in schedule.shape_changes():
             for name, shape in schedule.rows.shapes.items():
                 for size, parts in zip(shape, inner, strict=False):
-                    if (length := size // at_step(schedule.pieces, step)) % parts:
+                    if (length := size // schedule.pieces.at(step)) % parts:
                         raise ValueError(
                             f"The length {length} of {name!r} does not divide into {parts} equal "
                             f"parts, as {cause} needs. Use a multiple of {parts}."
@@ -174,8 +176,8 @@ class Placement:
             mine |= {"start": start, **schedule.describe(schedule.stop)}
         except DataError as error:
             mine["error"] = str(error)
-        if views := disagreeing(self.sharding.device_set, mine):
-            raise DataError(_disagreement(views))
+        if plans := compare_hosts(self.sharding.device_set, mine):
+            raise DataError(_disagreement(plans))
 
 
 def _is_on_one_device(sharding: object) -> bool:
@@ -193,11 +195,11 @@ def _current_mesh() -> Mesh:
     return mesh
 
 
-def _disagreement(views: dict[int, dict[str, Any]]) -> str:
-    for host, view in views.items():
-        if "error" in view:
-            return f"Host {host} cannot read its data: {view['error']}"
-    (a, first), (b, second) = views.items()
+def _disagreement(plans: dict[int, dict[str, Any]]) -> str:
+    for host, plan in plans.items():
+        if "error" in plan:
+            return f"Host {host} cannot read its data: {plan['error']}"
+    (a, first), (b, second) = plans.items()
     found = states.difference(first, second) if first["rows"] and second["rows"] else None
     for key in ("steps", "microbatches", "start", "reweights"):
         if found is None and first[key] != second[key]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import hashlib
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,6 +17,8 @@ from jaxlm_data.errors import DataError, NotACorpus
 from jaxlm_data.formats import manifest
 from jaxlm_data.io.files import File, file_at
 from jaxlm_data.io.finding import Paths, Systems
+from jaxlm_data.rows.base import columns_of
+from jaxlm_data.rows.columns import sides_in
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.terminal import progress
 
@@ -135,18 +136,16 @@ def verify(paths: Paths, *, vocab_size: int | None = None, **options: Any) -> li
 
 
 def _checksum_fault(systems: Systems, path: str, size: int, checksum: str) -> str | None:
-    total = hashlib.sha256()
     try:
         file = file_at(systems(path), path)
         if file is None:
             return "is missing"
         if file.size != size:
             return f"has {file.size} bytes, not the manifest's {size}"
-        for start in range(0, size, _STRETCH):
-            total.update(file.read(start, min(_STRETCH, size - start)))
+        actual = file.digest()
     except DataError:
         return "could not be read"
-    return None if total.hexdigest() == checksum else "does not match the manifest's checksum"
+    return None if actual == checksum else "does not match the manifest's checksum"
 
 
 def _read_all(file: File, limit: int, options: Mapping[str, Any]) -> None:
@@ -171,6 +170,6 @@ def _ids(opened: Corpus | Samples) -> Iterator[Array]:
     step = max(1, _STRETCH // sum(map(math.prod, opened.shapes.values())))
     for start in range(0, len(opened), step):
         rows = opened.take(np.arange(start, min(start + step, len(opened))))
-        yield from (rows[name] for name in ("tokens", "encoder_tokens") if name in rows)
+        yield from (rows[f"{side}tokens"] for side in sides_in(columns_of(opened)))
         if "targets" in rows and "mask" in rows:
             yield rows["targets"][rows["mask"] != 0]

@@ -1,4 +1,9 @@
-"""`find`: the documents that hold a phrase, and the steps that show them."""
+"""`find`: the documents that hold a phrase, and the steps that show them.
+
+The corpora hold ids, and the same phrase has different ids after a space, after a bracket, or where
+its first or last token merges with a neighbour. So each phrase becomes a few patterns of ids. A
+long one is searched for by its middle, and each match is then decoded to confirm it.
+"""
 
 from __future__ import annotations
 
@@ -12,112 +17,36 @@ import numpy as np
 
 from jaxlm_data.arrays import NO_INTS, Int32s
 from jaxlm_data.checks import Ignore, as_int32, how_to_ignore, ignored_names, integer
-from jaxlm_data.config.run import Pipeline
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.search import occurrences
-from jaxlm_data.errors import python_terms
-from jaxlm_data.feed.locating import rows_showing
+from jaxlm_data.errors import spell
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config, tokenizer_of
+from jaxlm_data.feed.state import State
+from jaxlm_data.feed.trace import rows_showing
+from jaxlm_data.inspect.runs import Run, RunLike, as_run
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
-from jaxlm_data.rows.lineage import branches
-from jaxlm_data.rows.sources import UNMIXED
+from jaxlm_data.rows.holes import Documents, Intervals
 from jaxlm_data.rows.span_rows import SpanRows
-from jaxlm_data.rows.tracing import Documents, Intervals
+from jaxlm_data.rows.tree import UNMIXED, ends
 from jaxlm_data.terminal import progress
 from jaxlm_data.text.tokenizers.base import BaseTokenizer, Unencodable
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
 
-# ----
-# The runs of tokens that a phrase may be within a text.
-
-
 _LEAST_CORE = 3  # tokens that must be left when a phrase's edges are taken off
 _AROUND = 4  # tokens on each side of a match that are decoded to confirm it
-
-
-@dataclasses.dataclass(frozen=True)
-class Pattern:
-    phrase: int  # its number
-    ids: Int32s
-    text: str | None = None  # what must stand there, if the ids are only the middle of it
-
-    def is_at(self, corpus: Corpus, position: int, tokenizer: BaseTokenizer | None) -> bool:
-        if self.text is None or tokenizer is None:
-            return True
-        around = corpus[max(0, position - _AROUND) : position + len(self.ids) + _AROUND]
-        return self.text in tokenizer.decode(around.tolist())
-
-
-def patterns_of(number: int, phrase: str, tokenizer: BaseTokenizer) -> list[Pattern]:
-    """A phrase may follow a space or not, and the tokens at its edges may merge with neighbours.
-
-    So a long one is known by its middle, and then confirmed as text.
-    """
-    try:
-        forms = [tokenizer.encode(phrase)]
-    except Unencodable:  # then no text of this tokenizer's has it
-        return []
-    text = tokenizer.decode(forms[0].tolist()).strip()
-    for before in " (":
-        try:
-            lead, ids = tokenizer.encode(before), tokenizer.encode(before + phrase)
-        except Unencodable:
-            continue
-        is_apart = len(ids) > len(lead) and np.array_equal(ids[: len(lead)], lead)
-        forms.append(ids[len(lead) :] if is_apart else ids)
-    patterns = {}
-    for ids in filter(len, forms):
-        if len(ids) >= _LEAST_CORE + 2:
-            patterns[ids[1:-1].tobytes(), text] = Pattern(number, ids[1:-1], text)
-        else:
-            patterns[ids.tobytes(), ""] = Pattern(number, ids)
-    return list(patterns.values())
-
-
-# ----
-# The steps and rows that show a document of some of a source's corpora.
-#
-# `Batches.locate` takes a number to mean that document of every corpus of the source. But the sides
-# of a `Zip` may have unrelated documents, and a phrase may lie in only one of them.
-
-
-class Hit(NamedTuple):
-    """A document, or in a corpus without documents a range of tokens."""
-
-    document: int | None
-    tokens: tuple[int, int] | None
-
-
-def sightings(
-    schedule: Schedule, path: Path, hit: Hit, wholes: Collection[Corpus], stop: int
-) -> list[tuple[int, int]]:
-    """Returns the (step, row) pairs before step `stop` that show the hit in any of `wholes`."""
-
-    @functools.cache
-    def sought(corpus: Corpus) -> Intervals:
-        if corpus.whole not in wholes:
-            return NO_INTS, NO_INTS
-        if hit.tokens is None:
-            return Documents(np.array([hit.document])).intervals(corpus)
-        return corpus.from_whole(np.array(hit.tokens[:1]), np.array(hit.tokens[1:]))
-
-    return rows_showing(schedule, path, sought, range(stop))
-
 
 Phrase = str | Sequence[int]
 
 
-@python_terms()
 def find(
     config: RunLike,
     phrases: str | Sequence[Phrase],
     *,
     before_step: int | None = None,
     tokenizer: TokenizerLike | None = None,
-    state: LoaderState | None = None,
+    state: State | None = None,
     ignore: Ignore = None,
 ) -> list[dict[str, Any]]:
     """Searches a run's training data for phrases, and returns each document that holds one, with
@@ -155,18 +84,18 @@ def find(
         DataError: A file is missing or damaged.
         ResumeError: `state` is not from this run.
     """
-    pipeline = as_config(config).train_pipeline.replayed(state)
-    schedule, wanted = pipeline.schedule, _checked(phrases)
+    run = as_run(config).replay(state)
+    schedule, wanted = run.schedule, _list_phrases(phrases)
     if before_step is None and len(schedule) == ENDLESS:
-        raise ValueError("This run is infinite. Give --before-step STEP.")
+        raise ValueError(f"This run is infinite. Give {spell('before_step', 'STEP')}.")
     stop = schedule.stop
     if before_step is not None:
         stop = min(stop, integer("before_step", before_step))
     given = None if tokenizer is None else load_tokenizer(tokenizer)
     search = functools.cache(functools.partial(_hits, wanted))  # for sources that share a corpus
-    numbers: dict[tuple[Path, Hit], set[int]] = collections.defaultdict(set)  # of the phrases
-    holders: dict[tuple[Path, Hit], set[Corpus]] = collections.defaultdict(set)
-    for (path, corpus), own in _searches(pipeline, wanted, given, ignored_names(ignore)).items():
+    numbers: dict[tuple[Path, _Hit], set[int]] = collections.defaultdict(set)  # of the phrases
+    holders: dict[tuple[Path, _Hit], set[Corpus]] = collections.defaultdict(set)
+    for (path, corpus), own in _searches(run, wanted, given, ignored_names(ignore)).items():
         for hit, number in search(corpus, own):
             numbers[path, hit].add(number)
             holders[path, hit].add(corpus.whole)
@@ -179,14 +108,14 @@ def find(
                     "document": hit.document,
                     "tokens": hit.tokens,
                     "phrases": sorted(numbers[path, hit]),
-                    "seen": sightings(schedule, path, hit, wholes, stop),
+                    "seen": _sightings(schedule, path, hit, wholes, stop),
                 }
             )
             bar.update()
     return results
 
 
-def _checked(phrases: str | Sequence[Phrase]) -> list[Phrase]:
+def _list_phrases(phrases: str | Sequence[Phrase]) -> list[Phrase]:
     listed: list[Phrase] = [phrases] if isinstance(phrases, str) else list(phrases)
     for phrase in listed or [""]:
         if isinstance(phrase, str):
@@ -201,13 +130,13 @@ def _checked(phrases: str | Sequence[Phrase]) -> list[Phrase]:
 
 
 def _searches(
-    pipeline: Pipeline, phrases: list[Phrase], given: BaseTokenizer | None, ignored: Sequence[str]
+    run: Run, phrases: list[Phrase], given: BaseTokenizer | None, ignored: Sequence[str]
 ) -> dict[tuple[Path, Corpus], BaseTokenizer | None]:
     """Returns each corpus of each source, with its tokenizer if any phrase needs one."""
     has_text = any(isinstance(phrase, str) for phrase in phrases)
     searches: dict[tuple[Path, Corpus], BaseTokenizer | None] = {}
-    for path, kind in branches(pipeline.schedule.rows):
-        source = "/".join(path)
+    for node in ends(run.schedule.rows):
+        kind, path, source = node.rows, node.path, node.name
         if (name := source or UNMIXED) in ignored:
             continue
         if not isinstance(kind, SpanRows) or kind.stores_padding:
@@ -215,13 +144,12 @@ def _searches(
                 f"Source {name!r} has no corpus, so it cannot be searched, and may hold the "
                 f"phrase. To search the other sources, {how_to_ignore(*ignored, name)}."
             )
-        leaf = pipeline.leaves[pipeline.leaf_of(source)]
         for corpus in kind.corpora:
-            own = (given or tokenizer_of(leaf, corpus)) if has_text else None
+            own = (given or run.tokenizer_of(source, [corpus, *kind.corpora])) if has_text else None
             if has_text and own is None:
                 raise ValueError(
-                    f"The tokenizer of source {source or UNMIXED!r} is not known. Give "
-                    "--tokenizer, add the key tokenizer to the config, or search for ids."
+                    f"The tokenizer of source {name!r} is not known. Give "
+                    f"{spell('tokenizer')}, add the key tokenizer to the config, or search for ids."
                 )
             searches[path, corpus] = own
     return searches
@@ -229,13 +157,13 @@ def _searches(
 
 def _hits(
     phrases: list[Phrase], corpus: Corpus, tokenizer: BaseTokenizer | None
-) -> list[tuple[Hit, int]]:
-    patterns: list[Pattern] = []
+) -> list[tuple[_Hit, int]]:
+    patterns: list[_Pattern] = []
     for number, phrase in enumerate(phrases):
         if not isinstance(phrase, str):
-            patterns.append(Pattern(number, as_int32("The ids", phrase)))
+            patterns.append(_Pattern(number, as_int32("The ids", phrase)))
         elif tokenizer:
-            patterns += patterns_of(number, phrase, tokenizer)
+            patterns += _patterns_of(number, phrase, tokenizer)
     if not patterns:
         return []
     every = occurrences(corpus.streams["tokens"], len(corpus), [each.ids for each in patterns])
@@ -249,9 +177,71 @@ def _hits(
     return sorted(hits)
 
 
-def _hits_at(corpus: Corpus, start: int, stop: int) -> Iterator[Hit]:
+def _hits_at(corpus: Corpus, start: int, stop: int) -> Iterator[_Hit]:
     if not corpus.has_documents:
-        yield from (Hit(None, tokens) for tokens in corpus.in_whole(start, stop))
+        yield from (_Hit(None, tokens) for tokens in corpus.in_whole(start, stop))
         return
     places = documents_meeting(corpus.bounds, start, stop)
-    yield from (Hit(document, None) for document in corpus.ids_of(places).tolist())
+    yield from (_Hit(document, None) for document in corpus.ids_of(places).tolist())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pattern:
+    phrase: int  # its number
+    ids: Int32s
+    text: str | None = None  # what must stand there, if the ids are only the middle of it
+
+    def is_at(self, corpus: Corpus, position: int, tokenizer: BaseTokenizer | None) -> bool:
+        if self.text is None or tokenizer is None:
+            return True
+        around = corpus[max(0, position - _AROUND) : position + len(self.ids) + _AROUND]
+        return self.text in tokenizer.decode(around.tolist())
+
+
+def _patterns_of(number: int, phrase: str, tokenizer: BaseTokenizer) -> list[_Pattern]:
+    try:
+        forms = [tokenizer.encode(phrase)]
+    except Unencodable:  # then no text of this tokenizer's has it
+        return []
+    text = tokenizer.decode(forms[0].tolist()).strip()
+    for before in " (":
+        try:
+            lead, ids = tokenizer.encode(before), tokenizer.encode(before + phrase)
+        except Unencodable:
+            continue
+        is_apart = len(ids) > len(lead) and np.array_equal(ids[: len(lead)], lead)
+        forms.append(ids[len(lead) :] if is_apart else ids)
+    patterns = {}
+    for ids in filter(len, forms):
+        if len(ids) >= _LEAST_CORE + 2:
+            patterns[ids[1:-1].tobytes(), text] = _Pattern(number, ids[1:-1], text)
+        else:
+            patterns[ids.tobytes(), ""] = _Pattern(number, ids)
+    return list(patterns.values())
+
+
+class _Hit(NamedTuple):
+    """A document, or in a corpus without documents a range of tokens."""
+
+    document: int | None
+    tokens: tuple[int, int] | None
+
+
+def _sightings(
+    schedule: Schedule, path: Path, hit: _Hit, wholes: Collection[Corpus], stop: int
+) -> list[tuple[int, int]]:
+    """Returns the (step, row) pairs before step `stop` that show the hit in any of `wholes`.
+
+    `Batches.locate` would take a number to mean that document of every corpus of the source. But
+    the sides of a `Zip` may have unrelated documents, and a phrase may lie in only one of them.
+    """
+
+    @functools.cache
+    def sought(corpus: Corpus) -> Intervals:
+        if corpus.whole not in wholes:
+            return NO_INTS, NO_INTS
+        if hit.tokens is None:
+            return Documents(np.array([hit.document])).intervals(corpus)
+        return corpus.from_whole(np.array(hit.tokens[:1]), np.array(hit.tokens[1:]))
+
+    return rows_showing(schedule, path, sought, range(stop))

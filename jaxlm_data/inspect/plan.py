@@ -1,37 +1,55 @@
-"""`plan`: what a run will read, and what looks wrong with it."""
+"""`plan`: what a run will read, and what looks wrong with it.
+
+It must answer in a second for a run of trillions of tokens, so it counts and does not read. Each
+source's rows come exactly from the blend. Its tokens are those rows times its average row, which
+`rows/measures.py` works out. `plan` refuses nothing itself: every check lives in the objects that
+training uses, so a run that was never planned is just as safe.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxlm_data.compat.megatron_samples import MegatronSamples
-from jaxlm_data.config import overlap
-from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.errors import ResumeError, optional
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config
+from jaxlm_data.feed.state import State
+from jaxlm_data.inspect.runs import Run, RunLike, as_run
 from jaxlm_data.io.atomic import atomic
 from jaxlm_data.rows.base import ENDLESS, Rows
-from jaxlm_data.rows.lineage import lineage, parents_of
+from jaxlm_data.rows.measures import (
+    distinct_rows,
+    excluded_share,
+    kind_of,
+    padding_share,
+    reach,
+    real_share,
+    rows_per_pass,
+    scored_share,
+    slots_in_a_row,
+    tokens_left_out,
+)
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.slots import real_share, scored_share, slots_in_a_row
-from jaxlm_data.rows.sources import UNMIXED, sources_in
-from jaxlm_data.rows.span_rows import SpanRows, corpora_of
-from jaxlm_data.rows.windows import RandomWindows
+from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.tree import UNMIXED, leaves_of, lineage, walk
 from jaxlm_data.terminal import inert
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
 
 _FAR = 10**12  # rows that stand in for an infinite stage, to work out its shares
+_AMOUNTS = ("real_tokens", "scored_tokens", "excluded_tokens")
+_MANY_EPOCHS = 4
+_MUCH_LEFT_OUT = 0.05  # of a source's tokens
+_NAMED, _PLOTTED_PARTS = 12, 100  # sources in the legend, and ranges of steps
 
 
 def plan(
     config: RunLike,
     *,
     hosts: int | None = None,
-    resume: LoaderState | None = None,
+    resume: State | None = None,
     tokenizer: TokenizerLike | None = None,
 ) -> dict[str, Any]:
     """Returns a report on what a run will read: the tokens, share and epochs of each source, with
@@ -58,8 +76,11 @@ def plan(
 
         - `steps`, `rows`, `tokens`: the size of the run, padding included.
         - `real_tokens`, `scored_tokens`: those that are not padding, and those that count in the
-          loss. Both come from each source's average row, and take no account of `exclude`.
-        - `sources`: by path, such as "web/de". Without a mixture, the one source is "rows".
+          loss. Both come from each source's average row, less its share of excluded documents.
+        - `excluded_tokens`: how many real tokens `exclude` turns into padding, by that estimate.
+        - `sources`: by path, such as "web/de". Without a mixture, the one source is "rows". Each
+          has those counts, and the `dropped_tokens` and `truncated_tokens` of its data that no row
+          holds.
         - `stages`: the same counts for each range of steps that has its own weights.
         - `exclusions`: the `step`, the `source` and the number of `documents` of each exclusion.
         - `evals`: the size of each evaluation set.
@@ -71,32 +92,39 @@ def plan(
         ValueError: The config file is invalid.
         DataError: A file is missing or damaged.
     """
-    config = as_config(config)
-    train, resumed = config.train_pipeline, None
+    run, resumed = as_run(config), None
     if resume is not None:
         try:
-            train, resumed = train.replayed(resume), {"ok": True, "step": resume["step"]}
+            run, resumed = run.replay(resume), {"ok": True, "step": resume["step"]}
         except ResumeError as error:
             resumed = {"ok": False, "reason": str(error)}
-    schedule, fills = train.schedule, _fills(train)
+    schedule = run.schedule
+    counter, ramps = _Counter(schedule), _ramps(schedule)
     steps = None if len(schedule) == ENDLESS else len(schedule)
-    whole, ramps = _stage(train, fills, 0, steps), ramps_of(schedule)
+    whole = counter.count(0, steps)
     edges = sorted({*ramps, *ramps.values()})
     starts = [step for step in edges if not step or steps is None or step < steps]
     report = {
         "steps": steps,
-        **{key: whole[key] for key in ("rows", "tokens", "real_tokens", "scored_tokens")},
-        "sources": {n: _facts(leaf) | whole["sources"][n] for n, leaf in train.leaves.items()},
+        **{key: whole[key] for key in ("rows", "tokens", *_AMOUNTS)},
+        "sources": {n: _facts(leaf) | whole["sources"][n] for n, leaf in counter.leaves.items()},
         "stages": [
-            _stage(train, fills, start, stop) | {"ramp": ramps.get(start, start) > start}
+            counter.count(start, stop) | {"ramp": ramps.get(start, start) > start}
             for start, stop in zip(starts, [*starts[1:], steps], strict=True)
         ],
         "exclusions": _exclusions(schedule),
         "reweights": len(schedule.history.reweights),
-        "evals": {name: _evaluation(pipeline) for name, pipeline in config.eval_pipelines.items()},
-        "errors": [] if hosts is None else list(_indivisible(config, hosts)),
+        "evals": {name: _evaluation(each.schedule) for name, each in run.evals.items()},
+        "errors": [] if hosts is None else list(_indivisible(run, hosts)),
     }
-    report["warnings"] = list(warnings_for(config, report, tokenizer))
+    report["warnings"] = [
+        *_unused_or_overused(report),
+        *_mostly_left_out(report),
+        *_unreached_stages(schedule),
+        *_unreached_exclusions(schedule),
+        *_missing_columns(run),
+        *(() if tokenizer is None else _made_by_others(counter.leaves, tokenizer)),
+    ]
     if resumed:
         report["resume"] = resumed
         if not resumed["ok"]:
@@ -104,16 +132,16 @@ def plan(
     return report
 
 
-def ramps_of(schedule: Schedule) -> dict[int, int]:
+def _ramps(schedule: Schedule) -> dict[int, int]:
     """Returns the step at which each planned stage begins, with the step at which its ramp ends."""
     mixture = next((rows for rows in lineage(schedule.rows) if isinstance(rows, Mixture)), None)
     steps, ramps = schedule.steps, {0: 0}
     if mixture is None:
         return ramps
-    for change in mixture.changes:
-        if change.row < len(mixture):
-            start = steps.step_of(steps.delivered(change.row))
-            ramps[start] = steps.holding(steps.delivered(change.end)) if change.ramp else start
+    for stage in mixture.stages:
+        if stage.row < len(mixture):
+            start = steps.step_of(steps.delivered(stage.row))
+            ramps[start] = steps.holding(steps.delivered(stage.end)) if stage.ramp else start
     nexts = [*list(ramps)[1:], schedule.stop]
     return {start: min(end, n) for (start, end), n in zip(ramps.items(), nexts, strict=True)}
 
@@ -127,66 +155,80 @@ def _exclusions(schedule: Schedule) -> list[dict[str, Any]]:
     ]
 
 
-def _indivisible(config: Config, hosts: int) -> Iterator[str]:
-    for name, pipeline in {"": config.train_pipeline, **config.eval_pipelines}.items():
+def _indivisible(run: Run, hosts: int) -> Iterator[str]:
+    for name, each in {"": run, **run.evals}.items():
         try:
-            pipeline.schedule.shard(0, hosts)
+            each.schedule.shard(0, hosts)
         except ValueError as error:
             yield f"evals.{name}: {error}" if name else str(error)
 
 
-class _Fill(NamedTuple):
-    """Tokens in a row of one source, on average."""
+class _Counter:
+    """Counts each leaf's rows and tokens in ranges of steps. It measures each leaf only once."""
 
-    real: float | None
-    scored: float | None
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule, self.leaves = schedule, leaves_of(schedule.rows)
+        self._slots = slots_in_a_row(schedule.rows)
+        self._real, self._scored = (
+            {name: measure(rows) if self._slots else None for name, rows in self.leaves.items()}
+            for measure in (real_share, scored_share)
+        )
+        self._per_pass = {name: rows_per_pass(rows) for name, rows in self.leaves.items()}
+        self._excluded_share = functools.cache(
+            lambda name, documents: excluded_share(self.leaves[name], documents)
+        )
 
-
-def _fills(train: Pipeline) -> dict[str, _Fill]:
-    sources = {"/".join(path): rows for path, rows in sources_in(train.schedule.rows)}
-    fills, slots = {}, slots_in_a_row(train.schedule.rows)
-    for name in train.leaves:
-        rows = sources.get(name, train.schedule.rows)
-        shares = (real_share(rows), scored_share(rows)) if slots else (None, None)
-        fills[name] = _Fill(*(None if s is None else s * (slots or 0) for s in shares))
-    return fills
-
-
-def _stage(
-    train: Pipeline, fills: dict[str, _Fill], start: int, stop: int | None
-) -> dict[str, Any]:
-    schedule, is_infinite = train.schedule, stop is None
-    if stop is None:
-        stop = start + _FAR // schedule.steps.size(start)
-    counts = schedule.leaf_rows(start, stop, exact=False, leaves=train.leaves)
-    total, slots = sum(counts.values()), slots_in_a_row(schedule.rows)
-    real = {name: _times(count, fills[name].real) for name, count in counts.items()}
-    all_real = _sum(real.values())
-    sources: dict[str, dict[str, Any]] = {}
-    for name, count in counts.items():
-        amounts = {
-            "drawn": count,
-            "epochs": count / _rows_an_epoch(train.leaves[name]),
-            "real_tokens": real[name],
-            "scored_tokens": _times(count, fills[name].scored),
+    def count(self, start: int, stop: int | None) -> dict[str, Any]:
+        """Without a `stop`, the steps are infinite, and only their shares are known."""
+        is_infinite = stop is None
+        if stop is None:
+            stop = start + _FAR // self.schedule.steps.size(start)
+        drawn, lost = self.schedule.leaf_rows(start, stop, exact=False), self._lost(start, stop)
+        amounts: dict[str, dict[str, Any]] = {
+            name: {
+                "drawn": count,
+                "epochs": count / size if (size := self._per_pass[name]) else None,
+                "real_tokens": self._tokens(count - lost[name], self._real[name]),
+                "scored_tokens": self._tokens(count - lost[name], self._scored[name]),
+                "excluded_tokens": self._tokens(lost[name], self._real[name]),
+            }
+            for name, count in drawn.items()
         }
-        sources[name] = {
-            "share": count / max(total, 1),
-            "token_share": (real[name] or 0) / all_real if all_real else None,
-            **(dict.fromkeys(amounts) if is_infinite else amounts),
+        rows = sum(drawn.values())
+        totals = {"stop": stop, "rows": rows, "tokens": self._tokens(rows, 1)}
+        totals |= {key: _sum(each[key] for each in amounts.values()) for key in _AMOUNTS}
+        all_real = totals["real_tokens"]
+        sources = {
+            name: {
+                "share": drawn[name] / max(rows, 1),
+                "token_share": (each["real_tokens"] or 0) / all_real if all_real else None,
+                **(dict.fromkeys(each) if is_infinite else each),
+            }
+            for name, each in amounts.items()
         }
-    totals = {"stop": stop, "rows": total, "tokens": _times(total, slots)}
-    for key in ("real_tokens", "scored_tokens"):
-        totals[key] = _sum(source[key] for source in sources.values())
-    if is_infinite:
-        totals = dict.fromkeys(totals)
-    return {"start": start, **totals, "sources": sources}
+        return {
+            "start": start,
+            **(dict.fromkeys(totals) if is_infinite else totals),
+            "sources": sources,
+        }
 
+    def _lost(self, start: int, stop: int) -> dict[str, float]:
+        """Returns how many rows' worth of each leaf the exclusions blank in some steps."""
+        lost, excluded = dict.fromkeys(self.leaves, 0.0), self.schedule.exclusions.by_source
+        changes = [step for step in excluded.starts if start < step < stop]
+        for first, last in itertools.pairwise([start, *changes, stop]):
+            if by_path := excluded.at(first):
+                drawn = self.schedule.leaf_rows(first, last, exact=False)
+                for path, documents in by_path.items():
+                    if (name := "/".join(path) or UNMIXED) in drawn:
+                        share = self._excluded_share(name, documents)
+                        lost[name] += share * drawn[name]
+        return lost
 
-def _times(rows: int, tokens: float | None) -> int | None:
-    if not rows:
-        return 0
-    return None if tokens is None else round(rows * tokens)
+    def _tokens(self, rows: float, share: float | None) -> int | None:
+        if not rows:
+            return 0
+        return None if share is None or not self._slots else round(rows * (share * self._slots))
 
 
 def _sum(counts: Iterable[int | None]) -> int | None:
@@ -194,18 +236,17 @@ def _sum(counts: Iterable[int | None]) -> int | None:
     return None if None in listed else sum(filter(None, listed))
 
 
-def _rows_an_epoch(leaf: Leaf) -> float:
-    rows = leaf.kept
-    return rows.rows_an_epoch() if isinstance(rows, RandomWindows | MegatronSamples) else len(rows)
-
-
-def _facts(leaf: Leaf) -> dict[str, Any]:
+def _facts(leaf: Rows) -> dict[str, Any]:
+    """Returns what one pass over a leaf holds."""
+    kind, rows, left_out = kind_of(leaf), distinct_rows(leaf), tokens_left_out(leaf)
     return {
-        "kind": type(leaf.rows).__name__,
-        "rows": None if len(leaf.kept) == ENDLESS else len(leaf.kept),
-        "tokens": overlap.token_count(leaf.kept),
-        "padding": leaf.rows.padding_share() if isinstance(leaf.rows, SpanRows) else None,
-        "bytes_per_token": _bytes_per_token(leaf.rows),
+        "kind": type(kind).__name__,
+        "rows": None if len(rows) == ENDLESS else len(rows),
+        "tokens": sum(each.tokens for each in reach(rows)),
+        "dropped_tokens": left_out.dropped,
+        "truncated_tokens": left_out.truncated,
+        "padding": padding_share(kind),
+        "bytes_per_token": _bytes_per_token(kind),
     }
 
 
@@ -216,32 +257,13 @@ def _bytes_per_token(rows: Rows) -> float | None:
     return size / sum(map(len, wholes)) if size else None
 
 
-def _evaluation(pipeline: Pipeline) -> dict[str, Any]:
-    steps, rows = len(pipeline.schedule), len(pipeline.schedule.rows)
+def _evaluation(schedule: Schedule) -> dict[str, Any]:
+    steps, rows = len(schedule), len(schedule.rows)
     return {
         "steps": None if steps == ENDLESS else steps,
         "rows": None if rows == ENDLESS else rows,
-        "sources": {name: _facts(leaf) for name, leaf in pipeline.leaves.items()},
+        "sources": {name: _facts(leaf) for name, leaf in leaves_of(schedule.rows).items()},
     }
-
-
-# ----
-# What looks wrong with a run, though it can go ahead.
-
-
-_MANY_EPOCHS = 4
-
-
-def warnings_for(
-    config: Config, report: Mapping[str, Any], tokenizer: TokenizerLike | None
-) -> Iterator[str]:
-    train = config.train_pipeline
-    yield from _unused_or_overused(report)
-    yield from _unreached_stages(train.schedule)
-    yield from _unreached_exclusions(train.schedule)
-    yield from _missing_columns(config)
-    if tokenizer is not None:
-        yield from _made_by_others(train, tokenizer)
 
 
 def _unused_or_overused(report: Mapping[str, Any]) -> Iterator[str]:
@@ -252,18 +274,28 @@ def _unused_or_overused(report: Mapping[str, Any]) -> Iterator[str]:
             yield f"Source {name!r} is repeated {source['epochs']:.1f} times."
 
 
-def _mixtures(rows: Rows, n: int, path: str = "") -> Iterator[tuple[str, Mixture, int]]:
-    """Yields each mixture with its path, and with its draws in the first `n` rows."""
-    if isinstance(rows, Mixture):
-        yield path, rows, n
-    for name, parent, count in parents_of(rows, n):
-        yield from _mixtures(parent, count, "/".join(filter(None, (path, name))))
+def _mostly_left_out(report: Mapping[str, Any]) -> Iterator[str]:
+    named = {f"Source {name!r}": source for name, source in report["sources"].items()}
+    for name, evaluation in report["evals"].items():
+        for inner, source in evaluation["sources"].items():
+            path = name if inner == UNMIXED else f"{name}/{inner}"
+            named[f"Evaluation set {path!r}"] = source
+    for name, source in named.items():
+        dropped, truncated = source["dropped_tokens"], source["truncated_tokens"]
+        if (share := (dropped + truncated) / max(source["tokens"], 1)) > _MUCH_LEFT_OUT:
+            yield (
+                f"{name} leaves out {min(share, 1):.0%} of its tokens: {dropped:,} in dropped "
+                f"documents, and {truncated:,} by truncation."
+            )
 
 
 def _unreached_stages(schedule: Schedule) -> Iterator[str]:
     steps = schedule.steps
-    for path, mixture, drawn in _mixtures(schedule.rows, schedule.draws):
-        starts, end = [change.row for change in mixture.changes], min(drawn, len(mixture))
+    for node in walk(schedule.rows, schedule.draws):
+        mixture, path, drawn = node.rows, node.name, node.draws
+        if not isinstance(mixture, Mixture):
+            continue
+        starts, end = [each.row for each in mixture.stages], min(drawn, len(mixture))
         for row, stop in zip(starts[1:], [*starts[2:], ENDLESS], strict=False):
             if path:
                 stage = f"The stage at row {row:,} of source {path!r}"
@@ -285,45 +317,37 @@ def _unreached_exclusions(schedule: Schedule) -> Iterator[str]:
             )
 
 
-def _missing_columns(config: Config) -> Iterator[str]:
-    trained = config.train_pipeline.schedule.rows.shapes
-    for name, pipeline in config.eval_pipelines.items():
-        if missing := sorted(trained.keys() - pipeline.schedule.rows.shapes.keys()):
+def _missing_columns(run: Run) -> Iterator[str]:
+    trained = run.schedule.rows.shapes
+    for name, evaluation in run.evals.items():
+        if missing := sorted(trained.keys() - evaluation.schedule.rows.shapes.keys()):
             yield f"Evaluation set {name!r} lacks the training set's columns {missing}."
 
 
-def _made_by_others(train: Pipeline, tokenizer: TokenizerLike) -> Iterator[str]:
+def _made_by_others(leaves: Mapping[str, Rows], tokenizer: TokenizerLike) -> Iterator[str]:
     wanted = load_tokenizer(tokenizer).record()
-    for name, leaf in train.leaves.items():
-        records = (record for corpus in corpora_of(leaf.rows) for record in corpus.tokenizers)
+    for name, rows in leaves.items():
+        records = (record for corpus in corpora_of(rows) for record in corpus.tokenizers)
         if other := next((r for r in records if r["digest"] != wanted["digest"]), None):
             yield f"Source {name!r} has the tokenizer {other['name']}, not {wanted['name']}."
-
-
-# ----
-# A picture of the blend over the steps.
-
-
-_NAMED = 12  # sources in the legend
-_PARTS = 100
 
 
 def _between(start: int, stop: int, parts: int) -> set[int]:
     return {start + (stop - start) * i // parts for i in range(parts + 1)}
 
 
-def plot(train: Pipeline, path: str) -> None:
+def plot(schedule: Schedule, path: str) -> None:
+    """Draws each leaf's share of the rows over the steps, into a file."""
     figure = optional("matplotlib.figure", "plot", "--plot").Figure((8, 3.6), layout="constrained")
-    schedule, ramps = train.schedule, ramps_of(train.schedule)
+    ramps = _ramps(schedule)
     last = max(1000, 2 * max(ramps.values())) if len(schedule) == ENDLESS else max(len(schedule), 1)
     ramps = {start: end for start, end in ramps.items() if start < last}
-    steps = {*ramps, *_between(0, last, _PARTS)}
+    steps = {*ramps, *_between(0, last, _PLOTTED_PARTS)}
     for start, end in ramps.items():
-        steps |= _between(start, end, _PARTS // 2)
+        steps |= _between(start, end, _PLOTTED_PARTS // 2)
     edges = sorted(steps)
     counts = [
-        schedule.leaf_rows(start, stop, exact=False, leaves=train.leaves)
-        for start, stop in itertools.pairwise(edges)
+        schedule.leaf_rows(start, stop, exact=False) for start, stop in itertools.pairwise(edges)
     ]
     shares = [[c[name] / sum(c.values()) for c in [*counts, counts[-1]]] for name in counts[0]]
     axes = figure.subplots()

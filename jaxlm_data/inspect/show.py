@@ -1,4 +1,9 @@
-"""`show`: the rows of any step, as text that is safe to print or as data."""
+"""`show`: the rows of any step, as text that is safe to print or as data.
+
+It shows the batch that the model gets, and marks what a reader could not tell from the text: where
+documents end, and which slots are context, padding or excluded. Rows need not have `segment_ids`,
+so their spans say where the padding is, and a second read without the exclusions shows those.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,6 @@ import dataclasses
 import functools
 import itertools
 import json
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,114 +18,22 @@ import numpy as np
 
 from jaxlm_data.arrays import Array, Batch, Ints
 from jaxlm_data.checks import integer
-from jaxlm_data.config.run import Pipeline
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Layout, Spans
-from jaxlm_data.feed.trace import Served
-from jaxlm_data.inspect.runs import LoaderState, RunLike, as_config, tokenizer_of
+from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.feed.state import State
+from jaxlm_data.feed.trace import BatchRow, row_at
+from jaxlm_data.inspect.runs import RunLike, as_run
+from jaxlm_data.rows.base import columns_of
+from jaxlm_data.rows.columns import sides_in
+from jaxlm_data.rows.reading import Origin
 from jaxlm_data.rows.samples import Samples
-from jaxlm_data.rows.span_rows import SpanRows, corpora_of, sides_of
-from jaxlm_data.rows.tracing import Origin
+from jaxlm_data.rows.span_rows import SpanRows, corpora_of, spans_by_layout
 from jaxlm_data.terminal import harmless, inert
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
 
-# ----
-# One row's tokens as text, with marks for what is not scored.
-
-
 _EXCLUDED = -1  # in place of a segment's number
-
-
-def sides_in(row: Batch) -> list[str]:
-    """Returns the prefix of each column of tokens, such as "encoder_". A plain one comes last."""
-    names = [name for name in row if re.fullmatch("(.+_)?tokens", name) and row[name].ndim == 1]
-    return sorted((name.removesuffix("tokens") for name in names), key=lambda side: not side)
-
-
-def row_lines(
-    row: Batch, unblanked: Batch, served: Served, tokenizers: Mapping[str, BaseTokenizer | None]
-) -> Iterator[str]:
-    sides = sides_in(row)
-    is_zip = len(served.origins) == len(sides)
-    for number, side in enumerate(sides):
-        tokens = unblanked[f"{side}tokens"]
-        segments = unblanked.get(f"{side}segment_ids")
-        mask = row.get(f"{side}mask", np.ones_like(tokens))
-        if segments is None:
-            origin = served.origins[number if is_zip else 0]
-            segments = _segments(tokens, unblanked.get(f"{side}mask", mask), origin, served.slots)
-        segments = np.where(_blanked(row, unblanked, side), _EXCLUDED, segments)
-        if side or "encoder_tokens" in row:
-            yield f"  {inert(side.removesuffix('_')) or 'decoder'}:"
-        for line in "".join(_marked(tokens, mask, segments, tokenizers[side])).split("\n"):
-            yield f"  | {line}"
-
-
-def _blanked(row: Batch, unblanked: Batch, side: str) -> Array:
-    """A token that equals the padding's id shows only by its other columns."""
-    tokens = row[f"{side}tokens"]
-    differs = tokens != unblanked[f"{side}tokens"]
-    is_padding = np.isin(tokens, tokens[differs][:1])
-    for name in (f"{side}mask", f"{side}segment_ids"):
-        if name in row:
-            differs |= is_padding & (row[name] != unblanked[name])
-    return differs
-
-
-def _segments(tokens: Array, mask: Array, origin: Origin, slots: range) -> Ints:
-    """Works out the documents and the padding of a row that has no `segment_ids`."""
-    kind, first = origin.rows, 0
-    begins = np.zeros(len(tokens), np.int64)
-    filled = int(np.flatnonzero(mask).max(initial=-1)) + 1
-    if isinstance(kind, SpanRows) and not kind.stores_padding:
-        layout, spans = sides_of(kind, origin.indices, origin.epochs)[-1]
-        corpus, used = layout.corpus, layout.used(spans)
-        first, filled = used.start - slots.start, used.stop - slots.start
-        if corpus.has_stored_ends:
-            places = np.fromiter(_document_starts(layout, spans), np.int64) - slots.start
-            begins[places[(places >= 0) & (places < len(begins))]] = 1
-        else:
-            begins[corpus.markers.ends_in(tokens)] = 1
-    places = np.arange(len(tokens))
-    return (1 + np.cumsum(begins)) * ((first <= places) & (places < filled))
-
-
-def _document_starts(layout: Layout, spans: Spans) -> Iterator[int]:
-    """Yields the slots at which a row goes on to another document, within a span or between two."""
-    bounds, before = layout.corpus.bounds, None
-    for slot, start, stop in layout.shown(spans, range(layout.length)):
-        first, last = bounds.searchsorted([start + 1, stop - layout.shift]).tolist()
-        if before is not None and (first != before or start == bounds[first - 1]):
-            yield slot
-        yield from (bounds[first:last] - start + slot).tolist()
-        before = last
-
-
-def _marked(
-    tokens: Array, mask: Array, segments: Array, tokenizer: BaseTokenizer | None
-) -> Iterator[str]:
-    scored = mask != 0
-    # A document's last token has no loss, as its target is the next document's. It is no context.
-    lasts = np.flatnonzero(np.diff(segments[segments != 0]))
-    lasts = lasts[lasts > 0]
-    scored[lasts] |= scored[lasts - 1]
-    keys = zip(segments.tolist(), (scored & (segments > 0)).tolist(), strict=True)
-    at, before = 0, 0
-    for (segment, counts), run in itertools.groupby(keys):
-        ids = tokens[at : at + len(list(run))].tolist()
-        if not segment:
-            yield f"⟦padding: {len(ids)}⟧"
-        elif segment == _EXCLUDED:
-            yield f"⟦excluded: {len(ids)}⟧"
-        else:
-            if before not in (0, _EXCLUDED, segment):
-                yield "\n⟦next document⟧\n"
-            text = harmless(tokenizer.decode(ids)) if tokenizer else f" {' '.join(map(str, ids))} "
-            yield text if counts else f"⟦context⟧{text}⟦/context⟧"
-        at, before = at + len(ids), segment
-
-
 _LISTED, _GLIMPSE = 8, 48  # documents and characters in a line of the summary
 
 
@@ -135,7 +47,7 @@ def show(
     tokenizer: TokenizerLike | None = None,
     summary: bool = False,
     as_json: bool = False,
-    state: LoaderState | None = None,
+    state: State | None = None,
 ) -> str:
     """Returns the text of a step's batch, with the source, files and documents of each row. The
     result is a string to print, in which control characters are escaped.
@@ -174,37 +86,33 @@ def show(
         DataError: A file is missing or damaged.
         ResumeError: `state` is not from this run.
     """
-    config = as_config(config)
-    if evaluation is not None and evaluation not in config.eval_pipelines:
-        raise ValueError(
-            f"There is no evaluation set {evaluation!r}, only {list(config.eval_pipelines)}."
-        )
-    pipeline = config.train_pipeline if evaluation is None else config.eval_pipelines[evaluation]
-    pipeline = pipeline.replayed(state)
+    run = as_run(config)
+    if evaluation is not None and evaluation not in run.evals:
+        raise ValueError(f"There is no evaluation set {evaluation!r}, only {list(run.evals)}.")
+    run = (run if evaluation is None else run.evals[evaluation]).replay(state)
     steps = step if isinstance(step, range) else [step]
     if not steps:
         raise ValueError(f"The steps {step} are none, since a range's stop is left out.")
     for end in (steps[0], steps[-1]):
-        integer("step", end, 0, pipeline.schedule.stop - 1)
+        integer("step", end, 0, run.schedule.stop - 1)
     given = None if tokenizer is None else load_tokenizer(tokenizer)
 
     @functools.cache
-    def tokenizer_for(leaf: str, corpus: Corpus | None) -> BaseTokenizer | None:
-        return None if ids else given or tokenizer_of(pipeline.leaves[leaf], corpus)
+    def tokenizer_for(source: str, corpora: tuple[Corpus, ...]) -> BaseTokenizer | None:
+        return None if ids else given or run.tokenizer_of(source, corpora)
 
-    rows = (shown for each in steps for shown in _rows(pipeline, int(each), row, tokenizer_for))
+    rows = (shown for each in steps for shown in _rows(run.schedule, int(each), row, tokenizer_for))
     if as_json:
         return json.dumps([shown.facts() if summary else shown.data() for shown in rows])
     return "\n".join(shown.line() if summary else "\n".join(shown.lines()) for shown in rows)
 
 
 def _rows(
-    pipeline: Pipeline,
+    schedule: Schedule,
     step: int,
     row: int | None,
-    tokenizer_for: Callable[[str, Corpus | None], BaseTokenizer | None],
+    tokenizer_for: Callable[[str, tuple[Corpus, ...]], BaseTokenizer | None],
 ) -> Iterator[_Shown]:
-    schedule = pipeline.schedule
     own = schedule.row_numbers(step).ravel()
     numbers = np.arange(len(own))
     if row is not None:
@@ -212,40 +120,42 @@ def _rows(
     batch = whole = schedule.read(step, own[numbers])
     if schedule.exclusions.at(step) is not None:
         whole = schedule.read(step, own[numbers], excluding=False)
+    sides = sides_in(columns_of(schedule.rows))
     for i, number in enumerate(numbers.tolist()):
-        served = schedule.served(step, number)
-        name = pipeline.leaf_of("/".join(served.origins[0].path))
-        unit = "rows" if isinstance(pipeline.leaves[name].rows, Samples) else "tokens"
+        looked_up = row_at(schedule, step, number)
+        first = looked_up.origins[0]
+        unit = "rows" if isinstance(first.rows, Samples) else "tokens"
         values, unblanked = ({key: each[key][i] for key in each} for each in (batch, whole))
-        corpora = _corpus_of_each_side(values, served)
-        tokenizers = {side: tokenizer_for(name, corpus) for side, corpus in corpora.items()}
-        yield _Shown(step, number, served, values, unblanked, unit, tokenizers)
+        tokenizers = {
+            side: tokenizer_for("/".join(first.path), corpora)
+            for side, corpora in _corpora_by_side(sides, looked_up).items()
+        }
+        yield _Shown(step, number, looked_up, values, unblanked, unit, tokenizers)
 
 
-def _corpus_of_each_side(row: Batch, served: Served) -> dict[str, Corpus | None]:
-    """It is known for `Pairs`, and for a `Zip` whose sides each read one corpus."""
-    sides = sides_in(row)
-    corpora = [corpus for origin in served.origins for corpus in corpora_of(origin.rows)]
-    if len(corpora) == len(sides) and len(served.origins) in (1, len(sides)):
-        return dict(zip(sides, corpora, strict=True))
-    return dict.fromkeys(sides)
+def _corpora_by_side(sides: list[str], looked_up: BatchRow) -> dict[str, tuple[Corpus, ...]]:
+    """Puts each side's own corpus first, where that is known, since their tokenizers may differ."""
+    corpora = [corpus for origin in looked_up.origins for corpus in corpora_of(origin.rows)]
+    if len(corpora) == len(sides) and len(looked_up.origins) in (1, len(sides)):
+        return {side: (own, *corpora) for side, own in zip(sides, corpora, strict=True)}
+    return dict.fromkeys(sides, tuple(corpora))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Shown:
     step: int
     row: int
-    served: Served
+    looked_up: BatchRow
     values: Batch
     unblanked: Batch  # as it would be without any exclusion
     unit: str
     tokenizers: dict[str, BaseTokenizer | None]  # by side, such as "encoder_"
 
     def facts(self) -> dict[str, Any]:
-        trace = self.served.trace()
-        documents, every = trace.documents, self.served._replace(excluded=None).documents()
+        trace = self.looked_up.trace()
+        documents, every = trace.documents, self.looked_up._replace(excluded=None).documents()
         scored, start = np.empty(0, np.int32), ""
-        if sides := sides_in(self.values):
+        if sides := list(self.tokenizers):
             side = sides[-1]  # the decoder's, if there is one
             tokens = self.values[f"{side}tokens"]
             mask = self.values.get(f"{side}mask", np.ones_like(tokens))
@@ -306,9 +216,97 @@ class _Shown:
         for name in ("documents", "excluded"):
             if facts[name]:
                 yield f"  {_label(name, facts[name])}: {' '.join(map(str, facts[name]))}"
-        yield from row_lines(self.values, self.unblanked, self.served, self.tokenizers)
+        yield from _row_lines(self.values, self.unblanked, self.looked_up, self.tokenizers)
 
 
 def _label(name: str, numbers: list[int]) -> str:
     """One number after "documents" would read as a count."""
     return name.removesuffix("s") if len(numbers) == 1 else name
+
+
+def _row_lines(
+    row: Batch,
+    unblanked: Batch,
+    looked_up: BatchRow,
+    tokenizers: Mapping[str, BaseTokenizer | None],
+) -> Iterator[str]:
+    sides = list(tokenizers)
+    is_zip = len(looked_up.origins) == len(sides)
+    for number, side in enumerate(sides):
+        tokens = unblanked[f"{side}tokens"]
+        segments = unblanked.get(f"{side}segment_ids")
+        mask = row.get(f"{side}mask", np.ones_like(tokens))
+        if segments is None:
+            origin = looked_up.origins[number if is_zip else 0]
+            segments = _segments(
+                tokens, unblanked.get(f"{side}mask", mask), origin, looked_up.slots
+            )
+        segments = np.where(_is_blanked(row, unblanked, side), _EXCLUDED, segments)
+        if any(sides):
+            yield f"  {inert(side.removesuffix('_')) or 'decoder'}:"
+        for line in "".join(_mark_up(tokens, mask, segments, tokenizers[side])).split("\n"):
+            yield f"  | {line}"
+
+
+def _is_blanked(row: Batch, unblanked: Batch, side: str) -> Array:
+    """Compares the two reads. Where a token equals the padding's id, only other columns differ."""
+    tokens = row[f"{side}tokens"]
+    differs = tokens != unblanked[f"{side}tokens"]
+    is_padding = np.isin(tokens, tokens[differs][:1])
+    for name in (f"{side}mask", f"{side}segment_ids"):
+        if name in row:
+            differs |= is_padding & (row[name] != unblanked[name])
+    return differs
+
+
+def _segments(tokens: Array, mask: Array, origin: Origin, slots: range) -> Ints:
+    """Works out the documents and the padding of a row that has no `segment_ids`."""
+    kind, first = origin.rows, 0
+    begins = np.zeros(len(tokens), np.int64)
+    filled = int(np.flatnonzero(mask).max(initial=-1)) + 1
+    if isinstance(kind, SpanRows) and not kind.stores_padding:
+        layout, spans = spans_by_layout(kind, origin.indices, origin.epochs)[-1]
+        corpus, used = layout.corpus, layout.used(spans)
+        first, filled = used.start - slots.start, used.stop - slots.start
+        if corpus.has_stored_ends:
+            places = np.fromiter(_document_starts(layout, spans), np.int64) - slots.start
+            begins[places[(places >= 0) & (places < len(begins))]] = 1
+        else:
+            begins[corpus.markers.ends_in(tokens)] = 1
+    places = np.arange(len(tokens))
+    return (1 + np.cumsum(begins)) * ((first <= places) & (places < filled))
+
+
+def _document_starts(layout: Layout, spans: Spans) -> Iterator[int]:
+    """Yields the slots at which a row goes on to another document, within a span or between two."""
+    bounds, before = layout.corpus.bounds, None
+    for slot, start, stop in layout.shown(spans, range(layout.length)):
+        first, last = bounds.searchsorted([start + 1, stop - layout.shift]).tolist()
+        if before is not None and (first != before or start == bounds[first - 1]):
+            yield slot
+        yield from (bounds[first:last] - start + slot).tolist()
+        before = last
+
+
+def _mark_up(
+    tokens: Array, mask: Array, segments: Array, tokenizer: BaseTokenizer | None
+) -> Iterator[str]:
+    scored = mask != 0
+    # A document's last token has no loss, as its target is the next document's. It is no context.
+    lasts = np.flatnonzero(np.diff(segments[segments != 0]))
+    lasts = lasts[lasts > 0]
+    scored[lasts] |= scored[lasts - 1]
+    keys = zip(segments.tolist(), (scored & (segments > 0)).tolist(), strict=True)
+    at, before = 0, 0
+    for (segment, counts), run in itertools.groupby(keys):
+        ids = tokens[at : at + len(list(run))].tolist()
+        if not segment:
+            yield f"⟦padding: {len(ids)}⟧"
+        elif segment == _EXCLUDED:
+            yield f"⟦excluded: {len(ids)}⟧"
+        else:
+            if before not in (0, _EXCLUDED, segment):
+                yield "\n⟦next document⟧\n"
+            text = harmless(tokenizer.decode(ids)) if tokenizer else f" {' '.join(map(str, ids))} "
+            yield text if counts else f"⟦context⟧{text}⟦/context⟧"
+        at, before = at + len(ids), segment

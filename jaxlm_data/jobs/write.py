@@ -33,12 +33,12 @@ from jaxlm_data.jobs.output import (
     writer_settings,
 )
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
-from jaxlm_data.rows.base import Rows, as_rows, finite_length
+from jaxlm_data.rows.base import Rows, as_rows, columns_of, finite_length
 from jaxlm_data.rows.columns import columns_in
-from jaxlm_data.rows.lineage import describe, lineage
-from jaxlm_data.rows.reading import columns_of, read
+from jaxlm_data.rows.reading import read
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.transform import Map
+from jaxlm_data.rows.tree import describe, lineage
 from jaxlm_data.terminal import progress
 from jaxlm_data.text.fields import FieldNames
 from jaxlm_data.text.tokenizers import load

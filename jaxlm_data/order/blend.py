@@ -1,4 +1,9 @@
-"""Blends: which source fills each position of a mixture, and with which of its draws."""
+"""Blends: which source fills each position of a mixture, and with which of its draws.
+
+The usual blend keeps a running count for each source, or a table with an entry for every row. The
+first cannot open at step one million, and the second takes gigabytes. Each blend here can answer
+for any position directly, and can be run backwards.
+"""
 
 import bisect
 import heapq
@@ -17,6 +22,7 @@ from jaxlm_data.order import hashing
 from jaxlm_data.terminal import progress
 
 RANDOM_BLOCK = 4096
+_NEVER = 2**62
 
 
 class Blend(Protocol):
@@ -111,7 +117,7 @@ class Random:
         key = hashing.row_keys(self.seed, hashing.BLEND, np.array([0]), np.array([start]))
         others = hashing.below(hashing.combine(key.repeat(len(places)), places), places + 1)
         core.swap_places(sources, places, others)
-        return sources, numbered(sources, self.even.counts(start))
+        return sources, number_draws(sources, self.even.counts(start))
 
     def counts(self, position: int) -> Ints:
         start = position - position % RANDOM_BLOCK
@@ -129,7 +135,7 @@ def by_source(sources: Ints, count: int) -> Ints:
     return sources.astype(np.min_scalar_type(count)).argsort(kind="stable")
 
 
-def numbered(sources: Ints, before: Ints) -> Ints:
+def number_draws(sources: Ints, before: Ints) -> Ints:
     """Returns the draw at each of a run of positions, given each source's draws before the run."""
     draws, counts = np.empty_like(sources), np.bincount(sources, minlength=len(before))
     draws[by_source(sources, len(before))] = count_up(before, counts)
@@ -178,18 +184,13 @@ class Repeated:
         return epoch * self.size + self.blend.position_of(source, draw)
 
 
-# ----
-# Megatron's blend: each position goes to the source that is furthest behind its share.
-#
-# The rule's whole state is its counts. So a snapshot of them every few thousand rows stands in for
-# a table, and a position is found by running the rule on from the snapshot before it.
-
-
-_NEVER = 2**62
-
-
 class Greedy(PicklesWithoutCache):
-    """Megatron's picks for `size` positions. A source that reaches its limit drops out."""
+    """Megatron's blend: each position goes to the source that is furthest behind its share.
+
+    The rule's whole state is its counts. So a snapshot of them every few thousand rows stands in
+    for a table, and a position is found by running the rule on from the snapshot before it. A
+    source that reaches its limit drops out.
+    """
 
     def __init__(
         self,

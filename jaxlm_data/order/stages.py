@@ -1,7 +1,12 @@
-"""Blends that change: at once in a stage, or little by little in a ramp."""
+"""Blends that change: at once in a stage, or little by little in a ramp.
+
+When the weights change, each source must go on from the very draw that it has reached. So a stage
+does not start a new count. From its row `a` on, a source has had its draws before `a`, and as many
+more as the stage's own blend gives it from `a` to there. A stage may also weigh the sources within
+a nested mixture, which counts its own rows. `follow_stages` works out the stages for that one.
+"""
 
 import bisect
-import copy
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,146 +15,142 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxlm_data.arrays import Ints, run_starts
-from jaxlm_data.order.blend import RANDOM_BLOCK, Blend, numbered
-from jaxlm_data.order.weights import Path, Shares, within
+from jaxlm_data.order.blend import RANDOM_BLOCK, Blend, number_draws
+from jaxlm_data.order.steps import Piecewise
+from jaxlm_data.order.weights import Path, Shares, shares_within
 
 
-class Change(NamedTuple):
-    """New shares from a row on, as they were asked for."""
+class Stage(NamedTuple):
+    """New shares from a row on.
+
+    Attributes:
+        shares: None is for a nested mixture, whose own weights then hold again.
+        ramp: How many rows it takes to reach them.
+        before: The shares that the ramp begins with. `link_stages` fills this in, and `old_rows`.
+        old_rows: How many of the ramp's rows follow those.
+    """
 
     row: int
-    shares: Shares
-    ramp: int = 0  # the rows that it takes to reach them
+    shares: Shares | None
+    ramp: int = 0
+    before: Shares | None = None
+    old_rows: int = 0
 
     @property
     def end(self) -> int:
         return self.row + self.ramp
 
     @property
-    def rows(self) -> int | str:
-        """Its row; or for a ramp, a range such as "100-300"."""
+    def label(self) -> int | str:
+        """Its key in states and reprs: its row, or for a ramp a range such as "100-300"."""
         return f"{self.row}-{self.end}" if self.ramp else self.row
 
-
-class Fade(NamedTuple):
-    """The rows of a ramp: how many follow the shares `before` it, and how many the new ones."""
-
-    before: Shares | None
-    old: int
-    new: int
-
-
-class Stage(NamedTuple):
-    """What a mixture does from a row on. Shares of None stand for its own first weights."""
-
-    row: int
-    shares: Shares | None
-    fade: Fade | None = None
-
     def paths(self) -> list[Path]:
-        before = self.fade.before if self.fade else None
-        return [*(self.shares or ()), *(before or ())]
+        return [*(self.shares or ()), *(self.before or ())]
 
 
-def effective(changes: Iterable[Change]) -> list[Change]:
-    """Leaves out the changes that change nothing."""
-    kept: list[Change] = []
-    for change in changes:
-        if not kept or change.shares != kept[-1].shares or change.row < kept[-1].end:
-            kept.append(change)
-    return kept
+def link_stages(stages: Iterable[Stage]) -> list[Stage]:
+    """Leaves out the stages that change nothing, and has each ramp begin at the shares before it.
+
+    The stages must be in order, and the first must be no ramp.
+    """
+    linked: list[Stage] = []
+    for stage in stages:
+        if linked and stage.shares == linked[-1].shares and stage.row >= linked[-1].end:
+            continue
+        if stage.ramp:
+            stage = stage._replace(before=linked[-1].shares, old_rows=stage.ramp - stage.ramp // 2)
+        linked.append(stage)
+    return linked
 
 
-def stages_of(changes: Sequence[Change]) -> list[Stage]:
-    """The first change must be no ramp."""
-    stages = [Stage(changes[0].row, changes[0].shares)]
-    for last, (row, shares, ramp) in itertools.pairwise(changes):
-        fade = Fade(last.shares, ramp - ramp // 2, ramp // 2) if ramp else None
-        stages.append(Stage(row, shares, fade))
-    return stages
-
-
-def steer(
+def follow_stages(
     blend: Blend,
     stages: Sequence[Stage],
     blend_of: Callable[[Shares | None], Blend],
     nested: Mapping[str, int],
 ) -> tuple[Blend, dict[str, list[Stage]]]:
-    """Has a blend follow some stages from the first one's row on.
+    """Has a blend follow some stages, from the first one's row on.
 
-    Returns the new blend, and the stages in its own rows that each nested mixture must then follow.
-    `nested` gives those mixtures' numbers among the sources.
+    Args:
+        nested: The nested mixtures that are to follow them too, with their numbers as sources.
+
+    Returns:
+        The new blend; and for each of `nested`, its stages in its own rows.
     """
     blends = []
-    for row, shares, fade in stages:
-        new = blend_of(shares)
-        blends.append((row, Faded(blend_of(fade.before), new, row, fade) if fade else new))
-    staged = (blend if isinstance(blend, Staged) else Staged(blend)).followed_by(blends)
+    for stage in stages:
+        new = blend_of(stage.shares)
+        blends.append(Ramped(blend_of(stage.before), new, stage) if stage.ramp else new)
+    staged = blend if isinstance(blend, Staged) else Staged({0: (blend, blend.counts(0))})
+    staged = staged.followed_by([stage.row for stage in stages], blends)
     if not nested:
         return staged, {}
     inner: dict[str, list[Stage]] = {name: [] for name in nested}
-    for (row, shares, fade), (_, part) in zip(stages, blends, strict=True):
-        starts = staged.counts(row).tolist()
+    for stage, part in zip(stages, blends, strict=True):
+        starts = staged.counts(stage.row).tolist()
         for name, number in nested.items():
-            stage = Stage(starts[number], within(shares, name))
-            if fade and isinstance(part, Faded) and within(fade.before, name) != stage.shares:
-                old, new_rows = (int(counts[number]) for counts in part.parts)
-                stage = stage._replace(fade=Fade(within(fade.before, name), old, new_rows))
-            inner[name].append(stage)
+            shares, before = shares_within(stage.shares, name), shares_within(stage.before, name)
+            old = new_rows = 0
+            if isinstance(part, Ramped) and before != shares:
+                old, new_rows = int(part.old_draws[number]), int(part.new_draws[number])
+            inner[name].append(Stage(starts[number], shares, old + new_rows, before, old))
     return staged, inner
 
 
 class Staged:
-    """One blend after another. A stage from row a adds its own blend's C(i) - C(a)."""
+    """One blend after another, each with the offset that makes its counts go on from the last."""
 
-    def __init__(self, first: Blend) -> None:
-        self.starts, self.blends, self.offsets = [0], [first], [first.counts(0)]
+    def __init__(self, by_row: Mapping[int, tuple[Blend, Ints]]) -> None:
+        self._parts = Piecewise(by_row)
 
-    def followed_by(self, stages: Sequence[tuple[int, Blend]]) -> "Staged":
-        """Returns a copy in which these stages replace all from the first one's row on."""
-        changed = copy.copy(self)
-        kept = bisect.bisect_right(self.starts, stages[0][0])
-        changed.starts, changed.blends = self.starts[:kept], self.blends[:kept]
-        changed.offsets = self.offsets[:kept]
-        for start, blend in stages:
-            changed.offsets.append(changed.counts(start) - blend.counts(start))
-            changed.starts.append(start)
-            changed.blends.append(blend)
-        return changed
+    def followed_by(self, rows: Sequence[int], blends: Sequence[Blend]) -> "Staged":
+        """Returns a copy in which these blends replace all from the first one's row on."""
+        parts, (last, offset) = self._parts.before(rows[0]), self._parts.at(rows[0])
+        for row, blend in zip(rows, blends, strict=True):
+            offset = offset + last.counts(row) - blend.counts(row)
+            parts[row], last = (blend, offset), blend
+        return Staged(parts)
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
-        stages = np.searchsorted(self.starts, positions, "right") - 1
+        numbers = np.searchsorted(self._parts.starts, positions, "right") - 1
         source, draw = np.empty_like(positions), np.empty_like(positions)
-        for stage in np.unique(stages):
-            here = stages == stage
-            chosen, count = self.blends[stage].locate(positions[here])
-            source[here], draw[here] = chosen, count + self.offsets[stage][chosen]
+        for number in np.unique(numbers):
+            here, (blend, offset) = numbers == number, self._parts.values[number]
+            chosen, count = blend.locate(positions[here])
+            source[here], draw[here] = chosen, count + offset[chosen]
         return source, draw
 
     def counts(self, position: int) -> Ints:
-        stage = bisect.bisect_right(self.starts, position) - 1
-        return self.offsets[stage] + self.blends[stage].counts(position)
+        blend, offset = self._parts.at(position)
+        return offset + blend.counts(position)
 
     def position_of(self, source: int, draw: int) -> int:
-        stage = bisect.bisect_right(self.starts, draw, key=lambda at: self.counts(at)[source]) - 1
-        return self.blends[stage].position_of(source, draw - int(self.offsets[stage][source]))
+        starts = self._parts.starts
+        number = bisect.bisect_right(starts, draw, key=lambda at: self.counts(at)[source]) - 1
+        blend, offset = self._parts.values[number]
+        return blend.position_of(source, draw - int(offset[source]))
 
 
-class Faded:
-    """A ramp from `start` on, as a merge of some rows of an old blend and some of a new one.
+class Ramped:
+    """A ramp, as a merge of some rows of an old blend and some of a new one.
 
     Over a time from 0 to 1, the old blend's rate falls linearly to nothing, and the new one's rises
     from nothing. So old row k of n comes at 1 - sqrt(1 - (k + 1/2) / n), and new row m of n at
     sqrt((m + 1/2) / n). Each step of that comparison is rounded as IEEE 754 lays down, so all
-    machines agree. The old blend goes on from `start`, and the new one leads up to the ramp's end.
+    machines agree.
+
+    The old blend goes on from the ramp's start, and the new one leads up to its end.
     """
 
-    def __init__(self, old: Blend, new: Blend, start: int, fade: Fade) -> None:
-        self._old, self._new, self._old_rows, self._new_rows = old, new, fade.old, fade.new
-        self._start, self._turn, self._end = start, start + fade.old, start + fade.old + fade.new
+    def __init__(self, old: Blend, new: Blend, stage: Stage) -> None:
+        self._old, self._old_rows = old, stage.old_rows
+        self._new, self._new_rows = new, stage.ramp - stage.old_rows
+        # The old blend gives its rows from `_start` to `_turn`, and the new one the rest.
+        self._start, self._turn, self._end = stage.row, stage.row + stage.old_rows, stage.end
         self._old_in_all = old.counts(self._turn)
-        by_old = self._old_in_all - old.counts(start)
-        self.parts = by_old, new.counts(self._end) - new.counts(self._turn)  # each source's draws
+        self.old_draws = self._old_in_all - old.counts(self._start)  # of each source, in the ramp
+        self.new_draws = new.counts(self._end) - new.counts(self._turn)
 
     def _new_among(self, rows: Ints) -> Ints:
         """Counts the new blend's rows among the ramp's first `rows`."""
@@ -202,7 +203,7 @@ class Faded:
         sources = np.empty(stop - start, np.int64)
         sources[is_new], _ = self._new.locate(self._turn + before[is_new])
         sources[~is_new], _ = self._old.locate((np.arange(start, stop) - before)[~is_new])
-        return sources, numbered(sources, self.counts(start))
+        return sources, number_draws(sources, self.counts(start))
 
     def position_of(self, source: int, draw: int) -> int:
         if draw >= self.counts(self._end)[source]:

@@ -1,8 +1,14 @@
-"""Which rows each step holds, under a ramp of batch sizes and a list of skips."""
+"""Which rows each step holds, under changing batch sizes and a list of skips.
+
+Steps deliver rows one after another. A *place* counts the delivered rows, and a *row* counts all of
+them, so the two differ by what has been skipped. The hard part is that each skip is written in the
+step numbers that the skips before it left, and may lie before, after or around them.
+"""
 
 import bisect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -10,9 +16,30 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import integer
 from jaxlm_data.lazy import cached_property
 
+T = TypeVar("T")
 
-def by_step(name: str, value: int | Mapping[int, int]) -> dict[int, int]:
-    """Reads a count or {step: count} as a sorted dict in which each entry is a change."""
+
+class Piecewise(Generic[T]):
+    """A value that changes at some steps or rows: each holds from its start until the next."""
+
+    def __init__(self, by_start: Mapping[int, T]) -> None:
+        self.by_start = dict(sorted(by_start.items()))
+        self.starts, self.values = list(self.by_start), list(self.by_start.values())
+
+    def index_at(self, position: int) -> int:
+        return bisect.bisect_right(self.starts, position) - 1
+
+    def at(self, position: int) -> T:
+        return self.values[bisect.bisect_right(self.starts, position) - 1]
+
+    def before(self, position: int) -> dict[int, T]:
+        """Returns the values that begin before a position, by their starts."""
+        count = bisect.bisect_left(self.starts, position)
+        return dict(zip(self.starts[:count], self.values, strict=False))
+
+
+def counts_by_step(name: str, value: int | Mapping[int, int]) -> Piecewise[int]:
+    """Checks a count, or {step: count}. An entry that changes nothing is left out."""
     given = value if isinstance(value, Mapping) else {0: value}
     entries = sorted(
         (integer(f"each step of {name}", step), integer(name, count, 1))
@@ -20,13 +47,8 @@ def by_step(name: str, value: int | Mapping[int, int]) -> dict[int, int]:
     )
     if not entries or entries[0][0]:
         raise ValueError(f"{name} must say what holds from step 0, but is {value!r}.")
-    return dict(next(run) for _, run in itertools.groupby(entries, lambda entry: entry[1]))
-
-
-def at_step(schedule: dict[int, int], step: int) -> int:
-    if len(schedule) == 1:
-        return schedule[0]
-    return schedule[max(start for start in schedule if start <= step)]
+    runs = itertools.groupby(entries, lambda entry: entry[1])
+    return Piecewise(dict(next(run) for _, run in runs))
 
 
 class _Gaps:
@@ -42,34 +64,34 @@ class _Gaps:
         return max(self.places[begun - 1], rows - self.left_out[begun]) if begun else rows
 
 
-def _joined(cuts: Sequence[tuple[int, int]]) -> dict[int, int]:
+def _merge_cuts(cuts: Sequence[tuple[int, int]]) -> dict[int, int]:
     """Turns (place, rows) cuts, each numbered after those before it, into sorted gaps."""
     if all(a[0] < b[0] for a, b in itertools.pairwise(cuts)):  # none moves an earlier one
         return dict(cuts)
     half = len(cuts) // 2
-    later = _Gaps(_joined(cuts[half:]))
+    later = _Gaps(_merge_cuts(cuts[half:]))
     counts = dict(later.counts)
-    for place, rows in _joined(cuts[:half]).items():
+    for place, rows in _merge_cuts(cuts[:half]).items():
         moved = later.delivered(place)
         counts[moved] = counts.get(moved, 0) + rows
     return dict(sorted(counts.items()))
 
 
 class Steps:
-    """Steps deliver rows one after another; a *place* counts those, and a *row* counts all.
+    """Converts between steps, places and rows.
 
     Attributes:
         gaps: How many rows are left out just before each place that follows a skip.
     """
 
     def __init__(self, size: int | Mapping[int, int], skip: Iterable[range] = ()) -> None:
-        self.sizes = by_step("size", size)
-        self._starts, self._places = list(self.sizes), [0]
-        for start, stop in itertools.pairwise(self._starts):
-            self._places.append(self._places[-1] + (stop - start) * self.sizes[start])
+        self.sizes = counts_by_step("size", size)
+        self._places = [0]  # at which each size begins
+        for start, stop in itertools.pairwise(self.sizes.starts):
+            self._places.append(self._places[-1] + (stop - start) * self.sizes.at(start))
         skips = [skip] if isinstance(skip, range) else skip
         self._cuts = [self._cut(steps) for steps in skips]
-        self.gaps = _joined(self._cuts)
+        self.gaps = _merge_cuts(self._cuts)
         self._gaps = _Gaps(self.gaps)
 
     def _cut(self, steps: range) -> tuple[int, int]:
@@ -86,15 +108,15 @@ class Steps:
         return start, self.place(steps.stop) - start
 
     def size(self, step: int) -> int:
-        return self.sizes[self._starts[bisect.bisect_right(self._starts, step) - 1]]
+        return self.sizes.at(step)
 
     def place(self, step: int) -> int:
-        i = bisect.bisect_right(self._starts, step) - 1
-        return self._places[i] + (step - self._starts[i]) * self.sizes[self._starts[i]]
+        i = self.sizes.index_at(step)
+        return self._places[i] + (step - self.sizes.starts[i]) * self.sizes.values[i]
 
     def step_of(self, place: int) -> int:
         i = bisect.bisect_right(self._places, place) - 1
-        return self._starts[i] + (place - self._places[i]) // self.sizes[self._starts[i]]
+        return self.sizes.starts[i] + (place - self._places[i]) // self.sizes.values[i]
 
     def holding(self, rows: int) -> int:
         """Returns the fewest steps that deliver so many rows."""

@@ -1,4 +1,8 @@
-"""Weights as exact shares of a mixture's sources, or of the sources within them."""
+"""Weights as exact shares, of a mixture's own sources or of those within them.
+
+Hosts must agree on every row, and a state must know its weights again, so no float decides a blend.
+Each weight is read as the decimal that it prints as, and is a fraction from then on.
+"""
 
 from __future__ import annotations
 
@@ -60,12 +64,12 @@ def exact_weight(name: str, weight: object) -> Fraction:
     return Fraction(str(weight))
 
 
-def _shown(weights: object) -> str:
+def _plain_repr(weights: object) -> str:
     """As `repr`, but with NumPy's and JAX's numbers as plain decimals."""
     if isinstance(weights, Mapping):
-        return "{" + ", ".join(f"{name!r}: {_shown(w)}" for name, w in weights.items()) + "}"
+        return "{" + ", ".join(f"{name!r}: {_plain_repr(w)}" for name, w in weights.items()) + "}"
     if isinstance(weights, list | tuple):
-        return f"[{', '.join(map(_shown, weights))}]"
+        return f"[{', '.join(map(_plain_repr, weights))}]"
     return str(weights) if hasattr(weights, "dtype") else repr(weights)
 
 
@@ -80,7 +84,7 @@ def by_name(weights: Weights, names: Sequence[str], are_named: bool) -> Mapping[
         return dict(zip(names, weights, strict=True))
     raise ValueError(
         f"sources and weights must both be dicts or both be lists, but the sources "
-        f"{list(names)} have weights {_shown(weights)}."
+        f"{list(names)} have weights {_plain_repr(weights)}."
     )
 
 
@@ -97,12 +101,12 @@ def by_path(weights: Mapping[str, float], find: Callable[[str], Path]) -> dict[P
     return exact
 
 
-def normalized(weights: Mapping[Path, Fraction]) -> Shares:
+def normalize(weights: Mapping[Path, Fraction]) -> Shares:
     total = sum(weights.values())
     return {path: weight / total for path, weight in weights.items() if weight}
 
 
-def of_sources(shares: Shares, names: Sequence[str]) -> list[Fraction]:
+def source_shares(shares: Shares, names: Sequence[str]) -> list[Fraction]:
     """Returns the share of each of a mixture's own sources, with all that lies within it."""
     sums = dict.fromkeys(names, Fraction(0))
     for path, share in shares.items():
@@ -110,7 +114,7 @@ def of_sources(shares: Shares, names: Sequence[str]) -> list[Fraction]:
     return list(sums.values())
 
 
-def within(shares: Shares | None, name: str) -> Shares | None:
+def shares_within(shares: Shares | None, name: str) -> Shares | None:
     """Returns the shares within a nested mixture, or None if they leave it its own weights."""
     inner = {path[1:]: s for path, s in (shares or {}).items() if path[0] == name and path[1:]}
-    return normalized(inner) or None
+    return normalize(inner) or None

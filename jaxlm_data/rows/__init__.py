@@ -1,1 +1,1 @@
-"""`Rows`, the three contracts that its kinds are written on, and the kinds, one a file."""
+"""`Rows`: the four bases, the kinds that are built on them, and reading them. See `base.py`."""

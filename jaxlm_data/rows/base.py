@@ -1,25 +1,40 @@
-"""`Rows`, the interface that everything composes through."""
+"""`Rows`, the one interface that everything composes through.
+
+Rows are a pure function from (index, epoch) to a dict of arrays. Every kind is one of four things:
+
+- `SpanRows` say which tokens of a corpus a row holds (`span_rows.py`).
+- `IndexRows` say which row of their parent a row is (`index_rows.py`).
+- A `Transform` works a row's values out from its parent's (`transform.py`).
+- A `Mixture` says which source a row is drawn from (`mixture.py`).
+
+None of them reads anything itself. They only say where a row comes from, so that `reading.py` can
+fill a whole batch in one pass, and so that the same answers serve `trace`, `locate` and states.
+A plain subclass of `Rows`, with a `take` of its own, works too, but the library cannot see into it.
+
+The methods here that make other rows import their modules late, since those import this one.
+"""
 
 from __future__ import annotations
 
 import copy
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data import core
-from jaxlm_data.arrays import Batch
+from jaxlm_data.arrays import Batch, Ints
 from jaxlm_data.checks import as_int64, position_in
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order.ranges import parts_between, split_points, subset_ranges
-from jaxlm_data.reprs import shortened
-from jaxlm_data.rows.columns import Columns, Shapes, checked, columns_in
+from jaxlm_data.reprs import call_text, non_default
+from jaxlm_data.rows.columns import Column, Columns, Shapes, assign_sides, columns_in, to_batch
 
 ENDLESS = sys.maxsize  # the length of infinite rows, as in grain
 _WINDOW = 16  # blocks
@@ -53,10 +68,8 @@ class Rows(PicklesWithoutCache):
         NotImplementedError: A subclass is used without defining `__len__` or `take`.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if own := vars(cls).get("__repr__"):
-            cls.__repr__ = shortened(own)  # type: ignore[method-assign]
+    _is_plain: ClassVar[bool] = True  # False for the four bases, which say what they are made from
+    _options: Any = None  # a built-in kind's `Options`; a user's kind may use the name otherwise
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__.")
@@ -79,20 +92,19 @@ class Rows(PicklesWithoutCache):
             ValueError: `indices` is not flat, or an epoch is negative.
             DataError: A file cannot be read, or has changed.
         """
-        from jaxlm_data.rows.reading import columns_of, read_by_contract
+        from jaxlm_data.rows.reading import read_parts
 
         rows, passes = as_int64("indices", indices).copy(), as_int64("epochs", epochs)
         if rows.ndim != 1 or passes.shape not in ((), rows.shape):
             raise ValueError("take needs a flat list of indices, and one epoch or one for each.")
         if not len(rows):
-            columns = columns_of(self).items()
-            return {name: np.empty((0, *shape), dtype) for name, (shape, dtype) in columns}
+            return {name: np.empty((0, *c.shape), c.dtype) for name, c in columns_of(self).items()}
         if not core.all_below(rows, len(self)):
             outside = rows[(rows < 0) | (rows >= len(self))][0]
             raise IndexError(f"Index {outside} is out of range for {len(self)} rows.")
         if passes.min() < 0:
             raise ValueError(f"Epochs must not be negative, but one is {passes.min()}.")
-        return read_by_contract(self, rows, np.full(len(rows), passes))
+        return read_parts(self, rows, np.full(len(rows), passes))
 
     def __getitem__(self, index: int) -> Batch:
         row = self.take([position_in(index, len(self), "rows")])
@@ -102,6 +114,8 @@ class Rows(PicklesWithoutCache):
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
+        if isinstance(self._options, Options):
+            return repr(self._options)
         return f"{type(self).__name__}(rows={len(self)})"
 
     @cached_property
@@ -111,20 +125,7 @@ class Rows(PicklesWithoutCache):
         >>> jd.Windows(jd.Corpus.from_documents([range(9)]), 4).shapes
         {'tokens': (4,), 'targets': (4,), 'mask': (4,)}
         """
-        from jaxlm_data.rows.reading import columns_of
-
         return {name: column.shape for name, column in columns_of(self).items()}
-
-    @cached_property
-    def _first_row_columns(self) -> Columns:
-        from jaxlm_data.rows.reading import declared_columns
-
-        rows = require_rows(self, "Learning the columns")
-        if has_own_take(self) and (declared := declared_columns(self)):
-            rows = copy.copy(self)  # whose `take` may ask for `shapes`, and gets the base's
-            vars(rows)["shapes"] = {name: column.shape for name, column in declared.items()}
-        first = rows.take(np.zeros(1, np.int64), np.zeros(1, np.int64))
-        return columns_in(checked(self, first, 1))
 
     def shuffle(self, seed: int, *, block: int | None = None, window: int | None = None) -> Rows:
         """Returns the rows in a random order, which is new in each epoch. It is a global shuffle
@@ -146,7 +147,7 @@ class Rows(PicklesWithoutCache):
             ValueError: The rows are infinite, or include a mixture with stages; an argument is
                 out of range; or `window` comes without `block`.
         """
-        from jaxlm_data.rows.shuffle import BlockShuffle, Shuffle
+        from jaxlm_data.rows.index_rows import BlockShuffle, Shuffle
 
         if block is not None:
             return BlockShuffle(self, seed, block, _WINDOW if window is None else window)
@@ -188,7 +189,7 @@ class Rows(PicklesWithoutCache):
             ValueError: The rows are empty, infinite, or include a mixture with stages; or `seed` is
                 negative.
         """
-        from jaxlm_data.rows.shuffle import Sample
+        from jaxlm_data.rows.index_rows import Sample
 
         return Sample(self, seed)
 
@@ -262,20 +263,163 @@ class Rows(PicklesWithoutCache):
 
         return Map(self, fn, seed)
 
+    def settings(self) -> Settings:
+        """Returns everything that decides these rows, as a JSON dict. A saved state holds it, and a
+        resume refuses any change in it.
+
+        In a subclass of `SpanRows`, `IndexRows` or `Transform`, add your own arguments to
+        `super().settings()`. The corpus and the parent rows are checked already.
+
+        >>> class Scaled(jd.Transform):
+        ...     def settings(self):
+        ...         return super().settings() | {"scale": 2}
+        >>> Scaled(jd.Windows(jd.Corpus.from_documents([range(9)]), 4)).settings()
+        {'kind': 'Scaled', 'seed': 0, 'scale': 2}
+        """
+        if isinstance(self._options, Options):
+            return self._options.to_settings()
+        return {"kind": type(self).__name__, "rows": len(self)}
+
+    def filler(self) -> dict[str, int]:
+        """Returns the value that each column takes in a row which only fills the last batch."""
+        fillers = [filler_of(parent.rows) for parent in self._parents_at(0)]
+        return {"mask": 0} | {name: value for each in fillers for name, value in each.items()}
+
+    # The rest is what the library asks of a kind. `tree.py` says what draws are.
+
+    def _parents_at(self, draws: int) -> list[Parent]:
+        """Returns the rows that these are made from, with their part of the first `draws`."""
+        return []
+
+    def _settings_before(self, draws: int) -> Settings | None:
+        """Returns only what decides the first `draws` draws, so that a resume may change the rest.
+
+        None leaves these rows out of a state, where each draw is the same draw of the parent.
+        """
+        later_epochs = {"rows": len(self)} if draws > len(self) else {}
+        return self.settings() | later_epochs
+
+    def _check_draws(self, draws: int) -> None:
+        """Raises `ValueError` if so many draws would break a limit of this kind's own."""
+
+    def _rows_per_epoch(self) -> float | None:
+        """None leaves it to the parents. Ask `tree.epoch_sizes`, which follows those."""
+        return None if len(self) == ENDLESS else len(self)
+
+    def _declare_columns(self) -> Columns | None:
+        """Returns the columns if they are known without reading."""
+        return None
+
+    def _wrapped_rows(self) -> Rows | None:
+        """Returns the one parent, if each draw of these rows is the same draw of that."""
+        return None
+
+    def _wrap_instead(self, parent: Rows) -> Rows:
+        """Returns a copy that has another parent in place of `_wrapped_rows()`."""
+        raise NotImplementedError
+
+    def _deal_rows(self, indices: Ints, epochs: Ints) -> Deal:
+        """For a mixture, returns which row of which source each of the given rows is."""
+        raise NotImplementedError
+
+    def _steady_shares(self) -> list[Fraction] | None:
+        """For a mixture without stages, returns each source's share."""
+        return None
+
+    @cached_property
+    def _column_table(self) -> Columns:
+        declared = self._declare_columns()
+        if declared and not has_own_take(self):
+            return declared
+        rows = require_rows(self, "Learning the columns")
+        if declared:
+            rows = copy.copy(self)  # whose `take` may ask for `shapes`, and gets the base's
+            vars(rows)["shapes"] = {name: column.shape for name, column in declared.items()}
+        first = to_batch(self, rows.take(np.zeros(1, np.int64), np.zeros(1, np.int64)), 1)
+        return assign_sides(columns_in(first), declared or parent_columns(self))
+
+
+class Options:
+    """The arguments of a built-in kind, once it has checked them. Each is an attribute.
+
+    A kind stores them here and nowhere else. Its repr and its settings are derived from them, and
+    `kind(*inputs, **options)` makes the same rows again.
+
+    Args:
+        inputs: The corpora or rows that it was given.
+        _outside_state: The options that a state need not hold, since they move no row.
+        _later: The options that were added after the kind's first release. A state holds one only
+            if it differs from its default, so that the states from before still match.
+    """
+
+    def __init__(
+        self,
+        kind: type[Rows],
+        *inputs: object,
+        _outside_state: Collection[str] = (),
+        _later: Collection[str] = (),
+        **options: Any,
+    ) -> None:
+        vars(self).update(options)
+        self._kind, self._inputs = kind, inputs
+        self._not_in_state = (*_outside_state, *(set(_later) - non_default(kind, options).keys()))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __repr__(self) -> str:
+        return call_text(self._kind, *map(repr, self._inputs), **self.to_dict())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def to_settings(self) -> Settings:
+        kept = {name: v for name, v in self.to_dict().items() if name not in self._not_in_state}
+        return {"kind": self._kind.__name__, **kept}
+
 
 class Parent(NamedTuple):
-    name: str | None  # a source's, in a mixture
     rows: Rows
     draws: int
+    source: str | None = None  # its name, in a mixture
+    prefix: str = ""  # before its columns' names, in a `Zip`
+
+
+class Deal(NamedTuple):
+    """Some rows of a mixture as rows of its sources, sorted by source."""
+
+    order: Ints  # where each stood among the rows that were asked for
+    sources: Ints
+    indices: Ints
+    epochs: Ints
+    runs: list[tuple[str, Rows, slice]]  # each source that has any, with its name and its part
+    labels: tuple[str, ...]  # the columns that the mixture sets
+    leaves: Callable[[Deal], Ints]  # works out the column `leaf`
+
+
+def columns_of(rows: Rows) -> Columns:
+    """Returns the columns. If the kind does not declare them, it reads the first row, once."""
+    return rows._column_table
+
+
+def parent_columns(rows: Rows) -> Columns:
+    """Returns the columns of all the parents, as they are named once they lie side by side."""
+    columns = {}
+    for parent in rows._parents_at(0):
+        for name, column in columns_of(parent.rows).items():
+            side = None if column.side is None else parent.prefix + column.side
+            columns[parent.prefix + name] = Column(column.shape, column.dtype, side)
+    return columns
+
+
+def filler_of(rows: Rows) -> dict[str, int]:
+    """A plain subclass may use the name `filler` for a value of its own."""
+    return rows.filler() if callable(rows.filler) else Rows.filler(rows)
 
 
 def has_own_take(rows: Rows) -> bool:
     return type(rows).take is not Rows.take
-
-
-def first_row_columns(rows: Rows) -> Columns:
-    """Learns the columns by reading the first row, once."""
-    return rows._first_row_columns
 
 
 def require_rows(rows: Rows, purpose: str) -> Rows:
@@ -297,68 +441,13 @@ def finite_length(rows: Rows, purpose: str) -> int:
     return len(rows)
 
 
-# ----
-# `Contract`: what `SpanRows`, `IndexRows`, `Transform` and `Mixture` add to `Rows`.
-
-
-class Contract(Rows):
-    """Rows that say what they are made of: the three contracts, and `Mixture`.
-
-    These names are not on `Rows`, where they could collide with a subclass's own. *Draws* are rows
-    0, 1, … of epoch 0, running on into later epochs.
-    """
-
-    def settings(self) -> Settings:
-        """Returns everything that decides these rows, as a JSON dict. A saved state holds it, and a
-        resume refuses any change in it.
-
-        In a subclass, add your own arguments to `super().settings()`. The corpus and the parent
-        rows are checked already.
-
-        >>> class Scaled(jd.Transform):
-        ...     def settings(self):
-        ...         return super().settings() | {"scale": 2}
-        >>> Scaled(jd.Windows(jd.Corpus.from_documents([range(9)]), 4)).settings()
-        {'kind': 'Scaled', 'seed': 0, 'scale': 2}
-        """
-        return {"kind": type(self).__name__, "rows": len(self)}
-
-    def settings_before(self, draws: int) -> Settings | None:
-        """Returns only what decides the first `draws` draws, so that a resume may change the rest.
-
-        None says that each draw is the same draw of the parent.
-        """
-        later_epochs = {"rows": len(self)} if draws > len(self) else {}
-        return self.settings() | later_epochs
-
-    def parents(self, draws: int) -> list[Parent]:
-        """Returns the rows that the first `draws` draws come from, with their own draws."""
-        return []
-
-    def check_draws(self, draws: int) -> None:
-        """Raises `ValueError` if so many draws would break a limit of this kind's own."""
-
-    def filler(self) -> dict[str, int]:
-        """Returns the value of each column that a row which only fills the last batch clears."""
-        fillers = [filler_of(parent.rows) for parent in self.parents(0)]
-        return {"mask": 0} | {name: value for each in fillers for name, value in each.items()}
-
-
-def filler_of(rows: Rows) -> dict[str, int]:
-    return rows.filler() if isinstance(rows, Contract) else {"mask": 0}
-
-
-# ----
-# Rows that are borrowed from another library.
-
-
 def as_rows(name: str, value: object) -> Rows:
-    """Wraps any object with `len` and indexing."""
+    """Returns rows as they are, and wraps any other object that has `len` and indexing."""
     return value if isinstance(value, Rows) else Foreign(name, value)
 
 
 class Foreign(Rows):
-    """Any object with `len` and indexing that gives dicts of arrays."""
+    """Rows from another library: anything with `len` and indexing that gives dicts of arrays."""
 
     def __init__(self, name: str, source: Any) -> None:
         indexable = hasattr(source, "__len__") and hasattr(source, "__getitem__")
@@ -403,7 +492,7 @@ class Foreign(Rows):
                     f"{number} has {layout} and row {numbers[0]} has {layouts[0]}."
                 )
         columns = {name: [row[name] for row in rows] for name in rows[0]}
-        return checked(self._name, columns, len(rows))
+        return to_batch(self._name, columns, len(rows))
 
 
 def _shapes_of(row: object) -> Shapes:

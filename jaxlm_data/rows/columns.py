@@ -1,7 +1,16 @@
-"""The columns of rows, and checking those that a user's code gives."""
+"""The columns of a row: their shapes, their types and their sides.
 
-from collections.abc import Container, Mapping
-from typing import Any, NamedTuple
+Most rows hold one sequence, in `tokens`, `targets`, `mask` and so on. Those of `Pairs` and `Zip`
+hold several. Each sequence is a *side*, known by the prefix that its columns share: "encoder_",
+"chosen_", or "" for the plain one. Token budgets, `Batches(length=…)` and `show` all depend on the
+sides, and a name alone can mislead: a user's `original_tokens` is a copy, and not a second side.
+So a column carries its side from the kind that made it, through every transform. Only a column that
+comes from outside, from a file or from a user's code, has its side worked out, by `assign_sides`.
+"""
+
+import dataclasses
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,13 +19,18 @@ from jaxlm_data.arrays import Array, Batch
 from jaxlm_data.checks import as_int32
 
 _ALWAYS_INTEGERS = {"tokens", "encoder_tokens", "segment_ids", "positions", "attention_span"}
+_BESIDE_TOKENS = ("targets", "mask", "segment_ids", "positions")
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Column(NamedTuple):
+@dataclasses.dataclass(slots=True, repr=False)
+class Column:
+    """Columns are equal if their values can share an array, whatever their sides."""
+
     shape: tuple[int, ...]  # in one row
-    dtype: np.dtype[Any] = np.dtype(np.int32)
+    dtype: np.dtype[Any] = dataclasses.field(default=np.dtype(np.int32))
+    side: str | None = dataclasses.field(default=None, compare=False)  # None: it is part of none
 
     def __repr__(self) -> str:
         return f"{self.shape}" if self.dtype == np.int32 else f"{self.shape} of floats"
@@ -24,9 +38,55 @@ class Column(NamedTuple):
 
 Columns = dict[str, Column]
 
+PER_ROW = Column(())  # one integer for each row, as in `source` and `index`
+
 
 def columns_in(batch: Batch) -> Columns:
     return {name: Column(values.shape[1:], values.dtype) for name, values in batch.items()}
+
+
+def sides_in(columns: Columns) -> list[str]:
+    """Returns the prefix of each side, with the plain one last."""
+    sides = [c.side for name, c in columns.items() if c.side is not None and _is_tokens(name, c)]
+    return sorted(sides, key=lambda side: not side)
+
+
+def _is_tokens(name: str, column: Column) -> bool:
+    return name == f"{column.side}tokens"
+
+
+def is_encoder(side: str) -> bool:
+    """An encoder's `mask` marks its text, and not a loss."""
+    return side.endswith("encoder_")
+
+
+def assign_sides(columns: Columns, inherited: Columns, declared: Iterable[str] = ()) -> Columns:
+    """Gives each column its side.
+
+    A column that is named as one of `inherited` stays on that one's side. A new `X_tokens` begins a
+    side if it is the encoder's, if it comes with a mask or the like, or if no other side exists.
+
+    Args:
+        declared: The names of columns that are known to hold a side's tokens.
+    """
+    prefixes = {
+        name: name.removesuffix("tokens")
+        for name, column in columns.items()
+        if name.rpartition("_")[2] == "tokens" and len(column.shape) == 1
+    }
+    known = {*declared, *(name for name, c in inherited.items() if _is_tokens(name, c))}
+    sides = [
+        side
+        for name, side in prefixes.items()
+        if name in known
+        or side in ("", "encoder_")
+        or any(side + other in columns for other in _BESIDE_TOKENS)
+    ]
+    longest_first = sorted(sides or prefixes.values(), key=len, reverse=True)
+    return {
+        name: Column(c.shape, c.dtype, next(filter(name.startswith, longest_first), None))
+        for name, c in columns.items()
+    }
 
 
 def without_labels(columns: Columns, labels: Container[str]) -> Columns:
@@ -34,18 +94,18 @@ def without_labels(columns: Columns, labels: Container[str]) -> Columns:
     return {
         name: column
         for name, column in columns.items()
-        if name not in labels or (name == "index" and column != Column(()))
+        if name not in labels or (name == "index" and column != PER_ROW)
     }
 
 
-def checked(origin: object, values: object, count: int) -> Batch:
+def to_batch(origin: object, values: object, count: int) -> Batch:
     """Returns `count` rows from a user's code as int32 and float32, or says what is wrong."""
     if not isinstance(values, Mapping) or not values:
         raise TypeError(f"{origin} must give a dict of arrays, but gave {type(values).__name__}.")
     batch = {}
     for name, column in values.items():
         try:
-            batch[name] = _narrowed(name, column)
+            batch[name] = _narrow(name, column)
         except (TypeError, ValueError) as error:
             raise type(error)(f"In the rows of {origin}: {error}") from error
         if batch[name].shape[:1] != (count,):
@@ -56,7 +116,7 @@ def checked(origin: object, values: object, count: int) -> Batch:
     return batch
 
 
-def _narrowed(name: str, values: ArrayLike) -> Array:
+def _narrow(name: str, values: ArrayLike) -> Array:
     array = np.asarray(values)
     is_float = array.dtype.kind not in "iub" and np.can_cast(array.dtype, np.float64, "same_kind")
     if not is_float or not array.size or name in _ALWAYS_INTEGERS:

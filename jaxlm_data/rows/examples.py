@@ -1,10 +1,16 @@
-"""`Examples`: one document a row, in order."""
+"""`Examples` and `Pairs`: the kinds that give each record a row of its own.
+
+A record is a document, known by its number in the corpus as it was opened. That number must lead
+back to the record and, where several corpora were made from the same records, to the same record in
+each. So `prepare` writes an empty document, a *placeholder*, for a record that it leaves out, and
+these kinds give it no row.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,19 +20,12 @@ from jaxlm_data.checks import INT32_MAX, integer, one_of, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Layout, Spans, checked_corpus
-from jaxlm_data.reprs import call_text
-from jaxlm_data.rows.base import Settings
-from jaxlm_data.rows.span_rows import LONGEST, SpanRows
-
-# ----
-# What the kinds share that give each record a row of its own: `Examples` and `Pairs`.
-#
-# A record is a document, known by its number in the corpus as it was opened. That number must lead
-# back to the record and, where several corpora were made from the same records, to the same record
-# in each. So `prepare` writes an empty document, a *placeholder*, for a record that it leaves out.
+from jaxlm_data.order.ranges import Ranges
+from jaxlm_data.rows.base import Options, Settings
+from jaxlm_data.rows.span_rows import LONGEST, LeftOut, Reach, SpanRows
 
 
-class KeptDocuments:
+class _KeptDocuments:
     """Numbers the documents that are left when some, given in order, get no row."""
 
     def __init__(self, dropped: Ints) -> None:
@@ -40,15 +39,22 @@ class KeptDocuments:
         kept = np.setdiff1d(documents, self.dropped)
         return kept - self.dropped.searchsorted(kept)
 
+    def reach(self, corpus: Corpus, ranges: Ranges) -> Iterator[Reach]:
+        """Yields the tokens of some ranges of rows, with those of the documents dropped between."""
+        documents = self.of_rows(np.array(ranges))
+        documents[np.array(ranges) == 0] = 0
+        for start, stop in corpus.bounds[documents].tolist():
+            yield Reach.between(corpus, start, stop)
+
 
 def placeholders(corpus: Corpus) -> Ints:
-    """Returns their places. In other tools' files, an empty document is a record like any other."""
+    """Returns the placeholders' indices. In other tools' files, an empty document is a record."""
     if not corpus.store.has_placeholders:
         return NO_INTS
     return np.flatnonzero(corpus.document_lengths == 0)
 
 
-def require_whole_documents(corpus: Corpus, kind: str) -> None:
+def _require_whole_documents(corpus: Corpus, kind: str) -> None:
     if corpus is corpus.whole:
         return
     numbers = corpus.document_ids
@@ -61,7 +67,7 @@ def require_whole_documents(corpus: Corpus, kind: str) -> None:
         )
 
 
-def files_of(corpus: Corpus) -> Hashable:
+def _files_of(corpus: Corpus) -> Hashable:
     """Returns what is equal for all views and openings of the same stored tokens."""
     store = corpus.store
     return store if store.identity is None else store.identity["files"]
@@ -130,9 +136,15 @@ class Examples(SpanRows):
         corpus.require_documents("Examples")
         if len(corpus.bounds) > INT32_MAX:
             raise ValueError("Examples takes fewer than 2^31 documents. Split the corpus, and mix.")
-        one_of("long", long, None, "truncate", "drop")
-        self._options = {"length": self.length, "long": long, "pad": pad, "targets": bool(targets)}
-        self._options["pad_id"] = self.layouts[0].pad_id
+        self._options = Options(
+            Examples,
+            corpus,
+            length=self.length,
+            long=one_of("long", long, None, "truncate", "drop"),
+            pad=pad,
+            targets=bool(targets),
+            pad_id=self.layouts[0].pad_id,
+        )
         sizes = np.diff(corpus.bounds)
         too_long = np.flatnonzero(sizes > self.length + self.shift)
         if len(too_long) and long is None:
@@ -142,13 +154,13 @@ class Examples(SpanRows):
                 f"of at least {sizes.max() - self.shift}."
             )
         if "loss_mask" in corpus.columns:  # a cut would part an answer from its prompt
-            require_whole_documents(corpus, "Examples")
+            _require_whole_documents(corpus, "Examples")
         empty = placeholders(corpus)
         self._num_placeholders = len(empty)
         self._drop(np.union1d(too_long if long == "drop" else NO_INTS, empty))
 
     def _drop(self, documents: Ints) -> None:
-        self.kept = KeptDocuments(documents)
+        self._kept = _KeptDocuments(documents)
         sizes = np.diff(self.corpus.bounds)
         slots = np.maximum(np.delete(sizes, documents) - self.shift, 0)
         excess = slots[slots > self.length] - self.length
@@ -164,41 +176,40 @@ class Examples(SpanRows):
             truncated_tokens=int(excess.sum()),
         )
 
-    def also_dropping(self, documents: Ints) -> Examples:
+    def _drop_also(self, documents: Ints) -> Examples:
         """Returns these rows without some more documents, as `Zip` needs to keep sides together."""
         fewer = copy.copy(self)
-        fewer._drop(np.union1d(self.kept.dropped, documents))
+        fewer._drop(np.union1d(self._kept.dropped, documents))
         return fewer
 
     def __len__(self) -> int:
         return self.stats.rows
 
-    def __repr__(self) -> str:
-        return call_text(Examples, self.corpus, **self._options)
-
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
-        start, stop = self.corpus.document_bounds(self.kept.of_rows(indices))
+        start, stop = self.corpus.document_bounds(self._kept.of_rows(indices))
         return Spans(start, np.minimum(stop, start + self.length + self.shift))
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
-        return self.kept.rows_of(documents_meeting(corpus.bounds, start, stop))
+        return self._kept.rows_of(documents_meeting(corpus.bounds, start, stop))
 
     def row_values(self, indices: Ints, epochs: Ints) -> Batch:
-        return {"index": self.corpus.view.ids_of(self.kept.of_rows(indices))}
+        return {"index": self.corpus.view.ids_of(self._kept.of_rows(indices))}
 
     def filler(self) -> dict[str, int]:
         return super().filler() | {"index": -1}
 
     def settings(self) -> Settings:
-        dropped = cache.digest(self.kept.dropped.tolist())
-        return {"kind": "Examples", **self._options, "rows": len(self), "dropped": dropped}
+        dropped = cache.digest(self._kept.dropped.tolist())
+        return super().settings() | {"rows": len(self), "dropped": dropped}
 
-    def padding_share(self) -> float:
+    def _padding_share(self) -> float:
         return self.stats.padding_slots / max(1, len(self) * self.length)
 
+    def _tokens_left_out(self) -> LeftOut:
+        return LeftOut(self.stats.dropped_long_tokens, self.stats.truncated_tokens)
 
-# ----
-# `Pairs`: an encoder's input and a decoder's target, from two corpora.
+    def _tokens_reached(self, ranges: Ranges) -> Iterator[Reach]:
+        return self._kept.reach(self.corpus, ranges)
 
 
 _ENCODER = {name: f"encoder_{name}" for name in ("tokens", "mask", "segment_ids")}
@@ -271,7 +282,20 @@ class Pairs(SpanRows):
             pad_id=pad_id,
             joined=True,
         )
-        self.layouts, self._keep = (encoder, decoder), one_of("keep", keep, "head", "tail")
+        self.layouts = encoder, decoder
+        self._options = Options(
+            Pairs,
+            inputs,
+            targets,
+            input_length=encoder.length,
+            target_length=decoder.length,
+            keep=one_of("keep", keep, "head", "tail"),
+            input_prefix=list(encoder.prefix),
+            input_suffix=list(encoder.suffix),
+            target_prefix=list(decoder.prefix),
+            target_suffix=list(decoder.suffix),
+            pad_id=decoder.pad_id,
+        )
         for side, layout in (("input", encoder), ("target", decoder)):
             layout.corpus.require_documents("Pairs")
             if layout.room < 1:
@@ -282,18 +306,15 @@ class Pairs(SpanRows):
                 f"{targets.num_documents} documents. Prepare both from the same records."
             )
         _check_same_records(inputs, targets)
-        self.kept = KeptDocuments(np.union1d(placeholders(inputs), placeholders(targets)))
-        self._length = inputs.view.count - len(self.kept.dropped)
+        self._kept = _KeptDocuments(np.union1d(placeholders(inputs), placeholders(targets)))
+        self._length = inputs.view.count - len(self._kept.dropped)
 
     def __len__(self) -> int:
         return self._length
 
-    def __repr__(self) -> str:
-        return call_text(Pairs, *self.corpora, **self._options())
-
     def spans(self, indices: Ints, epochs: Ints) -> list[Spans]:
-        sides, documents = [], self.kept.of_rows(indices)
-        for layout, keep in zip(self.layouts, (self._keep, "head"), strict=True):
+        sides, documents = [], self._kept.of_rows(indices)
+        for layout, keep in zip(self.layouts, (self._options.keep, "head"), strict=True):
             start, stop = layout.corpus.document_bounds(documents)
             if keep == "head":
                 sides.append(Spans(start, np.minimum(stop, start + layout.room)))
@@ -302,27 +323,26 @@ class Pairs(SpanRows):
         return sides
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
-        return self.kept.rows_of(documents_meeting(corpus.bounds, start, stop))
-
-    def _options(self) -> Settings:
-        encoder, decoder = self.layouts
-        return {
-            "input_length": encoder.length,
-            "target_length": decoder.length,
-            "keep": self._keep,
-            "input_prefix": list(encoder.prefix),
-            "input_suffix": list(encoder.suffix),
-            "target_prefix": list(decoder.prefix),
-            "target_suffix": list(decoder.suffix),
-            "pad_id": decoder.pad_id,
-        }
+        return self._kept.rows_of(documents_meeting(corpus.bounds, start, stop))
 
     def settings(self) -> Settings:
-        return {"kind": "Pairs", **self._options(), "rows": len(self)}
+        return super().settings() | {"rows": len(self)}
 
-    def describe_data(self) -> Settings:
-        # Empty documents leave no other mark.
-        some = self.kept.of_rows(np.arange(65) * len(self) // 64)
+    def _tokens_left_out(self) -> LeftOut:
+        dropped = truncated = 0
+        for layout in self.layouts:
+            sizes = layout.corpus.document_lengths
+            dropped += int(sizes[self._kept.dropped].sum())
+            truncated += int((np.delete(sizes, self._kept.dropped) - layout.room).clip(0).sum())
+        return LeftOut(dropped, truncated)
+
+    def _tokens_reached(self, ranges: Ranges) -> Iterator[Reach]:
+        for corpus in self.corpora:
+            yield from self._kept.reach(corpus, ranges)
+
+    def _describe_data(self) -> Settings:
+        # The tokens alone would not show that an empty document has moved, and so shifted a side.
+        some = self._kept.of_rows(np.arange(65) * len(self) // 64)
         inputs, targets = (
             corpus.describe() | {"alignment": cache.digest(corpus.bounds[some].tolist())}
             for corpus in self.corpora
@@ -331,13 +351,16 @@ class Pairs(SpanRows):
 
 
 def _check_same_records(inputs: Corpus, targets: Corpus) -> None:
-    """To pair different documents of one corpus, or of two of different sizes, is no mistake."""
+    """Refuses views that pair different records of two corpora that were made together.
+
+    Corpora of different sizes were not, and two views of one corpus are paired on purpose.
+    """
     same_count = inputs.whole.num_documents == targets.whole.num_documents
     has_views = inputs is not inputs.whole or targets is not targets.whole
-    if not (has_views and same_count and files_of(inputs) != files_of(targets)):
+    if not (has_views and same_count and _files_of(inputs) != _files_of(targets)):
         return
     for corpus in (inputs, targets):
-        require_whole_documents(corpus, "Pairs")
+        _require_whole_documents(corpus, "Pairs")
     first, second = inputs.document_ids, targets.document_ids
     if len(differ := np.flatnonzero(first != second)):
         raise ValueError(

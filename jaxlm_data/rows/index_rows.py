@@ -1,6 +1,13 @@
-"""`IndexRows`: the contract for rows that are their parent's, in another order."""
+"""`IndexRows`, and the orders that are built on it: `repeat`, `subset`, `shuffle` and `sample`.
+
+An order maps each of its (index, epoch) pairs to one of its parent's, by arithmetic alone. It keeps
+no table and no buffer, so it costs the same for ten rows as for 10^12, and it can be run backwards
+for `locate`.
+"""
 
 from __future__ import annotations
+
+import copy
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,24 +16,29 @@ from jaxlm_data import core
 from jaxlm_data.arrays import Ints
 from jaxlm_data.checks import as_int64, integer
 from jaxlm_data.lazy import cached_property
+from jaxlm_data.order import hashing
+from jaxlm_data.order.hashing import permute, permute_blocks
 from jaxlm_data.order.ranges import Ranges, within
 from jaxlm_data.reprs import brief
 from jaxlm_data.rows.base import (
     ENDLESS,
-    Contract,
     Parent,
     Rows,
     Settings,
     as_rows,
+    columns_of,
     finite_length,
     require_rows,
 )
 from jaxlm_data.rows.blocks import BlockCache
+from jaxlm_data.rows.columns import Columns
+from jaxlm_data.rows.span_rows import warn_of_chunks
+from jaxlm_data.rows.tree import is_staged, lineage
 
 _PROBES = 1024
 
 
-class IndexRows(Contract):
+class IndexRows(Rows):
     """The base class for rows that reorder, repeat or select the rows of a parent, as `shuffle` and
     `subset` do. A subclass defines `to_parent`, and `__len__` if its length differs.
 
@@ -57,7 +69,8 @@ class IndexRows(Contract):
     block: int | None = None
     window = 1
     is_permutation = keeps_order = False
-    leaves_counted: tuple[int, Ints] | None = None  # some draws, and each leaf's rows among them
+    _is_plain = False
+    _leaves_counted: tuple[int, Ints] | None = None  # the last result of `leaves.count_draws`
 
     def __init__(self, parent: Rows) -> None:
         self.parent = as_rows("parent", parent)
@@ -103,19 +116,33 @@ class IndexRows(Contract):
             return max(int(indices.max()) + 1, draws)
         return min(max((int(epochs.max()) + 1) * self._parent_length, draws), ENDLESS)
 
-    def parent_draws_passed(self, draws: int) -> int:
-        """May say how many of the parent's first draws no draw from number `draws` on reaches."""
+    def _parent_draws_behind(self, draws: int) -> int:
+        """Returns how many of the parent's first draws are used up after so many of these rows'.
+
+        `locate` need not search those. 0 is always safe.
+        """
         return 0
 
-    def source_draws(self, draws: int) -> list[Parent] | None:
+    def _source_draws(self, draws: int) -> list[Parent] | None:
         """Over a mixture, may say how many of the first `draws` come from each of its sources."""
         return None
 
-    def parents(self, draws: int) -> list[Parent]:
-        return [Parent(None, self.parent, self.parent_draws(draws))]
+    def _parents_at(self, draws: int) -> list[Parent]:
+        return [Parent(self.parent, self.parent_draws(draws))]
+
+    def _declare_columns(self) -> Columns:
+        return columns_of(self.parent)
+
+    def _wrapped_rows(self) -> Rows | None:
+        return self.parent if self.keeps_order else None
+
+    def _wrap_instead(self, parent: Rows) -> Rows:
+        changed = copy.copy(self)
+        changed.parent = parent
+        return changed
 
     @cached_property
-    def _blocks(self) -> BlockCache:
+    def _block_cache(self) -> BlockCache:
         return BlockCache(self.block or 1, self.window, self._parent_length)
 
 
@@ -139,15 +166,9 @@ def parent_rows(rows: IndexRows, indices: Ints, epochs: Ints) -> tuple[Ints, Int
     return new_indices, new_epochs
 
 
-def block_cache(rows: IndexRows) -> BlockCache:
-    return rows._blocks
-
-
-# ----
-# `rows.repeat`: several epochs as one.
-
-
 class Repeat(IndexRows):
+    """Several epochs of the parent, as one."""
+
     keeps_order = True
 
     def __init__(self, parent: Rows, epochs: int | None) -> None:
@@ -173,18 +194,16 @@ class Repeat(IndexRows):
     def parent_draws(self, draws: int) -> int:
         return draws
 
-    def parent_draws_passed(self, draws: int) -> int:
+    def _parent_draws_behind(self, draws: int) -> int:
         return draws
 
-    def settings_before(self, draws: int) -> None:
+    def _settings_before(self, draws: int) -> None:
         return None  # so a resume may add epochs
 
 
-# ----
-# `rows.subset` and `rows.split`: ranges of the parent's first epoch.
-
-
 class Subset(IndexRows):
+    """Some ranges of the parent's first epoch, in every epoch."""
+
     def __init__(self, parent: Rows, ranges: Ranges) -> None:
         super().__init__(parent)
         self.ranges = ranges
@@ -212,6 +231,92 @@ class Subset(IndexRows):
     def settings(self) -> Settings:
         return {"kind": "subset", "ranges": self.ranges}
 
-    def settings_before(self, draws: int) -> Settings:
+    def _settings_before(self, draws: int) -> Settings:
         reached = within(self.ranges, [(0, draws)])
-        return (super().settings_before(draws) or {}) | {"ranges": reached}
+        return (super()._settings_before(draws) or {}) | {"ranges": reached}
+
+
+class _Seeded(IndexRows):
+    """An order in which any draw of an epoch may be any of the parent's rows."""
+
+    def __init__(self, parent: Rows, seed: int, kind: str) -> None:
+        super().__init__(parent)
+        self._count, self._kind = finite_length(parent, kind), kind
+        self._seed = integer("seed", seed)
+        if any(map(is_staged, lineage(parent))):
+            raise ValueError(
+                f"{kind} would scatter a mixture's stages over the whole run. Shuffle each "
+                "source before mixing."
+            )
+
+    def __repr__(self) -> str:
+        return f"{self.parent!r}.{self._kind}({self._seed})"
+
+    def parent_draws(self, draws: int) -> int:
+        rest_of_epoch = -draws % max(self._count, 1)  # any of its rows may have been drawn
+        return min(draws + rest_of_epoch, ENDLESS)
+
+    def _parent_draws_behind(self, draws: int) -> int:
+        return draws - draws % self._count
+
+    def settings(self) -> Settings:
+        return {"kind": self._kind, "seed": self._seed, "rows": self._count}
+
+
+class Shuffle(_Seeded):
+    """A new permutation of all the rows in each epoch."""
+
+    is_permutation = True
+
+    def __init__(self, parent: Rows, seed: int) -> None:
+        super().__init__(parent, seed, "shuffle")
+        warn_of_chunks(parent)
+
+    def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        return permute(indices, epochs, self._count, self._seed, hashing.SHUFFLE), epochs
+
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        rows = permute(indices, epochs, self._count, self._seed, hashing.SHUFFLE, backwards=True)
+        return rows, epochs
+
+
+class BlockShuffle(_Seeded):
+    """A permutation of blocks, and then of the rows within each window of those."""
+
+    block: int
+    is_permutation = True
+
+    def __init__(self, parent: Rows, seed: int, block: int, window: int) -> None:
+        super().__init__(parent, seed, "shuffle")
+        self.block = integer("block", block, 1, 1 << 40)
+        self.window = integer("window", window, 1, 1 << 20)
+
+    def __repr__(self) -> str:
+        return f"{self.parent!r}.shuffle({self._seed}, block={self.block}, window={self.window})"
+
+    def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        rows = permute_blocks(indices, epochs, self._count, self._seed, self.block, self.window)
+        return rows, epochs
+
+    def from_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        order = self._count, self._seed, self.block, self.window
+        return permute_blocks(indices, epochs, *order, backwards=True), epochs
+
+    def settings(self) -> Settings:
+        return super().settings() | {"block": self.block, "window": self.window}
+
+
+class Sample(_Seeded):
+    """Draws with replacement, for ever."""
+
+    def __init__(self, parent: Rows, seed: int) -> None:
+        super().__init__(parent, seed, "sample")
+        require_rows(parent, "sample")
+        warn_of_chunks(parent)
+
+    def __len__(self) -> int:
+        return ENDLESS
+
+    def to_parent(self, indices: Ints, epochs: Ints) -> tuple[Ints, Ints]:
+        keys = hashing.row_keys(self._seed, hashing.SAMPLE, epochs, indices)
+        return hashing.below(keys, self._count), epochs + indices // self._count

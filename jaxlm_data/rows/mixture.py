@@ -1,4 +1,16 @@
-"""`Mixture`: a weighted blend of sources."""
+"""`Mixture`: a weighted blend of sources.
+
+A mixture's row i is some source's n-th draw, and `order/blend.py` says which. This file gets from
+what a user writes to such a blend, and that takes care in three places:
+
+- Weights may count rows or tokens, and may name the sources of nested mixtures, as in "web/de".
+  They become exact shares of rows. A nested mixture that is named is replaced by a copy that
+  follows the outer one's stages.
+- Weights may change, by plan or in the middle of a run. A mixture is never changed in place, since
+  other threads are reading it. `with_stages` returns a copy, which agrees with it up to that row.
+- A resume may change whatever has not been used yet. So `_settings_before` gives only what has
+  decided the draws so far: not the later stages, nor a source that has not been drawn.
+"""
 
 from __future__ import annotations
 
@@ -6,166 +18,68 @@ import bisect
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxlm_data import cache
+from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Ints, run_starts
 from jaxlm_data.cache import Folder
-from jaxlm_data.checks import integer, mapping, one_of
+from jaxlm_data.checks import integer, mapping, one_of, positive, suggestion
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
-from jaxlm_data.order.blend import Greedy
-from jaxlm_data.order.stages import Change, Stage, effective, stages_of, steer
-from jaxlm_data.order.weights import Ramp, Shares, Weights, of_sources
-from jaxlm_data.reprs import brief_sources, is_in_full, keywords
-from jaxlm_data.rows.base import ENDLESS, Contract, Parent, Rows, Settings
-from jaxlm_data.rows.epochs import Limits, MaxEpochs
-from jaxlm_data.rows.lineage import check_limits
-from jaxlm_data.rows.sources import (
-    Sources,
-    check_tokenizers,
-    checked_labels,
-    leaves_of,
-    named_sources,
-    paths_drawn,
-    rewrapped,
-    token_columns,
+from jaxlm_data.order.stages import Stage, follow_stages, link_stages
+from jaxlm_data.order.weights import (
+    Path,
+    Ramp,
+    Shares,
+    Weights,
+    by_name,
+    by_path,
+    exact_weight,
+    normalize,
+    source_shares,
 )
-from jaxlm_data.rows.weights import Weighing
+from jaxlm_data.reprs import abridge, call_text
+from jaxlm_data.rows.base import (
+    ENDLESS,
+    Deal,
+    Parent,
+    Rows,
+    Settings,
+    as_rows,
+    columns_of,
+    require_rows,
+)
+from jaxlm_data.rows.columns import PER_ROW, Columns, without_labels
+from jaxlm_data.rows.leaves import count_draws, leaf_numbers
+from jaxlm_data.rows.span_rows import check_tokenizers, token_columns
+from jaxlm_data.rows.tree import (
+    Node,
+    check_limits,
+    epoch_sizes,
+    holds_mixture,
+    is_mixture,
+    is_staged,
+    leaves_of,
+    lineage,
+    rewrap,
+    sources_in,
+    unwrap,
+    walk,
+)
+from jaxlm_data.rows.weights import Sources, known_real_share
 
-if TYPE_CHECKING:
-    from jaxlm_data.rows.counting import LeafColumn
-
-
-# ----
-# How a mixture orders its sources' rows: its blend, its size, and what a state keeps of those.
-
+MaxEpochs = float | Mapping[str, float] | None
+PerSource: TypeAlias = Any  # dict[str, int] or list[int], as the sources were given
 
 _MAJOR_SHARE = Fraction(1, 20)  # size="epoch" shows all of each source that weighs more
+_LONGEST_SOURCES = 400  # characters in a repr
 
 
-class Ordering:
-    """Makes the blends of one mixture.
-
-    Args:
-        order: As for `Mixture`, as are `seed` and `folder`, its cache.
-        names: The sources' names.
-        are_named: Whether the sources were a dict, which breaks ties by name and not by position.
-        lengths: The sources' lengths.
-        is_weighted: Whether the mixture was given weights.
-    """
-
-    def __init__(
-        self,
-        order: str,
-        seed: int,
-        folder: cache.Folder,
-        *,
-        names: Sequence[str],
-        are_named: bool,
-        lengths: Ints,
-        is_weighted: bool,
-    ) -> None:
-        self.order = one_of("order", order, "even", "random", "greedy", "concat")
-        self.seed, self._folder = integer("seed", seed), cache.absolute(folder)
-        self.takes_stages = order in ("even", "random")
-        self._names, self._lengths, self._is_weighted = names, lengths, is_weighted
-        self._tie_breakers = names if are_named else range(len(names))
-
-    def size_of(self, size: int | str | None, shares: list[Fraction], floats: list[float]) -> int:
-        """Returns the rows that a mixture's `size` stands for. See `first_blend` for the rest."""
-        if size is None:
-            if not self._is_weighted:
-                return int(self._lengths.sum())
-            if not self.takes_stages:
-                raise ValueError(f"order={self.order!r} needs a size: a count, or 'epoch'.")
-            return ENDLESS
-        if not isinstance(size, str):
-            return integer("size", size, 1, ENDLESS - 1)
-        one_of("size, unless it is a count or None,", size, "epoch")
-        return self._epoch_size(shares, floats)
-
-    def _epoch_size(self, shares: list[Fraction], floats: list[float]) -> int:
-        needed = [i for i, share in enumerate(shares) if share > _MAJOR_SHARE]
-        needed = needed or [i for i, share in enumerate(shares) if share]
-        for i in needed:
-            if self._lengths[i] == ENDLESS:
-                raise ValueError(
-                    f"size='epoch' cannot cover source {self._names[i]!r}, which is infinite. "
-                    "Give size as a count, or the source without repeat() or sample()."
-                )
-        if not self._is_weighted:
-            return int(self._lengths.sum())
-        enough = max((int(self._lengths[i]) + 64) // shares[i] for i in needed) + blend.RANDOM_BLOCK
-        if self.order == "concat":
-            trial: blend.Blend = blend.Even(shares, self._tie_breakers)
-        else:
-            trial = self.first_blend(enough, shares, floats)
-
-        def shows_all(rows: int) -> bool:
-            return bool((trial.counts(rows) >= self._lengths)[needed].all())
-
-        return bisect.bisect_left(range(enough), True, key=shows_all)
-
-    def _is_exact(self, size: int) -> bool:
-        """Whether a mixture of this size is every row of every source once."""
-        return not self._is_weighted and size == int(self._lengths.sum())
-
-    def first_blend(self, size: int, shares: list[Fraction], floats: list[float]) -> blend.Blend:
-        """Returns the blend of the first weights. The greedy order takes them as `floats`."""
-        exact = self._is_exact(size)
-        if self.order == "greedy":
-            return Greedy(floats, size, self._lengths.tolist() if exact else None, self._folder)
-        even = blend.Even(shares, self._tie_breakers)
-        if self.order == "concat":
-            return blend.Concat(even.counts(size))
-        if self.order == "random":
-            return blend.Random(even, self.seed, size if exact else ENDLESS)
-        return even
-
-    def stage_blend(self, shares: list[Fraction]) -> blend.Blend:
-        even = blend.Even(shares, self._tie_breakers)
-        return blend.Random(even, self.seed, ENDLESS) if self.order == "random" else even
-
-    def settings_before(self, draws: int, size: int, first_blend: blend.Blend) -> Settings:
-        """Returns what decides the first `draws` draws, beyond the order's name and the shares."""
-        settings: Settings = {}
-        if self.order == "random":
-            settings["seed"] = self.seed
-            last_block = size - size % blend.RANDOM_BLOCK
-            if self._is_exact(size) and draws > last_block:
-                settings["rows"] = size
-        elif isinstance(first_blend, Greedy):
-            # Rounding and position decide the picks.
-            names = [self._names[i] for i in first_blend.live.tolist()]
-            settings["spent sources drop out"] = self._is_exact(size)
-            settings["float weights"] = cache.digest([names, first_blend.weights.tolist()])
-        return settings
-
-    def repeats_seamlessly(self, size: int, shares: list[Fraction]) -> bool:
-        """Whether a later epoch without stages is just what a longer mixture would have given."""
-        has_whole_counts = all((share * size).denominator == 1 for share in shares)
-        return max(shares) == 1 or (self.order == "even" and has_whole_counts)
-
-
-PerSource: TypeAlias = Any  # dict[str, int] or list[int]; callers know which
-
-
-class Draws(NamedTuple):
-    """Rows of a mixture as rows of its sources, sorted by source."""
-
-    order: Ints  # where each stood among the rows that were asked for
-    sources: Ints
-    indices: Ints
-    epochs: Ints
-    runs: list[tuple[str, Rows, slice]]  # each source that has any, with its name and its part
-
-
-class Mixture(Contract):
+class Mixture(Rows):
     """A weighted blend of several sources of rows. Each source is read in its own order, and goes
     on into its next epoch when it runs out.
 
@@ -208,6 +122,8 @@ class Mixture(Contract):
         DataError: The sources were made by tokenizers that give an id different meanings.
     """
 
+    _is_plain = False
+
     def __init__(
         self,
         sources: Sources,
@@ -222,31 +138,33 @@ class Mixture(Contract):
         weights_by: str = "rows",
         leaf: bool = False,
     ) -> None:
-        self._by_name, self._sources = isinstance(sources, Mapping), named_sources(sources)
+        self._sources, self._are_named = _name_sources(sources), isinstance(sources, Mapping)
         self.names: tuple[str, ...] = tuple(self._sources)
         self._lengths = np.array([len(source) for source in self._sources.values()], np.int64)
-        self.is_weighted = weights is not None or bool(stages_by_row)
-        self._ordering = Ordering(
-            order,
-            seed,
-            cache,
-            names=self.names,
-            are_named=self._by_name,
-            lengths=self._lengths,
-            is_weighted=self.is_weighted,
-        )
-        self.labels = checked_labels(self._sources, leaf)
+        self._order = one_of("order", order, "even", "random", "greedy", "concat")
+        self._seed, self._cache = integer("seed", seed), caching.absolute(cache)
+        self.labels = _agree_on_labels(self._sources, leaf)
         check_tokenizers(token_columns({f"source {n!r}": s for n, s in self._sources.items()}))
-        self.weighing = Weighing(self._sources, self._by_name, weights_by)
-        find_limited = functools.partial(self.weighing.find, role="max_epochs names")
-        self._limits = Limits(max_epochs, find_limited)
-        stages = mapping("stages_by_row", stages_by_row or {}, "{row: weights}")
-        self.planned = self._plan(weights, stages)
-        self.changes = effective(self.planned)
-        self.first_shares = of_sources(self.planned[0].shares, self.names)
-        names_paths = any(path[1:] for change in self.planned for path in change.shares)
-        self.is_staged = len(self.planned) > 1 or names_paths
-        if self.is_staged and (not self._ordering.takes_stages or size == "epoch"):
+
+        self._by_tokens = one_of("weights_by", weights_by, "rows", "tokens") == "tokens"
+        self._by_path = {  # the sources at any depth, as they were given
+            (name, *node.path): node.rows
+            for name, source in self._sources.items()
+            for node in walk(source)
+            if node.is_source or node.above is None
+        }
+        self._paths = {"/".join(path): path for path in self._by_path}
+        self._real_shares: dict[Path, Fraction] = {}  # of those that have been weighed by tokens
+        self._limits = self._parse_limits(max_epochs)
+
+        later = mapping("stages_by_row", stages_by_row or {}, "{row: weights}")
+        self.is_weighted = weights is not None or bool(later)
+        self.planned = self._plan_stages(weights, later)
+        self.stages = link_stages(self.planned)
+        self._first_shares = source_shares(self.planned[0].shares or {}, self.names)
+        names_paths = any(path[1:] for stage in self.planned for path in stage.paths())
+        self._is_staged = len(self.planned) > 1 or names_paths
+        if self._is_staged and (not self._takes_stages or size == "epoch"):
             raise ValueError(
                 f"Stages need order 'even' or 'random' and a size that is a count or None, but "
                 f"order is {order!r} and size is {size!r}."
@@ -255,83 +173,42 @@ class Mixture(Contract):
             raise ValueError(
                 "A mixture whose weights name a path cannot have a size. Leave it out."
             )
-        floats = self._as_floats(weights, stages) if order == "greedy" else []
-        self._size = self._ordering.size_of(size, self.first_shares, floats)
-        self._first_blend = self._ordering.first_blend(self._size, self.first_shares, floats)
+
+        self._floats = self._greedy_weights(weights, later) if order == "greedy" else []
+        self._size = self._resolve_size(size)
+        self._first_blend = self._make_first_blend(self._size)
+        # `_own_blend` is what holds again where an outer mixture's stage names no source of ours.
         self._blend = self._own_blend = self._first_blend
-        self._steered: set[str] = set()  # the nested mixtures that follow this one's stages
-        if len(self.changes) > 1 or names_paths:
-            self._steer(stages_of(self.changes))
+        self._followers: set[str] = set()  # the nested mixtures that follow this one's stages
+        if len(self.stages) > 1 or names_paths:
+            self._follow(self.stages)
         if self._size != ENDLESS:
             self._blend = self._own_blend = blend.Repeated(self._blend, self._size)
             check_limits(self, self._size)
-
-    def _plan(self, weights: Weights | None, stages: Mapping[int, Weights | Ramp]) -> list[Change]:
-        if self.is_weighted:
-            return self.weighing.changes(weights, stages)
-        if (self._lengths == ENDLESS).any():
-            name = self.names[self._lengths.argmax()]
-            raise ValueError(f"Source {name!r} is infinite, so the mixture needs weights.")
-        by_rows = Weighing(self._sources, self._by_name, "rows")
-        return by_rows.changes(self.per_source(self._lengths.tolist()), {})
-
-    def _as_floats(self, weights: Weights | None, stages: Mapping[int, Any]) -> list[float]:
-        """Megatron's rule depends on the last bits of the weights as they were given."""
-        if not self.is_weighted:
-            return list(map(float, self._lengths))
-        if self.weighing.by_tokens:
-            return list(map(float, self.first_shares))
-        named = self.weighing.named(stages[0] if weights is None else weights)
-        return [float(named.get(name, 0)) for name in self.names]
-
-    def per_source(self, values: list[int]) -> PerSource:
-        """Returns a value for each source: as a dict or a list, as the sources were given."""
-        return dict(zip(self.names, values, strict=True)) if self._by_name else values
-
-    def _blend_of(self, shares: Shares | None) -> blend.Blend:
-        if shares is None:
-            return self._own_blend
-        return self._ordering.stage_blend(of_sources(shares, self.names))
-
-    def _steer(self, stages: Sequence[Stage]) -> None:
-        """Follows these stages from the first one's draw on, and has nested mixtures do so too."""
-        paths = (path for stage in stages for path in stage.paths())
-        self._steered = self._steered | {path[0] for path in paths if path[1:]}
-        numbers = {name: self.names.index(name) for name in self._steered}
-        self._blend, inner = steer(self._blend, stages, self._blend_of, numbers)
-        self._sources = self._sources | {
-            name: rewrapped(self._sources[name], functools.partial(_steered, stages=its))
-            for name, its in inner.items()
-        }
-
-    def steered(self, stages: Sequence[Stage]) -> Mixture:
-        changed = copy.copy(self)
-        changed._steer(stages)
-        return changed
-
-    def reweighted(self, live: Sequence[Change]) -> Mixture:
-        """Returns a copy with more stages, in order. Later planned ones still take effect."""
-        later = {each.row: each for each in self.planned if live[0].row < each.row < self._size}
-        merged = later | {change.row: change for change in live}
-        return self.steered(stages_of(effective(merged[row] for row in sorted(merged))))
 
     def __len__(self) -> int:
         return self._size
 
     def __repr__(self) -> str:
-        spelled: Callable[[Fraction], object] = str if is_in_full() else _decimal
         stages: dict[int | str, object] = {}
-        for change in self.changes:
-            if any(path[1:] for path in change.shares):
-                stages[change.rows] = {"/".join(p): spelled(s) for p, s in change.shares.items()}
+        for stage in self.stages:
+            shares = stage.shares or {}
+            if any(path[1:] for path in shares):
+                stages[stage.label] = {"/".join(p): _spell(share) for p, share in shares.items()}
             else:
-                stages[change.rows] = list(map(spelled, of_sources(change.shares, self.names)))
-        size = None if self._size == ENDLESS else self._size
-        order, seed = self._ordering.order, self._ordering.seed
-        settings = {"stages": stages, "order": order, "size": size, "seed": seed}
-        if "leaf" in self.labels:
-            settings["leaf"] = True
-        return f"Mixture({', '.join([brief_sources(self._sources), *keywords(Mixture, settings)])})"
+                stages[stage.label] = list(map(_spell, source_shares(shares, self.names)))
+        sources = repr(self._sources)
+        if len(sources) > _LONGEST_SOURCES:
+            sources = abridge(sources, f"{len(self.names):,} sources: {list(self.names)!r:.60}")
+        return call_text(
+            Mixture,
+            sources,
+            stages=stages,
+            order=self._order,
+            size=None if self._size == ENDLESS else self._size,
+            seed=self._seed,
+            leaf="leaf" in self.labels,
+        )
 
     @cached_property
     def leaves(self) -> tuple[str, ...]:
@@ -361,16 +238,195 @@ class Mixture(Contract):
             TypeError: `row` is not an integer.
             ValueError: `row` is negative.
         """
-        from jaxlm_data.rows.counting import leaf_draws
-
         row = integer("row", row)
-        return leaf_draws(self, row) if leaves else self.per_source(self._counts(row))
+        return count_draws(self, row) if leaves else self.per_source(self._counts(row))
 
-    def _counts(self, n: int) -> list[int]:
-        return self._blend.counts(n).tolist()
+    def per_source(self, values: list[int]) -> PerSource:
+        """Returns a value for each source: as a dict or a list, as the sources were given."""
+        return dict(zip(self.names, values, strict=True)) if self._are_named else values
 
-    def draws_at(self, indices: Ints, epochs: Ints) -> Draws:
-        """Returns which row of which source each of the given rows is."""
+    # From weights to shares.
+
+    def _plan_stages(
+        self, first: Weights | None, later: Mapping[int, Weights | Ramp]
+    ) -> list[Stage]:
+        """Returns the first weights and the later ones, in order."""
+        if not self.is_weighted:
+            if (self._lengths == ENDLESS).any():
+                name = self.names[self._lengths.argmax()]
+                raise ValueError(f"Source {name!r} is infinite, so the mixture needs weights.")
+            lengths: Shares = {(name,): Fraction(len(rows)) for name, rows in self._sources.items()}
+            return [Stage(0, normalize(lengths))]
+        given = {integer("each row of stages_by_row", row): stage for row, stage in later.items()}
+        has_stage_at_0 = 0 in given and not isinstance(given[0], Ramp)
+        if first is not None and has_stage_at_0:
+            raise ValueError("Row 0 has both weights and a stage in stages_by_row. Keep one.")
+        if first is None and not has_stage_at_0:
+            raise ValueError("Stages need weights for row 0: pass weights, or a stage at row 0.")
+        stages = [] if first is None else [Stage(0, self._shares(first, 0, names_all=True))]
+        for row, stage in sorted(given.items()):
+            weights, ramp = (stage.weights, stage.rows) if isinstance(stage, Ramp) else (stage, 0)
+            if ramp and row < stages[-1].end:
+                raise ValueError(
+                    f"The ramp at row {row} begins within the one over rows {stages[-1].label}. "
+                    "Shorten that one, or end it first with a stage that has no ramp."
+                )
+            stages.append(Stage(row, self._shares(weights, row), ramp))
+        return stages
+
+    def _shares(self, weights: Weights, row: int, *, names_all: bool = False) -> Shares:
+        exact = self._exact_weights(weights, names_all)
+        if self._by_tokens:
+            exact = {path: self._weight_in_rows(path, w) for path, w in exact.items() if w}
+        if not (shares := normalize(exact)):
+            raise ValueError(f"The weights from row {row} are all zero. Make one positive.")
+        return shares
+
+    def _exact_weights(self, weights: Weights, names_all: bool = False) -> dict[Path, Fraction]:
+        exact = by_path(by_name(weights, self.names, self._are_named), self._find_path)
+        weighed = {path[0] for path in exact}
+        if names_all and (missing := [name for name in self.names if name not in weighed]):
+            raise ValueError(f"Sources {missing} have no weight. Give 0 to one that is not drawn.")
+        for outer in dict.fromkeys(path[:depth] for path in exact for depth in range(1, len(path))):
+            _check_weighable("/".join(outer), self._by_path[outer])
+        return exact
+
+    def _find_path(self, name: str, role: str = "The weights name") -> Path:
+        """Returns the path that a name such as "web/de" stands for."""
+        if name in self._sources:
+            return (name,)
+        if name not in self._paths:
+            raise ValueError(
+                f"{role} {name!r}, but the sources are {list(self._paths)!s:.400}."
+                f"{suggestion(str(name), self._paths)}"
+            )
+        return self._paths[name]
+
+    def _weight_in_rows(self, path: Path, weight: Fraction) -> Fraction:
+        """Both roundings keep a state's fractions short, and are part of the order of rows."""
+        if path not in self._real_shares:
+            share = known_real_share("/".join(path), self._by_path[path])
+            self._real_shares[path] = Fraction(f"{share:.6g}")
+        real = self._real_shares[path]
+        return weight if real == 1 else Fraction(f"{float(weight / real):.9g}")
+
+    def _greedy_weights(self, first: Weights | None, later: Mapping[int, Any]) -> list[float]:
+        """Megatron's rule depends on the last bits of the weights as they were given."""
+        if not self.is_weighted:
+            return list(map(float, self._lengths))
+        if self._by_tokens:
+            return list(map(float, self._first_shares))
+        named = by_name(later[0] if first is None else first, self.names, self._are_named)
+        return [float(named.get(name, 0)) for name in self.names]
+
+    # From shares to blends.
+
+    @property
+    def _takes_stages(self) -> bool:
+        return self._order in ("even", "random")
+
+    def _resolve_size(self, size: int | str | None) -> int:
+        if size is None:
+            if not self.is_weighted:
+                return int(self._lengths.sum())
+            if not self._takes_stages:
+                raise ValueError(f"order={self._order!r} needs a size: a count, or 'epoch'.")
+            return ENDLESS
+        if not isinstance(size, str):
+            return integer("size", size, 1, ENDLESS - 1)
+        one_of("size, unless it is a count or None,", size, "epoch")
+        return self._covering_size()
+
+    def _covering_size(self) -> int:
+        """Returns the fewest rows that show all of each major source."""
+        shares = self._first_shares
+        needed = [i for i, share in enumerate(shares) if share > _MAJOR_SHARE]
+        needed = needed or [i for i, share in enumerate(shares) if share]
+        for i in needed:
+            if self._lengths[i] == ENDLESS:
+                raise ValueError(
+                    f"size='epoch' cannot cover source {self.names[i]!r}, which is infinite. "
+                    "Give size as a count, or the source without repeat() or sample()."
+                )
+        if not self.is_weighted:
+            return int(self._lengths.sum())
+        enough = max((int(self._lengths[i]) + 64) // shares[i] for i in needed) + blend.RANDOM_BLOCK
+        trial = self._even(shares) if self._order == "concat" else self._make_first_blend(enough)
+
+        def shows_all(rows: int) -> bool:
+            return bool((trial.counts(rows) >= self._lengths)[needed].all())
+
+        return bisect.bisect_left(range(enough), True, key=shows_all)
+
+    def _holds_each_row_once(self, size: int) -> bool:
+        return not self.is_weighted and size == int(self._lengths.sum())
+
+    def _even(self, shares: list[Fraction]) -> blend.Even:
+        """A dict of sources breaks ties by name, and a list by position."""
+        return blend.Even(shares, self.names if self._are_named else range(len(self.names)))
+
+    def _make_first_blend(self, size: int) -> blend.Blend:
+        is_exact = self._holds_each_row_once(size)
+        if self._order == "greedy":
+            limits = self._lengths.tolist() if is_exact else None
+            return blend.Greedy(self._floats, size, limits, self._cache)
+        even = self._even(self._first_shares)
+        if self._order == "concat":
+            return blend.Concat(even.counts(size))
+        if self._order == "random":
+            return blend.Random(even, self._seed, size if is_exact else ENDLESS)
+        return even
+
+    def _make_stage_blend(self, shares: Shares | None) -> blend.Blend:
+        if shares is None:
+            return self._own_blend
+        even = self._even(source_shares(shares, self.names))
+        return blend.Random(even, self._seed, ENDLESS) if self._order == "random" else even
+
+    def _follow(self, stages: Sequence[Stage]) -> Mixture:
+        """Follows some stages from the first one's row on, and has nested mixtures do so too.
+
+        This changes the mixture, so it is only for one that has just been made or copied.
+        """
+        paths = (path for stage in stages for path in stage.paths())
+        self._followers = self._followers | {path[0] for path in paths if path[1:]}
+        numbers = {name: self.names.index(name) for name in self._followers}
+        self._blend, inner = follow_stages(self._blend, stages, self._make_stage_blend, numbers)
+        self._sources = self._sources | {
+            name: rewrap(self._sources[name], functools.partial(_copy_following, stages=its_own))
+            for name, its_own in inner.items()
+        }
+        return self
+
+    def plain_weights(self, weights: Weights) -> dict[str, float]:
+        """Checks some weights, and returns those that are not zero as JSON would hold them."""
+        self._exact_weights(weights)
+        named = by_name(weights, self.names, self._are_named)
+        floats = {name: float(exact_weight(repr(name), weight)) for name, weight in named.items()}
+        return {name: weight for name, weight in floats.items() if weight}
+
+    def with_stages(self, by_row: Mapping[int, Weights]) -> Mixture:
+        """Returns a copy with more stages. The planned ones after the first still take effect."""
+        first = min(by_row)
+        stages = {stage.row: stage for stage in self.planned if first < stage.row < self._size}
+        stages |= {row: Stage(row, self._shares(weights, row)) for row, weights in by_row.items()}
+        return _copy_following(self, link_stages(stages[row] for row in sorted(stages)))
+
+    # Reading, counting and locating.
+
+    def _counts(self, draws: int) -> list[int]:
+        return self._blend.counts(draws).tolist()
+
+    def _parents_at(self, draws: int) -> list[Parent]:
+        return list(map(Parent, self._sources.values(), self._counts(draws), self.names))
+
+    def _steady_shares(self) -> list[Fraction] | None:
+        return None if self._is_staged else self._first_shares
+
+    def _declare_columns(self) -> Columns:
+        return columns_of(self._sources[self.names[0]]) | dict.fromkeys(self.labels, PER_ROW)
+
+    def _deal_rows(self, indices: Ints, epochs: Ints) -> Deal:
         positions = indices if self._size == ENDLESS else indices + epochs * self._size
         sources, draws = self._blend.locate(positions)
         order = blend.by_source(sources, len(self.names))
@@ -380,69 +436,195 @@ class Mixture(Contract):
         names = [self.names[number] for number in sources[edges[:-1]].tolist()]
         parts = itertools.starmap(slice, itertools.pairwise(edges.tolist()))
         runs = [(name, self._sources[name], part) for name, part in zip(names, parts, strict=True)]
-        return Draws(order, sources, rows, passes, runs)
+        return Deal(order, sources, rows, passes, runs, self.labels, self._number_leaves)
+
+    def _number_leaves(self, deal: Deal) -> Ints:
+        own, nested = self._leaf_numbers
+        numbers = own[deal.sources]
+        for name, source, mine in deal.runs if nested else ():
+            if name in nested:
+                rows = deal.indices[mine], deal.epochs[mine]
+                numbers[mine] = leaf_numbers(source, *rows, nested[name])
+        return numbers
 
     @cached_property
-    def leaf_column(self) -> LeafColumn:
-        from jaxlm_data.rows.counting import LeafColumn
+    def _leaf_numbers(self) -> tuple[Ints, dict[str, dict[str, int]]]:
+        """Each source's number in `leaves`; and for one that holds a mixture, its own leaves'."""
+        numbers = {leaf: number for number, leaf in enumerate(self.leaves)}
+        nested = {
+            name: {leaf: numbers[f"{name}/{leaf}"] for leaf in leaves_of(source)}
+            for name, source in self._sources.items()
+            if holds_mixture(source)
+        }
+        return np.array([numbers.get(name, -1) for name in self.names]), nested
 
-        return LeafColumn(self)
-
-    def draws_from(self, name: str, draws: Ints) -> Ints:
+    def _draws_of_source(self, name: str, draws: Ints) -> Ints:
         """Returns which of the mixture's draws are the given draws of one source."""
         number = self.names.index(name)
         return np.array([self._blend.position_of(number, d) for d in draws.tolist()], np.int64)
 
-    def parents(self, draws: int) -> list[Parent]:
-        return list(map(Parent, self.names, self._sources.values(), self._counts(draws)))
+    # `max_epochs`.
+
+    def _parse_limits(self, max_epochs: MaxEpochs) -> dict[Path, float]:
+        limits: dict[Path, float] = {}
+        if isinstance(max_epochs, Mapping):
+            limits = {self._find_path(n, "max_epochs names"): v for n, v in max_epochs.items()}
+        elif max_epochs is not None:
+            limits = {(): max_epochs}
+        for path, limit in limits.items():
+            positive(f"max_epochs of {'/'.join(path)!r}" if path else "max_epochs", float(limit))
+        return limits
+
+    def _check_draws(self, draws: int) -> None:
+        """A source has the limit of the longest path that leads to it.
+
+        A nested mixture's own epochs do not count if a source within it has a limit of its own.
+        """
+        if not self._limits:
+            return
+        exempt = {path[:depth] for path in self._limits for depth in range(len(path))}
+        sources = (node for node in walk(self, draws, in_order=True) if node.is_source)
+        for node in sorted(sources, key=lambda node: -len(node.path)):
+            outwards = (node.path[:depth] for depth in range(len(node.path), -1, -1))
+            limit = next((self._limits[path] for path in outwards if path in self._limits), None)
+            if limit is None or node.path in exempt:
+                continue
+            if (epochs := _epochs_drawn(node)) <= Fraction(str(limit)):
+                continue
+            if draws == ENDLESS:
+                raise ValueError(
+                    f"An infinite run would pass max_epochs={limit!s} of source {node.name!r}. "
+                    "Give Batches steps= or tokens=."
+                )
+            raise ValueError(
+                f"{draws} rows draw {float(epochs):.4g} epochs from source {node.name!r}, over "
+                f"max_epochs={limit!s}. Lower its weight, or shorten the run."
+            )
+
+    # What a state holds.
 
     def settings(self) -> Settings:
-        return self.settings_before(len(self))
+        return self._settings_before(len(self))
 
-    def settings_before(self, draws: int) -> Settings:
-        stages = {
-            str(change.rows): {"/".join(path): str(s) for path, s in change.shares.items()}
-            for change in self.changes
-            if change.row < draws
+    def _settings_before(self, draws: int) -> Settings:
+        weights = {
+            str(stage.label): {"/".join(p): str(share) for p, share in (stage.shares or {}).items()}
+            for stage in self.stages
+            if stage.row < draws
         }
+        settings: Settings = {"kind": "Mixture", "order": self._order, "weights": weights}
+        is_exact = self._holds_each_row_once(self._size)
+        if self._order == "random":
+            settings["seed"] = self._seed
+            if is_exact and draws > self._size - self._size % blend.RANDOM_BLOCK:
+                settings["rows"] = self._size  # which cuts the last block short
+        if isinstance(greedy := self._first_blend, blend.Greedy):
+            names = [self.names[i] for i in greedy.live.tolist()]
+            settings["spent sources drop out"] = is_exact
+            # The weights' last bits and the sources' positions decide the picks.
+            settings["float weights"] = caching.digest([names, greedy.weights.tolist()])
+        if self._takes_stages and self._first_row_with_ties < draws:
+            settings["ties"] = "by name" if self._are_named else "by position"
         drawn = enumerate(zip(self.names, self._counts(draws), strict=True))
-        sources = {name: {"index": i, "drawn": count} for i, (name, count) in drawn if count}
-        ordering = self._ordering
-        settings: Settings = {"kind": "Mixture", "order": ordering.order, "weights": stages}
-        settings |= ordering.settings_before(draws, self._size, self._first_blend)
-        if ordering.takes_stages and self._first_tie_by_form < draws:
-            settings["ties"] = "by name" if self._by_name else "by position"
-        settings["sources"] = sources
+        settings["sources"] = {name: {"index": i, "drawn": n} for i, (name, n) in drawn if n}
         if "leaf" in self.labels:
             numbers = {leaf: number for number, leaf in enumerate(self.leaves)}
-            paths = map("/".join, paths_drawn(self, draws))
+            paths = (node.name for node in sources_in(self, draws) if node.draws)
             settings["leaves"] = {path: numbers[path] for path in paths if path in numbers}
         if draws > self._size and not self._repeats_seamlessly():
             settings["rows"] = self._size
         return settings
 
     @cached_property
-    def _first_tie_by_form(self) -> int:
+    def _first_row_with_ties(self) -> int:
         """The first stage that would differ if a list of sources became a dict, or the reverse."""
-        for change in self.changes:
-            if blend.ties_depend_on_form(of_sources(change.shares, self.names), self.names):
-                return change.row
+        for stage in self.stages:
+            if blend.ties_depend_on_form(source_shares(stage.shares or {}, self.names), self.names):
+                return stage.row
         return ENDLESS
 
     def _repeats_seamlessly(self) -> bool:
         """Whether a later epoch is just what a longer mixture would have given."""
-        has_stages = len(self.changes) > 1
-        return not has_stages and self._ordering.repeats_seamlessly(self._size, self.first_shares)
+        if len(self.stages) > 1:
+            return False
+        are_whole = all((share * self._size).denominator == 1 for share in self._first_shares)
+        return max(self._first_shares) == 1 or (self._order == "even" and are_whole)
 
-    def check_draws(self, draws: int) -> None:
-        self._limits.check(self, draws)
 
-
-def _steered(rows: Rows, stages: Sequence[Stage]) -> Rows:
+def _copy_following(rows: Rows, stages: Sequence[Stage]) -> Mixture:
     assert isinstance(rows, Mixture)
-    return rows.steered(stages)
+    return copy.copy(rows)._follow(stages)
 
 
-def _decimal(share: Fraction) -> float | str:
-    rounded = f"{float(share):.4g}"
-    return float(rounded) if Fraction(rounded) == share else f"{rounded}…"
+def _name_sources(sources: Sources) -> dict[str, Rows]:
+    if not isinstance(sources, Mapping | Sequence) or isinstance(sources, str):
+        raise TypeError(f"sources must be a dict or a list, not {type(sources).__name__}.")
+    if not sources:
+        raise ValueError("A mixture needs at least one source, but sources is empty.")
+    if not isinstance(sources, Mapping):
+        sources = {str(i): source for i, source in enumerate(sources)}
+    if not all(isinstance(name, str) for name in sources):
+        raise TypeError(f"Sources must be named by strings, but the names are {list(sources)}.")
+    named = {name: as_rows(f"Source {name!r}", source) for name, source in sources.items()}
+    for name, source in named.items():
+        require_rows(source, f"Source {name!r} is empty. A mixture")
+    return named
+
+
+def _agree_on_labels(sources: dict[str, Rows], leaf: bool) -> tuple[str, ...]:
+    """Returns the columns that a mixture sets. Its sources must agree in all the others."""
+    columns = {name: columns_of(source) for name, source in sources.items()}
+    labels = ["source"]
+    if any(each.get("index") == PER_ROW for each in columns.values()):
+        labels.insert(0, "index")
+    with_leaf = (sources[name] for name, each in columns.items() if "leaf" in each)
+    parts = (part for source in with_leaf for part in lineage(source))
+    if leaf or any(isinstance(part, Mixture) and "leaf" in part.labels for part in parts):
+        labels.append("leaf")
+    first, expected = next(iter(columns.items()))
+    for name, each in columns.items():
+        if without_labels(each, labels) != without_labels(expected, labels):
+            raise ValueError(
+                f"Sources must agree in their columns, but {name!r} has {each} and {first!r} "
+                f"has {expected}. Use one length and type, and segments=True to mix Windows with "
+                "Packed."
+            )
+    return tuple(labels)
+
+
+def _check_weighable(name: str, source: Rows) -> None:
+    """To weigh the sources within a source, its draws must be those of a mixture with one blend."""
+    nested = unwrap(source)
+    if not is_mixture(nested):
+        raise ValueError(
+            f"The sources within {name!r} cannot be weighed from outside, since its mixture is "
+            f"shuffled, cut, zipped or in another tool's order. Weigh {name!r} as a whole, or "
+            "shuffle its sources in place of it."
+        )
+    if is_staged(nested):
+        raise ValueError(
+            f"The sources within {name!r} cannot be weighed from outside, since it has stages "
+            f"of its own. Move those to the outer mixture, or weigh {name!r} as a whole."
+        )
+
+
+def _epochs_drawn(source: Node) -> Fraction:
+    """Returns the epochs that count against a source's limit.
+
+    An infinite nested mixture has none of its own. And a `repeat(n)` of a mixture asks for n passes
+    over its sources, so those count as one.
+    """
+    node, size = next(epoch_sizes(source))
+    if size is None or node.path != source.path:
+        return Fraction(0)
+    epochs = node.draws / Fraction(size)
+    for inner, outer in itertools.pairwise(source.upwards()):
+        if not inner.is_source and len(outer.rows) != ENDLESS:
+            epochs /= max(1, len(outer.rows) // max(len(inner.rows), 1))
+    return epochs
+
+
+def _spell(share: Fraction) -> float | str:
+    """Returns a short decimal where that is exact, and else a fraction such as "1/3"."""
+    decimal = f"{float(share):.4g}"
+    return float(decimal) if Fraction(decimal) == share else str(share)

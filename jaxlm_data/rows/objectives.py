@@ -1,4 +1,9 @@
-"""`Masked`: masked-LM corruption, as a pure function of seed, epoch and row."""
+"""The built-in transforms: BERT's masking, T5's span corruption and OLMo's n-gram filter.
+
+Their originals draw from a random generator, row by row. Here each random choice is a hash of the
+row's key and a counter, and a whole batch is done at once in NumPy. So a row is corrupted in the
+same way on any host and after any resume, and differently in each epoch.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +18,7 @@ from jaxlm_data.checks import INT32_MAX, integer, one_of, share, token_id, token
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.order import hashing
 from jaxlm_data.order.hashing import cut_at_random, pick_slots
-from jaxlm_data.reprs import call_text
-from jaxlm_data.rows.base import Rows, Settings, as_rows
+from jaxlm_data.rows.base import Options, Rows, as_rows
 from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.span_rows import LONGEST
 from jaxlm_data.rows.transform import Transform
@@ -65,21 +69,26 @@ class Masked(Transform):
         column: str = "tokens",
     ) -> None:
         super().__init__(as_rows("rows", rows), seed)
-        self._vocab_size = integer("vocab_size", vocab_size, 1, INT32_MAX)
-        self._mask_id = integer("mask_id", mask_id, 0, INT32_MAX)
-        self._rate = share("rate", rate)
-        self._special = sorted(set(token_ids("special_ids", special_ids)))
-        self._column = one_of("column", column, "tokens", "encoder_tokens")
-        self._guide = column.replace("tokens", "mask")
+        self._options = options = Options(
+            Masked,
+            self.parent,
+            mask_id=integer("mask_id", mask_id, 0, INT32_MAX),
+            vocab_size=integer("vocab_size", vocab_size, 1, INT32_MAX),
+            seed=self.seed,
+            rate=share("rate", rate),
+            special_ids=sorted(set(token_ids("special_ids", special_ids))),
+            column=one_of("column", column, "tokens", "encoder_tokens"),
+        )
+        self._mask_column = column.replace("tokens", "mask")
         self.needs_segment_ids = column == "tokens"  # since `mask` no longer shows the padding
-        barred = {i for i in (*self._special, self._mask_id) if 0 <= i < self._vocab_size}
+        barred = {i for i in (*options.special_ids, options.mask_id) if 0 <= i < vocab_size}
         self._barred = np.array(sorted(barred), np.int64)
-        if len(barred) == self._vocab_size or not rate:
+        if len(barred) == vocab_size or not rate:
             raise ValueError("Masked needs a rate above 0, and an ordinary id below vocab_size.")
         shapes = self.parent.shapes
-        if len(shapes.get(column, ())) != 1 or shapes.get(self._guide) != shapes[column]:
+        if len(shapes.get(column, ())) != 1 or shapes.get(self._mask_column) != shapes[column]:
             raise ValueError(
-                f"Masked needs columns {column!r} and {self._guide!r} of one length, but the "
+                f"Masked needs columns {column!r} and {self._mask_column!r} of one length, but the "
                 f"rows have {shapes}."
             )
         if column == "tokens" and "targets" in shapes:
@@ -88,54 +97,38 @@ class Masked(Transform):
                 "already. Make them with targets=False."
             )
 
-    def __repr__(self) -> str:
-        return call_text(Masked, self.parent, **self._options())
-
-    def _options(self) -> Settings:
-        return {
-            "mask_id": self._mask_id,
-            "vocab_size": self._vocab_size,
-            "seed": self.seed,
-            "rate": self._rate,
-            "special_ids": self._special,
-            "column": self._column,
-        }
-
-    def settings(self) -> Settings:
-        return {"kind": "Masked", **self._options()}
-
-    def columns_from(self, parent: Columns) -> Columns:
-        added = ("targets", "mask", "segment_ids") if self._column == "tokens" else ()
-        return parent | dict.fromkeys(added, parent[self._column])
+    def _columns_from(self, parent: Columns) -> Columns:
+        column = self._options.column
+        added = ("targets", "mask", "segment_ids") if column == "tokens" else ()
+        return parent | dict.fromkeys(added, parent[column])
 
     def apply(self, rows: Batch, keys: Keys) -> Batch:
-        tokens, is_eligible = rows[self._column], rows[self._guide] == 1
-        if self._special:
-            is_eligible &= ~np.isin(tokens, self._special, kind="sort")
+        options = self._options
+        tokens, is_eligible = rows[options.column], rows[self._mask_column] == 1
+        if options.special_ids:
+            is_eligible &= ~np.isin(tokens, options.special_ids, kind="sort")
         counts = self._counts(is_eligible, keys)
         places = pick_slots(is_eligible, keys, counts)
         streams, picks = keys.repeat(counts), count_up(0, counts)
-        if self._column == "tokens":
+        if options.column == "tokens":
             rows["targets"], rows["mask"] = tokens.copy(), rows["mask"].astype(np.int32, copy=False)
             rows["mask"].fill(0)
             rows["mask"].reshape(-1)[places] = 1
         fates = hashing.below(hashing.combine(streams, 3 * picks + 2), 10)
         flat, swapped = tokens.reshape(-1), np.flatnonzero(fates == 8)
-        flat[places[np.flatnonzero(fates < 8)]] = self._mask_id
+        flat[places[np.flatnonzero(fates < 8)]] = options.mask_id
         draws = hashing.combine(streams[swapped], 3 * picks[swapped] + 3)
-        ids = hashing.below(draws, self._vocab_size - len(self._barred))
+        ids = hashing.below(draws, options.vocab_size - len(self._barred))
         ordinary_before = self._barred - np.arange(len(self._barred))
         flat[places[swapped]] = ids + ordinary_before.searchsorted(ids, "right")
         return rows
 
     def _counts(self, is_eligible: Array, keys: Keys) -> Ints:
         sizes = is_eligible.sum(1, dtype=np.int32)
-        wanted = (self._rate * sizes + hashing.chance(hashing.combine(keys, 0))).astype(np.int64)
+        wanted = (self._options.rate * sizes + hashing.chance(hashing.combine(keys, 0))).astype(
+            np.int64
+        )
         return np.minimum(sizes, np.maximum(1, wanted))
-
-
-# ----
-# `SpanCorrupted`: T5's objective, as a pure function of seed, epoch and row.
 
 
 _ENCODER = ("encoder_tokens", "encoder_mask", "encoder_segment_ids")
@@ -199,20 +192,20 @@ class SpanCorrupted(Transform):
         pad_id: int = 0,
         sentinels: int = 100,
     ) -> None:
-        self._prefix = list(token_ids("prefix", prefix))
-        self.input_length = integer("input_length", input_length, len(self._prefix) + 3, LONGEST)
-        self._sentinel_id = token_id("sentinel_id", sentinel_id)
-        self._eos_id = token_id("eos_id", eos_id)
-        self._density, self._mean_span = share("density", density), float(mean_span)
-        self._pad_id, self.corpus = token_id("pad_id", pad_id), corpus
+        prefix_ids = list(token_ids("prefix", prefix))
+        input_length = integer("input_length", input_length, len(prefix_ids) + 3, LONGEST)
+        sentinel_id = token_id("sentinel_id", sentinel_id)
+        density, mean_span = share("density", density), float(mean_span)
         if not 0 < density < 1 or not 1 <= mean_span < math.inf:
             raise ValueError(
                 f"density must lie between 0 and 1, and mean_span be at least 1, but they are "
                 f"{density} and {mean_span}."
             )
-        self.raw_length, usual_target = self._t5_lengths(self.input_length - len(self._prefix))
-        noise, spans = map(int, self._counts(self.raw_length))
-        available = min(integer("sentinels", sentinels, 1), self._sentinel_id + 1)
+        self.raw_length, usual_target = _t5_lengths(
+            input_length - len(prefix_ids), density, mean_span
+        )
+        noise, spans = map(int, _count_noise(self.raw_length, density, mean_span))
+        available = min(integer("sentinels", sentinels, 1), sentinel_id + 1)
         if spans > available:
             raise ValueError(
                 f"These settings need {spans} sentinels, but there are {available}. Lower the "
@@ -223,59 +216,39 @@ class SpanCorrupted(Transform):
         given = max(needed, usual_target) if target_length is None else target_length
         self.target_length = integer("target_length", given, needed, LONGEST)
         super().__init__(Windows(corpus, self.raw_length, targets=False, pad_id=_BLANK), seed)
+        self.corpus = corpus
+        self._options = Options(
+            SpanCorrupted,
+            corpus,
+            input_length=input_length,
+            sentinel_id=sentinel_id,
+            eos_id=token_id("eos_id", eos_id),
+            seed=self.seed,
+            density=density,
+            mean_span=mean_span,
+            prefix=prefix_ids,
+            target_length=self.target_length,
+            pad_id=token_id("pad_id", pad_id),
+            sentinels=sentinels,
+            _outside_state=["sentinels"],
+        )
 
-    def _counts(self, tokens: Ints | int) -> tuple[Ints, Ints]:
-        """Returns how many of so many tokens are noise, and in how many spans."""
-        wanted = np.rint(np.multiply(tokens, self._density))
-        noise = np.minimum(np.maximum(wanted, 1), np.subtract(tokens, 1))
-        spans = np.minimum(np.rint(noise / self._mean_span), tokens - noise)
-        return noise.astype(np.int64), np.maximum(spans, 1).astype(np.int64)
-
-    def _t5_lengths(self, slots: int) -> tuple[int, int]:
-        """Returns the most tokens that fit so many input slots, and their target's length."""
-
-        def input_slots(tokens: int) -> int:
-            noise, spans = self._counts(tokens)
-            return int(tokens - noise + spans + 1)
-
-        tokens = bisect.bisect_right(range(LONGEST + 1), slots, 2, key=input_slots) - 1
-        target_slots = int(sum(self._counts(tokens))) + 1
-        if self._density == 0.5 and target_slots > input_slots(tokens):
-            return tokens - 1, target_slots - 1
-        return tokens, target_slots
-
-    def _options(self) -> Settings:
-        return {
-            "input_length": self.input_length,
-            "sentinel_id": self._sentinel_id,
-            "eos_id": self._eos_id,
-            "seed": self.seed,
-            "density": self._density,
-            "mean_span": self._mean_span,
-            "prefix": self._prefix,
-            "target_length": self.target_length,
-            "pad_id": self._pad_id,
-        }
-
-    def __repr__(self) -> str:
-        return call_text(SpanCorrupted, self.corpus, **self._options())
-
-    def settings(self) -> Settings:
-        return {"kind": "SpanCorrupted", **self._options()}
-
-    def columns_from(self, parent: Columns) -> Columns:
+    def _columns_from(self, parent: Columns) -> Columns:
         decoder = dict.fromkeys(_DECODER, Column((self.target_length,)))
-        return decoder | dict.fromkeys(_ENCODER, Column((self.input_length,)))
+        return decoder | dict.fromkeys(_ENCODER, Column((self._options.input_length,)))
 
     def apply(self, rows: Batch, keys: Keys) -> Batch:
         sizes = rows["segment_ids"].sum(1, dtype=np.int32).astype(np.int64)
-        noise, spans = self._counts(sizes)
+        noise, spans = _count_noise(sizes, self._options.density, self._options.mean_span)
         noisy = cut_at_random(noise, spans, hashing.combine(keys, 0))
         clean = cut_at_random(sizes - noise, spans, hashing.combine(keys, 1))
         # Where each span starts in the flattened rows, which have padding after a short one.
         padding_before = np.arange(len(keys)) * self.raw_length - (sizes.cumsum() - sizes)
         starts = (clean + noisy).cumsum() - noisy + padding_before.repeat(spans)
-        sentinels, tokens = self._sentinel_id - count_up(0, spans), rows["tokens"].reshape(-1)
+        sentinels, tokens = (
+            self._options.sentinel_id - count_up(0, spans),
+            rows["tokens"].reshape(-1),
+        )
         has_blanks = tokens.min() == _BLANK  # asked now, since a sentinel may replace the only one
 
         moved = count_up(starts - 1, noisy + 1)  # with a slot for the sentinel before each span
@@ -295,20 +268,20 @@ class SpanCorrupted(Transform):
 
     def _blank(self, batch: Batch, ids: str, *others: str) -> None:
         is_blank = batch[ids] == _BLANK
-        batch[ids][is_blank] = self._pad_id
+        batch[ids][is_blank] = self._options.pad_id
         for name in others:
             batch[name][is_blank] = 0
 
     def _encoder(self, values: Array, counts: Ints) -> Batch:
-        first = len(self._prefix)
-        tokens, is_body, is_used = self._side(values, first, counts, self.input_length)
-        tokens[:, :first] = self._prefix
+        first = len(self._options.prefix)
+        tokens, is_body, is_used = self._side(values, first, counts, self._options.input_length)
+        tokens[:, :first] = self._options.prefix
         columns = tokens, is_body.astype(np.int32), is_used.astype(np.int32)
         return dict(zip(_ENCODER, columns, strict=True))
 
     def _decoder(self, values: Array, counts: Ints) -> Batch:
         targets, is_body, is_used = self._side(values, 0, counts, self.target_length)
-        tokens, mask = np.full_like(targets, self._pad_id), is_used.astype(np.int32)
+        tokens, mask = np.full_like(targets, self._options.pad_id), is_used.astype(np.int32)
         np.copyto(tokens[:, 1:], targets[:, :-1], where=is_body[:, :-1])
         positions = mask * np.arange(self.target_length, dtype=np.int32)
         return dict(zip(_DECODER, (tokens, targets, mask, mask.copy(), positions), strict=True))
@@ -322,13 +295,31 @@ class SpanCorrupted(Transform):
         is_used = slots <= stops[:, None]
         is_body, ends = is_used.copy(), (np.arange(len(counts)), stops)
         is_body[:, :first] = is_body[ends] = False
-        rows = np.full(is_used.shape, self._pad_id, np.int32)
-        rows[is_body], rows[ends] = values, self._eos_id
+        rows = np.full(is_used.shape, self._options.pad_id, np.int32)
+        rows[is_body], rows[ends] = values, self._options.eos_id
         return rows, is_body, is_used
 
 
-# ----
-# `NgramFilter`: OLMo's rule against rows that repeat themselves.
+def _count_noise(tokens: Ints | int, density: float, mean_span: float) -> tuple[Ints, Ints]:
+    """Returns how many of so many tokens are noise, and in how many spans."""
+    wanted = np.rint(np.multiply(tokens, density))
+    noise = np.minimum(np.maximum(wanted, 1), np.subtract(tokens, 1))
+    spans = np.minimum(np.rint(noise / mean_span), tokens - noise)
+    return noise.astype(np.int64), np.maximum(spans, 1).astype(np.int64)
+
+
+def _t5_lengths(slots: int, density: float, mean_span: float) -> tuple[int, int]:
+    """Returns the most tokens that fit so many input slots, and their target's length."""
+
+    def input_slots(tokens: int) -> int:
+        noise, spans = _count_noise(tokens, density, mean_span)
+        return int(tokens - noise + spans + 1)
+
+    tokens = bisect.bisect_right(range(LONGEST + 1), slots, 2, key=input_slots) - 1
+    target_slots = int(sum(_count_noise(tokens, density, mean_span))) + 1
+    if density == 0.5 and target_slots > input_slots(tokens):
+        return tokens - 1, target_slots - 1
+    return tokens, target_slots
 
 
 class NgramFilter(Transform):
@@ -359,28 +350,24 @@ class NgramFilter(Transform):
         self, rows: Rows, *, min_period: int = 1, max_period: int = 13, count: int = 32
     ) -> None:
         super().__init__(rows)
-        self._options = {
-            "min_period": integer("min_period", min_period, 1),
-            "max_period": integer("max_period", max_period, min_period, 1 << 12),
-            "count": integer("count", count, 2),
-        }
+        self._options = Options(
+            NgramFilter,
+            self.parent,
+            min_period=integer("min_period", min_period, 1),
+            max_period=integer("max_period", max_period, min_period, 1 << 12),
+            count=integer("count", count, 2),
+        )
         shapes = self.parent.shapes
         if len(shapes.get("tokens", ())) != 1 or shapes.get("mask") != shapes["tokens"]:
             raise ValueError(f"NgramFilter needs tokens and a mask of one length, not {shapes}.")
 
-    def __repr__(self) -> str:
-        return call_text(NgramFilter, self.parent, **self._options)
-
-    def settings(self) -> Settings:
-        return {"kind": "NgramFilter", **self._options}
-
-    def columns_from(self, parent: Columns) -> Columns:
+    def _columns_from(self, parent: Columns) -> Columns:
         return parent
 
     def apply(self, rows: Batch, keys: Keys) -> Batch:
         tokens, is_used = rows["tokens"], rows["segment_ids"] != 0
-        for period in range(self._options["min_period"], self._options["max_period"] + 1):
-            needed = (self._options["count"] - 1) * period
+        for period in range(self._options.min_period, self._options.max_period + 1):
+            needed = (self._options.count - 1) * period
             if needed + period > tokens.shape[1]:
                 break
             repeats = tokens[:, period:] == tokens[:, :-period]
@@ -391,7 +378,10 @@ class NgramFilter(Transform):
 
 
 def _has_run(flags: Array, length: int) -> Array:
-    """Whether each row has so many true values on end. Each step doubles the run that one shows."""
+    """Whether each row has `length` true values in a row.
+
+    A flag stands for `shown` neighbours that are all true, and each step about doubles that.
+    """
     shown = 1
     while shown < length:
         step = min(shown, length - shown)

@@ -1,10 +1,15 @@
-"""`Packed`: whole documents in rows of one length, arranged by their lengths alone."""
+"""`Packed`: whole documents in rows of one length, arranged by their lengths alone.
+
+The packing is worked out once and cached, since every host must arrive at the same one, and a
+corpus may have a billion documents. So it has to be small. A long document first fills some whole
+rows, which follow from its length and need no table. Only what is left of it, or all of a short
+one, is an *item* to pack. Best-fit decreasing puts the items in *bins*, and each bin is one row.
+"""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,39 +23,10 @@ from jaxlm_data.corpus.layout import Spans
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import hashing
 from jaxlm_data.order.hashing import permute
-from jaxlm_data.reprs import call_text
-from jaxlm_data.rows.base import Settings
-from jaxlm_data.rows.span_rows import SpanRows
-
-# ----
-# Best-fit decreasing, in time linear in the number of items. `core/pack.c` has the loops.
-
-
-def pack(sizes: Int32s, capacity: int, most: int) -> tuple[Int32s, Int32s]:
-    """Packs the items that are not empty into bins of `capacity`, `most` to a bin at most.
-
-    Returns (items, starts): bin b holds items[starts[b]:starts[b + 1]].
-    """
-    count = int(np.count_nonzero(sizes))
-    items, starts = np.empty(count, np.int32), np.empty(count + 1, np.int32)
-    bins = core.pack_bins(sizes, capacity, most, np.empty(2 * count, np.int32), items, starts)
-    return items, starts[: bins + 1]
-
-
-# ----
-# Works out which pieces of which documents share a row of `Packed`.
-
+from jaxlm_data.rows.base import Options, Settings
+from jaxlm_data.rows.span_rows import LeftOut, SpanRows
 
 _AT_ONCE = 1 << 15  # documents, so that the CPU caches all that is worked out for them
-
-
-class PackingRules(NamedTuple):
-    length: int
-    long: str
-    targets: bool
-    min_length: int
-    short_prob: float
-    max_segments: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,92 +58,6 @@ class PackingStats:
     def padding(self) -> float:
         """The share of all slots that is padding."""
         return self.padding_slots / max(1, self.real_slots + self.padding_slots)
-
-
-def pack_corpus(corpus: Corpus, rules: PackingRules, shift: int, seed: int) -> cache.Pieces:
-    """Each text fills some whole rows, and its `rest` is an item to pack into `bins`.
-
-    `whole` counts the whole rows before each text. A text is a document; with a loss mask, it is a
-    piece that has some loss, and `starts` says where that lies.
-    """
-    bounds, length, tally = corpus.bounds, rules.length, collections.Counter[str]()
-    whole, rest = np.zeros(len(bounds), np.int64), np.empty(len(bounds) - 1, np.int32)
-    for first in range(0, len(rest), _AT_ONCE):
-        sizes = np.diff(bounds[first : first + _AT_ONCE + 1])
-        slots = _kept_slots(sizes, first, rules, shift, seed, tally)
-        rows = slots // length
-        rest[first : first + len(slots)] = slots - rows * length
-        whole[first + 1 : first + 1 + len(slots)] = whole[first] + rows.cumsum()
-    if "loss_mask" in corpus.columns:
-        starts, piece_sizes = _pieces(bounds, whole, rest, length)
-        scored = _has_loss(corpus, starts + shift, piece_sizes, length)
-        tally["dropped_no_loss_pieces"] = int(np.count_nonzero(~scored))
-        tally["dropped_no_loss_slots"] = piece_sizes[~scored].sum()
-        yield "starts", starts[scored]
-        whole, rest = np.zeros(1, np.int64), piece_sizes[scored]
-    items, bins = pack(rest, length, min(rules.max_segments or length, length))
-    tally["documents"], tally["rows"] = len(bounds) - 1, whole[-1] + len(bins) - 1
-    tally["real_slots"] = whole[-1] * length + rest.sum(dtype=np.int64)
-    tally["padding_slots"] = tally["rows"] * length - tally["real_slots"]
-    yield "stats", np.array([tally[field.name] for field in dataclasses.fields(PackingStats)])
-    yield from (("whole", whole), ("rest", rest), ("items", items), ("bins", bins))
-
-
-def _kept_slots(
-    sizes: Ints,
-    first: int,
-    rules: PackingRules,
-    shift: int,
-    seed: int,
-    tally: collections.Counter[str],
-) -> Ints:
-    """Returns the slots that each document from number `first` on fills, and counts the losses."""
-
-    def count(fate: str, lost: Array) -> None:
-        tally[f"{fate}_documents"] += len(lost)
-        tally[f"{fate}_tokens"] += lost.sum()
-
-    short = (sizes < rules.min_length).nonzero()[0]
-    count("dropped_short", sizes[short])
-    if rules.short_prob:
-        choices = np.minimum(sizes, rules.length + shift) - rules.min_length
-        numbers = first + np.arange(len(sizes))
-        keys = hashing.row_keys(seed, hashing.SHORTEN, np.zeros_like(numbers), numbers)
-        cut = (choices > 0) & (hashing.chance(keys) < rules.short_prob)
-        kept = rules.min_length + hashing.below(hashing.combine(keys[cut], 0), choices[cut])
-        count("shortened", sizes[cut] - kept)
-        sizes[cut] = kept
-    slots = sizes - shift
-    slots[short] = 0
-    is_long = slots > rules.length
-    if rules.long == "fold":
-        tally["folded_documents"] += int(np.count_nonzero(is_long))
-    elif rules.long == "drop":
-        count("dropped_long", sizes[is_long])
-        slots[is_long] = 0
-    else:
-        count("truncated", slots[is_long] - rules.length)
-        slots[is_long] = rules.length
-    return slots
-
-
-def _pieces(bounds: Ints, whole: Ints, rest: Int32s, length: int) -> tuple[Ints, Int32s]:
-    """Returns the start and the slots of each piece of each document."""
-    has_rest = rest > 0
-    counts = np.diff(whole) + has_rest
-    starts = bounds[:-1].repeat(counts) + count_up(0, counts) * length
-    sizes = np.full(len(starts), length, np.int32)
-    sizes[counts.cumsum()[has_rest] - 1] = rest[has_rest]
-    return starts, sizes
-
-
-def _has_loss(corpus: Corpus, starts: Ints, sizes: Int32s, length: int) -> NDArray[np.bool_]:
-    scored, step = np.zeros(len(starts), bool), max(1, (1 << 23) // length)
-    for first in range(0, len(starts), step):
-        some = slice(first, first + step)
-        mask = read(corpus.streams["loss_mask"], starts[some], starts[some] + sizes[some])
-        scored[some] = np.maximum.reduceat(mask, sizes[some].cumsum() - sizes[some])
-    return scored
 
 
 class Packed(SpanRows):
@@ -232,15 +122,19 @@ class Packed(SpanRows):
             pad_id=pad_id,
         )
         corpus.require_documents("Packed")
-        self._rules = PackingRules(
+        self._options = Options(
+            Packed,
+            corpus,
             length=self.length,
             long=one_of("long", long, None, "fold", "drop", "truncate") or "fold",
             targets=bool(targets),
             min_length=max(integer("min_length", min_length), 1 + self.shift),
             short_prob=share("short_prob", short_prob),
             max_segments=None if max_segments is None else integer("max_segments", max_segments, 1),
+            attention_span=bool(attention_span),
+            seed=integer("seed", seed),
+            pad_id=self.layouts[0].pad_id,
         )
-        self._attention_span, self._seed = bool(attention_span), integer("seed", seed)
         if len(corpus.bounds) > INT32_MAX:
             raise ValueError("Packed takes fewer than 2^31 documents. Split the corpus, and mix.")
         self.stats = PackingStats(*self._packing["stats"].tolist())
@@ -254,28 +148,30 @@ class Packed(SpanRows):
     def __len__(self) -> int:
         return self.stats.rows
 
-    def __repr__(self) -> str:
-        return call_text(Packed, self.corpus, **self._options())
-
-    def _options(self) -> Settings:
-        others = {"attention_span": self._attention_span, "seed": self._seed}
-        return self._rules._asdict() | others | {"pad_id": self.layouts[0].pad_id}
-
     def settings(self) -> Settings:
-        return {"kind": "Packed", **self._options(), "rows": len(self)}
+        return super().settings() | {"rows": len(self)}
 
-    def describe_data(self) -> Settings:
+    def _describe_data(self) -> Settings:
         return self.corpus.describe() | {"document_count": self.stats.documents}
 
-    def padding_share(self) -> float:
+    def _padding_share(self) -> float:
         return self.stats.padding
+
+    def _tokens_left_out(self) -> LeftOut:
+        stats = self.stats
+        dropped = stats.dropped_long_tokens + stats.dropped_short_tokens
+        return LeftOut(dropped, stats.truncated_tokens + stats.shortened_tokens)
 
     @cached_property
     def _packing(self) -> cache.Arrays:
-        seed = self._seed if self._rules.short_prob else 0
+        """Any option makes another packing, unless it is known here not to."""
+        key = self._options.to_dict()
+        del key["attention_span"], key["pad_id"]
+        if not self._options.short_prob:
+            key["seed"] = 0
         return cache.cached(
-            self.corpus.cache_key("packing", **self._rules._asdict(), seed=seed),
-            lambda: pack_corpus(self.corpus, self._rules, self.shift, seed),
+            self.corpus.cache_key("packing", **key),
+            lambda: _pack_corpus(self.corpus, self._options, self.shift),
             self.corpus.store.cache,
         )
 
@@ -290,14 +186,14 @@ class Packed(SpanRows):
         if whole[-1]:
             rows = np.concatenate([np.arange(whole[first], whole[last]), rows])
         return permute(
-            rows, np.zeros_like(rows), len(self), self._seed, hashing.PACK, backwards=True
+            rows, np.zeros_like(rows), len(self), self._options.seed, hashing.PACK, backwards=True
         )
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
         packing = self._packing
         whole, bins = packing["whole"], packing["bins"]
         # Bins come out from long documents to short ones, so they get one fixed permutation.
-        rows = permute(indices, 0 * epochs, len(self), self._seed, hashing.PACK)
+        rows = permute(indices, 0 * epochs, len(self), self._options.seed, hashing.PACK)
         is_bin = rows >= whole[-1]  # the rows before are each one whole piece of a long text
         numbers = rows[is_bin] - whole[-1]
         firsts, counts = bins[numbers], np.ones(len(rows), np.int64)
@@ -315,3 +211,101 @@ class Packed(SpanRows):
         all_starts[in_bin] = start + (whole[items + 1] - whole[items]) * self.length
         sizes[in_bin] = size
         return Spans(all_starts, all_starts + sizes + self.shift, counts=counts)
+
+
+def _pack_corpus(corpus: Corpus, options: Options, shift: int) -> cache.Pieces:
+    """Yields the tables of a packing.
+
+    They count *texts*. A text is a document. With a loss mask, it is each piece of a document that
+    has any loss, and the table `starts` says where those lie.
+
+    - `whole`: how many whole rows the texts before each one fill.
+    - `rest`: the slots that are left of each text, which are its item.
+    - `items` and `bins`: bin b holds the texts `items[bins[b]:bins[b + 1]]`.
+    """
+    bounds, length, tally = corpus.bounds, options.length, collections.Counter[str]()
+    whole, rest = np.zeros(len(bounds), np.int64), np.empty(len(bounds) - 1, np.int32)
+    for first in range(0, len(rest), _AT_ONCE):
+        sizes = np.diff(bounds[first : first + _AT_ONCE + 1])
+        slots = _kept_slots(sizes, first, options, shift, tally)
+        rows = slots // length
+        rest[first : first + len(slots)] = slots - rows * length
+        whole[first + 1 : first + 1 + len(slots)] = whole[first] + rows.cumsum()
+    if "loss_mask" in corpus.columns:
+        starts, piece_sizes = _pieces(bounds, whole, rest, length)
+        scored = _has_loss(corpus, starts + shift, piece_sizes, length)
+        tally["dropped_no_loss_pieces"] = int(np.count_nonzero(~scored))
+        tally["dropped_no_loss_slots"] = piece_sizes[~scored].sum()
+        yield "starts", starts[scored]
+        whole, rest = np.zeros(1, np.int64), piece_sizes[scored]
+    items, bins = pack(rest, length, min(options.max_segments or length, length))
+    tally["documents"], tally["rows"] = len(bounds) - 1, whole[-1] + len(bins) - 1
+    tally["real_slots"] = whole[-1] * length + rest.sum(dtype=np.int64)
+    tally["padding_slots"] = tally["rows"] * length - tally["real_slots"]
+    yield "stats", np.array([tally[field.name] for field in dataclasses.fields(PackingStats)])
+    yield from (("whole", whole), ("rest", rest), ("items", items), ("bins", bins))
+
+
+def _kept_slots(
+    sizes: Ints, first: int, options: Options, shift: int, tally: collections.Counter[str]
+) -> Ints:
+    """Returns the slots that each document from number `first` on fills, and counts the losses."""
+
+    def count(fate: str, lost: Array) -> None:
+        tally[f"{fate}_documents"] += len(lost)
+        tally[f"{fate}_tokens"] += lost.sum()
+
+    short = (sizes < options.min_length).nonzero()[0]
+    count("dropped_short", sizes[short])
+    if options.short_prob:
+        choices = np.minimum(sizes, options.length + shift) - options.min_length
+        numbers = first + np.arange(len(sizes))
+        keys = hashing.row_keys(options.seed, hashing.SHORTEN, np.zeros_like(numbers), numbers)
+        cut = (choices > 0) & (hashing.chance(keys) < options.short_prob)
+        kept = options.min_length + hashing.below(hashing.combine(keys[cut], 0), choices[cut])
+        count("shortened", sizes[cut] - kept)
+        sizes[cut] = kept
+    slots = sizes - shift
+    slots[short] = 0
+    is_long = slots > options.length
+    if options.long == "fold":
+        tally["folded_documents"] += int(np.count_nonzero(is_long))
+    elif options.long == "drop":
+        count("dropped_long", sizes[is_long])
+        slots[is_long] = 0
+    else:
+        count("truncated", slots[is_long] - options.length)
+        slots[is_long] = options.length
+    return slots
+
+
+def _pieces(bounds: Ints, whole: Ints, rest: Int32s, length: int) -> tuple[Ints, Int32s]:
+    """Returns the start and the slots of each piece of each document."""
+    has_rest = rest > 0
+    counts = np.diff(whole) + has_rest
+    starts = bounds[:-1].repeat(counts) + count_up(0, counts) * length
+    sizes = np.full(len(starts), length, np.int32)
+    sizes[counts.cumsum()[has_rest] - 1] = rest[has_rest]
+    return starts, sizes
+
+
+def _has_loss(corpus: Corpus, starts: Ints, sizes: Int32s, length: int) -> NDArray[np.bool_]:
+    scored, step = np.zeros(len(starts), bool), max(1, (1 << 23) // length)
+    for first in range(0, len(starts), step):
+        some = slice(first, first + step)
+        mask = read(corpus.streams["loss_mask"], starts[some], starts[some] + sizes[some])
+        scored[some] = np.maximum.reduceat(mask, sizes[some].cumsum() - sizes[some])
+    return scored
+
+
+def pack(sizes: Int32s, capacity: int, most: int) -> tuple[Int32s, Int32s]:
+    """Packs the items that are not empty into bins of `capacity`, `most` to a bin at most.
+
+    It is best-fit decreasing, in time linear in the number of items. `core/pack.c` has the loops.
+
+    Returns (items, starts): bin b holds items[starts[b]:starts[b + 1]].
+    """
+    count = int(np.count_nonzero(sizes))
+    items, starts = np.empty(count, np.int32), np.empty(count + 1, np.int32)
+    bins = core.pack_bins(sizes, capacity, most, np.empty(2 * count, np.int32), items, starts)
+    return items, starts[: bins + 1]

@@ -1,74 +1,69 @@
-"""Reads a batch: follows each row down to its spans, and fills them all in one pass."""
+"""Reads a batch: follows each row down to its spans, and fills them all in one pass.
+
+A batch may hold rows of a thousand sources, each behind its own shuffle, and reading them source by
+source would spend its time in Python. So `_BatchReader.add` first goes down the pipeline, with
+arrays of indices and epochs, and only collects spans. Each row keeps its *place* in the batch on
+the way. `_BatchReader.read` then makes the arrays, and has the core fill all the spans at once.
+Only a `Transform` breaks the pass, since it needs its parent's values before it can give its own.
+
+Excluded documents become padding after the filling, and are called *holes* until then. A transform
+that keeps each token in its slot is applied first, so that an exclusion changes nothing else in the
+row. Its parent's holes are handed up past it.
+
+`origins` goes down the same way without reading, for `trace` and for whatever else needs only to
+know where rows come from.
+"""
 
 import functools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxlm_data import arrays
-from jaxlm_data.arrays import NO_INTS, Batch, Int32s, Ints
+from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints
 from jaxlm_data.corpus.gather import BadSpans
 from jaxlm_data.corpus.layout import Layout, Spans, blank, fill
 from jaxlm_data.errors import DataError
 from jaxlm_data.order import hashing
-from jaxlm_data.rows.base import Rows, first_row_columns, has_own_take
-from jaxlm_data.rows.columns import Column, Columns, checked, columns_in, without_labels
-from jaxlm_data.rows.index_rows import IndexRows, block_cache, parent_rows
-from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.span_rows import SpanRows, sides_of
-from jaxlm_data.rows.tracing import (
-    Documents,
-    Excluded,
-    Holes,
-    origins,
-    rows_meeting,
-    used_slots,
-    within_source,
-)
+from jaxlm_data.order.weights import Path
+from jaxlm_data.rows.base import Rows, has_own_take
+from jaxlm_data.rows.columns import PER_ROW, columns_in, to_batch, without_labels
+from jaxlm_data.rows.holes import Documents, Excluded, Holes, within_source
+from jaxlm_data.rows.index_rows import IndexRows, parent_rows
+from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout
 from jaxlm_data.rows.transform import Transform, side_by_side
+from jaxlm_data.rows.tree import is_mixture
 
 
 def read(
     rows: Rows, indices: Ints, epochs: Ints, share: float = 1.0, excluded: Excluded = None
 ) -> Batch:
-    """Reads valid rows, at least one. This process reads `share` of each global batch."""
-    batch, holes = _read_whole(rows, indices, epochs, share, excluded)
+    """Reads one or more rows, whose indices must be in range.
+
+    Args:
+        share: How much of each global batch this process reads, which tells a block shuffle whether
+            whole blocks are worth keeping.
+    """
+    batch, holes = _read_unblanked(rows, indices, epochs, share, excluded)
     for some in holes:
         blank(batch, *some)
     return batch
 
 
-def _read_whole(
-    rows: Rows, indices: Ints, epochs: Ints, share: float, excluded: Excluded
-) -> tuple[Batch, list[Holes]]:
-    """As `read`, but leaves the blanking to the caller."""
-    reader = _BatchReader(len(indices), share)
-    reader.add(rows, indices, epochs, np.arange(len(indices)), excluded)
-    return reader.read(), reader.holes
-
-
-def read_by_contract(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
-    """As `read`, for `Rows.take` itself, which an overriding `take` may have called."""
+def read_parts(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
+    """As `read`, but passes over the rows' own `take`, which may be the caller through `super`."""
     reader = _BatchReader(len(indices), 1.0)
-    reader.add_by_contract(rows, indices, epochs, np.arange(len(indices)), None)
+    reader.add_parts(rows, indices, epochs, np.arange(len(indices)), None)
     return reader.read()
 
 
-def columns_of(rows: Rows) -> Columns:
-    """Returns the columns of rows, without reading any if their kinds say."""
-    declared = None if has_own_take(rows) else declared_columns(rows)
-    return declared or first_row_columns(rows)
-
-
-def declared_columns(rows: Rows) -> Columns | None:
-    if isinstance(rows, SpanRows):
-        return rows.filled_columns
-    if isinstance(rows, IndexRows):
-        return columns_of(rows.parent)
-    if isinstance(rows, Mixture):
-        return columns_of(rows.parents(0)[0].rows) | dict.fromkeys(rows.labels, Column(()))
-    if isinstance(rows, Transform) and type(rows).columns_from is not Transform.columns_from:
-        return rows.columns_from(side_by_side(rows, columns_of))
-    return None
+def _read_unblanked(
+    rows: Rows, indices: Ints, epochs: Ints, share: float, excluded: Excluded
+) -> tuple[Batch, list[Holes]]:
+    reader = _BatchReader(len(indices), share)
+    reader.add(rows, indices, epochs, np.arange(len(indices)), excluded)
+    return reader.read(), reader.holes
 
 
 class _BatchReader:
@@ -88,12 +83,12 @@ class _BatchReader:
         self, rows: Rows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
     ) -> None:
         if has_own_take(rows):
-            values = checked(rows, rows.take(indices, epochs), len(indices))
-            self.values.append((rows, places, _unshared(values, {})))
+            values = to_batch(rows, rows.take(indices, epochs), len(indices))
+            self.values.append((rows, places, _unshare(values, {})))
         else:
-            self.add_by_contract(rows, indices, epochs, places, excluded)
+            self.add_parts(rows, indices, epochs, places, excluded)
 
-    def add_by_contract(
+    def add_parts(
         self, rows: Rows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
     ) -> None:
         if isinstance(rows, IndexRows):
@@ -102,50 +97,52 @@ class _BatchReader:
                 self.add(rows.parent, indices, epochs, places, excluded)
         elif isinstance(rows, SpanRows):
             self.span_rows.append((rows, places))
-            for layout, spans in sides_of(rows, indices, epochs):
+            for layout, spans in spans_by_layout(rows, indices, epochs):
                 self.spans.append((layout, places, spans))
                 if isinstance(excluded, Documents):
                     self.holes.append(
                         Holes(layout, places, spans, excluded.intervals(layout.corpus))
                     )
             if rows.row_columns:
-                values = checked(rows, rows.row_values(indices, epochs), len(indices))
+                values = to_batch(rows, rows.row_values(indices, epochs), len(indices))
                 self.row_values.append((places, values))
-        elif isinstance(rows, Mixture):
-            draws = rows.draws_at(indices, epochs)
-            places = places[draws.order]
-            for name, source, mine in draws.runs:
+        elif is_mixture(rows):
+            deal = rows._deal_rows(indices, epochs)
+            places = places[deal.order]
+            for name, source, mine in deal.runs:
                 inner = None if excluded is None else within_source(excluded, name)
-                self.add(source, draws.indices[mine], draws.epochs[mine], places[mine], inner)
-            self.mixes_index |= "index" in rows.labels
-            self.labels["source"] = places, draws.sources  # last, so that the outermost's stand
-            if "leaf" in rows.labels:
-                self.labels["leaf"] = places, rows.leaf_column.at(draws)
+                self.add(source, deal.indices[mine], deal.epochs[mine], places[mine], inner)
+            self.mixes_index |= "index" in deal.labels
+            self.labels["source"] = places, deal.sources  # last, so that the outermost's stand
+            if "leaf" in deal.labels:
+                self.labels["leaf"] = places, deal.leaves(deal)
         elif isinstance(rows, Transform):
-            self.add_values(
-                rows, places, *_transformed(rows, indices, epochs, self.share, excluded)
-            )
+            self.add_values(rows, places, *_transform(rows, indices, epochs, self.share, excluded))
         else:
             raise NotImplementedError(f"{type(rows).__name__} must define take.")
 
     def add_values(self, rows: Rows, places: Ints, values: Batch, holes: list[Holes]) -> None:
-        """Their holes wait for ours, so that a transform further out sees whole rows too."""
+        """Takes rows that are filled already, but for their holes."""
         self.values.append((rows, places, values))
         self.holes += [some._replace(places=places[some.places]) for some in holes]
 
     def add_from_blocks(
         self, rows: IndexRows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
     ) -> bool:
-        cache = block_cache(rows)
+        """Takes the rows from a block shuffle's cache, or returns False if that does not pay."""
+        cache = rows._block_cache
         if not cache.is_worthwhile(rows.parent.shapes, len(indices), self.share):
             return False
         groups = cache.take(indices, epochs, functools.partial(read, rows.parent))
         if groups is None:
             return False
         self.values += [(rows, places[group], values) for group, values in groups]
-        holed = NO_INTS if excluded is None else _with_holes(rows.parent, indices, epochs, excluded)
-        if len(holed):  # the kept blocks are as in the files
-            again = _read_whole(rows.parent, indices[holed], epochs[holed], self.share, excluded)
+        found = () if excluded is None else holes_in(rows.parent, indices, epochs, excluded)
+        holed = np.unique(np.concatenate([NO_INTS, *(each.places_met() for each in found)]))
+        if len(holed):  # the cache knows of no exclusion, so these rows are read again
+            again = _read_unblanked(
+                rows.parent, indices[holed], epochs[holed], self.share, excluded
+            )
             self.add_values(rows, places[holed], *again)
         return True
 
@@ -155,12 +152,12 @@ class _BatchReader:
             if (np.diff(places) == 1).all():
                 return values
         if self.span_rows:  # they differ at most in a stored `source`, or in `index`
-            columns = max((rows.filled_columns for rows, _ in self.span_rows), key=len)
+            columns = max((rows._filled_columns for rows, _ in self.span_rows), key=len)
         else:
             columns = columns_in(self.values[0][2])
         if self.mixes_index:
-            columns = columns | {"index": Column(())}
-        kinds = [((self.size, *shape), dtype) for shape, dtype in columns.values()]
+            columns = columns | {"index": PER_ROW}
+        kinds = [((self.size, *column.shape), column.dtype) for column in columns.values()]
         batch = dict(zip(columns, arrays.empty_together(kinds), strict=True))
         if self.mixes_index:
             batch["index"].fill(-1)
@@ -192,66 +189,131 @@ class _BatchReader:
                 f"{layout.length} slots a row. It gave start={spans.start}, stop={spans.stop}."
             ) from None
         for rows, places in self.span_rows:
-            rows.finish(batch, places)
+            rows._finish_rows(batch, places)
 
 
-def _transformed(
+def _transform(
     rows: Transform, indices: Ints, epochs: Ints, share: float, excluded: Excluded
 ) -> tuple[Batch, list[Holes]]:
     keys = hashing.row_keys(rows.seed, rows.purpose, epochs, indices)
     holes: list[Holes] = []
     if rows.keeps_slots and list(rows.sides) == [""]:
-        given, holes = _read_whole(rows.parent, indices.copy(), epochs.copy(), share, excluded)
+        given, holes = _read_unblanked(rows.parent, indices.copy(), epochs.copy(), share, excluded)
     else:
         given = side_by_side(
             rows, lambda side: read(side, indices.copy(), epochs.copy(), share, excluded)
         )
     adds_segments = rows.needs_segment_ids and "segment_ids" not in given
     if adds_segments:
-        given["segment_ids"] = used_slots(rows, indices, epochs, given["mask"])
+        given["segment_ids"] = _used_slots(rows, indices, epochs, given["mask"])
         if rows.keeps_slots and excluded is not None:
             _mark_blanked(given["segment_ids"], rows, indices, epochs, excluded, holes)
-    values = checked(rows, rows.apply(dict(given), keys), len(indices))
+    values = to_batch(rows, rows.apply(dict(given), keys), len(indices))
     if adds_segments and "segment_ids" in values:
         values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
     if not rows.gives_new_arrays:
-        values = _unshared(values, given)
+        values = _unshare(values, given)
     return values, holes
+
+
+def _filled_slots(rows: Rows, indices: Ints, epochs: Ints, width: int) -> Ints:
+    """Returns how many of each row's `tokens` precede its padding, or -1 if no spans say."""
+    filled = np.full(len(indices), -1)
+    for origin in origins(rows, indices, epochs):
+        kind = origin.rows
+        if isinstance(kind, SpanRows) and not kind.stores_padding and not has_own_take(kind):
+            for layout, spans in spans_by_layout(kind, origin.indices, origin.epochs):
+                if layout.names[0] == "tokens" and layout.length == width and not layout.pads_left:
+                    filled[origin.places] = layout.filled(spans, len(origin.places))
+    return filled
+
+
+def _used_slots(rows: Rows, indices: Ints, epochs: Ints, mask: Array) -> Int32s:
+    """Returns 1 before each row's padding. Where spans cannot say, that follows its last loss."""
+    width, used = mask.shape[1], np.ones(mask.shape, np.int32)
+    filled = _filled_slots(rows, indices, epochs, width)
+    short = np.flatnonzero(filled < width)
+    is_scored = mask[short] != 0
+    scored = np.where(is_scored.any(1), width - is_scored[:, ::-1].argmax(1), 0)
+    filled = np.where(filled[short] < 0, scored, filled[short])
+    if (scored > filled).any():
+        raise ValueError(
+            f"A map has moved these rows' padding, so {type(rows).__name__} cannot tell where it "
+            "is. Give the rows segment_ids (segments=True), and move those too."
+        )
+    used[short] = np.arange(width) < filled[:, None]
+    return used
 
 
 def _mark_blanked(
     used: Int32s, rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded, later: list[Holes]
 ) -> None:
-    """Clears the slots that became padding before a `map`, which would else pass for tokens."""
+    """Clears `used` where a transform further down, such as a `map`, has had holes blanked already.
+
+    Those slots would else pass for tokens. The rows in `later` still have theirs.
+    """
     is_whole = np.zeros(len(used), bool)
     for some in later:
         is_whole[some.places] = True
     places = np.flatnonzero(~is_whole)
-    for origin in origins(rows, indices[places], epochs[places]) if len(places) else ():
-        documents = within_source(excluded, *origin.path)
-        if isinstance(documents, Documents) and isinstance(origin.rows, SpanRows):
-            for layout, spans in sides_of(origin.rows, origin.indices, origin.epochs):
-                holes = documents.intervals(layout.corpus)
-                blank({"segment_ids": used}, layout, places[origin.places], spans, holes)
+    if len(places):
+        for holes in holes_in(rows, indices[places], epochs[places], excluded):
+            blank({"segment_ids": used}, *holes._replace(places=places[holes.places]))
 
 
-def _with_holes(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Ints:
-    """Returns the places of the rows that have a token of an excluded document."""
-    found = [NO_INTS]
+def _unshare(values: Batch, lent: Batch) -> Batch:
+    """Copies each array that a user's code may keep, or may have given twice.
+
+    An array that was `lent` to that code, and comes back once, needs no copy.
+    """
+    unused = {id(array) for array in lent.values()}
+    batch = {}
+    for name, array in values.items():
+        is_lent = id(array) in unused and array.flags.writeable
+        unused.discard(id(array))
+        batch[name] = array if is_lent else np.array(array, order="C")
+    return batch
+
+
+class Origin(NamedTuple):
+    """Some of the rows that were asked for, as rows of a kind that has no parent."""
+
+    rows: Rows
+    indices: Ints
+    epochs: Ints
+    places: Ints  # among those asked for
+    path: Path  # their source's name in each mixture on the way
+    passes: Ints  # their epochs before a kind on the way set those back to 0, as `subset` does
+
+
+def origins(rows: Rows, indices: Ints, epochs: Ints) -> Iterator[Origin]:
+    """Follows some rows down to where they come from. Each side of a `Zip` gives its own."""
+    places = np.arange(len(indices))
+    return _follow(Origin(rows, indices, epochs, places, (), np.zeros_like(epochs)))
+
+
+def _follow(origin: Origin) -> Iterator[Origin]:
+    rows, indices, epochs, places, path, passes = origin
+    if isinstance(rows, Transform):
+        for side in rows.sides.values():
+            yield from _follow(origin._replace(rows=side))
+    elif isinstance(rows, IndexRows):
+        new_indices, new_epochs = parent_rows(rows, indices.copy(), epochs.copy())
+        passes = np.maximum(passes, np.where(new_epochs < epochs, epochs, 0))
+        yield from _follow(Origin(rows.parent, new_indices, new_epochs, places, path, passes))
+    elif is_mixture(rows):
+        deal = rows._deal_rows(indices, epochs)
+        for name, source, mine in deal.runs:
+            order, inner = deal.order[mine], (deal.indices[mine], deal.epochs[mine])
+            yield from _follow(Origin(source, *inner, places[order], (*path, name), passes[order]))
+    else:
+        yield origin
+
+
+def holes_in(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Iterator[Holes]:
+    """Yields the spans of those rows whose source has any document excluded, without reading."""
     for origin in origins(rows, indices, epochs):
         documents = within_source(excluded, *origin.path)
         if isinstance(documents, Documents) and isinstance(origin.rows, SpanRows):
-            meeting = rows_meeting(origin.rows, origin.indices, origin.epochs, documents.intervals)
-            found.append(origin.places[meeting])
-    return np.unique(np.concatenate(found))
-
-
-def _unshared(values: Batch, ours: Batch) -> Batch:
-    """Copies each array that a user's code may keep, or may have given twice."""
-    unused = {id(array) for array in ours.values()}
-    batch = {}
-    for name, array in values.items():
-        is_ours = id(array) in unused and array.flags.writeable
-        unused.discard(id(array))
-        batch[name] = array if is_ours else np.array(array, order="C")
-    return batch
+            for layout, spans in spans_by_layout(origin.rows, origin.indices, origin.epochs):
+                yield Holes(layout, origin.places, spans, documents.intervals(layout.corpus))

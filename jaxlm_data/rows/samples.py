@@ -1,8 +1,14 @@
-"""`Samples`: rows that are stored ready-made."""
+"""`Samples`: rows that are stored ready-made.
+
+Each stored column is read as if it were a corpus of its own, in which a row is one span. So these
+rows take the same single pass through the core as any others. `corpus/stored_rows.py` works out
+which array holds which column.
+"""
 
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -20,10 +26,11 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats.hdf5 import cerebras
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.lazy import cached_property
+from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import Settings
-from jaxlm_data.rows.columns import Column, Columns
-from jaxlm_data.rows.span_rows import SpanRows
+from jaxlm_data.rows.columns import Column, Columns, assign_sides, is_encoder, sides_in
+from jaxlm_data.rows.span_rows import Reach, SpanRows
 
 _SAMPLED = 32  # rows that a fingerprint reads; part of the state format
 
@@ -95,7 +102,7 @@ class Samples(SpanRows):
         fields = {name: field for name, field in self._stored.fields.items() if field.size}
         like_tokens = Field("", self._main.size, 0, self._main.shape)
         if self._derived.shifts:
-            fields["targets"] = self._main  # which `finish` shifts
+            fields["targets"] = self._main  # which `_finish_rows` shifts
         return fields | dict.fromkeys(self._derived.values, like_tokens)
 
     @cached_property
@@ -131,27 +138,27 @@ class Samples(SpanRows):
     def __repr__(self) -> str:
         shards = self._stored.store.shards
         settings = {"files": len(shards), "rows": len(self), "columns": list(self._stored.fields)}
-        return call_text(Samples, shards[0].path, **settings, inverted_mask=self._inverted)
+        return call_text(Samples, repr(shards[0].path), **settings, inverted_mask=self._inverted)
 
     @property
     def corpora(self) -> list[Corpus]:
         return [self._arrays[self._main.array]]
 
     @cached_property
-    def filled_columns(self) -> Columns:
+    def _filled_columns(self) -> Columns:
         fields = self._stored.fields | self._fields
         columns = {name: Column(field.shape) for name, field in fields.items()}
         if self._stored.has_full_mask:
             columns["mask"] = columns["tokens"]
         if self._stored.lacks_segment_ids:
             columns["segment_ids"] = columns["tokens"]
-        return columns
+        return assign_sides(columns, {})
 
     def spans(self, indices: Ints, epochs: Ints) -> list[Spans]:
         starts = [indices * field.stride + field.offset for field in self._fields.values()]
         return [Spans(at, at + side.length) for at, side in zip(starts, self.layouts, strict=True)]
 
-    def finish(self, batch: Batch, places: Ints) -> None:
+    def _finish_rows(self, batch: Batch, places: Ints) -> None:
         if self._derived.shifts:
             batch["targets"][places] = np.pad(batch["targets"][places, 1:], [(0, 0), (0, 1)])
         if self._inverted and not self._derived.values:
@@ -163,28 +170,25 @@ class Samples(SpanRows):
             labels.unscore_negative(batch["targets"], batch["mask"], places)
 
     def filler(self) -> dict[str, int]:
-        """Stored `Examples`, alone or as the sides of a `Zip`, clear what they did before."""
+        """Rows that were written from `Examples` or a `Zip` get the filler that those have."""
         cleared = super().filler()
-        for name in self.shapes:
-            side = name.removesuffix("tokens")
-            if side != name and not side.endswith("encoder_"):
+        for side in sides_in(self._filled_columns):
+            if not is_encoder(side):
                 cleared[f"{side}mask"] = 0
                 if self.shapes.get(f"{side}index") == ():
                     cleared[f"{side}index"] = -1
         return cleared
 
-    def places(self, index: int, epoch: int, slots: range) -> list[Place]:
-        return self.row_places(index, index + 1)
-
-    def row_places(self, start: int, stop: int) -> list[Place]:
-        """Returns (file, start, stop) for a range of the rows, counted in each file's rows."""
+    def _trace_files(self, index: int, epoch: int, slots: range) -> list[Place]:
+        """The ranges count each file's rows, and not its tokens."""
         stride, stream = self._main.stride, self.corpora[0].streams["tokens"]
-        places = stream.places(start * stride, stop * stride)
+        places = stream.places(index * stride, (index + 1) * stride)
         return [(path, first // stride, last // stride) for path, first, last in places]
 
-    @property
-    def row_tokens(self) -> int:
-        return self._main.size
+    def _tokens_reached(self, ranges: Ranges) -> Iterator[Reach]:
+        stride, size = self._main.stride, self._main.size  # other columns may lie between
+        for start, stop in ranges:
+            yield Reach(self.corpora[0], start * stride, stop * stride, (stop - start) * size)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -210,5 +214,5 @@ class Samples(SpanRows):
         shapes = {name: list(shape) for name, shape in sorted(self.shapes.items())}
         return {"kind": "Samples", "columns": shapes}
 
-    def describe_data(self) -> Settings:
+    def _describe_data(self) -> Settings:
         return {"rows": len(self), "content": self.fingerprint}

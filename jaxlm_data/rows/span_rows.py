@@ -1,11 +1,15 @@
-"""`SpanRows`: the contract for rows that are spans of a corpus."""
+"""`SpanRows`: the base of the kinds whose rows are spans of a corpus.
+
+A kind says only where each row's tokens lie. Its `Layout` (in `corpus/layout.py`) turns those spans
+into columns, so every kind gets the same targets, masks, segments and padding from one loop in C.
+"""
 
 from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,10 +19,12 @@ from jaxlm_data.checks import integer
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import Place, StoredColumn
 from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans
+from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.rows.base import Contract, Rows, Settings
-from jaxlm_data.rows.columns import Column, Columns
-from jaxlm_data.rows.lineage import lineage
+from jaxlm_data.order.ranges import Ranges
+from jaxlm_data.rows.base import Options, Rows, Settings
+from jaxlm_data.rows.columns import PER_ROW, Column, Columns, assign_sides
+from jaxlm_data.rows.tree import lineage, walk
 
 LONGEST = 1 << 24  # slots in a row
 
@@ -26,7 +32,7 @@ _LARGEST_KEPT_CHUNK = 12_000_000  # values: a block shuffle keeps about 80 chunk
 _warned: weakref.WeakSet[StoredColumn] = weakref.WeakSet()
 
 
-class SpanRows(Contract):
+class SpanRows(Rows):
     """The base class for rows that are filled from spans (ranges of tokens) of a corpus, as
     `Windows` and `Packed` are. A subclass defines `__len__` and `spans`.
 
@@ -71,6 +77,8 @@ class SpanRows(Contract):
             or overfills its row.
     """
 
+    _is_plain = False
+    _passes_per_epoch = 1  # over the corpus: Megatron's samples hold several
     crosses_documents: ClassVar[bool] = True
     stores_padding: ClassVar[bool] = False
     row_columns: ClassVar[tuple[str, ...]] = ()
@@ -130,55 +138,87 @@ class SpanRows(Contract):
         """Returns one integer for each of the given rows, in each of `row_columns`."""
         raise NotImplementedError(f"{type(self).__name__} has row_columns, so needs row_values.")
 
-    def finish(self, batch: Batch, places: Ints) -> None:
+    @property
+    def corpora(self) -> list[Corpus]:
+        return [layout.corpus for layout in self.layouts]
+
+    def settings(self) -> Settings:
+        if isinstance(self._options, Options):
+            return super().settings()
+        return super().settings() | {"layouts": [layout.settings() for layout in self.layouts]}
+
+    def _settings_before(self, draws: int) -> Settings:
+        settings = super()._settings_before(draws) or {}
+        if "data" in settings:
+            raise ValueError(f"The settings of {type(self).__name__} may not use the key 'data'.")
+        return settings | {"data": self._describe_data()}
+
+    def _describe_data(self) -> object:
+        """Returns, as JSON, what a saved state knows the corpora by."""
+        return [corpus.describe() for corpus in self.corpora]
+
+    def _declare_columns(self) -> Columns:
+        return self._filled_columns
+
+    @cached_property
+    def _filled_columns(self) -> Columns:
+        """The columns that the layouts and `row_values` give, with the usual names first."""
+        lengths = {name: each.length for each in self.layouts for name in each.names if name}
+        names = sorted(lengths, key=lambda name: name not in COLUMNS)
+        columns = {name: Column((lengths[name],)) for name in names}
+        columns |= dict.fromkeys(self.row_columns, PER_ROW)
+        return assign_sides(columns, {}, [layout.names[0] or "" for layout in self.layouts])
+
+    def _finish_rows(self, batch: Batch, places: Ints) -> None:
         """May change these rows in place, once they are filled. They are `batch[name][places]`."""
 
-    def places(self, index: int, epoch: int, slots: range) -> list[Place]:
-        """Returns (file, start, stop) for the tokens in some slots of a row, for `trace`."""
+    def _trace_files(self, index: int, epoch: int, slots: range) -> list[Place]:
+        """Returns (file, start, stop) for the tokens in some slots of a row."""
         stops: dict[tuple[Corpus, int], int] = {}
-        for layout, spans in sides_of(self, np.array([index]), np.array([epoch])):
+        for layout, spans in spans_by_layout(self, np.array([index]), np.array([epoch])):
             for _, start, stop in layout.shown(spans, slots):
                 stops[layout.corpus, start] = max(stop, stops.get((layout.corpus, start), 0))
         runs = (corpus.streams["tokens"].places(at, stop) for (corpus, at), stop in stops.items())
         return list(dict.fromkeys(place for run in runs for place in run))
 
-    def padding_share(self) -> float | None:
-        """Returns the share of slots that is padding, for `plan`: by default, in 1,024 rows."""
-        last = self.layouts[-1]
-        if self.stores_padding or not len(self):
-            return None
-        some = np.unique([i * len(self) // 1024 for i in range(1024)])
-        _, spans = sides_of(self, some, np.zeros_like(some))[-1]
-        return float(1 - last.filled(spans, len(some)).mean() / last.length)
+    def _padding_share(self) -> float | None:
+        """Returns the share of slots that is padding, if the kind knows it without a sample."""
+        return None
 
-    @property
-    def corpora(self) -> list[Corpus]:
-        return [layout.corpus for layout in self.layouts]
+    def _tokens_left_out(self) -> LeftOut:
+        """Counts the corpora's tokens that the kind's options keep out of every row."""
+        return LeftOut()
 
-    @cached_property
-    def filled_columns(self) -> Columns:
-        """The columns that the shared step gives, with those of the usual names first."""
-        lengths = {name: side.length for side in self.layouts for name in side.names if name}
-        names = sorted(lengths, key=lambda name: name not in COLUMNS)
-        columns = {name: Column((lengths[name],)) for name in names}
-        return columns | dict.fromkeys(self.row_columns, Column(()))
+    def _tokens_reached(self, ranges: Ranges) -> Iterator[Reach]:
+        """Yields the parts of the corpora that some ranges of rows can read.
 
-    def settings(self) -> Settings:
-        return super().settings() | {"layouts": [layout.settings() for layout in self.layouts]}
-
-    def settings_before(self, draws: int) -> Settings:
-        settings = super().settings_before(draws) or {}
-        if "data" in settings:
-            raise ValueError(f"The settings of {type(self).__name__} may not use the key 'data'.")
-        return settings | {"data": self.describe_data()}
-
-    def describe_data(self) -> object:
-        """Returns, as JSON, what a saved state knows the corpora by."""
-        return [corpus.describe() for corpus in self.corpora]
+        By default any row may lie anywhere, and holds an equal share of the tokens.
+        """
+        share = sum(stop - start for start, stop in ranges) / max(len(self), 1)
+        for corpus in self.corpora:
+            yield Reach(corpus, 0, len(corpus), round(share * len(corpus)))
 
 
-def sides_of(rows: SpanRows, indices: Ints, epochs: Ints) -> list[tuple[Layout, Spans]]:
-    """Returns each layout with its spans."""
+class LeftOut(NamedTuple):
+    dropped: int = 0  # tokens, with their whole documents
+    truncated: int = 0
+
+
+class Reach(NamedTuple):
+    """A range of a corpus that some rows can read."""
+
+    corpus: Corpus
+    start: int
+    stop: int
+    tokens: int  # how many of its values are those rows' tokens
+
+    @classmethod
+    def between(cls, corpus: Corpus, start: int, stop: int) -> Reach:
+        return cls(corpus, start, stop, stop - start)
+
+
+def spans_by_layout(rows: SpanRows, indices: Ints, epochs: Ints) -> list[tuple[Layout, Spans]]:
+    """Calls `spans`, checks what it gives, and returns each layout with its own."""
     spans, layouts = rows.spans(indices, epochs), rows.layouts
     if isinstance(spans, Spans) and len(layouts) == 1:
         return [(layouts[0], spans)]
@@ -194,6 +234,39 @@ def corpora_of(rows: Rows) -> list[Corpus]:
     """Returns the corpora that rows are made from, as far as they say."""
     kinds = (part for part in lineage(rows) if isinstance(part, SpanRows))
     return [corpus for part in kinds for corpus in part.corpora]
+
+
+def trace_files(rows: SpanRows, index: int, epoch: int, slots: range) -> list[Place]:
+    return rows._trace_files(index, epoch, slots)
+
+
+class TokenColumn(NamedTuple):
+    name: str
+    source: str  # as a message calls it
+    corpus: Corpus
+
+
+def token_columns(sources: Mapping[str, Rows]) -> list[TokenColumn]:
+    """Returns each column that is filled from a corpus, in each of some sources."""
+    return [
+        TokenColumn(node.prefix + (layout.names[0] or ""), source, layout.corpus)
+        for source, rows in sources.items()
+        for node in walk(rows)
+        if isinstance(node.rows, SpanRows)
+        for layout in node.rows.layouts
+    ]
+
+
+def check_tokenizers(columns: Iterable[TokenColumn]) -> None:
+    """Refuses rows in whose ids one column has two meanings.
+
+    Columns are compared one by one, since an encoder and a decoder may have a vocabulary each.
+    """
+    by_name: dict[str, list[tuple[str, Corpus]]] = {}
+    for name, source, corpus in columns:
+        by_name.setdefault(name, []).append((source, corpus))
+    for corpora in by_name.values():
+        check_same_meaning(corpora)
 
 
 def warn_of_chunks(rows: Rows) -> None:

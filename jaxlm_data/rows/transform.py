@@ -1,7 +1,12 @@
-"""`Transform`: the contract for rows whose values are worked out from their parent's."""
+"""`Transform`: the base of the kinds that work a row's values out from its parent's.
+
+A transform that needs randomness gets a key for each row, which is a hash of its seed, the row and
+the epoch. So a row is the same in whatever batch, on whatever host and at whatever time it is read.
+"""
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import ClassVar, TypeVar
@@ -11,13 +16,22 @@ from numpy.typing import ArrayLike
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.checks import integer
 from jaxlm_data.order import hashing
-from jaxlm_data.rows.base import Contract, Parent, Rows, Settings, as_rows, filler_of
-from jaxlm_data.rows.columns import Columns
+from jaxlm_data.rows.base import (
+    Options,
+    Parent,
+    Rows,
+    Settings,
+    as_rows,
+    columns_of,
+    filler_of,
+    parent_columns,
+)
+from jaxlm_data.rows.columns import Columns, assign_sides
 
 T = TypeVar("T")
 
 
-class Transform(Contract):
+class Transform(Rows):
     """The base class for rows whose values are computed from a parent's rows and a random key for
     each row, as those of `Masked` are. A subclass defines `apply`.
 
@@ -49,6 +63,7 @@ class Transform(Contract):
         ValueError: The dict of rows is empty, its rows differ in number, or `seed` is negative.
     """
 
+    _is_plain = False
     needs_segment_ids = gives_new_arrays = keeps_slots = False
     purpose: ClassVar[int] = hashing.MAP
 
@@ -74,42 +89,61 @@ class Transform(Contract):
         """
         raise NotImplementedError(f"{type(self).__name__} must define apply.")
 
-    def columns_from(self, parent: Columns) -> Columns | None:
-        """May say which columns `apply` gives. Otherwise the first row is read to find out."""
-        return None
-
     def settings(self) -> Settings:
+        if isinstance(self._options, Options):
+            return super().settings()
         return {"kind": type(self).__name__, "seed": self.seed}
-
-    def settings_before(self, draws: int) -> Settings | None:
-        """The sides' names become the columns' prefixes, whatever a subclass's settings say."""
-        names = {} if list(self.sides) == [""] else {"sides": list(self.sides)}
-        return names | (super().settings_before(draws) or {})
-
-    def parents(self, draws: int) -> list[Parent]:
-        return [Parent(None, rows, draws) for rows in self.sides.values()]
 
     def filler(self) -> dict[str, int]:
         return {"mask": 0} | side_by_side(self, filler_of)
 
+    def _settings_before(self, draws: int) -> Settings | None:
+        """The sides' names become the columns' prefixes, whatever a subclass's settings say."""
+        names = {} if list(self.sides) == [""] else {"sides": list(self.sides)}
+        return names | (super()._settings_before(draws) or {})
 
-def side_by_side(rows: Transform, columns: Callable[[Rows], Mapping[str, T]]) -> dict[str, T]:
-    """Joins something about each column of each side."""
+    def _parents_at(self, draws: int) -> list[Parent]:
+        return [Parent(rows, draws, prefix=_prefix(side)) for side, rows in self.sides.items()]
+
+    def _columns_from(self, parent: Columns) -> Columns:
+        """May say which columns `apply` gives. Otherwise the first row is read to find out."""
+        raise NotImplementedError
+
+    def _declare_columns(self) -> Columns | None:
+        if type(self)._columns_from is Transform._columns_from:
+            return None
+        side_by_side(self, columns_of)  # which refuses a name that two sides give
+        inherited = parent_columns(self)
+        return assign_sides(self._columns_from(inherited), inherited)
+
+    def _wrapped_rows(self) -> Rows | None:
+        return self.parent if len(self.sides) == 1 else None
+
+    def _wrap_instead(self, parent: Rows) -> Rows:
+        changed = copy.copy(self)
+        changed.parent, changed.sides = parent, dict.fromkeys(self.sides, parent)
+        return changed
+
+
+def _prefix(side: str) -> str:
+    return f"{side}_" if side else ""
+
+
+def side_by_side(rows: Transform, by_column: Callable[[Rows], Mapping[str, T]]) -> dict[str, T]:
+    """Calls `by_column` on each side, and joins the results under their prefixed names."""
     joined: dict[str, T] = {}
     for side, parent in rows.sides.items():
-        for column, value in columns(parent).items():
-            name = f"{side}_{column}" if side else column
+        for column, value in by_column(parent).items():
+            name = _prefix(side) + column
             if name in joined:
                 raise ValueError(f"Two sides of {rows!r} both give {name!r}. Rename one of them.")
             joined[name] = value
     return joined
 
 
-# ----
-# `rows.map`: a function as a transform.
-
-
 class Map(Transform):
+    """`rows.map`: a function as a transform. A state knows the function by its name alone."""
+
     def __init__(
         self, parent: Rows, fn: Callable[..., Mapping[str, ArrayLike]], seed: int | None
     ) -> None:

@@ -1,8 +1,14 @@
-"""Windows over a corpus: consecutive, or at random starts."""
+"""Windows over a corpus: consecutive, or at random starts.
+
+A window scores `stride` positions. Before those come up to `overlap` tokens of context, and after
+them one token that is only a target. Consecutive windows move on by the stride, so that each target
+is scored exactly once, however much they overlap.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +17,15 @@ from jaxlm_data.checks import integer, one_of
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Spans
 from jaxlm_data.order import hashing
-from jaxlm_data.reprs import call_text
-from jaxlm_data.rows.base import ENDLESS, Settings
-from jaxlm_data.rows.span_rows import SpanRows, warn_of_chunks
+from jaxlm_data.order.ranges import Ranges
+from jaxlm_data.rows.base import ENDLESS, Options, Settings
+from jaxlm_data.rows.span_rows import Reach, SpanRows, warn_of_chunks
 
 
-class _Window(SpanRows):
-    """Each row scores `stride` positions, after up to `overlap` tokens of context."""
-
+class _Windowed(SpanRows):
     def __init__(
         self,
+        kind: type[_Windowed],
         corpus: Corpus,
         length: int,
         overlap: int,
@@ -29,38 +34,35 @@ class _Window(SpanRows):
         prefix: Sequence[int],
         suffix: Sequence[int],
         pad_id: int,
+        **own_options: Any,
     ) -> None:
-        super().__init__(
-            corpus,
-            length,
-            targets=targets,
-            segments=segments,
-            prefix=prefix,
-            suffix=suffix,
-            pad_id=pad_id,
-        )
+        ids: dict[str, Any] = {"prefix": prefix, "suffix": suffix, "pad_id": pad_id}
+        super().__init__(corpus, length, targets=targets, segments=segments, **ids)
         (layout,) = self.layouts
-        self._overlap, ids = integer("overlap", overlap), len(layout.prefix + layout.suffix)
-        self._stride, self._size = self.length - ids - self._overlap, len(corpus)
-        self._positions = max(0, self._size - self.shift)
+        self._overlap, around = integer("overlap", overlap), len(layout.prefix + layout.suffix)
+        self._stride = self.length - around - self._overlap
+        self._positions = max(0, len(corpus) - self.shift)
         if self._stride < 1:
             raise ValueError(
-                f"length {length} must be more than overlap {overlap} plus the {ids} ids of "
+                f"length {length} must be more than overlap {overlap} plus the {around} ids of "
                 "prefix and suffix. Lower the overlap."
             )
         # NumPy takes these faster than Python's integers.
         self._step, self._reach, self._end = map(
-            np.array, (self._stride, self._stride + self.shift, self._size)
+            np.array, (self._stride, self._stride + self.shift, len(corpus))
         )
-        self._options = {
-            "length": self.length,
-            "overlap": self._overlap,
-            "targets": bool(targets),
-            "segments": bool(segments),
-            "prefix": list(layout.prefix),
-            "suffix": list(layout.suffix),
-            "pad_id": layout.pad_id,
-        }
+        self._options = Options(
+            kind,
+            corpus,
+            length=self.length,
+            overlap=self._overlap,
+            targets=bool(targets),
+            segments=bool(segments),
+            prefix=list(layout.prefix),
+            suffix=list(layout.suffix),
+            pad_id=layout.pad_id,
+            **own_options,
+        )
 
     def _spans_from(self, scored: Ints) -> Spans:
         """Returns the windows whose first scored positions are given."""
@@ -70,11 +72,11 @@ class _Window(SpanRows):
         start = np.maximum(scored - self._overlap, 0)
         return Spans(start, stop, context=scored - start)
 
-    def describe_data(self) -> Settings:
-        return self.corpus.describe(with_documents=bool(self._options["segments"]))
+    def _describe_data(self) -> Settings:
+        return self.corpus.describe(with_documents=self._options.segments)
 
 
-class Windows(_Window):
+class Windows(_Windowed):
     """Rows that cut a corpus into consecutive windows of one length, across document boundaries. It
     is the usual choice for pretraining and for perplexity.
 
@@ -121,20 +123,22 @@ class Windows(_Window):
         pad_id: int = 0,
         first: str = "stride",
     ) -> None:
-        super().__init__(corpus, length, overlap, targets, segments, prefix, suffix, pad_id)
-        self._remainder = one_of("remainder", remainder, "pad", "drop")
-        self._lead = 0  # the positions that row 0 scores beyond its stride
-        if one_of("first", first, "stride", "full") == "full" and self._overlap:
-            self._lead, self._options["first"] = self._overlap, first
+        one_of("first", first, "stride", "full")
+        super().__init__(
+            Windows,
+            *(corpus, length, overlap, targets, segments, prefix, suffix, pad_id),
+            first=first if overlap else "stride",
+            remainder=one_of("remainder", remainder, "pad", "drop"),
+            _later=["first"],
+            _outside_state=["remainder"],  # a state has the number of rows, where that matters
+        )
+        self._lead = self._overlap if first == "full" else 0  # what row 0 scores beyond its stride
 
     def __len__(self) -> int:
         strided = max(0, self._positions - self._lead)
-        if self._remainder == "drop" or not self._positions:
+        if self._options.remainder == "drop" or not self._positions:
             return strided // self._stride
         return max(1, -(-strided // self._stride))
-
-    def __repr__(self) -> str:
-        return call_text(Windows, self.corpus, **self._options, remainder=self._remainder)
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
         start = indices * self._step
@@ -147,11 +151,17 @@ class Windows(_Window):
         first = max(0, (start - self.length - 1) // self._stride)
         return np.arange(first, min(len(self), (stop + self._overlap) // self._stride + 1))
 
-    def settings(self) -> Settings:
-        # `remainder` only decides the number of rows, which is described where it matters.
-        return {"kind": "Windows", **self._options}
+    def _tokens_reached(self, ranges: Ranges) -> Iterator[Reach]:
+        """A row is taken to end where the next one begins."""
+        if type(self).spans is not Windows.spans:
+            yield from super()._tokens_reached(ranges)
+            return
+        edges = np.array(ranges).ravel()
+        starts = self.spans(edges, np.zeros_like(edges)).start
+        for start, stop in np.where(edges < len(self), starts, self._end).reshape(-1, 2).tolist():
+            yield Reach.between(self.corpus, start, stop)
 
-    def padding_share(self) -> float:
+    def _padding_share(self) -> float:
         if not len(self):
             return 0.0
         if self._lead:
@@ -163,7 +173,7 @@ class Windows(_Window):
         return lacking / (len(self) * self.length)
 
 
-class RandomWindows(_Window):
+class RandomWindows(_Windowed):
     """An infinite sequence of windows, each at a uniformly random position in a corpus, as in
     nanoGPT.
 
@@ -204,8 +214,11 @@ class RandomWindows(_Window):
         suffix: Sequence[int] = (),
         pad_id: int = 0,
     ) -> None:
-        super().__init__(corpus, length, overlap, targets, segments, prefix, suffix, pad_id)
-        self._seed = integer("seed", seed)
+        super().__init__(
+            RandomWindows,
+            *(corpus, length, overlap, targets, segments, prefix, suffix, pad_id),
+            seed=integer("seed", seed),
+        )
         if self._positions < self._stride:
             raise ValueError(
                 f"RandomWindows of length {length} need {self._stride + self.shift} tokens, but "
@@ -216,19 +229,13 @@ class RandomWindows(_Window):
     def __len__(self) -> int:
         return ENDLESS
 
-    def __repr__(self) -> str:
-        return call_text(RandomWindows, self.corpus, **self._options, seed=self._seed)
-
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
-        keys = hashing.row_keys(self._seed, hashing.WINDOW, epochs, indices)
+        keys = hashing.row_keys(self._options.seed, hashing.WINDOW, epochs, indices)
         return self._spans_from(hashing.below(keys, self._positions - self._stride + 1))
 
-    def settings(self) -> Settings:
-        return {"kind": "RandomWindows", **self._options, "seed": self._seed}
-
-    def padding_share(self) -> float:
+    def _padding_share(self) -> float:
         return 0.0
 
-    def rows_an_epoch(self) -> float:
+    def _rows_per_epoch(self) -> float:
         """Returns how many rows score as many positions as the corpus has."""
         return self._positions / self._stride

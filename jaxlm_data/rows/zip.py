@@ -1,4 +1,10 @@
-"""`Zip`: rows side by side."""
+"""`Zip`: rows side by side, as for the chosen and rejected answers of DPO.
+
+Joining the columns is the easy part. The danger is a row that joins the answers to two different
+prompts, because one side has dropped or reordered a record and the other has not. The counts can
+still agree, and the model trains on without any sign. So most of this file checks that the sides
+hold the same records, without reading their tokens.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +18,13 @@ import numpy as np
 from jaxlm_data.arrays import Batch, Ints, Keys
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings, as_rows
 from jaxlm_data.rows.columns import Columns
-from jaxlm_data.rows.examples import Examples, Pairs, files_of
-from jaxlm_data.rows.lineage import lineage
+from jaxlm_data.rows.examples import Examples, Pairs, _files_of
 from jaxlm_data.rows.packed import Packed
+from jaxlm_data.rows.reading import origins
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import corpora_of
-from jaxlm_data.rows.tracing import origins
 from jaxlm_data.rows.transform import Transform
+from jaxlm_data.rows.tree import lineage
 
 _PROBES, _AT_ONCE = 1 << 12, 1 << 20  # rows
 
@@ -52,7 +58,9 @@ class Zip(Transform):
     def __init__(self, /, **rows: Rows) -> None:
         if not rows:
             raise ValueError("Zip needs its sides as keywords, as in Zip(chosen=…, rejected=…).")
-        sides = _together({name: as_rows(f"Side {name!r}", side) for name, side in rows.items()})
+        sides = _drop_together(
+            {name: as_rows(f"Side {name!r}", side) for name, side in rows.items()}
+        )
         counts = {name: "infinite" if len(s) == ENDLESS else len(s) for name, s in sides.items()}
         if len(set(counts.values())) > 1:
             raise ValueError(
@@ -68,7 +76,7 @@ class Zip(Transform):
     def apply(self, rows: Batch, keys: Keys) -> Batch:
         return rows
 
-    def columns_from(self, parent: Columns) -> Columns:
+    def _columns_from(self, parent: Columns) -> Columns:
         return parent
 
     def filler(self) -> dict[str, int]:
@@ -78,7 +86,7 @@ class Zip(Transform):
         return {"kind": "Zip"}
 
 
-def _together(sides: dict[str, Rows]) -> dict[str, Rows]:
+def _drop_together(sides: dict[str, Rows]) -> dict[str, Rows]:
     """Sides that drop different documents could pair the wrong ones, and still count the same."""
     plain = {name: side for name, side in sides.items() if isinstance(side, Examples)}
     if len(plain) == len(sides):
@@ -88,9 +96,9 @@ def _together(sides: dict[str, Rows]) -> dict[str, Rows]:
                 f"Zip needs as many documents on each side, but they have {counts}. Prepare them "
                 "from the same records, and split the Zip, not its corpora."
             )
-        dropped = functools.reduce(np.union1d, (side.kept.dropped for side in plain.values()))
-        return {name: side.also_dropping(dropped) for name, side in plain.items()}
-    if len({_drops(side) for side in sides.values()}) > 1:
+        dropped = functools.reduce(np.union1d, (side._kept.dropped for side in plain.values()))
+        return {name: side._drop_also(dropped) for name, side in plain.items()}
+    if len({_dropped_documents(side) for side in sides.values()}) > 1:
         raise ValueError(
             "The sides of this Zip drop different documents, so their rows would not match. Zip "
             "the Examples themselves, and then shuffle, split or map the result."
@@ -98,8 +106,8 @@ def _together(sides: dict[str, Rows]) -> dict[str, Rows]:
     return sides
 
 
-def _drops(side: Rows) -> frozenset[bytes]:
-    found = (rows.kept.dropped for rows in lineage(side) if isinstance(rows, Examples))
+def _dropped_documents(side: Rows) -> frozenset[bytes]:
+    found = (rows._kept.dropped for rows in lineage(side) if isinstance(rows, Examples))
     return frozenset(dropped.tobytes() for dropped in found if len(dropped))
 
 
@@ -117,7 +125,7 @@ def _check_same_records(sides: dict[str, Rows]) -> None:
     If two sides read one corpus, only one must match, since the other may give random negatives.
     """
     corpora = [corpus for side in sides.values() for corpus in corpora_of(side)]
-    if len(set(map(files_of, corpora))) < 2:
+    if len(set(map(_files_of, corpora))) < 2:
         return
     has_views = any(corpus is not corpus.whole for corpus in corpora)
     for rows, epoch in _rows_to_check(len(next(iter(sides.values()))), has_views):
@@ -166,10 +174,10 @@ def _records_in(side: Rows, rows: Ints, epoch: int) -> _Records:
                 starts = spans.start[spans.row_numbers().searchsorted(np.arange(len(indices)))]
                 documents = corpus.bounds.searchsorted(starts, "right") - 1
             else:
-                documents = kind.kept.of_rows(indices)
+                documents = kind._kept.of_rows(indices)
             count, numbers = corpus.whole.view.count, corpus.ids_of(documents)
         else:
             continue
-        held.files[places], held.total[places] = hash(files_of(corpus)), count
+        held.files[places], held.total[places] = hash(_files_of(corpus)), count
         held.number[places] = numbers
     return held

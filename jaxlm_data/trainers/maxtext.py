@@ -35,11 +35,10 @@ from jaxlm_data.feed.model import to_maxtext
 from jaxlm_data.io.atomic import write_json
 from jaxlm_data.io.text import try_json
 from jaxlm_data.io.urls import redacted
-from jaxlm_data.order.steps import at_step
 from jaxlm_data.rows.base import ENDLESS
-from jaxlm_data.rows.lineage import lineage
 from jaxlm_data.rows.objectives import Masked
 from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.tree import lineage
 from jaxlm_data.terminal import inert
 
 _VERSION = "0.2.7"  # of MaxText, against which this is tested
@@ -557,7 +556,7 @@ def _check_shapes(batches: Batches, config: Any, mode: _Mode, first: int) -> Non
 
 def _shape_at(batches: Batches, step: int) -> tuple[int, int]:
     (rows,) = batches.schedule.leading_shape(step)
-    return rows, batches.rows.shapes["tokens"][0] // at_step(batches.schedule.pieces, step)
+    return rows, batches.rows.shapes["tokens"][0] // batches.schedule.pieces.at(step)
 
 
 def _find_shape_changes(batches: Batches, first: int, stop: int) -> list[int]:

@@ -96,7 +96,7 @@ def test_plan_counts_what_is_delivered(cli, tmp_path):
         assert [s["drawn"] for s in part["sources"].values()] == np.bincount(
             picks, minlength=3
         ).tolist()
-    tiny, held = report["sources"]["tiny"], report["evals"]["held"]["sources"][""]
+    tiny, held = report["sources"]["tiny"], report["evals"]["held"]["sources"]["rows"]
     assert (tiny["rows"], tiny["tokens"], tiny["padding"]) == (3, 20, 5 / 24)
     assert (
         held["padding"]

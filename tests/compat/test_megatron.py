@@ -232,7 +232,7 @@ def test_rows_showing_equals_a_scan_of_the_spans(samples, extra):
 
 
 def test_a_row_that_single_precision_adds_lies_in_the_stream():
-    rounded = megatron_samples.shape_of(2**25 + 4, None, 1, 1, 0, keeps_partial=True)
+    rounded = megatron_samples.plan_sizes(2**25 + 4, None, 1, 1, 0, keeps_partial=True)
     assert rounded.rows == 2**25 + 4  # one more than there are targets
     bounds, shape = np.array([0, 4, 9]), rounded._replace(rows=3, length=5)
     tables = cache.cached(None, lambda: megatron_samples.tables(bounds, shape))

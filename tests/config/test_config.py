@@ -51,8 +51,7 @@ def test_it_is_the_same_pipeline_as_in_python(load, text):
         assert_same(config.train[step], train[step])
     held_out = jd.Windows(load.web.subset("0.99-1"), 16, overlap=4, segments=True)
     assert_same(config.evals["web"][0], jd.Batches(jd.Mixture([held_out]), 8)[0])
-    as_written = jd.Windows(load.web.subset("0.99-1"), 16, overlap=4)
-    assert config.evals["web"].state(1) == jd.Batches(as_written, 8).state(1)
+    assert config.evals["web"].state(1) == jd.Batches(held_out, 8).state(1)
 
 
 @pytest.mark.parametrize(

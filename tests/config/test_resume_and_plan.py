@@ -108,13 +108,16 @@ def test_evaluation_sets_get_the_training_columns(load, trained, scored):
 
 
 @pytest.mark.parametrize("files", ["path: c.h5", "path: c.h5, eos_id: 0"])
-def test_an_evaluation_state_does_not_depend_on_the_training_columns(load, files):
+def test_an_older_evaluation_state_resumes_whatever_columns_training_adds(load, files):
     text = "length: 4\nbatch_size: 2\nsources: {a: {path: a.h5, eos_id: 0, rows: %s}}\n"
     text += f"evals: {{b: {{{files}}}, mixed: {{sources: {{x: {{{files}}}}}}}}}"
     plain, packed = load(text % "windows"), load(text % "packed")
     for name in ("b", "mixed"):
         assert "segment_ids" in packed.evals[name][0].keys() - plain.evals[name][0].keys()
-        assert packed.evals[name].state(1) == plain.evals[name].state(1)
+        state = plain.evals[name].state(1)  # as versions 1 and 2 wrote it for both
+        assert packed.evals[name].check(state | {"version": 2}) == 1
+        with pytest.raises(jd.ResumeError, match="segments"):
+            packed.evals[name].check(state)
 
 
 def test_plan_warns_of_columns_that_cannot_be_added(load):

@@ -62,7 +62,7 @@ def test_no_skipped_row_comes_back_and_no_other_is_lost(load, starts, skips, is_
         trained = ids(run)
         assert left_out.isdisjoint(trained) and len(set(trained)) == len(trained)
         for source in range(2):  # each is read in its own order, with only those rows missing
-            order = run.rows.parents(0)[source].rows.take(range(400))["tokens"].ravel().tolist()
+            order = run.rows._parents_at(0)[source].rows.take(range(400))["tokens"].ravel().tolist()
             own = [i for i in trained if i // 1000 == source]
             assert own == [i for i in order if i not in left_out][: len(own)]
         if all(start >= earlier for earlier, _ in skip):

@@ -157,7 +157,7 @@ def test_a_list_and_a_dict_that_break_ties_differently():
             after.check(state)
         assert before.check(state) == 1
         del state["rows"]["ties"]  # as the first release wrote it
-        assert before.check(state) == 1
+        assert before.check(state | {"version": 1}) == 1
 
 
 @pytest.mark.parametrize("weights", [[1] * 10, [2**i for i in range(12)], [1] * 10 + [0]])

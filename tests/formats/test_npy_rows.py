@@ -23,7 +23,7 @@ def test_rows_from_a_folder_a_glob_or_a_url(tmp_path, dtype):
             assert batch["tokens"].tolist() == ROWS.tolist() and batch["mask"].all()
     assert jd.info(folder).items() >= {"format": "npy", "rows": 6, "tokens": 24}.items()
     assert jd.verify(folder) == []
-    assert jd.Samples(folder).row_places(3, 4) == [(str(folder / "1.npy"), 1, 2)]
+    assert jd.Batches(jd.Samples(folder), 1).trace(3, 0).spans == [(str(folder / "1.npy"), 1, 2)]
     with pytest.raises(jd.DataError, match="rank 1.*Samples"):
         jd.Corpus(folder)
 

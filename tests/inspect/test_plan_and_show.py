@@ -84,21 +84,24 @@ def loader(source):
     return iter(grain.DataLoader(data_source=source, sampler=sampler))
 
 
-def test_states_of_grains_data_loader_restore_from_now_and_from_the_first_release():
+def test_a_state_of_grains_data_loader_restores_and_an_older_one_is_carried_over():
     from tests.releases.test_first_release import pipeline
 
     released = (ROOT / "tests/stored/repr.txt").read_text().strip().replace("ROOT", str(ROOT))
-    rows = released.removeprefix("Batches(").rpartition(", size={")[0]
-    for source, old in [(pipeline(), released), (Wrapped(pipeline().rows), f"Wrapped({rows})")]:
+    for source in (pipeline(), Wrapped(pipeline().rows)):
         first = loader(source)
         next(first)
-        state = json.loads(first.get_state())
-        assert len(state["data_source"]) < len(old) / 3
+        saved = first.get_state()
         wanted = next(first)["tokens"].tolist()
-        for text in (state["data_source"], old):
-            second = loader(source)
-            second.set_state(json.dumps(state | {"data_source": text}).encode())
-            assert next(second)["tokens"].tolist() == wanted
+        assert type(repr(source)) is str and len(repr(source)) < len(released) / 3
+        second = loader(source)
+        second.set_state(saved)
+        assert next(second)["tokens"].tolist() == wanted
+
+        state = json.loads(saved) | {"data_source": released}
         with pytest.raises(ValueError, match="does not match"):
-            changed = state | {"data_source": old.replace("length=4", "length=5")}
-            loader(source).set_state(json.dumps(changed).encode())
+            loader(source).set_state(json.dumps(state).encode())
+        state["data_source"] = repr(source)  # the step in CHANGELOG.md
+        third = loader(source)
+        third.set_state(json.dumps(state).encode())
+        assert next(third)["tokens"].tolist() == wanted

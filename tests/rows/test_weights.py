@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.rows import counting
+from jaxlm_data.rows import leaves as counting
 from tests.helpers import documents, everything, ids, numbered
 
 LEAVES = ("web/en", "web/eu/de", "web/eu/fr", "code")
@@ -302,7 +302,7 @@ def test_tokens_seen_at_each_step_counts_on_from_the_last(monkeypatch):
     mix = jd.Mixture({"web": web, "code": numbered(99)}, {"web": 3, "code": 1}, leaf=True)
     train = jd.Batches(mix, 8, steps=100, skip=[range(s, s + 1) for s in range(5, 100, 5)])
     leaves = np.concatenate([train[step]["leaf"] for step in range(100)])
-    slots, followed, follow = mix.shapes["tokens"][0], [], counting._leaf_numbers
+    slots, followed, follow = mix.shapes["tokens"][0], [], counting.leaf_numbers
 
     def check(steps):
         for step in steps:
@@ -313,7 +313,7 @@ def test_tokens_seen_at_each_step_counts_on_from_the_last(monkeypatch):
         followed.append(len(indices))
         return follow(rows, indices, *others)
 
-    monkeypatch.setattr(counting, "_leaf_numbers", spy)
+    monkeypatch.setattr(counting, "leaf_numbers", spy)
     check(range(101))
     assert sum(followed) <= train.position(100)
     check([50, 3, 3, 99, 0, 100])

@@ -112,6 +112,6 @@ def test_a_full_first_window_gives_the_contexts_of_the_strided_loop(size, most, 
     found = [(token, row["tokens"][0]) for row in rows for token in row[name][row["mask"] == 1]]
     assert found == list(wanted.items()) and all(row["mask"].any() for row in rows)
     used = jd.Windows(counting(size), length, segments=True, **options).take(range(len(rows)))
-    assert rows.padding_share() == pytest.approx(1 - used["segment_ids"].mean())
+    assert rows._padding_share() == pytest.approx(1 - used["segment_ids"].mean())
     whole = jd.Windows(counting(size), length, remainder="drop", **options)
     assert len(whole) == used["segment_ids"].all(1).sum()

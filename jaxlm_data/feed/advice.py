@@ -1,0 +1,142 @@
+"""What to write in place of a change that a resume refuses.
+
+Nearly any change can be made from the state's step on, by a stage, a new source or a later size.
+The advice has to give the exact row and the mixture to put it in, for Python and for a config,
+since a remedy that is a little off would repeat or lose rows. `tests/feed` follows each one.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.order.steps import Steps
+from jaxlm_data.order.weights import Path
+from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.samples import Samples
+from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.tree import ends
+
+
+class _Opening(NamedTuple):
+    """A mixture that can take a stage, and the row at which one would begin with the next step."""
+
+    path: Path
+    row: int  # in that mixture's own rows
+
+
+def for_batches(setting: str, step: int) -> str:
+    return {
+        "size": (
+            f"Keep the past sizes, and change it from here on: size={{0: …, {step}: new}}. In a "
+            "config, that key is batch_size."
+        ),
+        "length": (
+            f"Keep the past lengths, and add one: length={{0: …, {step}: new}}. In a config, that "
+            "key is piece_length."
+        ),
+        "exclude": f"Keep the past exclusions, and add one from here on: {{…, {step}: new}}.",
+        "skip": (
+            f"Keep the past skips, and add new ones after them from here on: range({step}, …). "
+            "Each is numbered by the steps of the run that had the skips before it. A skip brings "
+            "later stages_by_row forward by its length, while a config's later stages keep their "
+            "steps."
+        ),
+    }.get(setting.split()[0], "Keep the rows as they were up to this step.")
+
+
+def for_rows(setting: str, path: Path, state: Mapping[str, Any], steps: Steps) -> str:
+    if setting == "leaf":
+        return (
+            "Keep the leaves in their old order. Add a new one at the end of the outermost "
+            "mixture, and not within a nested one that others follow."
+        )
+    if setting == "sides":
+        return "Give the sides their old names, in their old order."
+    if setting == "index":
+        return "Keep the sources in their old order, and add new ones at the end."
+    if setting == "ties":
+        return "Keep the sources as they were: a list breaks ties by position, and a dict by name."
+    step = state["step"]
+    position = steps.row(steps.place(step))
+    holder = path if setting == "weights" else path[:-1]
+    openings = list(_openings(state["rows"], holder, ()))
+    if not openings and _has_mixture(state["rows"]):
+        return (
+            "Restore it. A change from here on needs a stage, which this mixture cannot take: it "
+            "is shuffled, its order is 'greedy' or 'concat', or the run has reached its end."
+        )
+    stage = openings[-1] if openings else _Opening((), position)
+    if not stage.path and stage.row == state["batches"].get("consumed"):
+        stage = _Opening((), position)  # past any skip that begins here
+    how = _spell_stage(stage, step, steps.stage_row(step))
+    if setting.startswith("data"):
+        return (
+            "The data is not what the run read. If new shards have arrived, pin the old list of "
+            f"files, and add the new ones as a new source with {how} That mixture's "
+            f"drawn({stage.row}) helps to weigh them. See 'When new shards arrive' in "
+            "docs/guides/resume.md."
+        )
+    if setting == "weights" and stage.path == path:
+        return f"Keep the past weights, and change them from here on with {how}"
+    return f"Restore it. To change it from here on, add the new rows as a source with {how}"
+
+
+def for_earlier_release(rows: Rows, path: Path, setting: str) -> str:
+    """Says how to read a source as the releases did whose states have version 1 or 2."""
+    kinds = [node.rows for node in ends(rows) if node.path[: len(path)] == path]
+    corpora = [corpus for kind in kinds for corpus in corpora_of(kind)]
+    opened: list[Corpus | Samples] = [
+        *corpora,
+        *(kind for kind in kinds if isinstance(kind, Samples)),
+    ]
+    earlier = "The state is from an earlier release"
+    if names := sorted({name for each in opened for name in each.honoured}):
+        return (
+            f"{earlier}, which passed over {', '.join(names)}. To get its rows back, open the "
+            f"source with ignore={names}. If that is not the cause: "
+        )
+    if any(corpus.markers.is_one_id for corpus in corpora):
+        return (
+            f"{earlier}, which passed over a bos_id that equals eos_id. To get its rows back, "
+            "leave out bos_id. If that is not the cause: "
+        )
+    if setting in ("data", "dropped") and any(c.store.has_placeholders for c in corpora):
+        return (
+            f"{earlier}, and the text has been tokenized again since. To get its rows back, use "
+            'the folder that it wrote, or give bos="none", and documents="line" for plain text, '
+            "and leave out empty and bad records beforehand. CHANGELOG.md has the rest. If that is "
+            "not the cause: "
+        )
+    return ""
+
+
+def _spell_stage(stage: _Opening, step: int, row_of_step: int) -> str:
+    """A config's stage at `step` would begin at `row_of_step`, which may lie in a skip."""
+    place = ".".join(f"sources.{name}" for name in stage.path)
+    keys = f"stages_by_row: {{{stage.row}: weights}} " + (f"under {place}" if place else "on top")
+    if stage == ((), row_of_step):
+        keys = f"a stage at step {step}"
+    owner = f" in the mixture {'/'.join(stage.path)!r}, which counts its own rows" if place else ""
+    return (
+        f"stages_by_row={{{stage.row}: weights}}{owner} (in a config, {keys}). The mixture must go "
+        "on past that row, so give it weights and no size; if it had none, its weights are its "
+        "sources' lengths."
+    )
+
+
+def _has_mixture(described: Mapping[str, Any]) -> bool:
+    return described["kind"] == "Mixture" or ("of" in described and _has_mixture(described["of"]))
+
+
+def _openings(described: Mapping[str, Any], rest: Path, path: Path) -> Iterator[_Opening]:
+    """Yields the mixtures on the way down `rest` that can take a stage, outermost first."""
+    if described["kind"] in ("shuffle", "sample"):
+        return
+    if "of" in described:
+        yield from _openings(described["of"], rest, path)
+    elif described["kind"] == "Mixture":
+        sources = described["sources"]
+        if described["order"] in ("even", "random") and "rows" not in described:
+            yield _Opening(path, sum(source["drawn"] for source in sources.values()))
+        if rest and rest[0] in sources:
+            yield from _openings(sources[rest[0]]["of"], rest[1:], (*path, rest[0]))
