@@ -1,4 +1,9 @@
-"""The `jaxlm-data` command: parsing and printing, no logic."""
+"""The `jaxlm-data` command. It parses and prints, and leaves all else to the library's functions.
+
+An error is one line and no traceback. It may quote a file's name or content, so it is stripped of
+secrets and of what a terminal would act on. The library is imported only after the arguments are
+parsed, so that `--help` is quick.
+"""
 
 import os
 import sys
@@ -6,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxlm_data.cli.parser import make_parser
-from jaxlm_data.errors import ON_COMMAND_LINE, called_from
+from jaxlm_data.errors import called_from
 from jaxlm_data.io.urls import redacted
 from jaxlm_data.terminal import inert
 
@@ -23,10 +28,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    token = ON_COMMAND_LINE.set(True)
     try:
         with called_from("command"), warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # one dependency's, of another
+            warnings.simplefilter("ignore", DeprecationWarning)  # they are not the user's to fix
             warnings.showwarning = lambda message, *where: _say("warning", message)
             if "inputs" in options:
                 ignored = ignored_names(options.get("ignore"))
@@ -43,5 +47,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, ImportError) as error:
         _say("error", error)
         return 1
-    finally:
-        ON_COMMAND_LINE.reset(token)

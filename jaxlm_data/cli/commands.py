@@ -1,55 +1,45 @@
-"""Each command calls one function, prints its result, and returns the exit status."""
+"""The commands. Each calls one function of the library, prints its result, and returns a status.
+
+A flag has its argument's name, and one that was not given is left out. So most options are passed
+on without being named here, and have the function's defaults.
+"""
 
 import json
 from typing import Any
 
 import jaxlm_data as jd
 from jaxlm_data.cli.tables import cell, report_text
+from jaxlm_data.io.text import parse_json
 from jaxlm_data.terminal import inert
+from jaxlm_data.text.inputs.base import whole_text
 
 _CORPUS_OPTIONS = ("dtype", "key", "eos_id", "bos_id", "ignore", "cache")
-
-
-def _taken(options: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: options.pop(name) for name in names if name in options}
-
-
-def _written(folder: str, manifest: dict[str, Any] | None) -> int:
-    if manifest is None:
-        print(f"This part of {inert(folder)} is done. The last part writes the manifest.")
-        return 0
-    counts = [f"{manifest[k]:,} {k}" for k in ("tokens", "documents", "rows") if manifest.get(k)]
-    kinds = ("skipped_bad", "skipped_empty")
-    skipped = [f"{manifest[k]:,} {k.replace('_', ' ')}" for k in kinds if manifest.get(k)]
-    empty = f" (empty ones stand for {' and '.join(skipped)} records)" if skipped else ""
-    print(f"{inert(folder)}: {', '.join(counts)}{empty}; shards: {len(manifest['shards'])}")
-    return 0
 
 
 def prepare(
     inputs: list[str], out: str | None = None, tokenizer: str | None = None, **options: Any
 ) -> int:
-    if "role" in options:
-        options["roles"] = {name: ends for name, *ends in options.pop("role")}
-    if "template_variable" in options:
-        options["template_variables"] = dict(options.pop("template_variable"))
+    if "roles" in options:
+        options["roles"] = {name: ends for name, *ends in options["roles"]}
+    if "template_variables" in options:
+        options["template_variables"] = dict(options["template_variables"])
     if out is None and "preview" not in options:
         raise ValueError("Give --out DIR, or --preview N to write nothing.")
     manifest = jd.prepare(inputs, out, tokenizer, **options)
-    return 0 if "preview" in options else _written(str(out), manifest)
+    return 0 if "preview" in options else _report_written(str(out), manifest)
 
 
 def convert(source: str, destination: str, to: str = "array_record", **options: Any) -> int:
     from jaxlm_data.inspect.files import open_any
 
-    reading, code = _taken(options, *_CORPUS_OPTIONS), _taken(options, "allow_code")
+    reading, code = _pop(options, *_CORPUS_OPTIONS), _pop(options, "allow_code")
     if not source.endswith((".yaml", ".yml")):
         manifest = jd.write(open_any(source, **reading), destination, to, **options)
     elif reading:
         raise ValueError(f"With a config, {', '.join(reading)} belongs in the file.")
     else:
         manifest = jd.write(jd.load_config(source, **code).rows, destination, to, **options)
-    return _written(destination, manifest)
+    return _report_written(destination, manifest)
 
 
 def info(paths: list[str], as_json: bool = False, **options: Any) -> int:
@@ -70,20 +60,9 @@ def verify(paths: list[str], **options: Any) -> int:
     return 1 if problems else 0
 
 
-def _read_state(options: dict[str, Any], name: str) -> None:
-    from jaxlm_data.text.inputs.base import whole_text
-
-    if path := options.get(name):
-        text = whole_text(path)
-        try:
-            options[name] = json.loads(text) or {}
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not a state: it is not JSON ({error}).") from error
-
-
 def plan(config: str, as_json: bool = False, plot: str | None = None, **options: Any) -> int:
     _read_state(options, "resume")
-    loaded = jd.load_config(config, **_taken(options, "allow_code"))
+    loaded = jd.load_config(config, **_pop(options, "allow_code"))
     report = jd.plan(loaded, **options)
     if plot:
         from jaxlm_data.inspect.plan import plot as draw
@@ -96,23 +75,22 @@ def plan(config: str, as_json: bool = False, plot: str | None = None, **options:
 
 def show(config: str, **options: Any) -> int:
     _read_state(options, "state")
-    print(jd.show(jd.load_config(config, **_taken(options, "allow_code")), **options))
+    print(jd.show(jd.load_config(config, **_pop(options, "allow_code")), **options))
     return 0
 
 
 def find(config: str, as_json: bool = False, save: str | None = None, **options: Any) -> int:
     from jaxlm_data.config.documents import check_destination, save_documents
-    from jaxlm_data.text.inputs.base import whole_text
 
     _read_state(options, "state")
-    phrases = list(_taken(options, "phrase", "ids").values())
+    phrases = list(_pop(options, "phrase", "ids").values())
     if path := options.pop("phrases", None):
         phrases += [line.strip() for line in whole_text(path).split("\n") if line.strip()]
     if not phrases:
         raise ValueError("Give a phrase, --ids, or --phrases with a file that has some.")
     if save:
         check_destination(save)
-    found = jd.find(jd.load_config(config, **_taken(options, "allow_code")), phrases, **options)
+    found = jd.find(jd.load_config(config, **_pop(options, "allow_code")), phrases, **options)
     if as_json:
         spelled = [each | {"phrases": [phrases[i] for i in each["phrases"]]} for each in found]
         print(json.dumps(spelled))
@@ -121,6 +99,30 @@ def find(config: str, as_json: bool = False, save: str | None = None, **options:
     if save:
         save_documents(save, found)
     return 0
+
+
+def _pop(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _report_written(folder: str, manifest: dict[str, Any] | None) -> int:
+    if manifest is None:
+        print(f"This part of {inert(folder)} is done. The last part writes the manifest.")
+        return 0
+    counts = [f"{manifest[k]:,} {k}" for k in ("tokens", "documents", "rows") if manifest.get(k)]
+    kinds = ("skipped_bad", "skipped_empty")
+    skipped = [f"{manifest[k]:,} {k.replace('_', ' ')}" for k in kinds if manifest.get(k)]
+    empty = f" (empty ones stand for {' and '.join(skipped)} records)" if skipped else ""
+    print(f"{inert(folder)}: {', '.join(counts)}{empty}; shards: {len(manifest['shards'])}")
+    return 0
+
+
+def _read_state(options: dict[str, Any], name: str) -> None:
+    """Replaces the option's path, if it was given, by the state in that file."""
+
+    if path := options.get(name):
+        remedy = "Give a file that holds a loader's state."
+        options[name] = parse_json(whole_text(path), path, remedy) or {}
 
 
 def _found_text(found: dict[str, Any], phrases: list[Any]) -> str:

@@ -1,1 +1,1 @@
-"""Jobs that write folders: converting, exporting and tokenizing."""
+"""Jobs that write folders of shards, in parallel and restartably: `prepare` and `write`."""

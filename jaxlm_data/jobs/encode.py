@@ -1,7 +1,8 @@
-"""Encodes the records of some pieces of input, a batch at a time.
+"""Reads, parses and encodes a job's records, a batch at a time.
 
 A record that is left out, because it is empty, bad or filtered, becomes an empty document: a
-placeholder. So a document's number is its record's number, on each side of a pair alike.
+placeholder. So a document's number is its record's number, on each side of a pair alike, and the
+fields that are kept as metadata stay in step with the documents.
 """
 
 import collections
@@ -10,39 +11,42 @@ import dataclasses
 import datetime
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Generic
+from typing import Generic, Self
 
 import numpy as np
 
-from jaxlm_data.arrays import Array
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.errors import CALLER, DataError
+from jaxlm_data.errors import CALLER, DataError, spell
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.jobs.output import add_metadata
-from jaxlm_data.jobs.run import Fill
-from jaxlm_data.text.encoder import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoder
+from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record
 from jaxlm_data.text.inputs.records import Document, Reader
 from jaxlm_data.text.tasks.base import Encoded, Task
-from jaxlm_data.text.tasks.options import MISSING, kept_value
 from jaxlm_data.text.tokenizers.base import Unencodable
 
 _BATCH = 1 << 21  # characters that are encoded at a time
+_RECHECKED_RECORDS, _RECHECKED_CHARACTERS = 100, 1 << 18  # at most, from the start of a shard
+_TRIES = 30  # that must all agree before code counts as not random
+
 _Batch = list[tuple[Piece, int, Document | None]]  # each with its place; None is a placeholder
 Kept = dict[str, list[Value]]  # the metadata of some documents
 
 
 @dataclasses.dataclass(frozen=True)
-class Encoder(Generic[Document]):
-    reader: Reader
-    groups: Sequence[Sequence[Piece]]  # one for each shard
-    task: Task[Document]
-    encoding: Encoding
-    keep: Sequence[str] = ()
+class RecordEncoder(Generic[Document]):
+    """All that a worker needs to make one corpus's shards."""
 
-    def fill(self, writer: Writer, shard: int) -> dict[str, int]:
+    reader: Reader
+    task: Task[Document]
+    encoder: Encoder
+    keep: Sequence[str] = ()
+    groups: Sequence[Sequence[Piece]] = ()  # the input of each shard
+
+    def fill(self, writer: Writer, shard: int, began: datetime.datetime) -> dict[str, int]:
         """Writes a shard, and returns its counts for the manifest."""
         counts = Counts(tokens=0, documents=0, skipped_bad=0, skipped_empty=0)
         if self.task.has_text:
@@ -50,38 +54,41 @@ class Encoder(Generic[Document]):
         empty = dict.fromkeys(self.task.columns, np.empty(0, np.int32))
         writer.add_tokens(empty, np.empty(0, np.int64))  # a shard without documents has them too
         add_metadata(writer, dict.fromkeys(self.keep, ()))
-        for (columns, lengths), kept in self.encoded(self.groups[shard], counts):
+        batches = self._with_date(began).encode_pieces(self.groups[shard], counts)
+        for (columns, lengths), kept in batches:
             add_metadata(writer, kept)
             writer.add_tokens(columns, np.cumsum(lengths, dtype=np.int64))
         return dict(counts)
 
-    def fill_as_begun_at(self, time: datetime.datetime) -> Fill:
-        return dataclasses.replace(self, task=self.task.begun_at(time)).fill
+    def _with_date(self, began: datetime.datetime) -> Self:
+        return dataclasses.replace(self, task=self.task.with_date(began))
 
-    def encoded(self, pieces: Sequence[Piece], counts: Counts) -> Iterator[tuple[Encoded, Kept]]:
+    def encode_pieces(
+        self, pieces: Sequence[Piece], counts: Counts
+    ) -> Iterator[tuple[Encoded, Kept]]:
         """Encodes on other threads, so that this one reads and writes meanwhile."""
-        threads = self.encoding.tokenizer.threads
+        threads = self.encoder.tokenizer.threads
         ahead: collections.deque[tuple[concurrent.futures.Future[tuple[Encoded, Counts]], Kept]]
         ahead = collections.deque()
 
-        def oldest() -> tuple[Encoded, Kept]:
+        def take_oldest() -> tuple[Encoded, Kept]:
             future, kept = ahead.popleft()
             encoded, own_counts = future.result()
-            own_counts.update({MISSING + name: kept[name].count(None) for name in kept})
+            own_counts.update({f"missing:{name}": kept[name].count(None) for name in kept})
             counts.update(+own_counts)  # without its zeros
             return encoded, kept
 
         with concurrent.futures.ThreadPoolExecutor(
-            threads, "", CALLER.set, (CALLER.get(),)
+            threads, initializer=CALLER.set, initargs=(CALLER.get(),)
         ) as pool:
-            for batch, kept in self._batches(pieces, counts):
-                ahead.append((pool.submit(self.encode, batch), kept))
+            for batch, kept in self._read_batches(pieces, counts):
+                ahead.append((pool.submit(self.encode_batch, batch), kept))
                 if len(ahead) > threads:
-                    yield oldest()
+                    yield take_oldest()
             while ahead:
-                yield oldest()
+                yield take_oldest()
 
-    def _batches(
+    def _read_batches(
         self, pieces: Sequence[Piece], counts: Counts
     ) -> Iterator[tuple[_Batch[Document], Kept]]:
         values: dict[str, Value] = {}  # of the record that was just read
@@ -90,7 +97,7 @@ class Encoder(Generic[Document]):
             faults = []
             for name in self.keep:  # before a function can change the record, or refuse it
                 try:
-                    values[name] = kept_value(record, name)
+                    values[name] = _kept_value(record, name)
                 except BadRecord as error:
                     faults.append(error)
             if faults:
@@ -115,23 +122,23 @@ class Encoder(Generic[Document]):
     def _count(self, document: Document | None) -> int:
         return 1 if document is None else self.task.count(document)
 
-    def encode(self, batch: _Batch[Document]) -> tuple[Encoded, Counts]:
+    def encode_batch(self, batch: _Batch[Document]) -> tuple[Encoded, Counts]:
         counts = Counts()
         documents = [document for _, _, document in batch if document is not None]
         if not documents:
             columns = dict.fromkeys(self.task.columns, np.empty(0, np.int32))
             return Encoded(columns, np.zeros(len(batch), np.int64)), Counts(documents=len(batch))
         try:
-            encoded = self.task.encode(documents, self.encoding, counts)
+            encoded = self.task.encode(documents, self.encoder, counts)
         except Unencodable:
             for piece, number, document in batch:  # one at a time, to find which it was
                 try:
                     if document is not None:
-                        self.task.encode([document], self.encoding, counts)
+                        self.task.encode([document], self.encoder, counts)
                 except Unencodable as error:
                     raise DataError(f"{piece.place(number)}: {error}") from error
             raise
-        if len(documents) < len(batch):
+        if len(documents) < len(batch):  # put the placeholders back among them
             is_real = np.repeat(
                 [document is not None for _, _, document in batch],
                 [self._count(document) for _, _, document in batch],
@@ -139,56 +146,73 @@ class Encoder(Generic[Document]):
             lengths = np.zeros(len(is_real), np.int64)
             lengths[is_real] = encoded.lengths
             encoded = Encoded(encoded.columns, lengths)
-        tokens, unknown = encoded.columns["tokens"], self.encoding.tokenizer.unknown_id
+        tokens, unknown = encoded.columns["tokens"], self.encoder.tokenizer.unknown_id
         counts.update(tokens=len(tokens), documents=len(encoded.lengths))
         if unknown is not None:
             counts["unknown_tokens"] = int(np.count_nonzero(tokens == unknown))
         return encoded, counts
 
+    def is_reproduced(
+        self, path: Path, shard: int, began: datetime.datetime, may_be_random: bool
+    ) -> bool:
+        """Whether the user's code still gives the first documents of a shard that is finished.
 
-# ----
-# Tells whether a user's code still gives the tokens of a shard that it wrote before.
-#
-# Code may change through a closure, a global or a file that it reads, so only running it can tell.
-# It is run only on records that a finished shard holds, never ahead of a job: a function that drops
-# repeats, or that draws from a seeded generator, would otherwise write other tokens.
+        Code may change through a closure, a global or a file that it reads, so only running it can
+        tell. It is never run ahead of the job, on records that no shard holds yet: a function that
+        drops repeats, or draws from a seeded generator, would then write other tokens.
 
+        Args:
+            may_be_random: Accepts other tokens if they also differ from one try to the next.
+        """
+        dated = self._with_date(began)
+        now = dated._encode_start(shard)
+        if _begins_with(Corpus(path, ignore=[manifest.NAME]), now):
+            return True
+        tries = (dated._encode_start(shard) for _ in range(_TRIES))
+        return may_be_random and not all(_are_equal(now, again) for again in tries)
 
-_RECORDS, _CHARACTERS = 100, 1 << 18  # at most, from the start of a shard
-_TRIES = 30  # that must all agree before code counts as not random
-
-
-def is_reproduced(
-    encoder: Encoder[Any], shard: Path, number: int, began: datetime.datetime, may_be_random: bool
-) -> bool:
-    """Encodes a shard's first records again, with the date on which its job began.
-
-    Args:
-        may_be_random: Accepts other tokens if they also differ from one try to the next.
-    """
-    encoder = dataclasses.replace(encoder, task=encoder.task.begun_at(began))
-    now = _first_records(encoder, number)
-    if _is_stored(now, Corpus(shard, ignore=[manifest.NAME])):
-        return True
-    tries = (_first_records(encoder, number) for _ in range(_TRIES if may_be_random else 0))
-    return any(not all(map(np.array_equal, _arrays(now), _arrays(again))) for again in tries)
-
-
-def _first_records(encoder: Encoder[Any], number: int) -> Encoded:
-    batch, size = [], 0
-    for placed in encoder.reader.documents(encoder.groups[number], encoder.task.parse, Counts()):
-        batch.append(placed)
-        size += 0 if placed[2] is None else encoder.task.size(placed[2])
-        if len(batch) == _RECORDS or size >= _CHARACTERS:
-            break
-    return encoder.encode(batch)[0]
+    def _encode_start(self, shard: int) -> Encoded:
+        batch, size = [], 0
+        for placed in self.reader.documents(self.groups[shard], self.task.parse, Counts()):
+            batch.append(placed)
+            size += 0 if placed[2] is None else self.task.size(placed[2])
+            if len(batch) == _RECHECKED_RECORDS or size >= _RECHECKED_CHARACTERS:
+                break
+        return self.encode_batch(batch)[0]
 
 
-def _arrays(encoded: Encoded) -> list[Array]:
-    return [np.asarray(encoded.lengths), *encoded.columns.values()]
+def _kept_value(record: object, name: str) -> Value:
+    """Returns a field as metadata, which is None if the field is absent or null."""
+    try:
+        value = field(record, name)
+    except BadRecord:
+        return None
+    if isinstance(value, list) and len(value) == 1 and type(value[0]) in (int, float):
+        value = value[0]  # a tf.train.Example has only lists of numbers
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if value is None:
+        return None
+    for kind in (bool, int, float, str):
+        if isinstance(value, kind):
+            return kind(value)
+    remedy = "Convert it first"
+    if isinstance(value, dict | list) and value:
+        step = next(iter(value)) if isinstance(value, dict) else 0
+        remedy = f"Name a part of it, such as '{name}.{step}'"
+    raise BadRecord(
+        f"{spell('keep')} stores numbers and strings, but the field {name!r} is {value!r:.40}. "
+        f"{remedy}."
+    )
 
 
-def _is_stored(encoded: Encoded, corpus: Corpus) -> bool:
+def _are_equal(first: Encoded, second: Encoded) -> bool:
+    return np.array_equal(first.lengths, second.lengths) and all(
+        np.array_equal(values, second.columns[name]) for name, values in first.columns.items()
+    )
+
+
+def _begins_with(corpus: Corpus, encoded: Encoded) -> bool:
     ends = np.cumsum(encoded.lengths)
     return np.array_equal(corpus.bounds[1 : len(ends) + 1], ends) and all(
         name in corpus.columns and np.array_equal(corpus.read(name, slice(len(values))), values)

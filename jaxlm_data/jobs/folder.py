@@ -1,8 +1,13 @@
-"""A job's hold on its output folder, so that a finished folder has one job's output, whole.
+"""A job's hold on its output folder, so that a finished folder has the whole output of one job.
 
-The hidden `.job` says which job the folder is for, and which *round* of it: `--overwrite` begins a
-new one. Shards are written in there, and moved up with a receipt only while their round lasts.
-Every change is made in a `Turn`, so none of this needs the file system's locks.
+Jobs get killed, are started twice, run as arrays on many hosts, and meet other jobs in the same
+folder, often on a file system without locks. The hidden `.job` folder keeps them apart:
+
+- `job.json` says which job the folder is for, and `round.json` which *round* of it. A round is one
+  attempt with all its restarts, and `overwrite` begins a new one.
+- A shard is written in there as a *draft*. It is moved up only while its round lasts, and leaves a
+  *receipt*, which is its entry for the manifest.
+- Each change is made in a `Turn`, which one process has at a time.
 
 The folder may also hold a user's files, under any names. So a job notes each file before it writes
 it, and removes or replaces only those that some note names.
@@ -11,7 +16,6 @@ it, and removes or replaces only those that some note names.
 import contextlib
 import dataclasses
 import datetime
-import json
 import os
 import re
 import socket
@@ -22,43 +26,51 @@ from typing import Any
 
 import h5py
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest, metadata
 from jaxlm_data.formats.hdf5.writer import MARK
 from jaxlm_data.io.atomic import Turn, atomic, sync, write_json
 from jaxlm_data.io.files import LOCAL
+from jaxlm_data.io.text import try_json
 from jaxlm_data.owners import has_ended, owned_name
 
 _NOTE = re.compile(r"([\w-]*\.)?shard-\d+-of-\d+\..*")  # a receipt, or an unfinished shard
 _SHARD = re.compile(r"(shard-\d{5,}-of-\d{5,})\.(h5|array_record|index)(\.metadata)?")
-_STALE = "stale.json"  # what an --overwrite has yet to remove
+_STALE = "stale.json"  # what an overwrite has yet to remove
+# Raise this whenever the same input and options give other shards, so that no job keeps old ones.
+_VERSION = 3
 
 Receipt = dict[str, Any]  # a shard's entry for the manifest
 
 
 @dataclasses.dataclass(frozen=True)
 class Claimant:
-    job: dict[str, Any]  # what `job.json` holds
-    code: str  # a digest of the user's code and its settings
-    surroundings: str  # and one of its closures and globals
+    """A job that wants a folder."""
+
+    digest: str  # of all that decides its output
+    surroundings: str  # a digest of the closures and globals of the user's code
     part: tuple[int, int]  # I and N of a job array
     overwrite: bool
     shards: Sequence[str]  # their names
     assets: Mapping[str, bytes]  # the small files that it puts beside them
 
+    @property
+    def note(self) -> dict[str, Any]:
+        return {"version": _VERSION, "job": self.digest}
+
 
 @dataclasses.dataclass(frozen=True)
 class JobFolder:
-    """It is sent to the workers."""
+    """A folder that a job has claimed for one round. It is sent to the workers."""
 
     path: Path
     round: str
     began: datetime.datetime  # when the round did, in the local time of the host that began it
-    has_same_surroundings: bool  # the job's code, as when the round began
+    has_same_surroundings: bool  # whether `Claimant.surroundings` is as when the round began
 
     def check(self) -> None:
         """Raises if the folder has passed to another job."""
-        now = _read(self.path, "round.json")
+        now = _read_note(self.path, "round.json")
         if now is None:
             raise OSError(f"its {manifest.JOB} has gone, or the workers do not share this folder")
         if now["round"] != self.round:
@@ -70,7 +82,7 @@ class JobFolder:
     def receipt(self, name: str) -> Receipt | None:
         """Returns a shard's receipt, if the shard is finished."""
         with contextlib.suppress(OSError, KeyError, TypeError):
-            receipt = _read(self.path, f"{name}.json") or {}
+            receipt = _read_note(self.path, f"{name}.json") or {}
             if all((self.path / f["name"]).stat().st_size == f["bytes"] for f in receipt["files"]):
                 return receipt
         return None
@@ -91,7 +103,7 @@ class JobFolder:
                 path.unlink(missing_ok=True)
             if isinstance(error, OSError | DataError):  # a job that takes over removes the drafts
                 with contextlib.suppress(OSError), _turn_in(self.path):
-                    pass  # and has said so by the end of its turn
+                    pass  # waits until that job has written its round
                 self.check()
             raise
 
@@ -107,7 +119,7 @@ class JobFolder:
                 for draft in drafts:
                     draft.unlink()
                 return
-            # A receipt counts once its files are there, so no remains of an earlier try may be.
+            # A receipt is valid once its files exist, so those of an earlier try must go first.
             for final in names:
                 turn.renew()
                 (self.path / final).unlink(missing_ok=True)
@@ -141,7 +153,58 @@ def check_free(folder: Path, claimant: Claimant) -> None:
     if folder.is_file():
         raise DataError(f"{folder} is a file, but the output must be a folder. Use another name.")
     if _is_taken(folder) and not (claimant.overwrite or _is_same_job(folder, claimant)):
-        raise other_job(folder)
+        raise other_job_error(folder)
+
+
+def claim(folder: Path, claimant: Claimant) -> JobFolder:
+    """Joins the folder's round if it is this job's, and else begins a new one."""
+    with _turn_in(folder) as turn:
+        check_free(folder, claimant)
+        _check_names(folder, claimant)
+        current, (part, parts) = _read_note(folder, "round.json"), claimant.part
+        # The parts of a job array start at different times, and must not clear each other's work.
+        # But a part that comes with `overwrite` for a second time means to begin again.
+        is_sibling = (
+            current is not None and current["parts"] == parts and part not in current["begun"]
+        )
+        if not _is_same_job(folder, claimant) or (claimant.overwrite and not is_sibling):
+            _clear(folder, turn, claimant.assets.keys())
+            current = None
+        current = current or {
+            "round": uuid.uuid4().hex,
+            "by": f"process {os.getpid()} on {socket.gethostname()}",
+            "began": datetime.datetime.now().isoformat(),
+            "surroundings": claimant.surroundings,
+            # Only a round that began with `overwrite` can be joined with it.
+            "parts": parts if claimant.overwrite else None,
+            "begun": [],
+        }
+        current["assets"] = sorted(claimant.assets)
+        if current["parts"] == parts:
+            current["begun"] = sorted({*current["begun"], part})
+        else:
+            current["parts"] = None
+        turn.renew()
+        write_json(folder / manifest.JOB / "round.json", current)
+        write_json(folder / manifest.JOB / "job.json", claimant.note)
+        (folder / manifest.JOB / _STALE).unlink(missing_ok=True)
+    for name in filter(has_ended, os.listdir(folder / manifest.JOB)):
+        (folder / manifest.JOB / name).unlink(missing_ok=True)
+    began = datetime.datetime.fromisoformat(current["began"])
+    is_alike = current["surroundings"] == claimant.surroundings
+    return JobFolder(folder, current["round"], began, is_alike)
+
+
+def other_job_error(folder: Path) -> DataError:
+    what, began = "other files", _read_note(folder, "round.json")
+    if note := _read_note(folder, "job.json"):
+        what = "the output of another input, other options or other code"
+        if note.get("version") != _VERSION:
+            what = "the output of another release of jaxlm_data, which this one cannot add to"
+        what += f", from {began['by']}" if began else ""
+    return DataError(
+        f"{folder} already holds {what}. Use a new folder, or {spell('overwrite', True)}."
+    )
 
 
 def _check_names(folder: Path, claimant: Claimant) -> None:
@@ -152,7 +215,7 @@ def _check_names(folder: Path, claimant: Claimant) -> None:
     indexes = (name.replace(".array_record", ".index") for name in shards)
     beside = (name + metadata.SUFFIX for name in shards)
     taken = {manifest.NAME, *claimant.assets, *shards, *indexes, *beside} & set(os.listdir(folder))
-    for name in sorted(taken and taken - _written(folder)):
+    for name in sorted(taken and taken - _find_written(folder)):
         if not _is_own_asset(folder, name, claimant):
             raise DataError(
                 f"{folder / name} would be replaced, but no job is known to have written it. Move "
@@ -160,18 +223,10 @@ def _check_names(folder: Path, claimant: Claimant) -> None:
             )
 
 
-def other_job(folder: Path) -> DataError:
-    what, began = "other files", _read(folder, "round.json")
-    if _read(folder, "job.json"):
-        what = "the output of another input, other options or other code"
-        what += f", from {began['by']}" if began else ""
-    return DataError(f"{folder} already holds {what}. Use a new folder, or --overwrite.")
-
-
 def _is_own_asset(folder: Path, name: str, claimant: Claimant) -> bool:
     """Whether a folder of ours that has lost its notes has the very file that the job writes."""
     is_equal = name in claimant.assets and (folder / name).read_bytes() == claimant.assets[name]
-    return is_equal and bool(_marked_shards(folder, os.listdir(folder)))
+    return is_equal and bool(_find_marked_shards(folder, os.listdir(folder)))
 
 
 def _is_taken(folder: Path) -> bool:
@@ -183,55 +238,16 @@ def _is_taken(folder: Path) -> bool:
     return is_in_use or any(name[0] != "." for name in os.listdir(folder))
 
 
-def claim(folder: Path, claimant: Claimant) -> JobFolder:
-    """Joins the folder's round if it is this job's, and else begins a new one."""
-    with _turn_in(folder) as turn:
-        check_free(folder, claimant)
-        _check_names(folder, claimant)
-        current, (part, parts) = _read(folder, "round.json"), claimant.part
-        # The parts of a job array start at different times, and must not clear each other's work.
-        # But a part that comes with --overwrite for a second time means to begin again.
-        is_sibling = (
-            current is not None and current["parts"] == parts and part not in current["begun"]
-        )
-        if not _is_same_job(folder, claimant) or (claimant.overwrite and not is_sibling):
-            _clear(folder, turn, claimant.assets.keys())
-            current = None
-        current = current or {
-            "version": manifest.VERSION,
-            "round": uuid.uuid4().hex,
-            "by": f"process {os.getpid()} on {socket.gethostname()}",
-            "began": datetime.datetime.now().isoformat(),
-            "code": claimant.code,
-            "surroundings": claimant.surroundings,
-            # Only a round that began with --overwrite can be joined with it.
-            "parts": parts if claimant.overwrite else None,
-            "begun": [],
-        }
-        current["assets"] = sorted(claimant.assets)
-        if current["parts"] == parts:
-            current["begun"] = sorted({*current["begun"], part})
-        else:
-            current["parts"] = None
-        turn.renew()
-        write_json(folder / manifest.JOB / "round.json", current)
-        write_json(folder / manifest.JOB / "job.json", claimant.job)
-        (folder / manifest.JOB / _STALE).unlink(missing_ok=True)
-    for name in filter(has_ended, os.listdir(folder / manifest.JOB)):
-        (folder / manifest.JOB / name).unlink(missing_ok=True)
-    began = datetime.datetime.fromisoformat(current["began"])
-    is_alike = current.get("surroundings") == claimant.surroundings
-    return JobFolder(folder, current["round"], began, is_alike)
-
-
 def _is_same_job(folder: Path, claimant: Claimant) -> bool:
-    began = _read(folder, "round.json") or {"code": claimant.code}  # earlier releases wrote none
-    return _read(folder, "job.json") == claimant.job and began["code"] == claimant.code
+    return (
+        _read_note(folder, "job.json") == claimant.note
+        and _read_note(folder, "round.json") is not None
+    )
 
 
 def _clear(folder: Path, turn: Turn, new_assets: Set[str]) -> None:
-    """The job's name goes first, so that no job can go on from what an interruption leaves."""
-    notes, written = folder / manifest.JOB, _written(folder)
+    """Removes what earlier jobs wrote. `job.json` goes first, so that none resumes from a part."""
+    notes, written = folder / manifest.JOB, _find_written(folder)
     write_json(notes / _STALE, {"files": [{"name": name} for name in sorted(written)]})
     receipts = [path for path in notes.iterdir() if _NOTE.fullmatch(path.name)]
     stale = [folder / name for name in sorted(written - new_assets)]  # the others may be in use
@@ -241,9 +257,9 @@ def _clear(folder: Path, turn: Turn, new_assets: Set[str]) -> None:
         path.unlink(missing_ok=True)
 
 
-def _written(folder: Path) -> set[str]:
+def _find_written(folder: Path) -> set[str]:
     """Returns the names of the folder's files that jobs have written."""
-    names = set((_read(folder, "round.json") or {}).get("assets", ()))
+    names = set((_read_note(folder, "round.json") or {}).get("assets", ()))
     listed = None
     try:
         listed = manifest.read(LOCAL, str(folder))
@@ -254,25 +270,19 @@ def _written(folder: Path) -> set[str]:
     receipts = [] if listed else [p.name for p in (folder / manifest.JOB).glob("shard-*.json")]
     for note in (*receipts, _STALE):
         with contextlib.suppress(KeyError, TypeError):  # a broken note counts as none
-            names.update(file["name"] for file in (_read(folder, note) or {})["files"])
+            names.update(file["name"] for file in (_read_note(folder, note) or {})["files"])
     if not listed:
-        names |= _marked_shards(folder, set(os.listdir(folder)) - names)
+        names |= _find_marked_shards(folder, set(os.listdir(folder)) - names)
     path = folder / manifest.NAME
-    if names and path.is_file() and not _is_json(path):  # damaged past recognition
+    if (
+        names and path.is_file() and try_json(path.read_bytes(), ...) is ...
+    ):  # damaged past recognition
         names.add(manifest.NAME)
     return names & set(os.listdir(folder))
 
 
-def _is_json(path: Path) -> bool:
-    try:
-        json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _marked_shards(folder: Path, among: Iterable[str]) -> set[str]:
-    """Where their notes are lost, our shards are still told by the mark in their HDF5 files."""
+def _find_marked_shards(folder: Path, among: Iterable[str]) -> set[str]:
+    """Finds our shards by the mark in their HDF5 files, for when their notes are lost."""
     names = set()
     for shard in filter(None, map(_SHARD.fullmatch, among)):
         marked = folder / f"{shard[1]}.{'h5' if shard[2] == 'h5' else 'index'}"
@@ -286,9 +296,10 @@ def _turn_in(folder: Path) -> Turn:
     return Turn(folder / manifest.JOB / "turns")
 
 
-def _read(folder: Path, name: str) -> dict[str, Any] | None:
+def _read_note(folder: Path, name: str) -> dict[str, Any] | None:
     """Only a missing or broken note counts as none. A failed read must not pass for one."""
     try:
-        return dict(json.loads((folder / manifest.JOB / name).read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        note = try_json((folder / manifest.JOB / name).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
         return None
+    return note if isinstance(note, dict) else None

@@ -1,4 +1,10 @@
-"""What tells a user's code from an edited copy, and is the same in every process."""
+"""Digests of a user's code, by which a restarted job tells an edited function from the same one.
+
+A digest must be the same in every process, so it cannot use a pickle, an address or the order of a
+set. It must change with any setting, such as a partial's argument or an attribute, yet not with a
+counter, a lock or a cache. No rule parts the two exactly. So a function's own code and arguments
+always count, while what it closes over is hashed apart, and is only a hint.
+"""
 
 import argparse
 import collections
@@ -31,45 +37,33 @@ _KNOWN_BY_REPR = (
 )
 
 
-def outline(fn: object) -> object:
-    """Returns a function's own code and plain arguments, as `job.json` has always known it."""
-    if isinstance(fn, functools.partial):
-        return [outline(part) for part in (fn.func, fn.args, sorted(fn.keywords.items()))]
-    if isinstance(fn, types.FunctionType):
-        return [outline(fn.__code__), outline(fn.__defaults__)]
-    if isinstance(fn, types.CodeType):
-        return [fn.co_code.hex(), fn.co_names, outline(fn.co_consts)]
-    if isinstance(fn, tuple | list):
-        return [outline(item) for item in fn]
-    return repr(fn) if isinstance(fn, _PLAIN) else type(fn).__name__
-
-
 def code_digest(*things: object) -> str:
     """Hashes functions, classes and objects, with their arguments, methods and attributes.
 
     Globals and closures are left out, since they often hold counters and open files.
     """
-    return _mark(things, {}, 0)
+    return _digest(things, {}, 0)
 
 
 def surroundings_digest(*things: object) -> str:
     """Hashes the settings in the closures and globals that some code uses.
 
-    They may also be counters and flags, so this decides only where the code's output cannot.
+    These may also be counters and flags. So a change of them is held against a job only if its
+    code is random, and running it again can therefore prove nothing.
     """
     seen: dict[int, tuple[object, str]] = {}
-    _mark(things, seen, 0)
+    _digest(things, seen, 0)
     waiting = [thing for thing, _ in seen.values() if isinstance(thing, types.FunctionType)]
-    modules, marks = {function.__module__ for function in waiting}, []
+    modules, digests = {function.__module__ for function in waiting}, []
     for function in waiting:  # which grows by the helpers that each calls
         for value in _used_by(function):
             if isinstance(value, types.FunctionType):
                 if value.__module__ in modules and value not in waiting:
                     waiting.append(value)
-                    marks.append(_mark(value, seen, 0))
+                    digests.append(_digest(value, seen, 0))
             elif _is_setting(value):
-                marks.append(_mark(value, seen, 0))
-    return cache.digest(marks)
+                digests.append(_digest(value, seen, 0))
+    return cache.digest(digests)
 
 
 def _used_by(function: types.FunctionType) -> Iterator[object]:
@@ -89,7 +83,7 @@ def _is_setting(value: object) -> bool:
     return is_record or isinstance(value, _KNOWN_BY_REPR)
 
 
-def _mark(thing: object, seen: dict[int, tuple[object, str]], depth: int) -> str:
+def _digest(thing: object, seen: dict[int, tuple[object, str]], depth: int) -> str:
     if thing is None or isinstance(thing, _KNOWN_BY_REPR):
         return repr(thing)
     if hasattr(type(thing), "__dlpack__"):  # an array of any library
@@ -101,13 +95,13 @@ def _mark(thing: object, seen: dict[int, tuple[object, str]], depth: int) -> str
     if id(thing) not in seen:
         seen[id(thing)] = thing, type(thing).__name__  # for a cycle, and past the deepest level
         if depth < _DEEPEST:
-            marks = [_mark(part, seen, depth + 1) for part in _parts(thing)]
+            digests = [_digest(component, seen, depth + 1) for component in _components(thing)]
             is_unordered = isinstance(thing, set | frozenset | Mapping)
-            seen[id(thing)] = thing, cache.digest(sorted(marks) if is_unordered else marks)
+            seen[id(thing)] = thing, cache.digest(sorted(digests) if is_unordered else digests)
     return seen[id(thing)][1]
 
 
-def _parts(thing: object) -> list[object]:
+def _components(thing: object) -> list[object]:
     if isinstance(thing, functools.partial):
         return [thing.func, thing.args, thing.keywords]
     if isinstance(thing, types.MethodType):

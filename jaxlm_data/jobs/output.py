@@ -1,118 +1,65 @@
-"""What a job's shards are written as."""
+"""What a job's shards are written as: one of the registered formats, JSON Lines or TSV.
+
+The text formats are written here, and not in `formats`, because they need a tokenizer. They are for
+people and spreadsheets, and a token may be any string, so each cell of TSV is escaped.
+"""
 
 import contextlib
+import dataclasses
 import json
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Ints
-from jaxlm_data.checks import integer
+from jaxlm_data.checks import integer, one_of
 from jaxlm_data.formats import metadata
-from jaxlm_data.formats.base import WriteOptions, Writer
+from jaxlm_data.formats.base import Format, WriteOptions, Writer
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import formats
 from jaxlm_data.terminal import inert
+from jaxlm_data.text.choices import TEXT_FORMATS
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
 
-# ----
-# Rows as JSON Lines or TSV.
+_SPELLED = ("tokens", "targets", "encoder_tokens")  # the columns that can be written as strings
 
 
-FORMATS = ("jsonl", "tsv")
-_SPELLED = ("tokens", "targets", "encoder_tokens")
-
-
-def _cell(text: str) -> str:
-    """Escapes a token, so that it splits nothing and a spreadsheet takes it for no formula."""
-    text = inert(text.replace("\\", "\\\\"))
-    return re.sub(r"""^[=+\-@"']|\s""", lambda found: f"\\u{ord(found[0]):04x}", text)
-
-
-def names_of(columns: Collection[str], tokenizer: BaseTokenizer | None) -> list[str]:
-    """Returns the fields that can be exported: the columns, and some of them as strings."""
-    return [*columns, *(f"{name}_str" for name in _SPELLED if tokenizer and name in columns)]
-
-
-def text_lines(
-    rows: Batch, format: str, tokenizer: BaseTokenizer | None, fields: Sequence[str] | None
-) -> Iterator[bytes]:
-    names = fields or names_of(rows, tokenizer)
-    spelled = {f"{name}_str": name for name in _SPELLED if name in rows and f"{name}_str" in names}
-    for i in range(len(next(iter(rows.values())))):
-        strings = {}
-        if tokenizer:
-            strings = {k: tokenizer.pieces(rows[n][i].ravel().tolist()) for k, n in spelled.items()}
-        if format == "jsonl":
-            record = {n: strings[n] if n in strings else rows[n][i].tolist() for n in names}
-            line = json.dumps(record, separators=(",", ":"))
-        else:
-            cells = [
-                map(_cell, strings[n]) if n in strings else map(str, rows[n][i].ravel().tolist())
-                for n in names
-            ]
-            line = "\t".join(map(" ".join, cells))
-        yield f"{line}\n".encode()
-
-
-class TextWriter:
-    def __init__(
-        self, path: Path, tokenizer: BaseTokenizer | None, fields: Sequence[str] | None
-    ) -> None:
-        self.paths, self.format, self.tokenizer = [path], path.suffix[1:], tokenizer
-        self.fields = fields
-        self.file = open(path, "wb")  # noqa: SIM115
-
-    def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
-        raise NotImplementedError  # `write` gives these formats only rows
-
-    def add_rows(self, rows: Batch) -> None:
-        if self.format == "tsv" and not self.file.tell():
-            names = self.fields or names_of(rows, self.tokenizer)
-            self.file.write("\t".join(map(_cell, names)).encode() + b"\n")
-        self.file.writelines(text_lines(rows, self.format, self.tokenizer, self.fields))
-
-    def finish(self) -> None:
-        self.file.close()
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self.file.close()
-
-
+@dataclasses.dataclass(frozen=True)
 class Output:
-    """A format with its settings. It is sent to the workers.
+    """A format with its settings. It is sent to the workers."""
 
-    Args:
-        settings: The fields of `WriteOptions`. They are part of the job's identity.
-        tokenizer: For the text formats.
-        fields: The columns of rows to write, if not all.
-    """
+    name: str
+    format: Format | None  # itself, since a worker may not have registered it. None is for text.
+    options: WriteOptions
+    tokenizer: BaseTokenizer | None = None  # with which a text format adds the tokens' strings
+    fields: Sequence[str] | None = None  # the columns of rows to write, if not all
 
-    def __init__(
-        self,
-        format: str,
-        settings: dict[str, Any],
-        tokenizer: BaseTokenizer | None = None,
-        fields: list[str] | None = None,
-    ) -> None:
-        self.name, self.settings, self.tokenizer = format, settings, tokenizer
-        self.fields = fields
-        self._format = None if format in FORMATS else formats()[format]
-        self.suffix = self._format.suffix if self._format else f".{format}"
+    @property
+    def suffix(self) -> str:
+        return self.format.suffix if self.format else f".{self.name}"
 
-    def identity(self) -> dict[str, Any]:
-        recorded = {"recorded": self.tokenizer.record()} if self.tokenizer else {}
-        return self.settings | recorded | ({"fields": self.fields} if self.fields else {})
+    def with_dtype(self, dtype: str | None) -> "Output":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, dtype=dtype))
 
-    def writer(self, path: Path) -> Writer:
-        if self._format is None:
-            return TextWriter(path, self.tokenizer, self.fields)
-        return self._format.writer(path, WriteOptions(**self.settings))
+    def identity(self) -> list[object]:
+        tokenizer = self.tokenizer and self.tokenizer.record()
+        return [self.name, dataclasses.asdict(self.options), tokenizer, self.fields]
+
+    def open_writer(self, path: Path) -> Writer:
+        return self.format.writer(path, self.options) if self.format else _TextWriter(path, self)
+
+
+def make_output(
+    name: str, compress: bool, record_tokens: int, inverted_mask: bool = False
+) -> Output:
+    writable = {known: format for known, format in formats().items() if format.suffix}
+    one_of("format", name, *writable, *TEXT_FORMATS)
+    record_tokens = integer("record_tokens", record_tokens, 1)
+    options = WriteOptions(bool(compress), record_tokens, inverted_mask=bool(inverted_mask))
+    return Output(name, None if name in TEXT_FORMATS else writable[name], options)
 
 
 def add_metadata(writer: Writer, columns: Mapping[str, Sequence[Value]]) -> None:
@@ -124,19 +71,67 @@ def add_metadata(writer: Writer, columns: Mapping[str, Sequence[Value]]) -> None
         metadata.append(path, columns)
 
 
-def writable_formats() -> list[str]:
-    return [*(name for name, format in formats().items() if format.suffix), *FORMATS]
-
-
-def writer_settings(compress: bool, record_tokens: int) -> dict[str, Any]:
-    return {"compress": bool(compress), "record_tokens": integer("record_tokens", record_tokens, 1)}
-
-
 def megabytes(size: float) -> int:
+    """Returns a `shard_size` in bytes."""
     if not 0 < size < math.inf:
         raise ValueError(f"shard_size must be a positive number of megabytes, but is {size!r}.")
     return max(1, int(size * 1e6))
 
 
-def narrowest(largest_id: int) -> str:
+def narrowest_dtype(largest_id: int) -> str:
     return next(name for name in ("|u1", "<u2", "<u4") if largest_id <= np.iinfo(name).max)
+
+
+def field_names(columns: Collection[str], tokenizer: BaseTokenizer | None) -> list[str]:
+    """Returns the fields that can be written: the columns, and some of them as strings."""
+    return [*columns, *(f"{name}_str" for name in _SPELLED if tokenizer and name in columns)]
+
+
+def text_lines(rows: Batch, output: Output) -> Iterator[bytes]:
+    """Yields a line of JSON or TSV for each row."""
+    tokenizer, names = output.tokenizer, output.fields or field_names(rows, output.tokenizer)
+    spelled = {f"{name}_str": name for name in _SPELLED if name in rows and f"{name}_str" in names}
+    for i in range(len(next(iter(rows.values())))):
+        strings = {}
+        if tokenizer:
+            strings = {k: tokenizer.pieces(rows[n][i].ravel().tolist()) for k, n in spelled.items()}
+        if output.name == "jsonl":
+            record = {n: strings[n] if n in strings else rows[n][i].tolist() for n in names}
+            line = json.dumps(record, separators=(",", ":"))
+        else:
+            cells = [
+                map(_escape_cell, strings[n])
+                if n in strings
+                else map(str, rows[n][i].ravel().tolist())
+                for n in names
+            ]
+            line = "\t".join(map(" ".join, cells))
+        yield f"{line}\n".encode()
+
+
+def _escape_cell(text: str) -> str:
+    """Escapes blanks, which would split a token, and a start that would make it a formula."""
+    text = inert(text.replace("\\", "\\\\"))
+    return re.sub(r"""^[=+\-@"']|\s""", lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+class _TextWriter:
+    def __init__(self, path: Path, output: Output) -> None:
+        self.paths, self.output = [path], output
+        self.file = open(path, "wb")  # noqa: SIM115
+
+    def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
+        raise NotImplementedError  # `write` gives these formats only rows
+
+    def add_rows(self, rows: Batch) -> None:
+        if self.output.name == "tsv" and not self.file.tell():
+            names = self.output.fields or field_names(rows, self.output.tokenizer)
+            self.file.write("\t".join(map(_escape_cell, names)).encode() + b"\n")
+        self.file.writelines(text_lines(rows, self.output))
+
+    def finish(self) -> None:
+        self.file.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.file.close()

@@ -1,8 +1,14 @@
-"""`prepare`: text to a corpus."""
+"""`prepare`: tokenizes text or other records into a folder that `Corpus` opens.
+
+Its signature is where every option is declared and explained. From there the work passes down:
+`text.inputs` reads records, `text.tasks` turns them into tokens, and `jobs.run` writes the shards.
+What is decided here is how the input is divided into shards, which must not depend on the number of
+workers, and what tells this job from any other, so that a restart keeps only shards of its own.
+"""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -13,19 +19,21 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.checks import Ignore, integer, one_of
-from jaxlm_data.errors import DataError, python_terms
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats.manifest import JOB, Manifest
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.jobs.encode import Encoder, is_reproduced
+from jaxlm_data.jobs.encode import RecordEncoder
 from jaxlm_data.jobs.identity import code_digest
-from jaxlm_data.jobs.output import Output, megabytes, narrowest, writer_settings
+from jaxlm_data.jobs.output import Output, make_output, megabytes, narrowest_dtype
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.terminal import harmless, inert
-from jaxlm_data.text.encoder import Counts, TokenOrId
+from jaxlm_data.text.choices import CORPUS_FORMATS
+from jaxlm_data.text.encoder import Counts, Encoder, TokenOrId
 from jaxlm_data.text.fields import FieldNames
 from jaxlm_data.text.inputs.base import grouped
 from jaxlm_data.text.inputs.records import Reader, ReadOptions
 from jaxlm_data.text.inputs.sources import Inputs, Wanted, open_reader
+from jaxlm_data.text.tasks.base import Task
 from jaxlm_data.text.tasks.options import TaskOptions
 from jaxlm_data.text.tasks.recipe import Recipe, make_recipe
 from jaxlm_data.text.tasks.tokens import Function
@@ -34,146 +42,9 @@ from jaxlm_data.text.tokenizers.custom import Custom
 from jaxlm_data.text.tokenizers.load import TokenizerLike, files_to_keep, load_tokenizer
 from jaxlm_data.text.tokenizers.subword import Subwords
 
-# ----
-# The first documents of a job, as text that is safe to print.
+_EDGE = 500  # tokens that a preview shows at each end of a long text, which may be a whole book
 
 
-_EDGE = 500  # tokens that are shown at each end of a long text, which may be a whole book
-
-
-def preview_text(reader: Reader, recipe: Recipe, count: int) -> str:
-    """Decodes the very ids that would be stored, and marks those that would be scored."""
-    sides = []
-    for name, task in recipe.outputs.items():
-        encoder, shown = Encoder(reader, [], task, recipe.encoding), []
-        documents = reader.documents(reader.files, task.parse, Counts())
-        for placed in itertools.islice((each for each in documents if each[2] is not None), count):
-            (columns, _), _ = encoder.encode([placed])
-            tokens, (piece, number, _) = columns["tokens"], placed
-            mask = columns.get("loss_mask", np.ones_like(tokens))
-            title = " ".join(filter(None, [inert(piece.place(number)), name]))
-            if "loss_mask" in columns or len(tokens) <= 4 * _EDGE:
-                text = _marked(tokens, mask, recipe.encoding.tokenizer)
-            else:
-                text = _ends(tokens, recipe.encoding.tokenizer)
-            lines = text.split("\n")
-            shown.append(
-                f"{title}: {len(tokens):,} tokens, {mask.sum():,} scored\n"
-                + "\n".join(f"  | {line}" for line in lines)
-            )
-        sides.append(shown)
-    return "\n".join(itertools.chain(*zip(*sides, strict=True))) or "There are no documents."
-
-
-def _ends(tokens: Ids, tokenizer: BaseTokenizer) -> str:
-    first, last = (
-        harmless(tokenizer.decode(e.tolist())) for e in (tokens[:_EDGE], tokens[-_EDGE:])
-    )
-    return f"⟦scored⟧{first}\n⟦{len(tokens) - 2 * _EDGE:,} more tokens⟧\n{last}⟦/scored⟧"
-
-
-def _marked(tokens: Ids, mask: Ids, tokenizer: BaseTokenizer) -> str:
-    """Each run is decoded with all before it, which keeps the space at its start."""
-    parts, before, stop = [], "", 0
-    for is_scored, slots in itertools.groupby(mask.tolist()):
-        stop += len(list(slots))
-        text = tokenizer.decode(tokens[:stop].tolist())
-        added = harmless(text[len(os.path.commonprefix([before, text])) :])  # noqa: RUF071
-        parts.append(f"⟦scored⟧{added}⟦/scored⟧" if is_scored else added)
-        before = text
-    return "".join(parts)
-
-
-# ----
-# The jobs that `prepare` runs: how their input is divided, and what names them in a folder.
-
-
-# Raise this whenever the same input and options give other shards, so that no job keeps old ones.
-_RULES = 2
-
-
-def text_jobs(
-    options: TaskOptions, reader: Reader, recipe: Recipe, output: Output, shard_size: int
-) -> dict[str, Job]:
-    """Returns a job for each subfolder."""
-    # Small inputs are cut finer, so that they too are spread over workers.
-    total = sum(file.size for file in reader.files)
-    group_size = min(shard_size, max(1 << 20, total // 16))
-    groups = grouped(reader.cut(group_size), group_size) or [[]]
-
-    tokenizer = recipe.encoding.tokenizer
-    assets = recipe.assets() | files_to_keep(tokenizer)
-    described = _tokenizer_record(recipe, options.lowercase, list(assets))
-    notes: dict[str, Any] = {"holds": "corpus", "placeholders": True}
-    if tokenizer.kind:
-        notes["tokenizer"] = described
-    if options.kept:
-        notes["metadata"] = list(options.kept)
-    dtype = narrowest((described["vocab_size"] or 2**31) - 1)
-    output = Output(output.name, output.settings | {"dtype": dtype})
-
-    first = next(iter(recipe.outputs.values()))
-    function = first.function if isinstance(first, Function) else None
-    own_class = type(tokenizer.inner if isinstance(tokenizer, Custom) else tokenizer)
-    is_ours = own_class.__module__.startswith("jaxlm_data.")
-    code = [function, None if is_ours else own_class]
-    # This names the job in its folder. With any change, an interrupted job cannot be finished.
-    identity = [
-        _RULES,
-        reader.identity,
-        _option_values(options, reader.options, group_size),
-        [tokenizer.sample_ids(), tokenizer.config(), str(assets.get("labels.json"))],
-        code_digest(_encoding_values(options, recipe) | first.identity(recipe.encoding)),
-    ]
-
-    jobs = {}
-    for name, task in recipe.outputs.items():
-        encoder = Encoder(reader, groups, task, recipe.encoding, options.kept)
-        job = Job(output, len(groups), encoder.fill, identity, reader.paths, notes, assets, code)
-        job.dated_fill = encoder.fill_as_begun_at
-        if function is not None or not is_ours:
-            job.is_reproduced = functools.partial(is_reproduced, encoder)
-        jobs[name] = job
-    return jobs
-
-
-def _tokenizer_record(recipe: Recipe, lowercase: bool, files: list[str]) -> dict[str, Any]:
-    tokenizer, bos, eos = recipe.encoding.tokenizer, recipe.encoding.bos, recipe.encoding.eos
-    added = [bos or 0, eos or 0, *(i for task in recipe.outputs.values() for i in task.own_ids)]
-    vocab_size = tokenizer.vocab_size and max(tokenizer.vocab_size, max(added) + 1)
-    record = tokenizer.record() | {
-        "vocab_size": vocab_size,
-        "eos_id": eos,
-        "lowercase": bool(lowercase),
-        "files": files,  # so that a conversion carries the labels too
-    }
-    return record if bos is None else record | {"bos_id": bos}
-
-
-def _option_values(options: TaskOptions, reading: ReadOptions, group_size: int) -> list[object]:
-    """Returns the options that decide the output, but for those that the manifest holds."""
-    return [
-        *(options.task, options.fields.names),
-        *(reading.format, reading.documents, reading.encoding, reading.skip_bad),
-        *(options.last_turn, options.roles, list(options.train_on), group_size),
-    ]
-
-
-def _encoding_values(options: TaskOptions, recipe: Recipe) -> dict[str, object]:
-    """Returns the other options, whose values need not be JSON."""
-    return {
-        "prompt": options.prompt,
-        "ignore": options.ignored,
-        "parses": recipe.encoding.parses,
-        "variables": options.template_variables,
-        "markers": [recipe.encoding.bos, recipe.encoding.eos],
-    }
-
-
-_ALWAYS_IN_FIELDS = ("completion", "chat", "preference", "tokens")
-
-
-@python_terms()
 def prepare(
     inputs: Inputs,
     out: PathLike | None,
@@ -309,65 +180,161 @@ def prepare(
         ImportError: The tokenizer or the format needs an optional package that is not installed.
         OSError: The folder cannot be written.
     """
+    options = TaskOptions.pick(locals())
     execution = Execution(workers, shard, scheduler, executor, overwrite)
-    output = Output(
-        one_of("to", to, "hdf5", "array_record"), writer_settings(compress, record_tokens)
-    )
-    options = TaskOptions(
-        task=task,
-        field=field,
-        prompt=prompt,
-        bos=bos,
-        eos=eos,
-        special_tokens=special_tokens,
-        lowercase=lowercase,
-        last_turn=last_turn,
-        roles=roles,
-        train_on=train_on,
-        template=template,
-        template_variables=template_variables,
-        function=function,
-        labels=labels,
-        annotations=annotations,
-        fim_tokens=fim_tokens,
-        fim_rate=fim_rate,
-        spm_rate=spm_rate,
-        seed=seed,
-        keep=keep,
-        ignore=ignore,
-    )
-    if vocab is not None and tokenizer is not None:
+    output = make_output(one_of("to", to, *CORPUS_FORMATS), compress, record_tokens)
+    if tokenizer is not None and (tokenizer != "characters" or vocab is not None):
         tokenizer = load_tokenizer(tokenizer, vocab=vocab, extra_tokens=extra_tokens)
-    elif tokenizer is not None and tokenizer != "characters":
-        tokenizer = load_tokenizer(tokenizer)
     if documents is None:  # BPE codes have no token for a newline
         is_by_line = task in ("pairs", "tags") or isinstance(tokenizer, Subwords)
         documents = "line" if is_by_line else "file"
-    reading = options.reading(skip_bad, format, documents, encoding)
-    has_fields = field is not None or prompt is not None or options.kind in _ALWAYS_IN_FIELDS
-    wanted = Wanted(task == "tags", has_fields or bool(options.kept), annotations)
-    with open_reader(inputs, reading, wanted) as reader:
-        if options.kept and (plain := [f.path for f in reader.files if f.format == "text"]):
-            raise ValueError(
-                f"{plain[0]} is read as plain text, which has no fields for --keep. If it is JSON "
-                "Lines, give --format jsonl."
-            )
+    read_options = options.read_options(skip_bad, format, documents, encoding)
+    with _open_input(inputs, options, read_options) as reader:
         recipe = make_recipe(options, reader, tokenizer)
         if preview is not None:
-            print(preview_text(reader, recipe, integer("preview", preview, 1)))
+            print(_preview(reader, recipe, integer("preview", preview, 1)))
             return None
-        jobs = text_jobs(options, reader, recipe, output, megabytes(shard_size))
-        manifests = run(_in_folder(out, jobs), execution)
-    return manifests[-1]
+        folder = _check_folder(out, recipe)
+        jobs = _make_jobs(options, reader, recipe, output, megabytes(shard_size))
+        return run({folder / name: job for name, job in jobs.items()}, execution)[-1]
 
 
-def _in_folder(out: PathLike | None, jobs: dict[str, Job]) -> dict[Path, Job]:
+def _open_input(inputs: Inputs, options: TaskOptions, read_options: ReadOptions) -> Reader:
+    names_fields = options.field is not None or options.prompt is not None or bool(options.keep)
+    has_fields = names_fields or options.task in ("completion", "chat", "preference", "tokens")
+    wanted = Wanted(options.task == "tags", has_fields, options.annotations)
+    reader = open_reader(inputs, read_options, wanted)
+    if options.keep and (plain := [file.path for file in reader.files if file.format == "text"]):
+        raise ValueError(
+            f"{plain[0]} is read as plain text, which has no fields for {spell('keep')}. If it is "
+            f"JSON Lines, give {spell('format', 'jsonl')}."
+        )
+    return reader
+
+
+def _check_folder(out: PathLike | None, recipe: Recipe) -> Path:
     if out is None:
         raise ValueError("out must be a folder. For a corpus in memory, call jd.tokenize.")
     folder = output_folder(out)
-    if "" not in jobs and (folder / JOB).exists():
+    if "" not in recipe.tasks and (folder / JOB).exists():
         raise DataError(
-            f"{folder} holds another job's corpus, so it cannot also hold {' and '.join(jobs)}. "
-            "Use a new folder, or delete this one."
+            f"{folder} holds another job's corpus, so it cannot also hold "
+            f"{' and '.join(recipe.tasks)}. Use a new folder, or delete this one."
         )
-    return {folder / name: job for name, job in jobs.items()}
+    return folder
+
+
+def _make_jobs(
+    options: TaskOptions, reader: Reader, recipe: Recipe, output: Output, shard_size: int
+) -> dict[str, Job]:
+    """Returns a job for each subfolder."""
+    # Small inputs are cut finer, so that they too are spread over workers.
+    total = sum(file.size for file in reader.files)
+    group_size = min(shard_size, max(1 << 20, total // 16))
+    groups = grouped(reader.cut(group_size), group_size) or [[]]
+
+    jobs, tokenizer = {}, recipe.encoder.tokenizer
+    kept_files = files_to_keep(tokenizer)
+    for name, task in recipe.tasks.items():
+        assets = task.assets() | kept_files
+        described = _describe_tokenizer(task, recipe.encoder, options.lowercase, list(assets))
+        facts: dict[str, Any] = {"holds": "corpus", "placeholders": True}
+        if tokenizer.kind:
+            facts["tokenizer"] = described
+        if options.keep:
+            facts["metadata"] = list(options.keep)
+        records = RecordEncoder(reader, task, recipe.encoder, options.keep, groups)
+        code = _find_users_code(task, tokenizer)
+        jobs[name] = Job(
+            output.with_dtype(narrowest_dtype((described["vocab_size"] or 2**31) - 1)),
+            len(groups),
+            records.fill,
+            [reader.identity, group_size, _digest_settings(options, records)],
+            inputs=reader.paths,
+            facts=facts,
+            assets=assets,
+            code=code,
+            is_reproduced=records.is_reproduced if code else None,
+        )
+    return jobs
+
+
+def _describe_tokenizer(
+    task: Task, encoder: Encoder, lowercase: bool, files: list[str]
+) -> dict[str, Any]:
+    """Returns the manifest's record of the tokenizer, as this job uses it."""
+    tokenizer, bos, eos = encoder.tokenizer, encoder.bos, encoder.eos
+    largest_added = max(bos or 0, eos or 0, *task.added_ids)
+    record = tokenizer.record() | {
+        "vocab_size": tokenizer.vocab_size and max(tokenizer.vocab_size, largest_added + 1),
+        "eos_id": eos,
+        "lowercase": bool(lowercase),
+        "files": files,  # the task's too, so that a conversion carries the labels
+    }
+    return record if bos is None else record | {"bos_id": bos}
+
+
+def _find_users_code(task: Task, tokenizer: BaseTokenizer) -> list[object]:
+    code: list[object] = [task.function] if isinstance(task, Function) else []
+    kind = type(tokenizer.inner if isinstance(tokenizer, Custom) else tokenizer)
+    return code if kind.__module__.startswith("jaxlm_data.") else [*code, kind]
+
+
+def _digest_settings(options: TaskOptions, records: RecordEncoder[Any]) -> str:
+    """Hashes every option. One that can be given in several ways counts by what it came to."""
+    task, encoder, tokenizer = records.task, records.encoder, records.encoder.tokenizer
+    resolved = {
+        "bos": encoder.bos,
+        "eos": encoder.eos,
+        "special_tokens": encoder.parses_names,
+        "function": None,  # it is in the job's `code`
+        "annotations": None,  # its files are in the reader's identity
+    }
+    # Which fields are optional follows from the other options, but their order varies by process.
+    reading = dataclasses.asdict(records.reader.options) | {"optional": None}
+    return code_digest(
+        vars(options) | resolved | task.identity(),
+        reading,
+        task.assets(),
+        [tokenizer.config(), tokenizer.prepends_space],
+    )
+
+
+def _preview(reader: Reader, recipe: Recipe, count: int) -> str:
+    """Decodes the very ids that would be stored, and marks those that would be scored."""
+    sides, tokenizer = [], recipe.encoder.tokenizer
+    for name, task in recipe.tasks.items():
+        records, shown = RecordEncoder(reader, task, recipe.encoder), []
+        parsed = reader.documents(reader.files, task.parse, Counts())
+        for placed in itertools.islice((each for each in parsed if each[2] is not None), count):
+            (columns, _), _ = records.encode_batch([placed])
+            tokens, (piece, number, _) = columns["tokens"], placed
+            mask = columns.get("loss_mask", np.ones_like(tokens))
+            title = " ".join(filter(None, [inert(piece.place(number)), name]))
+            if "loss_mask" in columns or len(tokens) <= 4 * _EDGE:
+                text = _decode_with_marks(tokens, mask, tokenizer)
+            else:
+                text = _decode_ends(tokens, tokenizer)
+            heading = f"{title}: {len(tokens):,} tokens, {mask.sum():,} scored"
+            shown.append("\n  | ".join([heading, *text.split("\n")]))
+        sides.append(shown)
+    return "\n".join(itertools.chain(*zip(*sides, strict=True))) or "There are no documents."
+
+
+def _decode_ends(tokens: Ids, tokenizer: BaseTokenizer) -> str:
+    first, last = (
+        harmless(tokenizer.decode(e.tolist())) for e in (tokens[:_EDGE], tokens[-_EDGE:])
+    )
+    return f"⟦scored⟧{first}\n⟦{len(tokens) - 2 * _EDGE:,} more tokens⟧\n{last}⟦/scored⟧"
+
+
+def _decode_with_marks(tokens: Ids, mask: Ids, tokenizer: BaseTokenizer) -> str:
+    """Each run is decoded with all before it, which keeps the space at its start."""
+    runs, before, stop = [], "", 0
+    for is_scored, slots in itertools.groupby(mask.tolist()):
+        stop += len(list(slots))
+        text = tokenizer.decode(tokens[:stop].tolist())
+        added = harmless(text[len(os.path.commonprefix([before, text])) :])  # noqa: RUF071
+        runs.append(f"⟦scored⟧{added}⟦/scored⟧" if is_scored else added)
+        before = text
+    return "".join(runs)

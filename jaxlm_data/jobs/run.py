@@ -1,7 +1,9 @@
-"""Runs a job: independent tasks that each write one shard, and then the manifest.
+"""Runs a job: writes each shard that is not finished yet, and then the manifest.
 
-A task ends by leaving a receipt in the folder (see `folder.py`). So a job that is run again keeps
-what is finished, and any process that finds every receipt can write the manifest.
+A job may run in this process, on local workers, on a cluster, or as the parts of a job array that
+never hear of each other, and it may be killed at any point. All of these give the same bytes,
+because a shard depends only on its number, and the folder holds the only state (see `folder.py`).
+So a rerun keeps what is finished, and any process that finds every receipt can write the manifest.
 """
 
 import concurrent.futures
@@ -21,26 +23,25 @@ import cloudpickle
 
 from jaxlm_data import cache
 from jaxlm_data.checks import integer
-from jaxlm_data.errors import CALLER, Caller, DataError, called_from, optional
+from jaxlm_data.errors import CALLER, Caller, DataError, called_from, optional, spell
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.io.urls import unsigned
-from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim, other_job
+from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim, other_job_error
 from jaxlm_data.jobs.identity import code_digest, surroundings_digest
 from jaxlm_data.jobs.output import Output
 from jaxlm_data.terminal import progress
 
-_AGAIN = "run the same command again"
-_RESUME = f"{_AGAIN}, without any --overwrite, which keeps the finished shards"
 _RECHECKED, _RECHECKED_PARTS = 4, 64  # shards of an earlier run, and of an array's other parts
 
-Fill = Callable[[Writer, int], dict[str, int]]  # writes a task's shard, and counts; must pickle
+# Takes a writer, the shard's number and when the job began, and returns counts for the manifest.
+Fill = Callable[[Writer, int, datetime.datetime], dict[str, int]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    """Where a job's tasks run, and what it may replace."""
+    """Where a job's shards are written, and what it may replace."""
 
     workers: int = 1
     part: str | tuple[int, int] | None = None  # of a job array
@@ -55,6 +56,7 @@ class Execution:
         self.place()
 
     def place(self) -> tuple[int, int]:
+        """Returns I and N of the job array, which are 0 and 1 if there is none."""
         part = self.part or (0, 1)
         text = part if isinstance(part, str) else f"{part[0]}/{part[1]}"
         found = re.fullmatch(r"(\d+)/(\d+)", text)
@@ -63,15 +65,15 @@ class Execution:
         return int(found[1]), int(found[2])
 
     @contextlib.contextmanager
-    def pool(self, tasks: int) -> Iterator[concurrent.futures.Executor | None]:
-        if self.scheduler and tasks:
-            dask = optional("distributed", "dask", "--scheduler")
+    def open_pool(self, shards: int) -> Iterator[concurrent.futures.Executor | None]:
+        if self.scheduler and shards:
+            dask = optional("distributed", "dask", spell("scheduler"))
             with dask.Client(self.scheduler, set_as_default=False) as client:
                 yield client.get_executor(pure=False)
-        elif min(self.workers, tasks) > 1:
+        elif min(self.workers, shards) > 1:
             import loky  # its processes need no `if __name__ == "__main__"` in the user's script
 
-            workers, parent = min(self.workers, tasks), (os.getpid(),)
+            workers, parent = min(self.workers, shards), (os.getpid(),)
             threads = max(1, loky.cpu_count() // workers)  # for a tokenizer in each
             shared = {"RAYON_NUM_THREADS": os.environ.get("RAYON_NUM_THREADS", str(threads))}
             pool = loky.ProcessPoolExecutor(
@@ -89,33 +91,42 @@ class Execution:
             yield self.executor
 
 
-def _die_with(parent: int) -> None:
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Job:
+    """All that goes into one folder.
+
+    Attributes:
+        fill: Writes one shard. It is sent to the workers, so it must pickle.
+        identity: JSON for the input and the options, so that two jobs' shards are never mixed.
+        inputs: The user's files, beside which nothing may be written.
+        facts: For the manifest.
+        assets: Small files to put beside the shards.
+        code: The user's functions, objects and classes that it runs.
+        is_reproduced: If that code can be checked by running it: see `RecordEncoder.is_reproduced`.
+    """
+
     output: Output
-    tasks: int
+    shard_count: int
     fill: Fill
-    identity: object  # of the input, so that two jobs' shards are never mixed
-    inputs: Iterable[str] = ()
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # for the manifest
-    assets: Mapping[str, bytes] = dataclasses.field(default_factory=dict)  # small files beside it
-    code: Sequence[object] = ()  # the user's functions, objects and classes that it runs
-    # In place of `fill`, for work that asks for the date and must get the same after a restart.
-    dated_fill: Callable[[datetime.datetime], Fill] | None = None
-    # For a job that runs a user's code: `recheck.is_reproduced`, less its first argument.
+    identity: object
+    inputs: Iterable[str]
+    facts: Mapping[str, Any]
+    assets: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    code: Sequence[object] = ()
     is_reproduced: Callable[[Path, int, datetime.datetime, bool], bool] | None = None
 
     def shard_names(self) -> list[str]:
-        digits, suffix = max(5, len(str(self.tasks))), self.output.suffix
-        return [f"shard-{n:0{digits}}-of-{self.tasks:0{digits}}{suffix}" for n in range(self.tasks)]
+        count, digits = self.shard_count, max(5, len(str(self.shard_count)))
+        return [
+            f"shard-{n:0{digits}}-of-{count:0{digits}}{self.output.suffix}" for n in range(count)
+        ]
+
+
+def output_folder(destination: PathLike) -> Path:
+    if "://" in os.fspath(destination):
+        url = unsigned(os.fspath(destination))
+        raise ValueError(f"Only local folders are written, not {url}. Upload afterwards.")
+    return Path(destination).expanduser().absolute()
 
 
 def run(jobs: Mapping[Path, Job], execution: Execution) -> list[manifest.Manifest | None]:
@@ -123,22 +134,24 @@ def run(jobs: Mapping[Path, Job], execution: Execution) -> list[manifest.Manifes
 
     All are claimed first, so that the two sides of pairs never come from different rounds.
     """
-    claimants = {folder: _claimant(folder, job, execution) for folder, job in jobs.items()}
+    claimants = {folder: _make_claimant(folder, job, execution) for folder, job in jobs.items()}
     for folder, claimant in claimants.items():
         check_free(folder, claimant)
     claimed = []
     for folder, claimant in claimants.items():
-        with _advising(f"Cannot begin {folder}", _AGAIN):  # any --overwrite is yet to be done
+        with _adding_remedy(f"Cannot begin {folder}", "run the same command again"):
             claimed.append(claim(folder, claimant))
-    # Both sides of pairs have one date.
+    # The two sides of a preference must get the same date from a chat template.
     claimed = [dataclasses.replace(held, began=claimed[0].began) for held in claimed]
     for held, job in zip(claimed, jobs.values(), strict=True):
-        _recheck(held, job, range(job.tasks), _RECHECKED)
+        _recheck(held, job, range(job.shard_count), _RECHECKED)
     manifests = []
+    resume = (
+        f"run the same command again, without any {spell('overwrite', True)}, which keeps the "
+        "finished shards"
+    )
     for held, job in zip(claimed, jobs.values(), strict=True):
-        if job.dated_fill:
-            job = dataclasses.replace(job, fill=job.dated_fill(held.began))
-        with _advising(f"Cannot finish {held.path}", _RESUME):
+        with _adding_remedy(f"Cannot finish {held.path}", resume):
             manifests.append(_fill_folder(held, job, execution))
     return manifests
 
@@ -153,29 +166,23 @@ def _recheck(folder: JobFolder, job: Job, numbers: Iterable[int], most: int) -> 
     for number in (finished[place] for place in sorted(places)):
         shard = folder.path / names[number]
         if not job.is_reproduced(shard, number, folder.began, folder.has_same_surroundings):
-            raise other_job(folder.path)
+            raise other_job_error(folder.path)
 
 
-def output_folder(destination: PathLike) -> Path:
-    if "://" in os.fspath(destination):
-        url = unsigned(os.fspath(destination))
-        raise ValueError(f"Only local folders are written, not {url}. Upload afterwards.")
-    return Path(destination).expanduser().absolute()
-
-
-def _claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
+def _make_claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
     homes = {home for p in map(Path, job.inputs) for home in (p.parent, p.resolve().parent)}
     if folder.resolve() in {home.resolve() for home in homes}:
         raise DataError(f"{folder} holds the input, which is never written beside. Use another.")
-    described = {
-        "version": manifest.VERSION,
-        "files": job.output.name,
-        "tasks": job.tasks,
-        "job": cache.digest([job.identity, job.output.identity(), job.notes]),
-    }
     return Claimant(
-        described,
-        code_digest(*job.code),
+        cache.digest(
+            [
+                job.identity,
+                job.shard_count,
+                job.output.identity(),
+                job.facts,
+                code_digest(*job.code),
+            ]
+        ),
         surroundings_digest(*job.code) if job.is_reproduced else "",
         execution.place(),
         execution.overwrite,
@@ -185,7 +192,7 @@ def _claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
 
 
 @contextlib.contextmanager
-def _advising(fault: str, remedy: str) -> Iterator[None]:
+def _adding_remedy(fault: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -194,35 +201,37 @@ def _advising(fault: str, remedy: str) -> Iterator[None]:
 
 def _fill_folder(folder: JobFolder, job: Job, execution: Execution) -> manifest.Manifest | None:
     names, (part, parts) = job.shard_names(), execution.place()
-    todo = [(names[n], n) for n in range(part, job.tasks, parts) if not folder.receipt(names[n])]
+    todo = [
+        (names[n], n) for n in range(part, job.shard_count, parts) if not folder.receipt(names[n])
+    ]
     if todo:
         folder.mark_unfinished()
-    task = functools.partial(_draft_shard, folder, job.output, job.fill)
-    with progress("Writing", len(todo), "shard") as bar, execution.pool(len(todo)) as pool:
+    draft = functools.partial(_draft_shard, folder, job.output, job.fill)
+    with progress("Writing", len(todo), "shard") as bar, execution.open_pool(len(todo)) as pool:
         if pool is None:
-            _in_this_process(task, todo, bar.update)
+            _write_here(draft, todo, bar.update)
         else:
-            _on_pool(pool, cloudpickle.dumps(task), todo, bar.update)
+            _write_on_pool(pool, cloudpickle.dumps(draft), todo, bar.update)
     receipts = list(filter(None, map(folder.receipt, names)))
     folder.check()
     if len(receipts) < len(names):
         if execution.part is None:
             raise OSError("shards are missing here, so the workers do not share this folder")
         return None
-    others = [number for number in range(min(parts, job.tasks)) if number != part]
+    others = [number for number in range(min(parts, job.shard_count)) if number != part]
     _recheck(folder, job, others, _RECHECKED_PARTS)  # which may have begun after this part did
     keys = dict.fromkeys(key for receipt in receipts for key in receipt if key != "files")
     totals = {key: sum(receipt.get(key, 0) for receipt in receipts) for key in keys}
     if not totals.get("tokens") and not totals.get("rows"):
         raise DataError(
-            f"The input gave no tokens ({totals}). Check it, --field and --format, and run the "
-            "command again with --overwrite."
+            f"The input gave no tokens ({totals}). Check it, {spell('field')} and "
+            f"{spell('format')}, and run the command again with {spell('overwrite', True)}."
         )
     head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}
-    return folder.finish({**head, **totals, **job.notes}, job.assets, receipts)
+    return folder.finish({**head, **totals, **job.facts}, job.assets, receipts)
 
 
-def _in_this_process(
+def _write_here(
     draft: Callable[[str, int], Callable[[], None]],
     shards: list[tuple[str, int]],
     advance: Callable[[], object],
@@ -237,18 +246,18 @@ def _in_this_process(
         latest.result()
 
 
-def _on_pool(
+def _write_on_pool(
     pool: concurrent.futures.Executor,
-    task: bytes,
+    pickled: bytes,
     shards: list[tuple[str, int]],
     advance: Callable[[], object],
 ) -> None:
-    """Keeps a bounded number of shards submitted, since each carries a copy of `task`."""
+    """Keeps a bounded number of shards submitted, since each carries a copy of `pickled`."""
     waiting: set[concurrent.futures.Future[None]] = set()
     try:
         while shards or waiting:
             while shards and len(waiting) < 1024:
-                waiting.add(pool.submit(_run_sent, task, CALLER.get(), *shards.pop(0)))
+                waiting.add(pool.submit(_write_in_worker, pickled, CALLER.get(), *shards.pop(0)))
             done, waiting = concurrent.futures.wait(waiting, return_when="FIRST_COMPLETED")
             for future in done:
                 future.result()
@@ -258,12 +267,13 @@ def _on_pool(
             future.cancel()
 
 
-_unpickled = functools.lru_cache(maxsize=1)(cloudpickle.loads)
+# A worker keeps the job that its own driver sent, since loading a tokenizer is slow.
+_unpickle = functools.lru_cache(maxsize=1)(cloudpickle.loads)
 
 
-def _run_sent(task: bytes, caller: Caller, name: str, number: int) -> None:
+def _write_in_worker(pickled: bytes, caller: Caller, name: str, number: int) -> None:
     with called_from(caller):
-        commit = _unpickled(task)(name, number)
+        commit = _unpickle(pickled)(name, number)
         commit()
 
 
@@ -274,8 +284,9 @@ def _draft_shard(
     if folder.receipt(name):  # the same job may have been started twice
         return lambda: None
     with contextlib.ExitStack() as stack:
-        with contextlib.closing(output.writer(stack.enter_context(folder.draft(name)))) as writer:
-            counts = fill(writer, number)
+        path = stack.enter_context(folder.draft(name))
+        with contextlib.closing(output.open_writer(path)) as writer:
+            counts = fill(writer, number, folder.began)
             writer.finish()
         drafted = stack.pop_all()
 
@@ -284,3 +295,14 @@ def _draft_shard(
             folder.commit(name, writer.paths, counts)
 
     return commit
+
+
+def _die_with(parent: int) -> None:
+    """Ends a worker whose parent was killed, which would else go on writing."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

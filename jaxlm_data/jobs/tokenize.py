@@ -1,4 +1,7 @@
-"""`tokenize`: records in memory to a corpus in memory."""
+"""`tokenize`: records in memory to a corpus in memory.
+
+It shares `prepare`'s options, defaults and encoding, so that both give the same ids.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data.corpus.corpus import Corpus, corpus_in_memory
-from jaxlm_data.errors import DataError, python_terms
-from jaxlm_data.jobs.encode import Encoder
+from jaxlm_data.errors import DataError, spell
+from jaxlm_data.jobs.encode import RecordEncoder
+from jaxlm_data.jobs.prepare import prepare
 from jaxlm_data.text.encoder import Counts
 from jaxlm_data.text.inputs.sources import memory_reader
 from jaxlm_data.text.tasks.options import TaskOptions
@@ -18,7 +22,6 @@ from jaxlm_data.text.tasks.recipe import make_recipe
 from jaxlm_data.text.tokenizers.load import TokenizerLike
 
 
-@python_terms()
 def tokenize(
     records: Iterable[str | Mapping[str, Any]],
     tokenizer: TokenizerLike | None = None,
@@ -41,10 +44,8 @@ def tokenize(
         tokenizer: Anything that `load_tokenizer` takes, or "characters" to build a vocabulary of
             the text's characters. Only the task "tokens" needs none.
         skip_bad: Makes an empty document of each bad record, instead of stopping at the first.
-        **options: These arguments of `prepare`: `task`, `field`, `keep`, `ignore`, `prompt`,
-            `bos`, `eos`, `special_tokens`, `lowercase`, `last_turn`, `roles`, `train_on`,
-            `template`, `template_variables`, `function`, `labels`, `fim_tokens`, `fim_rate`,
-            `spm_rate` and `seed`.
+        **options: The arguments of `prepare` that say what to make of a record, such as `task`,
+            `field`, `keep`, `eos` and `template`. Those about files or the job are refused.
 
     Returns:
         The corpus. The task "pairs" gives (inputs, targets), and "preference" (chosen, rejected).
@@ -55,25 +56,29 @@ def tokenize(
         TypeError: An option is unknown, or `records` is one string, a path or a table.
         ImportError: The tokenizer needs an optional package that is not installed.
     """
-    known = [option.name for option in dataclasses.fields(TaskOptions)]
+    known = [each.name for each in dataclasses.fields(TaskOptions) if each.name != "annotations"]
     if unknown := options.keys() - known:
         raise TypeError(
             f"jd.tokenize takes no {min(unknown)}=. Its options are {', '.join(known)} and "
             "skip_bad. A vocab= goes to jd.load_tokenizer, and files to jd.prepare."
         )
-    wanted = TaskOptions(**options)
-    reader = memory_reader(records, wanted.reading(skip_bad))
-    recipe = make_recipe(wanted, reader, tokenizer)
-    corpora = []
-    for task in recipe.outputs.values():
-        counts = Counts()
-        encoder = Encoder(reader, [], task, recipe.encoding, wanted.kept)
-        results = list(encoder.encoded(reader.files, counts))
-        batches = [batch for batch, _ in results]
-        if not counts["tokens"]:
-            raise DataError("The records gave no tokens. Check them, and --field.")
-        columns = {n: np.concatenate([batch.columns[n] for batch in batches]) for n in task.columns}
-        ends = np.cumsum(np.concatenate([batch.lengths for batch in batches]))
-        metadata = {n: [value for _, kept in results for value in kept[n]] for n in wanted.kept}
-        corpora.append(corpus_in_memory(columns, ends, metadata))
+    chosen = TaskOptions.pick((prepare.__kwdefaults__ or {}) | options)
+    reader = memory_reader(records, chosen.read_options(skip_bad))
+    recipe = make_recipe(chosen, reader, tokenizer)
+    corpora = [
+        _collect(RecordEncoder(reader, task, recipe.encoder, chosen.keep))
+        for task in recipe.tasks.values()
+    ]
     return corpora[0] if len(corpora) == 1 else tuple(corpora)
+
+
+def _collect(records: RecordEncoder[Any]) -> Corpus:
+    counts = Counts()
+    results = list(records.encode_pieces(records.reader.files, counts))
+    if not counts["tokens"]:
+        raise DataError(f"The records gave no tokens. Check them, and {spell('field')}.")
+    batches, names = [batch for batch, _ in results], records.task.columns
+    columns = {name: np.concatenate([batch.columns[name] for batch in batches]) for name in names}
+    ends = np.cumsum(np.concatenate([batch.lengths for batch in batches]))
+    metadata = {n: [value for _, kept in results for value in kept[n]] for n in records.keep}
+    return corpus_in_memory(columns, ends, metadata)

@@ -1,7 +1,14 @@
-"""`write`: a corpus or rows, to a folder of shards."""
+"""`write`: stores a corpus or rows as a folder of shards.
+
+Shards are written apart from each other, so all that they must agree on is settled first: the type
+of the ids, which may take a pass over the corpus, and where each shard begins, which is between
+documents wherever that is possible.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import datetime
 import functools
 import hashlib
 import math
@@ -12,25 +19,22 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.checks import one_of
+from jaxlm_data.checks import name_list
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.errors import python_terms
+from jaxlm_data.errors import spell
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.formats.manifest import Manifest
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.io.urls import unsigned
-from jaxlm_data.jobs.identity import outline
 from jaxlm_data.jobs.output import (
-    FORMATS,
     Output,
     add_metadata,
+    field_names,
+    make_output,
     megabytes,
-    names_of,
-    narrowest,
+    narrowest_dtype,
     text_lines,
-    writable_formats,
-    writer_settings,
 )
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
 from jaxlm_data.rows.base import Rows, as_rows, columns_of, finite_length
@@ -48,7 +52,6 @@ _STRETCH = 1 << 20  # values that are read and written at a time
 _BYTES_A_VARINT = 2.5  # for sizing ArrayRecord shards
 
 
-@python_terms()
 def write(
     source: Corpus | Rows,
     folder: PathLike,
@@ -115,45 +118,79 @@ def write(
             "jd.write(jd.Corpus(path), folder) for tokens, jd.write(jd.Samples(path), folder) for "
             "rows, or jd.prepare(path, folder, tokenizer) for text."
         )
-    one_of("format", format, *writable_formats())
+    output = make_output(format, compress, record_tokens, inverted_mask)
     execution = Execution(workers, shard, scheduler, executor, overwrite)
-    settings = writer_settings(compress, record_tokens) | {"inverted_mask": bool(inverted_mask)}
-    as_text, is_corpus = format in FORMATS, isinstance(source, Corpus)
-    if as_text and is_corpus:
-        raise ValueError(f"{format} is for rows. Make rows with Windows or Packed.")
-    if as_text and compress:
-        raise ValueError(f"{format} is written uncompressed. Leave compress out.")
-    if tokenizer is not None and not as_text:
-        raise ValueError("tokenizer= adds token strings, which only jsonl and tsv can hold.")
+    is_text, is_corpus = output.format is None, isinstance(source, Corpus)
+    make_rows = "Make rows with Windows or Packed."
+    if is_text and is_corpus:
+        raise ValueError(f"{format} is for rows. {make_rows}")
+    if is_text and compress:
+        raise ValueError(f"{format} is written uncompressed. Leave {spell('compress', True)} out.")
+    if tokenizer is not None and not is_text:
+        raise ValueError(
+            f"{spell('tokenizer')} adds token strings, which only jsonl and tsv can hold."
+        )
     if inverted_mask and (is_corpus or format != "hdf5"):
-        raise ValueError("inverted_mask applies only to rows that are written as HDF5.")
+        raise ValueError(
+            f"{spell('inverted_mask', True)} applies only to rows that are written as HDF5."
+        )
     if fields is not None and is_corpus:
-        raise ValueError("fields picks columns of rows. Make rows with Windows or Packed.")
+        raise ValueError(f"{spell('fields')} picks columns of rows. {make_rows}")
     if not len(source):
         raise ValueError(f"There is nothing to write: {source!r} is empty.")
     if isinstance(source, Corpus):
-        job = _corpus_job(source, format, settings, megabytes(shard_size))
+        job = _make_corpus_job(source, output, megabytes(shard_size))
     else:
-        spelling = None if tokenizer is None else load.load_tokenizer(tokenizer)
+        loaded = None if tokenizer is None else load.load_tokenizer(tokenizer)
         rows = as_rows("source", source)
-        picked = _checked_fields(fields, names_of(rows.shapes, spelling))
-        job = _rows_job(rows, Output(format, settings, spelling, picked), megabytes(shard_size))
+        picked = None if fields is None else _pick_fields(fields, field_names(rows.shapes, loaded))
+        output = dataclasses.replace(output, tokenizer=loaded, fields=picked)
+        job = _make_rows_job(rows, output, megabytes(shard_size))
     return run({output_folder(folder): job}, execution)[0]
 
 
-def _checked_fields(fields: FieldNames | None, known: list[str]) -> list[str] | None:
-    if fields is None:
-        return None
-    names = list(map(str.strip, fields.split(",")) if isinstance(fields, str) else fields)
-    if not names or len(set(names)) < len(names) or not set(names) <= set(known):
-        raise ValueError(
-            f"fields must be distinct names among {known}, but is {fields!r}. The tokens' strings, "
-            "such as tokens_str, need a tokenizer and jsonl or tsv."
-        )
-    return names
+def _make_corpus_job(corpus: Corpus, output: Output, shard_size: int) -> Job:
+    if output.name == "array_record":
+        per_shard = max(1, int(shard_size / _BYTES_A_VARINT))
+        cuts = _cut_corpus(corpus, per_shard, output.options.record_tokens)
+    else:
+        output = output.with_dtype(dtype := _find_dtype(corpus))
+        cuts = _cut_corpus(corpus, max(1, shard_size // np.dtype(dtype).itemsize), 1)
+    content = corpus.cache_key("corpus") or _digest_in_memory(corpus)
+    identity: list[object] = [corpus.fingerprint, content, corpus.columns, cuts]
+    facts: dict[str, Any] = {"holds": "corpus"}
+    assets = {}
+    if corpus.store.has_placeholders:
+        facts["placeholders"] = True
+    if corpus.metadata_names:
+        facts["metadata"] = list(corpus.metadata_names)
+        identity.append(corpus.whole.stored_metadata.identity())
+        for name in corpus.metadata_names:  # so that a fault shows before the folder is claimed
+            corpus.whole.stored_metadata.values(name)
+    if corpus.text_bytes is not None:
+        facts["text_bytes"] = corpus.text_bytes
+    if record := corpus.tokenizer:
+        assets = load.recorded_files(record, corpus.store.systems)
+        facts["tokenizer"] = {key: value for key, value in record.items() if key != "folder"}
+    fill = functools.partial(_fill_tokens, corpus, cuts)
+    return Job(output, len(cuts) - 1, fill, identity, corpus.store.files, facts, assets)
 
 
-def _dtype_for(corpus: Corpus) -> str:
+def _cut_corpus(corpus: Corpus, per_shard: int, per_record: int) -> list[int]:
+    """Returns the token at which each shard begins, and the corpus's end."""
+    if per_shard <= per_record:
+        per_record = 1
+    bounds, cuts = corpus.bounds, [0]
+    while (cut := cuts[-1] + per_shard) < len(corpus):
+        document_start = int(bounds[bounds.searchsorted(cut, "right") - 1])
+        if document_start > cut - (per_shard + 1) // 2:  # which leaves at least half a shard
+            cuts.append(document_start)
+        else:  # within a long document, after a whole record
+            cuts.append(cut - (cut - document_start) % per_record)
+    return [*cuts, len(corpus)]
+
+
+def _find_dtype(corpus: Corpus) -> str:
     """Reads until it is clear which type holds every id. All shards must have the same."""
     stored = np.result_type(*{part.array.dtype for part in corpus.streams["tokens"].column.parts})
 
@@ -164,93 +201,67 @@ def _dtype_for(corpus: Corpus) -> str:
                 tokens = corpus[start : start + _STRETCH]
                 high = max(high, int(tokens.max()))
                 bar.update(len(tokens))
-                width = np.dtype(narrowest(high)).itemsize
+                width = np.dtype(narrowest_dtype(high)).itemsize
                 if stored.kind == "u" and width >= stored.itemsize:
                     break
         yield "range", np.array([0, high])
 
     found = cache.cached(corpus.cache_key("range"), scan, corpus.store.cache, optional=True)
-    return narrowest(int(found["range"][1]))
+    return narrowest_dtype(int(found["range"][1]))
 
 
-def _has_ends(corpus: Corpus) -> bool:
-    """Where a view joins two ranges of tokens, a document ends, even if the files have none."""
-    return corpus.has_documents or len(corpus.ranges) > 1
-
-
-def _corpus_job(corpus: Corpus, format: str, settings: dict[str, Any], size: int) -> Job:
-    dtype = None if format == "array_record" else _dtype_for(corpus)
-    each = max(1, int(size / (np.dtype(dtype).itemsize if dtype else _BYTES_A_VARINT)))
-    record = 1 if dtype or each <= settings["record_tokens"] else settings["record_tokens"]
-    bounds, cuts = corpus.bounds, [0]
-    while cuts[-1] + each < len(corpus):  # between documents, unless that leaves half a shard
-        cut = cuts[-1] + each
-        before = int(bounds[bounds.searchsorted(cut, "right") - 1])
-        if before > cut - (each + 1) // 2:
-            cuts.append(before)
-        else:  # within a long document, after a whole record
-            cuts.append(cut - (cut - before) % record)
-    cuts.append(len(corpus))
-    identity = [corpus.fingerprint, corpus.cache_key("corpus") or _in_memory(corpus), cuts]
-    fill = functools.partial(_fill_tokens, corpus, cuts)
-    output = Output(format, settings | {"dtype": dtype})
-    job = Job(output, len(cuts) - 1, fill, identity, corpus.store.files, {"holds": "corpus"})
-    if format == "array_record" and len(corpus.columns) > 1:
-        identity.append(corpus.columns)  # shards whose records lack them are another job's
-    if corpus.store.has_placeholders:
-        job.notes["placeholders"] = True
-    if corpus.metadata_names:
-        job.notes["metadata"] = list(corpus.metadata_names)
-        identity.append(corpus.whole.stored_metadata.identity())
-        for name in corpus.metadata_names:  # so that a fault shows before the folder is claimed
-            corpus.whole.stored_metadata.values(name)
-    if corpus.text_bytes is not None:
-        job.notes["text_bytes"] = corpus.text_bytes
-    if recorded := corpus.tokenizer:
-        job.assets = load.recorded_files(recorded, corpus.store.systems)
-        job.notes["tokenizer"] = {key: value for key, value in recorded.items() if key != "folder"}
-    return job
-
-
-def _in_memory(corpus: Corpus) -> str:
+def _digest_in_memory(corpus: Corpus) -> str:
     total = hashlib.sha256(corpus.bounds.tobytes())
     for name in corpus.columns:
         total.update(corpus.read(name, slice(None)).data)
     return total.hexdigest()
 
 
-def _fill_tokens(corpus: Corpus, cuts: list[int], writer: Writer, number: int) -> dict[str, int]:
+def _fill_tokens(
+    corpus: Corpus, cuts: list[int], writer: Writer, number: int, began: datetime.datetime
+) -> dict[str, int]:
     counts = {"tokens": cuts[number + 1] - cuts[number]}
     for start in range(cuts[number], cuts[number + 1], _STRETCH):
         stop, ends = min(start + _STRETCH, cuts[number + 1]), None
-        if _has_ends(corpus):
+        # Where a view joins two ranges of tokens a document ends, even if the files have none.
+        if corpus.has_documents or len(corpus.ranges) > 1:
             first, last = corpus.bounds.searchsorted([start, stop], "right")
             first = first if start else 1
             ends = corpus.bounds[first:last] - start
-            add_metadata(writer, _metadata_of(corpus, first - 1, last - 1))
+            add_metadata(writer, _read_metadata(corpus, first - 1, last - 1))
             counts["documents"] = counts.get("documents", 0) + len(ends)
         writer.add_tokens({n: corpus.read(n, slice(start, stop)) for n in corpus.columns}, ends)
     return counts
 
 
-def _metadata_of(corpus: Corpus, first: int, stop: int) -> dict[str, list[Value]]:
+def _read_metadata(corpus: Corpus, first: int, stop: int) -> dict[str, list[Value]]:
     if not corpus.metadata_names:
         return {}
     stored, ids = corpus.whole.stored_metadata, corpus.ids_of(np.arange(first, stop))
     return {name: stored.values(name).exact(ids).tolist() for name in stored.names}
 
 
-def _rows_job(rows: Rows, output: Output, size: int) -> Job:
+def _pick_fields(fields: FieldNames, known: list[str]) -> tuple[str, ...]:
+    names = name_list("fields", fields, "columns")
+    if not names or len(set(names)) < len(names) or not set(names) <= set(known):
+        raise ValueError(
+            f"fields must be distinct names among {known}, but is {fields!r}. The tokens' strings, "
+            "such as tokens_str, need a tokenizer and jsonl or tsv."
+        )
+    return names
+
+
+def _make_rows_job(rows: Rows, output: Output, shard_size: int) -> Job:
     count, values = finite_length(rows, "write"), sum(map(math.prod, rows.shapes.values()))
     shapes = {
         name: rows.shapes[name] for name in output.fields or rows.shapes if name in rows.shapes
     }
-    if output.settings["inverted_mask"] and "mask" not in shapes:
+    if output.options.inverted_mask and "mask" not in shapes:
         raise ValueError("inverted_mask needs a mask column, but these rows have none.")
-    some = rows.take(np.unique(np.arange(33) * (count - 1) // 32))
-    if output.name in FORMATS:
-        lines = text_lines(some, output.name, output.tokenizer, output.fields)
-        width: float = max(map(len, lines))
+    # A few rows from all over tell the width of a line, and tell these rows from others.
+    sample = rows.take(np.unique(np.arange(33) * (count - 1) // 32))
+    if output.format is None:
+        width: float = max(map(len, text_lines(sample, output)))
         names = list(rows.shapes)  # the writer picks, since it spells columns that it leaves out
     elif floats := [name for name in shapes if columns_of(rows)[name].dtype != np.int32]:
         raise ValueError(
@@ -261,28 +272,34 @@ def _rows_job(rows: Rows, output: Output, size: int) -> Job:
         stored = sum(map(math.prod, shapes.values()))
         width = stored * (_BYTES_A_VARINT if output.name == "array_record" else 4)
         names = list(shapes)
-    each, corpora = max(1, int(size // width)), corpora_of(rows)
+    per_shard, corpora = max(1, int(shard_size // width)), corpora_of(rows)
     identity = [
         describe(rows, count),
-        [outline(part.fn) for part in lineage(rows) if isinstance(part, Map)],
-        [corpus.store.identity or _in_memory(corpus) for corpus in corpora],
+        [corpus.store.identity or _digest_in_memory(corpus) for corpus in corpora],
         {
             name: hashlib.sha256(np.ascontiguousarray(v).data).hexdigest()
-            for name, v in some.items()
+            for name, v in sample.items()
         },
-        each,
+        per_shard,
     ]
-    fill = functools.partial(_fill_rows, rows, names, each, max(1, _STRETCH // values))
-    notes = {"holds": "rows", "columns": {name: list(shape) for name, shape in shapes.items()}}
+    fill = functools.partial(_fill_rows, rows, names, per_shard, max(1, _STRETCH // values))
+    facts = {"holds": "rows", "columns": {name: list(shape) for name, shape in shapes.items()}}
     inputs = [path for corpus in corpora for path in corpus.store.files]
     code = [part.fn if isinstance(part, Map) else type(part) for part in lineage(rows)]
-    return Job(output, -(-count // each), fill, identity, inputs, notes, code=code)
+    return Job(output, -(-count // per_shard), fill, identity, inputs, facts, code=code)
 
 
 def _fill_rows(
-    rows: Rows, names: list[str], each: int, step: int, writer: Writer, number: int
+    rows: Rows,
+    names: list[str],
+    per_shard: int,
+    step: int,
+    writer: Writer,
+    number: int,
+    began: datetime.datetime,
 ) -> dict[str, int]:
-    first, last, columns = number * each, min((number + 1) * each, len(rows)), columns_of(rows)
+    first, last = number * per_shard, min((number + 1) * per_shard, len(rows))
+    columns = columns_of(rows)
     for start in range(first, last, step):
         indices = np.arange(start, min(start + step, last))
         batch = read(rows, indices, np.zeros_like(indices))

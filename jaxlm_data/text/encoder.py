@@ -1,4 +1,10 @@
-"""A tokenizer, with the choices of special tokens that one job makes."""
+"""Encodes texts for a task: a tokenizer, together with one job's choices about special tokens.
+
+A chat is encoded once and whole, because encoding it in pieces would give other ids than the model
+sees at inference. Its loss mask must then be found from spans of characters, though not every
+tokenizer gives offsets. So a place in the text is found among the ids by encoding the text up to
+it. That starts at the last special token before the place, which is near, and known in both.
+"""
 
 import bisect
 import collections
@@ -9,7 +15,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm_data.checks import INT32_MAX, integer
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.text.inputs.base import BadRecord
 from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer, Ids, RawIds
@@ -19,24 +24,24 @@ TokenOrId = str | int
 
 
 @dataclasses.dataclass(frozen=True)
-class Encoding:
+class Encoder:
     tokenizer: BaseTokenizer
-    parses: bool = False  # whether a special token's name in the data is that token
+    parses_names: bool = False  # whether a special token's name in the data is that token
     bos: int | None = None
     eos: int | None = None
     stand_ins: Mapping[str, str] = dataclasses.field(default_factory=dict)  # see `Prompt`
 
     @property
-    def gives_specials(self) -> bool:
+    def may_give_specials(self) -> bool:
         """Whether a text may bring its own special tokens, such as a BOS."""
-        return self.parses or bool(self.stand_ins)
+        return self.parses_names or bool(self.stand_ins)
 
-    def data(self, texts: Sequence[str], counts: Counts) -> list[RawIds]:
-        """Encodes the user's texts."""
+    def encode_data(self, texts: Sequence[str], counts: Counts) -> list[RawIds]:
+        """Encodes the user's texts, and counts their bytes and the names that stay text."""
         if self.stand_ins:
-            return self.trusted(list(map(self.guarded, texts)), counts)
+            return self.encode_escaped(list(map(self.escape, texts)), counts)
         counts["text_bytes"] += utf8_size(texts)
-        if self.parses:
+        if self.parses_names:
             return self.tokenizer.encode_templates(texts)
         find_names = self.tokenizer.special_names.findall
         for initial in self._initials:  # far faster to look for than the names
@@ -45,18 +50,18 @@ class Encoding:
             counts["special_names"] += sum(name[0] == initial for name in names)
         return self.tokenizer.encode_many(texts)
 
-    def trusted(self, texts: Sequence[str], counts: Counts) -> list[RawIds]:
-        """Encodes texts in which all that is the user's has been `guarded`."""
-        guards = sum(text.count(LITERAL) for text in texts)
-        size = utf8_size(texts) - guards * utf8_size([LITERAL])
-        counts.update(text_bytes=size, special_names=guards)
+    def encode_escaped(self, texts: Sequence[str], counts: Counts) -> list[RawIds]:
+        """Encodes texts in which all that came from the data has been through `escape`."""
+        escapes = sum(text.count(LITERAL) for text in texts)
+        size = utf8_size(texts) - escapes * utf8_size([LITERAL])
+        counts.update(text_bytes=size, special_names=escapes)
         return self.tokenizer.encode_templates(texts)
 
-    def guarded(self, text: str) -> str:
-        """Returns the user's text in the form in which it can stand within a template's."""
+    def escape(self, text: str) -> str:
+        """Marks the special tokens' names in the data, so that they stay text in a template."""
         if LITERAL in text:
             raise BadRecord(f"it has U+{ord(LITERAL):X}, which is not a character. Remove that.")
-        if not self.parses and any(map(text.__contains__, self._initials)):
+        if not self.parses_names and any(map(text.__contains__, self._initials)):
             text = self.tokenizer.special_names.sub(
                 lambda name: name[0][0] + LITERAL + name[0][1:], text
             )
@@ -72,6 +77,7 @@ class Encoding:
 
     @cached_property
     def _initials(self) -> set[str]:
+        """The characters with which the special tokens' names begin."""
         return {name[0] for name in self.tokenizer.special_tokens}
 
 
@@ -80,60 +86,34 @@ def utf8_size(texts: Sequence[str]) -> int:
     return sum(map(len, texts)) + sum(len(text.encode()) - len(text) for text in wide)
 
 
-def marker_id(tokenizer: BaseTokenizer, option: str, given: TokenOrId) -> int | None:
-    """Reads the value of `bos` or `eos`: a token, an id or "none"."""
-    if given == "none":
-        return None
-    if not isinstance(given, str) or given.isdecimal():
-        return integer(option, int(given), 0, INT32_MAX)
-    found = tokenizer.token_id(given)
-    if found is None:
-        raise no_marker(tokenizer, option, f"has no token {given!r}")
-    return found
-
-
-def no_marker(tokenizer: BaseTokenizer, option: str, fault: str) -> ValueError:
-    forms = [f"--{option} TOKEN", f"--{option} ID"]
-    forms += [f"--{option} none"] if option in ("bos", "eos") else []
-    choices = f"{', '.join(forms[:-1])} or {forms[-1]}"
-    return ValueError(f"The tokenizer {tokenizer.name} {fault}. Give {choices}.")
-
-
-# ----
-# Encodes a text once, as a whole, and finds the tokens that overlap some spans of it.
-#
-# Not every tokenizer gives offsets, so a place is found by encoding the text up to it. That starts
-# at the last special token before it, which is known in both the text and the ids, and is near.
-
-
 Span = tuple[int, int]
 
 
-class Marked(NamedTuple):
+class ScoredText(NamedTuple):
     text: str  # as for `encode_templates`
     scored: Sequence[Span]  # in characters
-    remarks: Sequence[str] = ()  # counts of the manifest that it adds to
+    counted: Sequence[str] = ()  # the manifest's counts to which it adds one
     lacks_end: bool = False  # whether nothing in the text ends its last answer
 
 
 class _Edge(NamedTuple):
-    """A place in a text, as a token that is known and the text from there to the place."""
+    """Where a span starts or stops."""
 
-    token: int
-    lead: str
+    token: int  # the index of the last special token before it, or 0
+    lead: str  # the text from the start of that token to the edge
 
 
-def encode_marked(
-    documents: Sequence[Marked], encoding: Encoding, counts: Counts
+def encode_scored(
+    documents: Sequence[ScoredText], encoder: Encoder, counts: Counts
 ) -> tuple[list[RawIds], list[Ids]]:
     """Returns each document's tokens and loss mask."""
-    tokenizer = encoding.tokenizer
-    encoded = encoding.trusted([document.text for document in documents], counts)
+    tokenizer = encoder.tokenizer
+    encoded = encoder.encode_escaped([document.text for document in documents], counts)
     specials = [i for i in tokenizer.special_tokens.values() if i != tokenizer.unknown_id]
     is_special = np.zeros(max(specials, default=0) + 2, bool)
     is_special[specials] = True
     edges = [
-        _edges(document, ids, is_special, tokenizer)
+        _find_edges(document, ids, is_special, tokenizer)
         for document, ids in zip(documents, encoded, strict=True)
     ]
     leads = list({edge.lead for spans in edges for span in spans for edge in span if edge.lead})
@@ -144,16 +124,17 @@ def encode_marked(
     for document, ids, spans in zip(documents, encoded, edges, strict=True):
         mask = np.zeros(len(ids), np.int32)
         for start, stop in spans:
-            first, _ = _covered(ids[start.token :], lead_ids[start.lead], tokenizer)
-            last, is_exact = _covered(ids[stop.token :], lead_ids[stop.lead], tokenizer)
+            first, _ = _count_covered(ids[start.token :], lead_ids[start.lead], tokenizer)
+            last, is_exact = _count_covered(ids[stop.token :], lead_ids[stop.lead], tokenizer)
+            # A token that straddles either edge is scored.
             mask[start.token + first : stop.token + last + (0 if is_exact else 1)] = 1
         masks.append(mask)
-        counts.update(document.remarks)
+        counts.update(document.counted)
     return encoded, masks
 
 
-def _edges(
-    document: Marked, ids: RawIds, is_special: np.ndarray, tokenizer: BaseTokenizer
+def _find_edges(
+    document: ScoredText, ids: RawIds, is_special: np.ndarray, tokenizer: BaseTokenizer
 ) -> list[tuple[_Edge, _Edge]]:
     text, names = document.text, tokenizer.special_tokens
     found = tokenizer.special_names.finditer(text)
@@ -170,7 +151,7 @@ def _edges(
     return [(edge(start), edge(stop)) for start, stop in document.scored if start < stop]
 
 
-def _covered(ids: RawIds, lead: list[int], tokenizer: BaseTokenizer) -> tuple[int, bool]:
+def _count_covered(ids: RawIds, lead: list[int], tokenizer: BaseTokenizer) -> tuple[int, bool]:
     """Counts the first ids that lie wholly within the lead, and says whether they fill it."""
     same = ids[: len(lead)].tolist()
     if same == lead:

@@ -1,4 +1,10 @@
-"""Taking fields out of a record, with an error for whatever is not as a task needs it."""
+"""Takes text out of a record's fields, and refuses a record whose other fields change its meaning.
+
+A record may have any number of fields that are not for the model, such as an id or a score. But to
+train on an answer without its `system` or its `input` would be a silent fault. So the usual names
+of such context are looked for. Each must be empty, named by the user, or a copy of text that the
+prompt has anyway, as when `messages` were built from `question`.
+"""
 
 import contextlib
 import dataclasses
@@ -8,6 +14,8 @@ import string
 from collections.abc import Collection, Container, Iterator, Sequence
 
 from jaxlm_data.checks import how_to_ignore
+from jaxlm_data.errors import spell
+from jaxlm_data.io.text import is_unicode, try_json
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer
@@ -53,18 +61,18 @@ def _no_field(name: str, followed: str, value: object) -> BadRecord:
     if isinstance(value, dict):
         choices = [f"{followed}{key}" for key in list(value)[:20]]
         is_chat = name == "text" and {"messages", "conversations"} & value.keys()
-        remedy = "For chats, give --task chat. Or choose" if is_chat else "Choose"
-        return BadRecord(f"there is no field {name!r}. {remedy} --field from {choices}.")
+        remedy = f"For chats, give {spell('task', 'chat')}. Or choose" if is_chat else "Choose"
+        return BadRecord(f"there is no field {name!r}. {remedy} {spell('field')} from {choices}.")
     found = f"a list of {len(value)}" if isinstance(value, list | tuple) else f"{value!r:.40}"
     return BadRecord(f"there is no field {name!r}, since {followed[:-1]!r} is {found}.")
 
 
-def checked_text(text: object, name: str) -> str:
+def check_text(text: object, name: str) -> str:
     if not isinstance(text, str):
         raise BadRecord(f"the field {name!r} must be text, but is {text!r:.40}.")
     if len(text) > base.LONGEST:
         raise base.too_long()
-    if not (text.isascii() or base.is_unicode(text)):
+    if not (text.isascii() or is_unicode(text)):
         raise BadRecord(f"the field {name!r} has half of a surrogate pair, which is not text.")
     return text
 
@@ -74,45 +82,37 @@ class Fields:
     """The names of a task's fields, and how their text is checked and cleaned.
 
     Attributes:
-        settled: The fields that some option names, so that the user knows what becomes of them.
-        pattern: The prompt as --prompt would spell it, or "" if it has no field of its own.
-        holders: The paths of the objects within a record that hold the prompt's fields.
+        named: The fields that some option names, so that the user knows what becomes of them.
+        pattern: The prompt as `prompt=` would give it, or "" if it has no field of its own.
+        parents: The paths of the objects within a record that hold the prompt's fields.
     """
 
     names: list[str]
     lowercase: bool
     ignored: Collection[str] = ()
-    settled: Collection[str] = ()
+    named: Collection[str] = ()
     pattern: str = ""
-    holders: Sequence[str] = ()
+    parents: Sequence[str] = ()
 
-    def beside_prompt(self, record: dict[str, object]) -> dict[str, object]:
+    def lift_neighbours(self, record: dict[str, object]) -> dict[str, object]:
         """Adds a nested prompt's neighbours to the record, such as the tools in OpenAI's input."""
-        for path in self.holders:
+        for path in self.parents:
             with contextlib.suppress(BadRecord):  # a key may have a dot in it
-                if isinstance(holder := field(record, path), dict):
-                    unnamed = (key for key in holder if f"{path}.{key}" not in self.settled)
-                    record = record | {key: holder[key] for key in unnamed}
+                if isinstance(parent := field(record, path), dict):
+                    unnamed = (key for key in parent if f"{path}.{key}" not in self.named)
+                    record = record | {key: parent[key] for key in unnamed}
         return record
 
     def text(self, record: object, name: str) -> str:
         return self.clean(field(record, name), name)
 
     def clean(self, text: object, name: str) -> str:
-        text = checked_text(text, name)
+        text = check_text(text, name)
         return text.lower() if self.lowercase else text
 
 
-# ----
-# The fields beside a prompt or a chat that change what its answer means.
-#
-# A record may have any number of fields that are not for the model, such as an id or a score, so
-# only the usual names of context are looked for. Each must be empty, named by the user, or a copy
-# of text that the prompt has anyway, as when `messages` were built from `question`.
-
-
 def _spellings(names: str) -> frozenset[str]:
-    """A spreadsheet's columns often have capitals."""
+    """Adds the forms with capitals, which a spreadsheet's columns often have."""
     cases = str.lower, str.capitalize, str.title, str.upper
     return frozenset(case(name) for name in names.split() for case in cases)
 
@@ -122,7 +122,7 @@ _CONTEXT = _spellings(
     "tools functions image images videos audios"
 )
 _KTO_LABELS = _spellings("label kto_tag")
-FIELDS = _CONTEXT | _KTO_LABELS
+CONTEXT_FIELDS = _CONTEXT | _KTO_LABELS
 _STRUCTURE = ("role", "from", "type")  # keys whose values are not themselves for the model
 
 
@@ -132,9 +132,9 @@ def check_context(
     """Raises for a field that is neither `used` nor within the prompt, which is text or turns."""
     if not isinstance(record, dict):
         return
-    beside = fields.beside_prompt(record) if fields.holders else record
+    beside = fields.lift_neighbours(record) if fields.parents else record
     for name, value in beside.items():
-        if name not in FIELDS or name in fields.settled or name in used:
+        if name not in CONTEXT_FIELDS or name in fields.named or name in used:
             continue
         if name in _KTO_LABELS:
             _check_label(name, value, has_answer=is_chat or len(fields.names) > 1)
@@ -142,7 +142,9 @@ def check_context(
             remedy = "To use it, put it in the turns. " if is_chat else ""
             if not is_chat and fields.pattern and isinstance(record.get(name), str):
                 example = f"{{{name}}} {fields.pattern}"
-                remedy = f"To use it, give --prompt with all the parts, as in {example!r}. "
+                remedy = (
+                    f"To use it, give {spell('prompt')} with all the parts, as in {example!r}. "
+                )
             raise Unhonoured(
                 f"the field {name!r} would not reach the model. {remedy}To pass it over, "
                 f"{how_to_ignore(name)}."
@@ -156,28 +158,27 @@ def _check_label(name: str, value: object, has_answer: bool) -> None:
         raise Unhonoured(
             f"its {name!r} is {value!r}, which for KTO marks an answer to avoid, but it would be "
             "taught like the others. To store that with each document, and choose by it, name it "
-            f"in --keep. If it is only a class, {how_to_ignore(name)}."
+            f"in {spell('keep')}. If it is only a class, {how_to_ignore(name)}."
         )
 
 
 def is_within(value: object, prompt: object) -> bool:
-    """Whether the prompt has all that a value says. An empty value says nothing."""
+    """Whether every text and number in a value is in the prompt, which may be text or turns."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+        value = try_json(value, value)
     said = [text for leaf in leaves(value) if (text := str(leaf).strip().lower())]
     whole = "\n".join(map(str, leaves(prompt))).lower() if said else ""
-    return all(_has(whole, text) or _has(whole, json.dumps(text)[1:-1]) for text in said)
+    return all(_contains(whole, text) or _contains(whole, json.dumps(text)[1:-1]) for text in said)
 
 
-def _has(whole: str, text: str) -> bool:
+def _contains(whole: str, text: str) -> bool:
     if len(text) < 16 and text.isascii():  # so short that it may be a part of any word
         return bool(re.search(rf"(?<![a-z0-9]){re.escape(text)}(?![a-z0-9])", whole))
     return text in whole
 
 
 def leaves(value: object) -> Iterator[object]:
-    """Yields what some JSON says, without its keys, its nulls and pandas's NaN."""
+    """Yields the texts and numbers in some JSON, but not its keys, nulls or pandas's NaN."""
     waiting = [value]
     while waiting:
         item = waiting.pop()
@@ -189,14 +190,6 @@ def leaves(value: object) -> Iterator[object]:
             yield item
 
 
-# ----
-# A prompt that is built from several fields of a record.
-#
-# The special tokens that the user writes in its pattern are tokens, while a name in a field's value
-# stays text. A task may lowercase or cut the prompt before it is encoded, so each of the user's
-# tokens waits in it as one stand-in: a code point that Unicode sets aside for such use.
-
-
 _STAND_INS = "".join(map(chr, range(0xFDD0, 0xFDF0)))
 _PLAIN = str | int | float
 _RESERVED = re.compile(f"[{_STAND_INS}{LITERAL}]")
@@ -205,12 +198,19 @@ _RESERVED = re.compile(f"[{_STAND_INS}{LITERAL}]")
 class Prompt:
     """A text with fields in braces, such as "{instruction}: {meta.input}".
 
+    A special token that the user writes in the pattern is that token, while its name in a field's
+    value stays text. A task may lowercase or cut the prompt before it is encoded, so until then
+    each such token is one stand-in character, which Unicode sets aside for such use.
+
     Attributes:
         stand_ins: The name of each special token in the pattern, by its stand-in.
     """
 
     def __init__(self, pattern: str, tokenizer: BaseTokenizer | None = None) -> None:
-        rule = "--prompt must name fields in braces, as in {instruction}, and double other braces"
+        rule = (
+            f"{spell('prompt')} must name fields in braces, as in {{instruction}}, and double "
+            "other braces"
+        )
         try:
             parsed = list(string.Formatter().parse(pattern))
         except ValueError as error:
@@ -227,7 +227,9 @@ class Prompt:
     def _replace_tokens(self, names: re.Pattern[str]) -> None:
         found = dict.fromkeys(name for text, _ in self._pieces for name in names.findall(text))
         if len(found) > len(_STAND_INS):
-            raise ValueError(f"--prompt may have at most {len(_STAND_INS)} kinds of special token.")
+            raise ValueError(
+                f"{spell('prompt')} may have at most {len(_STAND_INS)} kinds of special token."
+            )
         by_name = dict(zip(found, _STAND_INS, strict=False))
         self.stand_ins = {stand_in: name for name, stand_in in by_name.items()}
         self._pieces = [
@@ -243,7 +245,7 @@ class Prompt:
             if name:
                 value = field(record, name)
                 is_plain = isinstance(value, _PLAIN)
-                parts.append(str(value) if is_plain else checked_text(value, name))
+                parts.append(str(value) if is_plain else check_text(value, name))
         return fields.clean("".join(parts), "prompt")
 
 

@@ -1,4 +1,7 @@
-"""Importing a user's code by its name, as in "module:name"."""
+"""Imports a user's tokenizer or function by its name, as in "module:name".
+
+The command is a script in the environment's `bin`, so Python would not look in the current folder.
+"""
 
 import importlib
 import os

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import fractions
 import functools
+import json
 import multiprocessing
 import operator
 import os
@@ -179,14 +180,40 @@ def test_pairs_do_not_move_in_with_a_corpus():
         jd.prepare("in.tsv", "out", "bytes", task="pairs", overwrite=True)
 
 
-def test_a_folder_without_its_round_is_finished():
+def as_an_older_release_left_it(has_round):
+    notes = {"version": 1, "files": "hdf5", "tasks": 4, "job": "0" * 32}
+    Path("out/.job/job.json").write_text(json.dumps(notes))
+    if not has_round:
+        os.remove("out/.job/round.json")
+
+
+@pytest.mark.parametrize("has_round", [False, True])
+def test_an_older_releases_unfinished_job_is_refused_until_it_is_overwritten(has_round):
+    with pytest.raises(KeyboardInterrupt):
+        prepare(giving(1, 25, interrupt))
+    as_an_older_release_left_it(has_round)
+    with pytest.raises(jd.DataError, match="another release.*overwrite=True"):
+        prepare(giving(2))
+    prepare(giving(2), overwrite=True)
+    assert held() == {2}
+
+
+def test_an_older_releases_finished_folder_opens_and_is_not_written_again_unasked():
+    prepare(giving(1))
+    as_an_older_release_left_it(has_round=True)
+    with pytest.raises(jd.DataError, match="another release"):
+        prepare(giving(1))
+    assert held() == {1}
+
+
+def test_a_job_whose_round_is_lost_keeps_no_shard():
     with pytest.raises(KeyboardInterrupt):
         prepare(giving(1, 25, interrupt))
     os.remove("out/.job/round.json")
-    first = next(Path("out").glob("shard-00000*"))
-    before = first.stat().st_ino
-    prepare(giving(1))
-    assert held() == {1} and first.stat().st_ino == before
+    with pytest.raises(jd.DataError, match="already holds.*overwrite=True"):
+        prepare(giving(2))
+    prepare(giving(2), overwrite=True)
+    assert held() == {2}
 
 
 @pytest.mark.parametrize("skip_bad", [False, True])

@@ -76,7 +76,7 @@ def prepared(**options):
         ({"workers": 2, "scheduler": "x"}, "Give only one of", {"scheduler": None}, "hi"),
         ({"encoding": "ansi1"}, "Try utf-8", {"encoding": "utf-8"}, "hi"),
         ({"format": "jsonl"}, "is for files.*Leave it out", {"format": None}, "hi"),
-        ({"keep": 3}, "takes a list of fields", {"keep": ["text"]}, "hi"),
+        ({"keep": 3}, "takes names of fields", {"keep": ["text"]}, "hi"),
         ({"keep": "text,text"}, "Name each once", {"keep": "text"}, "hi"),
         ({"keep": "txet"}, "Check the names", {"keep": "text"}, "hi"),
         ({"field": "body"}, r"Choose field= from \['text'\]", {"field": "text"}, "hi"),
@@ -117,7 +117,7 @@ def prepared(**options):
         (CHAT | {"task": "text", "template": None}, "For chats, give task=.chat", CHAT, TURNS),
         (CHAT | {"template": None}, "each role's strings with roles=", {"roles": ROLES}, TURNS),
         (CHAT | {"template": "simple"}, "a local file or Jinja text", CHAT, TURNS),
-        (CHAT | {"roles": ROLES}, "only one of roles and template", {"roles": None}, TURNS),
+        (CHAT | {"roles": ROLES}, "only one of roles= and template=", {"roles": None}, TURNS),
         (CHAT | {"train_on": "user"}, "must list some roles", {"train_on": ["user"]}, TURNS),
         (
             CHAT | {"template_variables": {"messages": []}},
@@ -300,7 +300,7 @@ def test_an_option_or_a_record_is_mended(bad, words, remedy, wanted):
         (
             {"in/a.txt": b"hi", "vocab.json": b'["h", "i", "\xe9"]'},
             {"tokenizer": "vocab.json"},
-            "must be UTF-8.*Resave it",
+            "not valid utf-8. Save it as UTF-8",
             {"vocab.json": '["h", "i", "é"]'.encode()},
             {},
         ),

@@ -1,7 +1,8 @@
 """Runs a chat template in Jinja's sandbox, as transformers does, and sees where each turn goes.
 
-A template writes one turn in each pass of a loop over the messages. So each outermost loop is made
-to report its passes, and the length of the output at that moment tells where the turn begins.
+A template gives only one string, but a loss mask needs each turn's place in it. Nearly every
+template writes one turn in each pass of a loop over the messages. So each outermost loop is made to
+report its passes, and the length of the output at that moment tells where the turn begins.
 """
 
 import dataclasses
@@ -102,7 +103,7 @@ class Template:
         return Rendering(text, turns, spans if spans and is_placed else None)
 
 
-compiled = functools.lru_cache(maxsize=8)(Template)
+compile_template = functools.lru_cache(maxsize=8)(Template)
 
 
 def _names(tree: nodes.Node) -> set[str]:

@@ -1,4 +1,9 @@
-"""What all tasks share."""
+"""What a task is: it parses one record at a time, and encodes many documents at once.
+
+The two steps are apart because a bad record must be reported with its place, or skipped alone,
+while a tokenizer is fast only on a batch. Encoded documents lie end to end in one array for each
+column, so a BOS or an EOS is added to all of them without a loop in Python.
+"""
 
 import datetime
 from collections.abc import Iterable, Sequence
@@ -7,7 +12,7 @@ from typing import Generic, NamedTuple, Self
 import numpy as np
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.text.encoder import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoder
 from jaxlm_data.text.inputs.base import Record
 from jaxlm_data.text.inputs.records import Document
 from jaxlm_data.text.tokenizers.base import Ids, RawIds
@@ -22,11 +27,11 @@ class Encoded(NamedTuple):
     @classmethod
     def of(cls, tokens: Sequence[RawIds], **others: Sequence[RawIds]) -> "Encoded":
         columns = {"tokens": tokens} | others
-        return cls({name: joined(arrays) for name, arrays in columns.items()}, lengths_of(tokens))
+        return cls({name: join_ids(arrays) for name, arrays in columns.items()}, lengths_of(tokens))
 
     def with_bos(self, bos: int | None, wanted: np.ndarray | bool = True) -> "Encoded":
         """Begins the documents that are `wanted` with an unscored token."""
-        return self._with(bos, np.cumsum(self.lengths) - self.lengths, wanted, 0)
+        return self._insert(bos, np.cumsum(self.lengths) - self.lengths, wanted, 0)
 
     def with_missing_bos(self, bos: int | None) -> "Encoded":
         """As `with_bos`, for the documents that do not begin with it already."""
@@ -35,9 +40,10 @@ class Encoded(NamedTuple):
     def with_eos(
         self, eos: int | None, wanted: np.ndarray | bool = True, scored: Sequence[int] | int = 0
     ) -> "Encoded":
-        return self._with(eos, np.cumsum(self.lengths), wanted, scored)
+        """Ends the documents that are `wanted` with a token, whose mask is `scored`."""
+        return self._insert(eos, np.cumsum(self.lengths), wanted, scored)
 
-    def _with(
+    def _insert(
         self,
         token: int | None,
         places: Ints,
@@ -54,15 +60,15 @@ class Encoded(NamedTuple):
         }
         return Encoded(columns, self.lengths + chosen)
 
-    def _edge(self, name: str, places: Ints) -> Ids:
+    def _values_at(self, name: str, places: Ints) -> Ids:
         return np.where(self.lengths > 0, np.append(self.columns[name], 0)[places], -1)
 
     def firsts(self, name: str = "tokens") -> Ids:
         """Returns each document's first value, or -1 for an empty one."""
-        return self._edge(name, np.cumsum(self.lengths) - self.lengths)
+        return self._values_at(name, np.cumsum(self.lengths) - self.lengths)
 
     def lasts(self, name: str = "tokens") -> Ids:
-        return self._edge(name, np.cumsum(self.lengths) - 1)
+        return self._values_at(name, np.cumsum(self.lengths) - 1)
 
 
 class Task(Generic[Document]):
@@ -93,11 +99,11 @@ class Task(Generic[Document]):
         """Returns the text that a vocabulary must cover."""
         return ()
 
-    def encode(self, documents: list[Document], encoding: Encoding, counts: Counts) -> Encoded:
+    def encode(self, documents: list[Document], encoder: Encoder, counts: Counts) -> Encoded:
         raise NotImplementedError
 
     @property
-    def own_ids(self) -> Sequence[int]:
+    def added_ids(self) -> Sequence[int]:
         """Ids that it adds, which may lie beyond the tokenizer's."""
         return ()
 
@@ -105,16 +111,19 @@ class Task(Generic[Document]):
         """Returns the files to keep beside the corpus."""
         return {}
 
-    def identity(self, encoding: Encoding) -> dict[str, object]:
-        """Returns what decides the output, beyond the options, to tell one job from another."""
+    def identity(self) -> dict[str, object]:
+        """Returns what tells one job from another beyond its options, such as a template's text.
+
+        A key that is an option's name replaces that option's value.
+        """
         return {}
 
-    def begun_at(self, time: datetime.datetime) -> Self:
-        """Returns the task as it runs in a job that was first started then."""
+    def with_date(self, time: datetime.datetime) -> Self:
+        """Returns the task with the date to give a template, which a restart must not change."""
         return self
 
 
-def joined(arrays: Sequence[RawIds]) -> Ids:
+def join_ids(arrays: Sequence[RawIds]) -> Ids:
     return np.concatenate(arrays, dtype=np.int32, casting="unsafe")
 
 
@@ -122,7 +131,7 @@ def lengths_of(arrays: Sequence[RawIds]) -> Ints:
     return np.fromiter(map(len, arrays), np.int64, len(arrays))
 
 
-def document_lengths(documents: Sequence[Sequence[object]], part_lengths: Ints) -> Ints:
-    """Adds up the lengths of each document's parts."""
-    last_parts = np.cumsum([len(document) for document in documents]) - 1
-    return np.diff(np.cumsum(part_lengths)[last_parts], prepend=0)
+def document_lengths(documents: Sequence[Sequence[object]], lengths: Ints) -> Ints:
+    """Adds up the `lengths` of the passages or words of which each document is a list."""
+    last_items = np.cumsum([len(document) for document in documents]) - 1
+    return np.diff(np.cumsum(lengths)[last_items], prepend=0)

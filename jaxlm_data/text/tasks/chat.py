@@ -1,63 +1,44 @@
-"""Chats in the form that a model's own template gives them."""
+"""Chats as a model's own template writes them, with the loss on the answers.
+
+`chat.conversation` brings a record to one form, and `chat.renderer` renders it and finds the
+answers. What is left for the task is to choose the template, to keep the data from forging special
+tokens, and to see that a last answer ends, or the model would never learn to stop.
+
+This module needs Jinja, which is optional, so it is imported only when a template is used.
+"""
 
 import contextlib
 import dataclasses
 import datetime
 import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from jaxlm_data.checks import how_to_ignore
-from jaxlm_data.errors import optional
-from jaxlm_data.io.urls import unsigned
+from jaxlm_data.errors import spell
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.chat.conversation import Conversation, Dialect
-from jaxlm_data.text.encoder import Counts, Encoding, Marked, encode_marked
-from jaxlm_data.text.fields import Fields, checked_text
-from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured, whole_text
+from jaxlm_data.text.chat.renderer import Renderer, check_turns, check_variables
+from jaxlm_data.text.chat.sandbox import Rendering, TemplateFailure, compile_template
+from jaxlm_data.text.encoder import Counts, Encoder, ScoredText, encode_scored
+from jaxlm_data.text.fields import Fields, check_text
+from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tasks.base import Encoded, Task
-from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer
-
-if TYPE_CHECKING:
-    from jaxlm_data.text.chat.renderer import Renderer
+from jaxlm_data.text.tokenizers.base import LITERAL
 
 _MOST_RENDERERS = 256  # one for each set of variables that records bring
 
 
-def chosen_templates(
-    tokenizer: BaseTokenizer, given: str | os.PathLike[str] | None
-) -> dict[str, str]:
-    """Returns the source of the "default" template, and of "tool_use" if that is another."""
-    known = tokenizer.chat_templates
-    if isinstance(given, str) and given in known:
-        return {"default": known[given]}
-    if isinstance(given, str) and ("{{" in given or "{%" in given):
-        return {"default": given}
-    if given is not None and os.path.isfile(given):
-        return {"default": whole_text(given)}
-    if given is None and "default" in known:
-        return {name: known[name] for name in ("default", "tool_use") if name in known}
-    names = f"one of {sorted(known)}, " if known else ""
-    if given is not None:
-        shown = unsigned(os.fspath(given))
-        raise ValueError(f"--template must be {names}a local file or Jinja text, but is {shown!r}.")
-    raise ValueError(
-        f"The tokenizer {tokenizer.name} has no default chat template. Give --template with "
-        f"{names}a file or Jinja text, or give each role's strings with --role."
-    )
-
-
 @dataclasses.dataclass(frozen=True)
-class TemplateChat(Task[Marked], PicklesWithoutCache):
+class TemplateChat(Task[ScoredText], PicklesWithoutCache):
     columns = ("tokens", "loss_mask")
     is_complete = True
 
     fields: Fields
-    encoding: Encoding
+    encoder: Encoder
     sources: Mapping[str, str]
     variables: Mapping[str, Any]
     train_on: Sequence[str]
@@ -65,42 +46,41 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
     now: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)
 
     def __post_init__(self) -> None:
-        optional("jinja2", "chat", "A chat template")
         if not self.train_on or isinstance(self.train_on, str):
-            raise ValueError(f"--train-on must list some roles, but is {self.train_on!r}.")
+            raise ValueError(f"{spell('train_on')} must list some roles, but is {self.train_on!r}.")
         if own := self.variables.keys() & {"messages", "add_generation_prompt"}:
-            raise ValueError(f"--template-variable may not set {own.pop()!r}. Leave it out.")
-        self._renderer("default", {})  # a template that cannot work is refused at once
+            raise ValueError(
+                f"{spell('template_variables')} may not set {own.pop()!r}. Leave it out."
+            )
+        self._get_renderer("default", {})  # a template that cannot work is refused at once
         if unread := [name for name in self.variables if name not in self._dialect.keys]:
             raise ValueError(
                 f"The chat template does not read the variable {unread[0]!r}. Correct its name, or "
                 "leave it out."
             )
 
-    def begun_at(self, time: datetime.datetime) -> Self:
+    def with_date(self, time: datetime.datetime) -> Self:
         return dataclasses.replace(self, now=time)
 
-    def identity(self, encoding: Encoding) -> dict[str, object]:
-        tokens = dict(encoding.tokenizer.named_tokens)
-        end = [encoding.tokenizer.eos_id] if self.adds_end else None
-        return {"templates": self.sources, "tokens": tokens, "end": end}
+    def identity(self) -> dict[str, object]:
+        tokenizer = self.encoder.tokenizer
+        end = [tokenizer.eos_id] if self.adds_end else None
+        return {"template": self.sources, "named_tokens": tokenizer.named_tokens, "end": end}
 
     def assets(self) -> dict[str, bytes]:
         return {"chat_template.jinja": self.sources["default"].encode()}
 
     @cached_property
-    def _renderers(self) -> dict[str, "Renderer"]:
+    def _renderers(self) -> dict[str, Renderer]:
         return {}
 
-    def _renderer(self, name: str, variables: Mapping[str, Any]) -> "Renderer":
-        from jaxlm_data.text.chat import renderer as answers
-        from jaxlm_data.text.chat import sandbox
+    def _get_renderer(self, name: str, variables: Mapping[str, Any]) -> Renderer:
 
         key = json.dumps([name, variables])
         if key not in self._renderers:
             if len(self._renderers) >= _MOST_RENDERERS:
                 self._renderers.clear()
-            tokenizer = self.encoding.tokenizer
+            tokenizer = self.encoder.tokenizer
             tools: list[object] | None = [] if name == "tool_use" else None
             given = {
                 "tools": tools,
@@ -110,24 +90,22 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
                 **variables,
             }
             try:
-                template = sandbox.compiled(self.sources[name], self.now)
-                self._renderers[key] = answers.Renderer(template, given, tokenizer)
-            except sandbox.TemplateFailure as error:
+                template = compile_template(self.sources[name], self.now)
+                self._renderers[key] = Renderer(template, given, tokenizer)
+            except TemplateFailure as error:
                 raise BadRecord(
                     f"The chat template cannot be used for one question and its answer: {error}. "
-                    "Give another with --template, any variable that it lacks with "
-                    "--template-variable, or each role's strings with --role."
+                    f"Give another with {spell('template')}, any variable that it lacks with "
+                    f"{spell('template_variables')}, or each role's strings with {spell('roles')}."
                 ) from error
         return self._renderers[key]
 
     @cached_property
     def _dialect(self) -> Dialect:
-        from jaxlm_data.text.chat import sandbox
-
         templates = []
         for source in self.sources.values():
-            with contextlib.suppress(sandbox.TemplateFailure):  # it is refused if a chat needs it
-                templates.append(sandbox.compiled(source, self.now))
+            with contextlib.suppress(TemplateFailure):  # it is refused if a chat needs it
+                templates.append(compile_template(source, self.now))
         roles = {role for template in templates for role in template.roles}
         keys = {name for template in templates for name in template.names}
         # An answer must get the role that is scored, even where a template takes another name too.
@@ -148,78 +126,82 @@ class TemplateChat(Task[Marked], PicklesWithoutCache):
                         f"{how_to_ignore(role)}."
                     )
 
-    def parse(self, record: Record) -> Marked | None:
-        from jaxlm_data.text.chat.sandbox import TemplateFailure
-
+    def parse(self, record: Record) -> ScoredText | None:
         chat = self.read(record)
         if not chat.messages:
             return None
         self._check_roles(chat)
         try:
-            return self._marked(chat)
+            return self._render(chat)
         except TemplateFailure as error:
             raise BadRecord(f"the chat template refuses it: {error}.") from error
         except RecursionError as error:
             raise BadRecord("it is nested too deeply.") from error
 
-    def _marked(self, chat: Conversation) -> Marked:
-        from jaxlm_data.text.chat import renderer as answers
-
-        settings = conversation.with_strings(chat.variables, self.encoding.guarded)
+    def _render(self, chat: Conversation) -> ScoredText:
+        settings = conversation.map_strings(chat.variables, self.encoder.escape)
         data = {name: settings.pop(name) for name in ("tools", "documents") if name in settings}
         has_tools = {**self.variables, **data}.get("tools") is not None
         name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
-        renderer = self._renderer(name, settings)
-        messages = renderer.adapted(chat.messages)  # first, as it may decode a string of JSON
+        renderer = self._get_renderer(name, settings)
+        messages = renderer.adapt(chat.messages)  # first, as it may decode a string of JSON
         if self.fields.lowercase:
-            lowered = (conversation.with_strings(turn["content"], str.lower) for turn in messages)
+            lowered = (conversation.map_strings(turn["content"], str.lower) for turn in messages)
             messages = [m | {"content": text} for m, text in zip(messages, lowered, strict=True)]
-        messages = conversation.with_strings(messages, self.encoding.guarded)
+        messages = conversation.map_strings(messages, self.encoder.escape)
         whole = renderer.render(messages, data)
-        checked_text(whole.text, self.fields.names[-1])
-        remarks = ["unrendered_reasoning"] * answers.check_turns(
+        check_text(whole.text, self.fields.names[-1])
+        counted = ["unrendered_reasoning"] * check_turns(
             renderer, messages, data, whole, self.fields.ignored
         )
-        answers.check_variables(renderer, data, whole.text, self.fields.settled)
+        check_variables(renderer, data, whole.text, self.fields.named)
 
         roles = conversation.scored_roles(self.train_on)
         chosen = [
-            i for i, turn in enumerate(messages) if turn["role"] in roles and chat.weighted[i]
+            i for i, turn in enumerate(messages) if turn["role"] in roles and chat.may_score[i]
         ]
-        scored = renderer.scored(messages, data, whole, chosen)
+        scored = renderer.find_scored(messages, data, whole, chosen)
         if not scored:
-            return Marked(whole.text, scored, [*remarks, "unscored_chats"])
-        stop, turns_stop = max(scored)[1], whole.end_of_turns()
+            return ScoredText(whole.text, scored, [*counted, "unscored_chats"])
         is_last = messages[-1]["role"] == "assistant" and chosen[-1] == len(messages) - 1
-        is_open = stop <= turns_stop and not whole.text[stop:turns_stop].strip()
-        if renderer.ends_answers or not (self.adds_end and is_last and is_open):
-            return Marked(whole.text, scored, remarks)
+        document = ScoredText(whole.text, scored, counted)
+        if self.adds_end and is_last and not renderer.ends_answers:
+            return self._end_last_answer(document, renderer, whole, "tool_calls" in messages[-1])
+        return document
+
+    def _end_last_answer(
+        self, document: ScoredText, renderer: Renderer, whole: Rendering, has_calls: bool
+    ) -> ScoredText:
+        """Adds and scores the token that would end the answer if the chat went on."""
+        stop, turns_stop = max(document.scored)[1], whole.end_of_turns()
+        if stop > turns_stop or whole.text[stop:turns_stop].strip():  # something follows already
+            return document
         text = whole.text
         if not text[stop:].strip():
-            text += renderer.end_of_answer("tool_calls" in messages[-1])
-        lacks_end = not self.encoding.find_special_name(text[stop:])
-        if lacks_end and self.encoding.tokenizer.eos_id is None:
+            text += renderer.end_of_answer(has_calls)
+        lacks_end = not self.encoder.find_special_name(text[stop:])
+        if lacks_end and self.encoder.tokenizer.eos_id is None:
             raise Unhonoured(
                 "neither the chat template nor the tokenizer has a token that ends its last "
-                "answer, so the model would not learn to stop. Give --eos TOKEN."
+                f"answer, so the model would not learn to stop. Give {spell('eos', 'TOKEN')}."
             )
-        return Marked(text, [*scored, (stop, len(text))], remarks, lacks_end)
+        return ScoredText(text, [*document.scored, (stop, len(text))], document.counted, lacks_end)
 
-    def size(self, document: Marked) -> int:
+    def size(self, document: ScoredText) -> int:
         return 8 * len(document.text)  # small batches, to be encoded while the next is rendered
 
-    def texts(self, document: Marked) -> Iterable[str]:
+    def texts(self, document: ScoredText) -> Iterable[str]:
         return (document.text.replace(LITERAL, ""),)
 
-    def encode(self, documents: list[Marked], encoding: Encoding, counts: Counts) -> Encoded:
-        tokens, masks = encode_marked(documents, encoding, counts)
+    def encode(self, documents: list[ScoredText], encoder: Encoder, counts: Counts) -> Encoded:
+        tokens, masks = encode_scored(documents, encoder, counts)
         encoded = Encoded.of(tokens, loss_mask=masks)
-        encoded = encoded.with_missing_bos(encoding.bos)
+        encoded = encoded.with_missing_bos(encoder.bos)
         if self.adds_end:
             lacks_end = np.array([document.lacks_end for document in documents])
-            eos = encoding.tokenizer.eos_id if lacks_end.any() else None
+            eos = encoder.tokenizer.eos_id if lacks_end.any() else None
             return encoded.with_eos(eos, lacks_end, 1)
         scored = encoded.lasts("loss_mask").clip(0).tolist()
         # A template may put a newline after its EOS.
-        lacks_eos = np.array([encoding.eos not in ids[-2:] for ids in tokens])
-        return encoded.with_eos(encoding.eos, lacks_eos, scored)
+        lacks_eos = np.array([encoder.eos not in ids[-2:] for ids in tokens])
+        return encoded.with_eos(encoder.eos, lacks_eos, scored)

@@ -1,4 +1,9 @@
-"""Fine-tuning without a template: a document is some parts, of which some are scored."""
+"""Fine-tuning without a template: a document is a list of passages, of which some are scored.
+
+Each passage is encoded on its own, as a prompt is at inference, so that no token straddles the edge
+of what is scored. But a tokenizer such as SentencePiece would put a space before each passage, so
+it gets the whole document at once, and the mask is found from the passages' spans.
+"""
 
 import dataclasses
 import itertools
@@ -8,76 +13,76 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm_data.checks import how_to_ignore
+from jaxlm_data.errors import spell
 from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.encoder import Counts, Encoding, Marked, encode_marked, utf8_size
+from jaxlm_data.text.encoder import Counts, Encoder, ScoredText, encode_scored, utf8_size
 from jaxlm_data.text.fields import Fields, Prompt, check_context, is_within
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
-from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, joined, lengths_of
+from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, join_ids, lengths_of
 from jaxlm_data.text.tokenizers.base import Unencodable
 
 
-class Part(NamedTuple):
+class Passage(NamedTuple):
     text: str
     scored: bool
-    template: bool = False  # ours, not the data's: it may name special tokens
+    is_markup: bool = False  # a role's start or end, in which a special token's name is that token
 
 
 @dataclasses.dataclass(frozen=True)
-class InParts(Task[list[Part]]):
-    """Each part is encoded on its own, as a prompt is at inference, so its bounds are exact.
-
-    But a tokenizer that puts a space before each text gets the whole document at once.
-    """
-
+class _PassageTask(Task[list[Passage]]):
     columns = ("tokens", "loss_mask")
     fields: Fields
 
-    def size(self, document: list[Part]) -> int:
-        return sum(len(part.text) + 16 for part in document)
+    def size(self, document: list[Passage]) -> int:
+        return sum(len(passage.text) + 16 for passage in document)
 
-    def texts(self, document: list[Part]) -> Iterable[str]:
-        return (part.text for part in document)
+    def texts(self, document: list[Passage]) -> Iterable[str]:
+        return (passage.text for passage in document)
 
-    def encode(self, documents: list[list[Part]], encoding: Encoding, counts: Counts) -> Encoded:
-        encode = _encode_whole if encoding.tokenizer.prepends_space else _encode_parts
-        encoded = encode(documents, encoding, counts)
-        encoded = encoded.with_missing_bos(encoding.bos)
-        lacks_eos = self.lacks_eos(documents, encoded, encoding)
-        return encoded.with_eos(encoding.eos, lacks_eos, [parts[-1].scored for parts in documents])
+    def encode(self, documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
+        encode = _encode_whole if encoder.tokenizer.prepends_space else _encode_apart
+        encoded = encode(documents, encoder, counts)
+        encoded = encoded.with_missing_bos(encoder.bos)
+        lacks_eos = self.lacks_eos(documents, encoded, encoder)
+        return encoded.with_eos(
+            encoder.eos, lacks_eos, [passages[-1].scored for passages in documents]
+        )
 
     def lacks_eos(
-        self, documents: list[list[Part]], encoded: Encoded, encoding: Encoding
+        self, documents: list[list[Passage]], encoded: Encoded, encoder: Encoder
     ) -> np.ndarray | bool:
-        return encoded.lasts() != encoding.eos if encoding.gives_specials else True
-
-    def identity(self, encoding: Encoding) -> dict[str, object]:
-        return {"whole": True} if encoding.tokenizer.prepends_space else {}
+        return encoded.lasts() != encoder.eos if encoder.may_give_specials else True
 
 
-def _encode_parts(documents: list[list[Part]], encoding: Encoding, counts: Counts) -> Encoded:
-    parts = [part for document in documents for part in document]
-    texts = iter(encoding.data([part.text for part in parts if not part.template], counts))
-    templates = [part.text for part in parts if part.template]
-    counts["text_bytes"] += utf8_size(templates)
-    known = {text: encoding.tokenizer.encode_template(text) for text in set(templates)}
-    encoded = [known[part.text] if part.template else next(texts) for part in parts]
+def _encode_apart(documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
+    passages = [passage for document in documents for passage in document]
+    texts = iter(
+        encoder.encode_data([passage.text for passage in passages if not passage.is_markup], counts)
+    )
+    markup = [passage.text for passage in passages if passage.is_markup]
+    counts["text_bytes"] += utf8_size(markup)
+    known = {text: encoder.tokenizer.encode_template(text) for text in set(markup)}
+    encoded = [known[passage.text] if passage.is_markup else next(texts) for passage in passages]
     sizes = lengths_of(encoded)
-    mask = np.repeat(np.array([part.scored for part in parts], np.int32), sizes)
-    columns = {"tokens": joined(encoded), "loss_mask": mask}
+    mask = np.repeat(np.array([passage.scored for passage in passages], np.int32), sizes)
+    columns = {"tokens": join_ids(encoded), "loss_mask": mask}
     return Encoded(columns, document_lengths(documents, sizes))
 
 
-def _encode_whole(documents: list[list[Part]], encoding: Encoding, counts: Counts) -> Encoded:
+def _encode_whole(documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
     marked = []
-    for parts in documents:
+    for passages in documents:
         try:
-            texts = [part.text if part.template else encoding.guarded(part.text) for part in parts]
+            texts = [
+                passage.text if passage.is_markup else encoder.escape(passage.text)
+                for passage in passages
+            ]
         except BadRecord as error:
             raise Unencodable(str(error)) from error
         spans = itertools.pairwise([0, *itertools.accumulate(map(len, texts))])
-        scored = [span for span, part in zip(spans, parts, strict=True) if part.scored]
-        marked.append(Marked("".join(texts), scored))
-    tokens, masks = encode_marked(marked, encoding, counts)
+        scored = [span for span, passage in zip(spans, passages, strict=True) if passage.scored]
+        marked.append(ScoredText("".join(texts), scored))
+    tokens, masks = encode_scored(marked, encoder, counts)
     return Encoded.of(tokens, loss_mask=masks)
 
 
@@ -88,12 +93,12 @@ def _move_spaces(prompt: str, answer: str) -> tuple[str, str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Completion(InParts):
+class Completion(_PassageTask):
     """The loss counts on the completion, and not on its prompt."""
 
     prompt: Prompt | None
 
-    def parse(self, record: Record) -> list[Part] | None:
+    def parse(self, record: Record) -> list[Passage] | None:
         first, second = self.fields.names
         if self.prompt:
             prompt = self.prompt.text(self.fields, record)
@@ -102,11 +107,11 @@ class Completion(InParts):
         answer = self.fields.text(record, second)
         check_context(self.fields, record, prompt)
         prompt, answer = _move_spaces(prompt, answer)
-        return [Part(prompt, False), Part(answer, True)] if prompt or answer else None
+        return [Passage(prompt, False), Passage(answer, True)] if prompt or answer else None
 
 
 @dataclasses.dataclass(frozen=True)
-class RoleChat(InParts):
+class RoleChat(_PassageTask):
     """The loss counts on what the `train_on` roles say, and on the end string of their turns."""
 
     roles: Mapping[str, Sequence[str]]
@@ -114,48 +119,55 @@ class RoleChat(InParts):
 
     def __post_init__(self) -> None:
         if not self.roles or any(isinstance(v, str) or len(v) != 2 for v in self.roles.values()):
-            raise ValueError("Chat needs a start and an end string for each role: give --role.")
+            raise ValueError(
+                f"Chat needs a start and an end string for each role: give {spell('roles')}."
+            )
         if not self.train_on or not set(self.train_on) <= self.roles.keys():
             raise ValueError(
-                f"--train-on is {list(self.train_on)}, but the roles are {list(self.roles)}."
+                f"{spell('train_on')} is {list(self.train_on)}, but the roles are "
+                f"{list(self.roles)}."
             )
 
     def read(self, record: Record) -> conversation.Conversation:
         return conversation.read(self.fields, record, conversation.Dialect(self.roles))
 
-    def parse(self, record: Record) -> list[Part] | None:
+    def parse(self, record: Record) -> list[Passage] | None:
         chat = self.read(record)
         for name in ("tools", "documents"):
-            if name in chat.variables and name not in self.fields.settled:
-                _refuse_unless(is_within(chat.variables[name], chat.messages), name)
-        parts = []
-        for message, is_weighted in zip(chat.messages, chat.weighted, strict=True):
+            is_given = name in chat.variables and name not in self.fields.named
+            if is_given and not is_within(chat.variables[name], chat.messages):
+                raise _cannot_render(name)
+        passages = []
+        for message, may_score in zip(chat.messages, chat.may_score, strict=True):
             role = message["role"]
             if role not in self.roles:
                 raise Unhonoured(
-                    f"the role {role!r:.40} has no start and end. Give them with --role."
+                    f"the role {role!r:.40} has no start and end. Give them with {spell('roles')}."
                 )
-            if len(message) > 2:
-                for key in conversation.BEYOND_TEXT:
-                    _refuse_unless(not message.get(key), key)
+            if len(message) > 2 and (keys := list(filter(message.get, conversation.BEYOND_TEXT))):
+                raise _cannot_render(keys[0])
             start, end = self.roles[role]
-            scored = is_weighted and role in self.train_on
+            scored = may_score and role in self.train_on
             content = self.fields.clean(conversation.content_as_text(message), "content")
             start, content = _move_spaces(start, content)
-            parts += [Part(start, False, True), Part(content, scored), Part(end, scored, True)]
-        return parts or None
+            passages += [
+                Passage(start, False, True),
+                Passage(content, scored),
+                Passage(end, scored, True),
+            ]
+        return passages or None
 
     def lacks_eos(
-        self, documents: list[list[Part]], encoded: Encoded, encoding: Encoding
+        self, documents: list[list[Passage]], encoded: Encoded, encoder: Encoder
     ) -> np.ndarray:
         ends = {end for _, end in self.roles.values()}
-        has_eos = {end: encoding.eos in encoding.tokenizer.encode_template(end) for end in ends}
-        return np.array([not has_eos[parts[-1].text] for parts in documents])
+        has_eos = {end: encoder.eos in encoder.tokenizer.encode_template(end) for end in ends}
+        return np.array([not has_eos[passages[-1].text] for passages in documents])
 
 
-def _refuse_unless(is_fine: bool, name: str) -> None:
-    if not is_fine:
-        remedy = "" if name == "tool_calls" else f" To do without, {how_to_ignore(name)}."
-        raise Unhonoured(
-            f"it has {name!r}, which --role cannot render. Use a --template in its place.{remedy}"
-        )
+def _cannot_render(name: str) -> Unhonoured:
+    remedy = "" if name == "tool_calls" else f" To do without, {how_to_ignore(name)}."
+    return Unhonoured(
+        f"it has {name!r}, which {spell('roles')} cannot render. Use a {spell('template')} in its "
+        f"place.{remedy}"
+    )

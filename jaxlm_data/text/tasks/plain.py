@@ -1,4 +1,8 @@
-"""Tasks whose documents are one text each."""
+"""The tasks whose documents are one text each: plain text, the sides of pairs, fill-in-the-middle.
+
+Plain text is the bulk of all data, so its path copies the ids only once. Fill-in-the-middle encodes
+three pieces of a text apart, and must keep a tokenizer from adding or dropping a space at the cuts.
+"""
 
 import dataclasses
 import hashlib
@@ -7,10 +11,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxlm_data.order import hashing
-from jaxlm_data.text.encoder import Counts, Encoding, utf8_size
+from jaxlm_data.text.encoder import Counts, Encoder, utf8_size
 from jaxlm_data.text.fields import Fields, Prompt, check_context
 from jaxlm_data.text.inputs.base import BadRecord, Record
-from jaxlm_data.text.tasks.base import Encoded, Task, joined, lengths_of
+from jaxlm_data.text.tasks.base import Encoded, Task, join_ids, lengths_of
 from jaxlm_data.text.tokenizers.base import RawIds
 
 
@@ -37,17 +41,17 @@ class Text(Task[str]):
     def texts(self, document: str) -> Iterable[str]:
         return (document,)
 
-    def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
-        texts = encoding.data(documents, counts)
-        if encoding.gives_specials:  # then a text may have its own BOS and EOS
+    def encode(self, documents: list[str], encoder: Encoder, counts: Counts) -> Encoded:
+        texts = encoder.encode_data(documents, counts)
+        if encoder.may_give_specials:  # then a text may have its own BOS and EOS
             encoded = Encoded.of(texts)
-            encoded = encoded.with_missing_bos(encoding.bos)
-            return encoded.with_eos(encoding.eos, encoded.lasts() != encoding.eos)
-        if encoding.eos is None:
-            return Encoded.of(texts).with_bos(encoding.bos)
-        parts: list[RawIds] = [np.array([encoding.eos], np.int32)] * (2 * len(texts))
+            encoded = encoded.with_missing_bos(encoder.bos)
+            return encoded.with_eos(encoder.eos, encoded.lasts() != encoder.eos)
+        if encoder.eos is None:
+            return Encoded.of(texts).with_bos(encoder.bos)
+        parts: list[RawIds] = [np.array([encoder.eos], np.int32)] * (2 * len(texts))
         parts[::2] = texts  # one pass, where inserting the EOS afterwards would take three
-        return Encoded({"tokens": joined(parts)}, lengths_of(texts) + 1).with_bos(encoding.bos)
+        return Encoded({"tokens": join_ids(parts)}, lengths_of(texts) + 1).with_bos(encoder.bos)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,16 +81,15 @@ class PairSide(Text):
         return pair[self.side].lower() if self.lowercase else pair[self.side]
 
 
-# ----
-# Fill-in-the-middle: a document's middle moves to its end.
-
-
 _ANCHORS = "\u263a\u00a7|"  # characters that merge with next to nothing
 
 
 @dataclasses.dataclass(frozen=True)
 class FillInTheMiddle(Text):
-    """A document's draws depend on its text and the seed alone, however the job is divided."""
+    """Moves a document's middle to its end.
+
+    The cuts depend on the text and the seed alone, so they are the same however the job is divided.
+    """
 
     markers: tuple[int, ...]  # of the prefix, the suffix and the middle
     fim_rate: float
@@ -94,14 +97,19 @@ class FillInTheMiddle(Text):
     seed: int
 
     @property
-    def own_ids(self) -> tuple[int, ...]:
+    def added_ids(self) -> tuple[int, ...]:
         return self.markers
 
-    def identity(self, encoding: Encoding) -> dict[str, object]:
-        return {"fim": [self.markers, self.fim_rate, self.spm_rate, self.seed]}
+    def identity(self) -> dict[str, object]:
+        return {
+            "fim_tokens": self.markers,
+            "fim_rate": self.fim_rate,
+            "spm_rate": self.spm_rate,
+            "seed": self.seed,
+        }
 
-    def encode(self, documents: list[str], encoding: Encoding, counts: Counts) -> Encoded:
-        for own_bos in _spellings_of_bos(encoding):  # it must not end up behind a marker
+    def encode(self, documents: list[str], encoder: Encoder, counts: Counts) -> Encoded:
+        for own_bos in _spellings_of_bos(encoder):  # it must not end up behind a marker
             documents = [text.removeprefix(own_bos) for text in documents]
         digests = b"".join(hashlib.sha256(text.encode()).digest()[:8] for text in documents)
         numbers = np.frombuffer(digests, "<i8").astype(np.int64)
@@ -110,51 +118,56 @@ class FillInTheMiddle(Text):
         is_spm = hashing.random_floats(keys, 1) < self.spm_rate
         sizes = np.array([len(text) for text in documents])
         cuts = np.sort(hashing.random_integers(keys[:, None], sizes[:, None] + 1, [2, 3]))
-        heads, laters = [], []
+        prefixes, continuations = [], []
         for text, cut, (start, stop) in zip(documents, is_cut, cuts.tolist(), strict=True):
-            if cut and encoding.parses:
-                start, stop = _outside_names(text, (start, stop), encoding)
-            if cut and encoding.tokenizer.prepends_space:  # it may drop the blanks that end a text
+            if cut and encoder.parses_names:
+                start, stop = _move_out_of_names(text, (start, stop), encoder)
+            if cut and encoder.tokenizer.prepends_space:  # it may drop the blanks that end a text
                 start, stop = len(text[:start].rstrip()), len(text[:stop].rstrip())
-            heads.append(text[:start] if cut else text)
-            laters += [text[start:stop], text[stop:]] if cut else []
+            prefixes.append(text[:start] if cut else text)
+            continuations += [text[start:stop], text[stop:]] if cut else []
         counts["fim_documents"] += int(is_cut.sum())
 
         pre, suf, mid = (np.array([marker], np.int32) for marker in self.markers)
-        later, tokens = iter(_continuing(laters, encoding, counts)), []
-        for prefix, cut, spm in zip(encoding.data(heads, counts), is_cut, is_spm, strict=True):
+        later, tokens = iter(_encode_continuations(continuations, encoder, counts)), []
+        for prefix, cut, spm in zip(
+            encoder.encode_data(prefixes, counts), is_cut, is_spm, strict=True
+        ):
             if not cut:
                 tokens.append(prefix)
                 continue
             middle, suffix = next(later), next(later)
             if spm:
-                tokens.append(joined([pre, suf, suffix, mid, prefix, middle]))
+                tokens.append(join_ids([pre, suf, suffix, mid, prefix, middle]))
             else:
-                tokens.append(joined([pre, prefix, suf, suffix, mid, middle]))
-        return Encoded.of(tokens).with_bos(encoding.bos).with_eos(encoding.eos)
+                tokens.append(join_ids([pre, prefix, suf, suffix, mid, middle]))
+        return Encoded.of(tokens).with_bos(encoder.bos).with_eos(encoder.eos)
 
 
-def _spellings_of_bos(encoding: Encoding) -> list[str]:
-    names = [name for name, i in encoding.tokenizer.special_tokens.items() if i == encoding.bos]
-    stand_ins = [stand_in for stand_in, name in encoding.stand_ins.items() if name in names]
-    return stand_ins + (names if encoding.parses else [])
+def _spellings_of_bos(encoder: Encoder) -> list[str]:
+    names = [name for name, i in encoder.tokenizer.special_tokens.items() if i == encoder.bos]
+    stand_ins = [stand_in for stand_in, name in encoder.stand_ins.items() if name in names]
+    return stand_ins + (names if encoder.parses_names else [])
 
 
-def _outside_names(text: str, cuts: tuple[int, int], encoding: Encoding) -> list[int]:
+def _move_out_of_names(text: str, cuts: tuple[int, int], encoder: Encoder) -> list[int]:
     """Moves a cut within a special token's name to the name's start."""
-    names = [name.span() for name in encoding.tokenizer.special_names.finditer(text)]
+    names = [name.span() for name in encoder.tokenizer.special_names.finditer(text)]
     return [next((start for start, stop in names if start < cut < stop), cut) for cut in cuts]
 
 
-def _continuing(texts: list[str], encoding: Encoding, counts: Counts) -> list[RawIds]:
-    """Encodes texts that go on from another, and so must not gain or lose a leading space."""
-    tokenizer = encoding.tokenizer
+def _encode_continuations(texts: list[str], encoder: Encoder, counts: Counts) -> list[RawIds]:
+    """Encodes texts that go on from another, and so must not gain or lose a leading space.
+
+    Each is encoded after an anchor character, whose ids are then taken off.
+    """
+    tokenizer = encoder.tokenizer
     if not tokenizer.prepends_space:
-        return encoding.data(texts, counts)
+        return encoder.encode_data(texts, counts)
     known = (c for c in _ANCHORS if tokenizer.unknown_id not in tokenizer.encode(c))
     lead = next(known, _ANCHORS[0])  # an unknown one would fuse with an unknown first character
     anchor = tokenizer.encode(lead)
-    anchored = encoding.data([lead + text for text in texts], counts)
+    anchored = encoder.encode_data([lead + text for text in texts], counts)
     counts["text_bytes"] -= len(texts) * utf8_size([lead])
     return [
         ids[len(anchor) :] if np.array_equal(ids[: len(anchor)], anchor) else tokenizer.encode(text)

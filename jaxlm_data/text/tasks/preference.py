@@ -1,23 +1,27 @@
-"""Preferences: a prompt with a chosen and a rejected answer, as two corpora that stay in step."""
+"""Preferences: a prompt with a chosen and a rejected answer, as two corpora that stay in step.
 
-import contextlib
+Data sets disagree about where the prompt is. It may be a field of its own, the start that both
+answers share, both of those at once, or the start of only one answer. It must reach each side
+exactly once. Each side is then an ordinary completion or chat, and is encoded by that task.
+"""
+
 import dataclasses
 import datetime
-import json
 import os
 import re
 from collections.abc import Iterable
 from typing import Any, Generic, Self
 
+from jaxlm_data.errors import spell
+from jaxlm_data.io.text import try_json
 from jaxlm_data.text.chat.conversation import SPEAKERS
-from jaxlm_data.text.encoder import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoder
 from jaxlm_data.text.fields import Fields, Prompt, field
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.inputs.records import Document
 from jaxlm_data.text.tasks.base import Encoded, Task
 
-SIDES = ("chosen", "rejected")
-PARTS = ["prompt", "completion"]  # the fields of the records that an answer's task gets
+SPLIT_FIELDS = ["prompt", "completion"]  # the fields of the records that `Splitter` makes
 
 Turns = list[Any]  # as the record has them
 
@@ -33,7 +37,7 @@ class Splitter:
     def split(self, record: Record) -> list[Record]:
         *named, first, second = self.fields.names
         answers = [field(record, first), field(record, second)]
-        others = self.fields.beside_prompt(record) if isinstance(record, dict) else {}
+        others = self.fields.lift_neighbours(record) if isinstance(record, dict) else {}
         given: object = None
         if self.prompt:
             given = self.prompt.text(self.fields, record)
@@ -41,14 +45,14 @@ class Splitter:
             given = others.get("prompt") if named == ["prompt"] else field(record, named[0])
         prompt = given
         if self.is_chat:
-            prompt, answers = _as_chats(given, answers)
+            prompt, answers = _split_chats(given, answers)
         elif given is None:
-            prompt, answers = _shared_text([self.fields.text(record, n) for n in (first, second)])
+            prompt, answers = _split_texts([self.fields.text(record, n) for n in (first, second)])
         if given is None and not prompt and not any(map(_has_question, answers)):
             raise Unhonoured(
-                "there is no prompt, and the answers do not begin with one. Choose --field from "
-                f"{list(others)[:20]}, as in 'question,{first},{second}'. If there is none, give "
-                "the record an empty 'prompt'."
+                "there is no prompt, and the answers do not begin with one. Choose "
+                f"{spell('field')} from {list(others)[:20]}, as in 'question,{first},{second}'. If "
+                "there is none, give the record an empty 'prompt'."
             )
         if self.prompt:  # what it has used must not also become a turn
             others = {
@@ -57,25 +61,59 @@ class Splitter:
         return [others | {"prompt": prompt, "completion": answer} for answer in answers]
 
 
+@dataclasses.dataclass
+class PreferenceSide(Task[Document], Generic[Document]):
+    """One side of each preference. Both sides are checked, so that both skip the same records."""
+
+    columns = ("tokens", "loss_mask")
+    splitter: Splitter
+    answer: Task[Document]
+    side: int
+
+    def __post_init__(self) -> None:
+        self.is_complete = self.answer.is_complete
+
+    def parse(self, record: Record) -> Document | None:
+        documents = [self.answer.parse(part) for part in self.splitter.split(record)]
+        return None if None in documents else documents[self.side]
+
+    def size(self, document: Document) -> int:
+        return self.answer.size(document)
+
+    def texts(self, document: Document) -> Iterable[str]:
+        return self.answer.texts(document)
+
+    def encode(self, documents: list[Document], encoder: Encoder, counts: Counts) -> Encoded:
+        return self.answer.encode(documents, encoder, counts)
+
+    def assets(self) -> dict[str, bytes]:
+        return self.answer.assets()
+
+    def identity(self) -> dict[str, object]:
+        return self.answer.identity()
+
+    def with_date(self, time: datetime.datetime) -> Self:
+        return dataclasses.replace(self, answer=self.answer.with_date(time))
+
+
 def has_messages(record: Record, name: str) -> bool:
     """Whether a field is messages, not text."""
     try:
-        return isinstance(_unpacked(field(record, name)), list | dict)
+        return isinstance(_unpack(field(record, name)), list | dict)
     except BadRecord:
         return False
 
 
-def _unpacked(value: object) -> object:
+def _unpack(value: object) -> object:
     """Tables often keep messages as a string of JSON."""
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
-        with contextlib.suppress(ValueError, RecursionError):
-            turns = json.loads(value)
-            return turns if all(map(_role, turns)) else value
+        turns = try_json(value)
+        return turns if turns and all(map(_role, turns)) else value
     return value
 
 
-def _shared_text(texts: list[str]) -> tuple[str, list[object]]:
-    """The prompt ends before the word in which the two first differ, and its blank space."""
+def _split_texts(texts: list[str]) -> tuple[str, list[object]]:
+    """Returns the prompt and the answers, cut before the space and word where they first differ."""
     shared = os.path.commonprefix(texts)  # noqa: RUF071
     last_word = re.match(r"\S*\s+", shared[::-1])
     size = len(shared) - (last_word.end() if last_word else 0)
@@ -83,7 +121,7 @@ def _shared_text(texts: list[str]) -> tuple[str, list[object]]:
 
 
 def _as_turns(value: object, role: str) -> Turns:
-    value = _unpacked(value)
+    value = _unpack(value)
     if isinstance(value, str):
         return [{"role": role, "content": value}]
     if not isinstance(value, list | dict):
@@ -93,7 +131,7 @@ def _as_turns(value: object, role: str) -> Turns:
     return [value] if isinstance(value, dict) else value
 
 
-def _as_chats(prompt: object, answers: list[object]) -> tuple[Turns, list[object]]:
+def _split_chats(prompt: object, answers: list[object]) -> tuple[Turns, list[object]]:
     """The answers may each begin with the whole conversation so far, whether it is given or not."""
     chosen, rejected = (_as_turns(answer, "assistant") for answer in answers)
     if not chosen or not rejected:
@@ -135,38 +173,3 @@ def _role(turn: object) -> str:
 
 def _content(turn: object) -> str:
     return str(turn.get("content") or turn.get("value")) if isinstance(turn, dict) else ""
-
-
-@dataclasses.dataclass
-class PreferenceSide(Task[Document], Generic[Document]):
-    """One side of each preference. Both sides are checked, so that both skip the same records."""
-
-    columns = ("tokens", "loss_mask")
-    splitter: Splitter
-    answer: Task[Document]
-    side: int
-
-    def __post_init__(self) -> None:
-        self.is_complete = self.answer.is_complete
-
-    def parse(self, record: Record) -> Document | None:
-        documents = [self.answer.parse(part) for part in self.splitter.split(record)]
-        return None if None in documents else documents[self.side]
-
-    def size(self, document: Document) -> int:
-        return self.answer.size(document)
-
-    def texts(self, document: Document) -> Iterable[str]:
-        return self.answer.texts(document)
-
-    def encode(self, documents: list[Document], encoding: Encoding, counts: Counts) -> Encoded:
-        return self.answer.encode(documents, encoding, counts)
-
-    def assets(self) -> dict[str, bytes]:
-        return self.answer.assets()
-
-    def identity(self, encoding: Encoding) -> dict[str, object]:
-        return self.answer.identity(encoding)
-
-    def begun_at(self, time: datetime.datetime) -> Self:
-        return dataclasses.replace(self, answer=self.answer.begun_at(time))

@@ -1,21 +1,68 @@
-"""All that turns records into tokens."""
+"""Turns the options into a recipe: the tasks that make each corpus, and the encoder that they use.
+
+The options alone do not settle it. A completion may be text or messages, the labels of tags and the
+vocabulary of characters come from the data, and ids may or may not have a mask. So the input is
+looked at here, once and before any shard is written, and every worker then gets the same recipe.
+
+To add a task, list it in `choices.TASKS`, and give it a function in `_BUILDERS`.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from jaxlm_data.text.encoder import Encoding, TokenOrId, marker_id, no_marker
-from jaxlm_data.text.fields import Prompt
+from jaxlm_data.checks import integer, share
+from jaxlm_data.errors import DataError, optional, spell
+from jaxlm_data.io.finding import PathLike
+from jaxlm_data.io.urls import unsigned
+from jaxlm_data.text.chat import conversation
+from jaxlm_data.text.encoder import Encoder, TokenOrId
+from jaxlm_data.text.fields import Fields, Prompt
+from jaxlm_data.text.inputs import tagging
+from jaxlm_data.text.inputs.base import Record, whole_text
 from jaxlm_data.text.inputs.records import Reader
+from jaxlm_data.text.tasks import passages, plain, preference, tags, tokens
 from jaxlm_data.text.tasks.base import Task
-from jaxlm_data.text.tasks.options import Outputs, TaskOptions, check_kept
+from jaxlm_data.text.tasks.options import TaskOptions
 from jaxlm_data.text.tasks.survey import survey
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
 from jaxlm_data.text.tokenizers.characters import Characters
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
+from jaxlm_data.text.user_code import import_named
+
+if TYPE_CHECKING:
+    from jaxlm_data.text.tasks.chat import TemplateChat
+
+Tasks = dict[str, Task]  # by the subfolder of each one's corpus, where "" is the folder itself
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    tasks: Tasks
+    encoder: Encoder
+
+
+def make_recipe(options: TaskOptions, reader: Reader, given: TokenizerLike | None) -> Recipe:
+    if given is None and options.task != "tokens":
+        raise ValueError(
+            f"Give a {spell('tokenizer')}, or {spell('task', 'tokens')} for records that have "
+            "input_ids."
+        )
+    if isinstance(given, str) and given == "characters":
+        given = _collect_characters(options, reader)
+    tokenizer = _NoTokenizer() if given is None else load_tokenizer(given)
+    stand_ins = {} if options.prompt is None else Prompt(options.prompt, tokenizer).stand_ins
+    encoder = Encoder(tokenizer, options.special_tokens == "parse", stand_ins=stand_ins)
+    tasks = _BUILDERS[options.task](options, reader, encoder)
+    task = next(iter(tasks.values()))  # the two sides of pairs or preferences are alike in all this
+    bos, eos = _choose_bos(options, task, tokenizer), _choose_eos(options, task, tokenizer)
+    survey(options, reader, task, encoder)
+    return Recipe(tasks, dataclasses.replace(encoder, bos=bos, eos=eos))
 
 
 class _NoTokenizer(BaseTokenizer):
-    """Stands in where the records have ids already."""
+    """Stands in where the records have ids already, or the vocabulary is yet to be built."""
 
     name = "(none was given)"
 
@@ -26,55 +73,199 @@ class _NoTokenizer(BaseTokenizer):
         return "".join(f" {i}" for i in ids)
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    outputs: Outputs
-    encoding: Encoding
-
-    def assets(self) -> dict[str, bytes]:
-        """Returns the files to keep beside each corpus."""
-        own = {name: data for task in self.outputs.values() for name, data in task.assets().items()}
-        return own | self.encoding.tokenizer.files()
-
-
-def make_recipe(options: TaskOptions, reader: Reader, given: TokenizerLike | None) -> Recipe:
-    if given is None and options.kind != "tokens":
-        raise ValueError("Give a --tokenizer, or --task tokens for records that have input_ids.")
-    if isinstance(given, str) and given == "characters":
-        given = _characters(options, reader)
-    tokenizer = _NoTokenizer() if given is None else load_tokenizer(given)
-    stand_ins = {} if options.prompt is None else Prompt(options.prompt, tokenizer).stand_ins
-    encoding = Encoding(tokenizer, options.special_tokens == "parse", stand_ins=stand_ins)
-    outputs = options.outputs(reader, encoding)
-    task = next(iter(outputs.values()))
-    bos, eos = _bos(options.bos, task, tokenizer), _eos(options, task, tokenizer)
-    check_kept(reader, options.kept)
-    survey(options, reader, task, encoding)
-    return Recipe(outputs, dataclasses.replace(encoding, bos=bos, eos=eos))
-
-
-def _characters(options: TaskOptions, reader: Reader) -> Characters:
-    """Builds a vocabulary of the text's characters, and the BOS and EOS if those are one."""
+def _collect_characters(options: TaskOptions, reader: Reader) -> Characters:
+    """Builds a vocabulary of the text's characters, and of a BOS or EOS that is one character."""
     markers = [marker for marker in (options.bos, options.eos) if isinstance(marker, str)]
     seen = {marker for marker in markers if len(marker) == 1 and not marker.isdecimal()}
-    without_function = dataclasses.replace(options, function=None)
-    for task in without_function.outputs(reader, Encoding(_NoTokenizer())).values():
+    options = dataclasses.replace(options, function=None)  # which would need the tokenizer
+    for task in _BUILDERS[options.task](options, reader, Encoder(_NoTokenizer())).values():
         for document in reader.scan(task.parse):
             seen.update(*task.texts(document))
     return Characters.from_text(seen)
 
 
-def _bos(given: TokenOrId | None, task: Task, tokenizer: BaseTokenizer) -> int | None:
-    if given != "auto":
-        return None if given is None else marker_id(tokenizer, "bos", given)
+def _choose_bos(options: TaskOptions, task: Task, tokenizer: BaseTokenizer) -> int | None:
+    if options.bos != "auto":
+        return None if options.bos is None else _find_id(tokenizer, "bos", options.bos)
     return tokenizer.bos_id if tokenizer.adds_bos and not task.is_complete else None
 
 
-def _eos(options: TaskOptions, task: Task, tokenizer: BaseTokenizer) -> int | None:
+def _choose_eos(options: TaskOptions, task: Task, tokenizer: BaseTokenizer) -> int | None:
     if options.function is not None or (options.eos is None and task.is_complete):
         return None
     if options.eos is not None:
-        return marker_id(tokenizer, "eos", options.eos)
+        return _find_id(tokenizer, "eos", options.eos)
     if tokenizer.eos_id is None:
-        raise no_marker(tokenizer, "eos", "has no known end-of-document token")
+        raise _no_token(tokenizer, "eos", "has no known end-of-document token")
     return tokenizer.eos_id
+
+
+def _find_id(tokenizer: BaseTokenizer, option: str, given: TokenOrId) -> int | None:
+    """Reads an option's value that is a token, an id or "none"."""
+    if given == "none":
+        return None
+    if not isinstance(given, str) or given.isdecimal():
+        return integer(option, int(given), 0, 2**31 - 1)
+    found = tokenizer.token_id(given)
+    if found is None:
+        raise _no_token(tokenizer, option, f"has no token {given!r}")
+    return found
+
+
+def _no_token(tokenizer: BaseTokenizer, option: str, fault: str) -> ValueError:
+    values = ("TOKEN", "ID", "none") if option in ("bos", "eos") else ("TOKEN", "ID")
+    *forms, last = (spell(option, value) for value in values)
+    return ValueError(f"The tokenizer {tokenizer.name} {fault}. Give {', '.join(forms)} or {last}.")
+
+
+def _build_text(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    if options.function is None:
+        return {"": plain.Text(options.fields, _make_prompt(options, encoder))}
+    given = options.function
+    function = import_named(given) if isinstance(given, str) else given
+    return {"": tokens.Function(function, encoder.tokenizer, options.ignore)}
+
+
+def _build_pairs(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    fields = dataclasses.replace(options.fields, lowercase=False)
+    prompt = _make_prompt(options, encoder)
+    return {
+        name: plain.PairSide(fields, prompt, side, options.last_turn, options.lowercase)
+        for side, name in enumerate(["inputs", "targets"])
+    }
+
+
+def _build_completion(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    first, names = _first_record(reader), options.fields.names
+    if options.prompt is None and all(preference.has_messages(first, name) for name in names):
+        return _build_chat(options, reader, encoder)
+    if options.template is not None or options.template_variables is not None:
+        raise ValueError(
+            f"{spell('template')} needs a prompt and a completion that are lists of messages."
+        )
+    options.refuse_train_on()
+    return {"": passages.Completion(options.fields, _make_prompt(options, encoder))}
+
+
+def _build_chat(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    task = _make_chat_task(options, options.fields, encoder)
+    seen: set[str] = set()
+    for chat in reader.scan(task.read):  # which nearly always ends at the first
+        seen.update(message["role"] for message in chat.messages)
+        if seen & conversation.scored_roles(options.train_on):
+            return {"": task}
+    if seen:
+        raise DataError(
+            f"No chat has a turn of {list(options.train_on)}, so nothing would be scored. The "
+            f"roles are {sorted(seen)!s:.200}. Rename the one that answers, or if the model is to "
+            f"answer under that name, give it as {spell('train_on')}."
+        )
+    return {"": task}
+
+
+def _build_preference(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    """Text is taken as a question and an answer only if a template or roles are asked for."""
+    first, names = _first_record(reader), options.fields.names
+    asks_for_chat = options.template or options.template_variables or options.roles
+    is_chat = bool(asks_for_chat) or any(preference.has_messages(first, name) for name in names)
+    fields = dataclasses.replace(options.fields, names=preference.SPLIT_FIELDS)
+    answer: Task
+    if is_chat:
+        answer = _make_chat_task(options, fields, encoder)
+    else:
+        options.refuse_train_on()
+        answer = passages.Completion(fields, None)
+    splitter = preference.Splitter(options.fields, _make_prompt(options, encoder), is_chat)
+    return {
+        name: preference.PreferenceSide(splitter, answer, side)
+        for side, name in enumerate(["chosen", "rejected"])
+    }
+
+
+def _build_fim(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    found = [_find_id(encoder.tokenizer, "fim_tokens", token) for token in options.fim_tokens or ()]
+    ids = tuple(marker for marker in found if marker is not None)
+    if len(set(ids)) != 3 or len(found) != 3:
+        raise ValueError(
+            f"{spell('task', 'fim')} needs {spell('fim_tokens')} with three different tokens or "
+            f"ids, for the prefix, the suffix and the middle, but got {options.fim_tokens!r}."
+        )
+    fim_rate = 0.5 if options.fim_rate is None else share("fim_rate", options.fim_rate)
+    spm_rate = 0.5 if options.spm_rate is None else share("spm_rate", options.spm_rate)
+    seed, prompt = integer("seed", options.seed or 0), _make_prompt(options, encoder)
+    return {"": plain.FillInTheMiddle(options.fields, prompt, ids, fim_rate, spm_rate, seed)}
+
+
+def _build_tags(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    fields = options.fields
+    if options.labels:
+        kinds = options.labels
+    elif reader.mead:
+        kinds = reader.mead.kinds
+    else:
+        sentences = reader.scan(lambda record: tags.read_tagged_words(fields, record))
+        kinds = sorted({kind for _, spans in sentences for _, _, kind in spans})
+    return {"": tags.Tags(fields, tagging.label_ids(kinds))}
+
+
+def _build_tokens(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    name, *others = options.fields.names
+    labels, vocab_size = others[0] if others else None, encoder.tokenizer.vocab_size
+    first = _first_record(reader)
+    return {"": tokens.Tokens(name, labels, vocab_size, first, options.ignore, options.keep)}
+
+
+_BUILDERS: dict[str, Callable[[TaskOptions, Reader, Encoder], Tasks]] = {
+    "text": _build_text,
+    "pairs": _build_pairs,
+    "completion": _build_completion,
+    "chat": _build_chat,
+    "preference": _build_preference,
+    "fim": _build_fim,
+    "tags": _build_tags,
+    "tokens": _build_tokens,
+}
+
+
+def _first_record(reader: Reader) -> Record:
+    return next(reader.scan(lambda record: record), {})
+
+
+def _make_prompt(options: TaskOptions, encoder: Encoder) -> Prompt | None:
+    return None if options.prompt is None else Prompt(options.prompt, encoder.tokenizer)
+
+
+def _make_chat_task(
+    options: TaskOptions, fields: Fields, encoder: Encoder
+) -> "passages.RoleChat | TemplateChat":
+    if options.roles is not None:
+        return passages.RoleChat(fields, options.roles, options.train_on)
+    sources = _choose_templates(encoder.tokenizer, options.template)
+    optional("jinja2", "chat", "A chat template")
+    from jaxlm_data.text.tasks.chat import TemplateChat
+
+    variables = dict(options.template_variables or {})
+    return TemplateChat(fields, encoder, sources, variables, options.train_on, options.eos is None)
+
+
+def _choose_templates(tokenizer: BaseTokenizer, given: PathLike | None) -> dict[str, str]:
+    """Returns the source of the "default" template, and of "tool_use" if that is another."""
+    known = tokenizer.chat_templates
+    if isinstance(given, str) and given in known:
+        return {"default": known[given]}
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return {"default": given}
+    if given is not None and os.path.isfile(given):
+        return {"default": whole_text(given)}
+    if given is None and "default" in known:
+        return {name: known[name] for name in ("default", "tool_use") if name in known}
+    names = f"one of {sorted(known)}, " if known else ""
+    if given is not None:
+        raise ValueError(
+            f"{spell('template')} must be {names}a local file or Jinja text, but is "
+            f"{unsigned(os.fspath(given))!r}."
+        )
+    raise ValueError(
+        f"The tokenizer {tokenizer.name} has no default chat template. Give {spell('template')} "
+        f"with {names}a file or Jinja text, or give each role's strings with {spell('roles')}."
+    )

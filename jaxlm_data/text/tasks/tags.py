@@ -1,4 +1,7 @@
-"""Tagging: a label for each word."""
+"""Tagging, as in named-entity recognition: a label for each word.
+
+Words are encoded one by one, since only then is it known which token begins each.
+"""
 
 import dataclasses
 import json
@@ -7,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm_data.text.encoder import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoder
 from jaxlm_data.text.fields import Fields, field
 from jaxlm_data.text.inputs import tagging
 from jaxlm_data.text.inputs.base import BadRecord, Record
-from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, joined, lengths_of
+from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, join_ids, lengths_of
 from jaxlm_data.text.tokenizers.base import Unencodable
 
 
@@ -20,7 +23,7 @@ class Word(NamedTuple):
     label: int
 
 
-def tagged_words(fields: Fields, record: Record) -> tuple[list[str], list[tagging.Span]]:
+def read_tagged_words(fields: Fields, record: Record) -> tuple[list[str], list[tagging.Span]]:
     words_name, spans_name = fields.names
     given = field(record, words_name)
     if not isinstance(given, list):
@@ -40,7 +43,7 @@ class Tags(Task[list[Word]]):
     label_ids: Mapping[str, int]
 
     def parse(self, record: Record) -> list[Word] | None:
-        words, spans = tagged_words(self.fields, record)
+        words, spans = read_tagged_words(self.fields, record)
         labels = tagging.word_labels(spans, len(words), self.label_ids)
         return list(map(Word, words, labels)) or None
 
@@ -50,22 +53,22 @@ class Tags(Task[list[Word]]):
     def texts(self, document: list[Word]) -> Iterable[str]:
         return (f"{word.text} " for word in document)
 
-    def encode(self, documents: list[list[Word]], encoding: Encoding, counts: Counts) -> Encoded:
+    def encode(self, documents: list[list[Word]], encoder: Encoder, counts: Counts) -> Encoded:
         words = [word for document in documents for word in document]
-        written = encoding.tokenizer.word_format.format
-        pieces = encoding.data([written(word.text) for word in words], counts)
+        written = encoder.tokenizer.word_format.format
+        pieces = encoder.encode_data([written(word.text) for word in words], counts)
         sizes = lengths_of(pieces)
         if not sizes.all():
             raise Unencodable(
                 "a word has no pieces, so its label would be lost. Replace it with one that has, "
                 "such as '-'."
             )
-        tokens = joined(pieces)
+        tokens = join_ids(pieces)
         labels = np.zeros_like(tokens)
         labels[np.cumsum(sizes) - sizes] = [word.label for word in words]
         columns = {"tokens": tokens, "labels": labels, "loss_mask": np.sign(labels)}
         encoded = Encoded(columns, document_lengths(documents, sizes))
-        return encoded.with_missing_bos(encoding.bos).with_eos(encoding.eos)
+        return encoded.with_missing_bos(encoder.bos).with_eos(encoder.eos)
 
     def assets(self) -> dict[str, bytes]:
         return {"labels.json": json.dumps(self.label_ids, indent=1).encode()}

@@ -1,4 +1,9 @@
-"""Tasks that get their ids from elsewhere: from the record, or from the user's function."""
+"""The tasks that get their ids from elsewhere: from the record, or from the user's function.
+
+Ids rarely come alone. Labels, masks and the bounds of packed documents lie beside them, under many
+names, and must mean here just what they mean to `Corpus`, so `formats.meanings` reads them for
+both. Records have no schema, though, so each new field is understood when it is first met.
+"""
 
 import contextlib
 import inspect
@@ -12,7 +17,7 @@ from jaxlm_data.checks import as_int32, how_to_ignore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import meanings
 from jaxlm_data.formats.meanings import Lists
-from jaxlm_data.text.encoder import Counts, Encoding
+from jaxlm_data.text.encoder import Counts, Encoder
 from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tasks.base import Encoded, Task
@@ -21,22 +26,22 @@ from jaxlm_data.text.tokenizers.base import BaseTokenizer, Ids
 _SCORING = (meanings.SCORED, meanings.LABELS)
 
 
-class Example(NamedTuple):
+class _Document(NamedTuple):
     tokens: Ids
     mask: Ids | None
     cuts: Ints | None = None  # where a packed record's later documents begin
 
 
-class _Given(Task[Example]):
+class _FromIds(Task[_Document]):
     is_complete, has_text = True, False
 
-    def size(self, document: Example) -> int:
+    def size(self, document: _Document) -> int:
         return len(document.tokens)
 
-    def count(self, document: Example) -> int:
+    def count(self, document: _Document) -> int:
         return 1 if document.cuts is None else len(document.cuts) + 1
 
-    def encode(self, documents: list[Example], encoding: Encoding, counts: Counts) -> Encoded:
+    def encode(self, documents: list[_Document], encoder: Encoder, counts: Counts) -> Encoded:
         masks = [document.mask for document in documents if document.mask is not None]
         columns = {"loss_mask": masks} if masks else {}
         encoded = Encoded.of([document.tokens for document in documents], **columns)
@@ -47,12 +52,12 @@ class _Given(Task[Example]):
             ]
             ends = np.sort(np.concatenate([encoded.lengths.cumsum(), *cuts]))
             encoded = encoded._replace(lengths=np.diff(ends, prepend=0))
-        encoded = encoded.with_missing_bos(encoding.bos)
+        encoded = encoded.with_missing_bos(encoder.bos)
         scored = encoded.lasts("loss_mask").tolist() if masks else 0
-        return encoded.with_eos(encoding.eos, encoded.lasts() != encoding.eos, scored)
+        return encoded.with_eos(encoder.eos, encoded.lasts() != encoder.eos, scored)
 
 
-class Tokens(_Given):
+class Tokens(_FromIds):
     """A record has `input_ids`, and perhaps other columns, which mean what they do to `Corpus`.
 
     Args:
@@ -71,14 +76,14 @@ class Tokens(_Given):
     ) -> None:
         self.name, self.vocab_size = name, vocab_size or 2**31
         self.named = {labels: meanings.LABELS} if labels else {}
-        # Field by field, what those that have held lists mean. None is nothing.
+        # The meaning of each field that has held a list, where None is no meaning for training.
         self.known: dict[str, str | None] = dict.fromkeys([name, *ignore]) | self.named
         if labels and labels != "labels":
             self.known["labels"] = None  # the user has chosen others
         self.kept = {*kept, *(path.partition(".")[0] for path in kept)}
         self.parent = name.rpartition(".")[0]
         with contextlib.suppress(BadRecord):  # which is reported when it is parsed
-            self.known |= self._understand(self._fields(first), _as_record(_ids(first, name)))
+            self.known |= self._understand(self._fields(first), _as_lists(_read_ids(first, name)))
         self.is_masked = any(meaning in _SCORING for meaning in self.known.values())
         self.columns = ("tokens", "loss_mask") if self.is_masked else ("tokens",)
 
@@ -108,11 +113,11 @@ class Tokens(_Given):
         # A list of one value may be a lone number, or belong to one segment, so it proves nothing.
         return {name: None for name in lists if lists[name].size > 1} | found
 
-    def parse(self, record: Record) -> Example | None:
-        tokens = _ids(record, self.name)
-        fields, whole = self._fields(record), _as_record(tokens)
+    def parse(self, record: Record) -> _Document | None:
+        tokens = _read_ids(record, self.name)
+        fields, whole = self._fields(record), _as_lists(tokens)
         found = self._understand(fields, whole)
-        # Some later record would otherwise make a list of topics look like bounds, by chance.
+        # A harmless field stays so, or a later list of topics might look like bounds by chance.
         self.known |= {name: None for name, meaning in found.items() if meaning is None}
         known = self.known | found
         given = {
@@ -128,7 +133,7 @@ class Tokens(_Given):
         scored = cuts = None
         if present:
             try:
-                columns = {name: _column(name, given[name]) for name in present}
+                columns = {name: _read_column(name, given[name]) for name in present}
                 kept, scored, _, cuts, _ = meanings.interpret(whole, columns, present)
             except meanings.BadColumn as error:
                 raise BadRecord(str(error)) from error
@@ -140,20 +145,20 @@ class Tokens(_Given):
             raise BadRecord(f"{self.name!r} has an id that is negative, or outside the vocabulary.")
         if self.is_masked and scored is None:
             scored = np.ones(len(tokens), np.int32)
-        return Example(tokens, scored, cuts)
+        return _Document(tokens, scored, cuts)
 
 
-def _as_record(tokens: Ids) -> Lists:
+def _as_lists(tokens: Ids) -> Lists:
     return Lists.of(tokens, np.array([len(tokens)]))
 
 
-def _column(name: str, value: object) -> Lists:
+def _read_column(name: str, value: object) -> Lists:
     if (lists := meanings.lists_of(name, value)) is None:
         raise meanings.BadColumn(name, f"must be a flat list of numbers, but is {value!r:.40}")
     return lists
 
 
-def _ids(record: Record, name: str) -> Ids:
+def _read_ids(record: Record, name: str) -> Ids:
     given = field(record, name)
     try:
         ids = as_int32(name, given if isinstance(given, list) else 0)
@@ -164,7 +169,7 @@ def _ids(record: Record, name: str) -> Ids:
     return ids
 
 
-class Function(_Given):
+class Function(_FromIds):
     """The user's function makes each document's tokens and loss mask, EOS and all."""
 
     columns = ("tokens", "loss_mask")
@@ -183,7 +188,7 @@ class Function(_Given):
             return self.function(record, tokenizer=self.tokenizer)
         return self.function(record, self.tokenizer)
 
-    def parse(self, record: Record) -> Example | None:
+    def parse(self, record: Record) -> _Document | None:
         try:
             made = self._call(record)
             if made is None:
@@ -198,10 +203,10 @@ class Function(_Given):
             raise BadRecord("the function must give flat tokens, and a 0 or 1 for each.")
         if ((tokens < 0) | (tokens >= self.vocab_size)).any():
             raise BadRecord("the function gave an id outside the tokenizer's vocabulary.")
-        return Example(tokens, mask) if len(tokens) else None
+        return _Document(tokens, mask) if len(tokens) else None
 
     def _refuse_other_keys(self, made: Mapping[str, object]) -> None:
-        """This is no `BadRecord`, with which every record would be skipped."""
+        """Raises no `BadRecord`, since `skip_bad` would then skip every record."""
         if others := [str(key) for key in made if key not in (*self.columns, *self.ignore)]:
             raise DataError(
                 f"The function returned {others}, but a corpus holds only its 'tokens' and "

@@ -1,0 +1,141 @@
+"""`prepare`'s signature, the command and `tokenize` agree on the options, and on their names."""
+
+import concurrent.futures
+import inspect
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import jaxlm_data as jd
+from jaxlm_data.cli import main
+from jaxlm_data.cli.parser import make_parser
+from jaxlm_data.errors import called_from, spell
+from jaxlm_data.text import choices
+from jaxlm_data.text.inputs.discover import FORMATS
+from tests.helpers import python
+
+
+@pytest.fixture(autouse=True)
+def records(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    record = {"text": "Ab", "body": "c", "id": 1, "messages": turns}
+    Path("in.jsonl").write_text(f"{json.dumps(record)}\n" * 4)
+
+
+@pytest.mark.parametrize(
+    ("command", "function", "unlike"),
+    [
+        ("prepare", jd.prepare, {"executor"}),
+        ("convert", jd.write, {"executor", "folder", "format"}),
+    ],
+)
+def test_each_argument_has_the_flag_that_errors_name(command, function, unlike):
+    (commands,) = make_parser()._subparsers._group_actions
+    flags = {action.dest: action.option_strings for action in commands.choices[command]._actions}
+    arguments = inspect.signature(function).parameters.keys() - unlike
+    assert arguments <= flags.keys()
+    assert command != "prepare" or flags.keys() - arguments == {"help"}
+    with called_from("command"):
+        assert all(flags[name] in ([], [spell(name)]) for name in arguments)
+
+
+def test_the_command_lists_every_input_format():
+    assert set(choices.INPUT_FORMATS) == set(FORMATS)
+
+
+def test_tokenize_refuses_an_option_that_is_for_files():
+    with pytest.raises(TypeError, match="takes no annotations="):
+        jd.tokenize([{"words": ["a"], "spans": []}], "bytes", task="tags", annotations="notes")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "python", "command", "config"),
+    [
+        (["field"], "field=", "--field", "field:"),
+        (["skip_bad", True], "skip_bad=True", "--skip-bad", "skip_bad: true"),
+        (["format", "jsonl"], 'format="jsonl"', "--format jsonl", 'format: "jsonl"'),
+        (["eos", "TOKEN"], "eos=TOKEN", "--eos TOKEN", "eos: TOKEN"),
+        (
+            ["ignore", ["A", "é b"]],
+            "ignore=['A', 'é b']",
+            "--ignore 'A,é b'",
+            'ignore: ["A", "é b"]',
+        ),
+    ],
+)
+def test_an_option_is_spelled_for_its_caller(arguments, python, command, config):
+    with called_from("command"):
+        with called_from("config"):
+            assert spell(*arguments) == config
+        assert spell(*arguments) == command
+    assert spell(*arguments) == python
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_workers_error_names_options_for_the_caller_and_rewords_no_data(workers, capsys):
+    name = "dump --lowercase .jsonl"
+    Path(name).write_text('{"text": "a"}\n{"x --overwrite y": 1}\n')
+    quoted = f"{name}:2: there is no field 'text'. Choose %s from ['x --overwrite y']"
+    with pytest.raises(jd.DataError) as caught:
+        jd.prepare(name, "a", "bytes", workers=workers, shard_size=1e-5)
+    assert quoted % "field=" in str(caught.value)
+    flags = f"--out b --tokenizer bytes --workers {workers} --shard-size 1e-5"
+    assert main(["prepare", name, *flags.split()]) == 1
+    assert quoted % "--field" in capsys.readouterr().err
+
+
+def test_a_worker_that_is_used_again_forgets_its_last_caller():
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        with called_from("command"), pytest.raises(jd.DataError, match="Choose --field"):
+            jd.prepare("in.jsonl", "a", "bytes", field="txet", executor=pool)
+        assert pool.submit(spell, "field").result() == "field="
+
+
+FIM = {"task": "fim", "fim_tokens": [1, 2, 3]}
+TEMPLATE = "{{ mood }}{% for m in messages %}<{{ m.role }}>{{ m.content }};{% endfor %}"
+CHAT = {"task": "chat", "template": TEMPLATE}
+ROLES = {"task": "chat", "roles": {"user": ["<", ";"], "assistant": [">", ";"]}}
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ({}, {"field": "body"}),
+        ({}, {"keep": "id"}),
+        ({}, {"prompt": "{text}!"}),
+        ({}, {"bos": 1}),
+        ({}, {"eos": "none"}),
+        ({}, {"special_tokens": "parse"}),
+        ({}, {"lowercase": True}),
+        ({}, {"skip_bad": True}),
+        ({}, {"encoding": "latin-1"}),
+        ({}, {"format": "text"}),
+        ({}, {"compress": True}),
+        ({}, {"to": "array_record"}),
+        (FIM, {"fim_tokens": [1, 2, 4]}),
+        (FIM, {"fim_rate": 0.4}),
+        (FIM, {"seed": 1}),
+        (CHAT, {"template": TEMPLATE + " "}),
+        (CHAT, {"template_variables": {"mood": "!"}}),
+        (CHAT, {"train_on": ["user"]}),
+        (CHAT, {"ignore": "tools"}),
+        (ROLES, {"roles": {"user": ["<", ";"], "assistant": [">", "."]}}),
+    ],
+)
+def test_another_value_of_an_option_is_another_job(options, change):
+    jd.prepare("in.jsonl", "out", "bytes", **options)
+    with pytest.raises(jd.DataError, match="other options"):
+        jd.prepare("in.jsonl", "out", "bytes", **options | change)
+
+
+def test_the_same_options_in_other_words_and_processes_are_the_same_job():
+    Path("chat.jinja").write_text(TEMPLATE)
+    first = jd.prepare("in.jsonl", "out", "bytes", **CHAT, keep=["id", "body"], eos=256)
+    line = "prepare in.jsonl --out out --tokenizer bytes --task chat --template chat.jinja"
+    line += " --keep id,body --eos 256 --special-tokens text --train-on assistant"
+    for seed in "12":
+        python("-m", "jaxlm_data", *line.split(), env=os.environ | {"PYTHONHASHSEED": seed})
+    assert json.loads(Path("out/manifest.json").read_text()) == first
