@@ -43,7 +43,7 @@ def cli(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_convert_info_and_verify(cli, tmp_path):
+def test_what_convert_writes_is_described_by_info_and_checked_by_verify(cli, tmp_path):
     cli("convert web records --compress")
     facts = json.loads(cli("info records --json"))
     assert [facts[k] for k in ("format", "files", "tokens", "documents", "tokenizer")] == [
@@ -130,7 +130,7 @@ def test_plan_lists_the_exclusions(cli, tmp_path):
     assert jd.plan(unmixed)["exclusions"] == [{"step": 3, "source": "rows", "documents": 1}]
 
 
-def test_show_marks_rows_and_disarms_the_text(cli, tmp_path):
+def test_show_marks_rows_and_escapes_control_characters(cli, tmp_path):
     assert cli("show run.yaml --step 0 --row 0").splitlines() == [
         "step 0, row 0: source web, epoch 0",
         f"  {tmp_path}/web/shard-00000-of-00001.h5 tokens [0, 9)",

@@ -1,28 +1,22 @@
-"""Jobs that meet each other, or whose code or input changes. No file lock works in these tests."""
+"""Jobs that meet each other, or whose input changes. No file lock works in these tests."""
 
 import concurrent.futures
 import contextlib
-import datetime
 import errno
 import fcntl
-import fractions
 import functools
 import json
 import multiprocessing
-import operator
 import os
-import re
 from pathlib import Path
 
-import h5py
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxlm_data as jd
 from jaxlm_data.cache import cached
 from jaxlm_data.io import atomic
-from tests.helpers import all_documents, assert_same, documents, everything, numbered, python
+from tests.helpers import all_documents, python
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +65,7 @@ def racer(name, start):
 
 @pytest.mark.filterwarnings("ignore:os.fork")
 @pytest.mark.parametrize(("names", "codes"), [("ab", [0, 3]), ("aaa", [0, 0, 0])])
-def test_jobs_that_start_at_once(tmp_path, monkeypatch, names, codes):
+def test_of_jobs_that_start_at_once_only_one_gets_the_folder(tmp_path, monkeypatch, names, codes):
     context = multiprocessing.get_context("fork")
     for attempt in range(5):
         monkeypatch.chdir(tmp_path)
@@ -124,7 +118,7 @@ def test_an_overwrite_leaves_no_old_tokenizer():
     assert set(os.listdir("out")) == {".job", "manifest.json", "notes.md", shard}
 
 
-def test_a_twin_that_finishes_first_does_no_harm():
+def test_a_job_that_is_started_twice_writes_each_shard_once():
     assert prepare(giving(1, 25, functools.partial(prepare, giving(1))))["documents"] == 40
     assert held() == {1} and not list(Path("out/.job").glob("*.shard-*"))
 
@@ -173,7 +167,7 @@ def test_both_sides_of_pairs_are_overwritten_together():
     assert jd.Corpus("out/inputs")[0] == jd.Corpus("out/targets")[0] == 2
 
 
-def test_pairs_do_not_move_in_with_a_corpus():
+def test_pairs_are_not_written_into_a_folder_that_holds_a_corpus():
     prepare(giving(1))
     Path("in.tsv").write_text("a\tb\n")
     with pytest.raises(jd.DataError, match="another job's corpus.*inputs and targets"):
@@ -231,108 +225,6 @@ def test_the_remedy_for_a_bad_record_works():
     assert prepare(giving(1), skip_bad=True, overwrite=True)["skipped_bad"] == 1
 
 
-def look_up(record, table, *, scale=1):
-    return [int(table["id"]) * scale], [1]
-
-
-def with_setting(value):
-    return functools.partial(look_up, table={"id": 1, "setting": value})
-
-
-def defined(source):
-    names = {"__name__": "mine", "functools": functools}
-    exec(source, names)
-    return names["it"]
-
-
-def in_inherited_slot(value):
-    thing = type("Child", (type("Base", (), {"__slots__": ("a",)}),), {"__slots__": ()})()
-    thing.a = value
-    return thing
-
-
-def callable_object(source, token=1):
-    names = {"__name__": "mine"}
-    exec(f"class Fn:\n def __call__(self, record): return [self.token + {source}], [1]", names)
-    fn = names["Fn"]()
-    fn.token, fn.itself, fn.pattern = token, fn, re.compile("a")
-    return fn
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda n: callable_object(n),
-        lambda n: callable_object(0, token=n),
-        lambda n: callable_object(0, token=n).__call__,
-        lambda n: functools.partial(look_up, table={"id": n}),
-        lambda n: functools.partial(look_up, table={"id": np.array(n)}),
-        lambda n: functools.partial(look_up, table={"id": 1, "words": {"a", n}}),
-        lambda n: with_setting(jnp.arange(3) * n),
-        lambda n: with_setting(np.array([str(n)], object)),
-        lambda n: with_setting(np.array([n], "datetime64[D]")),
-        lambda n: with_setting(datetime.date(2020, 1, n)),
-        lambda n: with_setting(fractions.Fraction(n, 3)),
-        lambda n: with_setting(slice(n)),
-        lambda n: with_setting((int, float)[n - 1]),
-        lambda n: with_setting(operator.itemgetter(n)),
-        lambda n: with_setting(f"Question {n}: {{}}".format),
-        lambda n: with_setting(re.compile(str(n)).sub),
-        lambda n: with_setting(in_inherited_slot(n)),
-        lambda n: with_setting(defined(f"it = functools.cache(lambda: {n})")),
-        lambda n: with_setting(defined(f"class it: a = property(lambda self: {n})")),
-        lambda n: with_setting(defined(f"class it: a = staticmethod(lambda: {n})")),
-    ],
-)
-def test_edited_code_or_settings_are_another_job(make):
-    assert prepare(make(1)) == prepare(make(1))
-    with pytest.raises(jd.DataError, match="other code.*overwrite=True"):
-        prepare(make(2))
-
-
-def test_an_edited_kind_of_rows_is_another_job():
-    def kind(row):
-        names = {"__name__": "mine", "jd": jd}
-        body = f"rows['tokens'][rows['tokens'] == {row}] = 0; return rows"
-        exec(f"class Kind(jd.Transform):\n def apply(self, rows, keys): {body}", names)
-        return names["Kind"](numbered(1000))
-
-    assert jd.write(kind(1), "out") == jd.write(kind(1), "out")
-    with pytest.raises(jd.DataError, match="other code"):
-        jd.write(kind(2), "out")
-
-
-def test_code_has_one_digest_in_every_process():
-    script = """if True:
-        import functools, threading
-        from jaxlm_data.jobs.identity import code_digest
-        class Fn:
-            words = {"a", "b", "c"}
-            def __call__(self, record, table): return record in {"d", "e", "f"}
-        fn = Fn()
-        fn.lock = threading.Lock()
-        print(code_digest(functools.partial(fn, table=dict.fromkeys(Fn.words))))"""
-    seeds = ({**os.environ, "PYTHONHASHSEED": str(seed)} for seed in range(3))
-    assert len({python("-c", script, env=environment) for environment in seeds}) == 1
-
-
-@pytest.mark.parametrize(
-    ("function", "token"),
-    [
-        (lambda record, offset=5: ([offset], [1]), 5),
-        (functools.partial(lambda record, offset: ([offset], [1]), offset=6), 6),
-        (lambda record, **options: ([len(options)], [1]), 0),
-        (lambda record, tok: ([tok.eos_id], [1]), 256),
-        (lambda record, tokenizer=None: ([tokenizer.eos_id], [1]), 256),
-        (lambda record, less=6, *, tokenizer: ([tokenizer.eos_id - less], [1]), 250),
-        (functools.partial(lambda record, tokenizer: ([tokenizer], [1]), tokenizer=7), 7),
-    ],
-)
-def test_a_function_gets_the_tokenizer_only_if_it_asks(function, token):
-    prepare(function)
-    assert held() == {token}
-
-
 def count_in_turns(folder):
     for _ in range(50):
         with atomic.Turn(folder / "turns"):
@@ -371,51 +263,3 @@ def test_the_cache_needs_no_lock_and_renames_no_folder(tmp_path, monkeypatch):
     for make in (lambda: build(True), None):
         assert cached({"kind": "k"}, make, tmp_path)["x"].tolist() == list(range(6))
     assert sorted(path.name for path in tmp_path.glob("k-*/*")) == ["entry.json", "x.bin"]
-
-
-def written():
-    return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
-
-
-@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="needs Linux's count of writes")
-@pytest.mark.parametrize("compress", [False, True])
-def test_a_large_hdf5_shard_is_written_once(compress):
-    docs = documents(np.arange(2200))
-    corpus = jd.Corpus.from_documents(docs, loss_mask=[doc % 3 > 0 for doc in docs])
-    pairs = jd.Pairs(corpus, corpus, 300, 500, target_prefix=[1])
-    backwards = pairs.map(lambda rows: {"extra": rows["mask"], "tokens": rows["tokens"]})
-    for name, source in {"corpus": corpus, "pairs": pairs, "backwards": backwards}.items():
-        before = written()
-        (shard,) = jd.write(source, name, "hdf5", compress=compress)["shards"]
-        assert written() - before < 1.1 * shard["files"][0]["bytes"] + 10**5
-        with h5py.File(f"{name}/{shard['files'][0]['name']}") as file:
-            assert (file["data"].chunks is not None) == compress
-            assert name != "corpus" or (file["data"][:] == corpus[:]).all()
-    assert_same(
-        *(everything(jd.Windows(c, 99, segments=True)) for c in (jd.Corpus("corpus"), corpus))
-    )
-    assert_same(everything(jd.Samples("pairs")), everything(pairs))
-    assert_same(everything(jd.Samples("backwards")), everything(backwards))
-
-
-@pytest.mark.parametrize("compress", [False, True])
-@pytest.mark.parametrize("tokens", [150_000, 900_000])
-def test_a_disk_that_fills_at_any_point_is_an_error(monkeypatch, compress, tokens):
-    corpus = jd.Corpus.from_documents([np.random.default_rng(0).integers(0, 50_000, tokens)])
-    pwrite, room = os.pwrite, [0]
-
-    def filling(*arguments):
-        room[0] -= 1
-        if room[0] < 0:
-            raise OSError(28, "No space left on device")
-        return pwrite(*arguments)
-
-    monkeypatch.setattr(os, "pwrite", filling)
-    for writes in (0, 1, 2, 3, 5, 20, 38, 10**6):
-        room[0] = writes
-        try:
-            jd.write(corpus, "out", "hdf5", compress=compress)
-            break
-        except OSError as error:
-            assert "No space left" in str(error) and os.listdir("out") == [".job"]
-    assert writes > 2 and (jd.Corpus("out")[:] == corpus[:]).all()

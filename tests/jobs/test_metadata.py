@@ -72,7 +72,7 @@ def test_values_stay_with_their_documents(tmp_path, to):
         (["007", 7, 7.0, True, None, "", "a\0", "\ud800"], object),
     ],
 )
-def test_no_value_is_changed(tmp_path, values, dtype):
+def test_kept_values_come_back_exactly(tmp_path, values, dtype):
     records = [{"text": "long enough to span shards", "v": value} for value in values]
     jd.prepare(records, tmp_path / "a", "bytes", keep=["v"])
     memory = jd.tokenize(records, "bytes", keep=["v"])
@@ -99,7 +99,7 @@ CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         ({}, {"function": lambda r, *_: {"tokens": [r.pop("n")], "loss_mask": [1]}}),
     ],
 )
-def test_every_task(tmp_path, record, options):
+def test_every_task_keeps_fields(tmp_path, record, options):
     records = [record | {"n": n} for n in (3, 4)]
     jd.prepare(records, tmp_path / "out", "bytes", keep=["n"], **options)
     made = jd.tokenize(records, "bytes", keep=["n"], **options)
@@ -108,7 +108,7 @@ def test_every_task(tmp_path, record, options):
         assert corpus.metadata("n").tolist() == [3, 4]
 
 
-def test_other_inputs(tmp_path):
+def test_fields_are_kept_from_every_kind_of_input(tmp_path):
     def kept(path, name):
         jd.prepare(path, tmp_path / "out", "bytes", keep=name, overwrite=True)
         return jd.Corpus(tmp_path / "out").metadata(name).tolist()
@@ -123,7 +123,7 @@ def test_other_inputs(tmp_path):
     assert kept(tmp_path / "a.parquet", "m.day") == ["2020-01-02"]
 
 
-def test_what_cannot_be_kept_is_said(tmp_path):
+def test_a_field_that_cannot_be_kept_is_refused(tmp_path):
     with pytest.raises(jd.DataError, match="No record has the field 'scor'"):
         jd.prepare(KEPT, tmp_path / "typo", "bytes", keep="scor")
     manifest = jd.prepare([{"text": "a"}, *KEPT], tmp_path / "typo", "bytes", keep="meta.score")
@@ -139,7 +139,7 @@ def test_what_cannot_be_kept_is_said(tmp_path):
         jd.prepare(KEPT, tmp_path / "typo", "bytes")
 
 
-def test_folders_with_and_without(tmp_path):
+def test_a_folder_without_metadata_joins_one_that_has_it(tmp_path):
     jd.prepare(KEPT[:2], tmp_path / "a", "bytes", keep="id")
     assert "metadata" not in jd.prepare(KEPT[:1], tmp_path / "b", "bytes")
     assert not list((tmp_path / "b").glob("*.metadata"))

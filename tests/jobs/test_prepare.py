@@ -51,7 +51,7 @@ def texts(corpus):
         lambda text: zstandard.compress(text[:9].encode()) + zstandard.compress(text[9:].encode()),
     ],
 )
-def test_files_as_people_save_them(prepared, name, text, save):
+def test_each_way_of_saving_a_file_gives_the_same_texts(prepared, name, text, save):
     assert texts(prepared(name, save(text))) == TEXTS
 
 
@@ -77,7 +77,7 @@ def test_a_text_file_is_one_document_with_its_newlines(tmp_path, monkeypatch):
     assert texts(jd.Corpus(tmp_path / "lines")) == list(filter(None, "".join(books).split("\n")))
 
 
-def test_other_inputs_and_options(prepared, tmp_path):
+def test_tables_paragraphs_lowercase_and_encodings_are_read(prepared, tmp_path):
     pq.write_table(pa.table({"body": TEXTS}), tmp_path / "a.parquet", row_group_size=1)
     array_record(
         tmp_path / "a.array_record", [example(body=text.encode(), n=[1]) for text in TEXTS]
@@ -165,7 +165,7 @@ def test_one_file_is_spread_over_workers(prepared, documents):
     assert folder_bytes(prepared.out) == alone
 
 
-def test_pairs(prepared):
+def test_pairs_come_from_tabs_or_fields_and_skip_together(prepared):
     lines = "Hi <EOU> Well? <EOU> \tYes\nbad line\nOne\tTwo\t\n"
     inputs = prepared(
         "a.tsv", lines, task="pairs", last_turn="<EOU>", lowercase=True, skip_bad=True
@@ -184,7 +184,7 @@ def scored(corpus):
     return decode(corpus[:]), decode(row["targets"][row["mask"] == 1])
 
 
-def test_fine_tuning(prepared):
+def test_completions_and_role_chats_score_their_answers(prepared):
     corpus = prepared("a.jsonl", [{"prompt": "2+2=", "completion": "4"}], task="completion")
     assert scored(corpus) == ("2+2=4<EOS>", "4<EOS>")
     roles = {"user": ("U:", ";"), "assistant": ("A:", ".")}
@@ -209,7 +209,7 @@ def tags(prepared, corpus):
     ]
 
 
-def test_tagging_from_each_source(prepared, tmp_path):
+def test_json_conll_and_mead_give_the_same_tags(prepared, tmp_path):
     words, expected = (
         ["Ann", "Bo", "Cy", "in", "Oz"],
         ("ABCiO", ["B-PER", "I-PER", "E-PER", "O", "S-LOC"]),
@@ -255,7 +255,7 @@ def test_tagging_from_each_source(prepared, tmp_path):
             prepared("a.jsonl", [record, record | {"spans": spans}], task="tags")
 
 
-def test_characters_and_eos(prepared, tmp_path):
+def test_characters_need_an_eos_and_refuse_unknown_ones(prepared, tmp_path):
     with pytest.raises(ValueError, match="eos="):
         prepared("a.txt", "ba\nc", "characters")
     assert all_documents(prepared("a.txt", None, "characters", eos="\n")) == [[2, 1, 0], [3, 0]]
@@ -264,7 +264,7 @@ def test_characters_and_eos(prepared, tmp_path):
         prepared("a.txt", None, tmp_path / "vocab.json", eos="none")
 
 
-def test_a_users_own_tokenizer(prepared, tmp_path, monkeypatch):
+def test_a_users_tokenizer_is_imported_by_name(prepared, tmp_path, monkeypatch):
     code = (
         "class Sizes:\n eos_id, decode = 0, str\n def encode(s, t): return [*map(len, t.split())]"
     )
@@ -285,7 +285,7 @@ def test_edited_code_is_another_job(tmp_path):
         assert jd.Corpus(tmp_path / "out")[0] == token
 
 
-def test_inputs_that_would_mislead(prepared, tmp_path):
+def test_a_wrong_format_or_missing_shard_is_refused_and_output_is_not_input(prepared, tmp_path):
     with pytest.raises(ValueError, match="a.txt is read as plain text"):
         prepared("a.txt", [{"body": "a"}], field="body")
     (raw := tmp_path / "raw").mkdir()

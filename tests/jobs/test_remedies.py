@@ -221,7 +221,7 @@ def prepared(**options):
         ),
     ],
 )
-def test_an_option_or_a_record_is_mended(bad, words, remedy, wanted):
+def test_the_remedy_for_an_option_or_a_record_works(bad, words, remedy, wanted):
     with pytest.raises((ValueError, TypeError), match=words):
         prepared(**bad)
     assert prepared(**bad | remedy) == wanted
@@ -344,7 +344,7 @@ def test_an_option_or_a_record_is_mended(bad, words, remedy, wanted):
         ),
     ],
 )
-def test_a_file_or_how_it_is_read_is_mended(files, bad, words, mended, remedy):
+def test_the_remedy_for_a_file_or_its_reading_works(files, bad, words, mended, remedy):
     write(files)
     with pytest.raises(ValueError, match=words):
         prepared(**{"inputs": "in"} | bad)
@@ -536,7 +536,7 @@ def test_what_is_not_for_prepare_goes_to_the_call_that_is_named():
     assert list(jd.Corpus("out")) == list(jd.tokenize(["hi"], "bytes", eos="none")) == [104, 105]
 
 
-def test_the_errors_of_tokenize():
+def test_the_remedies_of_tokenize_work():
     write({"codes": b"#version: 0.2\nh i</w>\n", "words": b"hi 1\n"})
     with pytest.raises(TypeError, match="vocab= goes to jd.load_tokenizer"):
         jd.tokenize(["hi"], "codes", vocab="words")
@@ -595,7 +595,7 @@ class Worker(concurrent.futures.Executor):
 
 
 @pytest.mark.parametrize("has_copy", [False, True])
-def test_workers_are_given_the_folder(has_copy):
+def test_workers_that_do_not_share_the_folder_are_refused(has_copy):
     Path("other").mkdir()
     with pytest.raises(OSError, match="do not share this folder. Fix that and run the same"):
         prepared(executor=Worker("out", has_copy))

@@ -140,7 +140,7 @@ def test_packed_rows_take_cerebrass_layout(tmp_path):
     assert jd.Batches(jd.Samples(tmp_path / "b"), 1).check(jd.Batches(stored, 1).state(1)) == 1
 
 
-def test_text_exports(tmp_path):
+def test_rows_are_written_as_jsonl_and_tsv(tmp_path):
     letters = jd.Characters("= \t\x1ba")
     rows = jd.Windows(jd.Corpus.from_documents([list(range(5)) * 40]), 5, targets=False)
     jd.write(rows, tmp_path / "j", "jsonl", tokenizer=letters, shard_size=0.001)
@@ -163,7 +163,7 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_same_bytes_however_it_is_run(tmp_path, source, format):
+def test_a_job_writes_the_same_bytes_however_it_is_run(tmp_path, source, format):
     options = {"format": format, "shard_size": 0.05, "compress": True}
     manifest = jd.write(source, tmp_path / "one", **options)
     jd.write(source, tmp_path / "two", workers=2, **options)
@@ -210,7 +210,7 @@ def test_a_killed_job_is_finished_and_keeps_its_shards(tmp_path, source):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_full_disk(tmp_path, source, format):
+def test_a_full_disk_is_an_error_and_a_rerun_finishes(tmp_path, source, format):
     command = ["convert", str(tmp_path / "in"), str(tmp_path / "out"), "--to", format]
     script = """if True:
         import resource, sys, jaxlm_data.cli
@@ -223,7 +223,7 @@ def test_a_full_disk(tmp_path, source, format):
     assert (jd.Corpus(tmp_path / "out")[:] == source[:]).all()
 
 
-def test_a_dask_cluster_that_loses_a_worker(tmp_path):
+def test_a_dask_cluster_that_loses_a_worker_still_finishes(tmp_path):
     marker = tmp_path / "killed"
 
     def kill_once(rows):

@@ -122,7 +122,7 @@ def test_content_is_given_in_the_form_that_the_template_takes():
         shown(chat([{"type": "image"}], "a"))
 
 
-def test_sharegpt_and_conversational_completions():
+def test_sharegpt_and_completions_of_messages_are_chats():
     speakers = {"human": "q", "function_call": json.dumps(CALL["function"]), "observation": "21"}
     turns = [{"from": who, "value": text} for who, text in (speakers | {"gpt": "a"}).items()]
     usual = [said("system", "s"), said("user", "q"), said("assistant", "", tool_calls=[CALL])]
@@ -329,7 +329,7 @@ def test_an_answer_with_an_end_does_not_take_the_next_turns_token():
     )
 
 
-def test_records_in_less_usual_forms():
+def test_own_roles_null_messages_and_a_tools_data_are_read():
     assert shown([said("human", "q"), said("gpt", "a")], train_on=["gpt"]) == "<human>q;<gpt>[a;]"
     assert shown({"messages": None, "conversations": chat("q", "a")}) == "<user>q;<assistant>[a;]"
     assert shown([*chat("q", "a"), said("tool", {"x": "é\n1"})]).endswith("{'x': 'é\\n1'};")

@@ -74,7 +74,7 @@ def part(kind, value):
     ],
     ids=["usual", "openai", "quoted twice", "bare", "legacy", "sharegpt", "llamafactory", "swift"],
 )
-def test_each_way_of_writing_a_call(record):
+def test_each_way_of_writing_a_call_gives_the_same_text(record):
     assert shown(record, USUAL) == WANTED
 
 
@@ -90,7 +90,7 @@ def test_the_turns_of_one_answer_are_joined():
     assert shown([*flagged, *chat("r", "a")], USUAL).endswith("3};<user>r;<assistant>[a;]")
 
 
-def test_other_names_of_roles_and_parts():
+def test_other_names_of_roles_and_parts_are_translated():
     thinking = SIMPLE.replace("{{ m.content", "{{ m.reasoning_content }}|{{ m.content")
     answer = said("model", [part("reasoning", "Hm"), {"type": "output_text", "text": "a"}])
     turns = [said("developer", "d"), said("human", [part("text", "q")]), answer]

@@ -53,7 +53,7 @@ def test_context_is_refused_unless_it_is_accounted_for(record, options):
     assert ids([record | harmless], **options) == plain
 
 
-def test_text_has_no_context():
+def test_plain_text_may_have_any_other_fields():
     assert ids([{"text": "a", "question": "Why?", "label": 0}]) == [[97, 256]]
     assert ids([{"text": "a", "label": 0}], prompt="b{text}") == [[98, 97, 256]]
 
@@ -163,7 +163,7 @@ def test_an_answer_that_kto_marks_as_bad_is_not_taught_unasked(kind):
         ids(records, skip_bad=True, **options)
 
 
-def test_skipping_is_for_the_odd_record():
+def test_skip_bad_skips_a_rare_context_but_refuses_a_common_one():
     odd, options = COMPLETION | {"system": "Be brief."}, {"task": "completion", "skip_bad": True}
     corpus = jd.tokenize([COMPLETION, odd, COMPLETION], "bytes", **options)
     assert list(map(len, all_documents(corpus))) == [9, 0, 9]

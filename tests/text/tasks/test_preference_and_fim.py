@@ -35,13 +35,13 @@ def sides(record, **options):
         ({"q": "So", "a": " it so.", "b": " its end."}, {"prompt": "{q} is", "field": "a,b"}),
     ],
 )
-def test_preferences_as_text(record, options):
+def test_preferences_in_text_are_split_into_prompt_and_answers(record, options):
     assert sides(record, **options) == ["So is", " it so.<EOS>", "So is", " its end.<EOS>"]
 
 
 @pytest.mark.parametrize("prompt", [None, "c", chat(*"abc")])
 @pytest.mark.parametrize("repeats", [False, True])
-def test_preferences_as_messages(prompt, repeats):
+def test_preferences_in_messages_are_split_into_prompt_and_answers(prompt, repeats):
     before = chat(*"abc") if repeats or prompt is None else []
     record = {"prompt": prompt, "chosen": [*before, GOOD], "rejected": [*before, BAD]}
     earlier = "" if prompt == "c" and not repeats else "<user>a;<assistant>b;"
@@ -66,7 +66,7 @@ def test_messages_go_through_the_tokenizers_own_template():
         assert (all_documents(side), masks(side)) == (all_documents(alone), masks(alone))
 
 
-def test_a_bad_record_leaves_both_sides(tmp_path, monkeypatch, capsys):
+def test_a_bad_record_is_skipped_on_both_sides(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("jaxlm_data.text.inputs.base.LONGEST", 200)
     records = [{"prompt": str(i), "chosen": "a", "rejected": "b"} for i in range(5)]
@@ -169,7 +169,7 @@ def test_a_prompt_that_the_answers_hold_is_not_asked_twice(prompt, before, head)
     assert sides(record, template=SIMPLE)[:2] == [f"{head}<assistant>", "yes;"]
 
 
-def test_preferences_as_strings_of_json_or_within_a_field():
+def test_preferences_are_read_from_strings_of_json_and_nested_fields():
     tokenizer = hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
 
     def ids(record, **options):

@@ -33,7 +33,7 @@ def both(records, tokenizer="bytes", **options):
     return corpus[:].tolist(), corpus.read("loss_mask", slice(None)).tolist()
 
 
-def test_bos(xlm):
+def test_the_bos_is_the_tokenizers_own_unless_one_is_given(xlm):
     hello = [35378, 8999, 2]  # as transformers gives them, after its 0
     assert list(jd.tokenize(["Hello world"], xlm)) == [0, *hello]
     for bos in ("none", None):
@@ -223,7 +223,7 @@ def test_a_prompt_is_built_from_fields():
             jd.tokenize([record], "bytes", prompt=prompt)
 
 
-def test_ready_made_ids(tmp_path):
+def test_ready_made_ids_keep_their_labels_and_lose_their_padding(tmp_path):
     record = {
         "input_ids": [5, 6, 7, 0],
         "labels": [-100, 6, 7, -100],

@@ -250,7 +250,7 @@ def test_a_damaged_config_is_named(tmp_path, config):
     assert list(jd.tokenize(["a b"], tmp_path)) == [14, 3, 5, 2]
 
 
-def test_a_tokenizers_object():
+def test_an_object_of_tokenizers_is_taken_unless_it_is_compiled():
     theirs = tokenizers.Tokenizer.from_str(json.dumps(like_llama()))
     assert jd.load_tokenizer(theirs).encode("a b").tolist() == [14, 3, 5]
     if not tokenizers.__version__.startswith("0."):
@@ -259,7 +259,7 @@ def test_a_tokenizers_object():
 
 
 @pytest.mark.parametrize("form", ["file", "folder", "processor"])
-def test_sentencepiece(tmp_path, model, form):
+def test_sentencepiece_gives_its_librarys_ids(tmp_path, model, form):
     (tmp_path / "my.model").write_bytes(model)
     theirs = sentencepiece.SentencePieceProcessor(model_proto=model)
     adding = sentencepiece.SentencePieceProcessor(model_proto=model, add_bos=True, add_eos=True)
@@ -274,7 +274,7 @@ def test_sentencepiece(tmp_path, model, form):
     assert ours.encode_template(f"<s>a<{LITERAL}/s>a").tolist() == [1, *theirs.encode("a</s>a")]
 
 
-def test_sentencepiece_with_added_tokens_or_faults(tmp_path, model, monkeypatch):
+def test_sentencepiece_keeps_added_tokens_and_refuses_a_damaged_model(tmp_path, model, monkeypatch):
     folder = save(tmp_path / "t", added_tokens_json={"zz": 320})
     (folder / "tokenizer.model").write_bytes(model)
     _, kept = restored(jd.load_tokenizer(folder), tmp_path)
@@ -294,7 +294,7 @@ def test_sentencepiece_with_added_tokens_or_faults(tmp_path, model, monkeypatch)
         jd.load_tokenizer(folder)
 
 
-def test_tiktoken(tmp_path):
+def test_tiktoken_gives_its_librarys_ids(tmp_path):
     ranks = {bytes([i]): i for i in range(256)} | {b"Th": 256, b"The": 257, b" d": 258}
     special = {"<|endoftext|>": 300}
     theirs = tiktoken.Encoding(
@@ -428,7 +428,7 @@ class Plain:
         return bytes(ids).decode()
 
 
-def test_an_objects_optional_attributes():
+def test_an_objects_optional_attributes_are_read():
     class Rich(Plain):
         chat_template, eos_token = "A", "<end>"
 

@@ -12,7 +12,7 @@ from jaxlm_data.text.tokenizers.base import LITERAL
 from tests.helpers import python
 
 
-def test_a_graphcore_folder(tmp_path):
+def test_a_graphcore_folder_gives_a_corpus_for_each_split(tmp_path):
     jd.Characters.from_text("a\nb𝄞").save(tmp_path / "vocab.json")
     (tmp_path / "train.txt").write_bytes("\ufeffb𝄞\r\na".encode())
     parts, characters = jd.load_graphcore(tmp_path)
@@ -22,7 +22,7 @@ def test_a_graphcore_folder(tmp_path):
         jd.load_graphcore(tmp_path)
 
 
-def test_graphcores_own_files(shared):
+def test_graphcores_own_files_load(shared):
     parts, characters = jd.load_graphcore(shared / "graphcore")
     assert parts.keys() == {"train", "valid", "test"}
     for name, corpus in parts.items():
@@ -43,7 +43,7 @@ def test_subword_ids_are_meads(tmp_path):
     assert (tokenizer.bos_id, tokenizer.unknown_id, tokenizer.adds_bos) == (1, 3, False)
 
 
-def test_subwords_on_the_makers_files(shared, tmp_path):
+def test_subwords_split_as_subword_nmts_reference_does(shared, tmp_path):
     mead = jd.load_tokenizer(shared / "mead/codes.30k", vocab=shared / "mead/vocab.30k")
     assert mead.pieces(mead.encode("the")) == ["the"] and len(mead.encode("other")) == 5
     expected = (shared / "subword_nmt/corpus.bpe.ref.en").read_text().split()
