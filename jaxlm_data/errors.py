@@ -10,7 +10,6 @@ import contextlib
 import contextvars
 import importlib
 import json
-import re
 import shlex
 from collections.abc import Iterator
 from types import ModuleType
@@ -20,24 +19,6 @@ Caller = Literal["python", "command", "config"]
 # A new thread or process starts with the default, so work that is sent to one takes this along.
 CALLER = contextvars.ContextVar[Caller]("caller", default="python")
 _FLAGS = {"roles": "role", "template_variables": "template-variable"}  # given once for each item
-
-# Messages name an option by its flag, and are reworded for a caller who is not the command.
-ON_COMMAND_LINE = contextvars.ContextVar("on_command_line", default=False)
-_SWITCHES = "overwrite|skip-bad|lowercase|compress|inverted-mask"
-_OPTIONS = (
-    "fields?|format|task|tokenizer|vocab|extra-tokens|bos|eos|special-tokens|role|train-on|prompt"
-    "|before-step|fim-tokens|template(?:-variable)?|encoding|documents|labels|annotations|function"
-    "|scheduler|dtype|to|keep"
-)
-_WORDS = (
-    "text|jsonl?|csv|tsv|conll|arrow|parquet|tfrecord|array_record|hdf5"
-    "|chat|preference|fim|pairs|completion|tags|tokens|none|auto|parse|file|line|paragraph"
-    "|utf-16-le"
-)
-_FLAG = re.compile(
-    rf"(?<![^\s(])--(?:({_SWITCHES})|({_OPTIONS})(?: ({_WORDS})\b| ([A-Z]{{2,}})\b)?)(?![\w/-])"
-)
-_RENAMED = {"role": "roles", "template-variable": "template_variables"}
 
 
 class DataError(ValueError):
@@ -120,33 +101,6 @@ def spell(option: str, value: str | Literal[True] | list[str] | None = None) -> 
     else:
         written = repr(value)
     return f"{option}: {written}".rstrip() if caller == "config" else f"{option}={written}"
-
-
-def in_callers_terms(message: str) -> str:
-    """Turns "--eos none" into 'eos="none"', unless the command is running."""
-
-    def argument(found: re.Match[str]) -> str:
-        switch, option, word, placeholder = found.groups()
-        name = _RENAMED.get(option, switch or option).replace("-", "_")
-        value = f'"{word}"' if word else placeholder or ""
-        return f"{name}={'True' if switch else value}"
-
-    if ON_COMMAND_LINE.get():
-        return message
-    return _FLAG.sub(
-        argument, message.replace("--skip-bad --overwrite", "--skip-bad with --overwrite")
-    )
-
-
-@contextlib.contextmanager
-def python_terms() -> Iterator[None]:
-    """Rewords the errors of a function that the command also calls."""
-    try:
-        yield
-    except (ValueError, TypeError, OSError, ImportError) as error:
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (in_callers_terms(error.args[0]),)
-        raise
 
 
 def install_hint(extra: str) -> str:
