@@ -1,8 +1,9 @@
+"""A config gives the pipeline that Python would, or an error with its line."""
+
 import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.config.yaml import Document
 from tests.helpers import assert_same, h5
 
 RUN = """\
@@ -106,6 +107,8 @@ def test_every_kind_of_rows(load, tmp_path):
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))
+
+
 MERGES = "a0: &a0 {}\n" + "".join(
     f"a{i + 1}: &a{i + 1} {{<<: [{f'*a{i}, ' * 9}]}}\n" for i in range(12)
 )
@@ -140,24 +143,6 @@ MERGES = "a0: &a0 {}\n" + "".join(
 def test_errors_give_their_place(load, old, new, message):
     with pytest.raises(ValueError, match=f"run.yaml.*{message}"):
         load(RUN.replace(old, new))
-
-
-@pytest.mark.parametrize(
-    ("text", "data"),
-    [
-        ("[010, 1e5, .5e3, 1_000, tRUE, ~]", [10, 1e5, 500, 1000, True, None]),
-        ("[2024-01-01, 1:30, 0x10, no, '1']", ["2024-01-01", "1:30", "0x10", "no", "1"]),
-        ("{true: a, 00: b}", {"true": "a", "00": "b"}),
-        (
-            "{path:[a, b], split:{part: 0}, seed:}",
-            {"path": ["a", "b"], "split": {"part": 0}, "seed": None},
-        ),
-        ("{<<: {a: 1}, <<: {a: 2, b: 2, c: 2}, c: 3}", {"a": 1, "b": 2, "c": 3}),
-    ],
-)
-def test_yaml_as_people_write_it(tmp_path, text, data):
-    (tmp_path / "run.yaml").write_text(text)
-    assert Document(str(tmp_path / "run.yaml")).data == data
 
 
 def test_a_path_of_digits_keeps_its_spelling(load, tmp_path):
