@@ -24,10 +24,10 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import check_version
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.atomic import write_json
-from jaxlm_data.io.files import readable
-from jaxlm_data.io.text import decode, try_json
+from jaxlm_data.io.text import try_json
 from jaxlm_data.io.urls import redacted
 from jaxlm_data.rows.examples import placeholders
+from jaxlm_data.text.inputs.base import whole_text
 
 Mask = NDArray[np.bool_]
 
@@ -37,40 +37,52 @@ _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII
 _MARK, _VERSION = "jaxlm_data.documents", 1  # of the files that `find` saves
 
 
-def choose_documents(
-    corpus: Corpus,
-    keys: schema.Documents,
-    together: list[Corpus],
-    resolve: Callable[[str], str],
-) -> Corpus:
-    """Returns a view of `corpus`. A condition must hold in all the corpora that go `together`."""
-    conditions = [_Condition(text) for text in keys.where or ()]
-    for each in together:
-        each.require_documents("The key documents")
-    if len(counts := {each.num_documents for each in together}) > 1:
-        raise ValueError(
-            f"The sides need as many documents each, but have {counts}. Prepare them from the same "
-            "records."
-        )
-    view, total = corpus.view, corpus.whole.view.count
-    is_kept = np.ones(view.count, bool)
-    for path in keys.drop or ():
-        is_kept[view.places_of(read_ids(resolve(path), total))] = False
-    listed = None
-    if keys.select is not None:
-        numbers = [read_ids(resolve(path), total) for path in keys.select]
-        listed = view.places_of(np.concatenate([NO_INTS, *numbers]))
-        is_listed = np.zeros(view.count, bool)
-        is_listed[listed] = True
-        is_kept &= is_listed
-    for condition in conditions:
-        having = [each for each in together if condition.applies_to(each)]
-        for each in having or together:
-            is_kept[placeholders(each)] = False  # a bad record has no values to judge
-            is_kept[is_kept] = condition.holds(each, is_kept, keys.missing)
-    if not is_kept.any():
-        raise ValueError(f"documents leaves none of the {view.count} documents. Loosen it.")
-    return corpus.select(is_kept if listed is None else listed[is_kept[listed]])
+class Choice:
+    """The documents that a source's keys choose, from one corpus or from the sides of its rows."""
+
+    def __init__(
+        self, keys: schema.Documents, together: list[Corpus], resolve: Callable[[str], str]
+    ) -> None:
+        self.keys, self._together, self._resolve = keys, together, resolve
+        self._conditions = [_Condition(text) for text in keys.where or ()]
+        self._judged: dict[bytes, Mask] = {}  # the sides ask the same, unless their parts differ
+        for each in together:
+            each.require_documents("The key documents")
+        if len(counts := {each.num_documents for each in together}) > 1:
+            raise ValueError(
+                f"The sides need as many documents each, but have {counts}. Prepare them from the "
+                "same records."
+            )
+
+    def select_from(self, corpus: Corpus) -> Corpus:
+        """Returns a view of one of the corpora."""
+        view, total = corpus.view, corpus.whole.view.count
+        is_kept = np.ones(view.count, bool)
+        for path in self.keys.drop or ():
+            is_kept[view.places_of(read_ids(self._resolve(path), total))] = False
+        listed = None
+        if self.keys.select is not None:
+            numbers = [read_ids(self._resolve(path), total) for path in self.keys.select]
+            listed = view.places_of(np.concatenate([NO_INTS, *numbers]))
+            is_listed = np.zeros(view.count, bool)
+            is_listed[listed] = True
+            is_kept &= is_listed
+        is_kept = self._apply_conditions(is_kept)
+        if not is_kept.any():
+            raise ValueError(f"documents leaves none of the {view.count} documents. Loosen it.")
+        return corpus.select(is_kept if listed is None else listed[is_kept[listed]])
+
+    def _apply_conditions(self, is_kept: Mask) -> Mask:
+        """A condition must hold in each corpus that has its name."""
+        key = np.packbits(is_kept).tobytes()
+        if key not in self._judged:
+            for condition in self._conditions:
+                having = [each for each in self._together if condition.applies_to(each)]
+                for each in having or self._together:
+                    is_kept[placeholders(each)] = False  # a bad record has no values to judge
+                    is_kept[is_kept] = condition.holds(each, is_kept, self.keys.missing)
+            self._judged[key] = is_kept
+        return self._judged[key]
 
 
 class _Condition:
@@ -210,8 +222,7 @@ def save_documents(path: str, found: Iterable[Mapping[str, Any]]) -> None:
 
 
 def _read_saved(path: str) -> dict[str, Any]:
-    with readable(path):
-        saved = try_json(decode(Path(path).read_bytes(), path))
+    saved = try_json(whole_text(path))
     try:
         version, sources = int(saved["version"]), dict(saved["sources"])
     except (ValueError, TypeError, KeyError, OverflowError) as error:

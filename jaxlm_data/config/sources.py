@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxlm_data.compat.megatron import PARTS
 from jaxlm_data.config import schema
-from jaxlm_data.config.documents import choose_documents
+from jaxlm_data.config.documents import Choice
 from jaxlm_data.config.signatures import Section, Signature
 from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Place, Refusal, at
@@ -45,6 +45,7 @@ class Opener:
         self._folder, self._allow_code = folder, allow_code
         self.cache = run.cache and self.resolve(run.cache)
         self._corpora: dict[str, Corpus] = {}  # each is opened once, however many sources read it
+        self._choices: dict[Place, Choice] = {}  # one for all the sides of a zip
 
     def resolve(self, path: str) -> str:
         return finding.resolved(path, self._folder)
@@ -79,8 +80,7 @@ class Opener:
             around.defaults.overrule("length")
         elif isinstance(source, schema.OfTwoCorpora):
             pair = [self._open(source, place), self._open(source.target, (*place, "target"))]
-            views = [self._choose(each, pair, source, around) for each in pair]
-            rows = signature.call(source, place, *views, **arguments)
+            rows = signature.call(source, place, *self._choose(pair, source, around), **arguments)
         else:
             assert isinstance(source, schema.OfCorpus)
             return signature.call(source, place, self._open_view(source, around), **arguments)
@@ -138,20 +138,21 @@ class Opener:
                 "their prompts. Say which rows you want: rows: packed, rows: examples, or to cut "
                 "them all the same, rows: windows."
             )
-        together = [corpus]
-        if around.zipped and around.zipped.documents:
-            sides, place = around.zipped.sides or {}, around.place[:-1]
-            together = [_cut(self._open(s, (*place, name)), s) for name, s in sides.items()]
-        return self._choose(corpus, together, source, around)
+        if around.zipped is None or around.zipped.documents is None:
+            return self._choose([corpus], source, around)[0]
+        place, sides = around.place[:-1], around.zipped.sides or {}
+        if place not in self._choices:
+            corpora = [_cut(self._open(side, (*place, name)), side) for name, side in sides.items()]
+            self._choices[place] = Choice(around.zipped.documents, corpora, self.resolve)
+        return _select(corpus, self._choices[place], around.defaults)
 
     def _choose(
-        self, corpus: Corpus, together: list[Corpus], source: schema.OfCorpus, around: Surroundings
-    ) -> Corpus:
-        keys = (around.zipped or source).documents
-        if keys is None:
-            return corpus
-        view = choose_documents(corpus, keys, together, self.resolve)
-        return view.shuffle(around.defaults.take("seed")) if keys.shuffle else view
+        self, corpora: list[Corpus], source: schema.OfCorpus, around: Surroundings
+    ) -> list[Corpus]:
+        if (keys := (around.zipped or source).documents) is None:
+            return corpora
+        choice = Choice(keys, corpora, self.resolve)
+        return [_select(corpus, choice, around.defaults) for corpus in corpora]
 
     def _open(self, files: Section | None, place: Place) -> Corpus:
         paths = self._paths(files)
@@ -203,6 +204,11 @@ def _take_length(defaults: Defaults) -> Any:
     if (length := defaults.take("length")) is None:
         raise ValueError("length is missing. Give it here, or at the top of the file.")
     return length
+
+
+def _select(corpus: Corpus, choice: Choice, defaults: Defaults) -> Corpus:
+    view = choice.select_from(corpus)
+    return view.shuffle(defaults.take("seed")) if choice.keys.shuffle else view
 
 
 def _cut(whole: Whole, source: schema.Source) -> Whole:

@@ -78,14 +78,22 @@ class Planner:
             else:
                 run_rows = self._budget(sources).rows_for_unimax(".".join(place))
                 if share and path and not staged:  # a stage that names its sources sets it aside
-                    self._unimax[path] = _UniMax(place, rule.unimax, run_rows, share, sources)
+                    inner = {f"{path}/{name}": each for name, each in sources.items()}
+                    self._unimax[path] = _UniMax(path, place, rule.unimax, run_rows, share, inner)
             rows = max(math.ceil(round(run_rows * share, 3)), 1)
             return unimax_weights(sources, rows, rule.unimax, weights_by=weights_by)
 
     def check_unimax_limits(self, schedule: Schedule) -> None:
-        for path, unimax in self._unimax.items():
-            with at(*unimax.place):
-                unimax.check_limit(path, schedule)
+        """Counts the rows once for each level of nesting, since a count stops at its `leaves`."""
+        levels: dict[int, list[_UniMax]] = {}
+        for unimax in self._unimax.values():
+            levels.setdefault(len(unimax.place), []).append(unimax)
+        for level in levels.values():
+            paths = {path for unimax in level for path in unimax.sources}
+            drawn = schedule.leaf_rows(0, schedule.stop, exact=False, leaves=paths)
+            for unimax in level:
+                with at(*unimax.place):
+                    unimax.check_limit(drawn)
 
     def place_stages(
         self, blend: schema.Blend, place: Place, sources: Mapping[str, Rows]
@@ -210,24 +218,23 @@ def _explain_missing_source(name: str, paths: list[str]) -> str:
 class _UniMax(NamedTuple):
     """The weights of a nested mixture, which were planned for `share` of the run's `rows`."""
 
+    name: str
     place: Place
     limit: float
     rows: int
     share: float
-    sources: Mapping[str, Rows]
+    sources: Mapping[str, Rows]  # by their paths in the run
 
-    def check_limit(self, name: str, schedule: Schedule) -> None:
+    def check_limit(self, drawn: Mapping[str, int]) -> None:
         """Its share may turn out larger, through a later stage or the padding of other sources."""
-        paths = {f"{name}/{source}": n for source, n in sizes_of(self.sources, "rows").items()}
-        drawn = schedule.leaf_rows(0, schedule.stop, exact=False, leaves=paths)
-        for path, size in paths.items():
+        for path, size in sizes_of(self.sources, "rows").items():
             if drawn.get(path, 0) > 1.01 * self.limit * size + _BLEND_NOISE:
-                needed = math.ceil(sum(drawn[each] for each in paths) / self.share)
+                needed = math.ceil(sum(drawn[each] for each in self.sources) / self.share)
                 raise ValueError(
                     f"UniMax cannot hold {path!r} to {self.limit:g} epochs. The run draws "
-                    f"{drawn[path] / size:.3g}, since {name!r} gets more of its rows than it has "
-                    f"at step 0. Add rows: {needed} here to plan for that. A run that has begun "
-                    f"keeps its weights with rows: {self.rows}."
+                    f"{drawn[path] / size:.3g}, since {self.name!r} gets more of its rows than it "
+                    f"has at step 0. Add rows: {needed} here to plan for that. A run that has "
+                    f"begun keeps its weights with rows: {self.rows}."
                 )
 
 

@@ -10,6 +10,7 @@ are expanded, and the code that reads the data needs no limits of its own.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, Self, TypeAlias
@@ -18,9 +19,8 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.files import readable
-from jaxlm_data.io.text import decode
 from jaxlm_data.io.urls import redacted
+from jaxlm_data.text.inputs.base import whole_text
 
 Place = tuple[str, ...]  # the keys that lead to a value, such as ("sources", "web", "path")
 Value: TypeAlias = "str | int | float | list[Value] | dict[str, Value] | None"
@@ -159,14 +159,12 @@ def parse_scalar(text: str) -> str | int | float | None:
 
 
 def _read_text(path: str) -> str:
-    with readable(path), open(path, "rb") as file:
-        data = file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
+    if os.path.isfile(path) and os.path.getsize(path) > _MAX_BYTES:
         raise ValueError(
             f"{path} is over {_MAX_BYTES} bytes. Use globs for long lists of files, and build a "
             "run with so many skips or stages in Python."
         )
-    return decode(data, path)
+    return whole_text(path, most_bytes=_MAX_BYTES)  # a pipe has no size to ask for
 
 
 def _compose(text: str, path: str) -> Node | None:

@@ -80,3 +80,9 @@ def test_a_side_is_not_reordered_or_weighed_alone(load, key):
     text = "length: 4\nbatch_size: 2\nsources: {a: {sides: {x: {path: a.h5, %s}, y: {path: b.h5}}}}"
     with pytest.raises(ValueError, match="sides.x: A side takes no .* Give it to the zip"):
         load(text % key)
+
+
+def test_a_zip_chooses_documents_only_among_corpora(load_source):
+    sides = "sides: {x: {path: pages, rows: examples}, y: {path: rows, rows: samples}}"
+    with pytest.raises(ValueError, match="sides.y: The zip's documents does not apply"):
+        load_source(f"{sides}, documents: {{drop: first.txt}}")
