@@ -64,6 +64,38 @@ def test_imports_point_down():
             assert name[0] != "ctypes", path
 
 
+def circles(graph):
+    """Returns each set of two or more modules that all import each other, by whatever path."""
+
+    def reached(module):
+        found, waiting = set(), [module]
+        while waiting:
+            new = graph[waiting.pop()] - found
+            found |= new
+            waiting += new
+        return found
+
+    reach = {module: reached(module) for module in graph}
+    sets = {frozenset(b for b in reach[a] if a in reach[b]) for a in graph}
+    return sorted(sorted(each) for each in sets if len(each) > 1)
+
+
+def test_modules_import_each_other_only_where_a_method_makes_a_subclass_or_a_reader():
+    """Imports within functions and under TYPE_CHECKING count too."""
+    assert circles({1: {2}, 2: {3}, 3: {1, 4}, 4: set()}) == [[1, 2, 3]]
+    trees = {".".join(path.with_suffix("").parts): tree for path, tree in MODULES.items()}
+    graph = {
+        module: {".".join(name[1:stop]) for name in imports(tree) for stop in (-1, None)}
+        & trees.keys()
+        for module, tree in trees.items()
+    }
+    rows = ["base", "index_rows", "reading", "span_rows", "transform", "tree"]
+    assert circles(graph) == [
+        ["feed.batches", "feed.loader"],  # for iter(batches)
+        [f"rows.{name}" for name in rows],  # for take, shuffle, repeat, subset and map
+    ]
+
+
 def examples(node, name):
     """Yields each docstring in a module that has an example, with its dotted name."""
     if ">>>" in (text := ast.get_docstring(node) or ""):
