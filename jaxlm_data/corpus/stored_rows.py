@@ -1,4 +1,12 @@
-"""Files of ready-made rows: where each column of a row lies in their arrays."""
+"""Files of ready-made rows, for `Samples`: where each column of a row lies, and what it means.
+
+Tools store rows in many ways: an array for each column, one array with a column on each entry of
+its second axis, or all columns end to end in a record. `StoredRows` brings each to a `Field`.
+
+Arrays beside the tokens, such as `attention_mask` or `labels`, may change the mask or call for more
+columns. A stored row keeps its shape, so its padding stays in place, unscored. The columns must be
+known before any row is read, so `RowColumns` scans all the rows once, into the cache.
+"""
 
 import math
 import posixpath
@@ -21,6 +29,8 @@ from jaxlm_data.formats.meanings import Lists
 from jaxlm_data.io.finding import Paths, StorageOptions
 
 ColumnNames = Sequence[str | None] | Mapping[str, str | int | tuple[str, int]]
+
+_STRETCH = 1 << 20  # tokens
 
 
 class Field(NamedTuple):
@@ -180,16 +190,6 @@ def _places_of(columns: ColumnNames) -> dict[str, cerebras.Place]:
     if not places or len(places) != sum(name is not None for name in columns):
         raise ValueError(f"columns must be a list or dict of distinct names, not {columns!r}.")
     return places
-
-
-# ----
-# The columns that stored rows get from the arrays beside their tokens, and from labels.
-#
-# A stored row keeps its shape, so its padding stays in place, unscored. Whether rows need `targets`
-# or `segment_ids` must be known before any is read, so all are scanned once, into the cache.
-
-
-_STRETCH = 1 << 20  # tokens
 
 
 class RowColumns:

@@ -1,1 +1,1 @@
-"""Batches, host shards, the loader and its state."""
+"""From rows to steps: batches, host shards, the loader and its state. See `schedule.py`."""

@@ -1,4 +1,8 @@
-"""From a batch to what a model takes. These work on NumPy and JAX arrays, and under `jit`."""
+"""From a batch to what a model takes: attention masks, and MaxText's and DPO trainers' columns.
+
+These may run on the host or inside a training step. So each takes its functions from the arrays
+that it is given, NumPy's or JAX's, and no shape depends on a value.
+"""
 
 from __future__ import annotations
 
@@ -143,10 +147,6 @@ def to_maxtext(batch: Mapping[str, AnyArray]) -> dict[str, AnyArray]:
         "inputs_segmentation": batch["segment_ids"],
         "targets_segmentation": batch["segment_ids"] * batch["mask"],
     }
-
-
-# ----
-# From pairs of answers to the columns that DPO trainers take. It also works under `jit`.
 
 
 _SIDES = ("chosen", "rejected")

@@ -1,1 +1,1 @@
-"""Looking at a run or at files from outside: `plan`, `show`, `info` and `verify`."""
+"""Looking at a run or at files from outside: `plan`, `show`, `find`, `info` and `verify`."""

@@ -1,4 +1,8 @@
-"""`info` and `verify`: what some files hold, and whether all of it can be read."""
+"""`info` and `verify`: what some files hold, and whether all of it can be read.
+
+`verify` has to go on past a damaged file and name every one, where opening a corpus stops at the
+first. So it opens and reads each file by itself.
+"""
 
 from __future__ import annotations
 

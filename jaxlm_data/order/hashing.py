@@ -1,4 +1,8 @@
-"""All randomness: an integer hash of (seed, purpose, epoch, index).
+"""All randomness: an integer hash of (seed, purpose, epoch, index), and shuffles made from it.
+
+A generator's n-th number needs all those before it, and a shuffled table needs memory for every
+row. A hash gives any row's random numbers directly, and the permutations here are computed for one
+index at a time, in either direction. `core/permute.c` has the loops.
 
 Checkpoints depend on these values. Never change the hash, and never renumber a purpose.
 """
@@ -115,10 +119,6 @@ def random_floats(keys: ArrayLike, draw: ArrayLike = 0) -> Floats:
 
 def _broadcast(*arrays: Ints) -> list[Ints]:
     return [array.copy() for array in np.broadcast_arrays(*arrays)]
-
-
-# ----
-# Seeded permutations of 0 … n - 1 that need no table. `core/permute.c` has the loops.
 
 
 def permute(

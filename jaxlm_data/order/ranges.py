@@ -21,7 +21,7 @@ from jaxlm_data.order.weights import exact_weight
 
 Ranges = tuple[tuple[int, int], ...]
 
-_NUMBER = r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*"
+_NUMBER = r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*"
 
 
 def subset_ranges(spec: str, n: int, unit: str) -> Ranges:
