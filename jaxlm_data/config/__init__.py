@@ -1,6 +1,10 @@
-"""A run described in one YAML file."""
+"""A training run described in one YAML file.
 
-from jaxlm_data.config.build import load_config
-from jaxlm_data.config.run import Config
+`yaml` reads the file, and `schema` checks its keys, most of which come from `signatures`. `build`
+then makes the pipeline, with `sources` for the leaves, `documents` for what they leave out, and
+`stages` for the weights. `unused_keys` and `overlap` refuse what is valid but surely not meant.
+"""
+
+from jaxlm_data.config.build import Config, load_config
 
 __all__ = ["Config", "load_config"]

@@ -9,29 +9,31 @@ such a mixture is made twice.
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Keys
-from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.config import overlap, schema, stages, unused_keys
 from jaxlm_data.config.documents import read_exclusions
-from jaxlm_data.config.run import Config, Leaf, Pipeline
 from jaxlm_data.config.sources import Opener, Surroundings
 from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Document, Place, Refusal, at
 from jaxlm_data.errors import called_from
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.finding import PathLike
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, require_rows
 from jaxlm_data.rows.columns import Column, Columns
-from jaxlm_data.rows.index_rows import Subset
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.span_rows import check_tokenizers, token_columns
+from jaxlm_data.rows.span_rows import check_tokenizers, corpora_of, token_columns
 from jaxlm_data.rows.transform import Transform
-from jaxlm_data.rows.tree import leaves_of, lineage
+from jaxlm_data.rows.tree import lineage
+
+if TYPE_CHECKING:
+    from jaxlm_data.feed.batches import Batches
 
 _COLUMNS_OF_FLAGS = {"segments": {"segment_ids", "positions"}, "attention_span": {"attention_span"}}
 
@@ -76,6 +78,83 @@ def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False)
     return Config(document.path, train, evals, builder.tokenizers)
 
 
+class Config:
+    r"""A training run as `load_config` reads it from a YAML file: its training batches, and its
+    evaluation sets.
+
+    Get one from `load_config`, and do not construct it yourself. `plan`, `show` and `find` take it.
+    JAX and grain are imported only when `train` or `evals` is first used.
+
+    >>> _ = jd.prepare([{"text": "Hello, world"}], "web", "bytes")
+    >>> with open("run.yaml", "w") as file:
+    ...     print("length: 4\nbatch_size: 2\nsteps: 100", file=file)
+    ...     print("sources: {web: {path: web, subset: 0-0.6}}", file=file)
+    ...     print("evals: {held_out: {path: web, subset: 0.6-1}}", file=file)
+    >>> config = jd.load_config("run.yaml")
+    >>> config.train[0]["tokens"].shape, len(config.evals["held_out"])
+    ((2, 4), 1)
+    >>> config.vocab_size, len(config.rows)
+    (257, 200)
+
+    Args:
+        path: The YAML file, which is also the attribute `path`.
+        schedule: The training run, as `load_config` builds it.
+        eval_schedules: Each evaluation set by name, likewise.
+        tokenizers: Those that the file names, by evaluation set (or None) and source.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        schedule: Schedule,
+        eval_schedules: dict[str, Schedule],
+        tokenizers: Mapping[tuple[str | None, str], str | None],
+    ) -> None:
+        self.path, self.schedule, self.eval_schedules = path, schedule, eval_schedules
+        self._tokenizers = tokenizers
+
+    @cached_property
+    def train(self) -> Batches:
+        """The training batches, indexed by step. Pass them to a `Loader`."""
+        return _as_batches(self.schedule)
+
+    @cached_property
+    def evals(self) -> dict[str, Batches]:
+        """The batches of each evaluation set, by its name in the file."""
+        return {name: _as_batches(schedule) for name, schedule in self.eval_schedules.items()}
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The largest vocabulary size among the tokenizers that made the training sources. It is
+        None if no source records one, as for files that `prepare` did not write.
+        """
+        corpora = corpora_of(self.schedule.rows)
+        records = (record for corpus in corpora for record in corpus.tokenizers)
+        return max(filter(None, (record["vocab_size"] for record in records)), default=None)
+
+    @property
+    def rows(self) -> Rows:
+        """All the rows of the training run, in the order that its batches hold them. Pass them to
+        `write` to store the run.
+
+        Raises:
+            ValueError: The run is infinite, or it excludes documents.
+        """
+        return self.schedule.delivered()
+
+    def tokenizer_named(self, source: str, evaluation: str | None = None) -> str | None:
+        """Returns the tokenizer that the file names for a source, or for the one that holds it."""
+        while source and (evaluation, source) not in self._tokenizers:
+            source = source.rpartition("/")[0]
+        return self._tokenizers.get((evaluation, source))
+
+
+def _as_batches(schedule: Schedule) -> Batches:
+    from jaxlm_data.feed.batches import Batches  # it imports grain, which no command needs
+
+    return Batches.of(schedule)
+
+
 class _Context(NamedTuple):
     """Where a source stands, and what it takes from the mixtures or the zip that it lies in.
 
@@ -106,8 +185,10 @@ class _Builder:
     def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
         self._run, self._opener = run, Opener(run, folder, allow_code)
         self._defaults: dict[Place, Defaults] = {(): Defaults(run)}
-        self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
-        self._leaves: dict[str, Leaf] = {}
+        self._made: dict[Place, Rows] = {}
+        # The rows as they were opened, by evaluation set (or None) and path. The pipeline may not
+        # lead to them, since a user's wrapper need not say what it wraps.
+        self._opened: dict[str | None, dict[str, Rows]] = {}
         self.tokenizers: dict[tuple[str | None, str], str | None] = {}
         self._skips = [range(*steps) for steps in run.skip or ()]
         with at("skip") if self._skips else at():
@@ -116,7 +197,7 @@ class _Builder:
             for module in run.imports or ():
                 self._opener.import_code(f"{module}:__name__")
 
-    def build_training(self) -> Pipeline:
+    def build_training(self) -> Schedule:
         run = self._run
         if run.steps is not None and run.tokens is not None:
             raise Refusal(("tokens",), "Give steps or tokens, not both.")
@@ -135,23 +216,23 @@ class _Builder:
             schedule = schema.BATCHES.call(run, (), rows, run.batch_size, **arguments)
         schedule.timetable = self._planner.timetable
         self._planner.check_unimax_limits(schedule)
-        return self._pipeline(schedule)
+        return schedule
 
-    def build_evaluations(self, train: Pipeline) -> dict[str, Pipeline]:
+    def build_evaluations(self, train: Schedule) -> dict[str, Schedule]:
         if not self._run.evals:
             return {}
-        pipelines, trained = {}, overlap.Training(train.leaves)
-        trained_ids = token_columns({"training": train.schedule.rows})
-        columns = {name for leaf in train.leaves.values() for name in leaf.rows.shapes}
-        mixture = next(part for part in lineage(train.schedule.rows) if isinstance(part, Mixture))
+        schedules, trained = {}, overlap.Training(self._opened[None])
+        trained_ids = token_columns({"training": train.rows})
+        columns = {name for rows in self._opened[None].values() for name in rows.shapes}
+        mixture = next(rows for rows in lineage(train.rows) if isinstance(rows, Mixture))
         for name, source in self._run.evals.items():
             with at("evals", name):
-                pipelines[name] = pipeline = self._build_evaluation(name, source, columns, mixture)
-                own_ids = token_columns({f"evaluation set {name!r}": pipeline.schedule.rows})
+                schedules[name] = self._build_evaluation(name, source, columns, mixture)
+                own_ids = token_columns({f"evaluation set {name!r}": schedules[name].rows})
                 check_tokenizers([*trained_ids, *own_ids])
                 if not source.overlaps_training:
-                    trained.refuse_shared_tokens(pipeline.leaves)
-        return pipelines
+                    trained.refuse_shared_tokens(self._opened[name].values())
+        return schedules
 
     def refuse_unused_keys(self) -> None:
         unused_keys.check_repeats(self._run)
@@ -160,7 +241,7 @@ class _Builder:
 
     def _build_evaluation(
         self, name: str, source: schema.Evaluation, columns: set[str], mixture: Mixture
-    ) -> Pipeline:
+    ) -> Schedule:
         """`columns` and `mixture` are those of training."""
         place, own_flags = ("evals", name), _flags_within(source)
         flags = own_flags | _flags_for_columns(source, columns)
@@ -168,17 +249,13 @@ class _Builder:
         require_rows(rows, "An evaluation set")
         labels = {k: v for k, v in _labels_in(mixture, name).items() if k not in rows.shapes}
         if labels:
-            rows = _LikeTraining(rows, labels)
+            rows = _WithLabels(rows, labels)
         unused_keys.check_last_batch(source, place, is_endless=len(rows) == ENDLESS)
         size = source.batch_size or self._run.batch_size[max(self._run.batch_size)]
         remainder = source.batch_remainder or "pad"
         schedule = schema.EVAL_BATCHES.call(source, place, rows, size, remainder=remainder)
         schedule.added_flags = flags - own_flags
-        return self._pipeline(schedule)
-
-    def _pipeline(self, schedule: Schedule) -> Pipeline:
-        leaves, self._leaves = self._leaves, {}
-        return Pipeline(schedule, leaves)
+        return schedule
 
     def _mix(self, blend: schema.Blend, context: _Context) -> Rows:
         context = context._replace(
@@ -241,9 +318,9 @@ class _Builder:
 
     def _build_source(self, source: schema.Source, context: _Context) -> Rows:
         """Makes each source once, but for one that must be made again when its share is known."""
-        place, key = context.place, (context.place, context.flags)
-        if key in self._made and not stages.has_unimax(source):
-            return self._made[key]
+        place = context.place
+        if place in self._made and not stages.has_unimax(source):
+            return self._made[place]
         unused_keys.check_source(source, place)
         outer = self._defaults[place[:-2] if context.zipped else ()]
         defaults = self._defaults.setdefault(place, Defaults(source, outer))
@@ -261,8 +338,8 @@ class _Builder:
                 rows = rows.sample(defaults.take("seed"))
             elif source.shuffle or source.block or (by_default and source.shuffle is None):
                 rows = rows.shuffle(defaults.take("seed"), **source.given("block", "window"))
-            self._made[key] = rows.repeat(source.repeat) if source.repeat else rows
-        return self._made[key]
+            self._made[place] = rows.repeat(source.repeat) if source.repeat else rows
+        return self._made[place]
 
     def _open(self, source: schema.Source, context: _Context) -> Rows:
         defaults = self._defaults[context.place]
@@ -270,17 +347,13 @@ class _Builder:
         tokenizer = self._opener.find_tokenizer(defaults)
         if isinstance(source, schema.FromMegatron):
             rows = self._opener.open_megatron(source, around)
-            parts = leaves_of(rows) if isinstance(rows, Replayed) else {"": rows}
-            for name, each in parts.items():
-                self._leaves[f"{context.path}/{name}".strip("/")] = Leaf(each, each, tokenizer)
         else:
             assert isinstance(source, schema.Leaf)
             sides = self._build_sides(source, context) if isinstance(source, schema.OfSides) else {}
-            rows = whole = self._opener.open_leaf(source, around, sides)
+            rows = self._opener.open_leaf(source, around, sides)
             require_rows(rows, "A source")
-            while isinstance(whole, Subset):
-                whole = whole.parent
-            self._leaves[context.path] = Leaf(whole, rows, tokenizer)
+        # A zip comes after its sides, and takes their place.
+        self._opened.setdefault(context.evaluation, {})[context.path] = rows
         self.tokenizers[context.evaluation, context.path] = tokenizer
         return rows
 
@@ -346,7 +419,7 @@ def _labels_in(mixture: Mixture, name: str) -> dict[str, int]:
     }
 
 
-class _LikeTraining(Transform):
+class _WithLabels(Transform):
     """Adds the columns that training's mixture sets. They move no row, so a state leaves it out."""
 
     def __init__(self, parent: Rows, labels: dict[str, int]) -> None:

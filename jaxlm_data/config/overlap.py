@@ -1,19 +1,21 @@
-"""Which tokens a source can read, and so whether an evaluation set is held out of training.
+"""Refuses an evaluation set that shares stored tokens with training.
+
+Two sources can name the same tokens in many ways: by other paths, other subsets, or a copy of the
+files. So each source is reduced to the ranges that it can read in each stored array.
 
 A view may have millions of ranges, and every host loads the config. So two sources are compared
-only if they read the same tokens, and document by document only if their parts of those overlap.
+only if they read the same arrays, and document by document only if their parts of those overlap.
 """
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.config.run import Leaf
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.views import Cut, Selection
 from jaxlm_data.lazy import cached_property
@@ -26,8 +28,33 @@ Arrays = list[tuple[Hashable, int, int]]  # a corpus's stored arrays, and where 
 Extent = dict[Hashable, tuple[Ints, Ints]]  # sorted, disjoint ranges in each of some arrays
 
 
+class Training:
+    """The training sources by their paths, to compare each evaluation set with."""
+
+    def __init__(self, sources: Mapping[str, Rows]) -> None:
+        self._rows, self._arrays_of = sources, functools.cache(_arrays_of)
+
+    def refuse_shared_tokens(self, evaluation: Iterable[Rows]) -> None:
+        for held_out in map(self._locate, evaluation):
+            for name, trained in self._sources.items():
+                if share := _shared_fraction(trained, held_out.as_copy_of(trained)):
+                    raise ValueError(
+                        f"{100 * share:.3g}% of the tokens of this set are also in the training "
+                        f"source {name!r}, so its loss would look too good. Give them different "
+                        "parts, as with split: {weights: [99, 1], part: 0} there and part: 1 here. "
+                        "If it is meant so, add overlaps_training: true here."
+                    )
+
+    @cached_property
+    def _sources(self) -> dict[str, _Source]:
+        return {name: self._locate(rows) for name, rows in self._rows.items()}
+
+    def _locate(self, rows: Rows) -> _Source:
+        return _Source(rows, {each.whole: self._arrays_of(each.whole) for each in corpora_of(rows)})
+
+
 class _Source:
-    """The stored tokens that some rows can read. It works out each thing once, and when asked."""
+    """Some rows, with the arrays of each corpus that they read."""
 
     def __init__(self, rows: Rows, arrays: Mapping[Corpus, Arrays]) -> None:
         self.rows, self.arrays = rows, arrays
@@ -35,7 +62,7 @@ class _Source:
         self.extent = functools.cache(functools.partial(_extent, rows, arrays))
 
     def as_copy_of(self, other: _Source) -> _Source:
-        """Takes each corpus that is a copy of one of the other's to lie in the other's files."""
+        """Treats each corpus that is a copy of one of the other's as if it were the original."""
         copies = {
             whole: arrays
             for whole in self.arrays.keys() - other.arrays.keys()
@@ -45,48 +72,23 @@ class _Source:
         return _Source(self.rows, {**self.arrays, **copies}) if copies else self
 
 
-class Training:
-    """The tokens that the training sources can read, to compare each evaluation set with."""
-
-    def __init__(self, leaves: Mapping[str, Leaf]) -> None:
-        self._leaves, self._files_of = leaves, functools.cache(_files_of)
-
-    @cached_property
-    def _sources(self) -> dict[str, _Source]:
-        return {name: self._source(leaf) for name, leaf in self._leaves.items()}
-
-    def _source(self, leaf: Leaf) -> _Source:
-        return _Source(leaf.kept, {c.whole: self._files_of(c.whole) for c in corpora_of(leaf.kept)})
-
-    def refuse_shared_tokens(self, leaves: Mapping[str, Leaf]) -> None:
-        for held_out in map(self._source, leaves.values()):
-            for name, trained in self._sources.items():
-                if share := _shared(trained, held_out.as_copy_of(trained)):
-                    raise ValueError(
-                        f"{100 * share:.3g}% of the tokens of this set are also in the training "
-                        f"source {name!r}, so its loss would look too good. Give them different "
-                        "parts, as with split: {weights: [99, 1], part: 0} there and part: 1 here. "
-                        "If it is meant so, add overlaps_training: true here."
-                    )
-
-
-def _shared(trained: _Source, held_out: _Source) -> float:
+def _shared_fraction(trained: _Source, held_out: _Source) -> float:
     """Returns the share of the held-out tokens that training can read."""
     if trained.keys.isdisjoint(held_out.keys):
         return 0
     for before_choices in (True, False):
-        mine, theirs = trained.extent(before_choices), held_out.extent(before_choices)
-        both = (overlaps(*mine[key], *theirs[key])[1:] for key in mine.keys() & theirs.keys())
+        seen, held = trained.extent(before_choices), held_out.extent(before_choices)
+        both = (overlaps(*seen[key], *held[key])[1:] for key in seen.keys() & held.keys())
         if not (shared := sum(map(_size, both))):
             return 0
-    return shared / sum(map(_size, theirs.values()))
+    return shared / sum(map(_size, held.values()))
 
 
 def _size(ranges: tuple[Ints, ...]) -> int:
     return int((ranges[1] - ranges[0]).sum())
 
 
-def _files_of(whole: Corpus) -> Arrays:
+def _arrays_of(whole: Corpus) -> Arrays:
     column = whole.streams["tokens"].column
     keys: list[Hashable] = [
         (a.path if "://" in a.path else os.path.realpath(a.path), a.name, a.offset)
@@ -98,7 +100,11 @@ def _files_of(whole: Corpus) -> Arrays:
 
 
 def _extent(rows: Rows, arrays: Mapping[Corpus, Arrays], before_choices: bool) -> Extent:
-    """`before_choices` takes all the documents that a view has chosen from, which is quick."""
+    """Returns the ranges that the rows can read.
+
+    Args:
+        before_choices: Counts all the documents that a view has chosen from, which is quicker.
+    """
     found: dict[Hashable, list[Ints]] = {}
     for corpus, start, stop, _ in reach(rows):
         view = corpus.view

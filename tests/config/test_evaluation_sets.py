@@ -121,3 +121,15 @@ def test_plan_warns_of_columns_that_cannot_be_added(load):
     assert jd.plan(config)["warnings"] == [
         "Evaluation set 'b' lacks the training set's columns ['attention_span']."
     ]
+
+
+def as_list(rows):
+    return [rows[i] for i in range(len(rows))]
+
+
+def test_a_wrapper_that_hides_its_rows_does_not_hide_an_overlap(load, tmp_path):
+    wrap = f"wrap: [{{kind: '{__name__}:as_list'}}]"
+    text = f"{{length: 4, batch_size: 2, sources: {{a: {{path: a.h5, {wrap}}}}}, "
+    (tmp_path / "run.yaml").write_text(text + "evals: {b: {path: a.h5, subset: 0-0.1}}}")
+    with pytest.raises(ValueError, match="evals.b: 100% of the tokens .* source 'a'"):
+        jd.load_config(tmp_path / "run.yaml", allow_code=True)
