@@ -258,7 +258,6 @@ class Format:
             is set.
         has_one_array: True if a file holds nothing but its tokens, so that `key` has no choice.
         has_records: True if each record of a file is taken for a document.
-        optional_suffixes: Those of side files that are looked for, but that most files lack.
         suffix: The suffix of the files that `writer` writes, if it is defined.
 
     Raises:
@@ -274,7 +273,6 @@ class Format:
     holds_rows = False
     has_one_array = False
     has_records = False
-    optional_suffixes: tuple[str, ...] = ()
     suffix = ""
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:

@@ -86,8 +86,7 @@ _IF_RIGHT = "If they are right as they are, store them with np.save, which recor
 @register_format
 class Flat(Format):
     name, pattern, magic, generic = "flat", r".*\.(bin|npy|ds)", npy.MAGIC, True
-    has_one_array, optional_suffixes = True, (".npy", ".csv.gz")
-    version = 3
+    has_one_array, version = True, 3
 
     def select(self, paths: Sequence[str]) -> set[str]:
         files = super().select(paths)
