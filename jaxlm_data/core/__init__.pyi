@@ -118,9 +118,6 @@ def scatter(
     """Fills piece i from values[which[i]][starts[i]:]. Returns a status, and which failed."""
 
 # Records: see example.c, riegeli.c and tfrecord.c.
-def wire_fields(message: bytes, /) -> list[tuple[int, bytes]] | None:
-    """Returns the tag and value of each field of a protobuf message, or None if it is malformed."""
-
 def parse_examples(
     records: _Bytes, record_ends: _Ints, key: bytes, out: _Int32s, ends: _Ints, /
 ) -> tuple[int, int]:

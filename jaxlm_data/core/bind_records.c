@@ -1,25 +1,6 @@
 /* Bindings of the parsers of ArrayRecord and TFRecord files, and of tf.train.Example. */
 #include "bind.h"
 
-BINDING(wire_fields) {
-  LOANS;
-  Bytes message;
-  if (!parse(&loans, args, "B", &message)) return NULL;
-  PyObject *fields = PyList_New(0);
-  for (Wire wire = {message.at, message.at + message.size}, value; fields && wire.at < wire.end;) {
-    uint64_t tag;
-    if (!read_field(&wire, &tag, &value)) {
-      Py_DECREF(fields);
-      Py_RETURN_NONE;
-    }
-    PyObject *field =
-        Py_BuildValue("Ky#", (unsigned long long)tag, value.at, (Py_ssize_t)(value.end - value.at));
-    if (!field || PyList_Append(fields, field)) Py_CLEAR(fields);
-    Py_XDECREF(field);
-  }
-  return fields;
-}
-
 static Status parse_all(Bytes data, Int64s record_ends, Bytes key, Int32s out, Int64s ends,
                         int64_t *i) {
   REQUIRE(ends.size == record_ends.size);
@@ -136,6 +117,5 @@ BINDING(unwrap_records) {
 }
 
 PyMethodDef record_methods[] = {
-    METHOD(wire_fields),    METHOD(parse_examples), METHOD(encode_examples),
-    METHOD(unwrap_chunks),  METHOD(chunk_bounds),   METHOD(record_checksum),
-    METHOD(unwrap_records), METHOD(sign_examples),  {0}};
+    METHOD(parse_examples),  METHOD(encode_examples), METHOD(unwrap_chunks), METHOD(chunk_bounds),
+    METHOD(record_checksum), METHOD(unwrap_records),  METHOD(sign_examples), {0}};

@@ -195,7 +195,6 @@ typedef struct {
   const uint8_t *at, *end;
 } Wire;
 bool read_varint(Wire *wire, uint64_t *value);
-bool read_field(Wire *wire, uint64_t *tag, Wire *value);
 Status example_parse(Bytes record, Bytes key, Int32s out, int64_t *count);
 /* Takes values until `out` is full, after passing over `skip` of them. */
 typedef struct {

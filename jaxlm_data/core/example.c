@@ -1,4 +1,4 @@
-/* tf.train.Example records with int64 features, read and written without protobuf.
+/* tf.train.Example records with int64 features, read and written in bulk.
  *
  * The wire form is nested length-delimited fields: Example.features (1) > map entry (1) >
  * {key (1), Feature (2) > int64_list (3) > varints (1)}. */
@@ -19,7 +19,7 @@ bool read_varint(Wire *wire, uint64_t *value) {
 }
 
 /* Steps over one field. Returns false if it is malformed. */
-bool read_field(Wire *wire, uint64_t *tag, Wire *value) {
+static bool read_field(Wire *wire, uint64_t *tag, Wire *value) {
   uint64_t size = 0, ignored;
   if (!read_varint(wire, tag) || *tag < 8 || *tag > UINT32_MAX) return false;
   int kind = *tag & 7;

@@ -13,11 +13,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
-from jaxlm_data import core
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.corpus.store import BaseStore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest
+from jaxlm_data.formats.records.example import wire_fields
 from jaxlm_data.io.finding import Systems
 from jaxlm_data.io.text import picking_apart
 
@@ -161,11 +161,11 @@ def _tiktoken(definition: bytes) -> Vocabulary:
 
 
 def _sentence_piece(model: bytes, added: bytes) -> Vocabulary:
-    first_field = 0x0A  # the tag of the model's pieces, and of the text of each
-    pieces = [value for tag, value in core.wire_fields(model) or () if tag == first_field]
+    first_field = 1  # the number of the model's pieces, and of the text of each
+    pieces = [value for number, value in wire_fields(model) if number == first_field]
     if not pieces:
         raise ValueError("it has no pieces")
-    tokens = {i: dict(core.wire_fields(piece) or ())[first_field] for i, piece in enumerate(pieces)}
+    tokens = {i: dict(wire_fields(piece))[first_field] for i, piece in enumerate(pieces)}
     return tokens | _number_tokens(
         (each["content"] for each in json.loads(added or "[]")), len(pieces)
     )

@@ -4,12 +4,10 @@ Bare tokens can be any bytes, so a file is taken for them only once it has shown
 """
 
 import csv
-import gzip
 import io
 import itertools
 import posixpath
 import struct
-import zlib
 from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
@@ -29,7 +27,9 @@ from jaxlm_data.formats.base import (
     numbers_in,
 )
 from jaxlm_data.formats.registry import register_format
+from jaxlm_data.io import compression
 from jaxlm_data.io.files import File, FileStream
+from jaxlm_data.io.text import open_text
 
 # ----
 # The `.csv.gz` beside OLMo's and dolma's `.npy`, with a row of start, end, … for each document.
@@ -52,8 +52,8 @@ def document_ends(index: File, size: int, at_once: int = 1 << 16) -> Iterator[In
     foreign.refuse_stand_in(index.path, index.head(256))
     last, stream = 0, io.BufferedReader(FileStream(index), 16 * at_once)
     try:
-        with gzip.open(stream, "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
-            rows = filter(None, csv.reader(text))
+        with compression.decompressed(index.path, stream, "gzip") as plain:
+            rows = filter(None, csv.reader(open_text(plain, "utf-8-sig", newline="")))
             while some := [(int(row[0]), int(row[1])) for row in itertools.islice(rows, at_once)]:
                 starts, ends = np.array(some, np.int64).T
                 if not np.array_equal(starts, np.append(last, ends[:-1])):
@@ -63,7 +63,7 @@ def document_ends(index: File, size: int, at_once: int = 1 << 16) -> Iterator[In
                 yield ends
     except DataError:
         raise
-    except (ValueError, IndexError, OverflowError, OSError, EOFError, csv.Error, zlib.error) as e:
+    except (ValueError, IndexError, OverflowError, csv.Error) as e:
         raise DataError(
             f"{index.path} must list the start and the end of each document ({e!s:.100}). Restore "
             f"it; or, if it is about something else, {how_to_ignore(IGNORED_AS)}."

@@ -1,19 +1,32 @@
-"""Kinds of file that are given by mistake, told by their first bytes so that errors name them."""
+"""Tells what kind of file something is by its first bytes, so that an error can name it.
+
+People pass a tokenizer, an archive or the web page of a failed download where data was wanted.
+Bare tokens can be any bytes, so such a file would be read without complaint. Each signature here
+must therefore catch the real thing, and yet be long enough that no run of ids spells it by chance.
+"""
 
 import codecs
 import re
-import struct
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxlm_data import core
 from jaxlm_data.errors import DataError, spell
+from jaxlm_data.io.compression import GZIP_OR_ZLIB
 from jaxlm_data.io.files import File
 
-GZIP_OR_ZLIB = 47  # zlib's `wbits` for a stream with either header
 HEAD = 4096  # bytes that tell a kind
 CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")  # which text does not have
+
+# What follows the dot in the name of each container that both `Corpus` and `prepare` read.
+_OF_N = r"(-\d+-of-\d+)?"
+SUFFIXES = {
+    "parquet": rf"(parquet|parq|pq){_OF_N}",
+    "arrow": r"(arrows?|feather)",
+    "array_record": rf"array_?record{_OF_N}",
+    "tfrecord": r"tfrec(ords?)?(\.gz)?([-_]\d+(-of-\d+)?)?(\.gz|\.zlib)?",
+}
 
 _PREPARE = "Tokenize it with `jaxlm-data prepare`."
 _IDS = "load them with its own library, and pass them to Corpus.from_documents."
@@ -48,27 +61,14 @@ def _is_gzip(head: bytes) -> bool:
         return False
 
 
-def length_in(header: bytes) -> int | None:
-    """Returns the length that a record's header gives, or None if this is no header."""
-    if len(header) != 12:
-        return None
-    length, expected = struct.unpack("<QI", header)
-    return length if core.record_checksum(header[:8]) == expected else None
+def is_plain_tfrecord(head: bytes) -> bool:
+    """TFRecord has no signature, but it begins with a length of 8 bytes and their checksum."""
+    return core.record_checksum(head[:8]).to_bytes(4, "little") == head[8:12]
 
 
-def is_tfrecord(head: bytes) -> bool:
-    return length_in(head[:12]) is not None
-
-
-def is_deflated(head: bytes) -> bool:
-    """Whether a file begins as gzip or zlib does."""
-    return head[:2] in (b"\x1f\x8b", b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")
-
-
-def is_any_tfrecord(head: bytes) -> bool:
-    """Whether a file is a TFRecord file, plain or compressed."""
+def _is_tfrecord(head: bytes) -> bool:
     try:
-        return is_tfrecord(head) or is_tfrecord(
+        return is_plain_tfrecord(head) or is_plain_tfrecord(
             zlib.decompressobj(GZIP_OR_ZLIB).decompress(head, 12)
         )
     except zlib.error:
@@ -109,7 +109,7 @@ TOKENIZER = Kind(
 )
 TEXT = Kind("text", is_text, f"{_PREPARE} To take each byte as a token, read it as uint8.", None)
 PARQUET = Kind("a Parquet file", _begins(rb"PAR1\x15"), _TABLE.format("parquet"), "", "parquet")
-TFRECORD = Kind("a TFRecord file", is_any_tfrecord, _TABLE.format("tfrecord"), "", "tfrecord")
+TFRECORD = Kind("a TFRecord file", _is_tfrecord, _TABLE.format("tfrecord"), "", "tfrecord")
 ARROW = Kind(
     "an Arrow file",
     _begins(rb"ARROW1\0\0|\xff{4}...\0[\x10\x14]\0{5}[\x0a\x0c]\0"),
@@ -117,17 +117,18 @@ ARROW = Kind(
     "",
     "arrow",
 )
+ARRAY_RECORD = Kind(
+    "an ArrayRecord file",
+    _begins(rb"\x83\xafp\xd1\r\x88J\?"),
+    "Rename it to end in .array_record.",
+    "",
+    "array_record",
+)
 _KINDS = (
     PARQUET,
     TFRECORD,
     ARROW,
-    Kind(
-        "an ArrayRecord file",
-        _begins(rb"\x83\xafp\xd1\r\x88J\?"),
-        "Rename it to end in .array_record.",
-        "",
-        "array_record",
-    ),
+    ARRAY_RECORD,
     Kind("an HDF5 file", _begins(rb"\x89HDF\r\n\x1a\n"), "Rename it to end in .h5.", _TOKENS),
     Kind("a NumPy file", _begins(rb"\x93NUMPY"), "Rename it to end in .npy.", _TOKENS),
     Kind("a Megatron index", _begins(rb"MMIDIDX\0\0"), "Give its .bin instead.", _TOKENS),

@@ -151,6 +151,7 @@ def test_the_cache_notices_new_content_of_the_same_size_and_time(
     assert names[0] == names[1]
 
 
+@pytest.mark.parametrize("vocabulary", [4, 50_257, 262_144])
 def test_verify_flags_ids_read_at_half_their_width(tmp_path, vocabulary):
     ids = np.random.default_rng(0).integers(0, vocabulary, 500)
     for right, wrong in (("uint32", "uint16"), ("uint64", "uint32")):

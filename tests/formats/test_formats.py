@@ -137,13 +137,22 @@ def test_anyones_array_record(tmp_path, options, monkeypatch):
         ([example(text=b"Hello", id=[1])], "raw text.*prepare"),
         ([b"Hello, world"], "raw text.*prepare"),
         ([example(a=[1], b=[2])], "key="),
-        ([example(text=[1]), example(other=[1])], "record 1"),
+        ([example(text=[1]), example(other=[1])], "record 2"),
         ([example(text=[2**31])], "int32"),
     ],
 )
 def test_records_that_are_not_tokens(tmp_path, content, cause):
     with pytest.raises(jd.DataError, match=f"a.array_record.*{cause}"):
         jd.Corpus(array_record(tmp_path / "a.array_record", content))
+
+
+def test_our_array_record_is_read_where_its_chunks_are_not_understood(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "chunk_bounds", lambda path, count: np.empty(0, np.int64))
+    docs = [[1, 2, 3], [4], [5, 6]]
+    jd.write(corpus := jd.Corpus.from_documents(docs), tmp_path / "corpus")
+    jd.write(jd.Windows(corpus, 2), tmp_path / "rows", "array_record")
+    assert all_documents(jd.Corpus(tmp_path / "corpus")) == docs
+    assert jd.Samples(tmp_path / "rows")[1]["targets"].tolist() == [4, 5]
 
 
 @pytest.mark.parametrize("size", [0, 100, 65536])

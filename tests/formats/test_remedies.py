@@ -492,7 +492,7 @@ CASES = [
     ),
     ("is for rows. Make rows", lambda: written(CORPUS, "jsonl"), lambda: written(ROWS, "jsonl")),
     (
-        "fields picks columns of rows",
+        "fields= picks columns of rows",
         lambda: written(CORPUS, fields=["tokens"]),
         lambda: written(ROWS, fields=["tokens"]),
     ),
@@ -707,7 +707,7 @@ CASES = [
         lambda: numbered(cut(["kept", written(cut("a.npy")).store.shards[0].path])),
     ),
     (
-        "Leave compress out",
+        "Leave compress=True out",
         lambda: written(ROWS, "jsonl", compress=True),
         lambda: written(ROWS, "jsonl"),
     ),

@@ -56,7 +56,7 @@ def test_prepare_checks_the_pages_of_a_parquet_file_too(tmp_path):
     path, table = tmp_path / "a.parquet", pa.table({"input_ids": [list(range(1000, 1100))]})
     pq.write_table(table, path, compression="none", use_dictionary=False, write_page_checksum=True)
     path.write_bytes(path.read_bytes().replace(np.int64(1050).tobytes(), np.int64(7).tobytes()))
-    with pytest.raises(jd.DataError, match="a.parquet is damaged .*checksum"):
+    with pytest.raises(jd.DataError, match="a.parquet is truncated or damaged .*checksum"):
         jd.prepare(path, tmp_path / "out", task="tokens")
 
 
@@ -67,3 +67,5 @@ def test_a_compressed_tfrecord_file_of_no_bytes_is_not_an_empty_shard(tmp_path):
     (tmp_path / "b.tfrecord.gz").write_bytes(b"")
     with pytest.raises(jd.DataError, match="b.tfrecord.gz is truncated"):
         jd.Corpus(tmp_path)
+    with pytest.raises(jd.DataError, match="b.tfrecord.gz is truncated"):
+        jd.prepare(tmp_path, tmp_path / "out", task="tokens")

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.formats.tables import base
+from jaxlm_data.formats.tables import base, streams
 from tests import table_writers as writers
 from tests.helpers import ROOT, all_documents, assert_same, example, h5, megatron, parsed
 from tests.servers import serve
@@ -320,7 +320,7 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
     ids = np.arange(1 << 19, dtype=np.int32)
     options = {"rows": 128} if "parquet" in name else {}
     corpus = jd.Corpus(write(tmp_path, name, input_ids=list(ids.reshape(512, -1)), **options))
-    counts, of = [], base.Source
+    counts, of = [], streams.Source
 
     def counting(path, name, starts, chunks):
         def counted(stream):
@@ -330,13 +330,13 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
 
         return of(path, name, starts, counted)
 
-    monkeypatch.setattr(base, "Source", counting)
-    monkeypatch.setattr(base, "MOST_PASSING", 1 << 18)
-    monkeypatch.setattr(base, "_kept", type(base._kept)())
+    monkeypatch.setattr(streams, "Source", counting)
+    monkeypatch.setattr(streams, "MOST_PASSING", 1 << 18)
+    monkeypatch.setattr(streams, "_kept", type(streams._kept)())
     monkeypatch.setattr(base, "RUN", 1 << 16)
     for start in range(0, len(ids), 5000):
         assert np.array_equal(corpus[start : start + 5000], ids[start : start + 5000])
-    assert sum(counts) == len(ids) and not base._kept.size
+    assert sum(counts) == len(ids) and not streams._kept.size
     rows = jd.Windows(corpus, 128, targets=False)
     with pytest.warns(UserWarning, match=r"block=\d+.*convert") as caught:
         rows.shuffle(0)
@@ -346,12 +346,15 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
     assert sum(counts) <= 3 * len(ids)
 
 
-def test_parquet_alone_needs_pyarrow(real, monkeypatch):
+@pytest.mark.parametrize("name", ["a.arrow", "a.parquet"])
+def test_without_pyarrow_the_extra_is_named(tmp_path, monkeypatch, name):
+    path = write(tmp_path, name, input_ids=DOCUMENTS)
     for module in ("pyarrow", "pyarrow.parquet"):
         monkeypatch.setitem(sys.modules, module, None)
-    assert all_documents(jd.Corpus(real / "splits/test")) == DOCUMENTS
-    with pytest.raises(ImportError, match="'parquet' extra"):
-        jd.Corpus(real / "saved.parquet", key="completion_mask")
+    for read in (jd.Corpus, functools.partial(jd.prepare, out=tmp_path / "out", task="tokens")):
+        with pytest.raises(ImportError, match=f"{name} needs pyarrow.*'parquet' extra"):
+            read(path)
+    assert all_documents(jd.Corpus(STORED / "mds")) == DOCUMENTS
 
 
 def test_a_tfrecord_is_checked_again_when_it_is_read(tmp_path):

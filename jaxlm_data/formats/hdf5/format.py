@@ -253,9 +253,9 @@ def mark_of(file: File, handle: h5py.File) -> dict[str, Any]:
     return mark
 
 
-def stored_ends(file: File) -> Ints:
+def stored_ends(file: File, name: str = ENDS) -> Ints:
     with opened(file) as handle:
-        ends = handle[ENDS][:].astype(np.int64)
+        ends = handle[name][:].astype(np.int64)
     file.refresh()
     return ends
 

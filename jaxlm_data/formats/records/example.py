@@ -1,30 +1,45 @@
-"""`tf.train.Example` records, read and written without protobuf. `core/example.c` has the loops."""
+"""`tf.train.Example` records, as ArrayRecord and TFRecord files hold them.
+
+protobuf parses a record where Python needs its features. Ids are decoded and encoded in bulk by
+`core/example.c`, at several times that rate.
+
+Records have no schema: a file's first few decide what its columns are, a later record may add a
+feature that matters, and a record may be bare text that merely parses as a message.
+"""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from jaxlm_data import arrays, core
-from jaxlm_data.arrays import Array, Int32s, Ints
+from jaxlm_data.arrays import Array, Int32s, Ints, run_starts
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
-from jaxlm_data.formats.base import Buffer, OpenOptions
+from jaxlm_data.formats.base import Buffer
 from jaxlm_data.formats.meanings import Lists, Run, says_more
 from jaxlm_data.formats.tables import base
 
-_FIRST, _SECOND = 0x0A, 0x12  # the tags of the nested fields with those numbers
-_KINDS = {_FIRST: "bytes", _SECOND: "float"}
+USUAL = "text"  # MaxText's default name
+SAMPLED = 4  # records that tell the kinds of a file's features
+
+Feature = Any  # a `tf.train.Feature`, whose class is made when it is first needed
+
 # How an Example begins, or how a feature follows its name. Neither occurs in a record of text.
 _LOOKS_LIKE_ONE = re.compile(
     rb"\n.{1,5}\n.{1,5}\n.{1,128}\x12|.{1,128}\x12[\x80-\xff]*.[\n\x1a][\x80-\xff]*.\n", re.DOTALL
 )
-_VARINT = re.compile(rb"[\x80-\xff]{0,9}[\0-\x7f]")
-_VARINTS = re.compile(rb"(?:%s)*+" % _VARINT.pattern)
+# How an Example without features begins, or a SequenceExample without a context.
+_WITHOUT_FEATURES = (b"\n\0", b"\x12")
+_KINDS = {"bytes_list": "bytes", "float_list": "float", "int64_list": "int64", None: "int64"}
 _INVALID = "is not a valid tf.train.Example"
+_BYTES, _FLOAT = "bytes:", "<f4"
 
 
 class BadExample(ValueError):
@@ -34,67 +49,74 @@ class BadExample(ValueError):
         super().__init__(fault)
         self.number = number
 
-
-class Feature(NamedTuple):
-    kind: str  # "bytes", "float" or "int64"
-    wire: bytes  # its list of values
-
-    def strings(self) -> list[bytes]:
-        fields = core.wire_fields(self.wire) if self.kind == "bytes" else None
-        return [value for _, value in fields or ()]
+    def in_file(self, path: str, before: int = 0) -> DataError:
+        """Returns the error for the user, who counts a file's records from 1."""
+        return DataError(f"{path}: record {before + self.number + 1} {self}. Write the file again.")
 
 
-def features(record: bytes, number: int = 0) -> dict[str, Feature]:
-    """Returns a record's features by name. Plain text has none, and a malformed Example raises."""
-    try:
-        found = _features(record)
-    except ValueError:
-        found = {}
-    if not found and _LOOKS_LIKE_ONE.match(record):
-        raise BadExample(_INVALID, number)
-    return found
+@functools.cache
+def _example_class() -> Any:
+    """Builds `tf.train.Example` without TensorFlow, whose own class protobuf does not ship.
 
+    Its map of features is declared as the list that it is on the wire, which keeps their order.
+    """
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-def _features(record: bytes) -> dict[str, Feature]:
-    found = {}
-    maps = b"".join(value for tag, value in _fields(record) if tag == _FIRST)
-    for tag, entry in _fields(maps):
-        fields = dict(_fields(entry))
-        if tag != _FIRST or _FIRST not in fields or not fields.keys() <= {_FIRST, _SECOND}:
-            raise ValueError
-        kind, values = (_fields(fields.get(_SECOND, b"")) or [(0, b"")])[-1]
-        if kind == _FIRST and any(inner != _FIRST for inner, _ in _fields(values)):
-            raise ValueError
-        found[fields[_FIRST].decode(errors="replace")] = Feature(_KINDS.get(kind, "int64"), values)
-    return found
-
-
-def _fields(message: bytes) -> list[tuple[int, bytes]]:
-    fields = core.wire_fields(message)
-    if fields is None:
-        raise ValueError
-    return fields
-
-
-def numbers(record: bytes, name: str, feature: Feature) -> list[int] | list[float]:
-    """Returns the values of one of a record's int64 or float features."""
-    if feature.kind == "int64" and name:
-        values, ends = np.empty(len(record), np.int32), np.empty(1, np.int64)
-        status, _ = core.parse_examples(
-            record, np.array([len(record)]), name.encode(), values, ends
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    many = {"number": 1, "label": "LABEL_REPEATED"}
+    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
+    for number, kind in enumerate(["bytes", "float", "int64"], 1):
+        values = {"name": "value", "type": f"TYPE_{kind.upper()}", **many}
+        file.message_type.add(name=f"{kind}_values", field=[values])
+        feature.field.add(
+            name=f"{kind}_list", number=number, type_name=f"{kind}_values", oneof_index=0
         )
-        if not status:
-            return values[: ends[0]].tolist()
-    fields = core.wire_fields(feature.wire)
-    data = b"".join(value for _, value in fields or ())
-    is_whole = len(data) % 4 == 0 if feature.kind == "float" else _VARINTS.fullmatch(data)
-    if fields is None or not is_whole:
-        raise BadExample(_INVALID, 0)
-    if feature.kind == "float":
-        return np.frombuffer(data, "<f4").tolist()
-    varints = _VARINT.findall(data)  # wider than the core's int32, as hashes and times are
-    unsigned = [sum((byte & 127) << 7 * i for i, byte in enumerate(each)) for each in varints]
-    return [(number + 2**63) % 2**64 - 2**63 for number in unsigned]
+    for name, fields in {
+        "Entry": [
+            {"name": "key", "number": 1, "type": "TYPE_STRING"},
+            {"name": "value", "number": 2, "type_name": "Feature"},
+        ],
+        "Features": [{"name": "feature", "type_name": "Entry", **many}],
+        "Example": [{"name": "features", "number": 1, "type_name": "Features"}],
+    }.items():
+        file.message_type.add(name=name, field=fields)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def features(record: bytes, number: int = 0) -> dict[str, Feature] | None:
+    """Returns a record's features by name, or None for bare text. A malformed Example raises.
+
+    Much short text parses as a message of unknown fields, so parsing alone does not tell the two
+    apart.
+    """
+    try:
+        stored = _example_class().FromString(record).features
+    except DecodeError:
+        pass
+    else:
+        found = {entry.key: entry.value for entry in stored.feature[:]}  # a list is quicker
+        is_sound = "" not in found and not UnknownFieldSet(stored)
+        if is_sound and (found or record.startswith(_WITHOUT_FEATURES)):
+            return found
+    if _LOOKS_LIKE_ONE.match(record):
+        raise BadExample(_INVALID, number)
+    return None
+
+
+def kind_of(feature: Feature) -> str:
+    """Returns "bytes", "float" or "int64". A feature that has no list counts as the last."""
+    return _KINDS[feature.WhichOneof("kind")]
+
+
+def values_of(feature: Feature, number: int = 0) -> list[Any]:
+    """Returns a feature's values. An unknown field among them would hide some, and raises."""
+    kind = feature.WhichOneof("kind")
+    holder = getattr(feature, kind) if kind else feature
+    if UnknownFieldSet(holder):
+        raise BadExample(_INVALID, number)
+    return holder.value[:] if kind else []
 
 
 def decode(records: Buffer, record_ends: Ints, key: str, most: int) -> tuple[Int32s, Ints]:
@@ -124,16 +146,9 @@ def encode(names: Sequence[str], values: Int32s, ends: Ints) -> Iterator[bytes]:
         yield data[start:stop].tobytes()
 
 
-# ----
-# Which feature of a file's `tf.train.Example` records holds the tokens, and their values.
-
-
-USUAL = "text"  # MaxText's default name
-_BYTES, _FLOAT = "bytes:", "<f4"
-_TENSOR = [0x08, 0x12, 0x22]  # the tags of a TensorProto's type, shape and content
-
-
 class TokenFeature(NamedTuple):
+    """A feature whose numbers are read in bulk: the tokens, or a column beside them."""
+
     name: str
     dtype: str = ""  # of the ids in a bytes feature, or of floats; an int64 feature has none
 
@@ -147,16 +162,19 @@ class TokenFeature(NamedTuple):
         return (_BYTES if self.dtype else for_int64) + self.name
 
     def decode(self, records: Buffer, record_ends: Ints, most: int) -> tuple[Array, Ints]:
-        """As `example.decode`."""
+        """As the function `decode`, for any kind of feature."""
         if not self.dtype:
             return decode(records, record_ends, self.name, most)
         data, width, parts = memoryview(records), np.dtype(self.dtype).itemsize, []  # type: ignore[arg-type]
         kind = "float" if self.dtype == _FLOAT else "bytes"
         for number, (start, stop) in enumerate(itertools.pairwise([0, *record_ends.tolist()])):
-            feature = features(bytes(data[start:stop]), number).get(self.name)
-            if feature is None or (feature.kind != kind and feature.wire):
+            feature = (features(bytes(data[start:stop]), number) or {}).get(self.name)
+            values = () if feature is None else values_of(feature, number)
+            if feature is None or (kind_of(feature) != kind and values):
                 raise BadExample(f"has no {kind} feature {self.name!r}", number)
-            parts.append(b"".join(value for _, value in core.wire_fields(feature.wire) or ()))
+            parts.append(
+                b"".join(values) if kind == "bytes" else np.array(values, _FLOAT).tobytes()
+            )
             if len(parts[-1]) % width:
                 fault = f"has {len(parts[-1])} bytes, no whole number of {np.dtype(self.dtype)} ids"
                 raise BadExample(f"{fault}, so dtype may be wrong", number)
@@ -164,68 +182,142 @@ class TokenFeature(NamedTuple):
         return np.frombuffer(b"".join(parts), self.dtype), ends
 
 
-def _sampled(path: str, records: list[bytes]) -> tuple[dict[str, str], dict[str, list[bytes]]]:
-    """Returns the kind of each feature of the first record, and the values of those of bytes."""
-    try:
-        examples = [features(record, i) for i, record in enumerate(records)]
-    except BadExample as error:
-        raise DataError(f"{path}: record {error.number} {error}. Write the file again.") from error
-    kinds = {name: feature.kind for name, feature in examples[0].items()}
-    strings = {
-        name: [value for found in examples if name in found for value in found[name].strings()]
-        for name, kind in kinds.items()
-        if kind == "bytes"
-    }
-    return kinds, strings
+class StoredRecords(NamedTuple):
+    """Consecutive records of a file."""
+
+    before: int  # how many records precede them
+    data: Buffer  # the records, end to end
+    ends: Ints  # of each in `data`
+    bounds: Ints | None  # where each begins in the file and the last ends, if that is of any use
 
 
-def kinds_in(path: str, records: list[bytes]) -> dict[str, str]:
-    """Returns the features of a file's first records as a `Table`'s kinds of column."""
-    kinds, strings = _sampled(path, records)
-    for name, kind in kinds.items():
-        if kind == "bytes" and _is_text(b"".join(strings[name])):
-            kinds[name] = base.TEXT
-        elif kind != "float":
-            kinds[name] = base.IDS
-    return kinds or {USUAL: base.TEXT}  # records that are no Examples are bare text
+def join(records: Sequence[bytes]) -> tuple[bytes, Ints]:
+    """Returns records end to end, and where each ends."""
+    return b"".join(records), np.cumsum(list(map(len, records)))
 
 
-def named(path: str, records: list[bytes], name: str, dtype: str | None) -> TokenFeature:
-    """Returns any feature of numbers, going by a file's first records."""
-    if _sampled(path, records)[0].get(name) == "float":
-        return TokenFeature(name, _FLOAT)
-    return choose(path, records, OpenOptions(name, dtype))
+class ExampleTable(base.Table):
+    """A file of Examples, whose features are its columns. A subclass yields the records.
+
+    Attributes:
+        int64_encoding: What a block's encoding has before the name of an int64 feature.
+        block_size: Records that begin within so many bytes are read together.
+    """
+
+    has_schema = False
+    int64_encoding: str
+    block_size = 1
+
+    def __init__(self, path: str, first: list[bytes], dtype: str | None) -> None:
+        self.path, self._first, self._dtype = path, first, dtype
+        try:
+            parsed = [features(record, number) for number, record in enumerate(first)]
+            if parsed and parsed[0] == {}:
+                raise BadExample("has no features", 0)
+            self._sampled = [each or {} for each in parsed]
+            leading = self._sampled[0] if first else {}
+            self._wire_kinds = {name: kind_of(feature) for name, feature in leading.items()}
+            self._strings = {
+                name: self._strings_of(name)
+                for name, kind in self._wire_kinds.items()
+                if kind == "bytes"
+            }
+        except BadExample as error:
+            raise error.in_file(path) from error
+        self.kinds = {n: k if k == "float" else base.IDS for n, k in self._wire_kinds.items()}
+        self.kinds |= {n: base.TEXT for n, v in self._strings.items() if _is_text(b"".join(v))}
+        if first and not self.kinds:  # records that are no Examples are bare text
+            self.kinds = {USUAL: base.TEXT}
+        self.lists = [name for name, kind in self.kinds.items() if kind != base.TEXT]
+
+    def _strings_of(self, name: str) -> list[bytes]:
+        found = [(number, each[name]) for number, each in enumerate(self._sampled) if name in each]
+        return [v for n, each in found if kind_of(each) == "bytes" for v in values_of(each, n)]
+
+    def stored_records(self) -> Iterator[StoredRecords]:
+        raise NotImplementedError
+
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+        chosen, latecomers = list(map(self._feature, names)), _Latecomers(self._first[0])
+        for before, data, record_ends, bounds in self.stored_records():
+            run = latecomers.find(data, record_ends)
+            for feature in chosen:
+                try:
+                    values, ends = feature.decode(data, record_ends, len(data))
+                except BadExample as error:
+                    raise error.in_file(self.path, before) from error
+                # A stream's chunks are kept, and must not hold on to the decoder's larger buffer.
+                lists = Lists.of(values.copy() if bounds is None else values, ends)
+                if bounds is not None:
+                    edges = run_starts(bounds[:-1] // self.block_size)
+                    firsts, places = np.r_[0, ends][edges[:-1]], bounds[edges]
+                    blocks = np.c_[firsts, places[:-1], np.diff(places)]
+                    encoding = feature.encoding(self.int64_encoding)
+                    lists = lists._replace(blocks=blocks, encoding=encoding)
+                run[feature.name] = lists
+            yield run
+
+    def sample(self, name: str) -> Lists | None:
+        """A record may lack the feature, or hold a number too wide for an id."""
+        found = [each[name] for each in self._sampled if name in each]
+        try:
+            if "bytes" in map(kind_of, found):
+                data, ends = join(self._first)
+                return Lists.of(*self._feature(name).decode(data, ends, len(data)))
+            return _as_lists([values_of(e[name]) if name in e else () for e in self._sampled])
+        except ValueError:
+            return None
+
+    def _feature(self, name: str) -> TokenFeature:
+        is_float = self._wire_kinds.get(name) == "float"
+        return TokenFeature(name, _FLOAT) if is_float else self.feature_of_ids(name)
+
+    def feature_of_ids(self, key: str | None) -> TokenFeature:
+        """Takes `key`, else the usual name, else the only feature that can hold ids."""
+        kinds, dtype, path = self._wire_kinds, self._dtype, self.path
+        numeric = [name for name, kind in kinds.items() if kind == "int64"]
+        binary = [name for name in self._strings if self.kinds[name] == base.IDS]
+        likely = numeric or binary
+        is_only = USUAL not in kinds and len(likely) == 1
+        usual = "input_ids" if "input_ids" in likely and USUAL not in likely else USUAL
+        name = key or (likely[0] if is_only else usual)
+        if name in numeric:
+            return TokenFeature(name)
+        if name in binary or (name in self._strings and dtype and np.dtype(dtype).itemsize == 1):
+            if any(map(_is_tensor, self._strings[name][:1])):
+                raise DataError(
+                    f"{path} keeps serialized tensors in {name!r}, which are not read. Write the "
+                    "ids as an int64 feature, or as their bare bytes."
+                )
+            if not dtype:
+                raise DataError(
+                    f"{path} keeps {name!r} as bytes, so the type of its tokens is unknown. Give "
+                    "dtype, such as 'uint16' or 'int32'. If it is text in another encoding, "
+                    "tokenize it with `jaxlm-data prepare --encoding`."
+                )
+            return TokenFeature(name, dtype)
+        others = numeric + binary
+        if name in self._strings or not (others or "float" in kinds.values()):
+            other = f", or name a feature of ids with key= ({', '.join(others)})" if others else ""
+            raise DataError(
+                f"{path} holds raw text, not token ids. Tokenize it with `jaxlm-data prepare`"
+                f"{other}."
+            )
+        raise DataError(f"{path} has no feature of ids {name!r}. Name one of {kinds} with key=.")
 
 
-def sample(path: str, records: list[bytes], name: str, dtype: str | None) -> Lists | None:
-    """As `Table.sample`. A record may lack the feature, or hold a number too wide for an id."""
-    found = [features(record).get(name) for record in records]
-    try:
-        if any(each and each.kind == "bytes" for each in found):
-            joined, ends = b"".join(records), np.cumsum(list(map(len, records)))
-            return Lists.of(*named(path, records, name, dtype).decode(joined, ends, len(joined)))
-        pairs = zip(records, found, strict=True)
-        values = [numbers(record, name, each) if each else [] for record, each in pairs]
-    except ValueError:
-        return None
-    return _joined(values)
-
-
-def _joined(lists: Sequence[Sequence[float]]) -> Lists:
-    return Lists.of(np.array([*itertools.chain(*lists)]), np.cumsum(list(map(len, lists))))
-
-
-class Latecomers:
+class _Latecomers:
     """Finds the features that have no values in a file's first record, but do in a later one.
 
-    Records have no schema. So the core hashes the names in each, and each new hash is looked into.
+    Records have no schema, and parsing each in Python would be slow. So the core hashes the names
+    in each record, and only a record with a new hash is parsed.
     """
 
     def __init__(self, first: bytes) -> None:
-        self._names = set(_with_values(first))
+        self._names = set(_numbers_in(first))
         self._signatures: set[int] = set()
 
-    def among(self, records: Buffer, record_ends: Ints) -> Run:
+    def find(self, records: Buffer, record_ends: Ints) -> Run:
         """Returns the features of numbers that no earlier call has, for all of some records."""
         signatures, data = np.empty_like(record_ends), memoryview(records)  # type: ignore[arg-type]
         core.sign_examples(records, record_ends, signatures)
@@ -236,58 +328,44 @@ class Latecomers:
         for signature, part in dict(zip(signatures.tolist(), parts, strict=True)).items():
             if signature not in self._signatures:
                 self._signatures.add(signature)
-                new |= _with_values(bytes(part)).keys() - self._names
+                new |= _numbers_in(bytes(part)).keys() - self._names
         self._names |= new
-        found = [_with_values(bytes(part)) for part in parts] if new else []
-        return {name: _joined([each.get(name, []) for each in found]) for name in sorted(new)}
+        found = [_numbers_in(bytes(part)) for part in parts] if new else []
+        return {name: _as_lists([each.get(name, ()) for each in found]) for name in sorted(new)}
 
 
-def _with_values(record: bytes) -> dict[str, list[int] | list[float]]:
-    """Returns a record's lists of numbers that are not empty. Only a name tells that bytes are."""
-    found = {}
+def _numbers_in(record: bytes) -> dict[str, Sequence[float]]:
+    """Returns a record's lists of numbers that are not empty. Bytes count if their name says so."""
+    found: dict[str, Sequence[float]] = {}
     with contextlib.suppress(BadExample):  # it matters only in features that are read
-        for name, feature in features(record).items():
-            if feature.kind != "bytes":
-                found[name] = numbers(record, name, feature)
-            elif says_more(name) and not _is_text(data := b"".join(feature.strings())):
-                found[name] = list(data)
+        for name, feature in (features(record) or {}).items():
+            if kind_of(feature) != "bytes":
+                found[name] = values_of(feature)
+            elif says_more(name) and not _is_text(data := b"".join(values_of(feature))):
+                found[name] = data
     return {name: values for name, values in found.items() if values}
 
 
-def choose(path: str, records: list[bytes], options: OpenOptions) -> TokenFeature:
-    """Goes by a file's first records: `key`, else the usual name, else the only candidate."""
-    kinds, strings = _sampled(path, records)
-    numeric = [name for name, kind in kinds.items() if kind == "int64"]
-    binary = [name for name, values in strings.items() if not _is_text(b"".join(values))]
-    likely = numeric or binary
-    is_only = USUAL not in kinds and len(likely) == 1
-    usual = "input_ids" if "input_ids" in likely and USUAL not in likely else USUAL
-    name = options.key or (likely[0] if is_only else usual)
-    if name in numeric:
-        return TokenFeature(name)
-    as_bytes = name in strings and options.dtype and np.dtype(options.dtype).itemsize == 1
-    if name in binary or as_bytes:
-        if [tag for tag, _ in core.wire_fields(b"".join(strings[name][:1])) or ()] == _TENSOR:
-            raise DataError(
-                f"{path} keeps serialized tensors in {name!r}, which are not read. Write the ids "
-                "as an int64 feature, or as their bare bytes."
-            )
-        if not options.dtype:
-            raise DataError(
-                f"{path} keeps {name!r} as bytes, so the type of its tokens is unknown. Give "
-                "dtype, such as 'uint16' or 'int32'. If it is text in another encoding, tokenize "
-                "it with `jaxlm-data prepare --encoding`."
-            )
-        return TokenFeature(name, options.dtype)
-    others = numeric + binary
-    if name in strings or not (others or "float" in kinds.values()):
-        other = f", or name a feature of ids with key= ({', '.join(others)})" if others else ""
-        raise DataError(
-            f"{path} holds raw text, not token ids. Tokenize it with `jaxlm-data prepare`{other}."
-        )
-    raise DataError(f"{path} has no feature of ids {name!r}. Name one of {kinds} with key=.")
+def _as_lists(lists: Sequence[Sequence[float]]) -> Lists:
+    return Lists.of(np.array([*itertools.chain(*lists)]), np.cumsum(list(map(len, lists))))
 
 
 def _is_text(data: bytes) -> bool:
     """Real text may have a stray control character, where ids have many."""
     return foreign.is_utf8(data) and len(foreign.CONTROLS.findall(data)) <= len(data) // 64
+
+
+def _is_tensor(data: bytes) -> bool:
+    """Whether bytes are what `tf.io.serialize_tensor` gives: a type, a shape and the content."""
+    return [number for number, _ in wire_fields(data)] == [1, 2, 4]
+
+
+def wire_fields(message: bytes) -> list[tuple[int, Any]]:
+    """Returns the number and value of each field of any protobuf message; none for other bytes."""
+    from google.protobuf.empty_pb2 import Empty
+
+    try:
+        fields = UnknownFieldSet(Empty.FromString(message))
+    except DecodeError:
+        return []
+    return [(field.field_number, field.data) for field in fields]

@@ -1,360 +1,396 @@
-"""Arrow IPC files and streams, such as those of Hugging Face's `save_to_disk`.
+"""Arrow IPC files and streams, and the folders of Hugging Face's `save_to_disk`, through pyarrow.
 
-In each batch of rows, a column of lists has all its values in one run, which is read in place.
-A list view's rows may lie anywhere in that run. pyarrow does not tell where it lies in the file,
-so the messages are parsed here.
+In each batch of rows, a column of lists has all its values in one run, which `Corpus` reads in
+place. pyarrow does not say where a run lies in the file, but it does not copy either: a column's
+buffers point into the bytes that it was handed. So their addresses give the offsets. And since it
+parses only a batch's header, it can be handed blank pages for the body, which is never fetched.
+
+pyarrow takes some files that have lost a batch for whole ones. `Batches` refuses those, for
+`Corpus` and `prepare` alike.
 """
 
+import atexit
 import contextlib
+import functools
+import io
+import mmap
 import posixpath
 import struct
+import time
 from collections.abc import Iterator, Sequence, Set
-from typing import NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints, count_up
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, optional
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
-from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io.files import File, System, file_at
 from jaxlm_data.io.text import parse_json, picking_apart
 
-# ----
-# Reads the tables of a FlatBuffers message. Damage raises `struct.error` or `ValueError`.
+if TYPE_CHECKING:
+    from pyarrow import Array as ArrowArray
+    from pyarrow import Buffer, DataType, RecordBatch, Schema
 
-
-class Node:
-    """A table, whose fields are known by their places in its schema."""
-
-    def __init__(self, data: bytes, pointer: int = 0) -> None:
-        self._data = data
-        self._at = self._follow(pointer)
-        self._slots = self._at - self._number("<i", self._at)
-
-    def _number(self, code: str, at: int) -> int:
-        if at < 0:
-            raise ValueError("an offset leaves its message")
-        return struct.unpack_from(code, self._data, at)[0]
-
-    def _follow(self, pointer: int) -> int:
-        return pointer + self._number("<I", pointer)
-
-    def _place(self, field: int) -> int | None:
-        slot = 4 + 2 * field
-        if slot >= self._number("<H", self._slots):
-            return None
-        offset = self._number("<H", self._slots + slot)
-        return self._at + offset if offset else None
-
-    def _vector(self, field: int, width: int) -> range:
-        """Returns the place of each item."""
-        if (place := self._place(field)) is None:
-            return range(0)
-        start = self._follow(place) + 4
-        stop = start + width * self._number("<I", start - 4)
-        if stop > len(self._data):
-            raise ValueError("a list leaves its message")
-        return range(start, stop, width)
-
-    def has(self, field: int) -> bool:
-        return self._place(field) is not None
-
-    def number(self, field: int, code: str) -> int:
-        """An absent number is 0."""
-        place = self._place(field)
-        return 0 if place is None else self._number(code, place)
-
-    def node(self, field: int) -> "Node":
-        if (place := self._place(field)) is None:
-            raise ValueError("a message lacks a part")
-        return Node(self._data, place)
-
-    def nodes(self, field: int) -> list["Node"]:
-        return [Node(self._data, place) for place in self._vector(field, 4)]
-
-    def text(self, field: int) -> str:
-        places = self._vector(field, 1)
-        return self._data[places.start : places.stop].decode()
-
-    def structs(self, field: int, code: str) -> list[tuple[int, ...]]:
-        places = self._vector(field, struct.calcsize(code))
-        return list(struct.iter_unpack(code, self._data[places.start : places.stop]))
-
+INFO, STATE, SPLITS = "dataset_info.json", "state.json", "dataset_dict.json"  # of `save_to_disk`
 
 _FILE_MAGIC, _MESSAGE_MARK = b"ARROW1", b"\xff" * 4
 _AHEAD = 4096  # bytes that hold most messages, less their bodies
-_MOST_FIELDS = 1 << 14  # in one column
-# The numbers below are those of Arrow's Message.fbs and Schema.fbs.
-_SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
-_INT, _LIST, _STRUCT, _UNION, _FIXED_LIST, _LARGE_LIST = 2, 12, 13, 14, 16, 21
-_FLOAT, _BOOL = 3, 6
-_UTF8, _LARGE_UTF8, _BINARY_VIEW, _UTF8_VIEW = 5, 20, 23, 24
-_STRINGS, _VIEWS = (_UTF8, _LARGE_UTF8, _UTF8_VIEW), (_BINARY_VIEW, _UTF8_VIEW)
-_NULL, _RUNS, _BINARY, _LARGE_BINARY, _LIST_VIEW, _LARGE_LIST_VIEW = 1, 22, 4, 19, 25, 26
-_LIST_VIEWS = (_LIST_VIEW, _LARGE_LIST_VIEW)
-_LISTS = (_LIST, _LARGE_LIST, _FIXED_LIST, *_LIST_VIEWS)
-_BUFFERS = {_NULL: 0, _RUNS: 0, _STRUCT: 1, _FIXED_LIST: 1}  # of a field; other types have 2
-_BUFFERS |= dict.fromkeys((_BINARY, _LARGE_BINARY, _UTF8, _LARGE_UTF8), 3)
-_BUFFERS |= dict.fromkeys(_LIST_VIEWS, 3)
+_ALIGNMENT = 64  # the most that a writer pads to
 
 
 @register_format
-class Arrow(TableFormat):
-    name, pattern, title = "arrow", r".*\.arrows?", foreign.ARROW.name
+class Arrow(base.TableFormat):
+    name, title = "arrow", foreign.ARROW.name
+    pattern = rf".*\.{foreign.SUFFIXES[name]}"
 
-    def table(self, file: File, dtype: str | None) -> "_Batches":
-        return _Batches(file)
+    def table(self, file: File, dtype: str | None) -> base.Table:
+        return _ArrowTable(file)
 
     def select(self, paths: Sequence[str]) -> set[str]:
-        """`datasets` keeps the results of `map` beside the data that it was called on."""
         files = super().select(paths)
         return {path for path in files if not is_cache(path)} or files
 
     def side_files(self, paths: Set[str]) -> Iterator[str]:
         files = set(filter(self.matches, paths))
         if files:
-            yield from filter(is_metadata, paths)
+            yield from (path for path in paths if posixpath.basename(path) in (INFO, STATE, SPLITS))
         caches = set(filter(is_cache, files))
         with_data = set(map(posixpath.dirname, files - caches))
         yield from (path for path in caches if posixpath.dirname(path) in with_data)
 
     def listed(self, system: System, folder: str, paths: Sequence[str]) -> list[str] | None:
         if f"{folder}/{SPLITS}" in paths:
+            (listing,) = system.list_many([folder])
+            splits = [posixpath.basename(entry.path) for entry in listing or () if entry.is_folder]
+            split = "train" if "train" in splits else min(splits, default="train")
             raise DataError(
                 f"{folder} holds a DatasetDict. Name the folder of one split, such as "
-                f"{folder}/{_a_split(system, folder)}."
+                f"{folder}/{split}."
             )
-        if not self.select(paths) and f"{folder}/{INFO}" not in paths:
-            return None
-        state = file_at(system, f"{folder}/{STATE}")
-        return files_in(folder, state.head(state.size)) if state else None
-
-
-def _a_split(system: System, folder: str) -> str:
-    (listing,) = system.list_many([folder])
-    names = sorted(posixpath.basename(entry.path) for entry in listing or () if entry.is_folder)
-    return names[0] if names and "train" not in names else "train"
-
-
-class _Column(NamedTuple):
-    """How a column lies in each batch."""
-
-    kind: str
-    nodes: int  # one for each field, nested ones included
-    buffers: int
-    views: int  # fields that have more buffers, whose number each batch gives
-    is_list: bool = False  # of numbers, or of more lists
-    dtype: str = ""  # of its values, if they are numbers
-    offsets: str = ""  # their type, if its lists have any
-    width: int = 0  # of each list, if they have none
-    has_sizes: bool = False  # beside the offsets, as a list view has
-
-
-def _column(field: Node) -> _Column:
-    nodes = buffers = views = 0
-    waiting = [field]
-    while waiting:
-        each, nodes = waiting.pop(), nodes + 1
-        if nodes + len(waiting) > _MOST_FIELDS:
-            raise ValueError("its schema has no end")
-        code = _INT if each.has(4) else each.number(2, "<B")  # a dictionary's indices are integers
-        if code == _UNION:
-            buffers += 1 + each.node(3).number(0, "<h")  # a dense one has offsets too
-        else:
-            buffers += _BUFFERS.get(code, 2)
-        views += code in _VIEWS
-        waiting += [] if each.has(4) else each.nodes(5)
-    code = field.number(2, "<B")
-    is_list = code in _LISTS and not field.has(4)
-    (item,) = field.nodes(5) if is_list else [field]
-    if item.number(2, "<B") in (*_STRINGS, _STRUCT):
-        return _Column(base.TEXT, nodes, buffers, views)
-    column = _Column("no lists of integers", nodes, buffers, views)
-    if not is_list or item.number(2, "<B") not in (_INT, _FLOAT, _BOOL, *_LISTS):
-        return column
-    column = column._replace(is_list=True, dtype="" if item.has(4) else _dtype(item))
-    if column.dtype[1:2] in ("i", "u"):
-        column = column._replace(kind=base.IDS)
-    if code == _FIXED_LIST:
-        return column._replace(width=field.node(3).number(0, "<i"))
-    offsets = "<i4" if code in (_LIST, _LIST_VIEW) else "<i8"
-    return column._replace(offsets=offsets, has_sizes=code in _LIST_VIEWS)
-
-
-def _dtype(item: Node) -> str:
-    code = item.number(2, "<B")
-    if code == _FLOAT:
-        return ("<f2", "<f4", "<f8")[item.node(3).number(0, "<H")]
-    if code != _INT:
-        return "|b1" if code == _BOOL else ""
-    bits, is_signed = item.node(3).number(0, "<i"), item.node(3).number(1, "<B")
-    if bits not in (8, 16, 32, 64):
-        raise ValueError(f"it has integers of {bits} bits")
-    return np.dtype(f"<{'i' if is_signed else 'u'}{bits // 8}").str
-
-
-class _Message(NamedTuple):
-    kind: int
-    header: Node
-    start: int  # of its body
-    stop: int
-
-
-class _Batches:
-    streams, in_place, has_schema = 1, True, True
-
-    def __init__(self, file: File) -> None:
-        self.file, self.has_footer = file, file.head(len(_FILE_MAGIC)) == _FILE_MAGIC
-        with self._parsing():
-            schema = self._message(8 if self.has_footer else 0)
-            if schema is None or schema.kind != _SCHEMA or schema.header.number(0, "<h"):
-                raise ValueError("it does not begin with a little-endian schema")
-            self.columns = [(field.text(0), _column(field)) for field in schema.header.nodes(1)]
-            if not self.columns and self._message(schema.stop):
-                raise ValueError("it has rows but no columns")
-        self.first, self.kinds = schema.stop, {name: each.kind for name, each in self.columns}
-        self.lists = [name for name, each in self.columns if each.is_list]
-
-    def sample(self, name: str) -> Lists | None:
-        return base.first_run(self, name)
-
-    @contextlib.contextmanager
-    def _parsing(self) -> Iterator[None]:
-        try:
-            yield
-        except DataError:
-            raise
-        except (ValueError, IndexError, struct.error) as error:
-            raise base.damaged(self.file.path, error) from error
-
-    def _message(self, at: int) -> _Message | None:
-        """Returns None at the mark that ends the stream."""
-        data = self.file.read(at, max(8, min(_AHEAD, self.file.size - at)))
-        mark, size = struct.unpack_from("<4sI", data)
-        if mark != _MESSAGE_MARK:
-            raise ValueError(f"there is no Arrow message at byte {at}")
-        if not size:
-            return None
-        message = Node(
-            data[8 : 8 + size] if 8 + size <= len(data) else self.file.read(at + 8, size)
-        )
-        start = at + 8 + size
-        stop = start + message.number(3, "<Q")
-        return _Message(message.number(1, "<B"), message.node(2), start, stop)
-
-    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
-        at, file = self.first, self.file
-        with self._parsing():
-            while message := self._message(at):
-                if message.kind not in (_BATCH, _DICTIONARY) or message.stop > file.size:
-                    raise ValueError(f"there is no whole batch at byte {at}")
-                if message.kind == _BATCH:
-                    yield self._run(message, names)
-                at = message.stop
-        if self.has_footer:
-            footer, magic = struct.unpack("<I6s", file.read(file.size - 10, 10))
-            if magic != _FILE_MAGIC:
-                raise base.damaged(file.path, "its footer is missing")
-            at += footer + 10
-        if at + 8 != file.size:
-            raise base.damaged(file.path, "it does not end where its last batch does")
-
-    def _run(self, message: _Message, names: Sequence[str]) -> Run:
-        batch = message.header
-        if batch.has(3):
-            raise DataError(
-                f"{self.file.path} has compressed buffers, which cannot be read in place. Write it "
-                "without compression, or give it to `jaxlm-data prepare --task tokens`."
-            )
-        nodes, buffers = batch.structs(1, "<QQ"), batch.structs(2, "<QQ")
-        more = [count for (count,) in batch.structs(4, "<Q")]
-        run, node, buffer, view = {}, 0, 0, 0
-        for name, column in self.columns:
-            if name in names:
-                (rows, null_rows), (count, null_values) = nodes[node : node + 2]
-                if rows != batch.number(0, "<Q") or max(rows, count // 8) > self.file.size:
-                    raise ValueError(f"its column {name!r} has the wrong length")
-                mine = buffers[buffer : buffer + column.buffers]
-                run[name] = self._lists(message, column, rows, count, mine)
-                if null_rows or null_values:
-                    run[name] = base.with_nulls(self.file.path, name, run[name].ends)
-            node += column.nodes
-            buffer += column.buffers + sum(more[view : view + column.views])
-            view += column.views
-        if (node, buffer) != (len(nodes), len(buffers)):
-            raise ValueError("a batch does not fit its schema")
-        return run
-
-    def _lists(
-        self,
-        message: _Message,
-        column: _Column,
-        rows: int,
-        count: int,
-        buffers: list[tuple[int, ...]],
-    ) -> Lists:
-        def start_of(buffer: tuple[int, ...], needed: int) -> int:
-            offset, size = buffer
-            if offset % 8 or size < needed or message.start + offset + size > message.stop:
-                raise ValueError("a buffer does not fit its batch")
-            return message.start + offset
-
-        def integers(buffer: tuple[int, ...], length: int) -> Ints:
-            size = length * np.dtype(column.offsets).itemsize
-            stored = self.file.read(start_of(buffer, size), size)
-            return np.frombuffer(stored, column.offsets).astype(np.int64)
-
-        is_bits, width = column.dtype == "|b1", np.dtype(column.dtype or "V0").itemsize
-        size = -(-count // 8) if is_bits else count * width
-        start = start_of(buffers[-1], size)
-
-        def values() -> Array:
-            stored = np.frombuffer(self.file.read(start, size), "u1" if is_bits else column.dtype)
-            return np.unpackbits(stored, count=count, bitorder="little") if is_bits else stored
-
-        if column.has_sizes:
-            firsts, sizes = integers(buffers[1], rows), integers(buffers[2], rows)
-            if ((firsts < 0) | (sizes < 0) | (sizes > count - firsts)).any():
-                raise ValueError("a list lies outside its values")
-            ends = sizes.cumsum()
-            blocks = np.c_[ends - sizes, start + firsts * width, sizes * width]
-            return Lists(ends, column.dtype, lambda: values()[count_up(firsts, sizes)], blocks)
-        bounds = np.arange(rows + 1) * column.width
-        if column.offsets and rows:
-            bounds = integers(buffers[1], rows + 1)
-        if bounds[0] or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
-            raise ValueError("the offsets of its lists do not cover their values")
-        return Lists(bounds[1:], column.dtype, values, np.array([[0, start, size]]))
-
-
-# ----
-# The files that Hugging Face's `save_to_disk` writes beside its data.
-
-
-INFO, STATE, SPLITS = "dataset_info.json", "state.json", "dataset_dict.json"
-
-
-def is_metadata(path: str) -> bool:
-    return posixpath.basename(path) in (INFO, STATE, SPLITS)
+        is_saved = self.select(paths) or f"{folder}/{INFO}" in paths
+        return saved_files(system, folder) if is_saved else None
 
 
 def is_cache(path: str) -> bool:
-    return posixpath.basename(path).startswith("cache-")
+    """Whether a file is a result of `map`, which `datasets` keeps beside the data."""
+    return path.endswith(".arrow") and posixpath.basename(path).startswith("cache-")
 
 
-def files_in(folder: str, state_text: str | bytes) -> list[str]:
-    """Returns the data files that a folder's `state.json` lists, in order."""
-    path, remedy = f"{folder}/{STATE}", "It must list the data files. Restore it."
-    state = parse_json(state_text, path, remedy, dict)
-    with picking_apart(path, remedy):
-        names = [posixpath.basename(file["filename"]) for file in state["_data_files"]]
+def saved_files(system: System, folder: str) -> list[str] | None:
+    """Returns the data files that a folder's `state.json` lists, in order, if it has one."""
+    file = file_at(system, f"{folder}/{STATE}")
+    if file is None:
+        return None
+    foreign.refuse_stand_in(file.path, text := file.head(file.size))
+    remedy = "It must list the data files. Restore it, or save the data set again."
+    state = parse_json(text, file.path, remedy, dict)
+    with picking_apart(file.path, remedy):
+        names = [posixpath.basename(each["filename"]) for each in state["_data_files"]]
     if state.get("_indices_data_files"):
         raise DataError(
             f"{folder} keeps its order apart from its rows, as datasets 1.x did. Load it with "
             "that version, call flatten_indices(), and save it again."
         )
     return [f"{folder}/{name}" for name in names]
+
+
+class Batches:
+    """An opened Arrow file or stream. Iterate over it once, for its batches of rows.
+
+    Args:
+        with_values: Maps the file, which must be local, so that a batch costs nothing until it is
+            used. Otherwise the batches' buffers may be blank, and serve only for `offset_of`.
+    """
+
+    def __init__(self, file: File, with_values: bool) -> None:
+        self._file, self._pyarrow = file, _import_pyarrow(file.path)
+        self._has_footer = file.head(len(_FILE_MAGIC)) == _FILE_MAGIC
+        with reporting_damage(file.path):
+            mapped = self._pyarrow.memory_map(file.path).read_buffer() if with_values else None
+            self._source = _Source(file, mapped)
+            ipc = self._pyarrow.ipc
+            if self._has_footer:
+                size, magic = struct.unpack("<I6s", file.read(max(0, file.size - 10), 10))
+                if magic != _FILE_MAGIC:
+                    raise ValueError("its footer is missing")
+                self._footer = file.size - 10 - size
+                _pause_at_exit()
+            open_reader = ipc.open_file if self._has_footer else ipc.open_stream
+            self._reader = open_reader(self._source, options=ipc.IpcReadOptions(use_threads=False))
+            self.schema = self._reader.schema
+            self.names = self.schema.names
+
+    def __iter__(self) -> Iterator["RecordBatch"]:
+        with reporting_damage(self._file.path):
+            for batch in self._listed() if self._has_footer else self._streamed():
+                if len(batch) and not self.names:
+                    raise ValueError("it has rows but no columns")
+                yield batch
+
+    def _streamed(self) -> Iterator["RecordBatch"]:
+        yield from self._reader
+        if self._source.met_end:  # which pyarrow takes as well as the mark
+            raise ValueError("its stream has no end mark")
+        if self._source.tell() < self._file.size:
+            raise ValueError("there is more after the end of its stream")
+
+    def _listed(self) -> Iterator["RecordBatch"]:
+        """Yields the batches that the footer lists, which must be all that the file has."""
+        end = 0
+        for number in range(self._reader.num_record_batches):
+            batch = self._reader.get_batch(number)
+            if self._source.tell() <= end:
+                raise ValueError("its footer lists its batches out of order")
+            end = self._source.tell()
+            yield batch
+        # Polars writes its first message without a mark, so that none can be read from there.
+        end = end or self._file.head(8 + _ALIGNMENT).find(_MESSAGE_MARK)
+        if end < 0 or end % 8:
+            return
+        self._source.seek(end)
+        with contextlib.suppress(EOFError):  # at the mark that ends the stream
+            while self._source.tell() < self._footer:
+                if self._pyarrow.ipc.read_message(self._source).type == "record batch":
+                    raise ValueError("its footer leaves out a batch")
+        if self._source.tell() + _ALIGNMENT < self._footer:
+            raise ValueError("there is more after the end of its stream")
+
+    def offset_of(self, buffer: "Buffer | None") -> int | None:
+        """Returns where a buffer of the latest batch lies in the file, or None for a copy."""
+        if buffer is None or not buffer.size:
+            return 0
+        start, data = self._source.latest
+        inside = buffer.address - self._pyarrow.py_buffer(data).address
+        return start + inside if 0 <= inside <= len(data) - buffer.size else None
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """pyarrow reads a footer in a thread of its own, which then needs the GIL to let go of it.
+
+    If Python has begun to shut down by then, pyarrow 16 aborts the process.
+    """
+    atexit.register(time.sleep, 0.02)
+
+
+class _Source(io.RawIOBase):
+    """The file as pyarrow sees it: all of it if it is mapped, or else without its large bodies.
+
+    Attributes:
+        latest: The offset and the bytes of the latest read.
+        met_end: Whether a read was cut short by the end of the file.
+    """
+
+    def __init__(self, file: File, mapped: "Buffer | None") -> None:
+        self._file, self._mapped, self._at = file, mapped, 0
+        self._fetched_at, self._fetched = 0, b""
+        self._body = -1  # where the body of the latest message begins
+        self.latest: tuple[int, bytes | mmap.mmap] = 0, b""
+        self.met_end = False
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes | mmap.mmap:
+        start = self._at
+        if not 0 <= start <= self._file.size or size < 0:
+            raise ValueError("an offset leaves the file")
+        self._at = min(start + size, self._file.size)
+        self.met_end |= self._at < start + size
+        if self._mapped is None:
+            data = self._without_body(start, self._at - start)
+        else:
+            data = self._mapped[start : self._at]
+        self.latest = start, data
+        return data
+
+    def _without_body(self, start: int, size: int) -> bytes | mmap.mmap:
+        """pyarrow reads a message's header and its body apart or together, by its version."""
+        head = self._fetch(start, size if 8 <= size <= _AHEAD else 8)
+        needed = 0 if start == self._body else size
+        length = int.from_bytes(head[4:8], "little", signed=True)
+        if head.startswith(_MESSAGE_MARK) and length > 0:
+            self._body, needed = start + 8 + length, 8 + length
+        if size <= _AHEAD:
+            return head[:size]
+        if size <= needed:
+            return self._fetch(start, size)
+        blank = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # takes no memory until it is written
+        if needed:
+            blank[:needed] = self._fetch(start, needed)
+        return blank
+
+    def _fetch(self, start: int, size: int) -> bytes:
+        """Reads ahead, so that a message's header takes one request."""
+        left = self._file.size - start
+        if not 0 <= start - self._fetched_at <= len(self._fetched) - min(size, left):
+            self._fetched = self._file.read(start, min(max(size, _AHEAD), left))
+            self._fetched_at = start
+        inside = start - self._fetched_at
+        return self._fetched[inside : inside + size]
+
+
+class _ListType(NamedTuple):
+    """How a column of lists is stored."""
+
+    dtype: str  # of its values, or "" if they are not numbers
+    offsets: str  # the type of its offsets, or "" if all its lists have one size
+    is_view: bool  # it has sizes beside its offsets, so that its rows may lie anywhere
+
+    @classmethod
+    def of(cls, type: "DataType") -> "_ListType":
+        from pyarrow import types
+
+        type = getattr(type, "storage_type", type)
+        is_large = types.is_large_list(type) or types.is_large_list_view(type)
+        offsets = "" if types.is_fixed_size_list(type) else "<i8" if is_large else "<i4"
+        is_view = types.is_list_view(type) or types.is_large_list_view(type)
+        return cls(dtype_of(type.value_type), offsets, is_view)
+
+
+class _ArrowTable(base.Table):
+    def __init__(self, file: File) -> None:
+        self._file, batches = file, Batches(file, with_values=False)
+        self.kinds, self.lists = describe(file.path, batches.schema)
+        if not self.kinds:
+            list(batches)  # no scan follows, to see that it has no rows either
+
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+        batches = Batches(self._file, with_values=False)
+        try:
+            with reporting_damage(self._file.path):
+                types = {name: _ListType.of(batches.schema.field(name).type) for name in names}
+                for batch in batches:
+                    yield {name: self._lists(batches, batch, name, types[name]) for name in names}
+        except DataError as error:
+            # A blank body does not decompress, and pyarrow has no other way to say that it must.
+            if "compress" in str(error.__cause__).lower():
+                raise self._compressed() from None
+            raise
+
+    def _compressed(self) -> DataError:
+        return DataError(
+            f"{self._file.path} has compressed buffers, which cannot be read in place. Write it "
+            "without compression, or give it to `jaxlm-data prepare --task tokens`."
+        )
+
+    def _lists(self, batches: Batches, batch: "RecordBatch", name: str, type: _ListType) -> Lists:
+        """Finds where a column's values lie. Its own buffers may be blank, so none is read."""
+
+        def offset_of(buffer: "Buffer | None") -> int:
+            if (offset := batches.offset_of(buffer)) is None:
+                raise self._compressed()
+            return offset
+
+        def integers(buffer: int, length: int) -> Ints:
+            data = self._file.read(offset_of(buffers[buffer]), length * int(type.offsets[-1]))
+            return np.frombuffer(data, type.offsets).astype(np.int64)
+
+        def values() -> Array:
+            data = np.frombuffer(self._file.read(start, size), "u1" if is_bits else dtype)
+            return np.unpackbits(data, count=count, bitorder="little") if is_bits else data
+
+        column = storage_of(batch.column(name))
+        column.validate()  # only the sizes of its buffers
+        buffers, items = column.buffers(), column.values
+        rows, count, dtype = len(column), len(items), type.dtype
+        if rows != len(batch) or max(rows, count // 8) > self._file.size:
+            raise ValueError(f"its column {name!r} has the wrong length")
+        is_bits, width = dtype == "|b1", np.dtype(dtype or "V0").itemsize
+        start, size = offset_of(buffers[-1]), -(-count // 8) if is_bits else count * width
+        if type.is_view:
+            firsts, sizes = integers(1, rows), integers(2, rows)
+            if ((firsts < 0) | (sizes < 0) | (sizes > count - firsts)).any():
+                raise ValueError("a list lies outside its values")
+            ends = sizes.cumsum()
+            blocks = np.c_[ends - sizes, start + firsts * width, sizes * width]
+            lists = Lists(ends, dtype, lambda: values()[count_up(firsts, sizes)], blocks)
+        else:
+            if not type.offsets:
+                bounds = np.arange(rows + 1) * column.type.list_size
+            else:
+                bounds = integers(1, rows + 1) if rows else np.zeros(1, np.int64)
+            if bounds[0] or bounds[-1] != count or (bounds[1:] < bounds[:-1]).any():
+                raise ValueError("the offsets of its lists do not cover their values")
+            lists = Lists(bounds[1:], dtype, values, np.array([[0, start, size]]))
+        if column.null_count or items.null_count:
+            return base.with_nulls(self._file.path, name, lists.ends)
+        return lists
+
+
+# What follows serves Parquet too.
+
+
+def _import_pyarrow(path: str) -> ModuleType:
+    return optional("pyarrow", "parquet", f"Reading {path}")
+
+
+@contextlib.contextmanager
+def reporting_damage(path: str) -> Iterator[None]:
+    """Turns the many errors that pyarrow raises for a damaged file into a `DataError`."""
+    faults = _import_pyarrow(path).ArrowException, OSError, ValueError, KeyError, OverflowError
+    try:
+        yield
+    except DataError:
+        raise
+    except (*faults, RecursionError) as error:
+        raise base.damaged(path, str(error).strip()) from error
+
+
+def describe(path: str, schema: "Schema") -> tuple[dict[str, str], list[str]]:
+    """Returns a schema's `kinds` and `lists`, as `Table` has them."""
+    from pyarrow import types
+
+    kinds, lists = {}, []
+    with reporting_damage(path):
+        for field in schema:
+            whole = getattr(field.type, "storage_type", field.type)
+            item = whole.value_type if _is_list(whole) else whole
+            item = getattr(item, "storage_type", item)
+            plain = item.value_type if types.is_dictionary(item) else item
+            if field.name in kinds and (_is_list(whole) or field.name in lists):
+                raise DataError(
+                    f"{path} has more than one column {field.name!r}. Rename the others."
+                )
+            if _is_list(whole) and (dtype_of(plain) or _is_list(plain)):
+                lists.append(field.name)
+            if _is_list(whole) and types.is_integer(item):
+                kinds[field.name] = base.IDS
+            elif str(plain) in ("string", "large_string", "string_view") or types.is_struct(plain):
+                kinds[field.name] = base.TEXT
+            else:
+                kinds[field.name] = str(whole)
+    return kinds, lists
+
+
+def _is_list(type: "DataType") -> bool:
+    from pyarrow import types
+
+    is_view = types.is_list_view(type) or types.is_large_list_view(type)
+    is_plain = types.is_list(type) or types.is_large_list(type)
+    return is_plain or is_view or types.is_fixed_size_list(type)
+
+
+def dtype_of(type: "DataType") -> str:
+    """Returns NumPy's name for a type of numbers, and "" for any other type."""
+    from pyarrow import types
+
+    if types.is_boolean(type):
+        return "|b1"
+    kinds = {"i": types.is_signed_integer, "u": types.is_unsigned_integer, "f": types.is_floating}
+    kind = next((kind for kind, fits in kinds.items() if fits(type)), None)
+    return np.dtype(f"<{kind}{type.bit_width // 8}").str if kind else ""
+
+
+def storage_of(column: "ArrowArray") -> "ArrowArray":
+    """Returns the plain column under one of an extension type, such as a tensor of fixed shape."""
+    return getattr(column, "storage", column)

@@ -13,7 +13,6 @@ import json
 import math
 import posixpath
 import struct
-import sys
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
@@ -27,16 +26,11 @@ from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
 from jaxlm_data.formats.tables.base import TableFormat
+from jaxlm_data.io import compression
 from jaxlm_data.io.files import File, FileStream, System, file_at
 from jaxlm_data.io.text import parse_json, picking_apart
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 INDEX = "index.json"
-_ZSTD = b"\x28\xb5\x2f\xfd"
 _TYPES = {bits: f"uint{bits}" for bits in (8, 16, 32, 64)}  # by the code in a bare `ndarray`
 _TYPES |= {bits + 1: f"int{bits}" for bits in (8, 16, 32, 64)}
 _LISTS = ("ndarray", "bytes", "pkl", "json")  # encodings, of which the last two are not read
@@ -57,14 +51,14 @@ class Mds(TableFormat):
     name, pattern, title = "mds", r".*\.mds(\.(zstd|gz|bz2|br|snappy))?", "an MDS shard"
     for_text = "Save its text as JSON Lines, and give that to `jaxlm-data prepare`"
 
-    def table(self, file: File, dtype: str | None) -> "_Samples":
-        return _Samples(file, dtype)
+    def table(self, file: File, dtype: str | None) -> "_Shard":
+        return _Shard(file, dtype)
 
     def claims(self, file: File, options: OpenOptions) -> bool:
         return self.matches(file.path)  # it has no signature
 
     def begins(self, head: bytes) -> bool:
-        return head.startswith(_ZSTD)
+        return compression.codec_of(head) == "zstd"
 
     def select(self, paths: Sequence[str]) -> set[str]:
         """Mosaic's reader may unpack a shard beside its compressed form."""
@@ -153,11 +147,12 @@ def _kind(encoding: str) -> str:
     return base.TEXT if form == "str" else encoding
 
 
-class _Samples:
-    streams, has_schema = 1, True
+class _Shard(base.Table):
+    """An opened shard."""
 
     def __init__(self, file: File, dtype: str | None) -> None:
-        self.file, self.dtype, self.in_place = file, dtype, file.head(len(_ZSTD)) != _ZSTD
+        self.file, self.dtype = file, dtype
+        self.in_place = compression.codec_of(file.head(4)) != "zstd"
         if self.in_place and file.path.endswith((".gz", ".bz2", ".br", ".snappy")):
             raise DataError(
                 f"{file.path} is compressed, but not with zstd. Unpack each shard beside itself, "
@@ -181,16 +176,17 @@ class _Samples:
 
     @contextlib.contextmanager
     def _opened(self, ahead: int) -> Iterator[io.BufferedIOBase]:
-        stream = io.BufferedReader(FileStream(self.file), ahead)
+        path, stored = self.file.path, io.BufferedReader(FileStream(self.file), ahead)
         try:
-            yield stream if self.in_place else zstd.ZstdFile(stream)
+            with compression.decompressed(path, stored, None if self.in_place else "zstd") as plain:
+                yield plain
         except DataError:
             raise
-        except (*_NOT_PARSED, EOFError, zstd.ZstdError) as error:
+        except _NOT_PARSED as error:
             raise base.damaged(self.file.path, error) from error
 
     def sample(self, name: str) -> Lists | None:
-        return None if self.encodings[name] in _LISTS[2:] else base.first_run(self, name)
+        return None if self.encodings[name] in _LISTS[2:] else super().sample(name)
 
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
         edges = run_starts(self.offsets[:-1] // base.RUN).tolist()

@@ -6,12 +6,12 @@ import dataclasses
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import foreign
-from jaxlm_data.io.text import decode, is_unicode, marked_encoding, open_text, parse_json
-from jaxlm_data.text.inputs import compression
+from jaxlm_data.io import compression
+from jaxlm_data.io.text import decode, is_unicode, marked_encoding, open_text
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -203,8 +203,3 @@ def whole_text(
             if len(data) > most_bytes:
                 raise DataError(f"{path} may have {most_bytes} bytes at most. Check the path.")
     return decode(bytes(data), path, keep_newlines)
-
-
-def json_object(path: str | os.PathLike[str], text: str, remedy: str) -> dict[str, Any]:
-    """Parses the text of a file that must hold one JSON object."""
-    return parse_json(text, path, remedy, dict)

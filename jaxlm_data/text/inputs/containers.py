@@ -1,29 +1,92 @@
-"""Parquet and Arrow files, through pyarrow."""
+"""The records of Parquet, Arrow, ArrayRecord and TFRecord files, as Python values.
 
-import contextlib
+formats/ opens and checks each of these, as it does for `Corpus`. What is left is to cut a file into
+pieces for the workers, and to give each record back as it was before a table or an Example held it.
+"""
+
+import itertools
 import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from jaxlm_data import core
-from jaxlm_data.errors import DataError, optional, spell
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.records import array_record, example, framing
-from jaxlm_data.io.files import truncated
-from jaxlm_data.text.inputs import base, compression
+from jaxlm_data.formats.tables import arrow, parquet
+from jaxlm_data.io.files import LOCAL, File, existing, readable
+from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records
 from jaxlm_data.text.inputs.records import ReadOptions
 
 if TYPE_CHECKING:
     from pyarrow import DataType, RecordBatch, Schema
-    from pyarrow.parquet import ParquetFile
 
-
-_AT_ONCE = 256  # rows
-_FILE_MAGIC, _END_OF_STREAM = b"ARROW1", bytes(4)
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 18
 _Decoder = Callable[[object], object]
 Row = dict[str, object]
+
+
+def _file_of(piece: Piece) -> File:
+    return existing(LOCAL, piece.path, "Restore it.")
+
+
+def read_parquet(piece: Piece, options: ReadOptions) -> Records:
+    groups = parquet.RowGroups(_file_of(piece))
+    columns = None if options.fields is None else options.columns(piece.path, groups.names)
+    number = 1 + sum(groups.counts[: piece.start])
+    for group in range(len(groups.counts))[piece.start : piece.stop]:
+        for batch in groups.batches(group, columns, _ROWS_AT_ONCE):
+            yield from enumerate(_rows(piece, batch, options), number)
+            number += len(batch)
+
+
+def cut_parquet(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
+    return base.cut_evenly(file, size, len(parquet.RowGroups(_file_of(file)).counts))
+
+
+def read_arrow(piece: Piece, options: ReadOptions) -> Records:
+    batches, first = arrow.Batches(_file_of(piece), with_values=True), 0
+    columns = options.columns(piece.path, batches.names)
+    for batch in batches:
+        stop = len(batch) if piece.stop is None else min(len(batch), piece.stop - first)
+        if starts := range(max(piece.start - first, 0), stop, _ROWS_AT_ONCE):
+            with arrow.reporting_damage(piece.path):
+                chosen = batch.select(columns)
+                chosen.validate(full=True)  # pyarrow trusts the offsets otherwise
+            for start in starts:
+                some = chosen.slice(start, min(_ROWS_AT_ONCE, stop - start))
+                yield from enumerate(_rows(piece, some, options), first + start + 1)
+        first += len(batch)
+        if piece.stop is not None and first >= piece.stop:
+            return
+
+
+def cut_arrow(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
+    batches = arrow.Batches(_file_of(file), with_values=True)
+    return base.cut_evenly(file, size, sum(map(len, batches)))
+
+
+def _rows(piece: Piece, batch: "RecordBatch", options: ReadOptions) -> list[Row]:
+    with arrow.reporting_damage(piece.path):
+        rows = batch.to_pylist()
+        types = batch.schema.types
+        if any(type.num_fields or hasattr(type, "extension_name") for type in types):
+            return list(map(row_decoder(batch.schema, options, parses_json=True), rows))
+    return rows
+
+
+def row_decoder(schema: "Schema", options: ReadOptions, parses_json: bool) -> Callable[[Row], Row]:
+    """Returns a function that mends a row of this schema in place."""
+    found = {c.name: _decoder(c.type, parses_json, options.drops_nulls) for c in schema}
+    decoders = [(name, decode) for name, decode in found.items() if decode]
+
+    def decode_row(row: Row) -> Row:
+        for name, decode in decoders:
+            if name in row:
+                row[name] = decode(row[name])
+        return row
+
+    return decode_row
 
 
 def _decoder(type: "DataType", parses_json: bool, drops_nulls: bool) -> _Decoder | None:
@@ -56,138 +119,9 @@ def _parse_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def row_decoder(schema: "Schema", options: ReadOptions, parses_json: bool) -> Callable[[Row], Row]:
-    """Returns a function that mends a row of this schema in place."""
-    found = {c.name: _decoder(c.type, parses_json, options.drops_nulls) for c in schema}
-    decoders = [(name, decode) for name, decode in found.items() if decode]
-
-    def decode_row(row: Row) -> Row:
-        for name, decode in decoders:
-            if name in row:
-                row[name] = decode(row[name])
-        return row
-
-    return decode_row
-
-
-def _records(batch: "RecordBatch", options: ReadOptions) -> list[Record]:
-    records = batch.to_pylist()
-    if any(
-        column.type.num_fields or hasattr(column.type, "extension_name") for column in batch.schema
-    ):
-        return list(map(row_decoder(batch.schema, options, parses_json=True), records))
-    return records
-
-
-def _open_parquet(path: str) -> "ParquetFile":
-    parquet = optional("pyarrow.parquet", "parquet", f"Reading {path}")
-    try:
-        return parquet.ParquetFile(
-            path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
-    except (ValueError, OSError) as error:
-        raise DataError(f"{path} is not a whole Parquet file ({error}). Copy it again.") from error
-
-
-def read_parquet(piece: Piece, options: ReadOptions) -> Records:
-    file = _open_parquet(piece.path)
-    columns = None
-    if options.fields is not None:
-        columns = options.columns(piece.path, file.schema_arrow.names)
-    number = 1 + sum(file.metadata.row_group(i).num_rows for i in range(piece.start))
-    groups = range(piece.start, file.num_row_groups if piece.stop is None else piece.stop)
-    try:
-        for batch in file.iter_batches(_AT_ONCE, list(groups), columns) if groups else ():
-            yield from enumerate(_records(batch, options), number)
-            number += len(batch)
-    except (ValueError, OSError, RecursionError) as error:
-        raise DataError(f"{piece.path} is damaged ({error}). Copy it again.") from error
-
-
-def cut_parquet(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
-    return base.cut_evenly(file, size, _open_parquet(file.path).num_row_groups)
-
-
-@contextlib.contextmanager
-def _open_arrow(path: str) -> Iterator[tuple["Schema", Iterator["RecordBatch"]]]:
-    """The file is mapped, so that batches which are passed over cost nothing."""
-    arrow = optional("pyarrow", "parquet", f"Reading {path}")
-    try:
-        with arrow.memory_map(path) as source:
-            if source.read(len(_FILE_MAGIC)) == _FILE_MAGIC:
-                file = arrow.ipc.open_file(source)
-                yield file.schema, map(file.get_batch, range(file.num_record_batches))
-                return
-            source.seek(0)
-            stream = arrow.ipc.open_stream(source)
-
-            def batches() -> Iterator["RecordBatch"]:
-                """pyarrow takes a stream that is cut between two batches for a whole one."""
-                end = source.tell()
-                for batch in stream:
-                    end = source.tell()
-                    yield batch
-                if source.tell() < end + len(_END_OF_STREAM):
-                    raise OSError("its stream has no end mark")
-                if source.tell() < source.size():
-                    raise OSError("there is more after the end of its stream")
-
-            yield stream.schema, batches()
-    except DataError:
-        raise
-    except (arrow.ArrowException, ValueError, OSError, RecursionError) as error:
-        raise DataError(
-            f"{path} is truncated, damaged or not an Arrow file ({error}). Copy or write it again."
-        ) from error
-
-
-def read_arrow(piece: Piece, options: ReadOptions) -> Records:
-    with _open_arrow(piece.path) as (schema, batches):
-        columns, first = options.columns(piece.path, schema.names), 0
-        for batch in batches:
-            stop = len(batch) if piece.stop is None else min(len(batch), piece.stop - first)
-            starts = range(max(piece.start - first, 0), stop, _AT_ONCE)
-            if starts:
-                chosen = batch.select(columns)
-                chosen.validate(full=True)  # pyarrow trusts the offsets otherwise
-                for start in starts:
-                    some = chosen.slice(start, min(_AT_ONCE, stop - start))
-                    yield from enumerate(_records(some, options), first + start + 1)
-            first += len(batch)
-            if piece.stop is not None and first >= piece.stop:
-                return
-
-
-def cut_arrow(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
-    with _open_arrow(file.path) as (_, batches):
-        return base.cut_evenly(file, size, sum(map(len, batches)))
-
-
-# ----
-# ArrayRecord and TFRecord files, whose records are `tf.train.Example`s or bare text.
-
-
-def _record(data: bytes, options: ReadOptions) -> Record | BadRecord:
-    try:
-        features = example.features(data)
-        record: dict[str, object] = dict.fromkeys(features)
-        for name in options.wanted(features):
-            if features[name].kind != "bytes":
-                record[name] = example.numbers(data, name, features[name])
-            elif values := features[name].strings():
-                texts = [value.decode(options.encoding) for value in values]
-                record[name] = texts[0] if len(texts) == 1 else texts
-        return record or data.decode(options.encoding)
-    except example.BadExample as error:
-        return BadRecord(f"the record {error}. Write the file again.")
-    except UnicodeDecodeError:
-        return BadRecord(f"the text is not valid {options.encoding}. Give {spell('encoding')}.")
-
-
 def read_array_record(piece: Piece, options: ReadOptions) -> Records:
-    records = array_record.records(piece.path, piece.start, piece.stop)
-    for number, data in enumerate(records, piece.start + 1):
-        yield number, _record(data, options)
+    runs = array_record.read_records(piece.path, piece.start, piece.stop)
+    return _examples(itertools.chain.from_iterable(runs), piece.start, options)
 
 
 def cut_array_record(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
@@ -195,57 +129,48 @@ def cut_array_record(file: Piece, size: int, options: ReadOptions) -> list[Piece
         return base.cut_evenly(file, size, reader.num_records())
 
 
-def _damaged(piece: Piece, number: int) -> DataError:
-    return DataError(
-        f"{piece.place(number)} is damaged: it fails its checksum. Copy the file again."
-    )
-
-
-def _lengths(piece: Piece, stream: compression.Stream) -> Iterator[tuple[int, int]]:
-    """Yields each record's number and length. The caller then moves past its data and footer."""
-    number = piece.before
-    while piece.stop is None or stream.tell() < piece.stop:
-        header = stream.read(framing.HEADER.size)
-        if not header:
-            return
-        number += 1
-        length = foreign.length_in(header)
-        if length is None and number == 1:
-            kind = foreign.kind_of(header + stream.read(foreign.HEAD))
-            raise DataError(
-                f"{piece.path} is {kind.name if kind else 'damaged or of an unknown kind'}, not a "
-                f"TFRecord file. Copy it again, or name its format with {spell('format')}."
-            )
-        if len(header) < framing.HEADER.size:
-            raise truncated(piece.path)
-        if length is None:
-            raise _damaged(piece, number)
-        if length > framing.LARGEST:
-            raise DataError(
-                f"{piece.place(number)} has more than {framing.LARGEST} bytes. Cut it up."
-            )
-        yield number, length
-
-
 def read_tfrecord(piece: Piece, options: ReadOptions) -> Records:
-    with compression.opened(piece.path) as (file, stream):
-        if piece.start:
-            file.seek(piece.start)
-        for number, length in _lengths(piece, stream):
-            data, footer = stream.read(length), stream.read(framing.FOOTER.size)
-            if len(footer) < framing.FOOTER.size:
-                raise truncated(piece.path)
-            if (core.record_checksum(data),) != framing.FOOTER.unpack(footer):
-                raise _damaged(piece, number)
-            yield number, _record(data, options)
+    file = _file_of(piece)
+    head = file.head(foreign.HEAD)
+    if head and not (foreign.is_plain_tfrecord(head) or framing.codec_of(file)):
+        kind = foreign.kind_of(head)
+        raise DataError(
+            f"{piece.path} is {kind.name if kind else 'damaged or of an unknown kind'}, not a "
+            f"TFRecord file. Copy it again, or name its format with {spell('format')}."
+        )
+    for some in framing.read(file, _BYTES_AT_ONCE, piece.start, piece.stop, piece.before):
+        data, bounds = bytes(some.data), itertools.pairwise([0, *some.ends.tolist()])
+        yield from _examples((data[a:b] for a, b in bounds), some.before, options)
 
 
 def cut_tfrecord(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
-    with compression.opened(file.path) as (raw, stream):
-        if stream is not raw:
-            return [file]
-        ends = (
-            raw.seek(length + framing.FOOTER.size, os.SEEK_CUR)
-            for _, length in _lengths(file, stream)
-        )
-        return base.cut_at(file, size, ends)
+    if framing.codec_of(_file_of(file)):
+        return [file]
+    with readable(file.path), open(file.path, "rb") as stored:
+        return base.cut_at(file, size, framing.record_stops(stored))
+
+
+def _examples(records: Iterable[bytes], before: int, options: ReadOptions) -> Records:
+    for number, data in enumerate(records, before + 1):
+        yield number, _example(data, options)
+
+
+def _example(data: bytes, options: ReadOptions) -> Record | BadRecord:
+    """Takes a `tf.train.Example` or bare text. Unwanted features keep only their names."""
+    try:
+        features = example.features(data)
+        if features is None:
+            return data.decode(options.encoding)
+        record: Row = dict.fromkeys(features)
+        for name in options.wanted(features):
+            values = example.values_of(features[name])
+            if example.kind_of(features[name]) != "bytes":
+                record[name] = values
+            elif values:
+                texts = [value.decode(options.encoding) for value in values]
+                record[name] = texts[0] if len(texts) == 1 else texts
+        return record
+    except example.BadExample as error:
+        return BadRecord(f"the record {error}. Write the file again.")
+    except UnicodeDecodeError:
+        return BadRecord(f"the text is not valid {options.encoding}. Give {spell('encoding')}.")

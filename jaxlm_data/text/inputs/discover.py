@@ -1,4 +1,9 @@
-"""Which files hold the text, and in which format."""
+"""Which files hold the text, and in which format.
+
+A downloaded data set comes with cards, licences, caches and indexes, often under the same suffixes
+as its data. The well-known ones are passed over. Any other file is read or refused, so that no text
+is lost, and no metadata is trained on.
+"""
 
 import os
 import re
@@ -6,97 +11,31 @@ from collections.abc import Sequence
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, manifest
-from jaxlm_data.formats.tables.arrow import INFO, SPLITS, STATE, files_in
-from jaxlm_data.io import finding, joining
+from jaxlm_data.formats.tables.arrow import INFO, SPLITS, STATE, is_cache, saved_files
+from jaxlm_data.io import compression, finding, joining
 from jaxlm_data.io.files import LOCAL, Entry, File, System
 from jaxlm_data.io.finding import Finder, Paths, Systems, normalised
 from jaxlm_data.io.joining import TFDS_SHARD
 from jaxlm_data.io.urls import unsigned
-from jaxlm_data.text.inputs import compression
-from jaxlm_data.text.inputs.base import Piece, whole_text
+from jaxlm_data.text.inputs.base import Piece
 
-# ----
-# The folders that Hugging Face's `save_to_disk` and TFDS write: which files are data, in order.
-
-
-_METADATA = re.compile(
-    r"(dataset_info|state|features|metadata|nondeterministic_order)\.json|LICENSE|cache-.*\.arrow"
-    r"|.*\.(labels|vocab)\.txt|.*\.(lock|subwords|tokens)|.*-of-\d+_index\.json"
-)
-
-
-class DatasetFolders:
-    """Looks once at the folder of each file that it is asked about."""
-
-    def __init__(self) -> None:
-        self._is_dataset: dict[str, bool] = {}
-        self._orders: dict[str, dict[str, int] | None] = {}
-
-    def holds(self, path: str) -> bool:
-        """Whether a file lies in such a folder."""
-        folder = os.path.dirname(path)
-        if folder not in self._is_dataset:
-            names = _names(folder) if os.path.isfile(f"{folder}/{INFO}") else []
-            shards = (n.endswith(".arrow") or TFDS_SHARD.fullmatch(n) for n in names)
-            self._is_dataset[folder] = STATE in names or any(shards)
-        return self._is_dataset[folder]
-
-    def is_metadata(self, path: str) -> bool:
-        name = os.path.basename(path)
-        return name == SPLITS or (bool(_METADATA.fullmatch(name)) and self.holds(path))
-
-    def _order(self, path: str) -> dict[str, int] | None:
-        """Returns the place of each data file of the folder, if `save_to_disk` wrote it."""
-        folder = os.path.dirname(path)
-        if folder not in self._orders:
-            is_saved = self.holds(path) and os.path.isfile(f"{folder}/{STATE}")
-            self._orders[folder] = _saved_files(folder) if is_saved else None
-        return self._orders[folder]
-
-    def is_stray(self, path: str) -> bool:
-        order = self._order(path)
-        return order is not None and path not in order
-
-    def sort_key(self, path: str) -> list[str]:
-        """Sorts as `path_order` does, but for the files that a `state.json` lists."""
-        parts, order = path.split("/"), self._order(path) or {}
-        return [*parts[:-1], f"{order[path]:09}"] if path in order else parts
-
-    def check_whole(self, paths: Sequence[str]) -> None:
-        """Raises unless the folders of `paths` have every file that they list."""
-        for path in {os.path.dirname(path): path for path in paths}.values():
-            for listed in self._order(path) or ():
-                if not LOCAL.stamp(listed):
-                    raise DataError(f"{listed} is missing, but {STATE} lists it. Restore it.")
-
-
-def _names(folder: str) -> list[str]:
-    (listing,) = LOCAL.list_many([folder])
-    return [os.path.basename(entry.path) for entry in listing or ()]
-
-
-def _saved_files(folder: str) -> dict[str, int]:
-    paths = files_in(folder, whole_text(f"{folder}/{STATE}"))
-    return {path: place for place, path in enumerate(paths)}
-
-
-_OF_N = r"(-\d+-of-\d+)?"
 _SUFFIXES = {
     "text": r"txt|text|tsv",
     "jsonl": r"jsonl?|ndjson",
     "json": r"jsonl?|ndjson",
     "csv": r"csv",
     "tsv": r"tsv",
-    "parquet": rf"parquet{_OF_N}",
-    "arrow": r"arrows?|feather",
-    "array_record": rf"array_?record{_OF_N}",
-    "tfrecord": rf"tfrec(ords?)?{_OF_N}",
+    **foreign.SUFFIXES,
     "conll": r"conll[up]?|iob2?|bio|iobes",
 }
 FORMATS = tuple(_SUFFIXES)
 # Beside other inputs these are often an index or a copy, so the user must choose.
 _SECOND_CHOICE = re.compile(
-    rf"(?i)\.(csv|arrows?|feather|tfrec[^./]*|conll[up])({compression.SUFFIXES})?$"
+    rf"(?i)\.(csv|conll[up]|{_SUFFIXES['arrow']}|{_SUFFIXES['tfrecord']})({compression.SUFFIXES})?$"
+)
+_METADATA = re.compile(  # more that lies in the folders of `save_to_disk` and TFDS
+    r"(features|metadata|nondeterministic_order)\.json|LICENSE"
+    r"|.*\.(labels|vocab)\.txt|.*\.(lock|subwords|tokens)|.*-of-\d+_index\.json"
 )
 _PICTURE = re.compile(r"(?i)\.(png|jpe?g|gif|webp|svg)$")  # of a data set's card
 _MDS = re.compile(r"\.mds(\.\w+)?$")
@@ -115,7 +54,7 @@ def find(paths: Paths, format: str | None, ignore: Sequence[str]) -> list[Piece]
     names = normalised(paths)
     if urls := [unsigned(name) for name in names if "://" in name]:
         raise DataError(f"{urls[0]} is a URL, but text is read from local files. Download it.")
-    datasets = DatasetFolders()
+    datasets = _DatasetFolders()
     files: dict[str, File] = {}
     for found in _TextFinder(format, datasets, ignore).find(names):
         data = {file.path: file for file in found if not datasets.is_metadata(file.path)}
@@ -157,8 +96,61 @@ def _refuse_other_kinds(file: File) -> None:
         raise DataError(f"{file.path} is {kind.name}. {kind.for_tokens}")
 
 
+class _DatasetFolders:
+    """Knows the folders of `save_to_disk` and TFDS: which files are data, and in what order."""
+
+    def __init__(self) -> None:
+        self._is_dataset: dict[str, bool] = {}
+        self._orders: dict[str, dict[str, int] | None] = {}
+
+    def holds(self, path: str) -> bool:
+        """Whether a file lies in such a folder."""
+        folder = os.path.dirname(path)
+        if folder not in self._is_dataset:
+            names = _names(folder) if os.path.isfile(f"{folder}/{INFO}") else []
+            shards = (n.endswith(".arrow") or TFDS_SHARD.fullmatch(n) for n in names)
+            self._is_dataset[folder] = STATE in names or any(shards)
+        return self._is_dataset[folder]
+
+    def is_metadata(self, path: str) -> bool:
+        name = os.path.basename(path)
+        is_named_so = name in (INFO, STATE) or is_cache(path) or bool(_METADATA.fullmatch(name))
+        return name == SPLITS or (is_named_so and self.holds(path))
+
+    def _order(self, path: str) -> dict[str, int] | None:
+        """Returns the place of each data file of the folder, if `save_to_disk` wrote it."""
+        folder = os.path.dirname(path)
+        if folder not in self._orders:
+            listed = saved_files(LOCAL, folder) if self.holds(path) else None
+            self._orders[folder] = None if listed is None else {p: i for i, p in enumerate(listed)}
+        return self._orders[folder]
+
+    def is_stray(self, path: str) -> bool:
+        order = self._order(path)
+        return order is not None and path not in order
+
+    def sort_key(self, path: str) -> list[str]:
+        """Sorts as `path_order` does, but for the files that a `state.json` lists."""
+        parts, order = path.split("/"), self._order(path) or {}
+        return [*parts[:-1], f"{order[path]:09}"] if path in order else parts
+
+    def check_whole(self, paths: Sequence[str]) -> None:
+        """Raises unless the folders of `paths` have every file that they list."""
+        for path in {os.path.dirname(path): path for path in paths}.values():
+            for listed in self._order(path) or ():
+                if not LOCAL.stamp(listed):
+                    raise DataError(f"{listed} is missing, but {STATE} lists it. Restore it.")
+
+
+def _names(folder: str) -> list[str]:
+    (listing,) = LOCAL.list_many([folder])
+    return [os.path.basename(entry.path) for entry in listing or ()]
+
+
 class _TextFinder(Finder):
-    def __init__(self, format: str | None, datasets: DatasetFolders, ignore: Sequence[str]) -> None:
+    def __init__(
+        self, format: str | None, datasets: _DatasetFolders, ignore: Sequence[str]
+    ) -> None:
         super().__init__(Systems(), ignore=ignore)
         self._format, self._datasets = format, datasets
 

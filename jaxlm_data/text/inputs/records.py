@@ -9,15 +9,11 @@ from typing import Self, TypeVar
 from jaxlm_data.checks import one_of
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.lazy import cached_property
+from jaxlm_data.text.choices import DOCUMENTS
 from jaxlm_data.text.fields import root_of
-from jaxlm_data.text.inputs import (
-    tagging,
-)
+from jaxlm_data.text.inputs import tagging
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records, Unhonoured
 from jaxlm_data.text.inputs.discover import FORMATS
-
-# ----
-# What every reader is told.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +31,7 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         one_of("format", self.format, None, *FORMATS)
-        one_of("documents", self.documents, "line", "paragraph", "file")
+        one_of("documents", self.documents, *DOCUMENTS)
         try:
             codecs.lookup(self.encoding)
         except LookupError:

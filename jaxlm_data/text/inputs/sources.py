@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError, spell
+from jaxlm_data.io import compression
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Paths, normalised
 from jaxlm_data.io.urls import redacted, unsigned
 from jaxlm_data.text.inputs import (
-    compression,
     conll,
     containers,
     csv_records,

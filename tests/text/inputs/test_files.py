@@ -258,6 +258,24 @@ def test_integer_features():
     assert records(save("a.tfrecord", tfrecord(floats + struct.pack("<f", 1.5)))) == [{"f": [1.5]}]
 
 
+@pytest.mark.parametrize("empty", ["0a00", "0a00 1200", "1207 0a05 0a0161 1200"])
+def test_an_example_without_features_is_no_text(empty):
+    """The last two are SequenceExamples. "hi" and "\\n\\x02hi" parse as messages, but are text."""
+    given = [example(text=b"a"), bytes.fromhex(empty), b"hi", b"\n\x02hi"]
+    for name in (save("a.tfrecord", tfrecord(*given)), array_record("a.array_record", given)):
+        with pytest.raises(jd.DataError, match=f"{name}, record 2: .*'text'"):
+            texts(name)
+        assert texts(name, skip_bad=True) == ["a", "", "hi", "\n\x02hi"]
+    with pytest.raises(jd.DataError, match="record 1 has no features"):
+        jd.Corpus(save("a.tfrecord", tfrecord(given[1], example(text=[1]))))
+
+
+def test_a_list_of_values_with_an_unknown_field_is_not_read_in_part():
+    record = example(text=b"ahi").replace(b"\x03ahi", b"\x01ahi")  # "hi" is then field 13
+    with pytest.raises(jd.DataError, match="record 1: .*not a valid tf.train.Example"):
+        texts(save("a.tfrecord", tfrecord(record)))
+
+
 def test_a_real_tfrecord_file(shared):
     found = records(shared / "tfrecord", ["ids"], size=100_000)
     assert len(found) == 1024 and np.concatenate([r["ids"] for r in found]).min() >= 0
