@@ -126,7 +126,7 @@ AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 CountsByStep = Annotated[dict[Count, Positive], BeforeValidator(_as_counts_by_step)]
 Limit = Annotated[float | dict[str, float], BeforeValidator(_as_limit)]
 Filler = dict[str, int | float]
-Options = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
+JsonMapping = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
 
 
 class StageKeys(Section):
@@ -160,7 +160,7 @@ class Map(Section):
 
 class Wrapper(Section):
     kind: str
-    options: Options | None = None
+    options: JsonMapping | None = None
 
 
 @CORPUS.add_keys
@@ -292,7 +292,7 @@ class OfSides(OfDocuments):
 class OwnKind(OfCorpus):
     """A user's kind is not imported yet, so it passes with any key of any source for now."""
 
-    options: Options | None = None
+    options: JsonMapping | None = None
 
 
 class Kind(NamedTuple):

@@ -9,7 +9,7 @@ import pytest
 import jaxlm_data as jd
 from jaxlm_data.config import schema
 from jaxlm_data.config.signatures import Signature
-from tests.helpers import assert_same, everything, python
+from tests.helpers import assert_same, everything, megatron, python
 
 
 class Backwards(jd.Packed):
@@ -68,27 +68,30 @@ def test_a_new_transform_is_one_line(load, monkeypatch):
         load(["shift: {}"])
 
 
-# Gives a class one more argument before the config is imported, as an edit to its source would.
+# Gives each one more argument before the config is imported, as an edit to its source would.
 NEW_OPTIONS = """
 import functools, inspect, sys
 import jaxlm_data as jd
+from jaxlm_data.compat import cerebras, megatron
 from jaxlm_data.feed.schedule import Schedule
 
-def add_option(kind):
-    init, signature = kind.__init__, inspect.signature(kind.__init__, eval_str=True)
-    name = f"new_of_{kind.__name__.lower()}"
+def add_option(owner, attribute, name):
+    function = getattr(owner, attribute)
+    signature = inspect.signature(function, eval_str=True)
     new = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=0, annotation=int)
 
-    @functools.wraps(init)
+    @functools.wraps(function)
     def with_option(*inputs, **options):
         print(name, repr(options.pop(name, 0)))
-        init(*inputs, **options)
+        return function(*inputs, **options)
 
     with_option.__signature__ = signature.replace(parameters=[*signature.parameters.values(), new])
-    kind.__init__ = with_option
+    setattr(owner, attribute, with_option)
 
 for kind in (jd.Corpus, jd.Packed, jd.NgramFilter, jd.Mixture, Schedule):
-    add_option(kind)
+    add_option(kind, "__init__", f"new_of_{kind.__name__.lower()}")
+add_option(megatron, "from_megatron", "new_of_megatron")
+add_option(cerebras, "from_cerebras", "new_of_cerebras")
 jd.load_config(sys.argv[1])
 """
 
@@ -102,6 +105,13 @@ def test_a_new_option_needs_no_edit(load, tmp_path):
     kinds = ["corpus", "packed", "ngramfilter", "mixture", "schedule"]
     printed = python("-c", NEW_OPTIONS, tmp_path / "run.yaml").splitlines()
     assert printed == [f"new_of_{kind} {number}" for number, kind in enumerate(kinds, 1)]
+    megatron(tmp_path / "books", [[np.arange(99)]])
+    (tmp_path / "run.yaml").write_text(
+        "{length: 4, batch_size: 1, cerebras: {new_of_cerebras: 7}, sources: {a: {weight: 1, "
+        "megatron: {data_path: books, samples: [9, 0, 0], split: 1, new_of_megatron: 6}}}}"
+    )
+    printed = python("-c", NEW_OPTIONS, tmp_path / "run.yaml").splitlines()
+    assert {"new_of_megatron 6", "new_of_cerebras 7"} <= set(printed)
 
 
 @pytest.mark.parametrize("name", schema.KINDS)

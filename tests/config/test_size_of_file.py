@@ -32,6 +32,8 @@ LONG = 900_000
         (RUN + "stages: {1: {? %s : 1}}", "a/", "no such source"),
         (RUN + "stages: {1: {weights: {a: 1}, ramp: 'x%sx'}}", " ", "whole number of steps"),
         (TOP + "sources: {a: {rows: %s}}", "a.", "or module:name"),
+        (TOP + "sources: {a: {path: a.h5, subset: %sx}}", "1", "Each range of a subset"),
+        (TOP + "sources: {a: {path: a.h5, subset: 0-%sx}}", "1", "Each range of a subset"),
         (TOP + "sources: {a: {path: %s}}", "a", "sources.a"),
         (TOP + "sources: {a: {path: %s}}", "a/", "sources.a"),
         (TOP + "sources: {a: {megatron: {data_path: %sx, samples: [1, 1, 1]}}}", "1", "sources.a"),
