@@ -200,7 +200,7 @@ def other_job_error(folder: Path) -> DataError:
     if note := _read_note(folder, "job.json"):
         what = "the output of another input, other options or other code"
         if note.get("version") != _VERSION:
-            what = "the output of another release of jaxlm_data, which this one cannot add to"
+            what = "the output of another release of jaxlm_data"
         what += f", from {began['by']}" if began else ""
     return DataError(
         f"{folder} already holds {what}. Use a new folder, or {spell('overwrite', True)}."

@@ -24,7 +24,9 @@ from jaxlm_data.terminal import inert
 from jaxlm_data.text.choices import TEXT_FORMATS
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
 
-_SPELLED = ("tokens", "targets", "encoder_tokens")  # the columns that can be written as strings
+# The columns that are also written as strings. These names are part of the formats, whatever other
+# sides the rows have.
+_WITH_STRINGS = ("tokens", "targets", "encoder_tokens")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,17 +86,19 @@ def narrowest_dtype(largest_id: int) -> str:
 
 def field_names(columns: Collection[str], tokenizer: BaseTokenizer | None) -> list[str]:
     """Returns the fields that can be written: the columns, and some of them as strings."""
-    return [*columns, *(f"{name}_str" for name in _SPELLED if tokenizer and name in columns)]
+    return [*columns, *(f"{name}_str" for name in _WITH_STRINGS if tokenizer and name in columns)]
 
 
 def text_lines(rows: Batch, output: Output) -> Iterator[bytes]:
     """Yields a line of JSON or TSV for each row."""
     tokenizer, names = output.tokenizer, output.fields or field_names(rows, output.tokenizer)
-    spelled = {f"{name}_str": name for name in _SPELLED if name in rows and f"{name}_str" in names}
+    sources = {
+        f"{name}_str": name for name in _WITH_STRINGS if name in rows and f"{name}_str" in names
+    }
     for i in range(len(next(iter(rows.values())))):
         strings = {}
         if tokenizer:
-            strings = {k: tokenizer.pieces(rows[n][i].ravel().tolist()) for k, n in spelled.items()}
+            strings = {k: tokenizer.pieces(rows[n][i].ravel().tolist()) for k, n in sources.items()}
         if output.name == "jsonl":
             record = {n: strings[n] if n in strings else rows[n][i].tolist() for n in names}
             line = json.dumps(record, separators=(",", ":"))

@@ -173,16 +173,9 @@ def _make_claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
     homes = {home for p in map(Path, job.inputs) for home in (p.parent, p.resolve().parent)}
     if folder.resolve() in {home.resolve() for home in homes}:
         raise DataError(f"{folder} holds the input, which is never written beside. Use another.")
+    identity = [job.identity, job.shard_count, job.output.identity(), job.facts]
     return Claimant(
-        cache.digest(
-            [
-                job.identity,
-                job.shard_count,
-                job.output.identity(),
-                job.facts,
-                code_digest(*job.code),
-            ]
-        ),
+        cache.digest([identity, code_digest(*job.code)]),
         surroundings_digest(*job.code) if job.is_reproduced else "",
         execution.place(),
         execution.overwrite,

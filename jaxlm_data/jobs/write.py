@@ -257,12 +257,14 @@ def _make_rows_job(rows: Rows, output: Output, shard_size: int) -> Job:
         name: rows.shapes[name] for name in output.fields or rows.shapes if name in rows.shapes
     }
     if output.options.inverted_mask and "mask" not in shapes:
-        raise ValueError("inverted_mask needs a mask column, but these rows have none.")
+        raise ValueError(
+            f"{spell('inverted_mask', True)} needs a mask column, but these rows have none."
+        )
     # A few rows from all over tell the width of a line, and tell these rows from others.
     sample = rows.take(np.unique(np.arange(33) * (count - 1) // 32))
     if output.format is None:
         width: float = max(map(len, text_lines(sample, output)))
-        names = list(rows.shapes)  # the writer picks, since it spells columns that it leaves out
+        names = list(rows.shapes)  # the writer picks, as it may want only a column's strings
     elif floats := [name for name in shapes if columns_of(rows)[name].dtype != np.int32]:
         raise ValueError(
             f"Stored rows are integers, but the columns {floats} are floats. Leave them out with "
@@ -285,7 +287,7 @@ def _make_rows_job(rows: Rows, output: Output, shard_size: int) -> Job:
     fill = functools.partial(_fill_rows, rows, names, per_shard, max(1, _STRETCH // values))
     facts = {"holds": "rows", "columns": {name: list(shape) for name, shape in shapes.items()}}
     inputs = [path for corpus in corpora for path in corpus.store.files]
-    code = [part.fn if isinstance(part, Map) else type(part) for part in lineage(rows)]
+    code = [each.fn if isinstance(each, Map) else type(each) for each in lineage(rows)]
     return Job(output, -(-count // per_shard), fill, identity, inputs, facts, code=code)
 
 

@@ -1,5 +1,7 @@
-"""Renders a conversation with a chat template, and finds the text to score: each answer, less its
-header. A header is what the template would put in the prompt, were the model asked for that turn.
+"""Renders a conversation with a chat template, and finds the text to score.
+
+That is each answer without its *header*, which is what the template would put in the prompt, were
+the model asked for that turn.
 
 A template is a program, and declares nothing: not whether it takes text or a list of parts, nor in
 what form it wants a tool call, nor what it leaves out. All that is learned by rendering trial
@@ -16,12 +18,7 @@ from typing import Any, NamedTuple
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import spell
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.text.chat.conversation import (
-    REASONING,
-    Message,
-    content_as_text,
-    text_parts,
-)
+from jaxlm_data.text.chat.conversation import REASONING, Message, content_as_text, text_parts
 from jaxlm_data.text.chat.sandbox import Rendering, Template, TemplateFailure
 from jaxlm_data.text.encoder import Span
 from jaxlm_data.text.fields import leaves

@@ -34,12 +34,14 @@ _MOST_RENDERERS = 256  # one for each set of variables that records bring
 
 @dataclasses.dataclass(frozen=True)
 class TemplateChat(Task[ScoredText], PicklesWithoutCache):
+    """The loss counts on the turns of the `train_on` roles, without their headers."""
+
     columns = ("tokens", "loss_mask")
     is_complete = True
 
     fields: Fields
     encoder: Encoder
-    sources: Mapping[str, str]
+    sources: Mapping[str, str]  # of the "default" template, and of any "tool_use"
     variables: Mapping[str, Any]
     train_on: Sequence[str]
     adds_end: bool  # to a last answer that the template leaves open; not if the user chose an EOS
@@ -75,7 +77,6 @@ class TemplateChat(Task[ScoredText], PicklesWithoutCache):
         return {}
 
     def _get_renderer(self, name: str, variables: Mapping[str, Any]) -> Renderer:
-
         key = json.dumps([name, variables])
         if key not in self._renderers:
             if len(self._renderers) >= _MOST_RENDERERS:

@@ -44,9 +44,8 @@ class _PassageTask(Task[list[Passage]]):
         encoded = encode(documents, encoder, counts)
         encoded = encoded.with_missing_bos(encoder.bos)
         lacks_eos = self.lacks_eos(documents, encoded, encoder)
-        return encoded.with_eos(
-            encoder.eos, lacks_eos, [passages[-1].scored for passages in documents]
-        )
+        scored = [passages[-1].scored for passages in documents]
+        return encoded.with_eos(encoder.eos, lacks_eos, scored)
 
     def lacks_eos(
         self, documents: list[list[Passage]], encoded: Encoded, encoder: Encoder
@@ -56,13 +55,12 @@ class _PassageTask(Task[list[Passage]]):
 
 def _encode_apart(documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
     passages = [passage for document in documents for passage in document]
-    texts = iter(
-        encoder.encode_data([passage.text for passage in passages if not passage.is_markup], counts)
-    )
+    data = [passage.text for passage in passages if not passage.is_markup]
+    encoded_data = iter(encoder.encode_data(data, counts))
     markup = [passage.text for passage in passages if passage.is_markup]
     counts["text_bytes"] += utf8_size(markup)
     known = {text: encoder.tokenizer.encode_template(text) for text in set(markup)}
-    encoded = [known[passage.text] if passage.is_markup else next(texts) for passage in passages]
+    encoded = [known[p.text] if p.is_markup else next(encoded_data) for p in passages]
     sizes = lengths_of(encoded)
     mask = np.repeat(np.array([passage.scored for passage in passages], np.int32), sizes)
     columns = {"tokens": join_ids(encoded), "loss_mask": mask}
@@ -70,7 +68,7 @@ def _encode_apart(documents: list[list[Passage]], encoder: Encoder, counts: Coun
 
 
 def _encode_whole(documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
-    marked = []
+    wholes = []
     for passages in documents:
         try:
             texts = [
@@ -81,8 +79,8 @@ def _encode_whole(documents: list[list[Passage]], encoder: Encoder, counts: Coun
             raise Unencodable(str(error)) from error
         spans = itertools.pairwise([0, *itertools.accumulate(map(len, texts))])
         scored = [span for span, passage in zip(spans, passages, strict=True) if passage.scored]
-        marked.append(ScoredText("".join(texts), scored))
-    tokens, masks = encode_scored(marked, encoder, counts)
+        wholes.append(ScoredText("".join(texts), scored))
+    tokens, masks = encode_scored(wholes, encoder, counts)
     return Encoded.of(tokens, loss_mask=masks)
 
 
@@ -151,9 +149,9 @@ class RoleChat(_PassageTask):
             content = self.fields.clean(conversation.content_as_text(message), "content")
             start, content = _move_spaces(start, content)
             passages += [
-                Passage(start, False, True),
+                Passage(start, False, is_markup=True),
                 Passage(content, scored),
-                Passage(end, scored, True),
+                Passage(end, scored, is_markup=True),
             ]
         return passages or None
 

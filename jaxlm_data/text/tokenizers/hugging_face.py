@@ -267,7 +267,7 @@ def _has_accent(word: str) -> bool:
     return "Mn" in map(unicodedata.category, unicodedata.normalize("NFD", word))
 
 
-# Reading and editing a tokenizer.json.
+# Reading and editing a tokenizer.json, whose parsed form is a `spec`.
 
 
 _BERT_OPTIONS = {

@@ -34,6 +34,8 @@ class Subwords(BaseTokenizer):
         self.name = os.path.basename(name)
         self.sources = {"codes": codes, "vocab": vocab, "extra_tokens": list(extra_tokens)}
         listed = [line.split()[0] for line in vocab.split("\n") if line.strip()]
+        if not listed:
+            raise DataError(f"The vocabulary for {name} is empty. Give a file with a piece a line.")
         self.tokens = [
             *RESERVED,
             *(token for token in extra_tokens if token not in listed),

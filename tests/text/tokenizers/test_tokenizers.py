@@ -114,3 +114,10 @@ def test_an_eos_that_cannot_be_encoded_is_no_token():
     assert jd.Characters("ab").token_id("z") is None
     with pytest.raises(ValueError, match="has no token '</s>'. Give eos=TOKEN"):
         jd.tokenize(["ab"], jd.Characters("ab"), eos="</s>")
+
+
+def test_an_empty_vocabulary_of_subwords_is_refused(tmp_path):
+    (tmp_path / "codes").write_text("t h 9\n")
+    (tmp_path / "vocab").write_text("\n")
+    with pytest.raises(jd.DataError, match="vocabulary for .*codes is empty"):
+        jd.load_tokenizer(tmp_path / "codes", vocab=tmp_path / "vocab")
