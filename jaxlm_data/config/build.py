@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.config import overlap, schema, stages, unused_keys
 from jaxlm_data.config.documents import read_exclusions
-from jaxlm_data.config.sources import Opener, Surroundings
+from jaxlm_data.config.sources import Context, Opener
 from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Document, Place, Refusal, at
 from jaxlm_data.errors import called_from
@@ -155,32 +155,6 @@ def _as_batches(schedule: Schedule) -> Batches:
     return Batches.of(schedule)
 
 
-class _Context(NamedTuple):
-    """Where a source stands, and what it takes from the mixtures or the zip that it lies in.
-
-    Attributes:
-        path: Its name in the run, such as "web/de". A side has that of its zip.
-        flags: The arguments, such as `segments`, that are on unless the source says otherwise.
-        share: Of the run's rows at step 0. It is None while that is not known.
-    """
-
-    place: Place
-    path: str = ""
-    is_shuffled: bool = False
-    flags: frozenset[str] = frozenset()
-    weights_by: str = "rows"
-    share: float | None = 1.0
-    zipped: schema.OfSides | None = None
-
-    @property
-    def evaluation(self) -> str | None:
-        return self.place[1] if self.place[:1] == ("evals",) else None
-
-    def enter(self, source: str, share: float | None) -> _Context:
-        path = f"{self.path}/{source}" if self.path else source
-        return self._replace(place=(*self.place, "sources", source), path=path, share=share)
-
-
 class _Builder:
     def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
         self._run, self._opener = run, Opener(run, folder, allow_code)
@@ -201,7 +175,8 @@ class _Builder:
         run = self._run
         if run.steps is not None and run.tokens is not None:
             raise Refusal(("tokens",), "Give steps or tokens, not both.")
-        rows = self._mix(run, _Context((), is_shuffled=True, flags=_flags_within(run)))
+        context = Context((), self._defaults[()], is_shuffled=True, flags=_flags_within(run))
+        rows = self._mix(run, context)
         is_unweighted = isinstance(rows, Mixture) and not rows.is_weighted
         if run.repeat or (is_unweighted and (run.steps or run.tokens) and run.size is None):
             with at("repeat"):
@@ -245,7 +220,7 @@ class _Builder:
         """`columns` and `mixture` are those of training."""
         place, own_flags = ("evals", name), _flags_within(source)
         flags = own_flags | _flags_for_columns(source, columns)
-        rows = self._build_source(source, _Context(place, flags=flags))
+        rows = self._build_source(source, Context(place, self._defaults[()], flags=flags))
         require_rows(rows, "An evaluation set")
         labels = {k: v for k, v in _labels_in(mixture, name).items() if k not in rows.shapes}
         if labels:
@@ -257,12 +232,12 @@ class _Builder:
         schedule.added_flags = flags - own_flags
         return schedule
 
-    def _mix(self, blend: schema.Blend, context: _Context) -> Rows:
+    def _mix(self, blend: schema.Blend, context: Context) -> Rows:
         context = context._replace(
             is_shuffled=context.is_shuffled and blend.cerebras is None,
             weights_by=blend.weights_by or context.weights_by,
         )
-        place, defaults = context.place, self._defaults[context.place]
+        place, defaults = context.place, context.defaults
         sources = {
             name: self._build_source(source, context.enter(name, None))
             for name, source in blend.sources.items()
@@ -316,14 +291,15 @@ class _Builder:
         weights = stages.stated_weights(blend)
         return schema.CEREBRAS.call(keys, (*place, "cerebras"), sources, weights, **arguments)
 
-    def _build_source(self, source: schema.Source, context: _Context) -> Rows:
+    def _build_source(self, source: schema.Source, context: Context) -> Rows:
         """Makes each source once, but for one that must be made again when its share is known."""
         place = context.place
         if place in self._made and not stages.has_unimax(source):
             return self._made[place]
         unused_keys.check_source(source, place)
-        outer = self._defaults[place[:-2] if context.zipped else ()]
+        outer = context.defaults if context.zipped else self._defaults[()]
         defaults = self._defaults.setdefault(place, Defaults(source, outer))
+        context = context._replace(defaults=defaults)
         with at(*place):
             if isinstance(source, schema.Nested):
                 rows = self._mix(source, context)
@@ -341,29 +317,28 @@ class _Builder:
             self._made[place] = rows.repeat(source.repeat) if source.repeat else rows
         return self._made[place]
 
-    def _open(self, source: schema.Source, context: _Context) -> Rows:
-        defaults = self._defaults[context.place]
-        around = Surroundings(context.place, defaults, context.flags, context.zipped)
-        tokenizer = self._opener.find_tokenizer(defaults)
+    def _open(self, source: schema.Source, context: Context) -> Rows:
+        tokenizer = self._opener.find_tokenizer(context.defaults)
         if isinstance(source, schema.FromMegatron):
-            rows = self._opener.open_megatron(source, around)
+            rows = self._opener.open_megatron(source, context)
         else:
             assert isinstance(source, schema.Leaf)
             sides = self._build_sides(source, context) if isinstance(source, schema.OfSides) else {}
-            rows = self._opener.open_leaf(source, around, sides)
+            rows = self._opener.open_leaf(source, context, sides)
             require_rows(rows, "A source")
         # A zip comes after its sides, and takes their place.
         self._opened.setdefault(context.evaluation, {})[context.path] = rows
         self.tokenizers[context.evaluation, context.path] = tokenizer
         return rows
 
-    def _build_sides(self, zipped: schema.OfSides, context: _Context) -> dict[str, Rows]:
+    def _build_sides(self, zipped: schema.OfSides, context: Context) -> dict[str, Rows]:
         sides, place = zipped.sides or {}, (*context.place, "sides")
         for name, side in sides.items():
             with at(*place, name):
                 unused_keys.check_side(side, zipped)
+        inner = Context(place, context.defaults, context.path, zipped=zipped)
         return {
-            name: self._build_source(side, _Context((*place, name), context.path, zipped=zipped))
+            name: self._build_source(side, inner._replace(place=(*place, name)))
             for name, side in sides.items()
         }
 

@@ -7,7 +7,7 @@ signature, so a new kind needs nothing here.
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from jaxlm_data.compat.megatron import PARTS
 from jaxlm_data.config import schema
@@ -24,18 +24,32 @@ from jaxlm_data.text.user_code import CODE_NAME, import_named
 Whole = TypeVar("Whole", Corpus, Rows)
 
 
-class Surroundings(NamedTuple):
-    """What a source gets from the rest of the file.
+class Context(NamedTuple):
+    """Where a source stands in the file, and what it gets from the rest of it.
 
     Attributes:
+        path: Its name in the run, such as "web/de". A side has that of its zip.
         flags: The arguments, such as `segments`, that are on unless the source says otherwise.
+        share: Of the run's rows at step 0. It is None while that is not known.
         zipped: The zip that it is a side of.
     """
 
     place: Place
     defaults: Defaults
-    flags: frozenset[str]
-    zipped: schema.OfSides | None
+    path: str = ""
+    is_shuffled: bool = False
+    flags: frozenset[str] = frozenset()
+    weights_by: str = "rows"
+    share: float | None = 1.0
+    zipped: schema.OfSides | None = None
+
+    @property
+    def evaluation(self) -> str | None:
+        return self.place[1] if self.place[:1] == ("evals",) else None
+
+    def enter(self, source: str, share: float | None) -> Self:
+        path = f"{self.path}/{source}" if self.path else source
+        return self._replace(place=(*self.place, "sources", source), path=path, share=share)
 
 
 class Opener:
@@ -63,33 +77,31 @@ class Opener:
             self._check_code_is_allowed(name)
         return name
 
-    def open_leaf(
-        self, source: schema.Leaf, around: Surroundings, sides: Mapping[str, Rows]
-    ) -> Rows:
+    def open_leaf(self, source: schema.Leaf, context: Context, sides: Mapping[str, Rows]) -> Rows:
         """`subset` and `split` cut the corpus where there is just one, and else the rows."""
         if isinstance(source, schema.OwnKind):
-            return self._open_own_kind(source, around)
-        signature, place = schema.KINDS[schema.kind_name(source)].signature, around.place
-        arguments = _inherit_arguments(source, signature, around)
+            return self._open_own_kind(source, context)
+        signature, place = schema.KINDS[schema.kind_name(source)].signature, context.place
+        arguments = _inherit_arguments(source, signature, context)
         if isinstance(source, schema.OfSides):
             rows = signature.call(source, place, **sides, **arguments)
         elif isinstance(source, schema.OfFiles):
             rows = signature.call(source, place, self._paths(source), cache=self.cache, **arguments)
-            if rows.shapes.get("tokens") == (around.defaults.peek("length"),):
-                around.defaults.take("length")
-            around.defaults.overrule("length")
+            if rows.shapes.get("tokens") == (context.defaults.peek("length"),):
+                context.defaults.take("length")
+            context.defaults.overrule("length")
         elif isinstance(source, schema.OfTwoCorpora):
             pair = [self._open(source, place), self._open(source.target, (*place, "target"))]
-            rows = signature.call(source, place, *self._choose(pair, source, around), **arguments)
+            rows = signature.call(source, place, *self._choose(pair, source, context), **arguments)
         else:
             assert isinstance(source, schema.OfCorpus)
-            return signature.call(source, place, self._open_view(source, around), **arguments)
+            return signature.call(source, place, self._open_view(source, context), **arguments)
         return _cut(rows, source)
 
-    def open_megatron(self, source: schema.FromMegatron, around: Surroundings) -> Rows:
-        keys, defaults = source.megatron, around.defaults
-        part = keys.part or ("valid" if around.place[0] == "evals" else "train")
-        arguments = {"segments": "segments" in around.flags, "length": _take_length(defaults)}
+    def open_megatron(self, source: schema.FromMegatron, context: Context) -> Rows:
+        keys, defaults = source.megatron, context.defaults
+        part = keys.part or ("train" if context.evaluation is None else "valid")
+        arguments = {"segments": "segments" in context.flags, "length": _take_length(defaults)}
         arguments |= source.given("segments", "storage_options")
         arguments |= {"only": part, "root": self._folder, "cache": self.cache}
         arguments |= {"data_path": ""} | keys.given("data_path")  # a null is refused as empty
@@ -97,16 +109,16 @@ class Opener:
             arguments["seed"] = defaults.take("seed")
         elif keys.get("seed") is None:
             defaults.overrule("seed")  # it is Megatron's default, and not the run's
-        parts = schema.MEGATRON.call(keys, (*around.place, "megatron"), **arguments)
+        parts = schema.MEGATRON.call(keys, (*context.place, "megatron"), **arguments)
         if (rows := parts[PARTS.index(part)]) is None:
             raise ValueError(
                 f"The {part} part is empty. Give it data, a share in split, and samples."
             )
         return rows
 
-    def _open_own_kind(self, source: schema.OwnKind, around: Surroundings) -> Rows:
+    def _open_own_kind(self, source: schema.OwnKind, context: Context) -> Rows:
         """Its `options` may hold anything. Its other keys are those that our kinds have too."""
-        name, place, defaults = schema.kind_name(source), around.place, around.defaults
+        name, place, defaults = schema.kind_name(source), context.place, context.defaults
         with at(*place, "rows"):
             make = self.import_code(name)
             signature = schema.signature_of_kind(make, inputs=0)
@@ -125,34 +137,34 @@ class Opener:
         if "length" not in options:
             has_both = {*source.stated, *options} >= {"input_length", "target_length"}
             arguments["length"] = defaults.take("length") if has_both else _take_length(defaults)
-        arguments = _inherit_flags(source, signature, around.flags) | arguments
-        view = self._open_view(source, around)
+        arguments = _inherit_flags(source, signature, context.flags) | arguments
+        view = self._open_view(source, context)
         return as_rows(name, signature.call(source, place, view, **arguments))
 
-    def _open_view(self, source: schema.OfCorpus, around: Surroundings) -> Corpus:
+    def _open_view(self, source: schema.OfCorpus, context: Context) -> Corpus:
         """Documents are chosen after a split, so that no choice moves the split."""
-        corpus = _cut(self._open(source, around.place), source)
+        corpus = _cut(self._open(source, context.place), source)
         if source.rows is None and "loss_mask" in corpus.columns:
             raise ValueError(
                 "its corpus has a loss_mask, so it holds examples, which windows would cut from "
                 "their prompts. Say which rows you want: rows: packed, rows: examples, or to cut "
                 "them all the same, rows: windows."
             )
-        if around.zipped is None or around.zipped.documents is None:
-            return self._choose([corpus], source, around)[0]
-        place, sides = around.place[:-1], around.zipped.sides or {}
+        if context.zipped is None or context.zipped.documents is None:
+            return self._choose([corpus], source, context)[0]
+        place, sides = context.place[:-1], context.zipped.sides or {}
         if place not in self._choices:
             corpora = [_cut(self._open(side, (*place, name)), side) for name, side in sides.items()]
-            self._choices[place] = Choice(around.zipped.documents, corpora, self.resolve)
-        return _select(corpus, self._choices[place], around.defaults)
+            self._choices[place] = Choice(context.zipped.documents, corpora, self.resolve)
+        return _select(corpus, self._choices[place], context.defaults)
 
     def _choose(
-        self, corpora: list[Corpus], source: schema.OfCorpus, around: Surroundings
+        self, corpora: list[Corpus], source: schema.OfCorpus, context: Context
     ) -> list[Corpus]:
-        if (keys := (around.zipped or source).documents) is None:
+        if (keys := (context.zipped or source).documents) is None:
             return corpora
         choice = Choice(keys, corpora, self.resolve)
-        return [_select(corpus, choice, around.defaults) for corpus in corpora]
+        return [_select(corpus, choice, context.defaults) for corpus in corpora]
 
     def _open(self, files: Section | None, place: Place) -> Corpus:
         paths = self._paths(files)
@@ -176,11 +188,11 @@ class Opener:
 
 
 def _inherit_arguments(
-    source: schema.Leaf, signature: Signature[Rows], around: Surroundings
+    source: schema.Leaf, signature: Signature[Rows], context: Context
 ) -> dict[str, Any]:
     """Returns the arguments that a kind gets from the file, beside the keys of its source."""
-    arguments: dict[str, Any] = _inherit_flags(source, signature, around.flags)
-    required, defaults = signature.required, around.defaults
+    arguments: dict[str, Any] = _inherit_flags(source, signature, context.flags)
+    required, defaults = signature.required, context.defaults
     # A kind that can do without a seed, as `Packed` can, does not get the one at the top.
     if "seed" in required or ("seed" in signature.keys and not defaults.is_from_top("seed")):
         arguments["seed"] = defaults.take("seed")
