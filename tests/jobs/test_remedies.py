@@ -366,7 +366,7 @@ def test_a_damaged_parquet_file_is_copied_again():
     whole = Path("a.parquet").read_bytes()
     for damaged in (whole[:-9], whole.replace(b"hi", b"ho", 1)):
         write({"a.parquet": damaged})
-        with pytest.raises(jd.DataError, match="Copy it again"):
+        with pytest.raises(jd.DataError, match="Copy or write it again"):
             prepared(inputs="a.parquet")
     write({"a.parquet": whole})
     assert prepared(inputs="a.parquet") == "hi"
