@@ -421,13 +421,6 @@ def _cuts_by_lengths(
     raise BadColumn(name, "must add up to the number of a record's tokens")
 
 
-# ----
-# What the columns beside a file's tokens come to, found in one pass and kept as ranges.
-#
-# No token is copied. The padding and the unscored tokens are ranges of the stored arrays, which are
-# few beside the tokens, and the corpus reads around the first and makes its mask from the second.
-
-
 _MOST_DIVIDED, _STRETCH = 1 << 26, 1 << 22  # tokens of a flat array
 _DIVIDING = (SEGMENTS, POSITIONS, LENGTHS)
 _ARRAYS = ("padding", "unscored", "document_ends", "remasked", "cuts")

@@ -30,13 +30,6 @@ from jaxlm_data.formats.meanings import MEANINGS
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File
 
-# ----
-# The names of the files of masks and other columns that lie beside a `.npy` or `.bin` file.
-#
-# Each has its tokens' name, with the column's in place of the word for tokens: `labels_mask_00.npy`
-# goes with `token_ids_00.npy`.
-
-
 TOKENS = ("input_ids", "token_ids", "tokens")
 OLMO = ("label_mask", "labels_mask")
 
@@ -50,56 +43,6 @@ _DESCRIBING = re.compile(
     r"[-_.\d]*\.(npy|bin)$"
 )
 _COLUMN = re.compile(rf"({'|'.join(MEANINGS)}){_REST}")
-
-
-def describing(paths: Sequence[str]) -> list[str]:
-    """Returns the arrays that are named as offsets, labels or the like, unless all are."""
-    found = [path for path in paths if _DESCRIBING.search(path, path.rfind("/") + 1)]
-    return found if len(found) < len(paths) else []
-
-
-def is_mask(path: str) -> bool:
-    if "mask" not in path:
-        return False
-    return bool(_MASK.search(path) or (_ANY_MASK.search(path) and not _TOKENS.search(path)))
-
-
-def _around_word(path: str) -> tuple[str, str, str] | None:
-    """Splits a path at the last word for tokens in its name."""
-    found = [] if is_mask(path) else list(_TOKENS.finditer(path, path.rfind("/") + 1))
-    return (path[: found[-1].start()], found[-1][0], path[found[-1].end() :]) if found else None
-
-
-def names_for(path: str, columns: Iterable[str] = MEANINGS) -> dict[str, str]:
-    """Returns the path that each column of a file of tokens would have."""
-    parts = _around_word(path)
-    return {name: parts[0] + name + parts[2] for name in columns} if parts else {}
-
-
-def paired(paths: Iterable[str]) -> set[str]:
-    """Returns the columns among `paths` whose tokens are among them too."""
-    every = set(paths)
-    columns = {path for path in every if _COLUMN.search(path, path.rfind("/") + 1)}
-    return columns and columns & {name for path in every for name in names_for(path).values()}
-
-
-def unknown_beside(path: str, listing: frozenset[str]) -> dict[str, str]:
-    """Returns the files that may be other columns of a file of tokens, by the word in their names.
-
-    Beside "input_ids" that is any word. "tokens" is too common a name to tell so much.
-    """
-    if not (parts := _around_word(path)):
-        return {}
-    before, word, after = parts
-    others = (each for each in _unknown(listing, word) if each.startswith(before))
-    words = {each[len(before) : -len(after)]: each for each in others if each.endswith(after)}
-    return {w: each for w, each in words.items() if word == TOKENS[0] or meanings.says_more(w)}
-
-
-@functools.lru_cache(maxsize=4)
-def _unknown(listing: frozenset[str], word: str) -> list[str]:
-    return sorted(path for path in listing - paired(listing) if word not in path.rpartition("/")[2])
-
 
 MAGIC = b"\x93NUMPY"
 # A file with one of these words in place of the tokens' is not more rows of tokens.
@@ -123,6 +66,32 @@ class Values:
     def stored(self, is_mask: bool = False) -> StoredArray:
         dtype = "|u1" if is_mask and self.dtype.kind == "b" else self.dtype.str
         return StoredArray(self.file.path, dtype, self.shape, self.offset)
+
+
+def values_in(file: File) -> Values:
+    head = io.BytesIO(file.head(1 << 14))
+    foreign.refuse_stand_in(file.path, head.getvalue())
+    try:
+        if np.lib.format.read_magic(head) == (1, 0):
+            shape, by_column, dtype = np.lib.format.read_array_header_1_0(head)
+        else:
+            shape, by_column, dtype = np.lib.format.read_array_header_2_0(head)
+    except Exception as error:  # NumPy lets its tokenizer's errors through
+        raise DataError(f"{file.path} has a damaged .npy header ({error}). Restore it.") from error
+    if by_column and len(shape) > 1:
+        raise DataError(
+            f"{file.path} is in Fortran order, so a row's values do not lie together. Save "
+            "np.ascontiguousarray(array) instead."
+        )
+    if dtype.hasobject:
+        integer_dtype(file.path, dtype)
+    expected = head.tell() + math.prod(shape) * dtype.itemsize
+    if file.size != expected or min(shape, default=0) < 0:
+        raise DataError(
+            f"{file.path} is truncated or damaged: it has {file.size} bytes, but "
+            f"{math.prod(shape)} values need {expected}. Copy or write it again."
+        )
+    return Values(file, dtype, shape, head.tell())
 
 
 @register_format
@@ -161,6 +130,17 @@ class NpyRows(Format):
         shard.arrays |= {name: others[name].stored(is_mask=True) for name in known}
         shard.notes = {"described": "data", "beside": known}
         return shard
+
+
+def _named(
+    file: File, words: tuple[str, ...], name: str, look: Callable[[File, str], File | None]
+) -> File | None:
+    """Opens the file that has `name` where this one's own name has one of `words`."""
+    for word in re.finditer(rf"({'|'.join(words)})(?=[^/]*$)", file.path):
+        path = file.path[: word.start()] + name + file.path[word.end() :]
+        if other := look(file, path):
+            return other
+    return None
 
 
 def columns_beside(
@@ -212,38 +192,50 @@ def understood(
         raise meanings.NotUnderstood(tokens.file.path, paths, patterns) from None
 
 
-def _named(
-    file: File, words: tuple[str, ...], name: str, look: Callable[[File, str], File | None]
-) -> File | None:
-    """Opens the file that has `name` where this one's own name has one of `words`."""
-    for word in re.finditer(rf"({'|'.join(words)})(?=[^/]*$)", file.path):
-        path = file.path[: word.start()] + name + file.path[word.end() :]
-        if other := look(file, path):
-            return other
-    return None
+def describing(paths: Sequence[str]) -> list[str]:
+    """Returns the arrays that are named as offsets, labels or the like, unless all are."""
+    found = [path for path in paths if _DESCRIBING.search(path, path.rfind("/") + 1)]
+    return found if len(found) < len(paths) else []
 
 
-def values_in(file: File) -> Values:
-    head = io.BytesIO(file.head(1 << 14))
-    foreign.refuse_stand_in(file.path, head.getvalue())
-    try:
-        if np.lib.format.read_magic(head) == (1, 0):
-            shape, by_column, dtype = np.lib.format.read_array_header_1_0(head)
-        else:
-            shape, by_column, dtype = np.lib.format.read_array_header_2_0(head)
-    except Exception as error:  # NumPy lets its tokenizer's errors through
-        raise DataError(f"{file.path} has a damaged .npy header ({error}). Restore it.") from error
-    if by_column and len(shape) > 1:
-        raise DataError(
-            f"{file.path} is in Fortran order, so a row's values do not lie together. Save "
-            "np.ascontiguousarray(array) instead."
-        )
-    if dtype.hasobject:
-        integer_dtype(file.path, dtype)
-    expected = head.tell() + math.prod(shape) * dtype.itemsize
-    if file.size != expected or min(shape, default=0) < 0:
-        raise DataError(
-            f"{file.path} is truncated or damaged: it has {file.size} bytes, but "
-            f"{math.prod(shape)} values need {expected}. Copy or write it again."
-        )
-    return Values(file, dtype, shape, head.tell())
+def is_mask(path: str) -> bool:
+    if "mask" not in path:
+        return False
+    return bool(_MASK.search(path) or (_ANY_MASK.search(path) and not _TOKENS.search(path)))
+
+
+def _around_word(path: str) -> tuple[str, str, str] | None:
+    """Splits a path at the last word for tokens in its name."""
+    found = [] if is_mask(path) else list(_TOKENS.finditer(path, path.rfind("/") + 1))
+    return (path[: found[-1].start()], found[-1][0], path[found[-1].end() :]) if found else None
+
+
+def names_for(path: str, columns: Iterable[str] = MEANINGS) -> dict[str, str]:
+    """Returns the path that each column of a file of tokens would have."""
+    parts = _around_word(path)
+    return {name: parts[0] + name + parts[2] for name in columns} if parts else {}
+
+
+def paired(paths: Iterable[str]) -> set[str]:
+    """Returns the columns among `paths` whose tokens are among them too."""
+    every = set(paths)
+    columns = {path for path in every if _COLUMN.search(path, path.rfind("/") + 1)}
+    return columns and columns & {name for path in every for name in names_for(path).values()}
+
+
+def unknown_beside(path: str, listing: frozenset[str]) -> dict[str, str]:
+    """Returns the files that may be other columns of a file of tokens, by the word in their names.
+
+    Beside "input_ids" that is any word. "tokens" is too common a name to tell so much.
+    """
+    if not (parts := _around_word(path)):
+        return {}
+    before, word, after = parts
+    others = (each for each in _unknown(listing, word) if each.startswith(before))
+    words = {each[len(before) : -len(after)]: each for each in others if each.endswith(after)}
+    return {w: each for w, each in words.items() if word == TOKENS[0] or meanings.says_more(w)}
+
+
+@functools.lru_cache(maxsize=4)
+def _unknown(listing: frozenset[str], word: str) -> list[str]:
+    return sorted(path for path in listing - paired(listing) if word not in path.rpartition("/")[2])

@@ -1,3 +1,5 @@
+"""HDF5 files in every layout: what h5py reads is what a corpus gives, or the file is refused."""
+
 import os
 import sys
 

@@ -17,59 +17,41 @@ from jaxlm_data.arrays import Array, Batch, Ints
 from jaxlm_data.formats.base import VERSION, WriteOptions
 from jaxlm_data.formats.hdf5 import cerebras
 
-# ----
-# Writes the datasets of one HDF5 file as their values come, through a disk that may fill up.
-
-
 MARK = "jaxlm_data"  # the file attribute, a JSON object, that says what our files hold
 _MOST_HELD = 1 << 20  # bytes of `data`
 _CHUNK = 4096  # tokens
 
+ENDS = "document_ends"
 
-class _Disk(io.RawIOBase):
-    """The file as h5py sees it. HDF5 crashes if a write fails as it closes, so none ever does.
 
-    The first error is kept, for the caller to raise.
-    """
+class Hdf5Writer:
+    """Writes one shard in the layouts that Cerebras's reader takes."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._descriptor, self._at = file.fileno(), 0
-        self._size = 0  # as far as HDF5 knows. It takes only an empty file for a new one.
-        self.error: OSError | None = None
+    def __init__(self, path: Path, options: WriteOptions) -> None:
+        self.paths, self.options = [path], options
+        self.datasets = Datasets(path, options.compress)
+        self.count = 0
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+    def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
+        self.datasets.mark = corpus_mark(columns, ends)
+        self.datasets.append("data", columns["tokens"].astype(self.options.dtype))
+        add_index(self.datasets, columns, ends, self.count)
+        self.count += len(columns["tokens"])
 
-    def readinto(self, buffer: Any) -> int:
-        target = memoryview(buffer).cast("B")
-        with self._keeping_errors():
-            target[:] = os.pread(self._descriptor, len(target), self._at).ljust(len(target), b"\0")
-        self._at += len(target)
-        return len(target)
+    def add_rows(self, rows: Batch) -> None:
+        inverted = self.options.inverted_mask
+        datasets, places = cerebras.stacked(rows, inverted)
+        self.datasets.mark = {"rows": places, "inverted_mask": inverted}
+        self.count += len(next(iter(rows.values())))
+        self.datasets.counts["n_examples"] = self.count
+        for name, values in datasets.items():
+            self.datasets.append(name, values)
 
-    def write(self, buffer: Any) -> int:
-        data, done = memoryview(buffer).cast("B"), 0
-        with self._keeping_errors():
-            while done < len(data):
-                done += os.pwrite(self._descriptor, data[done:], self._at + done)
-        self._at += len(data)
-        self._size = max(self._size, self._at)
-        return len(data)
+    def finish(self) -> None:
+        self.datasets.finish()
 
-    def truncate(self, size: int | None = None) -> int:
-        self._size = self._at if size is None else size
-        if self._size:  # not as it opens the file, where the data lies already
-            with self._keeping_errors():
-                os.ftruncate(self._descriptor, self._size)
-        return self._size
-
-    @contextlib.contextmanager
-    def _keeping_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self.error = self.error or error
+    def close(self) -> None:
+        self.datasets.close()
 
 
 class _Held:
@@ -200,52 +182,6 @@ class Datasets:
             self._file.close()
 
 
-def _gzip(chunk: int, row: tuple[int, ...]) -> dict[str, Any]:
-    return {"chunks": (1 if row else chunk, *row), "compression": "gzip"}
-
-
-def _declare(handle: h5py.File, count: int, last_row: Array) -> h5py.Dataset:
-    """Makes a contiguous `data`. Writing its last row has HDF5 place it, and touch no other."""
-    dataset = handle.create_dataset(
-        "data", (count, *last_row.shape), last_row.dtype, track_times=False
-    )
-    dataset[-1] = last_row
-    return dataset
-
-
-ENDS = "document_ends"
-
-
-class Hdf5Writer:
-    """Writes one shard in the layouts that Cerebras's reader takes."""
-
-    def __init__(self, path: Path, options: WriteOptions) -> None:
-        self.paths, self.options = [path], options
-        self.datasets = Datasets(path, options.compress)
-        self.count = 0
-
-    def add_tokens(self, columns: Batch, ends: Ints | None) -> None:
-        self.datasets.mark = corpus_mark(columns, ends)
-        self.datasets.append("data", columns["tokens"].astype(self.options.dtype))
-        add_index(self.datasets, columns, ends, self.count)
-        self.count += len(columns["tokens"])
-
-    def add_rows(self, rows: Batch) -> None:
-        inverted = self.options.inverted_mask
-        datasets, places = cerebras.stacked(rows, inverted)
-        self.datasets.mark = {"rows": places, "inverted_mask": inverted}
-        self.count += len(next(iter(rows.values())))
-        self.datasets.counts["n_examples"] = self.count
-        for name, values in datasets.items():
-            self.datasets.append(name, values)
-
-    def finish(self) -> None:
-        self.datasets.finish()
-
-    def close(self) -> None:
-        self.datasets.close()
-
-
 def corpus_mark(columns: Batch, ends: Ints | None) -> dict[str, Any]:
     """Lists what goes beside a corpus's tokens."""
     return {
@@ -261,3 +197,62 @@ def add_index(datasets: Datasets, columns: Batch, ends: Ints | None, before: int
             datasets.append(name, values.astype("u1" if name == "loss_mask" else "<i4"))
     if ends is not None:
         datasets.append(ENDS, (ends + before).astype("<i8"))
+
+
+class _Disk(io.RawIOBase):
+    """The file as h5py sees it. HDF5 crashes if a write fails as it closes, so none ever does.
+
+    The first error is kept, for the caller to raise.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._descriptor, self._at = file.fileno(), 0
+        self._size = 0  # as far as HDF5 knows. It takes only an empty file for a new one.
+        self.error: OSError | None = None
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        with self._keeping_errors():
+            target[:] = os.pread(self._descriptor, len(target), self._at).ljust(len(target), b"\0")
+        self._at += len(target)
+        return len(target)
+
+    def write(self, buffer: Any) -> int:
+        data, done = memoryview(buffer).cast("B"), 0
+        with self._keeping_errors():
+            while done < len(data):
+                done += os.pwrite(self._descriptor, data[done:], self._at + done)
+        self._at += len(data)
+        self._size = max(self._size, self._at)
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        self._size = self._at if size is None else size
+        if self._size:  # not as it opens the file, where the data lies already
+            with self._keeping_errors():
+                os.ftruncate(self._descriptor, self._size)
+        return self._size
+
+    @contextlib.contextmanager
+    def _keeping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = self.error or error
+
+
+def _gzip(chunk: int, row: tuple[int, ...]) -> dict[str, Any]:
+    return {"chunks": (1 if row else chunk, *row), "compression": "gzip"}
+
+
+def _declare(handle: h5py.File, count: int, last_row: Array) -> h5py.Dataset:
+    """Makes a contiguous `data`. Writing its last row has HDF5 place it, and touch no other."""
+    dataset = handle.create_dataset(
+        "data", (count, *last_row.shape), last_row.dtype, track_times=False
+    )
+    dataset[-1] = last_row
+    return dataset

@@ -54,37 +54,6 @@ class BadExample(ValueError):
         return DataError(f"{path}: record {before + self.number + 1} {self}. Write the file again.")
 
 
-@functools.cache
-def _example_class() -> Any:
-    """Builds `tf.train.Example` without TensorFlow, whose own class protobuf does not ship.
-
-    Its map of features is declared as the list that it is on the wire, which keeps their order.
-    """
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    many = {"number": 1, "label": "LABEL_REPEATED"}
-    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
-    for number, kind in enumerate(["bytes", "float", "int64"], 1):
-        values = {"name": "value", "type": f"TYPE_{kind.upper()}", **many}
-        file.message_type.add(name=f"{kind}_values", field=[values])
-        feature.field.add(
-            name=f"{kind}_list", number=number, type_name=f"{kind}_values", oneof_index=0
-        )
-    for name, fields in {
-        "Entry": [
-            {"name": "key", "number": 1, "type": "TYPE_STRING"},
-            {"name": "value", "number": 2, "type_name": "Feature"},
-        ],
-        "Features": [{"name": "feature", "type_name": "Entry", **many}],
-        "Example": [{"name": "features", "number": 1, "type_name": "Features"}],
-    }.items():
-        file.message_type.add(name=name, field=fields)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
-
-
 def features(record: bytes, number: int = 0) -> dict[str, Feature] | None:
     """Returns a record's features by name, or None for bare text. A malformed Example raises.
 
@@ -117,6 +86,48 @@ def values_of(feature: Feature, number: int = 0) -> list[Any]:
     if UnknownFieldSet(holder):
         raise BadExample(_INVALID, number)
     return holder.value[:] if kind else []
+
+
+@functools.cache
+def _example_class() -> Any:
+    """Builds `tf.train.Example` without TensorFlow, whose own class protobuf does not ship.
+
+    Its map of features is declared as the list that it is on the wire, which keeps their order.
+    """
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    many = {"number": 1, "label": "LABEL_REPEATED"}
+    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
+    for number, kind in enumerate(["bytes", "float", "int64"], 1):
+        values = {"name": "value", "type": f"TYPE_{kind.upper()}", **many}
+        file.message_type.add(name=f"{kind}_values", field=[values])
+        feature.field.add(
+            name=f"{kind}_list", number=number, type_name=f"{kind}_values", oneof_index=0
+        )
+    for name, fields in {
+        "Entry": [
+            {"name": "key", "number": 1, "type": "TYPE_STRING"},
+            {"name": "value", "number": 2, "type_name": "Feature"},
+        ],
+        "Features": [{"name": "feature", "type_name": "Entry", **many}],
+        "Example": [{"name": "features", "number": 1, "type_name": "Features"}],
+    }.items():
+        file.message_type.add(name=name, field=fields)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+def wire_fields(message: bytes) -> list[tuple[int, Any]]:
+    """Returns the number and value of each field of any protobuf message; none for other bytes."""
+    from google.protobuf.empty_pb2 import Empty
+
+    try:
+        fields = UnknownFieldSet(Empty.FromString(message))
+    except DecodeError:
+        return []
+    return [(field.field_number, field.data) for field in fields]
 
 
 def decode(records: Buffer, record_ends: Ints, key: str, most: int) -> tuple[Int32s, Ints]:
@@ -358,14 +369,3 @@ def _is_text(data: bytes) -> bool:
 def _is_tensor(data: bytes) -> bool:
     """Whether bytes are what `tf.io.serialize_tensor` gives: a type, a shape and the content."""
     return [number for number, _ in wire_fields(data)] == [1, 2, 4]
-
-
-def wire_fields(message: bytes) -> list[tuple[int, Any]]:
-    """Returns the number and value of each field of any protobuf message; none for other bytes."""
-    from google.protobuf.empty_pb2 import Empty
-
-    try:
-        fields = UnknownFieldSet(Empty.FromString(message))
-    except DecodeError:
-        return []
-    return [(field.field_number, field.data) for field in fields]

@@ -16,36 +16,6 @@ _DELIMITERS = {"csv": ",;\t|", "tsv": "\t"}
 _QUOTING = 'A cell with a quote, a delimiter or a newline must be in quotes, with each " doubled.'
 
 
-def _lines(piece: Piece, file: IO[str]) -> Iterator[str]:
-    for number in itertools.count(1):
-        line = file.readline(base.LONGEST + 1)
-        if len(line) > base.LONGEST:
-            raise DataError(f"{piece.place(number)}: {base.too_long()}")
-        if not line:
-            return
-        yield line.removeprefix("\ufeff") if number == 1 else line
-
-
-def _header(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
-
-
-def _delimiter(line: str, format: str, options: ReadOptions) -> str:
-    """Takes the one under which the header has the needed columns, and then the most columns."""
-
-    def merit(delimiter: str) -> tuple[int, int]:
-        names = _header(line, delimiter)
-        return -len(options.missing(names)), len(names)
-
-    return max(_DELIMITERS[format], key=merit)
-
-
-def _is_above_header(line: str) -> bool:
-    """Whether it is an empty row, or the line in which Excel names the delimiter."""
-    return bool(re.fullmatch(r'[\s,;|"]*|"?sep=."?\s*', line))
-
-
 def read(piece: Piece, options: ReadOptions) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), base.LONGEST))  # one for the whole process
     with base.opened(piece, options.encoding, newline="") as file:
@@ -81,6 +51,36 @@ def read(piece: Piece, options: ReadOptions) -> Records:
                 yield number, _record(names, cells, options.encoding)
             elif len(cells) > 1 or cells == [""]:  # empty cells, as opposed to a blank line
                 yield number, None
+
+
+def _lines(piece: Piece, file: IO[str]) -> Iterator[str]:
+    for number in itertools.count(1):
+        line = file.readline(base.LONGEST + 1)
+        if len(line) > base.LONGEST:
+            raise DataError(f"{piece.place(number)}: {base.too_long()}")
+        if not line:
+            return
+        yield line.removeprefix("\ufeff") if number == 1 else line
+
+
+def _header(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _delimiter(line: str, format: str, options: ReadOptions) -> str:
+    """Takes the one under which the header has the needed columns, and then the most columns."""
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        names = _header(line, delimiter)
+        return -len(options.missing(names)), len(names)
+
+    return max(_DELIMITERS[format], key=merit)
+
+
+def _is_above_header(line: str) -> bool:
+    """Whether it is an empty row, or the line in which Excel names the delimiter."""
+    return bool(re.fullmatch(r'[\s,;|"]*|"?sep=."?\s*', line))
 
 
 def _names(piece: Piece, number: int, cells: list[str], options: ReadOptions) -> list[str]:

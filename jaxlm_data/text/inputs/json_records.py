@@ -13,6 +13,23 @@ from jaxlm_data.text.inputs.records import ReadOptions
 # Faster parsers refuse a whole line for half a surrogate pair, even in a field that is not read.
 _JSON = json.JSONDecoder()
 
+_SPACE = re.compile(r"[ \t\r\n]*")
+_READ = 1 << 20  # characters at a time
+_MARGIN = 16  # characters before the end of what was read, in which a value may just be cut off
+
+
+def format_of(file: Piece, encoding: str) -> str:
+    """Tells "json" from "jsonl" by a file's start, since either suffix is used for both."""
+    with base.opened(file, encoding) as text:
+        head = text.read(1 << 14).lstrip("\ufeff \t\n")
+    line, _, rest = head.partition("\n")
+    if line.strip() == "{":
+        return "json" if rest.lstrip().startswith('"') else "jsonl"
+    if not line.startswith("["):
+        return "jsonl"
+    is_one_of_many = line.rstrip().endswith("]") and rest.lstrip().startswith(("{", "["))
+    return "jsonl" if is_one_of_many else "json"
+
 
 def read_lines(piece: Piece, options: ReadOptions) -> Records:
     for number, line in base.lines(piece, options.encoding):
@@ -43,26 +60,23 @@ def cut_lines(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
     return base.cut_text(file, size, options.encoding, at_blank_lines=False)
 
 
-# ----
-# One JSON array of records, or indented objects one after another, read a record at a time.
-
-
-_SPACE = re.compile(r"[ \t\r\n]*")
-_READ = 1 << 20  # characters at a time
-_MARGIN = 16  # characters before the end of what was read, in which a value may just be cut off
-
-
-def format_of(file: Piece, encoding: str) -> str:
-    """Tells "json" from "jsonl" by a file's start, since either suffix is used for both."""
-    with base.opened(file, encoding) as text:
-        head = text.read(1 << 14).lstrip("\ufeff \t\n")
-    line, _, rest = head.partition("\n")
-    if line.strip() == "{":
-        return "json" if rest.lstrip().startswith('"') else "jsonl"
-    if not line.startswith("["):
-        return "jsonl"
-    is_one_of_many = line.rstrip().endswith("]") and rest.lstrip().startswith(("{", "["))
-    return "jsonl" if is_one_of_many else "json"
+def read_array(piece: Piece, options: ReadOptions) -> Records:
+    with base.opened(piece, options.encoding) as file:
+        scanner, number = _Scanner(piece.path, file), 0
+        while scanner.peek():  # files that were joined have several arrays
+            if not scanner.skip("["):
+                if scanner.peek() != "{":
+                    raise scanner.error("this is not valid JSON (Extra data)")
+                number += 1
+                yield number, scanner.record(number, options.encoding)
+                continue
+            while not scanner.skip("]"):
+                number += 1
+                yield number, scanner.record(number, options.encoding)
+                if not scanner.peek():
+                    raise scanner.error(f"the file is truncated after record {number}")
+                if not scanner.skip(",") and scanner.peek() != "]":
+                    raise scanner.error(f"a comma or a ] must follow record {number}")
 
 
 class _Scanner:
@@ -138,22 +152,3 @@ class _Scanner:
             else:
                 if end + _MARGIN <= len(self._text) or not self._read_more():
                     return value, end
-
-
-def read_array(piece: Piece, options: ReadOptions) -> Records:
-    with base.opened(piece, options.encoding) as file:
-        scanner, number = _Scanner(piece.path, file), 0
-        while scanner.peek():  # files that were joined have several arrays
-            if not scanner.skip("["):
-                if scanner.peek() != "{":
-                    raise scanner.error("this is not valid JSON (Extra data)")
-                number += 1
-                yield number, scanner.record(number, options.encoding)
-                continue
-            while not scanner.skip("]"):
-                number += 1
-                yield number, scanner.record(number, options.encoding)
-                if not scanner.peek():
-                    raise scanner.error(f"the file is truncated after record {number}")
-                if not scanner.skip(",") and scanner.peek() != "]":
-                    raise scanner.error(f"a comma or a ] must follow record {number}")

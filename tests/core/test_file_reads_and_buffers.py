@@ -1,3 +1,5 @@
+"""The core's reads of local files, and the arrays that it is handed."""
+
 import os
 import platform
 import sys
