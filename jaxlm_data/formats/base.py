@@ -1,4 +1,10 @@
-"""The `Format` protocol: what a format is given, and what it reports about a file."""
+"""The `Format` base class: what a format is given, and what it reports about a file.
+
+A format does not read tokens. It looks at a file once, and says where they lie, as a `Shard` of
+`StoredArray`s. That answer is cached, and the core then reads the bytes itself, from a disk or a
+URL. So all that a format reports must be JSON, and every other file that it consults must be opened
+through `OpenOptions`, for the cache to notice when one changes.
+"""
 
 from __future__ import annotations
 
@@ -122,8 +128,8 @@ class Shard:
     ours: bool = False
     format: str = ""
     cautions: dict[str, str] = dataclasses.field(default_factory=dict)
-    # What `findings` has made of the columns beside the tokens: how many of the stored tokens are
-    # padding, its tables, and the columns that said anything.
+    # `meanings.apply_findings` sets these from the columns beside the tokens: how many stored
+    # tokens are padding, the arrays of `Findings`, and the columns that changed anything.
     padding: int = dataclasses.field(default=0, init=False, repr=False)
     derived: dict[str, Ints] = dataclasses.field(default_factory=dict, init=False, repr=False)
     honoured: list[str] = dataclasses.field(default_factory=list, init=False, repr=False)
@@ -151,7 +157,7 @@ class OpenOptions:
         return self.seen[path]
 
     def hint_beside(self, file: File, path: str) -> File | None:
-        """As `beside`, for a file that changes no token, and so may be refused."""
+        """As `beside`, for a file that changes no token. If access is denied, it counts as none."""
         with contextlib.suppress(Forbidden):
             return self.beside(file, path)
         return None
@@ -165,14 +171,14 @@ class OpenOptions:
 
 
 def side_file(system: System, path: str, *ignored_as: str) -> File | None:
-    """A store that refuses to say whether a side file exists has not said that there is none."""
+    """Opens a side file, or returns None. Denied access raises, since the file may well exist."""
     try:
         return file_at(system, path)
     except Forbidden as refusal:
-        raise may_exist(refusal, *ignored_as) from refusal
+        raise forbidden_side_file(refusal, *ignored_as) from refusal
 
 
-def may_exist(refusal: BaseException, *ignored_as: str) -> Forbidden:
+def forbidden_side_file(refusal: BaseException, *ignored_as: str) -> Forbidden:
     return Forbidden(
         f"{refusal} It would change how the tokens are read. If there is no such file, "
         f"{how_to_ignore(*ignored_as)}."

@@ -1,6 +1,8 @@
 """Flat files: `.npy`, llm.c's `.bin`, datatrove's `.ds`, and bare tokens (nanoGPT, OLMo).
 
-Bare tokens can be any bytes, so a file is taken for them only once it has shown no header.
+Bare tokens can be any bytes, and nothing in them says how wide an id is. So a file is taken for
+them only once it has shown no header and no sign of another kind of file, and its first ids must be
+plausible at the given width. Masks and lists of documents lie in other files beside it.
 """
 
 import csv
@@ -23,7 +25,7 @@ from jaxlm_data.formats.base import (
     OpenOptions,
     Shard,
     StoredArray,
-    may_exist,
+    forbidden_side_file,
     numbers_in,
 )
 from jaxlm_data.formats.registry import register_format
@@ -31,7 +33,7 @@ from jaxlm_data.io import compression
 from jaxlm_data.io.files import File, FileStream
 from jaxlm_data.io.text import open_text
 
-IGNORED_AS = "*.csv.gz"
+_OLMO_LIST = "*.csv.gz"
 
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLM_C_EVALUATION = 20240522
@@ -58,7 +60,7 @@ class Flat(Format):
             if path.endswith(".ds"):
                 yield from (f"{path}.index", f"{path}.loss", f"{path}.metadata")
             elif path.endswith(".npy"):
-                yield index_path(path)
+                yield _olmo_list_path(path)
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         head = file.head(foreign.HEAD)
@@ -70,20 +72,20 @@ class Flat(Format):
                 f"leave it out of a folder, {how_to_ignore(posixpath.basename(file.path))}."
             )
         if head.startswith(self.magic):
-            shard = _npy(file)
+            shard = _inspect_npy(file)
         elif (magic, version) == (_AUTOMODEL, 1) and width in (2, 4):
-            shard = _shard(file, "automodel", f"<u{width}", 1024, count)
+            shard = _describe(file, "automodel", f"<u{width}", 1024, count)
         elif has_header(head):
             if (magic, version) not in _LLM_C:
                 raise DataError(
                     f"{file.path} has llm.c's header {magic}, version {version}, which is an "
                     "evaluation file or unknown, not a stream of tokens. Leave it out with a glob."
                 )
-            shard = _shard(file, "llm.c", _LLM_C[magic, version], 1024, count)
+            shard = _describe(file, "llm.c", _LLM_C[magic, version], 1024, count)
         elif file.path.endswith(".ds") and (index := options.beside(file, f"{file.path}.index")):
-            shard = _datatrove(file, index, options)
+            shard = _inspect_datatrove(file, index, options)
         else:
-            shard = _headerless(file, head, options)
+            shard = _inspect_bare(file, head, options)
         stored = np.dtype(shard.arrays["tokens"].dtype)
         if options.dtype and file.size and np.dtype(options.dtype) != stored:
             raise DataError(
@@ -96,13 +98,13 @@ class Flat(Format):
         elif file.path.endswith(".ds") and "loss_mask" not in options.ignore:
             loss = options.beside(file, f"{file.path}.loss")
             if loss and loss.size:
-                shard.arrays["loss_mask"] = _mask(_column(loss), shard.arrays["tokens"])
+                shard.arrays["loss_mask"] = _as_mask(_open_column(loss), shard.arrays["tokens"])
         return shard
 
     def document_ends(self, shard: Shard, files: Files) -> Iterator[Ints]:
         index = files[shard.notes["index"]]
         if shard.documents == UNCOUNTED:
-            return document_ends(index, shard.arrays["tokens"].size)
+            return _read_olmo_list(index, shard.arrays["tokens"].size)
         return numbers_in(index, 0, shard.documents or 0, "<i8")
 
 
@@ -118,25 +120,25 @@ def _add_side_files(file: File, shard: Shard, options: OpenOptions) -> None:
     # Real .npy files seldom have OLMo's list, so a store that will not say is taken to have none.
     look, refusal = options.beside if is_bare else options.hint_beside, None
     try:
-        index = look(file, index_path(file.path))
+        index = look(file, _olmo_list_path(file.path))
     except Forbidden as error:
         index, refusal = None, error.__cause__
-    also = [IGNORED_AS] if refusal else []
+    also = [_OLMO_LIST] if refusal else []
     found = npy.columns_beside(file, options, npy.OLMO if is_bare else meanings.MEANINGS, (), also)
     if refusal:
-        raise may_exist(refusal, IGNORED_AS)
+        raise forbidden_side_file(refusal, _OLMO_LIST)
     _add_columns(file, shard, found)
     if index is None:
         return
     if shard.padding or shard.documents is not None:
         raise DataError(
             f"{index.path} lists documents, but {shard.honoured} beside it also pad or divide the "
-            f"tokens. To go by those, {how_to_ignore(IGNORED_AS)}."
+            f"tokens. To go by those, {how_to_ignore(_OLMO_LIST)}."
         )
-    check_start(index, stored.size)
+    _check_olmo_start(index, stored.size)
     if stored.size:
         shard.documents, shard.notes["index"] = UNCOUNTED, index.path
-        shard.honoured.append(IGNORED_AS)
+        shard.honoured.append(_OLMO_LIST)
 
 
 def _add_columns(file: File, shard: Shard, found: dict[str, File]) -> None:
@@ -144,16 +146,16 @@ def _add_columns(file: File, shard: Shard, found: dict[str, File]) -> None:
         return
     stored = shard.arrays["tokens"]
     tokens = npy.Values(file, np.dtype(stored.dtype), tuple(stored.shape), stored.offset)
-    others = {name: _column(other, stored) for name, other in found.items()}
+    others = {name: _open_column(other, stored) for name, other in found.items()}
     mask = next((name for name in reversed(npy.OLMO) if name in others), None)
     if mask:
-        shard.arrays["loss_mask"] = _mask(_column(found[mask]), stored)
-    known = npy.understood(meanings.meanings_beside_flat, tokens, others)
+        shard.arrays["loss_mask"] = _as_mask(_open_column(found[mask]), stored)
+    known = npy.understand_files(meanings.meanings_beside_flat, tokens, others)
     if list(known) != [mask]:
         meanings.apply_to_flat(shard, tokens, others, known, mask)
 
 
-def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
+def _describe(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
     expected = offset + count * np.dtype(dtype).itemsize
     if file.size != expected:
         raise DataError(
@@ -164,7 +166,7 @@ def _shard(file: File, kind: str, dtype: str, offset: int, count: int) -> Shard:
     return Shard(file.path, {"tokens": tokens}, notes={"kind": kind})
 
 
-def _headerless(file: File, head: bytes, options: OpenOptions) -> Shard:
+def _inspect_bare(file: File, head: bytes, options: OpenOptions) -> Shard:
     foreign.refuse_as_tokens(file, np.dtype(options.dtype or "u2").itemsize == 1, head)
     _refuse_unknown_header(file, head)
     if options.dtype is None:
@@ -180,7 +182,7 @@ def _headerless(file: File, head: bytes, options: OpenOptions) -> Shard:
             "It is truncated, or dtype is wrong."
         )
     _check_width(file, np.frombuffer(head, dtype))
-    return _shard(file, "raw", options.dtype, 0, file.size // dtype.itemsize)
+    return _describe(file, "raw", options.dtype, 0, file.size // dtype.itemsize)
 
 
 def _check_width(file: File, first: Array) -> None:
@@ -224,7 +226,7 @@ def _refuse_unknown_header(file: File, head: bytes) -> None:
         )
 
 
-def _column(file: File, tokens: StoredArray | None = None) -> npy.Values:
+def _open_column(file: File, tokens: StoredArray | None = None) -> npy.Values:
     """Without a header, it has a byte for each token, or else values of the tokens' type."""
     foreign.refuse_stand_in(file.path, head := file.head(256))
     if head.startswith(npy.MAGIC):
@@ -234,7 +236,7 @@ def _column(file: File, tokens: StoredArray | None = None) -> npy.Values:
     return npy.Values(file, np.dtype("u1"), (file.size,))
 
 
-def _mask(values: npy.Values, tokens: StoredArray) -> StoredArray:
+def _as_mask(values: npy.Values, tokens: StoredArray) -> StoredArray:
     mask, file = values.stored(is_mask=True), values.file
     if mask.shape != tokens.shape:
         raise DataError(
@@ -244,7 +246,7 @@ def _mask(values: npy.Values, tokens: StoredArray) -> StoredArray:
     return mask
 
 
-def _npy(file: File) -> Shard:
+def _inspect_npy(file: File) -> Shard:
     array = npy.values_in(file).stored()
     if len(array.shape) != 1:
         error = NotACorpus if array.shape else DataError
@@ -255,7 +257,7 @@ def _npy(file: File) -> Shard:
     return Shard(file.path, {"tokens": array}, notes={"kind": "npy"})
 
 
-def _datatrove(file: File, index: File, options: OpenOptions) -> Shard:
+def _inspect_datatrove(file: File, index: File, options: OpenOptions) -> Shard:
     foreign.refuse_stand_in(index.path, index.head(256))
     count = int.from_bytes(index.read(index.size - 8, 8), "little") if index.size >= 8 else 0
     widths = [2, 4]
@@ -268,22 +270,25 @@ def _datatrove(file: File, index: File, options: OpenOptions) -> Shard:
             f"{file.path} has {file.size} bytes, but {index.path} describes {count} tokens. "
             "One is truncated, or they are not a pair. Copy both again."
         )
-    shard = _shard(file, "datatrove", f"<u{width}", 0, count)
+    shard = _describe(file, "datatrove", f"<u{width}", 0, count)
     shard.documents, shard.notes["index"] = index.size // 8, index.path
     return shard
 
 
-def index_path(path: str) -> str:
+def _olmo_list_path(path: str) -> str:
     return f"{path.removesuffix('.npy')}.csv.gz"
 
 
-def check_start(index: File, size: int) -> None:
+def _check_olmo_start(index: File, size: int) -> None:
     """Reads only the first rows, since a corpus may have billions and need none of them."""
-    list(itertools.islice(document_ends(index, size, at_once=256), 2))
+    list(itertools.islice(_read_olmo_list(index, size, at_once=256), 2))
 
 
-def document_ends(index: File, size: int, at_once: int = 1 << 16) -> Iterator[Ints]:
-    """Yields the ends, and raises unless the documents follow each other over `size` tokens."""
+def _read_olmo_list(index: File, size: int, at_once: int = 1 << 16) -> Iterator[Ints]:
+    """Yields the ends in OLMo's `.csv.gz`, which has a row of start, end, … for each document.
+
+    Raises unless the documents follow each other over `size` tokens.
+    """
     foreign.refuse_stand_in(index.path, index.head(256))
     last, stream = 0, io.BufferedReader(FileStream(index), 16 * at_once)
     try:
@@ -301,7 +306,7 @@ def document_ends(index: File, size: int, at_once: int = 1 << 16) -> Iterator[In
     except (ValueError, IndexError, OverflowError, csv.Error) as e:
         raise DataError(
             f"{index.path} must list the start and the end of each document ({e!s:.100}). Restore "
-            f"it; or, if it is about something else, {how_to_ignore(IGNORED_AS)}."
+            f"it; or, if it is about something else, {how_to_ignore(_OLMO_LIST)}."
         ) from e
     if last != size:
         raise DataError(

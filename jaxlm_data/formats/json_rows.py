@@ -72,11 +72,11 @@ class JsonRows(Format):
                 f"{file.path} holds rows, not a corpus. Read it with Samples. {_DOCUMENTS}"
             )
         main = next((k for k in _USUAL if k in options.datasets), min(options.datasets, default=""))
-        wanted = _wanted(file, main, options)
+        wanted = _choose_keys(file, main, options)
         notes = {"cache": options.cache, "wanted": wanted}
         arrays = {
             name: StoredArray(file.path, "<i4", v.shape, encoding=LIBRARY, name=name, notes=notes)
-            for name, v in _columns(file, wanted, options.cache).items()
+            for name, v in _load_columns(file, wanted, options.cache).items()
         }
         places = {name: [name, None] for name in arrays}
         facts = {"kind": "jsonl", "rows": places, "described": main, "beside": wanted.beside}
@@ -86,7 +86,7 @@ class JsonRows(Format):
         file, wanted = files[array.path], _Wanted(*array.notes["wanted"])
         loaded, keys = self._loaded.setdefault(file, {}), repr(wanted)
         if keys not in loaded:
-            loaded[keys] = _columns(file, wanted, array.notes["cache"])
+            loaded[keys] = _load_columns(file, wanted, array.notes["cache"])
         values = loaded[keys][array.name].reshape(-1)
         return [values[start:stop] for start, stop in ranges]
 
@@ -107,14 +107,14 @@ def _is_ours(file: File) -> bool:
     return bool(_OURS.fullmatch(posixpath.basename(file.path)))
 
 
-def _wanted(file: File, tokens: str, options: OpenOptions) -> _Wanted:
+def _choose_keys(file: File, tokens: str, options: OpenOptions) -> _Wanted:
     """Without `columns`, every key is given in the rows, so none is passed over."""
     keys, ignore = list(options.datasets), list(options.ignore)
     if not keys:
         return _Wanted(keys, tokens, {}, ignore)
-    for number, line in _lines(file):
+    for number, line in _read_lines(file):
         place = f"{file.path}:{number}"
-        record = _record(place, line, keys)
+        record = _parse_record(place, line, keys)
         lists = {name: each for name in record if (each := meanings.lists_of(name, record[name]))}
         if tokens not in lists or _is_ours(file):
             return _Wanted(keys, tokens, {}, [*ignore, *record])
@@ -126,13 +126,13 @@ def _wanted(file: File, tokens: str, options: OpenOptions) -> _Wanted:
     return _Wanted(keys, tokens, {}, ignore)
 
 
-def _columns(file: File, wanted: _Wanted, folder: cache.Folder) -> Batch:
+def _load_columns(file: File, wanted: _Wanted, folder: cache.Folder) -> Batch:
     """Returns an array for each column, with a row an entry."""
     keys = wanted.keys
     if not file.size:  # as mead's last file may be
         return _without_rows(keys)
     description = {"kind": "json-rows", "file": file.content_key(), "wanted": wanted}
-    arrays = cache.cached(description, lambda: _parse(file, wanted), folder)
+    arrays = cache.cached(description, lambda: _parse_file(file, wanted), folder)
     shapes = cache.json_in(arrays["shapes"])
     columns = {name: arrays[str(i)].reshape(shapes[name]) for i, name in enumerate(shapes)}
     return columns or _without_rows(keys)
@@ -142,12 +142,12 @@ def _without_rows(keys: Sequence[str]) -> Batch:
     return dict.fromkeys(keys or ["tokens"], np.empty((0, 1), np.int32))
 
 
-def _parse(file: File, wanted: _Wanted) -> cache.Pieces:
+def _parse_file(file: File, wanted: _Wanted) -> cache.Pieces:
     shapes: dict[str, tuple[int, ...]] = {}
     count, may_be_meads = 0, not wanted.keys and not _is_ours(file)
-    for number, line in _lines(file):
+    for number, line in _read_lines(file):
         place = f"{file.path}:{number}"
-        row = _row(place, line, wanted)
+        row = _parse_row(place, line, wanted)
         if may_be_meads and "x" in row and row.keys() <= {"x", "y"}:
             row = _from_mead(row)
         found = {name: values.shape for name, values in row.items()}
@@ -163,7 +163,7 @@ def _parse(file: File, wanted: _Wanted) -> cache.Pieces:
     yield "shapes", cache.json_piece(whole)
 
 
-def _lines(file: File) -> Iterator[tuple[int, bytes]]:
+def _read_lines(file: File) -> Iterator[tuple[int, bytes]]:
     """Yields the lines that are not blank, with their numbers."""
     head = file.head(foreign.HEAD)
     if (kind := foreign.kind_of(head)) not in (None, foreign.TEXT):
@@ -178,15 +178,15 @@ def _lines(file: File) -> Iterator[tuple[int, bytes]]:
             bar.update(len(line))
 
 
-def _record(place: str, line: bytes, keys: Sequence[str]) -> dict[str, Any]:
+def _parse_record(place: str, line: bytes, keys: Sequence[str]) -> dict[str, Any]:
     record = parse_json(line, place, "Write it as JSON Lines, with one whole object a line.", dict)
     if missing := [key for key in keys if key not in record]:
         raise DataError(f"{place} has no {missing[0]!r}. Choose columns= from {list(record)[:20]}.")
     return record
 
 
-def _row(place: str, line: bytes, wanted: _Wanted) -> Batch:
-    record = _record(place, line, wanted.keys)
+def _parse_row(place: str, line: bytes, wanted: _Wanted) -> Batch:
+    record = _parse_record(place, line, wanted.keys)
     new = [name for name in record if name not in wanted.passed]
     names = wanted.keys or [name for name in new if not _is_spelling(name, record[name])]
     if not names:
@@ -224,7 +224,7 @@ def _refuse_late(place: str, record: dict[str, Any], tokens: str, new: list[str]
     run = {n: each for n in new if record[n] and (each := meanings.lists_of(n, record[n]))}
     if run and (ids := meanings.lists_of(tokens, record[tokens])):
         words = meanings.related(tokens, run, (), next((n for n in _USUAL if n in record), None))
-        late = meanings.mattering(tokens, run | {tokens: ids}, words)
+        late = meanings.find_significant(tokens, run | {tokens: ids}, words)
         meanings.refuse_late(place, {name: words[name] for name in late})
 
 

@@ -1,4 +1,8 @@
-"""`manifest.json`, which marks a folder of ours as finished and lists what it must hold."""
+"""`manifest.json`, which marks a folder of ours as finished and lists what it must hold.
+
+A folder that has lost a shard looks like a smaller corpus, so the manifest is written last, and the
+folder is held to it. Other tools use the same name, and theirs are passed over.
+"""
 
 import hashlib
 import json

@@ -6,7 +6,11 @@ own. `MEANINGS` lists those that we honour, and `interpret` turns them into one 
 The hard part is every other column. An id or a score must need no ceremony, but one that has a
 value for each token or segment may change what a model should learn, and is refused. Names alone
 cannot tell the two apart, so `understand` also looks at the first records. A column that has no
-values there is judged by `mattering`, where it first has some.
+values there is judged by `find_significant`, where it first has some.
+
+For a corpus, `Findings` does that in one pass over a file, and copies no token. It keeps the
+padding and the unscored tokens as ranges of the stored arrays. The corpus reads around the first,
+and makes its mask from the second.
 """
 
 import re
@@ -60,7 +64,7 @@ class Lists(NamedTuple):
     Attributes:
         ends: Of each record's values, counted from the start of the run.
         dtype: Of the values. It is "" if they are not plain numbers, and cannot be read.
-        values: Returns them, joined. A format that reads in place need not fetch them before.
+        values: Returns them, joined. A format that reads in place fetches them only then.
         blocks: As in `StoredArray`, with values counted from the start of the run.
         encoding: Of those blocks.
     """
@@ -158,7 +162,7 @@ def says_more(name: str) -> bool:
 
 
 def is_mask(name: str) -> bool:
-    """Whether a column matters whatever its type. One of labels may only be a class."""
+    """Whether a column is a mask, and so matters whatever its type. Labels may be just a class."""
     return MEANINGS.get(name) in (PADDING, SCORED)
 
 
@@ -172,7 +176,7 @@ def is_plainly_harmless(name: str, value: object) -> bool:
 def related(
     tokens: str, names: Iterable[str], ignore: Collection[str], usual: str | None = None
 ) -> dict[str, str]:
-    """Returns the columns that may describe `tokens`, each with its name less their prefix.
+    """Maps each column that may describe `tokens` to its name without the prefix of `tokens`.
 
     Where records have several sequences, those of "chosen_input_ids" begin with "chosen_".
 
@@ -199,7 +203,7 @@ def understand(
         where: The file, for messages.
         tokens: Of some records.
         sample: Each related column of those records, or None for one that cannot be read.
-        words: What `related` gives.
+        words: Each related column's name less the tokens' prefix, as `related` gives it.
     """
     known: dict[str, str] = {}
     unknown: dict[str, Lists | None] = {}
@@ -230,8 +234,8 @@ def understand(
     return known
 
 
-def mattering(tokens: str, run: Run, names: Iterable[str]) -> list[str]:
-    """Returns those of some columns that `understand` would honour or refuse."""
+def find_significant(tokens: str, run: Run, names: Iterable[str]) -> list[str]:
+    """Returns the columns among `names` that `understand` would honour or refuse."""
     found = []
     for name, word in related(tokens, names, (), tokens).items():
         try:
@@ -245,7 +249,7 @@ def refuse_late(where: str, words: Mapping[str, str]) -> None:
     """Refuses the columns that matter in later records, if there are any.
 
     Args:
-        words: What `related` gives for them.
+        words: Those columns, as `related` gives them.
     """
     for name, word in words.items():
         if word in MEANINGS:
@@ -296,7 +300,7 @@ def interpret(tokens: Lists, columns: Mapping[str, Lists], meanings: Mapping[str
     """Reads the columns of some records. Raises `BadColumn`."""
     telling: dict[str, Array] = {}
     for name, meaning in meanings.items():
-        values = _values(name, columns[name], meaning, tokens)
+        values = _read_column(name, columns[name], meaning, tokens)
         if not _says_nothing(values, columns[name], meaning, tokens):
             telling[name] = values
     kept = scored = None
@@ -317,7 +321,7 @@ def interpret(tokens: Lists, columns: Mapping[str, Lists], meanings: Mapping[str
                 raise BadColumn(name, "must have a 0 or 1 for each token, but has other values")
             scored = _both(scored, values != 0)
         elif meaning == LABELS:
-            scored = _both(scored, _labelled(name, values, tokens.values(), kept))
+            scored = _both(scored, _is_labelled(name, values, tokens.values(), kept))
         elif meaning == ZEROS:
             raise BadColumn(name, "is not all 0, and no row has a place for it", "Leave it out")
         elif meaning == LENGTHS:
@@ -326,7 +330,9 @@ def interpret(tokens: Lists, columns: Mapping[str, Lists], meanings: Mapping[str
             numbers = values if kept is None else values[kept]
             by_positions = meaning == POSITIONS
             cuts.append(
-                _resets(name, numbers, record_ends) if by_positions else run_starts(numbers)
+                _cuts_by_positions(name, numbers, record_ends)
+                if by_positions
+                else run_starts(numbers)
             )
     inside = np.setdiff1d(np.concatenate(cuts), np.append(record_ends, 0)) if cuts else ()
     return Reading(
@@ -334,10 +340,10 @@ def interpret(tokens: Lists, columns: Mapping[str, Lists], meanings: Mapping[str
     )
 
 
-def _values(name: str, column: Lists, meaning: str, tokens: Lists) -> Array:
+def _read_column(name: str, column: Lists, meaning: str, tokens: Lists) -> Array:
     if meaning != LENGTHS and column.ends.tobytes() != tokens.ends.tobytes():
         if meaning == LABELS:
-            raise _other_labels(name)
+            raise _labels_differ(name)
         raise BadColumn(name, "must have a value for each token, but their numbers differ")
     return whole_numbers(name, column)
 
@@ -385,14 +391,14 @@ def _is_padding(segments: Array, tokens: Lists) -> Array:
     return is_padding
 
 
-def _labelled(name: str, labels: Array, tokens: Array, kept: Array | None) -> Array:
+def _is_labelled(name: str, labels: Array, tokens: Array, kept: Array | None) -> Array:
     is_labelled = labels >= 0
     if np.count_nonzero(_both(kept, is_labelled & (labels != tokens))):
-        raise _other_labels(name)
+        raise _labels_differ(name)
     return is_labelled
 
 
-def _other_labels(name: str) -> BadColumn:
+def _labels_differ(name: str) -> BadColumn:
     return BadColumn(
         name,
         "must repeat the ids, unshifted, with -100 where there is no loss",
@@ -400,7 +406,7 @@ def _other_labels(name: str) -> BadColumn:
     )
 
 
-def _resets(name: str, positions: Array, record_ends: Ints) -> Ints:
+def _cuts_by_positions(name: str, positions: Array, record_ends: Ints) -> Ints:
     """A record may begin at any position, as one does that continues a document."""
     breaks = np.flatnonzero(np.diff(positions.astype(np.int64)) != 1) + 1
     if positions[np.setdiff1d(breaks, record_ends)].any():
@@ -427,7 +433,7 @@ _ARRAYS = ("padding", "unscored", "document_ends", "remasked", "cuts")
 
 
 class Findings:
-    """Takes a file's records run by run, and gives the pieces of a cache entry for `apply`.
+    """Takes a file's records run by run, and yields a cache entry for `apply_findings`.
 
     Args:
         where: The file, for messages.
@@ -438,11 +444,17 @@ class Findings:
     def __init__(self, where: str, known: Mapping[str, str], mask: str | None) -> None:
         self._where, self._mask = where, mask
         self._known = {} if list(known) == [mask] else known  # the core checks a mask as it reads
-        self._stored = self._kept = 0
+        self._stored = self._kept = 0  # tokens so far, with and without padding
         self._telling: set[str] = set()
         self._is_divided = self._has_own_mask = False
 
     def add(self, tokens: Lists, run: Run) -> cache.Pieces:
+        """Yields more of each array.
+
+        "padding" and "unscored" are the starts and stops of ranges of stored tokens. The rest count
+        kept tokens: "cuts" begin documents inside records, and "remasked" begin the stretches where
+        the mask differs from the stored one, for the corpus's fingerprint.
+        """
         if not self._known:
             return
         try:
@@ -452,11 +464,11 @@ class Findings:
         kept, scored = reading.kept, reading.scored
         self._telling.update(reading.telling)
         if kept is not None:
-            yield "padding", self._stored + _edges(~kept)
+            yield "padding", self._stored + _true_runs(~kept)
         if scored is not None:
-            yield "unscored", self._stored + _edges(~scored)
+            yield "unscored", self._stored + _true_runs(~scored)
             differs = scored != (run[self._mask].values() if self._mask else True)
-            changes = _edges(differs if kept is None else differs[kept])[::2]
+            changes = _true_runs(differs if kept is None else differs[kept])[::2]
             self._has_own_mask |= bool(len(changes))
             yield "remasked", self._kept + changes if self._mask else NO_INTS
         if reading.cuts is not None:
@@ -478,13 +490,13 @@ class Findings:
         yield "findings", cache.json_piece(facts)
 
 
-def _edges(flags: Array) -> Ints:
+def _true_runs(flags: Array) -> Ints:
     """Returns the start and the stop of each run of true values, in turn."""
     edges = run_starts(flags)[int(not flags[:1].any()) :]
     return edges[: len(edges) // 2 * 2]
 
 
-def apply(shard: Shard, found: cache.Arrays) -> None:
+def apply_findings(shard: Shard, found: cache.Arrays) -> None:
     """Gives a shard what `Findings` has found in its file."""
     facts, tokens = cache.json_in(found["findings"]), shard.arrays["tokens"]
     if facts["padding"]:
@@ -500,7 +512,7 @@ def apply(shard: Shard, found: cache.Arrays) -> None:
     shard.honoured = facts["telling"]
 
 
-class Source(Protocol):
+class ArraySource(Protocol):
     """An array in a file, such as an HDF5 dataset."""
 
     shape: tuple[int, ...]
@@ -510,14 +522,14 @@ class Source(Protocol):
 
 
 def meanings_beside_flat(
-    where: str, tokens: Source, columns: Mapping[str, Source], words: Mapping[str, str]
+    where: str, tokens: ArraySource, columns: Mapping[str, ArraySource], words: Mapping[str, str]
 ) -> dict[str, str]:
     sample = {name: _as_record(source) for name, source in columns.items()}
     return understand(where, _as_record(tokens), sample, words)
 
 
 def meanings_beside_rows(
-    where: str, tokens: Source, columns: Mapping[str, Source], words: Mapping[str, str]
+    where: str, tokens: ArraySource, columns: Mapping[str, ArraySource], words: Mapping[str, str]
 ) -> dict[str, str]:
     """A row may hold several sequences, as Cerebras's do, whose length is then the last axis."""
     if len(tokens.shape) < 2 or not tokens.shape[0]:
@@ -533,13 +545,13 @@ def meanings_beside_rows(
     return known
 
 
-def _as_record(source: Source, rows: slice = slice(None)) -> Lists:
+def _as_record(source: ArraySource, rows: slice = slice(None)) -> Lists:
     """Takes a stretch of an array as one record, which is read only if its values are needed."""
     dtype = source.dtype.str if len(source.shape) == 1 else ""
     return Lists(np.array([len(range(source.shape[0])[rows])]), dtype, lambda: source[rows])
 
 
-def _first_row(source: Source) -> Lists:
+def _first_row(source: ArraySource) -> Lists:
     """Takes the first of some stored rows as a record. A row of shape (1, n) counts as flat."""
     sizes = [size for size in source.shape[1:] if size != 1] or [1]
     dtype = source.dtype.str if len(sizes) == 1 else ""
@@ -548,8 +560,8 @@ def _first_row(source: Source) -> Lists:
 
 def apply_to_flat(
     shard: Shard,
-    tokens: Source,
-    columns: Mapping[str, Source],
+    tokens: ArraySource,
+    columns: Mapping[str, ArraySource],
     known: Mapping[str, str],
     mask: str | None = None,
 ) -> None:
@@ -576,7 +588,7 @@ def apply_to_flat(
         return
     if dividing:
         refuse_large(dividing)
-    apply(shard, found := cache.cached(None, scan))
+    apply_findings(shard, found := cache.cached(None, scan))
     if shard.documents is not None:
         refuse_large(known)
     elif dividing:  # a file of one document, which others may follow

@@ -1,4 +1,8 @@
-"""Megatron's `.bin` of bare tokens with its `.idx`, and fairseq's variant without documents."""
+"""Megatron's `.bin` of bare tokens with its `.idx`, and fairseq's variant without documents.
+
+The index lists sequences, and groups them into documents. It is checked against the size of the
+`.bin`, since nothing else shows that the two are a pair.
+"""
 
 import struct
 from collections.abc import Iterator, Sequence, Set
@@ -46,7 +50,7 @@ class Megatron(Format):
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         index = _index_of(file, options)
         assert index is not None
-        dtype, start, sequences, bounds = _header(index)
+        dtype, start, sequences, bounds = _read_header(index)
         width = np.dtype(dtype).itemsize
         described = _bytes_described(index, start, sequences, width)
         if described != file.size:
@@ -93,7 +97,7 @@ def _index_of(file: File, options: OpenOptions) -> File | None:
     return options.beside(file, f"{file.path.removesuffix('.bin')}.idx")
 
 
-def _header(index: File) -> tuple[str, int, int, int]:
+def _read_header(index: File) -> tuple[str, int, int, int]:
     """Returns the tokens' type, where the tables start, and the counts of sequences and bounds."""
     head = index.head(34)
     if head.startswith(b"TNTIDX"):

@@ -1,6 +1,8 @@
-"""NumPy's `.npy` header, the files of columns beside one, and arrays of rank 2 or more as rows.
+"""NumPy's `.npy` files: the header, arrays of rank 2 or more as rows, and columns beside them.
 
-`flat` reads rank 1.
+`flat` reads rank 1. A mask or any other column is a file of its own, and only its name tells it
+from more tokens: it has its tokens' name, with the column's in place of the word for tokens. So
+`labels_mask_00.npy` goes with `token_ids_00.npy`.
 """
 
 import dataclasses
@@ -23,8 +25,8 @@ from jaxlm_data.formats.base import (
     OpenOptions,
     Shard,
     StoredArray,
+    forbidden_side_file,
     integer_dtype,
-    may_exist,
 )
 from jaxlm_data.formats.meanings import MEANINGS
 from jaxlm_data.formats.registry import register_format
@@ -51,7 +53,7 @@ _COLUMNS = (*meanings.MEANINGS, "masks", "mask", "loss_weights", "weights")
 
 @dataclasses.dataclass
 class Values:
-    """An array of any type in a file, as a `findings.Source`."""
+    """An array of any type in a file, as a `meanings.ArraySource`."""
 
     file: File
     dtype: np.dtype[Any]
@@ -107,7 +109,7 @@ class NpyRows(Format):
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         """The array is "data". Any other has its name in place of "input_ids" in the file's."""
         for name in TOKENS:
-            if tokens := _named(file, _COLUMNS, name, options.hint_beside):
+            if tokens := _open_sibling(file, _COLUMNS, name, options.hint_beside):
                 raise DataError(
                     f"{file.path} is a column beside {tokens.path}, not more rows. Name only the "
                     f"files of tokens, with a glob such as *{name}*.npy."
@@ -117,7 +119,7 @@ class NpyRows(Format):
         if len(shard.arrays["data"].shape) < 2:
             raise DataError(f"{file.path} is a flat corpus, not rows. Read it with Corpus.")
         for name in options.datasets:
-            other = file if name == "data" else _named(file, TOKENS, name, options.beside)
+            other = file if name == "data" else _open_sibling(file, TOKENS, name, options.beside)
             if other is None:
                 raise DataError(
                     f"{file.path} has no array {name!r}. Its own is 'data', and others lie beside "
@@ -126,13 +128,13 @@ class NpyRows(Format):
             shard.arrays[name] = values_in(other).stored(is_mask=other.path != file.path)
         found = columns_beside(file, options, meanings.MEANINGS, options.datasets)
         others = {name: values_in(other) for name, other in found.items()}
-        known = understood(meanings.meanings_beside_rows, rows, others)
+        known = understand_files(meanings.meanings_beside_rows, rows, others)
         shard.arrays |= {name: others[name].stored(is_mask=True) for name in known}
         shard.notes = {"described": "data", "beside": known}
         return shard
 
 
-def _named(
+def _open_sibling(
     file: File, words: tuple[str, ...], name: str, look: Callable[[File, str], File | None]
 ) -> File | None:
     """Opens the file that has `name` where this one's own name has one of `words`."""
@@ -155,13 +157,13 @@ def columns_beside(
     If the folder cannot be listed, only the `likely` names are looked for. If a store refuses
     those, one remedy also covers what it has refused before.
     """
-    paths = names_for(file.path, [*OLMO, *meanings.MEANINGS])
+    paths = _column_paths(file.path, [*OLMO, *meanings.MEANINGS])
     if not paths:
         return {}
     listing, ignore = options.arrays_beside(file), options.ignore
     sure = set(likely).intersection(OLMO) if listing else set(likely)
     paths = {name: path for name, path in paths.items() if name in sure or path in (listing or ())}
-    paths |= unknown_beside(file.path, listing) if listing else {}
+    paths |= _unknown_beside(file.path, listing) if listing else {}
     found, refusals = {}, {}
     for name, path in paths.items():
         try:
@@ -169,21 +171,24 @@ def columns_beside(
                 found[name] = other
         except Forbidden as refusal:
             refusals[name] = refusal.__cause__ or refusal
-    # A store that hides its list refuses every absent name. One word from the user answers for all.
+    # A bucket that may not be listed answers 403 for each absent name. So that the user need not
+    # ignore them one by one, ignoring the usual mask, or having any mask, settles them all.
     usual = OLMO[0]
     is_answered = usual in ignore or is_ignored_file(paths.get(usual, ""), ignore)
     has_mask = any(meanings.MEANINGS.get(name) == meanings.SCORED for name in (*found, *read))
     if refusals and not (is_answered or has_mask):
         name, cause = next(iter(refusals.items()))
-        raise may_exist(cause, name, *also_refused)
+        raise forbidden_side_file(cause, name, *also_refused)
     return found
 
 
-def understood(
+def understand_files(
     understand: Callable[..., dict[str, str]], tokens: Values, others: Mapping[str, Values]
 ) -> dict[str, str]:
-    """Calls one of `findings`' functions. A file that it refuses must be ignored as a file, or it
-    would be taken for more tokens."""
+    """Calls `meanings_beside_flat` or `meanings_beside_rows` on arrays that are files.
+
+    The remedy for a refused column must then ignore its file, which would be taken for more tokens.
+    """
     try:
         return understand(tokens.file.path, tokens, others, {name: name for name in others})
     except meanings.NotUnderstood as error:
@@ -204,15 +209,15 @@ def is_mask(path: str) -> bool:
     return bool(_MASK.search(path) or (_ANY_MASK.search(path) and not _TOKENS.search(path)))
 
 
-def _around_word(path: str) -> tuple[str, str, str] | None:
+def _split_at_word(path: str) -> tuple[str, str, str] | None:
     """Splits a path at the last word for tokens in its name."""
     found = [] if is_mask(path) else list(_TOKENS.finditer(path, path.rfind("/") + 1))
     return (path[: found[-1].start()], found[-1][0], path[found[-1].end() :]) if found else None
 
 
-def names_for(path: str, columns: Iterable[str] = MEANINGS) -> dict[str, str]:
+def _column_paths(path: str, columns: Iterable[str] = MEANINGS) -> dict[str, str]:
     """Returns the path that each column of a file of tokens would have."""
-    parts = _around_word(path)
+    parts = _split_at_word(path)
     return {name: parts[0] + name + parts[2] for name in columns} if parts else {}
 
 
@@ -220,22 +225,22 @@ def paired(paths: Iterable[str]) -> set[str]:
     """Returns the columns among `paths` whose tokens are among them too."""
     every = set(paths)
     columns = {path for path in every if _COLUMN.search(path, path.rfind("/") + 1)}
-    return columns and columns & {name for path in every for name in names_for(path).values()}
+    return columns and columns & {name for path in every for name in _column_paths(path).values()}
 
 
-def unknown_beside(path: str, listing: frozenset[str]) -> dict[str, str]:
+def _unknown_beside(path: str, listing: frozenset[str]) -> dict[str, str]:
     """Returns the files that may be other columns of a file of tokens, by the word in their names.
 
     Beside "input_ids" that is any word. "tokens" is too common a name to tell so much.
     """
-    if not (parts := _around_word(path)):
+    if not (parts := _split_at_word(path)):
         return {}
     before, word, after = parts
-    others = (each for each in _unknown(listing, word) if each.startswith(before))
+    others = (each for each in _unpaired(listing, word) if each.startswith(before))
     words = {each[len(before) : -len(after)]: each for each in others if each.endswith(after)}
     return {w: each for w, each in words.items() if word == TOKENS[0] or meanings.says_more(w)}
 
 
 @functools.lru_cache(maxsize=4)
-def _unknown(listing: frozenset[str], word: str) -> list[str]:
+def _unpaired(listing: frozenset[str], word: str) -> list[str]:
     return sorted(path for path in listing - paired(listing) if word not in path.rpartition("/")[2])

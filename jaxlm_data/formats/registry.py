@@ -1,4 +1,9 @@
-"""The known formats, and which of them a file or a folder has."""
+"""The known formats, and which of them a file or a folder has.
+
+Names are ambiguous: `.bin` is three formats, and a Parquet file may be the text that the tokens
+beside it were made from. So formats are asked in a fixed order, a user's own first, and the generic
+ones count only where no other has files.
+"""
 
 import functools
 import importlib

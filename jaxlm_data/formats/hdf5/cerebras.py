@@ -1,4 +1,8 @@
-"""Cerebras's layouts of ready-made rows, and what `data_params.json` says about them."""
+"""Cerebras's layouts of ready-made rows, and what `data_params.json` says about them.
+
+Its files stack ids, mask and labels along one axis, with no names. Rows for other objectives have
+the same shape, and the mask may be inverted. Only the `data_params.json` beside them tells.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,9 +29,7 @@ _FEATURES = [
 Place = tuple[str, int | None]  # a dataset, and a row of its second axis or else all of it
 
 
-def stacked(
-    rows: Mapping[str, Int32s], inverted: bool
-) -> tuple[dict[str, Int32s], dict[str, Place]]:
+def stack(rows: Mapping[str, Int32s], inverted: bool) -> tuple[dict[str, Int32s], dict[str, Place]]:
     """Returns the datasets that hold `rows`, and each column's place in them."""
     values = dict(rows)
     if inverted:
@@ -35,7 +37,7 @@ def stacked(
             raise ValueError("inverted_mask needs a mask of 0 and 1, but it has other values.")
         values["mask"] = 1 - values["mask"]
     if "attention_span" not in values and {"segment_ids", "positions"} <= values.keys():
-        values["attention_span"] = _spans(values["segment_ids"])
+        values["attention_span"] = _attention_spans(values["segment_ids"])
     datasets: dict[str, Int32s] = {}
     places: dict[str, Place] = {}
     for layout in (PACKED, PLAIN):
@@ -51,7 +53,7 @@ def stacked(
     return datasets, {name: places[name] for name in rows}
 
 
-def _spans(segments: Int32s) -> Int32s:
+def _attention_spans(segments: Int32s) -> Int32s:
     at = np.arange(segments.shape[-1], dtype=np.int32)
     is_last = np.diff(segments, append=-1) != 0
     last = np.minimum.accumulate(np.where(is_last, at, len(at))[..., ::-1], axis=-1)[..., ::-1]

@@ -1,4 +1,12 @@
-"""HDF5. h5py finds where the bytes lie, and reads them itself only in the unusual layouts."""
+"""Reads HDF5 files.
+
+h5py holds one global lock and is slow for small reads. So it is asked only where a dataset's bytes
+lie, and the core reads them. h5py reads them itself only in the unusual layouts: other filters than
+gzip, and virtual or linked datasets.
+
+HDF5 gives zeros, with no error, for a chunk that was never written and for a source file that it
+cannot open. Zeros are valid ids, so every chunk and source is checked when the file is opened.
+"""
 
 import bisect
 import collections
@@ -40,8 +48,8 @@ from jaxlm_data.io.files import File, PagedStream, truncated
 from jaxlm_data.io.text import try_json
 from jaxlm_data.io.threads import ReadingLock
 
-DEEPEST, MOST_OPEN = 8, 32  # levels of nesting; sources that one read may touch
-COPY = "Copy its values into an ordinary dataset with h5py"
+_DEEPEST, _MOST_OPEN = 8, 32  # levels of nesting; sources that one read may touch
+_COPY = "Copy its values into an ordinary dataset with h5py"
 
 _ONE_READER = ReadingLock()  # h5py runs one call at a time in any case
 _USUAL = ("data", "input_ids", "tokens", "token_ids")
@@ -84,7 +92,7 @@ class Hdf5(Format):
             inner = cuts[bisect.bisect_right(cuts, first) : bisect.bisect_left(cuts, last)]
             runs += [(i, a, b) for a, b in itertools.pairwise([first, *inner, last])]
         # HDF5 keeps each source that it has touched open until no thread has the file open.
-        group = MOST_OPEN // array.notes["at_once"] if cuts else len(runs)
+        group = _MOST_OPEN // array.notes["at_once"] if cuts else len(runs)
         parts: list[list[Array]] = [[] for _ in ranges]
         for at in range(0, len(runs), group):
             with _ONE_READER.held_for(array.path):
@@ -183,14 +191,14 @@ def _inspect_rows(
     if not mark:
         main = next((name for name in arrays if posixpath.basename(name) in _USUAL), min(arrays))
         read = [array.name for array in arrays.values()]
-        others, words = _beside(handle, arrays[main].name, [*read, *options.ignore])
+        others, words = _datasets_beside(handle, arrays[main].name, [*read, *options.ignore])
         known = meanings.meanings_beside_rows(file.path, handle[arrays[main].name], others, words)
         arrays |= {name: array_of(file, handle, name, options) for name in known}
         notes |= {"described": main, "beside": known}
     return Shard(file.path, arrays, notes=notes, ours=bool(mark))
 
 
-def _beside(
+def _datasets_beside(
     handle: h5py.File, tokens: str, ignore: Sequence[str]
 ) -> tuple[dict[str, h5py.Dataset], dict[str, str]]:
     """Returns the datasets of numbers that may describe the tokens, and what `related` gives."""
@@ -229,14 +237,14 @@ def _inspect_corpus(
             )
     if not mark:
         name = shard.arrays["tokens"].name
-        others, words = _beside(handle, name, options.ignore)
+        others, words = _datasets_beside(handle, name, options.ignore)
         if others:
             known = meanings.meanings_beside_flat(file.path, handle[name], others, words)
             meanings.apply_to_flat(shard, handle[name], others, known)
     return shard
 
 
-def _dataset(file: File, handle: h5py.File, name: str | None) -> tuple[str, h5py.Dataset]:
+def _find_dataset(file: File, handle: h5py.File, name: str | None) -> tuple[str, h5py.Dataset]:
     found = handle.get(name or "data")
     if isinstance(found, h5py.Dataset):
         return name or "data", found
@@ -265,7 +273,7 @@ def array_of(
     file: File, handle: h5py.File, name: str | None, options: OpenOptions, depth: int = 0
 ) -> StoredArray:
     """Checks a dataset, and says where its bytes are."""
-    name, dataset = _dataset(file, handle, name)
+    name, dataset = _find_dataset(file, handle, name)
     dtype = dataset.dtype if dataset.size else np.dtype("u1")  # np.array([]) is of floats
     plain = dtype.kind in "iu" and dataset.id.get_type() == h5py.h5t.py_create(np.dtype(dtype.str))
     code = integer_dtype(file.path, np.dtype("u1") if options.rows and dtype.kind == "b" else dtype)
@@ -276,11 +284,11 @@ def array_of(
         return array
     settings, home = dataset.id.get_create_plist(), file
     if dataset.id.fileno != handle.id.fileno:  # an external link
-        home, plain = source_of(file, dataset.file.filename, options), False
+        home, plain = _find_source(file, dataset.file.filename, options), False
         array.needs = [home.path]
     if settings.get_layout() == h5py.h5d.VIRTUAL:
-        inspect_source = functools.partial(_virtual_source, file, options, depth)
-        check(home, dataset, array, options, inspect_source)
+        inspect_source = functools.partial(_inspect_source, file, options, depth)
+        _check_virtual(home, dataset, array, options, inspect_source)
     elif settings.get_external_count():  # HDF5 would look in the working directory
         raise DataError(
             f"{file.path} keeps {name!r} in raw files, such as {dataset.external[0][0]}. Open "
@@ -346,11 +354,11 @@ def _load_plugins() -> None:
         import hdf5plugin  # noqa: F401
 
 
-def _virtual_source(
+def _inspect_source(
     file: File, options: OpenOptions, depth: int, source: File, name: str
 ) -> StoredArray:
-    if depth >= DEEPEST:
-        raise DataError(f"{file.path} nests virtual datasets over {depth} deep. {COPY}.")
+    if depth >= _DEEPEST:
+        raise DataError(f"{file.path} nests virtual datasets over {depth} deep. {_COPY}.")
     try:
         with opened(source) as handle:
             return array_of(source, handle, name, options, depth + 1)
@@ -360,7 +368,7 @@ def _virtual_source(
         raise DataError(f"{file.path} is a virtual dataset with a bad source: {error}") from error
 
 
-def source_of(file: File, name: str, options: OpenOptions) -> File:
+def _find_source(file: File, name: str, options: OpenOptions) -> File:
     """Finds a file where HDF5 looks for it, but never by the working directory."""
     if not file.system.local:
         raise DataError(f"{file.path} keeps its data in other files, so it needs a local path.")
@@ -372,18 +380,18 @@ def source_of(file: File, name: str, options: OpenOptions) -> File:
     raise DataError(f"{file.path} takes its data from {name}, which is missing. Restore that file.")
 
 
-def check(
+def _check_virtual(
     file: File,
     dataset: h5py.Dataset,
     array: StoredArray,
     options: OpenOptions,
     inspect_source: Callable[[File, str], StoredArray],
 ) -> None:
-    """Checks that sources fill a virtual dataset, and notes them in `array`."""
+    """Checks that its sources fill a virtual dataset, and notes them in `array`."""
     needs, selections = set(array.needs), []
     opened: collections.Counter[int] = collections.Counter()  # row -> sources that begin, less end
     for here, path, name, there in dataset.virtual_sources():
-        source = file if path == "." else source_of(file, path.replace("%%", "%"), options)
+        source = file if path == "." else _find_source(file, path.replace("%%", "%"), options)
         inner = inspect_source(source, name)
         try:
             count = here.get_select_npoints()
@@ -404,9 +412,9 @@ def check(
         opened[first] += 1 + len(inner.needs)
         opened[last + 1] -= 1 + len(inner.needs)
     at_once = max(itertools.accumulate(opened[row] for row in sorted(opened)), default=1)
-    if at_once > MOST_OPEN:
-        raise _unsupported(file, f"interleaves or nests over {MOST_OPEN} files", COPY)
-    if _covered(selections, may_overlap=at_once > 1) < dataset.size:
+    if at_once > _MOST_OPEN:
+        raise _unsupported(file, f"interleaves or nests over {_MOST_OPEN} files", _COPY)
+    if _count_covered(selections, may_overlap=at_once > 1) < dataset.size:
         raise DataError(
             f"{file.path}: parts of {array.name!r} have no source and were never written, so they "
             "would read as zeros. Write the file again."
@@ -418,7 +426,7 @@ def _is_all(selection: h5py.h5s.SpaceID) -> bool:
     return selection.get_select_type() == h5py.h5s.SEL_ALL
 
 
-def _covered(selections: list[h5py.h5s.SpaceID], may_overlap: bool) -> int:
+def _count_covered(selections: list[h5py.h5s.SpaceID], may_overlap: bool) -> int:
     if not may_overlap or any(map(_is_all, selections)):
         return sum(selection.get_select_npoints() for selection in selections)
     union = selections[0].copy()

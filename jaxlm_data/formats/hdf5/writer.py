@@ -1,4 +1,9 @@
-"""Writes HDF5 shards, and the index that lies beside an ArrayRecord shard."""
+"""Writes HDF5 shards, and the index that lies beside an ArrayRecord shard.
+
+Contiguous datasets are the fastest to read, but HDF5 wants their size first, and a shard's is known
+only at its end. HDF5 also crashes if the disk fills up as it closes a file. `Datasets` gets around
+the first, and `_Disk` the second.
+"""
 
 import contextlib
 import io
@@ -40,7 +45,7 @@ class Hdf5Writer:
 
     def add_rows(self, rows: Batch) -> None:
         inverted = self.options.inverted_mask
-        datasets, places = cerebras.stacked(rows, inverted)
+        datasets, places = cerebras.stack(rows, inverted)
         self.datasets.mark = {"rows": places, "inverted_mask": inverted}
         self.count += len(next(iter(rows.values())))
         self.datasets.counts["n_examples"] = self.count
@@ -54,7 +59,7 @@ class Hdf5Writer:
         self.datasets.close()
 
 
-class _Held:
+class _HeldDataset:
     """A dataset's pieces, deflated in memory. Masks, labels and ends shrink to a small share."""
 
     def __init__(self, values: Array) -> None:
@@ -96,12 +101,12 @@ class Datasets:
         self._compress, self._file = compress, open(path, "w+b")  # noqa: SIM115
         self._disk = _Disk(self._file)
         self._handle: h5py.File | None = None
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _HeldDataset] = {}
         self._last_row: Array | None = None  # of `data`, once that is written as it comes
         self._offset = 0
 
     def append(self, name: str, values: Array) -> None:
-        held = self._held.setdefault(name, _Held(values))
+        held = self._held.setdefault(name, _HeldDataset(values))
         if name != "data" or held.size + values.nbytes <= _MOST_HELD:
             held.add(values)
             return
@@ -117,15 +122,15 @@ class Datasets:
                 self._offset = self._file.seek(self._offset_of_data(values))
             self._file.write(np.ascontiguousarray(values).reshape(-1).data)
             return
-        handle, row = self._opened(), values.shape[1:]
+        handle, row = self._open(), values.shape[1:]
         if is_first:
-            options = _gzip(_CHUNK, row) | {"maxshape": (None, *row)}
+            options = _gzip_options(_CHUNK, row) | {"maxshape": (None, *row)}
             self._growing = handle.create_dataset(
                 "data", (0, *row), values.dtype, track_times=False, **options
             )
         self._growing.resize(len(self._growing) + len(values), axis=0)
         self._growing[-len(values) :] = values
-        self._check()
+        self._raise_disk_error()
 
     def _offset_of_data(self, values: Array) -> int:
         """Asks HDF5, by beginning a file like this one in memory."""
@@ -138,18 +143,18 @@ class Datasets:
         handle.attrs[MARK] = json.dumps({"version": VERSION, **self.mark})
         handle.attrs.update(self.counts)
 
-    def _opened(self) -> h5py.File:
+    def _open(self) -> h5py.File:
         if self._handle is None:
             self._handle = h5py.File(self._disk, "w")
         return self._handle
 
-    def _check(self) -> None:
+    def _raise_disk_error(self) -> None:
         if self._disk.error:
             raise self._disk.error
 
     def finish(self) -> None:
         self._file.flush()
-        handle = self._opened()
+        handle = self._open()
         self._describe(handle)
         names = list(self._held)
         if self._last_row is not None:  # it has its place already
@@ -164,16 +169,20 @@ class Datasets:
                     raise RuntimeError(f"HDF5 put the data at {offset}, not at {self._offset}.")
         handle.close()
         self._file.close()
-        self._check()
+        self._raise_disk_error()
 
-    def _write_held(self, handle: h5py.File, name: str, held: _Held) -> None:
-        options = _gzip(min(held.count, _CHUNK), held.row) if self._compress and held.count else {}
+    def _write_held(self, handle: h5py.File, name: str, held: _HeldDataset) -> None:
+        options = (
+            _gzip_options(min(held.count, _CHUNK), held.row)
+            if self._compress and held.count
+            else {}
+        )
         shape, at = (held.count, *held.row), 0
         dataset = handle.create_dataset(name, shape, held.dtype, track_times=False, **options)
         for piece in held.drain():
             dataset[at : at + len(piece)] = piece
             at += len(piece)
-            self._check()
+            self._raise_disk_error()
 
     def close(self) -> None:
         if self._handle:
@@ -245,7 +254,7 @@ class _Disk(io.RawIOBase):
             self.error = self.error or error
 
 
-def _gzip(chunk: int, row: tuple[int, ...]) -> dict[str, Any]:
+def _gzip_options(chunk: int, row: tuple[int, ...]) -> dict[str, Any]:
     return {"chunks": (1 if row else chunk, *row), "compression": "gzip"}
 
 

@@ -127,19 +127,19 @@ class Batches:
 
     def __iter__(self) -> Iterator["RecordBatch"]:
         with reporting_damage(self._file.path):
-            for batch in self._listed() if self._has_footer else self._streamed():
+            for batch in self._read_by_footer() if self._has_footer else self._read_stream():
                 if len(batch) and not self.names:
                     raise ValueError("it has rows but no columns")
                 yield batch
 
-    def _streamed(self) -> Iterator["RecordBatch"]:
+    def _read_stream(self) -> Iterator["RecordBatch"]:
         yield from self._reader
         if self._source.met_end:  # which pyarrow takes as well as the mark
             raise ValueError("its stream has no end mark")
         if self._source.tell() < self._file.size:
             raise ValueError("there is more after the end of its stream")
 
-    def _listed(self) -> Iterator["RecordBatch"]:
+    def _read_by_footer(self) -> Iterator["RecordBatch"]:
         """Yields the batches that the footer lists, which must be all that the file has."""
         end = 0
         for number in range(self._reader.num_record_batches):
@@ -274,10 +274,10 @@ class _ArrowTable(base.Table):
         except DataError as error:
             # A blank body does not decompress, and pyarrow has no other way to say that it must.
             if "compress" in str(error.__cause__).lower():
-                raise self._compressed() from None
+                raise self._compression_error() from None
             raise
 
-    def _compressed(self) -> DataError:
+    def _compression_error(self) -> DataError:
         return DataError(
             f"{self._file.path} has compressed buffers, which cannot be read in place. Write it "
             "without compression, or give it to `jaxlm-data prepare --task tokens`."
@@ -288,7 +288,7 @@ class _ArrowTable(base.Table):
 
         def offset_of(buffer: "Buffer | None") -> int:
             if (offset := batches.offset_of(buffer)) is None:
-                raise self._compressed()
+                raise self._compression_error()
             return offset
 
         def integers(buffer: int, length: int) -> Ints:

@@ -160,7 +160,7 @@ class TableFormat(Format):
                 array.notes = shard.notes | {"starts": starts, "source": cache.digest(scan)}
                 array.notes["columns"] = list(facts["arrays"].values())
             shard.arrays[name] = array
-        meanings.apply(shard, index)
+        meanings.apply_findings(shard, index)
         return shard
 
     def document_ends(self, shard: Shard, files: Files) -> list[Ints]:
@@ -238,11 +238,13 @@ def _scan(file: File, table: Table, key: str, words: Mapping[str, str]) -> cache
             for run in table.runs([key, *choice.known, *choice.empty], stream):
                 tokens = run[key]
                 if new := [name for name in run if name not in judged and run[name].size]:
-                    late += meanings.mattering(key, run, new)
+                    late += meanings.find_significant(key, run, new)
                     judged.update(new)
                 for name, column in choice.arrays.items():
                     lists = run[column]
-                    _check(file, column, lists, tokens, dtypes.setdefault(name, lists.dtype))
+                    _check_fits_tokens(
+                        file, column, lists, tokens, dtypes.setdefault(name, lists.dtype)
+                    )
                     if lists.blocks is not None:
                         encodings[name] = lists.encoding
                         yield name, lists.blocks + np.array([size, 0, 0])
@@ -258,7 +260,7 @@ def _scan(file: File, table: Table, key: str, words: Mapping[str, str]) -> cache
     yield "facts", cache.json_piece(facts)
 
 
-def _check(file: File, name: str, lists: Lists, tokens: Lists, dtype: str) -> None:
+def _check_fits_tokens(file: File, name: str, lists: Lists, tokens: Lists, dtype: str) -> None:
     if not lists.dtype:
         lists.values()  # raises the cause
     if not np.array_equal(lists.ends, tokens.ends):

@@ -84,7 +84,7 @@ class Mds(TableFormat):
         if not has_shards and b'"column_encodings"' not in index.head(1 << 16):
             return None  # other tools have such a file too
         shards = []
-        for forms in _index(index):
+        for forms in _read_index(index):
             there = [path for path in forms if path in named]
             there = there or [path for path in forms if system.stamp(path)]
             shards.append(there[0] if there else list(forms)[-1])  # which is then found missing
@@ -93,7 +93,7 @@ class Mds(TableFormat):
     def inspect(self, file: File, options: OpenOptions) -> Shard:
         foreign.refuse_stand_in(file.path, file.head(256))
         if index := options.hint_beside(file, f"{posixpath.dirname(file.path)}/{INDEX}"):
-            listed = _by_path(index).get(file.path, _Listed(file.size, {}))
+            listed = _index_by_path(index).get(file.path, _Listed(file.size, {}))
             if listed.size != file.size:
                 cause = f"it has {file.size} bytes, but {index.path} says {listed.size}"
                 raise base.damaged(file.path, cause)
@@ -107,7 +107,7 @@ def both_names(path: str) -> list[str]:
     return [plain, f"{plain}.zstd"] if plain.endswith(".mds") else [path]
 
 
-def _index(index: File) -> list[dict[str, _Listed]]:
+def _read_index(index: File) -> list[dict[str, _Listed]]:
     """Returns the plain form of each shard, and then any compressed one, by their paths."""
     foreign.refuse_stand_in(index.path, index.head(256))
     folder, shards = posixpath.dirname(index.path), []
@@ -128,8 +128,8 @@ def _index(index: File) -> list[dict[str, _Listed]]:
 
 
 @functools.lru_cache(maxsize=4)
-def _by_path(index: File) -> dict[str, _Listed]:
-    return {path: listed for forms in _index(index) for path, listed in forms.items()}
+def _index_by_path(index: File) -> dict[str, _Listed]:
+    return {path: listed for forms in _read_index(index) for path, listed in forms.items()}
 
 
 def _check_hash(file: File, hashes: dict[str, str]) -> None:
@@ -139,7 +139,7 @@ def _check_hash(file: File, hashes: dict[str, str]) -> None:
             raise base.damaged(file.path, f"its {name} is not the one in {INDEX}")
 
 
-def _kind(encoding: str) -> str:
+def _kind_of(encoding: str) -> str:
     form, _, rest = encoding.partition(":")
     dtype = rest.partition(":")[0]
     if form == "bytes" or (form == "ndarray" and dtype in ("", *_TYPES.values())):
@@ -159,18 +159,20 @@ class _Shard(base.Table):
                 "or write them with compression='zstd'."
             )
         with self._opened(1 << 16) as stream:
-            (count,) = struct.unpack("<I", _take(stream, 4))
-            self.offsets = np.frombuffer(_take(stream, 4 * count + 4), "<u4").astype(np.int64)
+            (count,) = struct.unpack("<I", _read_exactly(stream, 4))
+            self.offsets = np.frombuffer(_read_exactly(stream, 4 * count + 4), "<u4").astype(
+                np.int64
+            )
             if (np.diff(self.offsets, prepend=4 * count + 8) < 0).any():
                 raise ValueError("the offsets of its samples do not rise")
-            settings = json.loads(_take(stream, int(self.offsets[0]) - 4 * count - 8))
+            settings = json.loads(_read_exactly(stream, int(self.offsets[0]) - 4 * count - 8))
             names = list(map(str, settings["column_names"]))
             encodings = map(str, settings["column_encodings"])
             if not names:
                 raise ValueError("it has no columns")
             self.encodings = dict(zip(names, encodings, strict=True))
             self.sizes = dict(zip(names, settings["column_sizes"], strict=True))
-        self.kinds = {name: _kind(encoding) for name, encoding in self.encodings.items()}
+        self.kinds = {name: _kind_of(encoding) for name, encoding in self.encodings.items()}
         self.lists = [name for name, each in self.encodings.items() if each.startswith(_LISTS)]
         self.head = struct.Struct(f"<{list(self.sizes.values()).count(None)}I")
 
@@ -194,7 +196,7 @@ class _Shard(base.Table):
             content.seek(int(self.offsets[0]))
             for first, stop in itertools.pairwise(edges):
                 bounds = (self.offsets[first : stop + 1] - self.offsets[first]).tolist()
-                data = _take(content, bounds[-1])
+                data = _read_exactly(content, bounds[-1])
                 samples = [self._cells(data, *each) for each in itertools.pairwise(bounds)]
                 offset = int(self.offsets[first])
                 yield {n: self._lists(n, data, offset, [s[n] for s in samples]) for n in names}
@@ -259,7 +261,7 @@ class _Shard(base.Table):
         return dtype, start
 
 
-def _take(stream: io.BufferedIOBase, size: int) -> bytes:
+def _read_exactly(stream: io.BufferedIOBase, size: int) -> bytes:
     """Reads a little at a time, since a damaged size may be huge."""
     parts = []
     while size:

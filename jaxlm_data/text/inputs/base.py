@@ -1,4 +1,9 @@
-"""Input files as people save them: cutting them into pieces, and reading lines."""
+"""Input files as people save them: reading their lines, and cutting them into pieces.
+
+Workers each take a `Piece`, so a cut must fall between records, and an error must still name the
+line in the whole file. Text may be compressed or in any encoding, and one undecodable line must not
+spoil the others.
+"""
 
 import codecs
 import contextlib
@@ -112,7 +117,7 @@ def grouped(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
 
 
 def _encoding_of(path: str, head: bytes, encoding: str) -> str:
-    """A byte-order mark settles the encoding."""
+    """Returns the encoding that a byte-order mark shows, or the given one. Binary files raise."""
     foreign.refuse_as_text(path, head)
     marked = marked_encoding(head)
     name = marked or codecs.lookup(encoding).name.removesuffix("-sig")
@@ -149,7 +154,7 @@ class _ByteRange(io.RawIOBase):
 
 @contextlib.contextmanager
 def opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
-    """What cannot be decoded becomes a lone surrogate, so that its line can be named."""
+    """Opens a piece as text. Bad bytes become lone surrogates, so that their line can be named."""
     try:
         with compression.opened(piece.path) as (file, stream):
             encoding = _encoding_of(piece.path, stream.peek(foreign.HEAD)[: foreign.HEAD], encoding)

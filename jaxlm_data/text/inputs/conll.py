@@ -1,4 +1,8 @@
-"""CoNLL: a word a line, with its tag, and a blank line after each sentence."""
+"""CoNLL: a word a line, with its tag, and a blank line after each sentence.
+
+Its dialects differ in their columns and comments, and none says which it is. The columns are told
+from a file's first sentences, and a file is refused where more than one could hold the tags.
+"""
 
 import dataclasses
 import itertools
@@ -83,7 +87,7 @@ def _counts_up(sentence: list[list[str]]) -> bool:
     return all(int(b[0]) == int(a[0]) + 1 for a, b in itertools.pairwise(sentence))
 
 
-def _columns(piece: Piece, encoding: str) -> _Columns:
+def _find_columns(piece: Piece, encoding: str) -> _Columns:
     sentences = [sentence for sentence in _sample(piece, encoding) if len(sentence) > 1]
     numbered = list(filter(_counts_up, sentences))
     if 2 * len(numbered) <= len(sentences) or int(numbered[0][0][0]) > _SAMPLED:
@@ -111,7 +115,7 @@ def _are_nested(outer: list[str], inner: list[str]) -> bool:
     return len(outer) >= len(inner) and not {"NP", "VP", "PP"} & {tag[2:] for tag in outer}
 
 
-def _sentence(first: int, lines: Sequence[_Line], columns: _Columns) -> Records:
+def _read_sentence(first: int, lines: Sequence[_Line], columns: _Columns) -> Records:
     """Takes tags in IOB1, IOB2 or IOBES."""
     words: list[str] = []
     spans: list[Span] = []
@@ -139,12 +143,12 @@ def _sentence(first: int, lines: Sequence[_Line], columns: _Columns) -> Records:
 
 
 def read(piece: Piece, options: ReadOptions) -> Records:
-    columns = _columns(piece, options.encoding)
+    columns = _find_columns(piece, options.encoding)
     for first, texts in plain.paragraphs(piece, options.encoding):
         if isinstance(texts, BadRecord):
             yield first, texts
         else:
-            yield from _sentence(first, _word_lines(first, texts), columns)
+            yield from _read_sentence(first, _word_lines(first, texts), columns)
 
 
 def cut(file: Piece, size: int, options: ReadOptions) -> list[Piece]:

@@ -36,7 +36,7 @@ def read_parquet(piece: Piece, options: ReadOptions) -> Records:
     number = 1 + sum(groups.counts[: piece.start])
     for group in range(len(groups.counts))[piece.start : piece.stop]:
         for batch in groups.batches(group, columns, _ROWS_AT_ONCE):
-            yield from enumerate(_rows(piece, batch, options), number)
+            yield from enumerate(_to_rows(piece, batch, options), number)
             number += len(batch)
 
 
@@ -55,7 +55,7 @@ def read_arrow(piece: Piece, options: ReadOptions) -> Records:
                 chosen.validate(full=True)  # pyarrow trusts the offsets otherwise
             for start in starts:
                 some = chosen.slice(start, min(_ROWS_AT_ONCE, stop - start))
-                yield from enumerate(_rows(piece, some, options), first + start + 1)
+                yield from enumerate(_to_rows(piece, some, options), first + start + 1)
         first += len(batch)
         if piece.stop is not None and first >= piece.stop:
             return
@@ -66,7 +66,7 @@ def cut_arrow(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
     return base.cut_evenly(file, size, sum(map(len, batches)))
 
 
-def _rows(piece: Piece, batch: "RecordBatch", options: ReadOptions) -> list[Row]:
+def _to_rows(piece: Piece, batch: "RecordBatch", options: ReadOptions) -> list[Row]:
     with arrow.reporting_damage(piece.path):
         rows = batch.to_pylist()
         types = batch.schema.types
@@ -76,7 +76,7 @@ def _rows(piece: Piece, batch: "RecordBatch", options: ReadOptions) -> list[Row]
 
 
 def row_decoder(schema: "Schema", options: ReadOptions, parses_json: bool) -> Callable[[Row], Row]:
-    """Returns a function that mends a row of this schema in place."""
+    """Returns a function that applies `_decoder` to each column of a row, in place."""
     found = {c.name: _decoder(c.type, parses_json, options.drops_nulls) for c in schema}
     decoders = [(name, decode) for name, decode in found.items() if decode]
 
@@ -121,7 +121,7 @@ def _parse_json(value: object) -> object:
 
 def read_array_record(piece: Piece, options: ReadOptions) -> Records:
     runs = array_record.read_records(piece.path, piece.start, piece.stop)
-    return _examples(itertools.chain.from_iterable(runs), piece.start, options)
+    return _parse_examples(itertools.chain.from_iterable(runs), piece.start, options)
 
 
 def cut_array_record(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
@@ -140,7 +140,7 @@ def read_tfrecord(piece: Piece, options: ReadOptions) -> Records:
         )
     for some in framing.read(file, _BYTES_AT_ONCE, piece.start, piece.stop, piece.before):
         data, bounds = bytes(some.data), itertools.pairwise([0, *some.ends.tolist()])
-        yield from _examples((data[a:b] for a, b in bounds), some.before, options)
+        yield from _parse_examples((data[a:b] for a, b in bounds), some.before, options)
 
 
 def cut_tfrecord(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
@@ -150,12 +150,12 @@ def cut_tfrecord(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
         return base.cut_at(file, size, framing.record_stops(stored))
 
 
-def _examples(records: Iterable[bytes], before: int, options: ReadOptions) -> Records:
+def _parse_examples(records: Iterable[bytes], before: int, options: ReadOptions) -> Records:
     for number, data in enumerate(records, before + 1):
-        yield number, _example(data, options)
+        yield number, _parse_example(data, options)
 
 
-def _example(data: bytes, options: ReadOptions) -> Record | BadRecord:
+def _parse_example(data: bytes, options: ReadOptions) -> Record | BadRecord:
     """Takes a `tf.train.Example` or bare text. Unwanted features keep only their names."""
     try:
         features = example.features(data)

@@ -1,4 +1,8 @@
-"""CSV and TSV with a header, quoted as spreadsheets and pandas do it."""
+"""CSV and TSV with a header, quoted as spreadsheets and pandas do it.
+
+An unclosed quote swallows the lines after it. So a bad row can be left out only if it is one line
+long, and otherwise stops the job.
+"""
 
 import csv
 import itertools
@@ -19,12 +23,12 @@ _QUOTING = 'A cell with a quote, a delimiter or a newline must be in quotes, wit
 def read(piece: Piece, options: ReadOptions) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), base.LONGEST))  # one for the whole process
     with base.opened(piece, options.encoding, newline="") as file:
-        lines = _lines(piece, file)
+        lines = _read_lines(piece, file)
         filled = ((n, line) for n, line in enumerate(lines, 1) if not _is_above_header(line))
         top, line = next(filled, (0, ""))
         if not line:
             return
-        delimiter = _delimiter(line, piece.format, options)
+        delimiter = _choose_delimiter(line, piece.format, options)
         is_spaced = line.count(delimiter) == line.count(f"{delimiter} ") > 0  # as in "id, text"
         rows = csv.reader(
             itertools.chain([line], lines),
@@ -46,14 +50,14 @@ def read(piece: Piece, options: ReadOptions) -> Records:
             if cells is None:
                 return
             if not names:
-                names = _names(piece, number, cells, options)
+                names = _check_header(piece, number, cells, options)
             elif any(map(str.strip, cells)):
-                yield number, _record(names, cells, options.encoding)
+                yield number, _to_record(names, cells, options.encoding)
             elif len(cells) > 1 or cells == [""]:  # empty cells, as opposed to a blank line
                 yield number, None
 
 
-def _lines(piece: Piece, file: IO[str]) -> Iterator[str]:
+def _read_lines(piece: Piece, file: IO[str]) -> Iterator[str]:
     for number in itertools.count(1):
         line = file.readline(base.LONGEST + 1)
         if len(line) > base.LONGEST:
@@ -63,16 +67,16 @@ def _lines(piece: Piece, file: IO[str]) -> Iterator[str]:
         yield line.removeprefix("\ufeff") if number == 1 else line
 
 
-def _header(line: str, delimiter: str) -> list[str]:
+def _split_header(line: str, delimiter: str) -> list[str]:
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in cells]
 
 
-def _delimiter(line: str, format: str, options: ReadOptions) -> str:
+def _choose_delimiter(line: str, format: str, options: ReadOptions) -> str:
     """Takes the one under which the header has the needed columns, and then the most columns."""
 
     def merit(delimiter: str) -> tuple[int, int]:
-        names = _header(line, delimiter)
+        names = _split_header(line, delimiter)
         return -len(options.missing(names)), len(names)
 
     return max(_DELIMITERS[format], key=merit)
@@ -83,7 +87,7 @@ def _is_above_header(line: str) -> bool:
     return bool(re.fullmatch(r'[\s,;|"]*|"?sep=."?\s*', line))
 
 
-def _names(piece: Piece, number: int, cells: list[str], options: ReadOptions) -> list[str]:
+def _check_header(piece: Piece, number: int, cells: list[str], options: ReadOptions) -> list[str]:
     names = [cell.strip() for cell in cells]
     if missing := options.missing(names):
         raise DataError(
@@ -96,7 +100,7 @@ def _names(piece: Piece, number: int, cells: list[str], options: ReadOptions) ->
     return names
 
 
-def _record(names: list[str], cells: list[str], encoding: str) -> Record | BadRecord:
+def _to_record(names: list[str], cells: list[str], encoding: str) -> Record | BadRecord:
     if len(cells) != len(names):
         return BadRecord(f"the row has {len(cells)} cells, and the header {len(names)}. {_QUOTING}")
     if not all(map(is_unicode, cells)):

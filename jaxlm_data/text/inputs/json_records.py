@@ -1,4 +1,8 @@
-"""JSON Lines."""
+"""JSON records: one a line, or in one array, or indented objects one after another.
+
+Either suffix is used for each form, so the content decides. An array may be larger than memory, and
+`json` parses only whole values, so `_Scanner` hands it one record at a time.
+"""
 
 import json
 import re

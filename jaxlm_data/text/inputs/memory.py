@@ -1,4 +1,8 @@
-"""Records that Python hands over: a `datasets.Dataset`, or any iterable."""
+"""Records that Python hands over: a `datasets.Dataset`, or any iterable.
+
+Workers are other processes, and a job may pass over its input twice. A data set can be sent to them
+by its files' names. A generator cannot, so its records wait in a temporary file.
+"""
 
 import contextlib
 import hashlib
@@ -27,25 +31,27 @@ _SPOOL = ".jaxlm-data-records"
 _JSON = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
-def _plain(value: object) -> object:
+def _to_builtins(value: object) -> object:
     """Returns lists, dicts and numbers for arrays, tuples, mappings and NumPy's scalars."""
     if type(value) in _SIMPLE:
         return value
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _to_builtins(item) for key, item in value.items()}
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return _to_builtins(value.tolist())
     if isinstance(value, list | tuple):
-        return list(value) if set(map(type, value)) <= _SIMPLE else list(map(_plain, value))
+        return list(value) if set(map(type, value)) <= _SIMPLE else list(map(_to_builtins, value))
     return value
 
 
-def _record(item: object, options: ReadOptions) -> Record | BadRecord:
+def _to_record(item: object, options: ReadOptions) -> Record | BadRecord:
     """Fields that are not wanted keep only their names, for the errors that list them."""
     if not isinstance(item, Mapping):
         return BadRecord(f"a record must be a dict, but this is {item!r:.40}.")
     try:
-        return dict.fromkeys(item) | {name: _plain(item[name]) for name in options.wanted(item)}
+        return dict.fromkeys(item) | {
+            name: _to_builtins(item[name]) for name in options.wanted(item)
+        }
     except RecursionError:
         return BadRecord("the record is nested too deeply, or holds itself.")
 
@@ -68,7 +74,7 @@ class ListReader(Reader):
             if isinstance(item, str):
                 yield number, str(item)
             elif isinstance(item, Mapping):
-                yield number, _record(item, self.options)
+                yield number, _to_record(item, self.options)
             else:
                 fault = f"a record must be a string or a dict, but this is {item!r:.40}."
                 yield number, BadRecord(fault)
@@ -99,7 +105,7 @@ class DatasetReader(Reader):
             columns = self._dataset[start : min(start + _AT_ONCE, stop)]
             for number, values in enumerate(zip(*columns.values(), strict=True), start + 1):
                 row = decode(dict(zip(columns, values, strict=True)))
-                yield number, _record(row, self.options) if self._is_transformed else row
+                yield number, _to_record(row, self.options) if self._is_transformed else row
 
 
 class SpoolReader(Reader):
@@ -115,7 +121,7 @@ class SpoolReader(Reader):
         digest, size = hashlib.sha256(), 0
         try:
             with open(descriptor, "wb", buffering=0) as file:
-                for lines in _in_batches(_line(item, options) for item in items):
+                for lines in _in_batches(_to_line(item, options) for item in items):
                     digest.update(lines)
                     size += len(lines)
                     self._write(file.fileno(), lines)
@@ -163,8 +169,8 @@ class SpoolReader(Reader):
             yield number, BadRecord(record) if isinstance(record, str) else record
 
 
-def _line(item: object, options: ReadOptions) -> bytes:
-    record = _record(item, options)
+def _to_line(item: object, options: ReadOptions) -> bytes:
+    record = _to_record(item, options)
     try:
         text = _JSON.encode(str(record) if isinstance(record, BadRecord) else record)
     except (TypeError, ValueError, RecursionError) as error:

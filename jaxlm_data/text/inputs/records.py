@@ -1,4 +1,9 @@
-"""Any input as numbered records: each a string, a dict of fields, or a `BadRecord`."""
+"""What a job reads its input through: a `Reader` of numbered records, and its options.
+
+A record is a string, a dict of fields, or a `BadRecord`. Readers yield a bad record rather than
+raise it, so that it can be left out and the rest read on. It keeps its number even then, since a
+document's number is that of its record.
+"""
 
 import codecs
 import collections

@@ -1,4 +1,8 @@
-"""From what a user gives as input to a `Reader` of its records."""
+"""From what a user gives as input to a `Reader` of its records, and the reader of files.
+
+Paths, a data set, dicts and plain strings are all iterable, and one is easily passed for another.
+Each such mistake is refused here, with the call that was meant.
+"""
 
 import dataclasses
 import glob
@@ -36,9 +40,9 @@ Inputs = Paths | Iterable[Mapping[str, object]]  # a `datasets.Dataset` is such 
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
-    """What the task says about files whose suffix does not."""
+    """What the task needs, which settles the format of a file whose suffix leaves it open."""
 
-    tags: bool
+    tags: bool  # it is the task "tags"
     has_fields: bool  # the user has named some
     annotations: str | os.PathLike[str] | None
 
@@ -57,7 +61,7 @@ def open_reader(inputs: Inputs, reading: ReadOptions, wanted: Wanted) -> Reader:
     if first and isinstance(first[0], Mapping):
         _refuse_options_of_files(reading, wanted)
         return memory.SpoolReader(items, reading)
-    return _file_reader(list(map(_checked_path, items)), reading, wanted)
+    return _file_reader(list(map(_require_path, items)), reading, wanted)
 
 
 def memory_reader(records: Iterable[str | Mapping[str, object]], reading: ReadOptions) -> Reader:
@@ -82,7 +86,7 @@ def _is_dataset(value: object) -> TypeGuard["Dataset"]:
 
 
 def _without_added_nulls(records: Iterable[Any], reading: ReadOptions) -> Iterable[Any]:
-    """A `datasets.IterableDataset` with features is a table too."""
+    """Drops the nulls that a streamed data set, like any table, adds for other rows' keys."""
     is_streamed = isinstance(records, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
     if is_streamed and (features := getattr(records, "features", None)):
         return map(
@@ -121,7 +125,7 @@ def _refuse_options_of_files(reading: ReadOptions, wanted: Wanted) -> None:
             )
 
 
-def _checked_path(item: object) -> PathLike:
+def _require_path(item: object) -> PathLike:
     if not isinstance(item, str | os.PathLike):
         raise TypeError(
             f"inputs must be all paths or all dicts, but one is {item!r:.60}. For lists of ids, "
@@ -221,7 +225,7 @@ class FileReader(Reader):
         return pieces
 
     def records(self, piece: Piece) -> Records:
-        """A file that has changed is an error, before any fault that the change caused."""
+        """If the file has changed, that is reported in place of any fault that it caused."""
         if self.mead:
             records = self.mead.read(piece, self.options.encoding)
         else:
@@ -234,16 +238,16 @@ class FileReader(Reader):
         self._check_unchanged(piece)
 
 
-def _whole(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
+def _leave_whole(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
     return [file]
 
 
 class _Format(NamedTuple):
     read: Callable[[Piece, ReadOptions], Records]
-    cut: Callable[[Piece, int, ReadOptions], list[Piece]] = _whole
+    cut: Callable[[Piece, int, ReadOptions], list[Piece]] = _leave_whole
 
 
-# A format is an entry here, and its suffixes in `discover`.
+# A format is an entry here, its suffixes in `discover`, and its name in `choices`.
 _FORMATS = {
     "text": _Format(plain.read, plain.cut),
     "jsonl": _Format(json_records.read_lines, json_records.cut_lines),

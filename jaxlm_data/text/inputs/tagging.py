@@ -55,7 +55,7 @@ class Mead:
         self.annotations = annotations
         homes = [documents, annotations, os.path.dirname(documents), os.path.dirname(annotations)]
         self.vocabularies = [_find(homes, name) for name in ("document.vocab", "label.vocab")]
-        self.words, self.kinds = map(_vocabulary, self.vocabularies)
+        self.words, self.kinds = map(_read_vocabulary, self.vocabularies)
 
     def _notes(self, piece: Piece) -> str:
         return os.path.join(self.annotations, os.path.basename(piece.path))
@@ -66,8 +66,8 @@ class Mead:
 
     def read(self, piece: Piece, encoding: str) -> Records:
         notes = Piece(self._notes(piece), "text", 0)
-        annotated = {key: rows for key, _, rows in _sections(notes, encoding)}
-        for key, number, rows in _sections(piece, encoding):
+        annotated = {key: rows for key, _, rows in _read_sections(notes, encoding)}
+        for key, number, rows in _read_sections(piece, encoding):
             if key in annotated:
                 try:
                     yield number, self._document(piece, rows, notes, annotated.pop(key))
@@ -85,7 +85,7 @@ class Mead:
         words: list[str] = []
         starts = []
         for number, line in sentences:
-            ids = _integers(piece, number, line)
+            ids = _parse_integers(piece, number, line)
             if not all(i < len(self.words) for i in ids):
                 raise BadRecord(f"{piece.place(number)} has a word number past document.vocab.")
             starts.append(len(words))
@@ -93,7 +93,7 @@ class Mead:
         starts.append(len(words))
         spans: list[Span] = []
         for number, line in marks:
-            where, fields = notes.place(number), _integers(notes, number, line)
+            where, fields = notes.place(number), _parse_integers(notes, number, line)
             if len(fields) != 4 or fields[0] >= len(sentences) or fields[3] >= len(self.kinds):
                 raise BadRecord(f"{where} must be 'sentence start end label', each in range.")
             at, length = starts[fields[0]], starts[fields[0] + 1] - starts[fields[0]]
@@ -106,7 +106,7 @@ class Mead:
         return {"words": words, "spans": spans}
 
 
-def _vocabulary(path: str) -> list[str]:
+def _read_vocabulary(path: str) -> list[str]:
     return [(line.split() or [""])[0] for line in base.whole_text(path).rstrip().split("\n")]
 
 
@@ -117,13 +117,13 @@ def _find(homes: Sequence[str], name: str) -> str:
     raise DataError(f"{name} is missing. Put it in {homes[0]} or {homes[1]}, or beside them.")
 
 
-def _integers(piece: Piece, number: int, line: str) -> list[int]:
+def _parse_integers(piece: Piece, number: int, line: str) -> list[int]:
     if not all(field.isdecimal() and len(field) < 19 for field in line.split()):
         raise BadRecord(f"{piece.place(number)} must hold only whole numbers.")
     return [int(field) for field in line.split()]
 
 
-def _sections(piece: Piece, encoding: str) -> list[tuple[str, int, _Lines]]:
+def _read_sections(piece: Piece, encoding: str) -> list[tuple[str, int, _Lines]]:
     """Returns each document's key, first line and other lines. A line `ID … key` opens one."""
     sections: list[tuple[str, int, _Lines]] = []
     for number, line in base.lines(piece, encoding):
