@@ -66,6 +66,21 @@ def test_large_and_empty_batches_beside_columns_of_any_type(tmp_path, new):
     assert as_corpus(tmp_path) == as_records(tmp_path) == LONG
 
 
+def test_a_dictionary_that_grows_between_batches(tmp_path):
+    words, options = (
+        [None, *map(str, range(5000))],
+        pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True),
+    )
+    sources = [pa.DictionaryArray.from_arrays([0] * 6, words[:size]) for size in (2000, 5000)]
+    parts = zip((LONG[:6], LONG[6:]), sources, strict=True)
+    batches = [pa.record_batch({"input_ids": ids, "source": source}) for ids, source in parts]
+    with pa.ipc.new_stream(str(tmp_path / "a.arrow"), batches[0].schema, options=options) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    with serve(tmp_path) as server:
+        assert as_corpus(tmp_path) == as_corpus(f"{server.url}/a.arrow") == LONG
+
+
 @pytest.mark.parametrize("write", [writers.arrow, writers.parquet])
 def test_a_tensor_of_fixed_shape_is_a_list(tmp_path, write):
     ids = np.arange(12).reshape(4, 3)

@@ -13,6 +13,7 @@ import atexit
 import contextlib
 import functools
 import io
+import itertools
 import mmap
 import posixpath
 import struct
@@ -24,7 +25,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints, count_up
-from jaxlm_data.errors import DataError, optional
+from jaxlm_data.errors import DataError, Forbidden, Unreachable, optional
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.meanings import Lists, Run
 from jaxlm_data.formats.registry import register_format
@@ -103,16 +104,15 @@ class Batches:
     """An opened Arrow file or stream. Iterate over it once, for its batches of rows.
 
     Args:
-        with_values: Maps the file, which must be local, so that a batch costs nothing until it is
-            used. Otherwise the batches' buffers may be blank, and serve only for `offset_of`.
+        with_values: Whether the batches' buffers must hold their values. A local file is then
+            mapped. Otherwise they may be blank, and serve only for `offset_of`.
     """
 
     def __init__(self, file: File, with_values: bool) -> None:
         self._file, self._pyarrow = file, _import_pyarrow(file.path)
         self._has_footer = file.head(len(_FILE_MAGIC)) == _FILE_MAGIC
         with reporting_damage(file.path):
-            mapped = self._pyarrow.memory_map(file.path).read_buffer() if with_values else None
-            self._source = _Source(file, mapped)
+            self._source = _Source(file, with_values)
             ipc = self._pyarrow.ipc
             if self._has_footer:
                 size, magic = struct.unpack("<I6s", file.read(max(0, file.size - 10), 10))
@@ -179,15 +179,18 @@ def _pause_at_exit() -> None:
 
 
 class _Source(io.RawIOBase):
-    """The file as pyarrow sees it: all of it if it is mapped, or else without its large bodies.
+    """The file as pyarrow sees it: with its values, or else with its large bodies blank.
 
     Attributes:
         latest: The offset and the bytes of the latest read.
         met_end: Whether a read was cut short by the end of the file.
     """
 
-    def __init__(self, file: File, mapped: "Buffer | None") -> None:
-        self._file, self._mapped, self._at = file, mapped, 0
+    def __init__(self, file: File, with_values: bool) -> None:
+        self._file, self._with_values, self._at = file, with_values, 0
+        self._mapped = None
+        if with_values and file.system.local:  # so that a batch costs nothing until it is used
+            self._mapped = _import_pyarrow(file.path).memory_map(file.path).read_buffer()
         self._fetched_at, self._fetched = 0, b""
         self._body = -1  # where the body of the latest message begins
         self.latest: tuple[int, bytes | mmap.mmap] = 0, b""
@@ -206,10 +209,11 @@ class _Source(io.RawIOBase):
             raise ValueError("an offset leaves the file")
         self._at = min(start + size, self._file.size)
         self.met_end |= self._at < start + size
-        if self._mapped is None:
-            data = self._without_body(start, self._at - start)
-        else:
+        if self._mapped is not None:
             data = self._mapped[start : self._at]
+        else:
+            read = self._fetch if self._with_values else self._without_body
+            data = read(start, self._at - start)
         self.latest = start, data
         return data
 
@@ -265,30 +269,35 @@ class _ArrowTable(base.Table):
             list(batches)  # no scan follows, to see that it has no rows either
 
     def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
-        batches = Batches(self._file, with_values=False)
+        done = 0
         try:
-            with reporting_damage(self._file.path):
-                types = {name: _ListType.of(batches.schema.field(name).type) for name in names}
-                for batch in batches:
-                    yield {name: self._lists(batches, batch, name, types[name]) for name in names}
-        except DataError as error:
-            # A blank body does not decompress, and pyarrow has no other way to say that it must.
-            if "compress" in str(error.__cause__).lower():
-                raise self._compression_error() from None
+            for run in self._read_runs(names, with_values=False):
+                yield run
+                done += 1
+        except (Forbidden, Unreachable):
             raise
+        except DataError:
+            # pyarrow does look into a body that is compressed, or that adds to a dictionary. Only
+            # the real bytes tell those from damage.
+            yield from itertools.islice(self._read_runs(names, with_values=True), done, None)
 
-    def _compression_error(self) -> DataError:
-        return DataError(
-            f"{self._file.path} has compressed buffers, which cannot be read in place. Write it "
-            "without compression, or give it to `jaxlm-data prepare --task tokens`."
-        )
+    def _read_runs(self, names: Sequence[str], with_values: bool) -> Iterator[Run]:
+        batches = Batches(self._file, with_values)
+        with reporting_damage(self._file.path):
+            types = {name: _ListType.of(batches.schema.field(name).type) for name in names}
+            for batch in batches:
+                yield {name: self._lists(batches, batch, name, types[name]) for name in names}
 
     def _lists(self, batches: Batches, batch: "RecordBatch", name: str, type: _ListType) -> Lists:
         """Finds where a column's values lie. Its own buffers may be blank, so none is read."""
 
         def offset_of(buffer: "Buffer | None") -> int:
             if (offset := batches.offset_of(buffer)) is None:
-                raise self._compression_error()
+                raise DataError(
+                    f"{self._file.path} has compressed buffers, which cannot be read in place. "
+                    "Write it without compression, or give it to "
+                    "`jaxlm-data prepare --task tokens`."
+                )
             return offset
 
         def integers(buffer: int, length: int) -> Ints:
