@@ -52,7 +52,7 @@ def test_an_example_is_read_as_protobuf_reads_it_or_refused():
         core.sign_examples(record, np.array([len(record)]), np.empty(1, np.int64))
         with contextlib.suppress(wire.BadExample):
             for feature in (wire.features(record) or {}).values():
-                wire.values_of(feature)
+                wire.contents_of(feature)
         with contextlib.suppress(wire.BadExample):
             ours, _ = wire.decode(record, np.array([len(record)]), "text", len(record))
             with contextlib.suppress(DecodeError):  # which may lie in a feature that we do not read

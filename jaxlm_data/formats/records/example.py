@@ -74,18 +74,22 @@ def features(record: bytes, number: int = 0) -> dict[str, Feature] | None:
     return None
 
 
-def kind_of(feature: Feature) -> str:
+def _kind_of(feature: Feature) -> str:
     """Returns "bytes", "float" or "int64". A feature that has no list counts as the last."""
     return _KINDS[feature.WhichOneof("kind")]
 
 
-def values_of(feature: Feature, number: int = 0) -> list[Any]:
-    """Returns a feature's values. An unknown field among them would hide some, and raises."""
+def contents_of(feature: Feature, number: int = 0) -> tuple[str, list[Any]]:
+    """Returns a feature's kind and values. An unknown field would hide some of them, and raises."""
     kind = feature.WhichOneof("kind")
     holder = getattr(feature, kind) if kind else feature
     if UnknownFieldSet(holder):
         raise BadExample(_INVALID, number)
-    return holder.value[:] if kind else []
+    return _KINDS[kind], holder.value[:] if kind else []
+
+
+def _values_of(feature: Feature, number: int = 0) -> list[Any]:
+    return contents_of(feature, number)[1]
 
 
 @functools.cache
@@ -176,13 +180,13 @@ class TokenFeature(NamedTuple):
         """As the function `decode`, for any kind of feature."""
         if not self.dtype:
             return decode(records, record_ends, self.name, most)
-        data, width, parts = memoryview(records), np.dtype(self.dtype).itemsize, []  # type: ignore[arg-type]
-        kind = "float" if self.dtype == _FLOAT else "bytes"
+        data, width = memoryview(records), np.dtype(self.dtype).itemsize  # type: ignore[arg-type]
+        wanted, parts = "float" if self.dtype == _FLOAT else "bytes", []
         for number, (start, stop) in enumerate(itertools.pairwise([0, *record_ends.tolist()])):
             feature = (features(bytes(data[start:stop]), number) or {}).get(self.name)
-            values = () if feature is None else values_of(feature, number)
-            if feature is None or (kind_of(feature) != kind and values):
-                raise BadExample(f"has no {kind} feature {self.name!r}", number)
+            kind, values = ("", []) if feature is None else contents_of(feature, number)
+            if feature is None or (kind != wanted and values):
+                raise BadExample(f"has no {wanted} feature {self.name!r}", number)
             parts.append(
                 b"".join(values) if kind == "bytes" else np.array(values, _FLOAT).tobytes()
             )
@@ -227,7 +231,7 @@ class ExampleTable(base.Table):
                 raise BadExample("has no features", 0)
             self._sampled = [each or {} for each in parsed]
             leading = self._sampled[0] if first else {}
-            self._wire_kinds = {name: kind_of(feature) for name, feature in leading.items()}
+            self._wire_kinds = {name: _kind_of(feature) for name, feature in leading.items()}
             self._strings = {
                 name: self._strings_of(name)
                 for name, kind in self._wire_kinds.items()
@@ -243,7 +247,7 @@ class ExampleTable(base.Table):
 
     def _strings_of(self, name: str) -> list[bytes]:
         found = [(number, each[name]) for number, each in enumerate(self._sampled) if name in each]
-        return [v for n, each in found if kind_of(each) == "bytes" for v in values_of(each, n)]
+        return [v for n, each in found if _kind_of(each) == "bytes" for v in _values_of(each, n)]
 
     def stored_records(self) -> Iterator[StoredRecords]:
         raise NotImplementedError
@@ -272,10 +276,10 @@ class ExampleTable(base.Table):
         """A record may lack the feature, or hold a number too wide for an id."""
         found = [each[name] for each in self._sampled if name in each]
         try:
-            if "bytes" in map(kind_of, found):
+            if "bytes" in map(_kind_of, found):
                 data, ends = join(self._first)
                 return Lists.of(*self._feature(name).decode(data, ends, len(data)))
-            return _as_lists([values_of(e[name]) if name in e else () for e in self._sampled])
+            return _as_lists([_values_of(e[name]) if name in e else () for e in self._sampled])
         except ValueError:
             return None
 
@@ -350,9 +354,9 @@ def _numbers_in(record: bytes) -> dict[str, Sequence[float]]:
     found: dict[str, Sequence[float]] = {}
     with contextlib.suppress(BadExample):  # it matters only in features that are read
         for name, feature in (features(record) or {}).items():
-            if kind_of(feature) != "bytes":
-                found[name] = values_of(feature)
-            elif says_more(name) and not _is_text(data := b"".join(values_of(feature))):
+            if _kind_of(feature) != "bytes":
+                found[name] = _values_of(feature)
+            elif says_more(name) and not _is_text(data := b"".join(_values_of(feature))):
                 found[name] = data
     return {name: values for name, values in found.items() if values}
 

@@ -163,8 +163,8 @@ def _parse_example(data: bytes, options: ReadOptions) -> Record | BadRecord:
             return data.decode(options.encoding)
         record: Row = dict.fromkeys(features)
         for name in options.wanted(features):
-            values = example.values_of(features[name])
-            if example.kind_of(features[name]) != "bytes":
+            kind, values = example.contents_of(features[name])
+            if kind != "bytes":
                 record[name] = values
             elif values:
                 texts = [value.decode(options.encoding) for value in values]
