@@ -79,7 +79,7 @@ def cached(
         current: Says whether a stored result still holds, for inputs that only building reveals.
     """
     if description is None:
-        return _joined(build())
+        return _join(build())
     description = json.loads(json.dumps({**description, "cache_version": VERSION}))
     root = default_folder() if folder is None else Path(folder)
     entry = root / f"{description['kind']}-{digest(description)}"
@@ -99,7 +99,7 @@ def cached(
             if size > _SMALL or time.monotonic() - began > _QUICK:
                 break
         else:
-            return _joined(head)
+            return _join(head)
     try:
         root.mkdir(parents=True, exist_ok=True)
         with _lock(entry.with_suffix(".lock")):
@@ -112,7 +112,7 @@ def cached(
             "are rebuilt at each start. Pass cache= or set JAXLM_DATA_CACHE to a writable folder.",
             stacklevel=2,
         )
-    return _joined(build()) if arrays is None else arrays
+    return _join(build()) if arrays is None else arrays
 
 
 @contextlib.contextmanager
@@ -124,7 +124,7 @@ def _lock(path: Path) -> Iterator[None]:
         yield
 
 
-def _joined(pieces: Pieces) -> Arrays:
+def _join(pieces: Pieces) -> Arrays:
     parts: dict[str, list[Array]] = {}
     for name, piece in pieces:
         parts.setdefault(name, []).append(piece.ravel())

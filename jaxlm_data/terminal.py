@@ -15,15 +15,15 @@ _ACTIVE = re.compile(
 )
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Returns `text` with control characters spelled out, so that printing it only prints."""
     return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def harmless(text: str) -> str:
-    """As `inert`, for a document: it also escapes ⟦ and ⟧, and breaks the line after each `\\n`."""
+def escape_document(text: str) -> str:
+    """As `escape_controls`, but also escapes ⟦ and ⟧, and breaks the line after each `\\n`."""
     lines = text.replace("⟦", "\\u27e6").replace("⟧", "\\u27e7").split("\n")
-    return "\\n\n".join(map(inert, lines))
+    return "\\n\n".join(map(escape_controls, lines))
 
 
 def progress(label: str, total: int, unit: str) -> "tqdm[NoReturn]":

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 from jaxlm_data.cli.parser import make_parser
 from jaxlm_data.errors import called_from
-from jaxlm_data.io.urls import redacted
-from jaxlm_data.terminal import inert
+from jaxlm_data.io.urls import redact
+from jaxlm_data.terminal import escape_controls
 
 
 def _say(level: str, message: object) -> None:
-    print(f"jaxlm-data: {level}: {inert(redacted(str(message)))}", file=sys.stderr)
+    print(f"jaxlm-data: {level}: {escape_controls(redact(str(message)))}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import jaxlm_data as jd
 from jaxlm_data.cli.tables import cell, report_text
 from jaxlm_data.io.text import parse_json
-from jaxlm_data.terminal import inert
+from jaxlm_data.terminal import escape_controls
 from jaxlm_data.text.inputs.base import whole_text
 
 _CORPUS_OPTIONS = ("dtype", "key", "eos_id", "bos_id", "ignore", "cache")
@@ -56,7 +56,7 @@ def info(paths: list[str], as_json: bool = False, **options: Any) -> int:
 
 def verify(paths: list[str], **options: Any) -> int:
     problems = jd.verify(paths, **options)
-    print("\n".join(map(inert, problems)) or "ok: every file was read, and none is bad")
+    print("\n".join(map(escape_controls, problems)) or "ok: every file was read, and none is bad")
     return 1 if problems else 0
 
 
@@ -107,13 +107,15 @@ def _pop(options: dict[str, Any], *names: str) -> dict[str, Any]:
 
 def _report_written(folder: str, manifest: dict[str, Any] | None) -> int:
     if manifest is None:
-        print(f"This part of {inert(folder)} is done. The last part writes the manifest.")
+        print(f"This part of {escape_controls(folder)} is done. The last part writes the manifest.")
         return 0
     counts = [f"{manifest[k]:,} {k}" for k in ("tokens", "documents", "rows") if manifest.get(k)]
     kinds = ("skipped_bad", "skipped_empty")
     skipped = [f"{manifest[k]:,} {k.replace('_', ' ')}" for k in kinds if manifest.get(k)]
     empty = f" (empty ones stand for {' and '.join(skipped)} records)" if skipped else ""
-    print(f"{inert(folder)}: {', '.join(counts)}{empty}; shards: {len(manifest['shards'])}")
+    print(
+        f"{escape_controls(folder)}: {', '.join(counts)}{empty}; shards: {len(manifest['shards'])}"
+    )
     return 0
 
 
@@ -129,8 +131,8 @@ def _found_text(found: dict[str, Any], phrases: list[Any]) -> str:
     place = f"document {found['document']}"
     if found["tokens"]:
         place = "tokens [{}, {})".format(*found["tokens"])
-    lines = [f"source {inert(found['source'])}, {place}"]
+    lines = [f"source {escape_controls(found['source'])}, {place}"]
     if len(phrases) > 1:
-        lines += [f"  has {inert(str(phrases[i]))}" for i in found["phrases"]]
+        lines += [f"  has {escape_controls(str(phrases[i]))}" for i in found["phrases"]]
     lines += [f"  step {step}, row {row}" for step, row in found["seen"]] or ["  in no such step"]
     return "\n".join(lines)

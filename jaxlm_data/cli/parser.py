@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from jaxlm_data import __version__
 from jaxlm_data.io.text import try_json
-from jaxlm_data.terminal import inert
+from jaxlm_data.terminal import escape_controls
 from jaxlm_data.text.choices import (
     CORPUS_FORMATS,
     DOCUMENTS,
@@ -24,7 +24,7 @@ from jaxlm_data.text.choices import (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {inert(message)} (see --help)\n")
+        self.exit(2, f"{self.prog}: error: {escape_controls(message)} (see --help)\n")
 
 
 def make_parser() -> argparse.ArgumentParser:

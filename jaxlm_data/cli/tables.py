@@ -1,9 +1,9 @@
-"""The report of `plan`, as text."""
+"""The report of `plan`, as text. A column that is zero for every source is left out."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from jaxlm_data.terminal import inert
+from jaxlm_data.terminal import escape_controls
 
 _HOLDS = ("kind", "rows", "tokens", "padding")
 _GIVES = ("share", "drawn", "epochs", "token_share", "real_tokens", "scored_tokens")
@@ -15,12 +15,14 @@ def cell(value: Any, column: str = "") -> str:
         return "-"
     if isinstance(value, float):
         return f"{value:.2%}" if column in ("share", "token_share", "padding") else f"{value:,.2f}"
-    return f"{value:,}" if isinstance(value, int) else inert(str(value))
+    return f"{value:,}" if isinstance(value, int) else escape_controls(str(value))
 
 
 def _table(title: str, rows: dict[str, dict[str, Any]], columns: Sequence[str]) -> str:
     cells = [[title, *(column.replace("_", " ") for column in columns)]]
-    cells += [[inert(name), *(cell(row[c], c) for c in columns)] for name, row in rows.items()]
+    cells += [
+        [escape_controls(name), *(cell(row[c], c) for c in columns)] for name, row in rows.items()
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
@@ -40,7 +42,9 @@ def _exclusions_text(exclusions: list[dict[str, Any]]) -> str:
     lines = []
     for each in exclusions:
         documents = f"{each['documents']:,} document{'' if each['documents'] == 1 else 's'}"
-        lines.append(f"excluded from step {each['step']:,}: {documents} of {inert(each['source'])}")
+        lines.append(
+            f"excluded from step {each['step']:,}: {documents} of {escape_controls(each['source'])}"
+        )
     return "\n".join(lines)
 
 
@@ -67,8 +71,8 @@ def report_text(report: dict[str, Any], hosts: int | None) -> str:
         tokens = {n: sum(s["tokens"] for s in e["sources"].values()) for n, e in evals.items()}
         rows = {name: {**facts, "tokens": tokens[name]} for name, facts in evals.items()}
         parts.append(_table("evaluation", rows, ("rows", "tokens", "steps")))
-    notes = [f"warning: {inert(text)}" for text in report["warnings"]]
-    notes += [f"error: {inert(text)}" for text in report["errors"]]
+    notes = [f"warning: {escape_controls(text)}" for text in report["warnings"]]
+    notes += [f"error: {escape_controls(text)}" for text in report["errors"]]
     if hosts and not report["errors"]:
         notes.append(f"ok: every batch divides among {hosts} hosts")
     if report.get("resume", {}).get("ok"):

@@ -23,9 +23,9 @@ from jaxlm_data.checks import integer, one_of, token_id
 from jaxlm_data.compat.megatron_samples import Masks, MegatronSamples, Prefix, plan_sizes
 from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.finding import StorageOptions, resolved
+from jaxlm_data.io.finding import StorageOptions, resolve_path
 from jaxlm_data.io.text import parse_json
-from jaxlm_data.io.urls import redacted, unsigned
+from jaxlm_data.io.urls import redact, without_secrets
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import LONGEST
@@ -76,7 +76,7 @@ def _args_file(data_path: DataPath, root: str) -> str | None:
     """Returns the file of arguments that `data_path` names, unless it is anything else."""
     if not isinstance(data_path, str | os.PathLike):
         return None
-    path = resolved(os.fspath(data_path), root)
+    path = resolve_path(os.fspath(data_path), root)
     is_data = path.endswith((".bin", ".idx")) or os.path.exists(f"{path}.idx")
     return path if os.path.isfile(path) and not is_data else None
 
@@ -101,7 +101,7 @@ def _words(given: object, origin: str) -> list[str]:
         else:
             raise TypeError(
                 f"{origin} must be a string or a flat list of weights and prefixes, such as "
-                f"[0.7, 'a', 0.3, 'b'], but holds {redacted(repr(item)):.80}."
+                f"[0.7, 'a', 0.3, 'b'], but holds {redact(repr(item)):.80}."
             )
     return words
 
@@ -120,10 +120,10 @@ def _blend(given: object, origin: str, root: str) -> tuple[list[str], list[float
     weights = [weight for weight in map(_number, words[::2]) if weight is not None]
     if 2 * len(weights) != len(words):
         for word in words:
-            if _number(word) is not None and not os.path.exists(resolved(f"{word}.idx", root)):
+            if _number(word) is not None and not os.path.exists(resolve_path(f"{word}.idx", root)):
                 raise ValueError(
                     f"{origin} has the weight {word}, but is not pairs of a weight and a prefix: "
-                    f"{redacted(' '.join(words))!r:.200}. Give every prefix a weight before it, "
+                    f"{redact(' '.join(words))!r:.200}. Give every prefix a weight before it, "
                     "or none."
                 )
         return [_prefix(word, origin, root) for word in words], None
@@ -131,14 +131,14 @@ def _blend(given: object, origin: str, root: str) -> tuple[list[str], list[float
         if not 0 < weight < math.inf:
             raise ValueError(
                 f"Megatron's weights are positive and finite, but {origin} gives "
-                f"{redacted(word)} the weight {weight}. Correct it, or leave that prefix out."
+                f"{redact(word)} the weight {weight}. Correct it, or leave that prefix out."
             )
     prefixes = [_prefix(word, origin, root) for word in words[1::2]]
     return prefixes, (np.array(weights) / np.sum(weights)).tolist()
 
 
 def _prefix(word: str, origin: str, root: str) -> str:
-    prefix = resolved(word, root)
+    prefix = resolve_path(word, root)
     if not os.path.exists(f"{prefix}.idx"):
         prefix = re.sub(r"\.(bin|idx)(?=$|\?)", "", prefix, count=1)
     for path in (f"{prefix}.idx", f"{prefix}.bin"):
@@ -322,8 +322,9 @@ class _Builder:
         for path, source in zip(part.prefixes, Node(mixture, len(mixture)).below(), strict=True):
             if source.draws > len(source.rows):  # never where the lengths are the weights
                 raise ValueError(
-                    f"The {name} blend draws {source.draws:,} samples from {unsigned(path)}, "
-                    f"which has {len(source.rows):,}. Megatron refuses that too. Raise surplus."
+                    f"The {name} blend draws {source.draws:,} samples from "
+                    f"{without_secrets(path)}, which has {len(source.rows):,}. Megatron refuses "
+                    "that too. Raise surplus."
                 )
         return Replayed(mixture)
 
@@ -343,16 +344,16 @@ class _Builder:
                 return MegatronSamples(prefix, range(first, stop), sizes, self.masks)
         if is_needed:
             raise ValueError(
-                f"The {name} part of {unsigned(path)} has {tokens} tokens in {stop - first} of "
-                f"its {count} sequences, which make no sample. Give it a larger share in split, or "
-                "a count of 0 in samples."
+                f"The {name} part of {without_secrets(path)} has {tokens} tokens in "
+                f"{stop - first} of its {count} sequences, which make no sample. Give it a larger "
+                "share in split, or a count of 0 in samples."
             )
         return None
 
 
 def _names(prefixes: list[str]) -> list[str]:
     """Names sources by their files, with their positions first if two files have one name."""
-    names = [posixpath.basename(unsigned(prefix)) for prefix in prefixes]
+    names = [posixpath.basename(without_secrets(prefix)) for prefix in prefixes]
     if len(set(names)) == len(names):
         return names
     return [f"{i}-{name}" for i, name in enumerate(names)]

@@ -1,4 +1,9 @@
-"""`Replayed`: a mixture whose every epoch is its first, as other tools' blends are."""
+"""`Replayed`: a mixture whose every epoch is its first, as other tools' blends are.
+
+Megatron and Cerebras build one index of their blend, and go through it again for each epoch. Our
+`Mixture` would go on through each source instead. So this order sets every epoch back to 0, and
+still counts each source's rows, for `tokens_seen` and `plan`.
+"""
 
 from __future__ import annotations
 

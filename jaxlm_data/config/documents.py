@@ -25,7 +25,7 @@ from jaxlm_data.formats.base import check_version
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.atomic import write_json
 from jaxlm_data.io.text import try_json
-from jaxlm_data.io.urls import redacted
+from jaxlm_data.io.urls import redact
 from jaxlm_data.rows.examples import placeholders
 from jaxlm_data.text.inputs.base import whole_text
 
@@ -37,7 +37,7 @@ _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII
 _MARK, _VERSION = "jaxlm_data.documents", 1  # of the files that `find` saves
 
 
-class Choice:
+class DocumentFilter:
     """The documents that a source's keys choose, from one corpus or from the sides of its rows."""
 
     def __init__(
@@ -174,7 +174,7 @@ def read_exclusions(given: Any, resolve: Callable[[str], str]) -> Any:
         return given
     if not all(isinstance(item, str) for item in items):
         raise ValueError(
-            f"it must be all files or all numbers, but is {redacted(repr(given)):.60}. To mix "
+            f"it must be all files or all numbers, but is {redact(repr(given)):.60}. To mix "
             "them, name the source, as in {web: [3, numbers.txt]}."
         )
     sources: dict[str, list[Any]] = {}

@@ -19,12 +19,12 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.views import Cut, Selection
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.order.ranges import merged, overlaps, runs_between
+from jaxlm_data.order.ranges import intersect_ranges, merge_ranges, runs_between
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.measures import reach
 from jaxlm_data.rows.span_rows import corpora_of
 
-Arrays = list[tuple[Hashable, int, int]]  # a corpus's stored arrays, and where they lie in it
+StoredRanges = list[tuple[Hashable, int, int]]  # a corpus's stored arrays, and where they lie in it
 Extent = dict[Hashable, tuple[Ints, Ints]]  # sorted, disjoint ranges in each of some arrays
 
 
@@ -56,7 +56,7 @@ class Training:
 class _Source:
     """Some rows, with the arrays of each corpus that they read."""
 
-    def __init__(self, rows: Rows, arrays: Mapping[Corpus, Arrays]) -> None:
+    def __init__(self, rows: Rows, arrays: Mapping[Corpus, StoredRanges]) -> None:
         self.rows, self.arrays = rows, arrays
         self.keys = {key for some in arrays.values() for key, _, _ in some}
         self.extent = functools.cache(functools.partial(_extent, rows, arrays))
@@ -78,7 +78,7 @@ def _shared_fraction(trained: _Source, held_out: _Source) -> float:
         return 0
     for before_choices in (True, False):
         seen, held = trained.extent(before_choices), held_out.extent(before_choices)
-        both = (overlaps(*seen[key], *held[key])[1:] for key in seen.keys() & held.keys())
+        both = (intersect_ranges(*seen[key], *held[key])[1:] for key in seen.keys() & held.keys())
         if not (shared := sum(map(_size, both))):
             return 0
     return shared / sum(map(_size, held.values()))
@@ -88,7 +88,7 @@ def _size(ranges: tuple[Ints, ...]) -> int:
     return int((ranges[1] - ranges[0]).sum())
 
 
-def _arrays_of(whole: Corpus) -> Arrays:
+def _arrays_of(whole: Corpus) -> StoredRanges:
     column = whole.streams["tokens"].column
     keys: list[Hashable] = [
         (a.path if "://" in a.path else os.path.realpath(a.path), a.name, a.offset)
@@ -99,7 +99,7 @@ def _arrays_of(whole: Corpus) -> Arrays:
     return list(zip(keys, column.starts, column.starts[1:], strict=False))
 
 
-def _extent(rows: Rows, arrays: Mapping[Corpus, Arrays], before_choices: bool) -> Extent:
+def _extent(rows: Rows, arrays: Mapping[Corpus, StoredRanges], before_choices: bool) -> Extent:
     """Returns the ranges that the rows can read.
 
     Args:
@@ -112,10 +112,10 @@ def _extent(rows: Rows, arrays: Mapping[Corpus, Arrays], before_choices: bool) -
             view = view.parent
             start, stop = 0, view.size
         keys, firsts, lasts = zip(*arrays[corpus.whole], strict=True)
-        ranges = merged(*runs_between(view.table, start, stop))
-        owners, starts, stops = overlaps(np.array(firsts), np.array(lasts), *ranges)
+        ranges = merge_ranges(*runs_between(view.table, start, stop))
+        owners, starts, stops = intersect_ranges(np.array(firsts), np.array(lasts), *ranges)
         cuts = owners.searchsorted(np.arange(len(keys) + 1))
         for i in np.flatnonzero(np.diff(cuts)).tolist():
             mine = slice(cuts[i], cuts[i + 1])
             found.setdefault(keys[i], []).append(np.stack([starts[mine], stops[mine]]) - firsts[i])
-    return {key: merged(*np.concatenate(some, 1)) for key, some in found.items()}
+    return {key: merge_ranges(*np.concatenate(some, 1)) for key, some in found.items()}

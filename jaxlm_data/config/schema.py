@@ -34,7 +34,7 @@ from jaxlm_data.config.signatures import (
 from jaxlm_data.config.yaml import Document, Refusal, parse_scalar
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.io.urls import redacted
+from jaxlm_data.io.urls import redact
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.examples import Examples, Pairs
 from jaxlm_data.rows.mixture import Mixture
@@ -207,7 +207,7 @@ class Evaluation(Source):
 
 AnySource = Annotated[Source, _read_by(lambda data: _read_source(data, Source))]
 AnyEvaluation = Annotated[Evaluation, _read_by(lambda data: _read_source(data, Evaluation))]
-Stage = Annotated[StageKeys, BeforeValidator(_as_stage)]
+StageOrWeights = Annotated[StageKeys, BeforeValidator(_as_stage)]
 
 
 @MIXTURE.add_keys
@@ -217,7 +217,7 @@ class Blend(Section):
     sources: dict[str, AnySource]
     weights: WeightRule | None = None
     weights_by: Literal["rows", "tokens"] | None = None
-    stages_by_row: Annotated[dict[Count, Stage], BeforeValidator(_by_step)] | None = None
+    stages_by_row: Annotated[dict[Count, StageOrWeights], BeforeValidator(_by_step)] | None = None
     size: Annotated[Any, BeforeValidator(_as_size)] | None = None
     max_epochs: Limit | None = None
     seed: Count | None = None
@@ -235,7 +235,7 @@ class Run(Blend):
     tokenizer: str | None = None
     steps: Count | None = None
     tokens: Annotated[int, BeforeValidator(_as_tokens)] | None = None
-    stages: dict[str, Stage] | None = None
+    stages: dict[str, StageOrWeights] | None = None
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
     piece_length: CountsByStep | None = None
     filler: Filler | None = None
@@ -446,4 +446,4 @@ def _explain_value(fault: ErrorDetails) -> str:
         return "this key is required. Add it."
     rule = "it must be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
     rule = rule.removeprefix("Value error, ").replace("Input should", "it must")
-    return f"{rule}, but is {redacted(repr(fault['input'])):.60}."
+    return f"{rule}, but is {redact(repr(fault['input'])):.60}."

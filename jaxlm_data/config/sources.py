@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from jaxlm_data.compat.megatron import PARTS
 from jaxlm_data.config import schema
-from jaxlm_data.config.documents import Choice
+from jaxlm_data.config.documents import DocumentFilter
 from jaxlm_data.config.signatures import Section, Signature
 from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Place, Refusal, at
@@ -59,10 +59,10 @@ class Opener:
         self._folder, self._allow_code = folder, allow_code
         self.cache = run.cache and self.resolve(run.cache)
         self._corpora: dict[str, Corpus] = {}  # each is opened once, however many sources read it
-        self._choices: dict[Place, Choice] = {}  # one for all the sides of a zip
+        self._choices: dict[Place, DocumentFilter] = {}  # one for all the sides of a zip
 
     def resolve(self, path: str) -> str:
-        return finding.resolved(path, self._folder)
+        return finding.resolve_path(path, self._folder)
 
     def import_code(self, name: str) -> Any:
         self._check_code_is_allowed(name)
@@ -155,7 +155,7 @@ class Opener:
         place, sides = context.place[:-1], context.zipped.sides or {}
         if place not in self._choices:
             corpora = [_cut(self._open(side, (*place, name)), side) for name, side in sides.items()]
-            self._choices[place] = Choice(context.zipped.documents, corpora, self.resolve)
+            self._choices[place] = DocumentFilter(context.zipped.documents, corpora, self.resolve)
         return _select(corpus, self._choices[place], context.defaults)
 
     def _choose(
@@ -163,7 +163,7 @@ class Opener:
     ) -> list[Corpus]:
         if (keys := (context.zipped or source).documents) is None:
             return corpora
-        choice = Choice(keys, corpora, self.resolve)
+        choice = DocumentFilter(keys, corpora, self.resolve)
         return [_select(corpus, choice, context.defaults) for corpus in corpora]
 
     def _open(self, files: Section | None, place: Place) -> Corpus:
@@ -218,7 +218,7 @@ def _take_length(defaults: Defaults) -> Any:
     return length
 
 
-def _select(corpus: Corpus, choice: Choice, defaults: Defaults) -> Corpus:
+def _select(corpus: Corpus, choice: DocumentFilter, defaults: Defaults) -> Corpus:
     view = choice.select_from(corpus)
     return view.shuffle(defaults.take("seed")) if choice.keys.shuffle else view
 

@@ -19,7 +19,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.urls import redacted
+from jaxlm_data.io.urls import redact
 from jaxlm_data.text.inputs.base import whole_text
 
 Place = tuple[str, ...]  # the keys that lead to a value, such as ("sources", "web", "path")
@@ -80,7 +80,7 @@ class Document:
             yield
         except Refusal as refusal:
             kind = DataError if isinstance(refusal.__cause__, DataError) else ValueError
-            reason = redacted(refusal.reason)  # a URL may stand under any key, by a slip
+            reason = redact(refusal.reason)  # a URL may stand under any key, by a slip
             cause = refusal.__cause__ if reason == refusal.reason else None
             raise kind(f"{self._where(refusal.place)}: {reason}") from cause
 
@@ -88,7 +88,7 @@ class Document:
         """The line is that of the nearest key that is in the file."""
         known = (self._lines.get(place[:n]) for n in range(len(place), 0, -1))
         line = next(filter(None, known), 1)
-        return f"{self.path}:{line}: {redacted('.'.join(place))}" if place else self.path
+        return f"{self.path}:{line}: {redact('.'.join(place))}" if place else self.path
 
     def _count(self, node: Node, place: Place, merges: int) -> None:
         self._values += 1
@@ -178,7 +178,7 @@ def _compose(text: str, path: str) -> Node | None:
         problem = error.problem
     except yaml.YAMLError as error:
         where, problem = path, " ".join(str(error).split())
-    raise ValueError(f"{where}: this is not valid YAML: {redacted(str(problem))}.")
+    raise ValueError(f"{where}: this is not valid YAML: {redact(str(problem))}.")
 
 
 def _compose_with_libyaml(text: str) -> Node | None:

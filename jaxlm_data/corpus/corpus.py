@@ -8,6 +8,7 @@ the fingerprint and the view's tables are each worked out only when first asked 
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -33,7 +34,7 @@ from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import Stream, read_range
 from jaxlm_data.corpus.metadata import Metadata
 from jaxlm_data.corpus.search import occurrences
-from jaxlm_data.corpus.store import MemoryStore, Store
+from jaxlm_data.corpus.store import FileStore, MemoryStore
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
 from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.errors import DataError
@@ -101,17 +102,15 @@ class Corpus(PicklesWithoutCache):
         cache: Folder = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        if dtype is not None and np.dtype(dtype).kind not in "iu":
-            raise ValueError(f"dtype must be an integer type such as 'uint16', not {dtype!r}.")
+        code = None if dtype is None else _integer_type(dtype)
         markers = Markers(
             None if eos_id is None else token_id("eos_id", eos_id),
             None if bos_id is None else token_id("bos_id", bos_id),
         )
-        code = None if dtype is None else np.dtype(dtype).str
         options = OpenOptions(
             key, code, cache=caching.absolute(cache), ignore=ignored_names(ignore)
         )
-        store = Store(paths, options, sort, storage_options)
+        store = FileStore(paths, options, sort, storage_options)
         self._set_view(Opened(store, markers))
         used = [formats()[name] for name in {shard.format for shard in store.shards}]
         if all(format.has_one_array for format in used) and key not in (None, "data", *npy.TOKENS):
@@ -701,6 +700,13 @@ def corpus_in_memory(
     return Corpus._from_view(Opened(MemoryStore(columns, ends, metadata, has_placeholders=True)))
 
 
-def corpus_of_array(store: Store, name: str) -> Corpus:
+def corpus_of_array(store: FileStore, name: str) -> Corpus:
     """Takes any stored array, flattened, as a corpus."""
     return Corpus._from_view(Opened(store, array=name))
+
+
+def _integer_type(dtype: DTypeLike) -> str:
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):  # NumPy parses "01," as Python
+        if np.dtype(dtype).kind in "iu":
+            return np.dtype(dtype).str
+    raise ValueError(f"dtype must be an integer type such as 'uint16', not {dtype!r:.60}.")

@@ -19,10 +19,10 @@ from jaxlm_data.formats.registry import data_files, formats
 from jaxlm_data.formats.tables import base, mds
 from jaxlm_data.formats.tables.base import TableFormat
 from jaxlm_data.io import joining
-from jaxlm_data.io.files import Entry, File, System, existing, file_at
-from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, normalised, path_order
+from jaxlm_data.io.files import Entry, File, System, file_at, require_file
+from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, make_absolute, path_order
 from jaxlm_data.io.joining import COMPRESSED
-from jaxlm_data.io.urls import unchained
+from jaxlm_data.io.urls import without_cache
 
 _OUR_SHARD = re.compile(r".*/shard-\d{5,}-of-\d{5,}\.[^/]*")
 _UNFINISHED = re.compile(r"(\.(part|partial|tmp|incomplete|crdownload)|_\.gstmp)$")
@@ -44,7 +44,7 @@ class CorpusFinder(Finder):
         """Returns the data files that some paths mean, and notes their folders' manifests."""
         if isinstance(paths, File):  # found already, so its folder's manifest has been read
             return [paths]
-        names = self.systems.credentials.take_from(normalised(_as_paths(paths)))
+        names = self.systems.credentials.take_from(make_absolute(_as_paths(paths)))
         named = set(names)  # a shell's * names both an index and its data
         names = [name for name in names if self.stands_for(name, is_file=True) not in named]
         files = _without_side_files([file for found in self.find(names) for file in found])
@@ -75,7 +75,7 @@ class CorpusFinder(Finder):
         try:
             return manifest.read(file.system, folder)
         except Forbidden as refusal:
-            is_unsigned = self.systems.credentials.lacks_signature(unchained(path))
+            is_unsigned = self.systems.credentials.lacks_signature(without_cache(path))
             if is_unsigned or not _OUR_SHARD.fullmatch(file.path):
                 return None
             remedy = how_to_ignore(manifest.NAME)
@@ -224,7 +224,7 @@ def _may_hold_tokens(system: System, path: str) -> bool:
     format = next((each for each in formats().values() if each.matches(name)), None)
     if not (format or name.endswith(_OTHER_ARRAYS)) or _MEGATRON_CACHE.fullmatch(path):
         return False
-    file = existing(system, path, "Restore it.")
+    file = require_file(system, path, "Restore it.")
     head = file.head(foreign.HEAD)
     if isinstance(format, TableFormat) and format.begins(head):
         with contextlib.suppress(DataError, ImportError):

@@ -16,11 +16,11 @@ from jaxlm_data.arrays import Int32s, Ints, count_up, run_starts
 from jaxlm_data.checks import as_int32, how_to_ignore
 from jaxlm_data.corpus import labels as labelling
 from jaxlm_data.corpus.gather import StoredColumn, Stream, read_range, scan
-from jaxlm_data.corpus.store import DOCUMENT_ENDS, BaseStore, MemoryStore
+from jaxlm_data.corpus.store import DOCUMENT_ENDS, MemoryStore, Store
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import UNCOUNTED
 from jaxlm_data.formats.registry import formats
-from jaxlm_data.io.urls import redacted
+from jaxlm_data.io.urls import redact
 from jaxlm_data.order.ranges import Ranges
 
 _STRETCH = 1 << 20  # tokens or documents at a time
@@ -57,7 +57,7 @@ def documents_meeting(bounds: Ints, start: int, stop: int) -> Ints:
     return indices[bounds[indices] < bounds[indices + 1]]
 
 
-def ends_of(store: BaseStore, markers: Markers, listed: bool = True) -> Iterator[Ints]:
+def ends_of(store: Store, markers: Markers, listed: bool = True) -> Iterator[Ints]:
     """Yields the ends that shards store, and scans each run of shards that store none.
 
     Args:
@@ -75,7 +75,7 @@ def ends_of(store: BaseStore, markers: Markers, listed: bool = True) -> Iterator
             yield np.array([at], np.int64)
 
 
-def check_markers(store: BaseStore, markers: Markers) -> None:
+def check_markers(store: Store, markers: Markers) -> None:
     """Refuses an EOS or BOS that would be passed over, although it lies inside stored records.
 
     Stored documents win over the ids. But another tool's record may be many documents end to end,
@@ -171,7 +171,7 @@ def store_in_memory(
         values[name] = np.concatenate([np.empty(0, np.int32), *parts])
     if "loss_mask" in values and (values["loss_mask"] >> 1).any():
         raise ValueError("loss_mask must hold only 0 and 1.")
-    if "labels" in values and labelling.repeat([(values["tokens"], values["labels"])]):
+    if "labels" in values and labelling.repeat_tokens([(values["tokens"], values["labels"])]):
         values["loss_mask"] = (values.pop("labels") >= 0) * values.get("loss_mask", np.int32(1))
     return MemoryStore(values, np.cumsum(lengths, dtype=np.int64))
 
@@ -181,7 +181,7 @@ def _as_documents(name: str, column: Iterable[ArrayLike]) -> list[Int32s]:
     parts = []
     for i, part in enumerate(column):
         if isinstance(part, str | Mapping):
-            shown = redacted(repr(part)[:9999])
+            shown = redact(repr(part)[:9999])
             raise TypeError(
                 f"Document {i} of {name} must hold integers, but is {shown:.40}. For text or "
                 "records, call jd.tokenize(records, tokenizer). For files, call jd.Corpus(paths)."

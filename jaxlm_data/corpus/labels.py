@@ -24,12 +24,12 @@ def unscore_negative(targets: Array, mask: Array, rows: Ints) -> None:
         mask[rows] *= targets[rows] >= 0
 
 
-def contradict(tokens: Int32s, labels: Int32s) -> bool:
+def differ_from_tokens(tokens: Int32s, labels: Int32s) -> bool:
     """Whether some label that is scored differs from its token."""
     return bool(((labels >= 0) & (labels != tokens)).any())
 
 
-def repeat(stretches: Iterable[tuple[Int32s, Int32s]]) -> bool:
+def repeat_tokens(stretches: Iterable[tuple[Int32s, Int32s]]) -> bool:
     """Whether all scored labels repeat their tokens, in stretches of (tokens, labels).
 
     At least one must also differ from the next token: in a run of one id, shifted labels would
@@ -37,7 +37,7 @@ def repeat(stretches: Iterable[tuple[Int32s, Int32s]]) -> bool:
     """
     is_shown = False
     for tokens, labels in stretches:
-        if contradict(tokens, labels):
+        if differ_from_tokens(tokens, labels):
             return False
         is_shown = is_shown or bool(((labels >= 0) & (tokens != np.roll(tokens, -1))).any())
     return is_shown
@@ -53,7 +53,9 @@ def as_loss_mask(
     streams = {name: Stream(column) for name, column in columns.items()}
     starts = np.arange(0, size, max(_SPAN, size // _SPANS))
     stops = np.minimum(starts + _SPAN, size)
-    if contradict(read(streams["tokens"], starts, stops), read(streams["labels"], starts, stops)):
+    if differ_from_tokens(
+        read(streams["tokens"], starts, stops), read(streams["labels"], starts, stops)
+    ):
         return columns
 
     def stretches(name: str) -> Iterator[Int32s]:
@@ -62,7 +64,7 @@ def as_loss_mask(
 
     def build() -> cache.Pieces:
         yield "mask", np.empty(0, np.uint8)
-        if repeat(zip(stretches("tokens"), stretches("labels"), strict=True)):
+        if repeat_tokens(zip(stretches("tokens"), stretches("labels"), strict=True)):
             masks = stretches("loss_mask")
             for labels in stretches("labels"):
                 scored = (labels >= 0) & (next(masks) if "loss_mask" in columns else 1)

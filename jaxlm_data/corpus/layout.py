@@ -26,7 +26,7 @@ from jaxlm_data.checks import as_int64, integer, mapping, one_of, token_id, toke
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
 from jaxlm_data.corpus.labels import unscore_negative
-from jaxlm_data.io.urls import unsigned
+from jaxlm_data.io.urls import without_secrets
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
@@ -126,7 +126,7 @@ class Layout(PicklesWithoutCache):
         cut_at_documents: bool = False,
         loss_mask: bool = True,
     ) -> None:
-        self.corpus, self.length = checked_corpus("corpus", corpus), integer("length", length, 1)
+        self.corpus, self.length = require_corpus("corpus", corpus), integer("length", length, 1)
         mapping("columns", columns, "{'tokens': 'encoder_tokens'}")
         if not columns.keys() <= set(COLUMNS):
             raise ValueError(f"A layout's columns must be among {COLUMNS}, not {list(columns)}.")
@@ -274,11 +274,11 @@ def blank(batch: Batch, layout: Layout, rows: Ints, spans: Spans, holes: tuple[I
     core.blank(outputs, (layout._core_layout, np.array(numbers), rows, *fields), *holes)
 
 
-def checked_corpus(name: str, corpus: object) -> Corpus:
+def require_corpus(name: str, corpus: object) -> Corpus:
     if isinstance(corpus, Corpus):
         return corpus
     if isinstance(corpus, str | os.PathLike):
-        remedy = f"Open it first, with jd.Corpus({unsigned(os.fspath(corpus))!r:.200})."
+        remedy = f"Open it first, with jd.Corpus({without_secrets(os.fspath(corpus))!r:.200})."
     else:
         remedy = (
             "Use jd.Corpus(path) for files, jd.Corpus.from_documents(arrays) for ids, or "

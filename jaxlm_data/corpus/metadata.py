@@ -21,7 +21,7 @@ from jaxlm_data.corpus.views import Opened
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest, metadata
 from jaxlm_data.formats.metadata import Value
-from jaxlm_data.io.files import existing
+from jaxlm_data.io.files import require_file
 
 _MISSING, _BOOL, _INT, _FLOAT, _TEXT, _LONG = range(6)  # a long integer is kept as its digits
 _KINDS = {type(None): _MISSING, bool: _BOOL, int: _INT, float: _FLOAT, str: _TEXT}
@@ -88,13 +88,13 @@ class Metadata:
             total += shard.documents
             path, count = shard.path + metadata.SUFFIX, 0
             why = f"{posixpath.dirname(path)}/{manifest.NAME} lists it. Restore it."
-            file = existing(store.systems(path), path, why)
+            file = require_file(store.systems(path), path, why)
             for values in metadata.read(file, name, listed.checksum):
                 count += len(values)
                 yield values
             if count != shard.documents:
                 fault = f"it has {count} values of {name!r} for {shard.documents} documents"
-                raise metadata.damaged(path, fault)
+                raise metadata.damage_error(path, fault)
         # The last document has no value if it ends in a shard that was not opened.
         yield [None] * (self._opened.count - total)
 

@@ -38,16 +38,16 @@ from jaxlm_data.formats.base import (
 )
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import format_of, formats, register_format
-from jaxlm_data.io.files import File, file_at, truncated
+from jaxlm_data.io.files import File, file_at, truncation_error
 from jaxlm_data.io.finding import Paths, StorageOptions, Systems
 from jaxlm_data.io.threads import for_each
-from jaxlm_data.order.ranges import overlaps
+from jaxlm_data.order.ranges import intersect_ranges
 from jaxlm_data.terminal import progress
 
 DOCUMENT_ENDS = "document_ends"  # what `ignore=` calls the documents that files store
 
 
-class BaseStore:
+class Store:
     """The shards behind a corpus, and their columns, whether in files or in memory.
 
     Attributes:
@@ -92,7 +92,7 @@ class BaseStore:
         return np.unique(np.concatenate(found))
 
 
-class MemoryStore(BaseStore):
+class MemoryStore(Store):
     """Columns held in this process, as one shard."""
 
     def __init__(
@@ -114,7 +114,7 @@ class MemoryStore(BaseStore):
         return MemoryStore, (self._values, self._ends, self.metadata, self.has_placeholders)
 
 
-class Store(BaseStore):
+class FileStore(Store):
     """Opens files without reading their tokens."""
 
     def __init__(
@@ -170,7 +170,7 @@ class Store(BaseStore):
         """Refuses a folder, named whole, that a job has not finished or whose counts are off."""
         for folder in {posixpath.dirname(shard.path) for shard in shards if shard.ours}:
             if folder in folders and folder not in self.manifests:
-                raise manifest.unfinished(folder)
+                raise manifest.unfinished_error(folder)
         if self._options.key is None and not self._options.datasets:
             by_path = {shard.path: shard for shard in shards}
             for folder in folders & self.manifests.keys():
@@ -283,11 +283,11 @@ def _reopen(
     options: OpenOptions,
     storage_options: StorageOptions,
     contents: str,
-) -> Store:
+) -> FileStore:
     for kind in kinds:  # a worker process may not have imported a user's format
         if type(formats().get(kind.name)) is not kind:
             register_format(kind)
-    store = Store(json.loads(zlib.decompress(names)), options, False, storage_options)
+    store = FileStore(json.loads(zlib.decompress(names)), options, False, storage_options)
     if store._contents() != contents:
         raise DataError(
             f"{store.shards[0].path}, or a file read with it, changed after it was opened. "
@@ -396,7 +396,7 @@ def _blocks_of(array: StoredArray, file_size: int) -> Array:
         if array.encoding not in (PLAIN, LIBRARY):
             raise DataError(f"{array.path}: its format must give the blocks of an encoded array.")
         if array.encoding == PLAIN and not 0 <= array.offset <= file_size - array.size * width:
-            raise truncated(array.path)
+            raise truncation_error(array.path)
         offset = 0 if array.encoding == LIBRARY else array.offset
         return np.array([(0, offset, array.size * width, 0)], BLOCK)
     blocks = np.zeros(len(array.blocks), BLOCK)
@@ -409,7 +409,7 @@ def _blocks_of(array: StoredArray, file_size: int) -> Array:
     if blocks["first"][0] or not sound.all():
         raise DataError(f"{array.path} or its index is damaged: they disagree. Restore both.")
     if (blocks["size"] > file_size - blocks["offset"]).any():
-        raise truncated(array.path)
+        raise truncation_error(array.path)
     return blocks
 
 
@@ -421,7 +421,7 @@ class _MaskOfRanges(Format):
 
     def read(self, array: StoredArray, ranges: list[tuple[int, int]], files: Files) -> list[Array]:
         firsts, lasts = np.array(ranges).T
-        owners, starts, stops = overlaps(firsts, lasts, self._starts, self._stops)
+        owners, starts, stops = intersect_ranges(firsts, lasts, self._starts, self._stops)
         ends = (lasts - firsts).cumsum()  # of each range, with all of them joined
         edges = (np.c_[starts, stops] + (ends - lasts)[owners, None]).ravel()
         lengths = np.diff(edges, prepend=0, append=ends[-1])  # scored and unscored, in turn

@@ -20,7 +20,7 @@ from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up
 from jaxlm_data.checks import how_to_ignore, integer
 from jaxlm_data.corpus import gather, labels
 from jaxlm_data.corpus.gather import Stream
-from jaxlm_data.corpus.store import Store
+from jaxlm_data.corpus.store import FileStore
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import meanings
 from jaxlm_data.formats.base import OpenOptions
@@ -68,7 +68,7 @@ class StoredRows:
         options = OpenOptions(
             rows=True, datasets=() if datasets == ["data"] else datasets, cache=cache, ignore=ignore
         )
-        self.store = store = Store(paths, options, True, storage)
+        self.store = store = FileStore(paths, options, True, storage)
         self.length = sum(next(iter(shard.arrays.values())).shape[0] for shard in store.shards)
         folders = dict.fromkeys(
             posixpath.dirname(each.path) for each in store.shards if not each.ours
@@ -105,7 +105,7 @@ class StoredRows:
                     f"they have the shapes {shapes}. Check columns=."
                 )
 
-    def _usual_places(self) -> dict[str, cerebras.Place]:
+    def _usual_places(self) -> dict[str, cerebras.ColumnPlace]:
         array = self._first.arrays["data"]
         if self.has_full_mask:
             return {"tokens": ("data", None)}
@@ -176,8 +176,8 @@ def _fields_of_record(shapes: Mapping[str, Sequence[int]]) -> dict[str, Field]:
     return fields
 
 
-def _places_of(columns: ColumnNames) -> dict[str, cerebras.Place]:
-    places: dict[str, cerebras.Place] = {}
+def _places_of(columns: ColumnNames) -> dict[str, cerebras.ColumnPlace]:
+    places: dict[str, cerebras.ColumnPlace] = {}
     if isinstance(columns, Mapping):
         for name, place in columns.items():
             if isinstance(place, str):
@@ -227,7 +227,9 @@ class RowColumns:
         if not (self._is_like_tokens("targets") and self._stored.fields["tokens"].size):
             return False
         rows = np.unique([0, self._stored.length // 2, self._stored.length - 1])
-        return not labels.contradict(self._read("tokens", rows), self._read("targets", rows))
+        return not labels.differ_from_tokens(
+            self._read("tokens", rows), self._read("targets", rows)
+        )
 
     def _read(self, name: str, rows: Ints) -> Int32s:
         return self._stored.read(self._stored.fields[name], rows)
@@ -268,7 +270,7 @@ class RowColumns:
 
     def _scan(self) -> cache.Pieces:
         stored = self._stored
-        repeats = self._may_repeat() and labels.repeat(
+        repeats = self._may_repeat() and labels.repeat_tokens(
             (self._read("tokens", rows), self._read("targets", rows)) for rows in self._stretches()
         )
         self._refuse_unplaced(repeats)

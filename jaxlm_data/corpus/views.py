@@ -27,10 +27,10 @@ from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.corpus import documents
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import StoredColumn
-from jaxlm_data.corpus.store import BaseStore
+from jaxlm_data.corpus.store import Store
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.order import hashing
-from jaxlm_data.order.ranges import Ranges, overlaps, runs_between, table_of, within
+from jaxlm_data.order.ranges import Ranges, compose_ranges, intersect_ranges, runs_between, table_of
 
 _AT_ONCE = 1 << 16  # documents
 
@@ -134,7 +134,7 @@ class View(PicklesWithoutCache):
             ids = np.unique(count_up(lows, bounds.searchsorted(stops) - lows))
             indices = np.sort(self.places_of(ids))
             at, (_, firsts, lasts) = self.bounds[indices], self.extents(indices)
-        owners, starts, stops = overlaps(firsts, lasts, starts, stops)
+        owners, starts, stops = intersect_ranges(firsts, lasts, starts, stops)
         shifts = (at - firsts)[owners]
         return starts + shifts, stops + shifts
 
@@ -147,7 +147,7 @@ class Opened(View):
     """
 
     def __init__(
-        self, store: BaseStore, markers: Markers = NO_MARKERS, array: str | None = None
+        self, store: Store, markers: Markers = NO_MARKERS, array: str | None = None
     ) -> None:
         self.store, self.markers, self._array = store, markers, array
         self.ranges = ((0, self.columns["tokens"].size),)
@@ -192,7 +192,7 @@ class Cut(View):
         self.recipe = parent.recipe and cache.digest([parent.recipe, ranges])
 
     def cut(self, ranges: Ranges) -> Cut:
-        return Cut(self.parent, within(self.ranges, ranges))
+        return Cut(self.parent, compose_ranges(self.ranges, ranges))
 
     @cached_property
     def size(self) -> int:

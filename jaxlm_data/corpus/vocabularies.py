@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from jaxlm_data.checks import how_to_ignore
-from jaxlm_data.corpus.store import BaseStore
+from jaxlm_data.corpus.store import Store
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.records.example import wire_fields
@@ -34,7 +34,7 @@ _BYTE_LEVEL = dict(enumerate(_UNPRINTABLE, 256))
 class _Corpus(Protocol):
     """What is needed of a `Corpus`, which imports this module to check its own folders."""
 
-    store: BaseStore
+    store: Store
 
     @property
     def tokenizers(self) -> list[dict[str, Any]]: ...

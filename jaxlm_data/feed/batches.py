@@ -19,7 +19,7 @@ from jaxlm_data.feed.derived import BatchDataset
 from jaxlm_data.feed.exclusions import Exclude
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
-from jaxlm_data.feed.trace import Tokens, Trace, locate, row_at
+from jaxlm_data.feed.trace import TokenRange, Trace, locate, row_at
 from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import ENDLESS, Rows
 
@@ -282,7 +282,7 @@ class Batches(BatchDataset):
         source: str | None = None,
         *,
         document: ArrayLike | None = None,
-        tokens: Tokens | None = None,
+        tokens: TokenRange | None = None,
         steps: range | None = None,
     ) -> list[tuple[int, int]]:
         """Returns the sorted (step, row) pairs at which the run sees a document or some tokens,

@@ -37,7 +37,7 @@ def bidirectional_mask(segment_ids: AnyArray) -> AnyArray:
         TypeError: `segment_ids` is not an array.
     """
     _require_array("segment_ids", segment_ids)
-    queries, keys = _crossed(segment_ids)
+    queries, keys = _queries_and_keys(segment_ids)
     return queries == keys
 
 
@@ -49,7 +49,7 @@ def _require_array(name: str, value: object) -> None:
         )
 
 
-def _crossed(values: AnyArray) -> tuple[AnyArray, AnyArray]:
+def _queries_and_keys(values: AnyArray) -> tuple[AnyArray, AnyArray]:
     return values[..., None, :, None], whole_sequences(values)[..., None, None, :]
 
 
@@ -101,11 +101,11 @@ def causal_mask(
         library = np if isinstance(segment_ids, np.ndarray) else segment_ids.__array_namespace__()
         positions = library.arange(segment_ids.shape[-1])
     _require_array("positions", positions)
-    queries, keys = _crossed(positions)
+    queries, keys = _queries_and_keys(positions)
     sees = queries >= keys
     if prefix is not None:
         _require_array("prefix", prefix)
-        queries, keys = _crossed(prefix != 0)
+        queries, keys = _queries_and_keys(prefix != 0)
         sees = sees | (queries & keys)
     return bidirectional_mask(segment_ids) & sees
 
@@ -210,7 +210,7 @@ def to_dpo(
 
     def part(name: str, text: _Text, places: AnyArray) -> dict[str, AnyArray]:
         mask = (places >= 0) & (places < text.size) & is_real
-        ids = xp.where(mask, _gathered(text.ids, places), pad_id)
+        ids = xp.where(mask, _gather(text.ids, places), pad_id)
         return {f"{name}_ids": ids, f"{name}_mask": mask.astype("int32")}
 
     before = prompt + xp.arange(-integer("prompt_length", prompt_length, 1), 0)
@@ -228,14 +228,14 @@ def _text(batch: Mapping[str, AnyArray], side: str) -> _Text:
     start = is_used.argmax(-1, keepdims=True)  # past any padding on the left
     places = start + xp.arange(ids.shape[-1])
     if (targets := batch.get(f"{side}_targets")) is None:
-        ids = _gathered(ids, places)
+        ids = _gather(ids, places)
     else:
-        ids, shift = xp.concatenate([_gathered(ids, start), _gathered(targets, places)], -1), 1
+        ids, shift = xp.concatenate([_gather(ids, start), _gather(targets, places)], -1), 1
     size = is_used.sum(-1, keepdims=True) + shift
     first_scored = is_scored.argmax(-1, keepdims=True) - start + shift
     return _Text(ids, size, xp.where(is_scored.any(-1, keepdims=True), first_scored, size))
 
 
-def _gathered(values: AnyArray, places: AnyArray) -> AnyArray:
+def _gather(values: AnyArray, places: AnyArray) -> AnyArray:
     inside = places.clip(0, values.shape[-1] - 1)
     return values.__array_namespace__().take_along_axis(values, inside, axis=-1)

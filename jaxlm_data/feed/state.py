@@ -80,7 +80,7 @@ class Timetable(Protocol):
         """Says what to write to keep the steps before a state, if they have moved."""
 
 
-class Run(Protocol):
+class ResumingRun(Protocol):
     """What this module needs of the `Schedule` that is to resume."""
 
     rows: Rows
@@ -161,7 +161,7 @@ def _refusing_malformed() -> Iterator[None]:
         raise ResumeError(f"The state is malformed ({error!r}). Use an earlier one.") from error
 
 
-def upgrade(state: State, run: Run) -> State:
+def upgrade(state: State, run: ResumingRun) -> State:
     """Returns a state in the current version, with the key "upgraded" if it had an older one."""
     if state["version"] == VERSION:
         return state
@@ -216,7 +216,7 @@ def reweights_in(state: State, steps: Steps) -> list[Reweight]:
     raise ResumeError("The state's reweights are malformed. Use an earlier state.")
 
 
-def compare(state: State, now: Mapping[str, Any], run: Run) -> None:
+def compare(state: State, now: Mapping[str, Any], run: ResumingRun) -> None:
     """Raises `ResumeError` unless `now` describes the same past as `state`."""
     step, steps, draws = state["step"], run.stop, now["batches"].get("consumed", 0)
     recut = _find_recut_documents(run.rows, draws) if "upgraded" in state and draws else None
@@ -243,7 +243,7 @@ def _find_recut_documents(rows: Rows, draws: int) -> Difference | None:
     return None
 
 
-def _refusal(found: Difference, state: State, run: Run) -> str:
+def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
     step = state["step"]
     is_of_blend = found.kind == "Mixture" and found.setting in ("weights", "drawn")
     if found.kind == "Batches":

@@ -23,7 +23,7 @@ from jaxlm_data.corpus.gather import Place
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.feed.exclusions import document_numbers, source_named
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.order.ranges import overlaps
+from jaxlm_data.order.ranges import intersect_ranges
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.holes import Documents, Excluded, Intervals, within_source
@@ -31,7 +31,7 @@ from jaxlm_data.rows.locating import Sought, draws_showing
 from jaxlm_data.rows.reading import Origin, origins
 from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout, trace_files
 
-Tokens = int | range | Sequence[int]
+TokenRange = int | range | Sequence[int]
 
 
 class BatchRow(NamedTuple):
@@ -97,7 +97,7 @@ def _unblanked_ranges(
     holes = excluded.intervals(layout.corpus)
     ranges, end, reached = [], min(slots.stop, layout.used(spans).stop), len(layout.prefix)
     for slot, start, stop in shown:
-        _, starts, stops = overlaps(np.array([start]), np.array([stop]), *holes)
+        _, starts, stops = intersect_ranges(np.array([start]), np.array([stop]), *holes)
         for first, last in zip([start, *stops.tolist()], [*starts.tolist(), stop], strict=True):
             # A token that is only a target is blanked with the slot before it.
             at = slot + first - start
@@ -153,7 +153,7 @@ def locate(
     schedule: Schedule,
     source: str | None,
     document: ArrayLike | None,
-    tokens: Tokens | None,
+    tokens: TokenRange | None,
     steps: range | None,
 ) -> list[tuple[int, int]]:
     path, kinds = source_named(schedule.rows, source)
@@ -187,7 +187,7 @@ def _meets(intervals: Intervals, start: int, stop: int) -> bool:
     return bool(stops.searchsorted(start, "right") < starts.searchsorted(stop))
 
 
-def _range_of_tokens(tokens: Tokens, kinds: list[SpanRows]) -> Sought:
+def _range_of_tokens(tokens: TokenRange, kinds: list[SpanRows]) -> Sought:
     if isinstance(tokens, range) and tokens.step == 1:
         tokens = tokens.start, tokens.stop
     elif np.ndim(tokens) == 0:

@@ -52,10 +52,10 @@ class Flat(Format):
         files = super().select(paths)
         if any(path.endswith((".idx", ".ds")) for path in paths):  # then .npy are their caches
             return {path for path in files if not path.endswith(".npy")}
-        return files - npy.paired(files)
+        return files - npy.paired_columns(files)
 
     def side_files(self, paths: Set[str]) -> Iterator[str]:
-        yield from npy.paired(paths)
+        yield from npy.paired_columns(paths)
         for path in paths:
             if path.endswith(".ds"):
                 yield from (f"{path}.index", f"{path}.loss", f"{path}.metadata")
@@ -145,7 +145,7 @@ def _add_columns(file: File, shard: Shard, found: dict[str, File]) -> None:
     if not found:
         return
     stored = shard.arrays["tokens"]
-    tokens = npy.Values(file, np.dtype(stored.dtype), tuple(stored.shape), stored.offset)
+    tokens = npy.NpyArray(file, np.dtype(stored.dtype), tuple(stored.shape), stored.offset)
     others = {name: _open_column(other, stored) for name, other in found.items()}
     mask = next((name for name in reversed(npy.OLMO) if name in others), None)
     if mask:
@@ -226,17 +226,17 @@ def _refuse_unknown_header(file: File, head: bytes) -> None:
         )
 
 
-def _open_column(file: File, tokens: StoredArray | None = None) -> npy.Values:
+def _open_column(file: File, tokens: StoredArray | None = None) -> npy.NpyArray:
     """Without a header, it has a byte for each token, or else values of the tokens' type."""
     foreign.refuse_stand_in(file.path, head := file.head(256))
     if head.startswith(npy.MAGIC):
         return npy.values_in(file)
     if tokens and file.size == tokens.size * np.dtype(tokens.dtype).itemsize:
-        return npy.Values(file, np.dtype(tokens.dtype), (tokens.size,))
-    return npy.Values(file, np.dtype("u1"), (file.size,))
+        return npy.NpyArray(file, np.dtype(tokens.dtype), (tokens.size,))
+    return npy.NpyArray(file, np.dtype("u1"), (file.size,))
 
 
-def _as_mask(values: npy.Values, tokens: StoredArray) -> StoredArray:
+def _as_mask(values: npy.NpyArray, tokens: StoredArray) -> StoredArray:
     mask, file = values.stored(is_mask=True), values.file
     if mask.shape != tokens.shape:
         raise DataError(

@@ -41,7 +41,7 @@ _NO_DATA = "It holds no data, so leave it out. As a tokenizer, give the model's 
 _FETCH = "Fetch the real file with `git lfs pull`."
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     name: str
     fits: Callable[[bytes], object]
     for_tokens: str  # the remedy where tokens were wanted
@@ -94,30 +94,32 @@ def is_text(head: bytes) -> bool:
     return all(re.search(rb"\s", half) and len(set(half)) > 4 for half in (head[::2], head[1::2]))
 
 
-PAGE = Kind(
+PAGE = FileKind(
     "a web page",
     _begins(rb"(?i)\s*(<!doctype html|<html|<\?xml[^>]*>\s*<Error>)"),
     "If a download failed, fetch the file again.",
     None,
 )
-POINTER = Kind("a Git LFS pointer", _begins(rb"version https://git-lfs"), _FETCH, _FETCH)
-TOKENIZER = Kind(
+POINTER = FileKind("a Git LFS pointer", _begins(rb"version https://git-lfs"), _FETCH, _FETCH)
+TOKENIZER = FileKind(
     "a tokenizer model",
     _begins(rb'\s*\{\s*"version":\s*"1.0",\s*"truncation"|IQ== 0\r?\nIg== 1|AA== 0\r?\nAQ== 1'),
     _NO_DATA,
     None,
 )
-TEXT = Kind("text", is_text, f"{_PREPARE} To take each byte as a token, read it as uint8.", None)
-PARQUET = Kind("a Parquet file", _begins(rb"PAR1\x15"), _TABLE.format("parquet"), "", "parquet")
-TFRECORD = Kind("a TFRecord file", _is_tfrecord, _TABLE.format("tfrecord"), "", "tfrecord")
-ARROW = Kind(
+TEXT = FileKind(
+    "text", is_text, f"{_PREPARE} To take each byte as a token, read it as uint8.", None
+)
+PARQUET = FileKind("a Parquet file", _begins(rb"PAR1\x15"), _TABLE.format("parquet"), "", "parquet")
+TFRECORD = FileKind("a TFRecord file", _is_tfrecord, _TABLE.format("tfrecord"), "", "tfrecord")
+ARROW = FileKind(
     "an Arrow file",
     _begins(rb"ARROW1\0\0|\xff{4}...\0[\x10\x14]\0{5}[\x0a\x0c]\0"),
     _TABLE.format("arrow"),
     "",
     "arrow",
 )
-ARRAY_RECORD = Kind(
+ARRAY_RECORD = FileKind(
     "an ArrayRecord file",
     _begins(rb"\x83\xafp\xd1\r\x88J\?"),
     "Rename it to end in .array_record.",
@@ -129,49 +131,49 @@ _KINDS = (
     TFRECORD,
     ARROW,
     ARRAY_RECORD,
-    Kind("an HDF5 file", _begins(rb"\x89HDF\r\n\x1a\n"), "Rename it to end in .h5.", _TOKENS),
-    Kind("a NumPy file", _begins(rb"\x93NUMPY"), "Rename it to end in .npy.", _TOKENS),
-    Kind("a Megatron index", _begins(rb"MMIDIDX\0\0"), "Give its .bin instead.", _TOKENS),
-    Kind(
+    FileKind("an HDF5 file", _begins(rb"\x89HDF\r\n\x1a\n"), "Rename it to end in .h5.", _TOKENS),
+    FileKind("a NumPy file", _begins(rb"\x93NUMPY"), "Rename it to end in .npy.", _TOKENS),
+    FileKind("a Megatron index", _begins(rb"MMIDIDX\0\0"), "Give its .bin instead.", _TOKENS),
+    FileKind(
         "a SentencePiece tokenizer model",
         _begins(rb"\n.\n.[<\[][ -~]{1,20}[>\]]\x15\0{4}\x18"),
         _NO_DATA,
         _NO_DATA,
     ),
-    Kind(
+    FileKind(
         "a zip archive, as .npz and PyTorch files are",
         _begins(rb"PK\x03\x04[\0\n\x14-]\0.[\0\x08][\0\x08]\0"),
         f"{_UNPACK} If it holds arrays of ids, {_IDS}",
         _UNPACK,
     ),
-    Kind("a pickle", _begins(rb"\x80[\x04\x05]\x95.{4}\0{4}"), _LOAD, _EXPORT),
-    Kind("a safetensors file", _begins(rb'.{3}\0{5}\{"[ -~]{16}'), _EXPORT_OR_IDS, _EXPORT),
-    Kind("a chunk of lit-gpt's packed data", _begins(rb"LITPKDS"), _LOAD, _EXPORT),
-    Kind("a Fast-LLM data set", _begins(rb"fast_llm_prepared_dataset"), _LOAD, _EXPORT),
-    Kind("an index of fairseq's", _begins(rb"TNTIDX\0\0"), _LOAD, _EXPORT),
-    Kind("a PyTorch file", _begins(rb"\x80\x02\x8a\nl\xfc\x9cF"), _LOAD, _EXPORT),
-    Kind("a pickle", _begins(rb"\x80[\x02\x03](c[\w.]+\n\w+\n|[\]}]q\0)"), _LOAD, _EXPORT),
-    Kind("a GGUF model", _begins(rb"GGUF[\x01-\x09]\0{3}"), _NO_DATA, _NO_DATA),
-    Kind("an SQLite database", _begins(rb"SQLite format 3\0"), _EXPORT_OR_IDS, _EXPORT),
-    Kind("an LMDB database", _begins(rb"\0{8}.{8}\xde\xc0\xef\xbe"), _EXPORT_OR_IDS, _EXPORT),
-    Kind("an Avro file", _begins(rb"Obj\x01.{1,64}avro\."), _EXPORT_OR_IDS, _EXPORT),
-    Kind("compressed with LZ4", _begins(rb'\x04"M\x18[@-\x7f][@P`p]'), _COMPRESSED, _UNPACK),
-    Kind(
+    FileKind("a pickle", _begins(rb"\x80[\x04\x05]\x95.{4}\0{4}"), _LOAD, _EXPORT),
+    FileKind("a safetensors file", _begins(rb'.{3}\0{5}\{"[ -~]{16}'), _EXPORT_OR_IDS, _EXPORT),
+    FileKind("a chunk of lit-gpt's packed data", _begins(rb"LITPKDS"), _LOAD, _EXPORT),
+    FileKind("a Fast-LLM data set", _begins(rb"fast_llm_prepared_dataset"), _LOAD, _EXPORT),
+    FileKind("an index of fairseq's", _begins(rb"TNTIDX\0\0"), _LOAD, _EXPORT),
+    FileKind("a PyTorch file", _begins(rb"\x80\x02\x8a\nl\xfc\x9cF"), _LOAD, _EXPORT),
+    FileKind("a pickle", _begins(rb"\x80[\x02\x03](c[\w.]+\n\w+\n|[\]}]q\0)"), _LOAD, _EXPORT),
+    FileKind("a GGUF model", _begins(rb"GGUF[\x01-\x09]\0{3}"), _NO_DATA, _NO_DATA),
+    FileKind("an SQLite database", _begins(rb"SQLite format 3\0"), _EXPORT_OR_IDS, _EXPORT),
+    FileKind("an LMDB database", _begins(rb"\0{8}.{8}\xde\xc0\xef\xbe"), _EXPORT_OR_IDS, _EXPORT),
+    FileKind("an Avro file", _begins(rb"Obj\x01.{1,64}avro\."), _EXPORT_OR_IDS, _EXPORT),
+    FileKind("compressed with LZ4", _begins(rb'\x04"M\x18[@-\x7f][@P`p]'), _COMPRESSED, _UNPACK),
+    FileKind(
         "the description of a Levanter cache, a Zarr array or LitData's chunks",
         _begins(rb'\s*\{[^\n]{0,200}?\s*"(total_num_rows|zarr_format|chunk_bytes)":'),
         _LOAD,
         None,
     ),
-    Kind("a tar archive", _begins(rb".{257}ustar(\x0000|  \0)"), _UNPACK, _UNPACK),
-    Kind("compressed with gzip", _is_gzip, _COMPRESSED, _UNPACK),
-    Kind(
+    FileKind("a tar archive", _begins(rb".{257}ustar(\x0000|  \0)"), _UNPACK, _UNPACK),
+    FileKind("compressed with gzip", _is_gzip, _COMPRESSED, _UNPACK),
+    FileKind(
         "compressed with zstd",
         _begins(rb"(P\*M\x18\x04\0\0\0.{4})?\(\xb5/\xfd"),  # pzstd puts a skippable frame first
         _COMPRESSED,
         _UNPACK,
     ),
-    Kind("compressed with bzip2", _begins(rb"BZh[1-9]1AY&SY"), _COMPRESSED, _UNPACK),
-    Kind("compressed with xz", _begins(rb"\xfd7zXZ\0"), _COMPRESSED, _UNPACK),
+    FileKind("compressed with bzip2", _begins(rb"BZh[1-9]1AY&SY"), _COMPRESSED, _UNPACK),
+    FileKind("compressed with xz", _begins(rb"\xfd7zXZ\0"), _COMPRESSED, _UNPACK),
     POINTER,
     PAGE,
     TOKENIZER,
@@ -179,7 +181,7 @@ _KINDS = (
 )
 
 
-def kind_of(head: bytes) -> Kind | None:
+def kind_of(head: bytes) -> FileKind | None:
     return next((kind for kind in _KINDS if kind.fits(head)), None)
 
 

@@ -119,7 +119,7 @@ def _choose_keys(file: File, tokens: str, options: OpenOptions) -> _Wanted:
         if tokens not in lists or _is_ours(file):
             return _Wanted(keys, tokens, {}, [*ignore, *record])
         usual = next((name for name in _USUAL if name in lists), None)
-        words = meanings.related(tokens, lists, [*keys, *ignore], usual)
+        words = meanings.related_columns(tokens, lists, [*keys, *ignore], usual)
         known = meanings.understand(place, lists[tokens], {n: lists[n] for n in words}, words)
         shown = [name for name, value in record.items() if value not in (None, [])]
         return _Wanted(keys, tokens, known, [*ignore, *shown])
@@ -223,7 +223,9 @@ def _parse_row(place: str, line: bytes, wanted: _Wanted) -> Batch:
 def _refuse_late(place: str, record: dict[str, Any], tokens: str, new: list[str]) -> None:
     run = {n: each for n in new if record[n] and (each := meanings.lists_of(n, record[n]))}
     if run and (ids := meanings.lists_of(tokens, record[tokens])):
-        words = meanings.related(tokens, run, (), next((n for n in _USUAL if n in record), None))
+        words = meanings.related_columns(
+            tokens, run, (), next((n for n in _USUAL if n in record), None)
+        )
         late = meanings.find_significant(tokens, run | {tokens: ids}, words)
         meanings.refuse_late(place, {name: words[name] for name in late})
 

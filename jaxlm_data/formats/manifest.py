@@ -14,7 +14,7 @@ from typing import Any
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import foreign, metadata
 from jaxlm_data.formats.base import Shard, check_version
-from jaxlm_data.io.files import System, existing, file_at
+from jaxlm_data.io.files import System, file_at, require_file
 from jaxlm_data.io.text import picking_apart
 
 NAME, MARK, VERSION = "manifest.json", "jaxlm_data.manifest", 1
@@ -49,7 +49,7 @@ def _remedy() -> str:
     )
 
 
-def damaged(folder: str, fault: str) -> DataError:
+def damage_error(folder: str, fault: str) -> DataError:
     return DataError(f"{folder}/{NAME} is damaged ({fault}). {_remedy()}")
 
 
@@ -102,14 +102,14 @@ def check_counts(folder: str, manifest: Manifest, shards: Mapping[str, Shard]) -
         if shard := shards.get(f"{folder}/{name}"):
             count = next(iter(shard.arrays.values())).shape[0]
             if count != listed[unit]:
-                raise damaged(
+                raise damage_error(
                     folder, f"it gives {name} {listed[unit]} {unit}, but that has {count}"
                 )
 
 
 def read_asset(system: System, folder: str, name: str) -> bytes:
     """Reads a small file that a manifest lists beside its shards, such as a tokenizer's."""
-    file = existing(system, f"{folder}/{name}", "The manifest lists it. Restore it.")
+    file = require_file(system, f"{folder}/{name}", "The manifest lists it. Restore it.")
     return file.head(file.size)
 
 
@@ -118,11 +118,11 @@ def read_whole(system: System, folder: str) -> Manifest | None:
     manifest = read(system, folder)
     if manifest is None:
         if system.stamp(f"{folder}/{JOB}/job.json"):
-            raise unfinished(folder)
+            raise unfinished_error(folder)
         return None
     remedy = "Restore it, or run the command that wrote the folder again."
     for name, (size, _) in files(manifest).items():
-        file = existing(system, f"{folder}/{name}", f"{NAME} lists it. {remedy}")
+        file = require_file(system, f"{folder}/{name}", f"{NAME} lists it. {remedy}")
         if file.size != size:
             state = "truncated" if file.size < size else "changed"
             raise DataError(f"{file.path} is {state}: {file.size} bytes, not {size}. {remedy}")
@@ -136,7 +136,7 @@ def files(manifest: Manifest, assets: bool = False) -> dict[str, tuple[int, str]
     return {file["name"]: (file["bytes"], file["sha256"]) for file in listed}
 
 
-def unfinished(folder: str) -> DataError:
+def unfinished_error(folder: str) -> DataError:
     return DataError(
         f"{folder} is unfinished: it has no valid {NAME}. Run the command that wrote it again, "
         "which keeps the finished shards. To read a part on purpose, list its files."

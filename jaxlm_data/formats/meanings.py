@@ -88,7 +88,7 @@ class Lists(NamedTuple):
         return np.diff(self.ends, prepend=0)
 
 
-Run = dict[str, Lists]  # by column
+ListsByColumn = dict[str, Lists]  # for a run of records
 
 
 def lists_of(name: str, value: object) -> Lists | None:
@@ -173,7 +173,7 @@ def is_plainly_harmless(name: str, value: object) -> bool:
     return len(value) <= 1 and not says_more(name)
 
 
-def related(
+def related_columns(
     tokens: str, names: Iterable[str], ignore: Collection[str], usual: str | None = None
 ) -> dict[str, str]:
     """Maps each column that may describe `tokens` to its name without the prefix of `tokens`.
@@ -234,10 +234,10 @@ def understand(
     return known
 
 
-def find_significant(tokens: str, run: Run, names: Iterable[str]) -> list[str]:
+def find_significant(tokens: str, run: ListsByColumn, names: Iterable[str]) -> list[str]:
     """Returns the columns among `names` that `understand` would honour or refuse."""
     found = []
-    for name, word in related(tokens, names, (), tokens).items():
+    for name, word in related_columns(tokens, names, (), tokens).items():
         try:
             found += list(understand("", run[tokens], {name: run[name]}, {name: word}))
         except DataError:
@@ -448,7 +448,7 @@ class Findings:
         self._telling: set[str] = set()
         self._is_divided = self._has_own_mask = False
 
-    def add(self, tokens: Lists, run: Run) -> cache.Pieces:
+    def add(self, tokens: Lists, run: ListsByColumn) -> cache.Pieces:
         """Yields more of each array.
 
         "padding" and "unscored" are the starts and stops of ranges of stored tokens. The rest count

@@ -14,7 +14,7 @@ from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.formats import flat, foreign
 from jaxlm_data.formats.base import Files, Format, OpenOptions, Shard, StoredArray, numbers_in
 from jaxlm_data.formats.registry import register_format
-from jaxlm_data.io.files import File, truncated
+from jaxlm_data.io.files import File, truncation_error
 
 _MAGIC = b"MMIDIDX\0\0"
 _TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
@@ -120,7 +120,7 @@ def _read_header(index: File) -> tuple[str, int, int, int]:
     bounds = int.from_bytes(head[26:34], "little")
     tail = index.size - (34 + 12 * sequences + 8 * bounds)  # may hold a mode for each sequence
     if not bounds or tail not in (0, sequences):
-        raise truncated(index.path)
+        raise truncation_error(index.path)
     return _TYPES[code], 34, sequences, bounds
 
 

@@ -38,20 +38,20 @@ def read(file: File, name: str, checksum: str) -> Iterator[list[Value]]:
         if line.startswith(prefix):
             yield _values(file, line)
     if total.hexdigest() != checksum:
-        raise damaged(file.path, "it does not match the manifest's checksum")
+        raise damage_error(file.path, "it does not match the manifest's checksum")
 
 
 def _values(file: File, line: bytes) -> list[Value]:
     pair = try_json(line, default=())
     if len(pair) != 2:
-        raise damaged(file.path, "a line is not JSON of a name and its values")
+        raise damage_error(file.path, "a line is not JSON of a name and its values")
     values = pair[1]
     if not set(map(type, values)) <= {bool, int, float, str, type(None)}:
-        raise damaged(file.path, "a value is neither a number nor a string")
+        raise damage_error(file.path, "a value is neither a number nor a string")
     return values
 
 
-def damaged(path: str, fault: str) -> DataError:
+def damage_error(path: str, fault: str) -> DataError:
     return DataError(
         f"{path} is damaged ({fault}). Restore it, or delete it and run the command that wrote the "
         "folder again."

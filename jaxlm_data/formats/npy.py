@@ -52,7 +52,7 @@ _COLUMNS = (*meanings.MEANINGS, "masks", "mask", "loss_weights", "weights")
 
 
 @dataclasses.dataclass
-class Values:
+class NpyArray:
     """An array of any type in a file, as a `meanings.ArraySource`."""
 
     file: File
@@ -70,7 +70,7 @@ class Values:
         return StoredArray(self.file.path, dtype, self.shape, self.offset)
 
 
-def values_in(file: File) -> Values:
+def values_in(file: File) -> NpyArray:
     head = io.BytesIO(file.head(1 << 14))
     foreign.refuse_stand_in(file.path, head.getvalue())
     try:
@@ -93,7 +93,7 @@ def values_in(file: File) -> Values:
             f"{file.path} is truncated or damaged: it has {file.size} bytes, but "
             f"{math.prod(shape)} values need {expected}. Copy or write it again."
         )
-    return Values(file, dtype, shape, head.tell())
+    return NpyArray(file, dtype, shape, head.tell())
 
 
 @register_format
@@ -183,7 +183,7 @@ def columns_beside(
 
 
 def understand_files(
-    understand: Callable[..., dict[str, str]], tokens: Values, others: Mapping[str, Values]
+    understand: Callable[..., dict[str, str]], tokens: NpyArray, others: Mapping[str, NpyArray]
 ) -> dict[str, str]:
     """Calls `meanings_beside_flat` or `meanings_beside_rows` on arrays that are files.
 
@@ -221,7 +221,7 @@ def _column_paths(path: str, columns: Iterable[str] = MEANINGS) -> dict[str, str
     return {name: parts[0] + name + parts[2] for name in columns} if parts else {}
 
 
-def paired(paths: Iterable[str]) -> set[str]:
+def paired_columns(paths: Iterable[str]) -> set[str]:
     """Returns the columns among `paths` whose tokens are among them too."""
     every = set(paths)
     columns = {path for path in every if _COLUMN.search(path, path.rfind("/") + 1)}
@@ -243,4 +243,6 @@ def _unknown_beside(path: str, listing: frozenset[str]) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=4)
 def _unpaired(listing: frozenset[str], word: str) -> list[str]:
-    return sorted(path for path in listing - paired(listing) if word not in path.rpartition("/")[2])
+    return sorted(
+        path for path in listing - paired_columns(listing) if word not in path.rpartition("/")[2]
+    )

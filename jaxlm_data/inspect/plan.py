@@ -35,7 +35,7 @@ from jaxlm_data.rows.measures import (
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.tree import UNMIXED, leaves_of, lineage, walk
-from jaxlm_data.terminal import inert
+from jaxlm_data.terminal import escape_controls
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
 
 _FAR = 10**12  # rows that stand in for an infinite stage, to work out its shares
@@ -357,7 +357,7 @@ def plot(schedule: Schedule, path: str) -> None:
             axes.vlines([start, end], 0, 1, colors="black", linestyles="dotted", linewidths=0.8)
             axes.text((start + end) / 2, 1.01, "ramp", ha="center", va="bottom", size="small")
     axes.set(xlabel="step", ylabel="share of rows", xlim=(0, last), ylim=(0, 1))
-    labels = [inert(name).replace("$", r"\$") for name in counts[0]]
+    labels = [escape_controls(name).replace("$", r"\$") for name in counts[0]]
     figure.legend(areas[:_NAMED], labels[:_NAMED], loc="outside right upper", frameon=False)
     with atomic(Path(path)) as temporary:
         figure.savefig(temporary, format=Path(path).suffix[1:] or "png", dpi=120)

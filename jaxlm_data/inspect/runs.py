@@ -45,7 +45,7 @@ class Run:
         if corpus is None or corpus.tokenizer is None:
             return None
         try:
-            return load.recorded(corpus.tokenizer, corpus.store.systems)
+            return load.load_recorded(corpus.tokenizer, corpus.store.systems)
         except ImportError as error:
             warnings.warn(f"The source's tokenizer is not used. {error}", stacklevel=2)
             return None

@@ -29,7 +29,7 @@ from jaxlm_data.rows.columns import sides_in
 from jaxlm_data.rows.reading import Origin
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of, spans_by_layout
-from jaxlm_data.terminal import harmless, inert
+from jaxlm_data.terminal import escape_controls, escape_document
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
 
@@ -189,7 +189,7 @@ class _Shown:
         return tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
 
     def _title(self, facts: dict[str, Any]) -> str:
-        source = f"source {inert(facts['source'])}, " if facts["source"] else ""
+        source = f"source {escape_controls(facts['source'])}, " if facts["source"] else ""
         filler = ", only fills the last batch" if facts["filler"] else ""
         return f"step {self.step}, row {self.row}: {source}epoch {facts['epoch']}{filler}"
 
@@ -203,16 +203,15 @@ class _Shown:
                 parts.append(f"{_label(name, numbers)} {listed}{more}")
         parts.append(f"{facts['scored']} scored")
         if facts["scored"]:
-            parts.append(
-                f"{facts['distinct'] / facts['scored']:.0%} distinct | {inert(facts['start'])}"
-            )
+            distinct = facts["distinct"] / facts["scored"]
+            parts.append(f"{distinct:.0%} distinct | {escape_controls(facts['start'])}")
         return ", ".join(parts)
 
     def lines(self) -> Iterator[str]:
         facts = self.facts()
         yield self._title(facts)
         for path, start, stop in facts["spans"]:
-            yield f"  {inert(path)} {self.unit} [{start}, {stop})"
+            yield f"  {escape_controls(path)} {self.unit} [{start}, {stop})"
         for name in ("documents", "excluded"):
             if facts[name]:
                 yield f"  {_label(name, facts[name])}: {' '.join(map(str, facts[name]))}"
@@ -243,7 +242,7 @@ def _row_lines(
             )
         segments = np.where(_is_blanked(row, unblanked, side), _EXCLUDED, segments)
         if any(sides):
-            yield f"  {inert(side.removesuffix('_')) or 'decoder'}:"
+            yield f"  {escape_controls(side.removesuffix('_')) or 'decoder'}:"
         for line in "".join(_mark_up(tokens, mask, segments, tokenizers[side])).split("\n"):
             yield f"  | {line}"
 
@@ -307,6 +306,10 @@ def _mark_up(
         else:
             if before not in (0, _EXCLUDED, segment):
                 yield "\n⟦next document⟧\n"
-            text = harmless(tokenizer.decode(ids)) if tokenizer else f" {' '.join(map(str, ids))} "
+            text = (
+                escape_document(tokenizer.decode(ids))
+                if tokenizer
+                else f" {' '.join(map(str, ids))} "
+            )
             yield text if counts else f"⟦context⟧{text}⟦/context⟧"
         at, before = at + len(ids), segment

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.files import readable
+from jaxlm_data.io.files import naming_read_errors
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -47,10 +47,10 @@ def codec_of(head: bytes) -> str | None:
 
 
 @contextlib.contextmanager
-def opened(path: str) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
+def open_plain(path: str) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
     """Gives a local file and its plain content, which is the file itself if it is uncompressed."""
     with (
-        readable(path),
+        naming_read_errors(path),
         open(path, "rb") as file,
         decompressed(path, file, codec_of(file.peek())) as stream,
     ):

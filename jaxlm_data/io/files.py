@@ -23,7 +23,7 @@ import numpy as np
 
 from jaxlm_data import core
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.urls import unsigned
+from jaxlm_data.io.urls import without_secrets
 from jaxlm_data.lazy import cached_property
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class Local:
                     for _, offset, size in run:
                         results.append(os.pread(descriptor, size, offset))
                         if len(results[-1]) != size:
-                            raise truncated(file.path)
+                            raise truncation_error(file.path)
                 finally:
                     os.close(descriptor)
             except OSError as error:
@@ -120,14 +120,14 @@ LOCAL = Local()
 
 
 @contextlib.contextmanager
-def readable(path: str) -> Iterator[None]:
+def naming_read_errors(path: str) -> Iterator[None]:
     """Turns an `OSError` in reading a local file into a `DataError` that names it."""
     try:
         yield
     except OSError as error:
         if "://" in path:
             raise DataError(
-                f"{unsigned(path)} is a URL, but this file must be local. Download it."
+                f"{without_secrets(path)} is a URL, but this file must be local. Download it."
             ) from None
         raise _unreadable(path, error) from error
 
@@ -137,7 +137,7 @@ def _unreadable(path: str, error: OSError) -> DataError:
     return DataError(f"{path} could not be read: {reason}. Check the file and retry.")
 
 
-def truncated(path: str) -> DataError:
+def truncation_error(path: str) -> DataError:
     return DataError(f"{path} is truncated: it ends before its data does. Copy or write it again.")
 
 
@@ -167,7 +167,7 @@ class File:
 
     def read(self, offset: int, size: int) -> bytes:
         if offset + size > self.size:
-            raise truncated(self.path)
+            raise truncation_error(self.path)
         data = self.system.read_many([(self, offset, size)])[0] if size else b""
         if self.sample is not None:  # it belongs to an open corpus
             self.refresh()
@@ -268,7 +268,7 @@ def file_at(system: System, path: str, may_be_folder: bool = False) -> File | No
     return None if stamp is None else File(system, path, stamp)
 
 
-def existing(system: System, path: str, remedy: str) -> File:
+def require_file(system: System, path: str, remedy: str) -> File:
     """As `file_at`, but raises if there is no such file."""
     file = file_at(system, path)
     if file is None:

@@ -18,8 +18,8 @@ from typing import Any
 from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.io import joining
-from jaxlm_data.io.files import LOCAL, Entry, File, System, existing, file_at
-from jaxlm_data.io.urls import Credentials, is_in_archive, redacted, without_query
+from jaxlm_data.io.files import LOCAL, Entry, File, System, file_at, require_file
+from jaxlm_data.io.urls import Credentials, is_in_archive, redact, without_query
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
@@ -55,7 +55,7 @@ class Systems:
             return LOCAL
         if is_in_archive(path):
             raise DataError(
-                f"{redacted(path)} lies in an archive, which is not read in place. Unpack it."
+                f"{redact(path)} lies in an archive, which is not read in place. Unpack it."
             )
         if protocols not in self._remote:
             self._remote[protocols] = self._open(*protocols.split("::"))
@@ -79,7 +79,7 @@ class Systems:
         )
 
 
-def normalised(paths: Paths) -> list[str]:
+def make_absolute(paths: Paths) -> list[str]:
     """Returns absolute paths and URLs, so that a change of directory changes nothing."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     names = [os.fspath(path).removeprefix("file://") for path in given]
@@ -94,7 +94,7 @@ def _absolute(name: str) -> str:
     return name if without_query(name) != name else name.rstrip("/")
 
 
-def resolved(path: str, root: str) -> str:
+def resolve_path(path: str, root: str) -> str:
     """Takes a relative path from `root`. A URL stays as it is."""
     return path if "://" in path else os.path.join(root, os.path.expanduser(path))
 
@@ -136,7 +136,7 @@ class Finder:
 
     def find(self, paths: Paths) -> list[list[File]]:
         """Returns the files of each path."""
-        names = self.systems.credentials.take_from(normalised(paths))
+        names = self.systems.credentials.take_from(make_absolute(paths))
         if not names:
             raise DataError("There are no files: the list of paths is empty.")
         found = [self._files_of(self.systems(name), name) for name in names]
@@ -157,7 +157,7 @@ class Finder:
             if not self.not_ignored([name]):
                 return []
             other = self.stands_for(name, is_file=True)
-            return [existing(system, other, f"{name} needs it.") if other else file]
+            return [require_file(system, other, f"{name} needs it.") if other else file]
         try:
             (listing,) = system.list_many([name])
         except Forbidden as refusal:
@@ -179,7 +179,7 @@ class Finder:
             raise DataError(f"No files match {name}. Check the path{also}.")
         if not self.whole:
             return _without_repeats([file for path in paths if (file := file_at(system, path))])
-        files = _without_repeats([existing(system, path, "Restore it.") for path in paths])
+        files = _without_repeats([require_file(system, path, "Restore it.") for path in paths])
         joining.check_together(system, name, [f.path for f in files], self.ignore, self.ignored)
         return files
 
@@ -200,7 +200,7 @@ class Finder:
             raise refusal from None
         except DataError as error:
             raise refusal from error
-        return [existing(system, path, "Restore it.") for path in paths]
+        return [require_file(system, path, "Restore it.") for path in paths]
 
     def _matches(self, system: System, pattern: str) -> list[str]:
         """Returns the wanted files of a glob, with those in the folders that it matches."""
@@ -324,7 +324,7 @@ def from_shell(words: Sequence[str], ignore: Sequence[str]) -> list[str]:
     """
     if len(words) < 2 or not all(map(os.path.exists, words)):
         return list(words)
-    given = dict(zip(normalised(words), words, strict=True))
+    given = dict(zip(make_absolute(words), words, strict=True))
     kinds = {(os.path.dirname(path), os.path.splitext(path)[1]) for path in given}
     homes = sorted({folder for folder, _ in kinds})
     for listing in LOCAL.list_many(homes):

@@ -26,7 +26,7 @@ _UP_TO_LAST_AT = re.compile(r"(?<!\S)\S*@")
 _CACHE, _CHAINED_URL = re.compile(r"^[a-z]+::"), re.compile(r"::[a-z0-9]+://")
 
 
-def unsigned(url: str) -> str:
+def without_secrets(url: str) -> str:
     """Returns a URL without its login and its query, and any other path as it is."""
     return without_query(without_login(url)) if "://" in url else url
 
@@ -44,7 +44,7 @@ def _login_of(url: str) -> str:
 def without_query(url: str) -> str:
     """Takes off what follows a `?`, unless the `?` looks like a wildcard."""
     bare, _, query = url.partition("?")
-    return bare if _PARAMETERS.match(query) or _LONE_TOKEN.fullmatch(unchained(url)) else url
+    return bare if _PARAMETERS.match(query) or _LONE_TOKEN.fullmatch(without_cache(url)) else url
 
 
 def _is_public(query: str) -> bool:
@@ -58,10 +58,10 @@ def origin(url: str) -> str:
 
 
 def _is_web(url: str) -> bool:
-    return unchained(url).startswith(("http://", "https://"))
+    return without_cache(url).startswith(("http://", "https://"))
 
 
-def redacted(text: str) -> str:
+def redact(text: str) -> str:
     """Takes the login and the query off each URL in a message."""
 
     def redact_word(word: re.Match[str]) -> str:
@@ -71,7 +71,7 @@ def redacted(text: str) -> str:
     return _WORD.sub(redact_word, without_login(text))
 
 
-def unchained(url: str) -> str:
+def without_cache(url: str) -> str:
     """Takes a cache such as `simplecache::` off a URL."""
     return _CACHE.sub("", url)
 
@@ -107,12 +107,12 @@ class Credentials:
                 if url != bare:
                     # Where only the query tells files apart, a number keeps them in their order.
                     names[url] = bare if len(group) == 1 else f"{bare}?{number:09}"
-                    self.signed[unchained(names[url])] = unchained(url)
+                    self.signed[without_cache(names[url])] = without_cache(url)
         return [names.get(path, path) for path in paths]
 
     def _take_login(self, url: str) -> str:
         name, login = without_login(url), _login_of(url)
-        server = origin(unchained(without_query(name)))
+        server = origin(without_cache(without_query(name)))
         if login and self.logins.setdefault(server, login) != login:
             raise DataError(f"The URLs of {server} have different logins. Give them all the same.")
         return name

@@ -274,9 +274,8 @@ def _find_written(folder: Path) -> set[str]:
     if not listed:
         names |= _find_marked_shards(folder, set(os.listdir(folder)) - names)
     path = folder / manifest.NAME
-    if (
-        names and path.is_file() and try_json(path.read_bytes(), ...) is ...
-    ):  # damaged past recognition
+    is_garbled = path.is_file() and try_json(path.read_bytes(), default=...) is ...
+    if names and is_garbled:  # then it is taken for ours, damaged past recognition
         names.add(manifest.NAME)
     return names & set(os.listdir(folder))
 

@@ -20,7 +20,7 @@ from jaxlm_data.formats import metadata
 from jaxlm_data.formats.base import Format, WriteOptions, Writer
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import formats
-from jaxlm_data.terminal import inert
+from jaxlm_data.terminal import escape_controls
 from jaxlm_data.text.choices import TEXT_FORMATS
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
 
@@ -115,7 +115,7 @@ def text_lines(rows: Batch, output: Output) -> Iterator[bytes]:
 
 def _escape_cell(text: str) -> str:
     """Escapes blanks, which would split a token, and a start that would make it a formula."""
-    text = inert(text.replace("\\", "\\\\"))
+    text = escape_controls(text.replace("\\", "\\\\"))
     return re.sub(r"""^[=+\-@"']|\s""", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 

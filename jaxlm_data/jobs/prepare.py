@@ -26,11 +26,11 @@ from jaxlm_data.jobs.encode import RecordEncoder
 from jaxlm_data.jobs.identity import code_digest
 from jaxlm_data.jobs.output import Output, make_output, megabytes, narrowest_dtype
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
-from jaxlm_data.terminal import harmless, inert
+from jaxlm_data.terminal import escape_controls, escape_document
 from jaxlm_data.text.choices import CORPUS_FORMATS
 from jaxlm_data.text.encoder import Counts, Encoder, TokenOrId
 from jaxlm_data.text.fields import FieldNames
-from jaxlm_data.text.inputs.base import grouped
+from jaxlm_data.text.inputs.base import group_pieces
 from jaxlm_data.text.inputs.records import Reader, ReadOptions
 from jaxlm_data.text.inputs.sources import Inputs, Wanted, open_reader
 from jaxlm_data.text.tasks.base import Task
@@ -231,7 +231,7 @@ def _make_jobs(
     # Small inputs are cut finer, so that they too are spread over workers.
     total = sum(file.size for file in reader.files)
     group_size = min(shard_size, max(1 << 20, total // 16))
-    groups = grouped(reader.cut(group_size), group_size) or [[]]
+    groups = group_pieces(reader.cut(group_size), group_size) or [[]]
 
     jobs, tokenizer = {}, recipe.encoder.tokenizer
     kept_files = files_to_keep(tokenizer)
@@ -310,7 +310,7 @@ def _preview(reader: Reader, recipe: Recipe, count: int) -> str:
             (columns, _), _ = records.encode_batch([placed])
             tokens, (piece, number, _) = columns["tokens"], placed
             mask = columns.get("loss_mask", np.ones_like(tokens))
-            title = " ".join(filter(None, [inert(piece.place(number)), name]))
+            title = " ".join(filter(None, [escape_controls(piece.place(number)), name]))
             if "loss_mask" in columns or len(tokens) <= 4 * _EDGE:
                 text = _decode_with_marks(tokens, mask, tokenizer)
             else:
@@ -323,7 +323,7 @@ def _preview(reader: Reader, recipe: Recipe, count: int) -> str:
 
 def _decode_ends(tokens: Ids, tokenizer: BaseTokenizer) -> str:
     first, last = (
-        harmless(tokenizer.decode(e.tolist())) for e in (tokens[:_EDGE], tokens[-_EDGE:])
+        escape_document(tokenizer.decode(e.tolist())) for e in (tokens[:_EDGE], tokens[-_EDGE:])
     )
     return f"⟦scored⟧{first}\n⟦{len(tokens) - 2 * _EDGE:,} more tokens⟧\n{last}⟦/scored⟧"
 
@@ -334,7 +334,7 @@ def _decode_with_marks(tokens: Ids, mask: Ids, tokenizer: BaseTokenizer) -> str:
     for is_scored, slots in itertools.groupby(mask.tolist()):
         stop += len(list(slots))
         text = tokenizer.decode(tokens[:stop].tolist())
-        added = harmless(text[len(os.path.commonprefix([before, text])) :])  # noqa: RUF071
+        added = escape_document(text[len(os.path.commonprefix([before, text])) :])  # noqa: RUF071
         runs.append(f"⟦scored⟧{added}⟦/scored⟧" if is_scored else added)
         before = text
     return "".join(runs)

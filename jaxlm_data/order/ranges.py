@@ -95,7 +95,7 @@ def runs_between(table: Ints, start: int, stop: int) -> tuple[Ints, Ints]:
     return starts, stops
 
 
-def within(outer: Ranges, inner: Iterable[tuple[int, int]]) -> Ranges:
+def compose_ranges(outer: Ranges, inner: Iterable[tuple[int, int]]) -> Ranges:
     """Maps ranges of the view that joins `outer` to ranges of the sequence below that view."""
     table = table_of(outer)
     return tuple(run for each in inner for run in as_ranges(*runs_between(table, *each)))
@@ -111,13 +111,17 @@ def compose_tables(upper: Ints, lower: Ints) -> Ints:
     if len(upper) == 2 and not firsts[0] and upper[-1, 0] == lower[-1, 0]:  # it shows everything
         return lower
     edges = np.ascontiguousarray(lower[:, 0])
-    _, starts, stops = overlaps(firsts, firsts + np.diff(upper[:, 0]), edges[:-1], edges[1:])
+    _, starts, stops = intersect_ranges(
+        firsts, firsts + np.diff(upper[:, 0]), edges[:-1], edges[1:]
+    )
     runs = edges.searchsorted(starts, "right") - 1
     shifts = lower[runs, 1] - edges[runs]
     return table_between(starts + shifts, stops + shifts)
 
 
-def overlaps(firsts: Ints, lasts: Ints, starts: Ints, stops: Ints) -> tuple[Ints, Ints, Ints]:
+def intersect_ranges(
+    firsts: Ints, lasts: Ints, starts: Ints, stops: Ints
+) -> tuple[Ints, Ints, Ints]:
     """Intersects each range [firsts[i], lasts[i]) with some sorted, disjoint ranges.
 
     Returns:
@@ -133,7 +137,7 @@ def overlaps(firsts: Ints, lasts: Ints, starts: Ints, stops: Ints) -> tuple[Ints
     )
 
 
-def merged(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+def merge_ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """Sorts ranges, and joins those that touch or overlap."""
     if not len(starts):
         return starts, stops

@@ -19,7 +19,7 @@ from jaxlm_data.arrays import NO_INTS, Batch, Ints
 from jaxlm_data.checks import INT32_MAX, integer, one_of, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
-from jaxlm_data.corpus.layout import Layout, Spans, checked_corpus
+from jaxlm_data.corpus.layout import Layout, Spans, require_corpus
 from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.rows.base import Options, Settings
 from jaxlm_data.rows.span_rows import LONGEST, LeftOut, Reach, SpanRows
@@ -265,7 +265,7 @@ class Pairs(SpanRows):
         pad_id: int = 0,
     ) -> None:
         encoder = Layout(
-            checked_corpus("inputs", inputs),
+            require_corpus("inputs", inputs),
             integer("input_length", input_length, 1, LONGEST),
             _ENCODER,
             prefix=token_ids("input_prefix", input_prefix),
@@ -274,7 +274,7 @@ class Pairs(SpanRows):
             loss_mask=False,
         )
         decoder = Layout(
-            checked_corpus("targets", targets),
+            require_corpus("targets", targets),
             integer("target_length", target_length, 1, LONGEST),
             _DECODER,
             prefix=token_ids("target_prefix", target_prefix),

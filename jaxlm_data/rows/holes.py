@@ -13,7 +13,7 @@ from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
-from jaxlm_data.order.ranges import merged, overlaps
+from jaxlm_data.order.ranges import intersect_ranges, merge_ranges
 
 Intervals = tuple[Ints, Ints]  # starts and stops, sorted and apart
 
@@ -40,7 +40,7 @@ class Documents(PicklesWithoutCache):
         if corpus not in self._intervals:
             starts, stops = self.bounds(corpus)
             has_tokens = starts < stops
-            joined = merged(starts[has_tokens], stops[has_tokens])
+            joined = merge_ranges(starts[has_tokens], stops[has_tokens])
             self._intervals[corpus] = corpus.from_whole(*joined)
         return self._intervals[corpus]
 
@@ -66,5 +66,5 @@ class Holes(NamedTuple):
 
     def places_met(self) -> Ints:
         """Returns the place of each row that holds a token of the ranges, once for each overlap."""
-        which, _, _ = overlaps(self.spans.start, self.spans.stop, *self.intervals)
+        which, _, _ = intersect_ranges(self.spans.start, self.spans.stop, *self.intervals)
         return self.places[self.spans.row_numbers()[which]]

@@ -18,7 +18,7 @@ from jaxlm_data.checks import as_int64, integer
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import hashing
 from jaxlm_data.order.hashing import permute, permute_blocks
-from jaxlm_data.order.ranges import Ranges, within
+from jaxlm_data.order.ranges import Ranges, compose_ranges
 from jaxlm_data.reprs import brief
 from jaxlm_data.rows.base import (
     ENDLESS,
@@ -226,13 +226,13 @@ class Subset(IndexRows):
         return firsts[which] - self._shifts[part], None
 
     def parent_draws(self, draws: int) -> int:
-        return max((stop for _, stop in within(self.ranges, [(0, draws)])), default=0)
+        return max((stop for _, stop in compose_ranges(self.ranges, [(0, draws)])), default=0)
 
     def settings(self) -> Settings:
         return {"kind": "subset", "ranges": self.ranges}
 
     def _settings_before(self, draws: int) -> Settings:
-        reached = within(self.ranges, [(0, draws)])
+        reached = compose_ranges(self.ranges, [(0, draws)])
         return (super()._settings_before(draws) or {}) | {"ranges": reached}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.order import hashing
-from jaxlm_data.order.ranges import Ranges, overlaps, within
+from jaxlm_data.order.ranges import Ranges, compose_ranges, intersect_ranges
 from jaxlm_data.rows.base import Rows, columns_of, has_own_take
 from jaxlm_data.rows.columns import is_encoder, sides_in
 from jaxlm_data.rows.holes import Documents
@@ -112,14 +112,14 @@ def excluded_share(rows: Rows, documents: Documents) -> float:
     blanked = real = hits = 0
     for layout, spans, count in _sample_spans(rows) or ():
         inputs = spans.start, spans.start + layout.slots_of(spans)
-        met, starts, stops = overlaps(*inputs, *documents.intervals(layout.corpus))
+        met, starts, stops = intersect_ranges(*inputs, *documents.intervals(layout.corpus))
         blanked, hits = blanked + int((stops - starts).sum()), hits + len(met)
         real += int(layout.filled(spans, count).sum())
     if real and (len(rows) <= _SAMPLED_ROWS or hits >= _ENOUGH_HITS):
         return blanked / real
     blanked = real = 0
     for corpus, start, stop, _ in reach(rows):
-        _, starts, stops = overlaps(
+        _, starts, stops = intersect_ranges(
             np.array([start]), np.array([stop]), *documents.intervals(corpus)
         )
         blanked, real = blanked + int((stops - starts).sum()), real + stop - start
@@ -189,7 +189,7 @@ def reach(rows: Rows, ranges: Ranges | None = None) -> Iterator[Reach]:
     if isinstance(rows, SpanRows):
         yield from rows._tokens_reached(ranges)
     elif isinstance(rows, Subset):
-        yield from reach(rows.parent, within(rows.ranges, ranges))
+        yield from reach(rows.parent, compose_ranges(rows.ranges, ranges))
     elif isinstance(rows, Transform):
         for side in rows.sides.values():
             yield from reach(side, ranges)

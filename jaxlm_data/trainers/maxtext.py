@@ -34,12 +34,12 @@ from jaxlm_data.feed.loader import Loader, LoaderIterator
 from jaxlm_data.feed.model import to_maxtext
 from jaxlm_data.io.atomic import write_json
 from jaxlm_data.io.text import try_json
-from jaxlm_data.io.urls import redacted
+from jaxlm_data.io.urls import redact
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.objectives import Masked
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.tree import lineage
-from jaxlm_data.terminal import inert
+from jaxlm_data.terminal import escape_controls
 
 _VERSION = "0.2.7"  # of MaxText, against which this is tested
 
@@ -182,7 +182,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _report(error: Exception) -> int:
-    print(f"jaxlm-data: error: {inert(redacted(str(error)))}", file=sys.stderr)
+    print(f"jaxlm-data: error: {escape_controls(redact(str(error)))}", file=sys.stderr)
     return 1
 
 

@@ -320,7 +320,7 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
     ids = np.arange(1 << 19, dtype=np.int32)
     options = {"rows": 128} if "parquet" in name else {}
     corpus = jd.Corpus(write(tmp_path, name, input_ids=list(ids.reshape(512, -1)), **options))
-    counts, of = [], streams.Source
+    counts, of = [], streams.StreamedFile
 
     def counting(path, name, starts, chunks):
         def counted(stream):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.io.urls import redacted, unsigned
+from jaxlm_data.io.urls import redact, without_secrets
 from tests.helpers import all_documents, h5, megatron
 from tests.servers import Handler, serve
 
@@ -125,20 +125,20 @@ def test_a_login_and_any_query_reach_only_the_server(tmp_path, chain, name):
     ],
 )
 def test_wildcards_ports_and_revisions_are_no_secrets(url):
-    assert unsigned(url) == url
+    assert without_secrets(url) == url
 
 
 @given(st.text("aZ%:@+=&~!$-_.", max_size=6), st.sampled_from(["https", "simplecache::ftp"]))
 def test_no_spelling_of_a_secret_is_shown(noise, protocol):
     url = f"{protocol}://me:x{noise}secret@host:80/a@b.h5?key={noise}secret"
-    assert unsigned(url) == f"{protocol}://host:80/a@b.h5"
-    assert redacted(f"No answer (url='{url}').") == f"No answer (url='{unsigned(url)}')."
+    assert without_secrets(url) == f"{protocol}://host:80/a@b.h5"
+    assert redact(f"No answer (url='{url}').") == f"No answer (url='{without_secrets(url)}')."
 
 
 @pytest.mark.parametrize("word", [".", "://a:"])
 def test_a_secret_is_found_beside_a_huge_word(word):
     huge = word * 200_000  # which a quadratic search would not finish
-    assert redacted(f"{huge} s3://me:secret@b/a?sig=secret.") == f"{huge} s3://b/a."
+    assert redact(f"{huge} s3://me:secret@b/a?sig=secret.") == f"{huge} s3://b/a."
 
 
 def test_a_mask_that_was_not_signed_may_exist(server, tmp_path):

@@ -26,10 +26,12 @@ _FEATURES = [
     ("position_ids",),
 ]
 
-Place = tuple[str, int | None]  # a dataset, and a row of its second axis or else all of it
+ColumnPlace = tuple[str, int | None]  # a dataset, and a row of its second axis or else all of it
 
 
-def stack(rows: Mapping[str, Int32s], inverted: bool) -> tuple[dict[str, Int32s], dict[str, Place]]:
+def stack(
+    rows: Mapping[str, Int32s], inverted: bool
+) -> tuple[dict[str, Int32s], dict[str, ColumnPlace]]:
     """Returns the datasets that hold `rows`, and each column's place in them."""
     values = dict(rows)
     if inverted:
@@ -39,7 +41,7 @@ def stack(rows: Mapping[str, Int32s], inverted: bool) -> tuple[dict[str, Int32s]
     if "attention_span" not in values and {"segment_ids", "positions"} <= values.keys():
         values["attention_span"] = _attention_spans(values["segment_ids"])
     datasets: dict[str, Int32s] = {}
-    places: dict[str, Place] = {}
+    places: dict[str, ColumnPlace] = {}
     for layout in (PACKED, PLAIN):
         shapes = {values[name].shape if name in values else () for name in layout}
         if len(shapes) == 1 and len(shapes.pop()) == 2:

@@ -44,7 +44,7 @@ from jaxlm_data.formats.base import (
 )
 from jaxlm_data.formats.hdf5.writer import ENDS, MARK, Hdf5Writer
 from jaxlm_data.formats.registry import register_format
-from jaxlm_data.io.files import File, PagedStream, truncated
+from jaxlm_data.io.files import File, PagedStream, truncation_error
 from jaxlm_data.io.text import try_json
 from jaxlm_data.io.threads import ReadingLock
 
@@ -62,7 +62,7 @@ class Hdf5(Format):
     version = 3
 
     def inspect(self, file: File, options: OpenOptions) -> Shard:
-        with opened(file) as handle:
+        with open_hdf5(file) as handle:
             mark = mark_of(file, handle)
             if options.rows:
                 return _inspect_rows(file, handle, mark, options)
@@ -96,7 +96,7 @@ class Hdf5(Format):
         parts: list[list[Array]] = [[] for _ in ranges]
         for at in range(0, len(runs), group):
             with _ONE_READER.held_for(array.path):
-                with opened(files[array.path]) as handle:
+                with open_hdf5(files[array.path]) as handle:
                     dataset = handle[array.name]
                     for i, first, last in runs[at : at + group]:
                         parts[i].append(dataset[first:last].reshape(-1))
@@ -122,7 +122,7 @@ def _inflate(blocks: Blocks, size: int) -> Array:
 
 
 @contextlib.contextmanager
-def opened(file: File) -> Iterator[h5py.File]:
+def open_hdf5(file: File) -> Iterator[h5py.File]:
     """Opens a file with h5py, and turns whatever goes wrong into a `DataError`."""
     try:
         if file.system.local:
@@ -140,7 +140,7 @@ def opened(file: File) -> Iterator[h5py.File]:
             yield handle
     except (OSError, KeyError, RuntimeError) as error:
         if "truncated file" in str(error):
-            raise truncated(file.path) from error
+            raise truncation_error(file.path) from error
         if isinstance(error, BlockingIOError) or "already open for write" in str(error):
             raise DataError(
                 f"{file.path} is open for writing in another process. Wait until that closes it. "
@@ -175,7 +175,7 @@ def mark_of(file: File, handle: h5py.File) -> dict[str, Any]:
 
 
 def stored_ends(file: File, name: str = ENDS) -> Ints:
-    with opened(file) as handle:
+    with open_hdf5(file) as handle:
         ends = handle[name][:].astype(np.int64)
     file.refresh()
     return ends
@@ -212,7 +212,7 @@ def _datasets_beside(
     ]
     usual = next((name for name in _USUAL if name == own or name in arrays), None)
     paths = {name: posixpath.join(folder, name) for name in arrays}
-    words = meanings.related(own, arrays, ignore, usual)
+    words = meanings.related_columns(own, arrays, ignore, usual)
     words = {name: word for name, word in words.items() if paths[name] not in ignore}
     return {paths[n]: items[n] for n in words}, {paths[n]: word for n, word in words.items()}
 
@@ -360,7 +360,7 @@ def _inspect_source(
     if depth >= _DEEPEST:
         raise DataError(f"{file.path} nests virtual datasets over {depth} deep. {_COPY}.")
     try:
-        with opened(source) as handle:
+        with open_hdf5(source) as handle:
             return array_of(source, handle, name, options, depth + 1)
     except DataError as error:
         if depth:
@@ -397,7 +397,7 @@ def _check_virtual(
             count = here.get_select_npoints()
         except RuntimeError:
             remedy = "Make it again with mappings of a fixed size"
-            raise _unsupported(file, "has a mapping without an end", remedy) from None
+            raise _unsupported_error(file, "has a mapping without an end", remedy) from None
         if not count:
             continue
         reach = () if _is_all(there) else there.get_select_bounds()[1]
@@ -405,7 +405,7 @@ def _check_virtual(
             raise DataError(f"{file.path} maps more of {source.path} than there is. Restore that.")
         if not np.can_cast(inner.dtype, dataset.dtype):
             fault = f"would clip {np.dtype(inner.dtype)} ids to {dataset.dtype}"
-            raise _unsupported(file, fault, "Make it again with a type that holds them")
+            raise _unsupported_error(file, fault, "Make it again with a type that holds them")
         needs |= {source.path, *inner.needs}
         selections.append(here)
         first, last = (corner[0] for corner in here.get_select_bounds())
@@ -413,7 +413,7 @@ def _check_virtual(
         opened[last + 1] -= 1 + len(inner.needs)
     at_once = max(itertools.accumulate(opened[row] for row in sorted(opened)), default=1)
     if at_once > _MOST_OPEN:
-        raise _unsupported(file, f"interleaves or nests over {_MOST_OPEN} files", _COPY)
+        raise _unsupported_error(file, f"interleaves or nests over {_MOST_OPEN} files", _COPY)
     if _count_covered(selections, may_overlap=at_once > 1) < dataset.size:
         raise DataError(
             f"{file.path}: parts of {array.name!r} have no source and were never written, so they "
@@ -445,5 +445,5 @@ def _slabs(selection: h5py.h5s.SpaceID) -> list[tuple[tuple[int, ...], ...]]:
     return [(tuple(first), ones, ones, tuple(last - first + 1)) for first, last in corners]
 
 
-def _unsupported(file: File, what: str, remedy: str) -> DataError:
+def _unsupported_error(file: File, what: str, remedy: str) -> DataError:
     return DataError(f"The virtual dataset in {file.path} {what}. {remedy}.")

@@ -40,7 +40,7 @@ from jaxlm_data.formats.records import example
 from jaxlm_data.formats.records.example import StoredRecords, TokenFeature
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
-from jaxlm_data.io.files import File, readable
+from jaxlm_data.io.files import File, naming_read_errors
 
 FEATURE = example.USUAL
 _INT64_ENCODING = "feature:"
@@ -108,7 +108,7 @@ class ArrayRecord(base.TableFormat):
         (feature, starts), (lows, highs) = array.notes["records"], np.array(ranges).T
         firsts = starts.searchsorted(lows, "right") - 1
         numbers = np.unique(count_up(firsts, starts.searchsorted(highs) - firsts))
-        with opened(array.path, _RANDOM_ACCESS) as reader:
+        with open_reader(array.path, _RANDOM_ACCESS) as reader:
             data, record_ends = example.join(reader.read(numbers.tolist()))
         try:
             values, ends = feature.decode(data, record_ends, len(data))
@@ -134,7 +134,7 @@ class ArrayRecord(base.TableFormat):
 
 
 @contextlib.contextmanager
-def opened(path: str, options: str = "") -> Iterator[ArrayRecordReader]:
+def open_reader(path: str, options: str = "") -> Iterator[ArrayRecordReader]:
     """Opens a file with the library, for `Corpus` and `prepare` alike."""
     if "://" in path:
         raise DataError(
@@ -156,7 +156,7 @@ def opened(path: str, options: str = "") -> Iterator[ArrayRecordReader]:
 
 def read_records(path: str, start: int = 0, stop: int | None = None) -> Iterator[list[bytes]]:
     """Yields a file's records, or a range of them, many at a time."""
-    with opened(path) as reader:
+    with open_reader(path) as reader:
         stop = reader.num_records() if stop is None else stop
         for first in range(start, stop, _AT_ONCE):
             yield reader.read(first, min(first + _AT_ONCE, stop))
@@ -169,7 +169,7 @@ class _Records(example.ExampleTable):
     stored_masks = ()  # a second array would decompress each record again
 
     def __init__(self, path: str, dtype: str | None) -> None:
-        with opened(path, _RANDOM_ACCESS) as reader:
+        with open_reader(path, _RANDOM_ACCESS) as reader:
             self._count = reader.num_records()
             numbers = list(range(min(example.SAMPLED, self._count)))
             first = reader.read(numbers) if numbers else []
@@ -189,7 +189,7 @@ class _Records(example.ExampleTable):
 def chunk_bounds(path: str, records: int) -> Ints:
     """Returns where each record's chunk begins and the last ends; nothing for other layouts."""
     bounds, known = np.full(records + 1, _FIRST_CHUNK), 0
-    with readable(path), open(path, "rb", buffering=0) as file:
+    with naming_read_errors(path), open(path, "rb", buffering=0) as file:
         while known < records:
             offset = file.seek(bounds[known])
             found = core.chunk_bounds(file.read(_WINDOW), offset, bounds[known:])
@@ -243,7 +243,7 @@ def _index_path(path: str) -> str:
 
 
 def _inspect_ours(file: File, index: File, options: OpenOptions) -> Shard:
-    with format.opened(index) as handle:
+    with format.open_hdf5(index) as handle:
         mark = format.mark_of(index, handle)
         if mark.get("bytes") != file.size:
             raise DataError(

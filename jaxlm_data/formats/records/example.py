@@ -23,7 +23,7 @@ from jaxlm_data.arrays import Array, Int32s, Ints, run_starts
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.base import Buffer
-from jaxlm_data.formats.meanings import Lists, Run, says_more
+from jaxlm_data.formats.meanings import Lists, ListsByColumn, says_more
 from jaxlm_data.formats.tables import base
 
 USUAL = "text"  # MaxText's default name
@@ -252,7 +252,7 @@ class ExampleTable(base.Table):
     def stored_records(self) -> Iterator[StoredRecords]:
         raise NotImplementedError
 
-    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[ListsByColumn]:
         chosen, latecomers = list(map(self._feature, names)), _Latecomers(self._first[0])
         for before, data, record_ends, bounds in self.stored_records():
             run = latecomers.find(data, record_ends)
@@ -332,7 +332,7 @@ class _Latecomers:
         self._names = set(_numbers_in(first))
         self._signatures: set[int] = set()
 
-    def find(self, records: Buffer, record_ends: Ints) -> Run:
+    def find(self, records: Buffer, record_ends: Ints) -> ListsByColumn:
         """Returns the features of numbers that no earlier call has, for all of some records."""
         signatures, data = np.empty_like(record_ends), memoryview(records)  # type: ignore[arg-type]
         core.sign_examples(records, record_ends, signatures)

@@ -17,7 +17,7 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.records.example import BadExample, StoredRecords
 from jaxlm_data.io import compression
-from jaxlm_data.io.files import File, FileStream, truncated
+from jaxlm_data.io.files import File, FileStream, truncation_error
 
 LARGEST = 1 << 30  # bytes in a record
 _HEADER, _FRAME = 12, 16  # bytes before each record, and around it
@@ -30,7 +30,7 @@ def codec_of(file: File) -> str | None:
     if foreign.is_plain_tfrecord(head):  # it begins with a length, which can spell any signature
         return None
     if not head and re.search(rf"(?i)(\.zlib|{compression.SUFFIXES})[^./]*$", file.path):
-        raise truncated(file.path)  # a compressed stream of no records still has a header
+        raise truncation_error(file.path)  # a compressed stream of no records still has a header
     return "gzip" if head.startswith(_ZLIB) else compression.codec_of(head)
 
 
@@ -65,7 +65,7 @@ def read(
         del pending[: bounds[-1]]
         before, start = before + len(ends), start + int(bounds[-1])
     if pending:
-        raise truncated(file.path)
+        raise truncation_error(file.path)
 
 
 def _content(file: File, codec: str | None, step: int, start: int, stop: int) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ place. pyarrow does not say where a run lies in the file, but it does not copy e
 buffers point into the bytes that it was handed. So their addresses give the offsets. And since it
 parses only a batch's header, it can be handed blank pages for the body, which is never fetched.
 
-pyarrow takes some files that have lost a batch for whole ones. `Batches` refuses those, for
+pyarrow takes some files that have lost a batch for whole ones. `ArrowFile` refuses those, for
 `Corpus` and `prepare` alike.
 """
 
@@ -27,7 +27,7 @@ import numpy as np
 from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.errors import DataError, Forbidden, Unreachable, optional
 from jaxlm_data.formats import foreign
-from jaxlm_data.formats.meanings import Lists, Run
+from jaxlm_data.formats.meanings import Lists, ListsByColumn
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
 from jaxlm_data.io.files import File, System, file_at
@@ -100,7 +100,7 @@ def saved_files(system: System, folder: str) -> list[str] | None:
     return [f"{folder}/{name}" for name in names]
 
 
-class Batches:
+class ArrowFile:
     """An opened Arrow file or stream. Iterate over it once, for its batches of rows.
 
     Args:
@@ -263,12 +263,12 @@ class _ListType(NamedTuple):
 
 class _ArrowTable(base.Table):
     def __init__(self, file: File) -> None:
-        self._file, batches = file, Batches(file, with_values=False)
+        self._file, batches = file, ArrowFile(file, with_values=False)
         self.kinds, self.lists = describe(file.path, batches.schema)
         if not self.kinds:
             list(batches)  # no scan follows, to see that it has no rows either
 
-    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[ListsByColumn]:
         done = 0
         try:
             for run in self._read_runs(names, with_values=False):
@@ -281,14 +281,14 @@ class _ArrowTable(base.Table):
             # the real bytes tell those from damage.
             yield from itertools.islice(self._read_runs(names, with_values=True), done, None)
 
-    def _read_runs(self, names: Sequence[str], with_values: bool) -> Iterator[Run]:
-        batches = Batches(self._file, with_values)
+    def _read_runs(self, names: Sequence[str], with_values: bool) -> Iterator[ListsByColumn]:
+        batches = ArrowFile(self._file, with_values)
         with reporting_damage(self._file.path):
             types = {name: _ListType.of(batches.schema.field(name).type) for name in names}
             for batch in batches:
                 yield {name: self._lists(batches, batch, name, types[name]) for name in names}
 
-    def _lists(self, batches: Batches, batch: "RecordBatch", name: str, type: _ListType) -> Lists:
+    def _lists(self, batches: ArrowFile, batch: "RecordBatch", name: str, type: _ListType) -> Lists:
         """Finds where a column's values lie. Its own buffers may be blank, so none is read."""
 
         def offset_of(buffer: "Buffer | None") -> int:
@@ -352,7 +352,7 @@ def reporting_damage(path: str) -> Iterator[None]:
     except DataError:
         raise
     except (*faults, RecursionError) as error:
-        raise base.damaged(path, str(error).strip()) from error
+        raise base.damage_error(path, str(error).strip()) from error
 
 
 def describe(path: str, schema: "Schema") -> tuple[dict[str, str], list[str]]:

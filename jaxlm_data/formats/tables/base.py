@@ -17,7 +17,7 @@ from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, meanings
 from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, OpenOptions, Shard, StoredArray
-from jaxlm_data.formats.meanings import Lists, Run
+from jaxlm_data.formats.meanings import Lists, ListsByColumn
 from jaxlm_data.formats.tables import streams
 from jaxlm_data.io.files import File
 from jaxlm_data.terminal import progress
@@ -45,7 +45,7 @@ class Table:
     has_schema = True
     stored_masks: Sequence[str] = ("loss_mask", "completion_mask", "assistant_masks")
 
-    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[ListsByColumn]:
         """Yields some of `lists`, a few megabytes at a time, or raises `DataError`.
 
         If they have blocks, the corpus reads them in place, and needs no stream after one scan. A
@@ -77,7 +77,7 @@ class Table:
         return None
 
 
-def damaged(path: str, cause: object) -> DataError:
+def damage_error(path: str, cause: object) -> DataError:
     return DataError(f"{path} is truncated or damaged ({cause}). Copy or write it again.")
 
 
@@ -140,13 +140,13 @@ class TableFormat(Format):
         if not table.kinds:  # a writer's shard that got no records
             return Shard(file.path, {"tokens": StoredArray(file.path, "<i4", (0,))}, 0)
         tokens = self.column_of_tokens(file.path, table, options.key)
-        words = _related(table, tokens, options.ignore)
+        words = _related_columns(table, tokens, options.ignore)
         # All that the scan depends on, which is thus its name in the cache.
         scan = {"kind": self.name, "version": self.version, "file": file.content_key()}
         scan |= {"tokens": tokens, "words": words, "dtype": options.dtype}
         index = cache.cached(scan, lambda: _scan(file, table, tokens, words), options.cache)
         facts, documents = cache.json_in(index["facts"]), len(index["ends"])
-        words = _related(table, tokens, options.ignore, facts["late"])
+        words = _related_columns(table, tokens, options.ignore, facts["late"])
         meanings.refuse_late(file.path, {n: words[n] for n in facts["late"] if n in words})
         shard = Shard(file.path, {}, documents, {"scan": scan, "cache": options.cache})
         starts = facts["starts"]
@@ -183,16 +183,18 @@ class TableFormat(Format):
             for run in table.runs(notes["columns"], stream):
                 yield {name: run[name].values() for name in notes["columns"]}
 
-        source = streams.Source(array.path, notes["source"], notes["starts"], chunks)
+        source = streams.StreamedFile(array.path, notes["source"], notes["starts"], chunks)
         return [streams.read(source, array.name, start, stop) for start, stop in ranges]
 
 
-def _related(
+def _related_columns(
     table: Table, tokens: str, ignore: Collection[str], more: Sequence[str] = ()
 ) -> dict[str, str]:
     """As `meanings.related`, for a table's columns and some `more`."""
     masks = filter(meanings.is_mask, table.kinds)
-    return meanings.related(tokens, [*table.lists, *masks, *more], ignore, table.usual_column())
+    return meanings.related_columns(
+        tokens, [*table.lists, *masks, *more], ignore, table.usual_column()
+    )
 
 
 class _Choice(NamedTuple):

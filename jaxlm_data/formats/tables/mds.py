@@ -22,7 +22,7 @@ from jaxlm_data.arrays import Array, run_starts
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.base import OpenOptions, Shard
-from jaxlm_data.formats.meanings import Lists, Run
+from jaxlm_data.formats.meanings import Lists, ListsByColumn
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import base
 from jaxlm_data.formats.tables.base import TableFormat
@@ -96,7 +96,7 @@ class Mds(TableFormat):
             listed = _index_by_path(index).get(file.path, _Listed(file.size, {}))
             if listed.size != file.size:
                 cause = f"it has {file.size} bytes, but {index.path} says {listed.size}"
-                raise base.damaged(file.path, cause)
+                raise base.damage_error(file.path, cause)
             _check_hash(file, listed.hashes)
         return super().inspect(file, options)
 
@@ -136,7 +136,7 @@ def _check_hash(file: File, hashes: dict[str, str]) -> None:
     """Checks the first hash that Python has, if the writer was asked for any."""
     for name in sorted(hashes.keys() & _HASHES)[:1]:
         if file.digest(name) != hashes[name]:
-            raise base.damaged(file.path, f"its {name} is not the one in {INDEX}")
+            raise base.damage_error(file.path, f"its {name} is not the one in {INDEX}")
 
 
 def _kind_of(encoding: str) -> str:
@@ -185,12 +185,12 @@ class _Shard(base.Table):
         except DataError:
             raise
         except _NOT_PARSED as error:
-            raise base.damaged(self.file.path, error) from error
+            raise base.damage_error(self.file.path, error) from error
 
     def sample(self, name: str) -> Lists | None:
         return None if self.encodings[name] in _LISTS[2:] else super().sample(name)
 
-    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[ListsByColumn]:
         edges = run_starts(self.offsets[:-1] // base.RUN).tolist()
         with self._opened(base.RUN) as content:
             content.seek(int(self.offsets[0]))

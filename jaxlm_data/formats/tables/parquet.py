@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlm_data.errors import optional
 from jaxlm_data.formats import foreign
-from jaxlm_data.formats.meanings import Lists, Run
+from jaxlm_data.formats.meanings import Lists, ListsByColumn
 from jaxlm_data.formats.registry import register_format
 from jaxlm_data.formats.tables import arrow, base
 from jaxlm_data.io.files import File, FileStream
@@ -78,7 +78,7 @@ class _ParquetTable(base.Table):
         self.kinds, self.lists = arrow.describe(file.path, self._groups.schema)
         self.streams = len(self._groups.counts)
 
-    def runs(self, names: Sequence[str], stream: int) -> Iterator[Run]:
+    def runs(self, names: Sequence[str], stream: int) -> Iterator[ListsByColumn]:
         # An id takes about two bytes. The column's own metadata has the true count, but pyarrow
         # aborts the process there if that is damaged.
         values = max(1, self._groups.size_of(stream) // 2)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm_data.arrays import Array, Batch
-from jaxlm_data.io.files import truncated
+from jaxlm_data.io.files import truncation_error
 from jaxlm_data.io.threads import ReadingLock
 
 MOST_PASSING, MOST_KEPT = 1 << 26, 1 << 32  # bytes
@@ -24,7 +24,7 @@ _LONG_READ = 1 << 18  # values that show a reader to be going in order
 _Key = tuple[str, int]  # a source's name, and a stream's number
 
 
-class Source(NamedTuple):
+class StreamedFile(NamedTuple):
     path: str
     name: str  # changes with the file's content and the columns
     starts: Sequence[int]  # of each stream, in values, and the end of the last
@@ -81,7 +81,7 @@ _begun: set[_Key] = set()
 atexit.register(_decoders.clear)  # while the libraries that they are in can still close them
 
 
-def read(source: Source, column: str, start: int, stop: int) -> Array:
+def read(source: StreamedFile, column: str, start: int, stop: int) -> Array:
     """Returns a range of a column's values, counted over all of a file's streams."""
     in_order = stop - start >= min(_LONG_READ, source.starts[-1])
     parts = []
@@ -97,7 +97,7 @@ def read(source: Source, column: str, start: int, stop: int) -> Array:
     return np.concatenate(parts, dtype=np.int64, casting="unsafe")  # `_narrow` gives any types
 
 
-def _decode(source: Source, key: _Key, position: int, in_order: bool) -> _Chunk:
+def _decode(source: StreamedFile, key: _Key, position: int, in_order: bool) -> _Chunk:
     """Decodes up to a position. Much is kept only where short reads come back to a stream."""
     stream, decoder = key[1], _decoders.pop(key, None)
     if decoder is None or decoder.position > position:
@@ -120,7 +120,7 @@ def _decode(source: Source, key: _Key, position: int, in_order: bool) -> _Chunk:
             if len(_decoders) > _MOST_DECODERS:
                 del _decoders[next(iter(_decoders))]
             return chunk
-    raise truncated(source.path)
+    raise truncation_error(source.path)
 
 
 def _narrow(values: Array) -> Array:

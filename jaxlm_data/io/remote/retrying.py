@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxlm_data.errors import DataError, Forbidden, Unreachable
 from jaxlm_data.io.remote.stores import IN_FLIGHT
-from jaxlm_data.io.urls import redacted
+from jaxlm_data.io.urls import redact
 
 T = TypeVar("T")
 
@@ -163,13 +163,13 @@ def _describe(error: Exception) -> str:
     if isinstance(error, TimeoutError) and not str(error):
         return "no answer in time"
     kind = "" if getattr(error, "status", None) else f"{type(error).__name__}: "
-    return redacted(f"{kind}{error}")
+    return redact(f"{kind}{error}")
 
 
 def _safe_cause(error: Exception) -> Exception | None:
     """Returns an error as the cause for a traceback, unless that would print a secret."""
     text = "".join(traceback.format_exception(error))
-    return error if redacted(text) == text else None
+    return error if redact(text) == text else None
 
 
 def _given_up(url: str, fault: Exception, seconds: float, asked: float) -> Unreachable:

@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 from jaxlm_data.errors import DataError, install_hint, optional
 from jaxlm_data.io.files import Stamp
-from jaxlm_data.io.urls import unsigned, without_query
+from jaxlm_data.io.urls import without_query, without_secrets
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -161,7 +161,9 @@ class Web(Client):
         )
 
     async def stamp(self, url: str) -> Stamp | None:
-        return None if "*" in unsigned(url) else (await self.read(url, (0, None), 0, 1)).stamp
+        return (
+            None if "*" in without_secrets(url) else (await self.read(url, (0, None), 0, 1)).stamp
+        )
 
     async def list(self, folder: str) -> list[ListedObject] | None:
         """An index page gives only names, and one without links must look like an index."""
@@ -227,8 +229,8 @@ async def _read_reply(response: "ClientResponse", url: str, offset: int) -> Repl
 
 def ignores_ranges(url: str) -> DataError:
     return DataError(
-        f"The server of {unsigned(url)} ignores range requests, so a part of the file cannot be "
-        "read. Use a server that honours them, or copy the files to a disk."
+        f"The server of {without_secrets(url)} ignores range requests, so a part of the file "
+        "cannot be read. Use a server that honours them, or copy the files to a disk."
     )
 
 

@@ -65,7 +65,7 @@ class Piece:
 
 def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> list[Piece]:
     """Cuts plain UTF-8 into pieces of about `size` bytes, between records."""
-    with compression.opened(piece.path) as (file, stream):
+    with compression.open_plain(piece.path) as (file, stream):
         if (
             stream is not file
             or _encoding_of(piece.path, file.read(foreign.HEAD), encoding) != "utf-8"
@@ -103,7 +103,7 @@ def cut_at(file: Piece, size: int, ends: Iterable[int]) -> list[Piece]:
     return [*pieces, Piece(file.path, file.format, file.size - start, start, file.size, before)]
 
 
-def grouped(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
+def group_pieces(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
     """Joins small neighbours into groups of up to `size` bytes."""
     groups: list[list[Piece]] = []
     used = 0
@@ -153,10 +153,10 @@ class _ByteRange(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def opened(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+def open_piece(piece: Piece, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
     """Opens a piece as text. Bad bytes become lone surrogates, so that their line can be named."""
     try:
-        with compression.opened(piece.path) as (file, stream):
+        with compression.open_plain(piece.path) as (file, stream):
             encoding = _encoding_of(piece.path, stream.peek(foreign.HEAD)[: foreign.HEAD], encoding)
             if piece.stop is not None:
                 stream = io.BufferedReader(_ByteRange(file, piece.start, piece.stop))
@@ -182,7 +182,7 @@ def undecodable(encoding: str) -> BadRecord:
 
 def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
     """Yields numbered lines without their ends. Only LF, CRLF and CR end a line."""
-    with opened(piece, encoding) as file:
+    with open_piece(piece, encoding) as file:
         number = 0
         while line := file.readline(LONGEST + 1):
             number += 1
@@ -201,7 +201,7 @@ def whole_text(
 ) -> str:
     """Reads a whole UTF-8 file of settings, such as a vocabulary or a config."""
     data = bytearray()
-    with compression.opened(os.fspath(path)) as (_, stream):
+    with compression.open_plain(os.fspath(path)) as (_, stream):
         _encoding_of(os.fspath(path), stream.peek(foreign.HEAD)[: foreign.HEAD], "utf-8")
         while more := stream.read(1 << 16):
             data += more

@@ -14,7 +14,7 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.text.inputs import base, plain
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Records
 from jaxlm_data.text.inputs.records import ReadOptions
-from jaxlm_data.text.inputs.tagging import Span
+from jaxlm_data.text.inputs.tagging import TaggedSpan
 
 _SAMPLED = 200  # sentences that tell a file's columns
 _TAG = re.compile(r"O-?|[BIESLU]-.+", re.DOTALL)
@@ -118,7 +118,7 @@ def _are_nested(outer: list[str], inner: list[str]) -> bool:
 def _read_sentence(first: int, lines: Sequence[_Line], columns: _Columns) -> Records:
     """Takes tags in IOB1, IOB2 or IOBES."""
     words: list[str] = []
-    spans: list[Span] = []
+    spans: list[TaggedSpan] = []
     open_kind = None
     for number, text, cells in lines:
         tag = cells[columns.tag].strip() if len(cells) > max(1, columns.tag) else ""

@@ -13,7 +13,7 @@ from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.records import array_record, example, framing
 from jaxlm_data.formats.tables import arrow, parquet
-from jaxlm_data.io.files import LOCAL, File, existing, readable
+from jaxlm_data.io.files import LOCAL, File, naming_read_errors, require_file
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records
 from jaxlm_data.text.inputs.records import ReadOptions
@@ -27,7 +27,7 @@ Row = dict[str, object]
 
 
 def _file_of(piece: Piece) -> File:
-    return existing(LOCAL, piece.path, "Restore it.")
+    return require_file(LOCAL, piece.path, "Restore it.")
 
 
 def read_parquet(piece: Piece, options: ReadOptions) -> Records:
@@ -45,7 +45,7 @@ def cut_parquet(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
 
 
 def read_arrow(piece: Piece, options: ReadOptions) -> Records:
-    batches, first = arrow.Batches(_file_of(piece), with_values=True), 0
+    batches, first = arrow.ArrowFile(_file_of(piece), with_values=True), 0
     columns = options.columns(piece.path, batches.names)
     for batch in batches:
         stop = len(batch) if piece.stop is None else min(len(batch), piece.stop - first)
@@ -62,7 +62,7 @@ def read_arrow(piece: Piece, options: ReadOptions) -> Records:
 
 
 def cut_arrow(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
-    batches = arrow.Batches(_file_of(file), with_values=True)
+    batches = arrow.ArrowFile(_file_of(file), with_values=True)
     return base.cut_evenly(file, size, sum(map(len, batches)))
 
 
@@ -125,7 +125,7 @@ def read_array_record(piece: Piece, options: ReadOptions) -> Records:
 
 
 def cut_array_record(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
-    with array_record.opened(file.path) as reader:
+    with array_record.open_reader(file.path) as reader:
         return base.cut_evenly(file, size, reader.num_records())
 
 
@@ -146,7 +146,7 @@ def read_tfrecord(piece: Piece, options: ReadOptions) -> Records:
 def cut_tfrecord(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
     if framing.codec_of(_file_of(file)):
         return [file]
-    with readable(file.path), open(file.path, "rb") as stored:
+    with naming_read_errors(file.path), open(file.path, "rb") as stored:
         return base.cut_at(file, size, framing.record_stops(stored))
 
 

@@ -22,7 +22,7 @@ _QUOTING = 'A cell with a quote, a delimiter or a newline must be in quotes, wit
 
 def read(piece: Piece, options: ReadOptions) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), base.LONGEST))  # one for the whole process
-    with base.opened(piece, options.encoding, newline="") as file:
+    with base.open_piece(piece, options.encoding, newline="") as file:
         lines = _read_lines(piece, file)
         filled = ((n, line) for n, line in enumerate(lines, 1) if not _is_above_header(line))
         top, line = next(filled, (0, ""))

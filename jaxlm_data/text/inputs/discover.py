@@ -14,9 +14,9 @@ from jaxlm_data.formats import foreign, manifest
 from jaxlm_data.formats.tables.arrow import INFO, SPLITS, STATE, is_cache, saved_files
 from jaxlm_data.io import compression, finding, joining
 from jaxlm_data.io.files import LOCAL, Entry, File, System
-from jaxlm_data.io.finding import Finder, Paths, Systems, normalised
+from jaxlm_data.io.finding import Finder, Paths, Systems, make_absolute
 from jaxlm_data.io.joining import TFDS_SHARD
-from jaxlm_data.io.urls import unsigned
+from jaxlm_data.io.urls import without_secrets
 from jaxlm_data.text.inputs.base import Piece
 
 _SUFFIXES = {
@@ -51,8 +51,8 @@ def format_by_name(path: str) -> str | None:
 
 def find(paths: Paths, format: str | None, ignore: Sequence[str]) -> list[Piece]:
     """Expands files, folders and globs, each in sorted order."""
-    names = normalised(paths)
-    if urls := [unsigned(name) for name in names if "://" in name]:
+    names = make_absolute(paths)
+    if urls := [without_secrets(name) for name in names if "://" in name]:
         raise DataError(f"{urls[0]} is a URL, but text is read from local files. Download it.")
     datasets = _DatasetFolders()
     files: dict[str, File] = {}

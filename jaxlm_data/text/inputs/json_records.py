@@ -24,7 +24,7 @@ _MARGIN = 16  # characters before the end of what was read, in which a value may
 
 def format_of(file: Piece, encoding: str) -> str:
     """Tells "json" from "jsonl" by a file's start, since either suffix is used for both."""
-    with base.opened(file, encoding) as text:
+    with base.open_piece(file, encoding) as text:
         head = text.read(1 << 14).lstrip("\ufeff \t\n")
     line, _, rest = head.partition("\n")
     if line.strip() == "{":
@@ -65,7 +65,7 @@ def cut_lines(file: Piece, size: int, options: ReadOptions) -> list[Piece]:
 
 
 def read_array(piece: Piece, options: ReadOptions) -> Records:
-    with base.opened(piece, options.encoding) as file:
+    with base.open_piece(piece, options.encoding) as file:
         scanner, number = _Scanner(piece.path, file), 0
         while scanner.peek():  # files that were joined have several arrays
             if not scanner.skip("["):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.files import readable
+from jaxlm_data.io.files import naming_read_errors
 from jaxlm_data.owners import has_ended, owned_name
 from jaxlm_data.text.inputs import base, containers
 from jaxlm_data.text.inputs.base import MEMORY, BadRecord, Piece, Record, Records
@@ -149,7 +149,7 @@ class SpoolReader(Reader):
                 f"{self._path}, which holds the records, is not here. If workers run on other "
                 "hosts, set TMPDIR to a folder that they share."
             )
-        with readable(self._path), open(self._path, "rb") as file:
+        with naming_read_errors(self._path), open(self._path, "rb") as file:
             file.seek(piece.start)
             left = piece.size
             while left:

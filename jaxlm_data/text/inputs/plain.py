@@ -24,7 +24,7 @@ def read(piece: Piece, options: ReadOptions) -> Records:
 
 def whole_file(piece: Piece, encoding: str) -> tuple[int, str | BadRecord]:
     """A file that is too long is no bad record, since skipping it could lose most of the text."""
-    with base.opened(piece, encoding) as file:
+    with base.open_piece(piece, encoding) as file:
         text = file.read(base.LONGEST + 1).removeprefix("\ufeff")
     if len(text) > base.LONGEST:
         raise DataError(

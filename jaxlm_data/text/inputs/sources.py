@@ -17,8 +17,8 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.io import compression
 from jaxlm_data.io.files import LOCAL
-from jaxlm_data.io.finding import PathLike, Paths, normalised
-from jaxlm_data.io.urls import redacted, unsigned
+from jaxlm_data.io.finding import PathLike, Paths, make_absolute
+from jaxlm_data.io.urls import redact, without_secrets
 from jaxlm_data.text.inputs import (
     conll,
     containers,
@@ -67,7 +67,7 @@ def open_reader(inputs: Inputs, reading: ReadOptions, wanted: Wanted) -> Reader:
 def memory_reader(records: Iterable[str | Mapping[str, object]], reading: ReadOptions) -> Reader:
     """Takes strings, dicts or a `datasets.Dataset`, to be read in this process without files."""
     if isinstance(records, str | os.PathLike):
-        shown = redacted(os.fspath(records))
+        shown = redact(os.fspath(records))
         raise TypeError(
             f"records must be a list of strings or dicts, but is {shown!r:.60}. For one text, "
             "pass [text]. For files, call jd.prepare(paths, out, tokenizer)."
@@ -160,10 +160,10 @@ def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) ->
     if wanted.annotations is not None:
         if "://" in (url := os.fspath(wanted.annotations)):
             raise DataError(
-                f"{unsigned(url)} is a URL, but annotations must be local. Download it."
+                f"{without_secrets(url)} is a URL, but annotations must be local. Download it."
             )
         files = _find(paths, reading.format or "text", reading.ignore)
-        mead = tagging.Mead(os.path.dirname(files[0].path), normalised(wanted.annotations)[0])
+        mead = tagging.Mead(os.path.dirname(files[0].path), make_absolute(wanted.annotations)[0])
         return FileReader([f for f in files if not f.path.endswith(".vocab")], reading, mead)
     files = _find(paths, reading.format, reading.ignore)
     files = [dataclasses.replace(f, format=_format_of(f, reading, wanted)) for f in files]

@@ -9,7 +9,7 @@ from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record, Records
 from jaxlm_data.text.tokenizers.subword import RESERVED
 
-Span = tuple[int, int, str]
+TaggedSpan = tuple[int, int, str]
 _Lines = list[tuple[int, str]]  # each with its number
 
 
@@ -19,7 +19,7 @@ def label_ids(kinds: Iterable[str]) -> dict[str, int]:
     return {name: i for i, name in enumerate(names)}
 
 
-def checked_spans(spans: object, words: int) -> list[Span]:
+def checked_spans(spans: object, words: int) -> list[TaggedSpan]:
     """Reads [start, end, label] lists or dicts, in words, with the end exclusive."""
     if not isinstance(spans, list):
         raise BadRecord(f"spans must be a list, but is {spans!r:.60}.")
@@ -38,7 +38,7 @@ def checked_spans(spans: object, words: int) -> list[Span]:
     return result
 
 
-def word_labels(spans: Sequence[Span], words: int, ids: Mapping[str, int]) -> list[int]:
+def word_labels(spans: Sequence[TaggedSpan], words: int, ids: Mapping[str, int]) -> list[int]:
     labels = [ids["O"]] * words
     for start, end, kind in spans:
         if f"S-{kind}" not in ids:
@@ -91,7 +91,7 @@ class Mead:
             starts.append(len(words))
             words += [self.words[i] for i in ids]
         starts.append(len(words))
-        spans: list[Span] = []
+        spans: list[TaggedSpan] = []
         for number, line in marks:
             where, fields = notes.place(number), _parse_integers(notes, number, line)
             if len(fields) != 4 or fields[0] >= len(sentences) or fields[3] >= len(self.kinds):

@@ -23,7 +23,7 @@ class Word(NamedTuple):
     label: int
 
 
-def read_tagged_words(fields: Fields, record: Record) -> tuple[list[str], list[tagging.Span]]:
+def read_tagged_words(fields: Fields, record: Record) -> tuple[list[str], list[tagging.TaggedSpan]]:
     words_name, spans_name = fields.names
     given = field(record, words_name)
     if not isinstance(given, list):

@@ -107,7 +107,7 @@ class Tokens(_FromIds):
         if not lists:
             return {}
         usual = "input_ids" if "input_ids" in fields else None
-        words = meanings.related(self.name, lists, (), usual)
+        words = meanings.related_columns(self.name, lists, (), usual)
         words = {n: w for n, w in words.items() if w in meanings.MEANINGS or n not in self.kept}
         found = meanings.understand("A record", tokens, {n: lists[n] for n in words}, words)
         # A list of one value may be a lone number, or belong to one segment, so it proves nothing.

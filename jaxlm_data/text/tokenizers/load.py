@@ -20,7 +20,7 @@ from jaxlm_data.formats import manifest
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Systems
 from jaxlm_data.io.text import picking_apart
-from jaxlm_data.io.urls import unsigned
+from jaxlm_data.io.urls import without_secrets
 from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers import hugging_face
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
@@ -153,7 +153,8 @@ def _names_code(name: str) -> bool:
 def _refuse_lowercase(lowercase: bool | None, name: str) -> None:
     if lowercase is not None:
         raise ValueError(
-            f"lowercase= is for a WordPiece vocab.txt, not for {unsigned(name)}. Leave it out."
+            f"lowercase= is for a WordPiece vocab.txt, not for {without_secrets(name)}. "
+            "Leave it out."
         )
 
 
@@ -192,7 +193,7 @@ def _from_corpus_folder(name: str) -> BaseTokenizer | None:
     record = (listed or {}).get("tokenizer")
     if not record or file not in (None, *record["files"]):
         return None
-    if (kept := recorded(record | {"folder": folder}, Systems())) is None:
+    if (kept := load_recorded(record | {"folder": folder}, Systems())) is None:
         raise DataError(
             f"{name} was made by the tokenizer {record.get('name')}, which is code and is not kept "
             "there. Pass that object itself."
@@ -203,7 +204,9 @@ def _from_corpus_folder(name: str) -> BaseTokenizer | None:
 def _find_definition(name: str) -> str:
     """Returns the file that defines a tokenizer, given that file, its folder or its hub name."""
     if "://" in name:
-        raise DataError(f"{unsigned(name)} is a URL, but a tokenizer must be local. Download it.")
+        raise DataError(
+            f"{without_secrets(name)} is a URL, but a tokenizer must be local. Download it."
+        )
     if os.path.isfile(name):
         return name
     if os.path.isdir(name):
@@ -232,12 +235,12 @@ def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, byt
     return {name: manifest.read_asset(systems(folder), folder, name) for name in names}
 
 
-def recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | None:
+def load_recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | None:
     """Makes a corpus's tokenizer again. Code that a data file names is never imported."""
     for kind in (Characters, HuggingFace, SentencePiece, Subwords, Tiktoken):
         if kind.kind == record["kind"]:
             with picking_apart(
-                f"The tokenizer in {unsigned(record['folder'])}", "Restore its files."
+                f"The tokenizer in {without_secrets(record['folder'])}", "Restore its files."
             ):
                 tokenizer = kind.from_files(recorded_files(record, systems))
             if tokenizer.config() is not None and CONFIG not in record["files"]:

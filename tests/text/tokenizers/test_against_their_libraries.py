@@ -16,7 +16,7 @@ import tokenizers
 import jaxlm_data as jd
 from jaxlm_data import cache
 from jaxlm_data.text.tokenizers.base import LITERAL
-from jaxlm_data.text.tokenizers.load import recorded
+from jaxlm_data.text.tokenizers.load import load_recorded
 from tests.helpers import all_documents, with_transformers
 
 TEXTS = ["The quick Fox, é 12.", "a  dog\njumps", ""]
@@ -84,7 +84,7 @@ def restored(tokenizer, folder):
         ignore=["<unk>", "[UNK]"],
     )
     corpus = jd.Corpus(folder / "out")
-    return corpus[:].tolist(), recorded(corpus.tokenizer, corpus.store.systems)
+    return corpus[:].tolist(), load_recorded(corpus.tokenizer, corpus.store.systems)
 
 
 COMPARE = """if True:
@@ -542,4 +542,4 @@ def test_a_kept_tokenizer_that_is_damaged_is_named(tmp_path):
     jd.prepare([{"text": "ab"}], tmp_path / "out", subwords(tmp_path / "bpe"))
     record = jd.Corpus(tmp_path / "out").tokenizer | {"files": []}
     with pytest.raises(jd.DataError, match="out is damaged.*subwords.json.*Restore"):
-        recorded(record, jd.Corpus(tmp_path / "out").store.systems)
+        load_recorded(record, jd.Corpus(tmp_path / "out").store.systems)
