@@ -25,7 +25,7 @@ from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.finding import StorageOptions, resolve_path
 from jaxlm_data.io.text import parse_json
-from jaxlm_data.io.urls import redact, without_secrets
+from jaxlm_data.io.urls import public_name, redact
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import LONGEST
@@ -323,7 +323,7 @@ class _Builder:
             if source.draws > len(source.rows):  # never where the lengths are the weights
                 raise ValueError(
                     f"The {name} blend draws {source.draws:,} samples from "
-                    f"{without_secrets(path)}, which has {len(source.rows):,}. Megatron refuses "
+                    f"{public_name(path)}, which has {len(source.rows):,}. Megatron refuses "
                     "that too. Raise surplus."
                 )
         return Replayed(mixture)
@@ -344,7 +344,7 @@ class _Builder:
                 return MegatronSamples(prefix, range(first, stop), sizes, self.masks)
         if is_needed:
             raise ValueError(
-                f"The {name} part of {without_secrets(path)} has {tokens} tokens in "
+                f"The {name} part of {public_name(path)} has {tokens} tokens in "
                 f"{stop - first} of its {count} sequences, which make no sample. Give it a larger "
                 "share in split, or a count of 0 in samples."
             )
@@ -353,7 +353,7 @@ class _Builder:
 
 def _names(prefixes: list[str]) -> list[str]:
     """Names sources by their files, with their positions first if two files have one name."""
-    names = [posixpath.basename(without_secrets(prefix)) for prefix in prefixes]
+    names = [posixpath.basename(public_name(prefix)) for prefix in prefixes]
     if len(set(names)) == len(names):
         return names
     return [f"{i}-{name}" for i, name in enumerate(names)]

@@ -21,7 +21,7 @@ from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.megatron import sequence_lengths
 from jaxlm_data.io.finding import StorageOptions
-from jaxlm_data.io.urls import without_query, without_secrets
+from jaxlm_data.io.urls import public_name, without_query
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.rows.base import Settings
 from jaxlm_data.rows.span_rows import SpanRows
@@ -163,7 +163,7 @@ class Prefix(PicklesWithoutCache):
         self.corpus = Corpus(paths, cache=folder, storage_options=storage_options)
         if [shard.format for shard in self.corpus.store.shards] != ["megatron"]:
             raise DataError(
-                f"{without_secrets(path)} must be the prefix of one .bin and its .idx. Correct it."
+                f"{public_name(path)} must be the prefix of one .bin and its .idx. Correct it."
             )
 
     @cached_property

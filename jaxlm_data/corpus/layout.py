@@ -26,7 +26,7 @@ from jaxlm_data.checks import as_int64, integer, mapping, one_of, token_id, toke
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
 from jaxlm_data.corpus.labels import unscore_negative
-from jaxlm_data.io.urls import without_secrets
+from jaxlm_data.io.urls import public_name
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
@@ -278,7 +278,7 @@ def require_corpus(name: str, corpus: object) -> Corpus:
     if isinstance(corpus, Corpus):
         return corpus
     if isinstance(corpus, str | os.PathLike):
-        remedy = f"Open it first, with jd.Corpus({without_secrets(os.fspath(corpus))!r:.200})."
+        remedy = f"Open it first, with jd.Corpus({public_name(os.fspath(corpus))!r:.200})."
     else:
         remedy = (
             "Use jd.Corpus(path) for files, jd.Corpus.from_documents(arrays) for ids, or "

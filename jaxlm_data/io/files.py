@@ -23,7 +23,7 @@ import numpy as np
 
 from jaxlm_data import core
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.urls import without_secrets
+from jaxlm_data.io.urls import public_name
 from jaxlm_data.lazy import cached_property
 
 if TYPE_CHECKING:
@@ -127,7 +127,7 @@ def naming_read_errors(path: str) -> Iterator[None]:
     except OSError as error:
         if "://" in path:
             raise DataError(
-                f"{without_secrets(path)} is a URL, but this file must be local. Download it."
+                f"{public_name(path)} is a URL, but this file must be local. Download it."
             ) from None
         raise _unreadable(path, error) from error
 

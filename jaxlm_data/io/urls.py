@@ -26,7 +26,7 @@ _UP_TO_LAST_AT = re.compile(r"(?<!\S)\S*@")
 _CACHE, _CHAINED_URL = re.compile(r"^[a-z]+::"), re.compile(r"::[a-z0-9]+://")
 
 
-def without_secrets(url: str) -> str:
+def public_name(url: str) -> str:
     """Returns a URL without its login and its query, and any other path as it is."""
     return without_query(without_login(url)) if "://" in url else url
 

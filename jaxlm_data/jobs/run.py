@@ -27,7 +27,7 @@ from jaxlm_data.errors import CALLER, Caller, DataError, called_from, optional, 
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.io.urls import without_secrets
+from jaxlm_data.io.urls import public_name
 from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim, other_job_error
 from jaxlm_data.jobs.identity import code_digest, surroundings_digest
 from jaxlm_data.jobs.output import Output
@@ -124,7 +124,7 @@ class Job:
 
 def output_folder(destination: PathLike) -> Path:
     if "://" in os.fspath(destination):
-        url = without_secrets(os.fspath(destination))
+        url = public_name(os.fspath(destination))
         raise ValueError(f"Only local folders are written, not {url}. Upload afterwards.")
     return Path(destination).expanduser().absolute()
 

@@ -26,7 +26,7 @@ from jaxlm_data.formats.base import Writer
 from jaxlm_data.formats.manifest import Manifest
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.io.urls import without_secrets
+from jaxlm_data.io.urls import public_name
 from jaxlm_data.jobs.output import (
     Output,
     add_metadata,
@@ -112,7 +112,7 @@ def write(
         OSError: The folder cannot be written.
     """
     if isinstance(source, str | os.PathLike):
-        shown = without_secrets(os.fspath(source))
+        shown = public_name(os.fspath(source))
         raise TypeError(
             f"source must be a Corpus or rows, but is {shown!r:.80}. Call "
             "jd.write(jd.Corpus(path), folder) for tokens, jd.write(jd.Samples(path), folder) for "

@@ -130,3 +130,9 @@ def test_one_id_as_both_bos_and_eos_finds_each_document_once(tmp_path_factory, t
             corpus = jd.Corpus(path, bos_id=9, eos_id=9)
             assert all_documents(corpus) == expected
             assert corpus.fingerprint == jd.Corpus.from_documents(expected).fingerprint
+
+
+@pytest.mark.parametrize("dtype", ["01,", "nope", "float32", 7])
+def test_a_dtype_that_is_no_integer_type_is_named(dtype):
+    with pytest.raises(ValueError, match=f"dtype must be an integer type .*not {dtype!r}"):
+        jd.Corpus("a.bin", dtype=dtype)

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.io.urls import redact, without_secrets
+from jaxlm_data.io.urls import public_name, redact
 from tests.helpers import all_documents, h5, megatron
 from tests.servers import Handler, serve
 
@@ -125,14 +125,14 @@ def test_a_login_and_any_query_reach_only_the_server(tmp_path, chain, name):
     ],
 )
 def test_wildcards_ports_and_revisions_are_no_secrets(url):
-    assert without_secrets(url) == url
+    assert public_name(url) == url
 
 
 @given(st.text("aZ%:@+=&~!$-_.", max_size=6), st.sampled_from(["https", "simplecache::ftp"]))
 def test_no_spelling_of_a_secret_is_shown(noise, protocol):
     url = f"{protocol}://me:x{noise}secret@host:80/a@b.h5?key={noise}secret"
-    assert without_secrets(url) == f"{protocol}://host:80/a@b.h5"
-    assert redact(f"No answer (url='{url}').") == f"No answer (url='{without_secrets(url)}')."
+    assert public_name(url) == f"{protocol}://host:80/a@b.h5"
+    assert redact(f"No answer (url='{url}').") == f"No answer (url='{public_name(url)}')."
 
 
 @pytest.mark.parametrize("word", [".", "://a:"])

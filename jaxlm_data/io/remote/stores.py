@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 from jaxlm_data.errors import DataError, install_hint, optional
 from jaxlm_data.io.files import Stamp
-from jaxlm_data.io.urls import without_query, without_secrets
+from jaxlm_data.io.urls import public_name, without_query
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -161,9 +161,7 @@ class Web(Client):
         )
 
     async def stamp(self, url: str) -> Stamp | None:
-        return (
-            None if "*" in without_secrets(url) else (await self.read(url, (0, None), 0, 1)).stamp
-        )
+        return None if "*" in public_name(url) else (await self.read(url, (0, None), 0, 1)).stamp
 
     async def list(self, folder: str) -> list[ListedObject] | None:
         """An index page gives only names, and one without links must look like an index."""
@@ -229,7 +227,7 @@ async def _read_reply(response: "ClientResponse", url: str, offset: int) -> Repl
 
 def ignores_ranges(url: str) -> DataError:
     return DataError(
-        f"The server of {without_secrets(url)} ignores range requests, so a part of the file "
+        f"The server of {public_name(url)} ignores range requests, so a part of the file "
         "cannot be read. Use a server that honours them, or copy the files to a disk."
     )
 

@@ -16,7 +16,7 @@ from jaxlm_data.io import compression, finding, joining
 from jaxlm_data.io.files import LOCAL, Entry, File, System
 from jaxlm_data.io.finding import Finder, Paths, Systems, make_absolute
 from jaxlm_data.io.joining import TFDS_SHARD
-from jaxlm_data.io.urls import without_secrets
+from jaxlm_data.io.urls import public_name
 from jaxlm_data.text.inputs.base import Piece
 
 _SUFFIXES = {
@@ -52,7 +52,7 @@ def format_by_name(path: str) -> str | None:
 def find(paths: Paths, format: str | None, ignore: Sequence[str]) -> list[Piece]:
     """Expands files, folders and globs, each in sorted order."""
     names = make_absolute(paths)
-    if urls := [without_secrets(name) for name in names if "://" in name]:
+    if urls := [public_name(name) for name in names if "://" in name]:
         raise DataError(f"{urls[0]} is a URL, but text is read from local files. Download it.")
     datasets = _DatasetFolders()
     files: dict[str, File] = {}

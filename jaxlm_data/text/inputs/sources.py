@@ -18,7 +18,7 @@ from jaxlm_data.errors import DataError, spell
 from jaxlm_data.io import compression
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Paths, make_absolute
-from jaxlm_data.io.urls import redact, without_secrets
+from jaxlm_data.io.urls import public_name, redact
 from jaxlm_data.text.inputs import (
     conll,
     containers,
@@ -160,7 +160,7 @@ def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) ->
     if wanted.annotations is not None:
         if "://" in (url := os.fspath(wanted.annotations)):
             raise DataError(
-                f"{without_secrets(url)} is a URL, but annotations must be local. Download it."
+                f"{public_name(url)} is a URL, but annotations must be local. Download it."
             )
         files = _find(paths, reading.format or "text", reading.ignore)
         mead = tagging.Mead(os.path.dirname(files[0].path), make_absolute(wanted.annotations)[0])

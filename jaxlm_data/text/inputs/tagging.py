@@ -19,7 +19,7 @@ def label_ids(kinds: Iterable[str]) -> dict[str, int]:
     return {name: i for i, name in enumerate(names)}
 
 
-def checked_spans(spans: object, words: int) -> list[TaggedSpan]:
+def parse_spans(spans: object, words: int) -> list[TaggedSpan]:
     """Reads [start, end, label] lists or dicts, in words, with the end exclusive."""
     if not isinstance(spans, list):
         raise BadRecord(f"spans must be a list, but is {spans!r:.60}.")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from jaxlm_data.checks import integer, share
 from jaxlm_data.errors import DataError, optional, spell
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.io.urls import without_secrets
+from jaxlm_data.io.urls import public_name
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.encoder import Encoder, TokenOrId
 from jaxlm_data.text.fields import Fields, Prompt
@@ -263,7 +263,7 @@ def _choose_templates(tokenizer: BaseTokenizer, given: PathLike | None) -> dict[
     if given is not None:
         raise ValueError(
             f"{spell('template')} must be {names}a local file or Jinja text, but is "
-            f"{without_secrets(os.fspath(given))!r}."
+            f"{public_name(os.fspath(given))!r}."
         )
     raise ValueError(
         f"The tokenizer {tokenizer.name} has no default chat template. Give {spell('template')} "

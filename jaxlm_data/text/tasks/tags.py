@@ -31,7 +31,7 @@ def read_tagged_words(fields: Fields, record: Record) -> tuple[list[str], list[t
     words = [fields.clean(word, words_name) for word in given]
     if not all(word.strip() for word in words):
         raise BadRecord("a word is blank, so it has no piece to label.")
-    return words, tagging.checked_spans(field(record, spans_name), len(words))
+    return words, tagging.parse_spans(field(record, spans_name), len(words))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from jaxlm_data.formats import manifest
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Systems
 from jaxlm_data.io.text import picking_apart
-from jaxlm_data.io.urls import without_secrets
+from jaxlm_data.io.urls import public_name
 from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers import hugging_face
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
@@ -153,8 +153,7 @@ def _names_code(name: str) -> bool:
 def _refuse_lowercase(lowercase: bool | None, name: str) -> None:
     if lowercase is not None:
         raise ValueError(
-            f"lowercase= is for a WordPiece vocab.txt, not for {without_secrets(name)}. "
-            "Leave it out."
+            f"lowercase= is for a WordPiece vocab.txt, not for {public_name(name)}. Leave it out."
         )
 
 
@@ -205,7 +204,7 @@ def _find_definition(name: str) -> str:
     """Returns the file that defines a tokenizer, given that file, its folder or its hub name."""
     if "://" in name:
         raise DataError(
-            f"{without_secrets(name)} is a URL, but a tokenizer must be local. Download it."
+            f"{public_name(name)} is a URL, but a tokenizer must be local. Download it."
         )
     if os.path.isfile(name):
         return name
@@ -240,7 +239,7 @@ def load_recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer 
     for kind in (Characters, HuggingFace, SentencePiece, Subwords, Tiktoken):
         if kind.kind == record["kind"]:
             with picking_apart(
-                f"The tokenizer in {without_secrets(record['folder'])}", "Restore its files."
+                f"The tokenizer in {public_name(record['folder'])}", "Restore its files."
             ):
                 tokenizer = kind.from_files(recorded_files(record, systems))
             if tokenizer.config() is not None and CONFIG not in record["files"]:
