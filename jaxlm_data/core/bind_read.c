@@ -94,7 +94,7 @@ static bool parse_placing(Loans *loans, PyObject *request, Placing *p) {
                &p->prefix, &p->suffix, &p->length, &p->pad, &p->shift, &p->joined, &p->pads_left);
 }
 
-/* A piece as Python sees it. PIECE in corpus/pieces.py names the same fields. */
+/* A piece as Python sees it. PIECE in corpus/gather.py names the same fields. */
 typedef struct {
   int64_t stream, part, offset, size, total, skip, count, output, at;
 } PieceRow;

@@ -1,4 +1,4 @@
-/* Which source fills each position of a blend. order/blend.py and order/greedy.py give the rules.
+/* Which source fills each position of a blend. order/blend.py and order/blend.py give the rules.
  */
 #include <math.h>
 

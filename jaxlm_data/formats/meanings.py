@@ -203,7 +203,7 @@ def understand(
         where: The file, for messages.
         tokens: Of some records.
         sample: Each related column of those records, or None for one that cannot be read.
-        words: Each related column's name less the tokens' prefix, as `related` gives it.
+        words: Each related column's name less the tokens' prefix, as `related_columns` gives it.
     """
     known: dict[str, str] = {}
     unknown: dict[str, Lists | None] = {}
@@ -249,7 +249,7 @@ def refuse_late(where: str, words: Mapping[str, str]) -> None:
     """Refuses the columns that matter in later records, if there are any.
 
     Args:
-        words: Those columns, as `related` gives them.
+        words: Those columns, as `related_columns` gives them.
     """
     for name, word in words.items():
         if word in MEANINGS:

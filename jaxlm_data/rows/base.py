@@ -299,9 +299,6 @@ class Rows(PicklesWithoutCache):
         later_epochs = {"rows": len(self)} if draws > len(self) else {}
         return self.settings() | later_epochs
 
-    def _check_draws(self, draws: int) -> None:
-        """Raises `ValueError` if so many draws would break a limit of this kind's own."""
-
     def _rows_per_epoch(self) -> float | None:
         """None leaves it to the parents. Ask `tree.epoch_sizes`, which follows those."""
         return None if len(self) == ENDLESS else len(self)
@@ -325,6 +322,9 @@ class Rows(PicklesWithoutCache):
     def _steady_shares(self) -> list[Fraction] | None:
         """For a mixture without stages, returns each source's share."""
         return None
+
+    def _check_draws(self, draws: int) -> None:
+        """For a mixture, raises `ValueError` if so many draws would break its `max_epochs`."""
 
     @cached_property
     def _column_table(self) -> Columns:
@@ -362,7 +362,8 @@ class Options:
     ) -> None:
         vars(self).update(options)
         self._kind, self._inputs = kind, inputs
-        self._not_in_state = (*_outside_state, *(set(_later) - non_default(kind, options).keys()))
+        later = {name: options[name] for name in _later}
+        self._not_in_state = (*_outside_state, *(later.keys() - non_default(kind, later).keys()))
 
     if TYPE_CHECKING:
 

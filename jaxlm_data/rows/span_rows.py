@@ -6,6 +6,7 @@ into columns, so every kind gets the same targets, masks, segments and padding f
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -162,12 +163,9 @@ class SpanRows(Rows):
 
     @cached_property
     def _filled_columns(self) -> Columns:
-        """The columns that the layouts and `row_values` give, with the usual names first."""
-        lengths = {name: each.length for each in self.layouts for name in each.names if name}
-        names = sorted(lengths, key=lambda name: name not in COLUMNS)
-        columns = {name: Column((lengths[name],)) for name in names}
-        columns |= dict.fromkeys(self.row_columns, PER_ROW)
-        return assign_sides(columns, {}, [layout.names[0] or "" for layout in self.layouts])
+        """The columns that the layouts and `row_values` give."""
+        sequences = tuple((layout.names, layout.length) for layout in self.layouts)
+        return _columns_of_layouts(sequences, tuple(self.row_columns))
 
     def _finish_rows(self, batch: Batch, places: Ints) -> None:
         """May change these rows in place, once they are filled. They are `batch[name][places]`."""
@@ -215,6 +213,17 @@ class Reach(NamedTuple):
     @classmethod
     def between(cls, corpus: Corpus, start: int, stop: int) -> Reach:
         return cls(corpus, start, stop, stop - start)
+
+
+@functools.lru_cache(64)  # since a mixture's thousand sources all have the same
+def _columns_of_layouts(
+    sequences: tuple[tuple[tuple[str | None, ...], int], ...], per_row: tuple[str, ...]
+) -> Columns:
+    """Takes each layout's names and length. The usual names come first."""
+    lengths = {name: length for names, length in sequences for name in names if name}
+    ordered = sorted(lengths, key=lambda name: name not in COLUMNS)
+    columns = {name: Column((lengths[name],)) for name in ordered} | dict.fromkeys(per_row, PER_ROW)
+    return assign_sides(columns, {}, [names[0] or "" for names, _ in sequences])
 
 
 def spans_by_layout(rows: SpanRows, indices: Ints, epochs: Ints) -> list[tuple[Layout, Spans]]:

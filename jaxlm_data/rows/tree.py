@@ -47,17 +47,12 @@ class Node(NamedTuple):
             in_order: A shuffle's first draws may be any of its parent's rows, so they count as a
                 whole epoch of the parent. This counts them as just so many.
         """
-        return [
-            Node(
-                parent.rows,
-                min(parent.draws, self.draws) if in_order else parent.draws,
-                self.path if parent.source is None else (*self.path, parent.source),
-                self.prefix + parent.prefix,
-                parent.source is not None,
-                self,
-            )
-            for parent in self.rows._parents_at(self.draws)
-        ]
+        nodes = []
+        for rows, draws, source, prefix in self.rows._parents_at(self.draws):
+            path = self.path if source is None else (*self.path, source)
+            draws = min(draws, self.draws) if in_order else draws
+            nodes.append(Node(rows, draws, path, self.prefix + prefix, source is not None, self))
+        return nodes
 
     def upwards(self) -> Iterator[Node]:
         """Yields itself, and then each node up to the root."""
@@ -73,7 +68,8 @@ def walk(rows: Rows, draws: int = 0, *, in_order: bool = False) -> Iterator[Node
     while waiting:
         node = waiting.pop()
         yield node
-        waiting += reversed(node.below(in_order))
+        if _has_parents(node.rows):
+            waiting += reversed(node.below(in_order))
 
 
 def lineage(rows: Rows) -> Iterator[Rows]:
@@ -82,7 +78,11 @@ def lineage(rows: Rows) -> Iterator[Rows]:
 
 def ends(rows: Rows, draws: int = 0) -> Iterator[Node]:
     """Yields the nodes that have no parents, and so read files or a user's data themselves."""
-    return (node for node in walk(rows, draws) if not node.rows._parents_at(0))
+    return (node for node in walk(rows, draws) if not _has_parents(node.rows))
+
+
+def _has_parents(rows: Rows) -> bool:
+    return type(rows)._parents_at is not Rows._parents_at
 
 
 def sources_in(rows: Rows, draws: int = 0) -> Iterator[Node]:
@@ -139,7 +139,8 @@ def epoch_sizes(node: Node) -> Iterator[tuple[Node, float | None]]:
 
 def check_limits(rows: Rows, draws: int) -> None:
     """Raises if so many draws would break a `max_epochs`. The innermost limit is named first."""
-    for node in sorted(walk(rows, draws), key=lambda node: -len(node.path)):
+    mixtures = (node for node in walk(rows, draws) if is_mixture(node.rows))
+    for node in sorted(mixtures, key=lambda node: -len(node.path)):
         node.rows._check_draws(node.draws)
 
 

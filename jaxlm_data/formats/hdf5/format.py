@@ -201,7 +201,7 @@ def _inspect_rows(
 def _datasets_beside(
     handle: h5py.File, tokens: str, ignore: Sequence[str]
 ) -> tuple[dict[str, h5py.Dataset], dict[str, str]]:
-    """Returns the datasets of numbers that may describe the tokens, and what `related` gives."""
+    """Returns the datasets of numbers that may describe the tokens, and their `related_columns`."""
     folder, own = posixpath.split(tokens)
     group = handle[folder] if folder else handle
     items = {name: group.get(name) for name in group if name != own}

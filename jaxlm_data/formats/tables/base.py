@@ -190,7 +190,7 @@ class TableFormat(Format):
 def _related_columns(
     table: Table, tokens: str, ignore: Collection[str], more: Sequence[str] = ()
 ) -> dict[str, str]:
-    """As `meanings.related`, for a table's columns and some `more`."""
+    """As `meanings.related_columns`, for a table's columns and some `more`."""
     masks = filter(meanings.is_mask, table.kinds)
     return meanings.related_columns(
         tokens, [*table.lists, *masks, *more], ignore, table.usual_column()
