@@ -99,7 +99,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=named)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=named)
 def test_its_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -123,3 +123,11 @@ def test_the_api_page_is_up_to_date():
     assert stored.strip() == api_page.page(), (
         "Run: python tools/api_page.py > docs/reference/api.md"
     )
+
+
+@pytest.mark.parametrize("name", api_page.EXPLAINED)
+def test_a_member_without_a_summary_is_on_the_page_that_it_links_to(name):
+    for target, members in api_page.EXPLAINED[name].items():
+        text = BLOCK.sub("", (ROOT / "docs/reference" / target.partition("#")[0]).read_text())
+        words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`|\*\w+\*", text))))
+        assert set(members.split()) <= words, target
