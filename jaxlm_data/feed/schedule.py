@@ -291,7 +291,7 @@ class Schedule:
         return batch
 
     def _renumber(self, segment_ids: Int32s, step: int, numbers: Ints) -> None:
-        """Gives a piece whose first slot is blanked the segment ids that it would else have had."""
+        """Gives a piece whose first slot is blanked the segment ids that it has without that."""
         begin_blank = np.flatnonzero((segment_ids[:, 0] == 0) & segment_ids.any(1))
         if len(begin_blank):
             plain = self.read(step, numbers[begin_blank], excluding=False)["segment_ids"]

@@ -24,7 +24,7 @@ from jaxlm_data.errors import spell
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
 from jaxlm_data.feed.trace import rows_showing
-from jaxlm_data.inspect.runs import Run, RunLike, as_run
+from jaxlm_data.inspect.runs import InspectedRun, RunLike, as_run
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.holes import Documents, Intervals
@@ -130,7 +130,7 @@ def _list_phrases(phrases: str | Sequence[Phrase]) -> list[Phrase]:
 
 
 def _searches(
-    run: Run, phrases: list[Phrase], given: BaseTokenizer | None, ignored: Sequence[str]
+    run: InspectedRun, phrases: list[Phrase], given: BaseTokenizer | None, ignored: Sequence[str]
 ) -> dict[tuple[Path, Corpus], BaseTokenizer | None]:
     """Returns each corpus of each source, with its tokenizer if any phrase needs one."""
     has_text = any(isinstance(phrase, str) for phrase in phrases)

@@ -17,7 +17,7 @@ from typing import Any
 from jaxlm_data.errors import ResumeError, optional
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
-from jaxlm_data.inspect.runs import Run, RunLike, as_run
+from jaxlm_data.inspect.runs import InspectedRun, RunLike, as_run
 from jaxlm_data.io.atomic import atomic
 from jaxlm_data.rows.base import ENDLESS, Rows
 from jaxlm_data.rows.measures import (
@@ -155,7 +155,7 @@ def _exclusions(schedule: Schedule) -> list[dict[str, Any]]:
     ]
 
 
-def _indivisible(run: Run, hosts: int) -> Iterator[str]:
+def _indivisible(run: InspectedRun, hosts: int) -> Iterator[str]:
     for name, each in {"": run, **run.evals}.items():
         try:
             each.schedule.shard(0, hosts)
@@ -317,7 +317,7 @@ def _unreached_exclusions(schedule: Schedule) -> Iterator[str]:
             )
 
 
-def _missing_columns(run: Run) -> Iterator[str]:
+def _missing_columns(run: InspectedRun) -> Iterator[str]:
     trained = run.schedule.rows.shapes
     for name, evaluation in run.evals.items():
         if missing := sorted(trained.keys() - evaluation.schedule.rows.shapes.keys()):

@@ -27,12 +27,14 @@ RunLike: TypeAlias = "Config | Batches | str | os.PathLike[str]"
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class InspectedRun:
+    """A schedule, with what only a config knows of it."""
+
     schedule: Schedule
-    evals: dict[str, Run] = dataclasses.field(default_factory=dict)
+    evals: dict[str, InspectedRun] = dataclasses.field(default_factory=dict)
     tokenizer_named: Callable[[str], str | None] = lambda source: None
 
-    def replay(self, state: State | None) -> Run:
+    def replay(self, state: State | None) -> InspectedRun:
         if state is None:
             return self
         return dataclasses.replace(self, schedule=self.schedule.replay(state))
@@ -51,19 +53,21 @@ class Run:
             return None
 
 
-def as_run(given: RunLike) -> Run:
+def as_run(given: RunLike) -> InspectedRun:
     if isinstance(given, str | os.PathLike):
         given = load_config(given)
     if isinstance(given, Config):
         evals = {
-            name: Run(schedule, {}, functools.partial(given.tokenizer_named, evaluation=name))
+            name: InspectedRun(
+                schedule, {}, functools.partial(given.tokenizer_named, evaluation=name)
+            )
             for name, schedule in given.eval_schedules.items()
         }
-        return Run(given.schedule, evals, given.tokenizer_named)
+        return InspectedRun(given.schedule, evals, given.tokenizer_named)
     schedule = getattr(given, "schedule", None)  # no isinstance, which would import grain
     if not isinstance(schedule, Schedule):
         raise TypeError(
             f"Give a Batches, a config or its path, not a {type(given).__name__}. For rows, give "
             "jd.Batches(rows, size)."
         )
-    return Run(schedule)
+    return InspectedRun(schedule)

@@ -33,7 +33,7 @@ class Blend(Protocol):
         """Returns each source's draws before `position`."""
 
     def position_of(self, source: int, draw: int) -> int:
-        """Returns where a source has a draw that it does have: the inverse of `locate`."""
+        """The inverse of `locate`. The blend must reach that draw of that source."""
 
 
 class Even:

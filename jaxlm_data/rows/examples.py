@@ -205,6 +205,9 @@ class Examples(SpanRows):
     def _padding_share(self) -> float:
         return self.stats.padding_slots / max(1, len(self) * self.length)
 
+    def _first_documents(self, indices: Ints, epochs: Ints) -> Ints:
+        return self._kept.of_rows(indices)
+
     def _tokens_left_out(self) -> LeftOut:
         return LeftOut(self.stats.dropped_long_tokens, self.stats.truncated_tokens)
 
@@ -327,6 +330,9 @@ class Pairs(SpanRows):
 
     def settings(self) -> Settings:
         return super().settings() | {"rows": len(self)}
+
+    def _first_documents(self, indices: Ints, epochs: Ints) -> Ints:
+        return self._kept.of_rows(indices)
 
     def _tokens_left_out(self) -> LeftOut:
         dropped = truncated = 0

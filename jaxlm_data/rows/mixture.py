@@ -625,6 +625,8 @@ def _epochs_drawn(source: Node) -> Fraction:
 
 
 def _spell(share: Fraction) -> float | str:
-    """Returns a short decimal where that is exact, and else a fraction such as "1/3"."""
+    """Returns a short decimal or fraction where one is exact, and else a decimal with a hash."""
     decimal = f"{float(share):.4g}"
-    return float(decimal) if Fraction(decimal) == share else str(share)
+    if Fraction(decimal) == share:
+        return float(decimal)
+    return str(share) if share.denominator < 1000 else abridge(str(share), decimal)

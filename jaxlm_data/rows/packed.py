@@ -164,9 +164,10 @@ class Packed(SpanRows):
 
     @cached_property
     def _packing(self) -> cache.Arrays:
-        """Any option makes another packing, unless it is known here not to."""
-        key = self._options.to_dict()
-        del key["attention_span"], key["pad_id"]
+        # The cache's key has every option but those that move no token, so that a new one is safe.
+        key = self._options.to_settings()
+        del key["kind"], key["attention_span"], key["pad_id"]
+        key["stats"] = [field.name for field in dataclasses.fields(PackingStats)]
         if not self._options.short_prob:
             key["seed"] = 0
         return cache.cached(

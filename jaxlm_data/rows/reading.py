@@ -250,7 +250,7 @@ def _mark_blanked(
 ) -> None:
     """Clears `used` where a transform further down, such as a `map`, has had holes blanked already.
 
-    Those slots would else pass for tokens. The rows in `later` still have theirs.
+    Those slots would otherwise pass for tokens. The rows in `later` still have theirs.
     """
     is_whole = np.zeros(len(used), bool)
     for some in later:

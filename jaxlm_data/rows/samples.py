@@ -56,7 +56,7 @@ class Samples(SpanRows):
             key. Beside `input_ids.npy`, which is `data`, "labels" means `labels.npy`.
         inverted_mask: Whether 1 in the stored mask means "ignore". By default, what
             `data_params.json` says.
-        ignore: Names of columns or files to pass over, which would else be honoured or refused.
+        ignore: Names of columns or files to pass over, and neither honour nor refuse.
         cache: The cache folder; by default the user's cache.
         storage_options: Passed to fsspec for URLs.
 

@@ -179,6 +179,21 @@ class SpanRows(Rows):
         runs = (corpus.streams["tokens"].places(at, stop) for (corpus, at), stop in stops.items())
         return list(dict.fromkeys(place for run in runs for place in run))
 
+    def _first_documents(self, indices: Ints, epochs: Ints) -> Ints:
+        """Returns the index of each row's first document, by which `Zip` checks its sides.
+
+        It is -1 where that is unknown, or where a row is no record, as a window is not.
+        """
+        documents, corpus = np.full(len(indices), -1), self.corpora[0]
+        if not self.crosses_documents and corpus.has_documents:
+            _, spans = spans_by_layout(self, indices, epochs)[0]
+            has_tokens = spans.start < spans.stop
+            rows, firsts = np.unique(spans.row_numbers()[has_tokens], return_index=True)
+            documents[rows] = (
+                corpus.bounds.searchsorted(spans.start[has_tokens][firsts], "right") - 1
+            )
+        return documents
+
     def _padding_share(self) -> float | None:
         """Returns the share of slots that is padding, if the kind knows it without a sample."""
         return None

@@ -18,11 +18,10 @@ import numpy as np
 from jaxlm_data.arrays import Batch, Ints, Keys
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings, as_rows
 from jaxlm_data.rows.columns import Columns
-from jaxlm_data.rows.examples import Examples, Pairs, _files_of
-from jaxlm_data.rows.packed import Packed
+from jaxlm_data.rows.examples import Examples, _files_of
 from jaxlm_data.rows.reading import origins
 from jaxlm_data.rows.samples import Samples
-from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.span_rows import SpanRows, corpora_of
 from jaxlm_data.rows.transform import Transform
 from jaxlm_data.rows.tree import lineage
 
@@ -162,20 +161,17 @@ def _rows_to_check(count: int, has_views: bool) -> Iterator[tuple[Ints, int]]:
 
 
 def _records_in(side: Rows, rows: Ints, epoch: int) -> _Records:
-    """Reads no tokens. A packed row counts as its first document, and a window as no record."""
+    """Reads no tokens."""
     held = _Records(*np.full((3, len(rows)), -1))
     for kind, indices, epochs, places, *_ in origins(side, rows, np.full_like(rows, epoch)):
         if isinstance(kind, Samples):
             corpus, count, numbers = kind.corpora[0], len(kind), indices
-        elif isinstance(kind, Examples | Pairs | Packed):
-            corpus = kind.corpora[0]
-            if isinstance(kind, Packed):
-                spans = kind.spans(indices, epochs)
-                starts = spans.start[spans.row_numbers().searchsorted(np.arange(len(indices)))]
-                documents = corpus.bounds.searchsorted(starts, "right") - 1
-            else:
-                documents = kind._kept.of_rows(indices)
-            count, numbers = corpus.whole.view.count, corpus.ids_of(documents)
+        elif isinstance(kind, SpanRows):
+            corpus, documents = kind.corpora[0], kind._first_documents(indices, epochs)
+            if not (is_record := documents >= 0).any():
+                continue
+            places, count = places[is_record], corpus.whole.view.count
+            numbers = corpus.ids_of(documents[is_record])
         else:
             continue
         held.files[places], held.total[places] = hash(_files_of(corpus)), count

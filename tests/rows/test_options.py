@@ -5,8 +5,9 @@ import inspect
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.config import schema
 from jaxlm_data.rows.base import Options
-from tests.helpers import assert_same, documents, everything
+from tests.helpers import ROOT, assert_same, documents, everything
 
 CORPUS = jd.Corpus.from_documents(documents([3, 9, 4, 6, 2, 5]))
 PLAIN = jd.Windows(CORPUS, 8, targets=False)
@@ -56,6 +57,16 @@ KINDS = {
 }
 MOVE_NO_ROW = {(jd.Windows, "remainder"), (jd.SpanCorrupted, "sentinels")}
 CASES = [(kind, name) for kind, (_, _, others) in KINDS.items() for name in others]
+
+
+def test_every_kind_is_listed_here_and_in_the_manual():
+    exported = {getattr(jd, name) for name in jd.__all__}
+    kinds = {each for each in exported if inspect.isclass(each) and issubclass(each, jd.Rows)}
+    bases = {jd.Rows, jd.SpanRows, jd.IndexRows, jd.Transform, jd.Mixture}
+    assert kinds - bases - {jd.Samples, jd.Zip} == KINDS.keys()  # which have settings of their own
+    rows, config = ((ROOT / f"docs/reference/{page}.md").read_text() for page in ("rows", "config"))
+    assert [kind for kind in kinds - bases if kind.__name__ not in rows] == []
+    assert [key for key in (*schema.KINDS, *schema.TRANSFORMS) if f"`{key}" not in config] == []
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -114,3 +114,22 @@ def test_a_subset_may_not_part_an_answer_from_its_prompt():
         jd.Pairs(A.subset("0.85-1"), B.subset("0.85-1"), 4, 4)
     row = jd.Pairs(A, B, 4, 4).split(8, 2)[1][0]
     assert (row["encoder_tokens"][0], row["tokens"][0]) == (124, 224)
+
+
+def test_a_zip_checks_the_records_of_any_kind_that_keeps_within_documents():
+    class Tails(jd.SpanRows):
+        crosses_documents = False
+
+        def __len__(self):
+            return self.corpus.num_documents
+
+        def spans(self, indices, epochs):
+            start, stop = self.corpus.document_bounds(indices)
+            return jd.Spans(np.maximum(start, stop - self.length), stop)
+
+    good = jd.Corpus.from_documents([[1, 2, 3], [], [4, 5], [6, 7]])
+    bad = jd.Corpus.from_documents([[1, 9], [8, 9], [], [6, 9, 9]])
+    pairs = jd.Zip(good=Tails(good, 2, targets=False), bad=Tails(bad, 2, targets=False))
+    assert pairs[3]["good_tokens"].tolist() == [6, 7] and pairs[3]["bad_tokens"].tolist() == [9, 9]
+    with pytest.raises(ValueError, match="joins different records"):
+        jd.Zip(good=Tails(good, 2), bad=Tails(bad.select([3, 1, 2, 0]), 2))
