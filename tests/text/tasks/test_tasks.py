@@ -253,6 +253,12 @@ def test_ready_made_ids_keep_their_labels_and_lose_their_padding(tmp_path):
         ({"input_ids": [5, 6]}, "all records or none"),
         ({"input_ids": [5, 999], "labels": [5, 999]}, "outside the vocabulary"),
         ({"input_ids": [5.5], "labels": [5]}, "flat list of integers"),
+        ({"input_ids": [5.0], "labels": [5]}, "flat list of integers"),
+        ({"input_ids": [[5]], "labels": [5]}, "flat list of integers"),
+        ({"input_ids": [None], "labels": [5]}, "flat list of integers"),
+        ({"input_ids": ["5"], "labels": [5]}, "flat list of integers"),
+        ({"input_ids": [2**32 + 5], "labels": [5]}, "flat list of integers"),
+        ({"input_ids": 5, "labels": [5]}, "flat list of integers"),
         ({"input_ids": [5], "loss_mask": [2]}, "a 0 or 1 for each"),
     ],
 )
