@@ -38,16 +38,12 @@ class _Columns(NamedTuple):
     tag: int
 
 
-def _is_tag(cell: str) -> bool:
-    return bool(_TAG.fullmatch(cell.strip()))
-
-
 def _is_comment(line: _Line, shapes: set[tuple[bool, int]], is_leading: bool) -> bool:
     """A word may begin with # too, but then its line is like the sentence's others."""
     if _METADATA.match(line.text):
         return True
     is_remark = is_leading and line.text.startswith("# ")
-    if len(line.cells) > 1 and _is_tag(line.cells[-1]):
+    if len(line.cells) > 1 and _TAG.fullmatch(line.cells[-1]):
         return is_remark and bool(shapes) and len(line.cells) > max(width for _, width in shapes)
     return is_remark or line.shape not in shapes
 
@@ -57,7 +53,8 @@ def _word_lines(first: int, texts: Sequence[str]) -> list[_Line]:
     lines = []
     for number, text in enumerate(map(str.strip, texts), first):
         if not text.startswith("-DOCSTART-"):
-            lines.append(_Line(number, text, text.split("\t") if "\t" in text else text.split()))
+            cells = list(map(str.strip, text.split("\t"))) if "\t" in text else text.split()
+            lines.append(_Line(number, text, cells))
     if not any(line.text.startswith("#") for line in lines):
         return lines
     others = [line for line in lines if not line.text.startswith("#")]
@@ -82,7 +79,7 @@ def _sample(piece: Piece, encoding: str) -> Iterator[list[list[str]]]:
 
 
 def _counts_up(sentence: list[list[str]]) -> bool:
-    if not all(len(cells) > 2 and _NUMBER.fullmatch(cells[0].strip()) for cells in sentence):
+    if not all(len(cells) > 2 and _NUMBER.fullmatch(cells[0]) for cells in sentence):
         return False
     return all(int(b[0]) == int(a[0]) + 1 for a, b in itertools.pairwise(sentence))
 
@@ -95,8 +92,8 @@ def _find_columns(piece: Piece, encoding: str) -> _Columns:
     rows = [cells for sentence in numbered for cells in sentence]
     tags = {}
     for column in range(2, max(map(len, rows))):
-        found = [cells[column].strip() for cells in rows if len(cells) > column]
-        if 2 * sum(map(_is_tag, found)) > len(rows):
+        found = [cells[column] for cells in rows if len(cells) > column]
+        if 2 * len(list(filter(_TAG.fullmatch, found))) > len(rows):
             tags[column] = [tag for tag in found if tag != "O"]
     if len(tags) == 1 or (list(tags) == [2, 3] and _are_nested(tags[2], tags[3])):
         return _Columns(1, min(tags))
@@ -121,8 +118,8 @@ def _read_sentence(first: int, lines: Sequence[_Line], columns: _Columns) -> Rec
     spans: list[TaggedSpan] = []
     open_kind = None
     for number, text, cells in lines:
-        tag = cells[columns.tag].strip() if len(cells) > max(1, columns.tag) else ""
-        if columns.word and not _NUMBER.fullmatch(cells[0].strip()):
+        tag = cells[columns.tag] if len(cells) > max(1, columns.tag) else ""
+        if columns.word and not _NUMBER.fullmatch(cells[0]):
             if _NOT_A_WORD.fullmatch(cells[0]) and tag in ("_", "O"):
                 continue
             yield number, BadRecord(f"a line of this file needs its word's number: {text!r:.60}.")

@@ -329,6 +329,8 @@ ANNA = {"words": ["Anna", "Berg", "#"], "spans": [[0, 2, "PER"]]}
         "#\tsource\t[2010]\n1\tAnna\tB-PER\tO\n2\tBerg\tI-PER\tB-LOC\n3\t#\tO\tO\n",
         "# sent_id = 1\n1-2\tAB\t_\t-\n1\tAnna\tB-PER\t-\n2\tBerg\tI-PER\t-\n3\t#\tO\t-\n",
         "#\tsource\t[2010]\n1\tAnna\tB-PER\n2\tBerg\tI-PER\n3\t#\tO\n",
+        "Anna \tB-PER\nBerg  \t I-PER\n#    \tO\n",
+        "1-2 \tAB\t_\n1 \t Anna \tB-PER\n2 \t Berg\tI-PER\n3 \t #\tO\n",
         "0 Anna NN B-PER\n1 Berg NN I-PER\n2 # SYM O\n",
     ],
 )
