@@ -195,10 +195,12 @@ def refuse_as_tokens(file: File, as_bytes: bool = False, head: bytes | None = No
         raise DataError(f"{file.path} is {kind.name}, and is not read as tokens. {kind.for_tokens}")
 
 
-def refuse_as_text(path: str, head: bytes) -> None:
+def refuse_as_text(path: str, head: bytes, has_format_option: bool = True) -> None:
     kind = kind_of(head)
     if kind and kind.for_text is not None:
-        remedy = f"Pass {spell('format', kind.format)}." if kind.format else kind.for_text
+        remedy = kind.for_text or "Check the path."
+        if kind.format and has_format_option:
+            remedy = f"Pass {spell('format', kind.format)}."
         raise DataError(f"{path} is {kind.name}, not plain text. {remedy}")
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlm_data.errors import DataError, spell
+from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, metadata
 from jaxlm_data.formats.base import Shard, check_version
 from jaxlm_data.io.files import System, file_at, require_file
@@ -19,6 +19,11 @@ from jaxlm_data.io.text import picking_apart
 
 NAME, MARK, VERSION = "manifest.json", "jaxlm_data.manifest", 1
 JOB = ".job"  # a hidden folder with the job's description, and a receipt for each finished shard
+# The flag belongs to that command, and not to whoever opens the folder, so `spell` does not serve.
+_REMEDY = (
+    "Restore it; or delete it and run the command that wrote it again, with --overwrite if "
+    f"{JOB} has gone."
+)
 _LARGEST = 1 << 28
 _COUNTS = ("tokens", "documents", "rows", "skipped_bad", "skipped_empty")
 
@@ -35,22 +40,15 @@ def read(system: System, folder: str) -> Manifest | None:
     if MARK.encode() not in data:
         foreign.refuse_stand_in(path, data)
         return None
-    with picking_apart(path, _remedy()):
+    with picking_apart(path, _REMEDY):
         manifest = json.loads(data)
         check_version(path, _field(manifest, "version", int), VERSION)
         _check(manifest)
     return manifest
 
 
-def _remedy() -> str:
-    return (
-        "Restore it; or delete it and run the command that wrote it again, with "
-        f"{spell('overwrite', True)} if {JOB} has gone."
-    )
-
-
 def damage_error(folder: str, fault: str) -> DataError:
-    return DataError(f"{folder}/{NAME} is damaged ({fault}). {_remedy()}")
+    return DataError(f"{folder}/{NAME} is damaged ({fault}). {_REMEDY}")
 
 
 def _field(record: object, key: str, *kinds: type) -> Any:

@@ -94,6 +94,30 @@ def test_a_worker_that_is_used_again_forgets_its_last_caller():
         assert pool.submit(spell, "field").result() == "field="
 
 
+@pytest.mark.parametrize("load", [jd.load_config, jd.load_tokenizer, jd.Characters.load])
+@pytest.mark.parametrize(
+    ("content", "ending"),
+    [
+        ("length: 16".encode("utf-16-le"), "Check the path, or save it as UTF-8."),
+        (b"PAR1\x15 and so on", "is a Parquet file, not plain text. Check the path."),
+        (b"version https://git-lfs.github.com/spec/v1", "with `git lfs pull`."),
+    ],
+)
+def test_a_file_of_settings_is_refused_without_options_that_it_lacks(load, content, ending):
+    Path("settings.json").write_bytes(content)
+    with pytest.raises(jd.DataError) as caught:
+        load("settings.json")
+    assert str(caught.value).endswith(ending)
+
+
+def test_a_config_is_not_told_to_set_an_option_of_the_job_that_wrote_its_source():
+    jd.prepare("in.jsonl", "out", "bytes")
+    Path("out/manifest.json").write_text(Path("out/manifest.json").read_text()[:-9])
+    Path("run.yaml").write_text("{length: 2, batch_size: 1, steps: 1, sources: {a: {path: out}}}")
+    with pytest.raises(jd.DataError, match="that wrote it again, with --overwrite"):
+        jd.load_config("run.yaml")
+
+
 FIM = {"task": "fim", "fim_tokens": [1, 2, 3]}
 TEMPLATE = "{{ mood }}{% for m in messages %}<{{ m.role }}>{{ m.content }};{% endfor %}"
 CHAT = {"task": "chat", "template": TEMPLATE}

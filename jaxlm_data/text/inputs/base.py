@@ -66,10 +66,7 @@ class Piece:
 def cut_text(piece: Piece, size: int, encoding: str, at_blank_lines: bool) -> list[Piece]:
     """Cuts plain UTF-8 into pieces of about `size` bytes, between records."""
     with compression.open_plain(piece.path) as (file, stream):
-        if (
-            stream is not file
-            or _encoding_of(piece.path, file.read(foreign.HEAD), encoding) != "utf-8"
-        ):
+        if stream is not file or _encoding_of(piece.path, _head_of(file), encoding) != "utf-8":
             return [piece]
         starts = [0]
         while starts[-1] + size < piece.size:
@@ -116,6 +113,14 @@ def group_pieces(pieces: Sequence[Piece], size: int) -> list[list[Piece]]:
     return groups
 
 
+def _head_of(stream: io.BufferedReader) -> bytes:
+    return stream.peek(foreign.HEAD)[: foreign.HEAD]
+
+
+def _is_full_of_nuls(head: bytes) -> bool:
+    return head.count(0) > max(1, len(head) // 8)
+
+
 def _encoding_of(path: str, head: bytes, encoding: str) -> str:
     """Returns the encoding that a byte-order mark shows, or the given one. Binary files raise."""
     foreign.refuse_as_text(path, head)
@@ -124,7 +129,7 @@ def _encoding_of(path: str, head: bytes, encoding: str) -> str:
     if name in _WIDE and not marked and head:
         little = spell("encoding", f"{name}-le")
         raise DataError(f"{path} has no byte-order mark. Give {little} or {name}-be.")
-    if not name.startswith(_WIDE) and head.count(0) > max(1, len(head) // 8):
+    if not name.startswith(_WIDE) and _is_full_of_nuls(head):
         wide = spell("encoding", "utf-16-le")
         raise DataError(f"{path} is full of NUL bytes: it is binary, or needs {wide}.")
     controls = len(foreign.CONTROLS.findall(head))
@@ -157,7 +162,7 @@ def open_piece(piece: Piece, encoding: str, newline: str | None = None) -> Itera
     """Opens a piece as text. Bad bytes become lone surrogates, so that their line can be named."""
     try:
         with compression.open_plain(piece.path) as (file, stream):
-            encoding = _encoding_of(piece.path, stream.peek(foreign.HEAD)[: foreign.HEAD], encoding)
+            encoding = _encoding_of(piece.path, _head_of(stream), encoding)
             if piece.stop is not None:
                 stream = io.BufferedReader(_ByteRange(file, piece.start, piece.stop))
             with open_text(stream, encoding, newline) as text:
@@ -199,10 +204,16 @@ def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
 def whole_text(
     path: str | os.PathLike[str], keep_newlines: bool = False, most_bytes: int = 1 << 30
 ) -> str:
-    """Reads a whole UTF-8 file of settings, such as a vocabulary or a config."""
+    """Reads a whole UTF-8 file of settings, such as a vocabulary or a config.
+
+    No option says how such a file is read, so its errors must not name `encoding` or `format`.
+    """
     data = bytearray()
     with compression.open_plain(os.fspath(path)) as (_, stream):
-        _encoding_of(os.fspath(path), stream.peek(foreign.HEAD)[: foreign.HEAD], "utf-8")
+        head = _head_of(stream)
+        foreign.refuse_as_text(os.fspath(path), head, has_format_option=False)
+        if not (marked_encoding(head) or "").startswith(_WIDE) and _is_full_of_nuls(head):
+            raise DataError(f"{path} is binary or UTF-16. Check the path, or save it as UTF-8.")
         while more := stream.read(1 << 16):
             data += more
             if len(data) > most_bytes:
