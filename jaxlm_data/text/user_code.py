@@ -9,13 +9,15 @@ import re
 import sys
 from typing import Any
 
+from jaxlm_data.io.urls import redact
+
 CODE_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
 def import_named(name: str) -> Any:
     """Imports "module:name", looking in the current folder last."""
     if not CODE_NAME.fullmatch(name):
-        raise ValueError(f"Code is named as module:name, not {name!r}.")
+        raise ValueError(f"Code is named as module:name, not {redact(name)!r}.")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     module, _, attributes = name.partition(":")

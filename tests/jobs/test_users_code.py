@@ -116,3 +116,8 @@ def test_code_has_one_digest_in_every_process():
 def test_a_function_gets_the_tokenizer_only_if_it_asks(function, token):
     prepare(function)
     assert held() == {token}
+
+
+def test_a_url_in_place_of_code_is_shown_without_its_secrets():
+    with pytest.raises(ValueError, match=r"module:name, not 'http://127.0.0.1/code.py'\.$"):
+        jd.tokenize(["a"], "bytes", function="http://me:word@127.0.0.1/code.py?key=word")
