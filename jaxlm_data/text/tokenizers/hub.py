@@ -100,5 +100,5 @@ def _no_tokenizer(repository: str, reason: str | None) -> DataError:
 def _not_fetched(repository: str, name: str, reason: str | None) -> DataError:
     return DataError(
         f"The hub did not give {name} of the tokenizer {repository!r} ({reason or 'it failed'}). "
-        "Try again when the hub can be reached."
+        "Try again when the hub can be reached. If the model is gated, check your access."
     )

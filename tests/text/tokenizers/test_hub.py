@@ -135,3 +135,8 @@ def test_a_file_that_has_left_the_cache_is_missed(load, tmp_path):
 def test_a_wrong_name_is_refused_with_what_a_name_may_be(load):
     output = load("some/nmae")
     assert "'some/nmae' is not 'bytes'" in output and "Check the name" in output
+
+
+def test_a_gated_model_which_lists_its_files_but_gives_none_is_a_matter_of_access(hub, load):
+    hub.withheld = set(FILES)
+    assert "check your access" in load()
