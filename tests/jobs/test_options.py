@@ -21,7 +21,7 @@ from tests.helpers import python
 def records(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
-    record = {"text": "Ab", "body": "c", "id": 1, "messages": turns}
+    record = {"text": "Ab", "body": "c", "id": 1, "words": ["a"], "spans": [], "messages": turns}
     Path("in.jsonl").write_text(f"{json.dumps(record)}\n" * 4)
 
 
@@ -124,35 +124,96 @@ CHAT = {"task": "chat", "template": TEMPLATE}
 ROLES = {"task": "chat", "roles": {"user": ["<", ";"], "assistant": [">", ";"]}}
 
 
+PAIRS = {"task": "pairs", "field": "text,body"}
+TAGS = {"task": "tags"}
+BPE = {"tokenizer": "codes", "vocab": "a.vocab", "ignore": "<UNK>"}
+MEAD = {"inputs": "words", "task": "tags", "annotations": "first"}
+# Each is some options, and a change to one of them.
+PREPARE = [
+    ({}, {"inputs": "copy.jsonl"}),
+    ({"eos": "none"}, {"tokenizer": "characters"}),
+    ({}, {"field": "body"}),
+    ({}, {"keep": "id"}),
+    ({}, {"prompt": "{text}!"}),
+    ({}, {"bos": 1}),
+    ({}, {"eos": "none"}),
+    ({}, {"special_tokens": "parse"}),
+    ({}, {"lowercase": True}),
+    ({}, {"skip_bad": True}),
+    ({}, {"encoding": "latin-1"}),
+    ({}, {"format": "text"}),
+    ({"format": "text"}, {"documents": "line"}),
+    ({}, {"compress": True}),
+    ({}, {"to": "array_record"}),
+    ({"to": "array_record"}, {"record_tokens": 2}),
+    ({}, {"shard_size": 1e-4}),
+    ({"function": lambda record: ([1], [1])}, {"function": lambda record: ([2], [1])}),
+    ({}, FIM),
+    (PAIRS, {"last_turn": "A"}),
+    (TAGS | {"labels": ["X", "Y"]}, {"labels": ["Y", "X"]}),
+    (MEAD, {"annotations": "second"}),
+    (BPE, {"vocab": "b.vocab"}),
+    (BPE, {"extra_tokens": ["[MASK]", "[CLS]"]}),
+    (FIM, {"fim_tokens": [1, 2, 4]}),
+    (FIM, {"fim_rate": 0.4}),
+    (FIM, {"spm_rate": 0.4}),
+    (FIM, {"seed": 1}),
+    (CHAT, {"template": TEMPLATE + " "}),
+    (CHAT, {"template_variables": {"mood": "!"}}),
+    (CHAT, {"train_on": ["user"]}),
+    (CHAT, {"ignore": "tools"}),
+    (CHAT, {"eos": "none"}),
+    (ROLES, {"roles": {"user": ["<", ";"], "assistant": [">", "."]}}),
+]
+CORPUS = jd.Corpus.from_documents([[1, 2, 3], [4, 5, 6], [7, 8, 9]])
+ROWS = {"source": jd.Windows(CORPUS, 2)}
+WRITE = [
+    ({}, {"source": CORPUS.select([2, 1, 0])}),
+    (ROWS, {"source": jd.Windows(CORPUS, 3)}),
+    ({}, {"format": "hdf5"}),
+    ({}, {"shard_size": 1e-5}),
+    ({}, {"compress": True}),
+    ({}, {"record_tokens": 2}),
+    (ROWS, {"shard_size": 1e-5}),
+    (ROWS, {"fields": "tokens"}),
+    (ROWS | {"format": "hdf5"}, {"inverted_mask": True}),
+    (ROWS | {"format": "jsonl", "tokenizer": "bytes"}, {"tokenizer": jd.Characters("0123456789")}),
+]
+JOBS = {
+    jd.prepare: ({"inputs": "in.jsonl", "out": "out", "tokenizer": "bytes"}, PREPARE),
+    jd.write: ({"source": CORPUS, "folder": "out"}, WRITE),
+}
+
+
 @pytest.mark.parametrize(
-    ("options", "change"),
-    [
-        ({}, {"field": "body"}),
-        ({}, {"keep": "id"}),
-        ({}, {"prompt": "{text}!"}),
-        ({}, {"bos": 1}),
-        ({}, {"eos": "none"}),
-        ({}, {"special_tokens": "parse"}),
-        ({}, {"lowercase": True}),
-        ({}, {"skip_bad": True}),
-        ({}, {"encoding": "latin-1"}),
-        ({}, {"format": "text"}),
-        ({}, {"compress": True}),
-        ({}, {"to": "array_record"}),
-        (FIM, {"fim_tokens": [1, 2, 4]}),
-        (FIM, {"fim_rate": 0.4}),
-        (FIM, {"seed": 1}),
-        (CHAT, {"template": TEMPLATE + " "}),
-        (CHAT, {"template_variables": {"mood": "!"}}),
-        (CHAT, {"train_on": ["user"]}),
-        (CHAT, {"ignore": "tools"}),
-        (ROLES, {"roles": {"user": ["<", ";"], "assistant": [">", "."]}}),
-    ],
+    ("job", "options", "change"),
+    [(job, usual | each, change) for job, (usual, cases) in JOBS.items() for each, change in cases],
 )
-def test_another_value_of_an_option_is_another_job(options, change):
-    jd.prepare("in.jsonl", "out", "bytes", **options)
+def test_another_value_of_an_option_is_another_job(job, options, change):
+    files = {
+        "copy.jsonl": Path("in.jsonl").read_text(),
+        "codes": "#version: 0.2\nA b</w>\n",
+        "a.vocab": "Ab 2\nc 1\n",
+        "b.vocab": "c 2\nAb 1\n",
+        "document.vocab": "a\nb\n",
+        "label.vocab": "X\n",
+        "words/a.txt": "ID 1\n0 1\n",
+        "first/a.txt": "ID 1\n0 0 1 0\n",
+        "second/a.txt": "ID 1\n0 1 2 0\n",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    assert job(**options) == job(**options)
     with pytest.raises(jd.DataError, match="other options"):
-        jd.prepare("in.jsonl", "out", "bytes", **options | change)
+        job(**options | change)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_every_option_that_decides_the_output_has_such_a_case(job):
+    where = {"out", "folder", "preview", "workers", "shard", "scheduler", "executor", "overwrite"}
+    changed = {name for _, change in JOBS[job][1] for name in change}
+    assert changed == inspect.signature(job).parameters.keys() - where
 
 
 def test_the_same_options_in_other_words_and_processes_are_the_same_job():
