@@ -29,7 +29,7 @@ from jaxlm_data.formats.tables import base
 USUAL = "text"  # MaxText's default name
 SAMPLED = 4  # records that tell the kinds of a file's features
 
-Feature = Any  # a `tf.train.Feature`, whose class is made when it is first needed
+Feature = bytes  # a `tf.train.Feature`, which is parsed only if it is wanted
 
 # How an Example begins, or how a feature follows its name. Neither occurs in a record of text.
 _LOOKS_LIKE_ONE = re.compile(
@@ -61,7 +61,7 @@ def features(record: bytes, number: int = 0) -> dict[str, Feature] | None:
     apart.
     """
     try:
-        stored = _example_class().FromString(record).features
+        stored = _message_class("Example").FromString(record).features
     except DecodeError:
         pass
     else:
@@ -74,29 +74,28 @@ def features(record: bytes, number: int = 0) -> dict[str, Feature] | None:
     return None
 
 
-def _kind_of(feature: Feature) -> str:
-    """Returns "bytes", "float" or "int64". A feature that has no list counts as the last."""
-    return _KINDS[feature.WhichOneof("kind")]
-
-
 def contents_of(feature: Feature, number: int = 0) -> tuple[str, list[Any]]:
-    """Returns a feature's kind and values. An unknown field would hide some of them, and raises."""
-    kind = feature.WhichOneof("kind")
-    holder = getattr(feature, kind) if kind else feature
+    """Returns a feature's kind ("bytes", "float" or "int64") and its values.
+
+    A feature without a list counts as int64. An unknown field would hide values, and raises.
+    """
+    try:
+        parsed = _message_class("Feature").FromString(feature)
+    except DecodeError as error:
+        raise BadExample(_INVALID, number) from error
+    kind = parsed.WhichOneof("kind")
+    holder = getattr(parsed, kind) if kind else parsed
     if UnknownFieldSet(holder):
         raise BadExample(_INVALID, number)
     return _KINDS[kind], holder.value[:] if kind else []
 
 
-def _values_of(feature: Feature, number: int = 0) -> list[Any]:
-    return contents_of(feature, number)[1]
-
-
 @functools.cache
-def _example_class() -> Any:
-    """Builds `tf.train.Example` without TensorFlow, whose own class protobuf does not ship.
+def _message_class(name: str) -> Any:
+    """Builds "Example" or "Feature" without TensorFlow, whose classes protobuf does not ship.
 
-    Its map of features is declared as the list that it is on the wire, which keeps their order.
+    The map of features is declared as the list that it is on the wire, which keeps their order.
+    Each is declared as bytes, so that a long one which is not read costs next to nothing.
     """
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -109,18 +108,18 @@ def _example_class() -> Any:
         feature.field.add(
             name=f"{kind}_list", number=number, type_name=f"{kind}_values", oneof_index=0
         )
-    for name, fields in {
+    for message, fields in {
         "Entry": [
             {"name": "key", "number": 1, "type": "TYPE_STRING"},
-            {"name": "value", "number": 2, "type_name": "Feature"},
+            {"name": "value", "number": 2, "type": "TYPE_BYTES"},
         ],
         "Features": [{"name": "feature", "type_name": "Entry", **many}],
         "Example": [{"name": "features", "number": 1, "type_name": "Features"}],
     }.items():
-        file.message_type.add(name=name, field=fields)
+        file.message_type.add(name=message, field=fields)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
 
 
 def wire_fields(message: bytes) -> list[tuple[int, Any]]:
@@ -231,7 +230,7 @@ class ExampleTable(base.Table):
                 raise BadExample("has no features", 0)
             self._sampled = [each or {} for each in parsed]
             leading = self._sampled[0] if first else {}
-            self._wire_kinds = {name: _kind_of(feature) for name, feature in leading.items()}
+            self._wire_kinds = {name: contents_of(feature)[0] for name, feature in leading.items()}
             self._strings = {
                 name: self._strings_of(name)
                 for name, kind in self._wire_kinds.items()
@@ -246,8 +245,11 @@ class ExampleTable(base.Table):
         self.lists = [name for name, kind in self.kinds.items() if kind != base.TEXT]
 
     def _strings_of(self, name: str) -> list[bytes]:
-        found = [(number, each[name]) for number, each in enumerate(self._sampled) if name in each]
-        return [v for n, each in found if _kind_of(each) == "bytes" for v in _values_of(each, n)]
+        return [v for kind, values in self._first_values(name) if kind == "bytes" for v in values]
+
+    def _first_values(self, name: str) -> list[tuple[str, list[Any]]]:
+        """Returns a feature's contents in each of the first records. An absent one is empty."""
+        return [contents_of(each.get(name, b""), n) for n, each in enumerate(self._sampled)]
 
     def stored_records(self) -> Iterator[StoredRecords]:
         raise NotImplementedError
@@ -274,12 +276,12 @@ class ExampleTable(base.Table):
 
     def sample(self, name: str) -> Lists | None:
         """A record may lack the feature, or hold a number too wide for an id."""
-        found = [each[name] for each in self._sampled if name in each]
         try:
-            if "bytes" in map(_kind_of, found):
+            found = self._first_values(name)
+            if any(kind == "bytes" for kind, _ in found):
                 data, ends = join(self._first)
                 return Lists.of(*self._feature(name).decode(data, ends, len(data)))
-            return _as_lists([_values_of(e[name]) if name in e else () for e in self._sampled])
+            return _as_lists([values for _, values in found])
         except ValueError:
             return None
 
@@ -354,9 +356,10 @@ def _numbers_in(record: bytes) -> dict[str, Sequence[float]]:
     found: dict[str, Sequence[float]] = {}
     with contextlib.suppress(BadExample):  # it matters only in features that are read
         for name, feature in (features(record) or {}).items():
-            if _kind_of(feature) != "bytes":
-                found[name] = _values_of(feature)
-            elif says_more(name) and not _is_text(data := b"".join(_values_of(feature))):
+            kind, values = contents_of(feature)
+            if kind != "bytes":
+                found[name] = values
+            elif says_more(name) and not _is_text(data := b"".join(values)):
                 found[name] = data
     return {name: values for name, values in found.items() if values}
 
