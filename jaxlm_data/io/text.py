@@ -39,6 +39,11 @@ def is_unicode(text: str) -> bool:
         return False
 
 
+def first_bad_line(text: str) -> int:
+    """Returns the number of the first line with a lone surrogate, in a text that has one."""
+    return re.split("[\ud800-\udfff]", text, maxsplit=1)[0].count("\n") + 1
+
+
 def decode(data: bytes, path: _Path, keep_newlines: bool = False) -> str:
     """Returns a whole file's text, without its byte-order mark, and with LF for CRLF and CR."""
     encoding, remedy = marked_encoding(data) or "utf-8", "Save it as UTF-8."
@@ -47,8 +52,7 @@ def decode(data: bytes, path: _Path, keep_newlines: bool = False) -> str:
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not valid {encoding} ({error.reason}). {remedy}") from error
     if not is_unicode(text):
-        line = re.split("[\ud800-\udfff]", text, maxsplit=1)[0].count("\n") + 1
-        raise DataError(f"{path}:{line}: this is not valid {encoding}. {remedy}")
+        raise DataError(f"{path}:{first_bad_line(text)}: this is not valid {encoding}. {remedy}")
     return text.removeprefix("\ufeff")
 
 

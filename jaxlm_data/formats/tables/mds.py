@@ -160,9 +160,8 @@ class _Shard(base.Table):
             )
         with self._opened(1 << 16) as stream:
             (count,) = struct.unpack("<I", _read_exactly(stream, 4))
-            self.offsets = np.frombuffer(_read_exactly(stream, 4 * count + 4), "<u4").astype(
-                np.int64
-            )
+            table = _read_exactly(stream, 4 * count + 4)
+            self.offsets = np.frombuffer(table, "<u4").astype(np.int64)
             if (np.diff(self.offsets, prepend=4 * count + 8) < 0).any():
                 raise ValueError("the offsets of its samples do not rise")
             settings = json.loads(_read_exactly(stream, int(self.offsets[0]) - 4 * count - 8))

@@ -166,12 +166,9 @@ class Remote:
     def read_many(self, requests: Sequence[tuple[File, int, int]]) -> Sequence[bytes]:
         async def fetch_all() -> Sequence[bytes]:
             results = await _run_together(self._read_range(*request) for request in requests)
-            if (
-                not self._client.replies_with_version
-            ):  # asked after reading, so no new bytes can pass for old ones
-                await _run_together(
-                    self._check_unchanged(file) for file in {file for file, _, _ in requests}
-                )
+            if not self._client.replies_with_version:
+                # Asked after reading, so that no new bytes can pass for old ones.
+                await _run_together(map(self._check_unchanged, {file for file, _, _ in requests}))
             return results
 
         return self._run(fetch_all)

@@ -1,10 +1,13 @@
-"""Plain text, by the line, the paragraph or the file."""
+"""Plain text, in which a record is a line, a paragraph or the whole file.
 
-import re
+Nothing in the text says which, so `documents` does, and it also decides where a file may be cut for
+the workers. A file may be one endless line or paragraph, so none is held beyond `base.LONGEST`.
+"""
+
 from collections.abc import Iterator
 
 from jaxlm_data.errors import DataError, spell
-from jaxlm_data.io.text import is_unicode
+from jaxlm_data.io.text import first_bad_line, is_unicode
 from jaxlm_data.text.inputs import base
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Records
 from jaxlm_data.text.inputs.records import ReadOptions
@@ -23,7 +26,10 @@ def read(piece: Piece, options: ReadOptions) -> Records:
 
 
 def whole_file(piece: Piece, encoding: str) -> tuple[int, str | BadRecord]:
-    """A file that is too long is no bad record, since skipping it could lose most of the text."""
+    """Returns line 1 and all the text, or else the line that cannot be decoded and its fault.
+
+    A file that is too long raises, since skipping it as a bad record could lose most of the text.
+    """
     with base.open_piece(piece, encoding) as file:
         text = file.read(base.LONGEST + 1).removeprefix("\ufeff")
     if len(text) > base.LONGEST:
@@ -32,8 +38,7 @@ def whole_file(piece: Piece, encoding: str) -> tuple[int, str | BadRecord]:
             f"characters. To make a document of each line, give {spell('documents', 'line')}."
         )
     if not is_unicode(text):
-        before = re.split(r"[\ud800-\udfff]", text, maxsplit=1)[0]
-        return before.count("\n") + 1, base.undecodable(encoding)
+        return first_bad_line(text), base.undecodable(encoding)
     return 1, text
 
 

@@ -1,4 +1,9 @@
-"""Words with spans: from mead's folders, and into IOBES labels."""
+"""Tagged text, as words and the spans that label them, and mead-baseline's folders of it.
+
+CoNLL, JSON and mead each write tags in their own way, so all are brought to spans of words, and one
+function makes IOBES labels of those. A word has only one label, so spans that overlap are refused.
+mead keeps words, spans and both vocabularies in separate files, which must be matched up by name.
+"""
 
 import itertools
 import os

@@ -262,7 +262,7 @@ def _set_bos_and_eos(tokenizer: BaseTokenizer, record: Mapping[str, Any]) -> Non
 
 
 def files_to_keep(tokenizer: BaseTokenizer) -> dict[str, bytes]:
-    """Returns the files to keep beside a corpus, from which `recorded` makes a tokenizer again."""
+    """Returns the files to keep beside a corpus, from which `load_recorded` makes it again."""
     config = tokenizer.config()
     return tokenizer.files() | (
         {} if config is None else {CONFIG: json.dumps(config, indent=1).encode()}
