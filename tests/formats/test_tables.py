@@ -330,7 +330,7 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
 
         return of(path, name, starts, counted)
 
-    monkeypatch.setattr(streams, "Source", counting)
+    monkeypatch.setattr(streams, "StreamedFile", counting)
     monkeypatch.setattr(streams, "MOST_PASSING", 1 << 18)
     monkeypatch.setattr(streams, "_kept", type(streams._kept)())
     monkeypatch.setattr(base, "RUN", 1 << 16)
