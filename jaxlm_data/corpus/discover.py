@@ -18,10 +18,10 @@ from jaxlm_data.formats import foreign, json_rows, manifest, npy
 from jaxlm_data.formats.registry import data_files, formats
 from jaxlm_data.formats.tables import base, mds
 from jaxlm_data.formats.tables.base import TableFormat
-from jaxlm_data.io import joining
+from jaxlm_data.io import file_sets
+from jaxlm_data.io.file_sets import COMPRESSED
 from jaxlm_data.io.files import Entry, File, System, file_at, require_file
 from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, make_absolute, path_order
-from jaxlm_data.io.joining import COMPRESSED
 from jaxlm_data.io.urls import without_cache
 
 _OUR_SHARD = re.compile(r".*/shard-\d{5,}-of-\d{5,}\.[^/]*")
@@ -100,7 +100,7 @@ class CorpusFinder(Finder):
                 self._refuse_unlisted(system, folder, listed, paths)
         chosen = self.not_ignored(self._data_among_matches(system, pattern, matches))
         if not chosen:  # files of any name are told by their content
-            return joining.without_metadata(matches)
+            return file_sets.without_metadata(matches)
         self._refuse_unread(system, pattern, matches, chosen)
         return chosen
 
@@ -135,7 +135,7 @@ class CorpusFinder(Finder):
             return self.not_ignored(_listed_shards(folder, listed))
         chosen = self.not_ignored(self._data_in_folder(system, folder, paths))
         if not chosen and not any(entry.path in self.ignored for entry in listing):
-            joining.refuse_other_stores([entry.path for entry in listing])
+            file_sets.refuse_other_stores([entry.path for entry in listing])
             raise DataError(
                 f"{folder} holds no files of tokens (.h5, .hdf5, .array_record, .bin, .npy, .ds, "
                 ".tfrecord, .arrow, .parquet, .mds). "
@@ -152,7 +152,7 @@ class CorpusFinder(Finder):
         if file := self.file_meant(system, folder):  # Megatron names its cache folder as the prefix
             return [file.path]
         return (
-            json_rows.select(system, joining.without_metadata(paths))
+            json_rows.select(system, file_sets.without_metadata(paths))
             or self._listed_by_index(system, folder, paths)
             or data_files(folder, paths, last_resort=True)
         )
@@ -165,13 +165,13 @@ class CorpusFinder(Finder):
         if self.whole and (unread := _unread_tokens(system, paths, ours)):
             raise DataError(
                 f"{unread[0]} is not in the folder's {manifest.NAME}. If it is a new shard, move "
-                f"it to a folder of its own. Otherwise, {joining.how_to_pass_over(unread, ours)}."
+                f"it to a folder of its own. Otherwise, {file_sets.how_to_pass_over(unread, ours)}."
             )
 
     def _refuse_unread(self, system: System, where: str, paths: list[str], read: list[str]) -> None:
         """Raises if some of `paths` may hold tokens but are not in `read`, or the reverse."""
         if self.whole and (others := npy.describing(read)):
-            remedy = joining.how_to_pass_over(others, sorted(set(read) - set(others)))
+            remedy = file_sets.how_to_pass_over(others, sorted(set(read) - set(others)))
             raise DataError(
                 f"{others[0]} is named as if it described tokens, but would be read as more of "
                 f"them. If it has no bearing on training, {remedy}. If it holds tokens, give the "
@@ -179,7 +179,7 @@ class CorpusFinder(Finder):
             )
         if not self.whole or not (unread := _unread_tokens(system, paths, read)):
             return
-        remedy = joining.how_to_pass_over(unread, read)
+        remedy = file_sets.how_to_pass_over(unread, read)
         if COMPRESSED.sub("", unread[0]) in read:
             cause = "is a compressed copy of the file beside it"
         elif read[0] in self._index_order:
@@ -202,14 +202,14 @@ def _side_files(paths: Set[str]) -> set[str]:
 
 def _without_side_files(files: list[File]) -> list[File]:
     paths = [file.path for file in files]
-    data = set(joining.without_metadata(paths) or paths) - _side_files(set(paths))
+    data = set(file_sets.without_metadata(paths) or paths) - _side_files(set(paths))
     return [file for file in files if file.path in data]
 
 
 def _unread_tokens(system: System, paths: Sequence[str], read: Sequence[str]) -> list[str]:
     """Returns the files that may hold tokens, but are neither read nor go with one that is."""
     rest = set(paths) - set(read)
-    rest &= set(joining.without_metadata(paths) if rest else ())
+    rest &= set(file_sets.without_metadata(paths) if rest else ())
     alike: dict[str, list[str]] = {}  # of a numbered series, only the first is opened
     for path in sorted(rest and rest - _side_files(set(paths))):
         alike.setdefault(re.sub(r"\d+", "", path), []).append(path)
@@ -260,7 +260,7 @@ def _as_paths(paths: Paths) -> list[PathLike]:
 
 def _hint_from_contents(system: System, paths: Sequence[str]) -> str:
     """Returns a sentence on what a folder holds instead of tokens, if its last file shows that."""
-    visible = joining.without_metadata(paths)
+    visible = file_sets.without_metadata(paths)
     try:
         if visible and (file := file_at(system, max(visible), may_be_folder=True)):
             foreign.refuse_as_tokens(file)

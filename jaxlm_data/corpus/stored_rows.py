@@ -207,7 +207,7 @@ class RowColumns:
         self.values: Batch = {}
         self.shifts, self.changed = False, NO_INTS
         self.honoured: tuple[str, ...] = ()
-        if not stored.length or not (stored.meanings or self._may_repeat()):
+        if not stored.length or not (stored.meanings or self._targets_may_be_tokens()):
             return
         store = stored.store
         key: dict[str, object]
@@ -223,7 +223,7 @@ class RowColumns:
         tokens, field = self._stored.fields.get("tokens"), self._stored.fields.get(name)
         return bool(tokens and field and len(tokens.shape) == 1 and field.shape == tokens.shape)
 
-    def _may_repeat(self) -> bool:
+    def _targets_may_be_tokens(self) -> bool:
         if not (self._is_like_tokens("targets") and self._stored.fields["tokens"].size):
             return False
         rows = np.unique([0, self._stored.length // 2, self._stored.length - 1])
@@ -238,7 +238,7 @@ class RowColumns:
         count, step = self._stored.length, max(1, _STRETCH // self._stored.fields["tokens"].size)
         return (np.arange(at, min(at + step, count)) for at in range(0, count, step))
 
-    def _reading(self, rows: Ints) -> meanings.Reading:
+    def _reading(self, rows: Ints) -> meanings.Interpretation:
         def lists(field: Field) -> Lists:
             ends = np.arange(1, len(rows) + 1) * field.size
             return Lists.of(self._stored.read(field, rows).ravel(), ends)
@@ -250,7 +250,7 @@ class RowColumns:
         except meanings.BadColumn as error:
             raise DataError(f"{stored.paths_of(rows)}: {error}") from error
 
-    def _refuse_unplaced(self, repeats: bool) -> None:
+    def _refuse_ambiguous_arrays(self, repeats: bool) -> None:
         """Beside other targets, a mask may belong to a token or to its target."""
         stored, scoring = self._stored, (meanings.SCORED, meanings.LABELS)
         names = list(stored.meanings)
@@ -270,10 +270,10 @@ class RowColumns:
 
     def _scan(self) -> cache.Pieces:
         stored = self._stored
-        repeats = self._may_repeat() and labels.repeat_tokens(
+        repeats = self._targets_may_be_tokens() and labels.repeat_tokens(
             (self._read("tokens", rows), self._read("targets", rows)) for rows in self._stretches()
         )
-        self._refuse_unplaced(repeats)
+        self._refuse_ambiguous_arrays(repeats)
         telling = {name for name, each in stored.meanings.items() if each == meanings.LABELS}
         shifts, has_segments = repeats or bool(telling), False
         for reading in map(self._reading, self._stretches()):
@@ -292,7 +292,7 @@ class RowColumns:
             facts |= {"columns": [], "honoured": []}
         yield "facts", cache.json_piece(facts)
 
-    def _needs_segments(self, reading: meanings.Reading) -> bool:
+    def _needs_segments(self, reading: meanings.Interpretation) -> bool:
         """Causal attention hides only padding that comes after all of a row's tokens."""
         if reading.cuts is not None or reading.kept is None:
             return reading.cuts is not None

@@ -120,7 +120,7 @@ def _choose_keys(file: File, tokens: str, options: OpenOptions) -> _Wanted:
             return _Wanted(keys, tokens, {}, [*ignore, *record])
         usual = next((name for name in _USUAL if name in lists), None)
         words = meanings.related_columns(tokens, lists, [*keys, *ignore], usual)
-        known = meanings.understand(place, lists[tokens], {n: lists[n] for n in words}, words)
+        known = meanings.find_meanings(place, lists[tokens], {n: lists[n] for n in words}, words)
         shown = [name for name, value in record.items() if value not in (None, [])]
         return _Wanted(keys, tokens, known, [*ignore, *shown])
     return _Wanted(keys, tokens, {}, ignore)

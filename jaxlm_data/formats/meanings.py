@@ -5,7 +5,7 @@ own. `MEANINGS` lists those that we honour, and `interpret` turns them into one 
 
 The hard part is every other column. An id or a score must need no ceremony, but one that has a
 value for each token or segment may change what a model should learn, and is refused. Names alone
-cannot tell the two apart, so `understand` also looks at the first records. A column that has no
+cannot tell the two apart, so `find_meanings` also looks at the first records. A column that has no
 values there is judged by `find_significant`, where it first has some.
 
 For a corpus, `Findings` does that in one pass over a file, and copies no token. It keeps the
@@ -47,7 +47,7 @@ MEANINGS = {name: meaning for meaning, names in _NAMES.items() for name in names
 
 _TOKENS = re.compile(r"(input_ids|token_ids|tokens|ids)$")
 _OTHER_TOKENS = re.compile(r"(input_ids|token_ids|tokens)$")
-_SAYS_MORE = re.compile(
+_DESCRIBES_TOKENS = re.compile(
     r"(.*_)?(labels|targets|masks?|weights?|segmentation|segment_ids|positions?|position_ids"
     r"|log_?probs|logps|logits|advantages|seq_?lens|seq_lengths|seq_start_id|type_ids"
     r"|(loss|mask|masking)_spans)"
@@ -131,7 +131,7 @@ class NotUnderstood(DataError):
         return DataError, self.args  # as a worker sends it
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     """What the columns of a run of records say.
 
     Attributes:
@@ -156,9 +156,9 @@ class Reading(NamedTuple):
         return np.sort(np.append(self.record_ends, self.cuts))
 
 
-def says_more(name: str) -> bool:
+def describes_tokens(name: str) -> bool:
     """Whether a column is named as one that describes tokens, and so does not hold them."""
-    return name in MEANINGS or bool(_SAYS_MORE.fullmatch(name))
+    return name in MEANINGS or bool(_DESCRIBES_TOKENS.fullmatch(name))
 
 
 def is_mask(name: str) -> bool:
@@ -170,7 +170,7 @@ def is_plainly_harmless(name: str, value: object) -> bool:
     """Whether a field of one record needs no closer look, as most do not."""
     if not isinstance(value, list):
         return not is_mask(name)
-    return len(value) <= 1 and not says_more(name)
+    return len(value) <= 1 and not describes_tokens(name)
 
 
 def related_columns(
@@ -188,13 +188,13 @@ def related_columns(
     """
     others = [name for name in names if name != tokens]
     prefix = _TOKENS.sub("", tokens) if _TOKENS.search(tokens) else f"{tokens}_"
-    is_alone = not (usual or says_more(tokens) or any(map(_OTHER_TOKENS.search, others)))
+    is_alone = not (usual or describes_tokens(tokens) or any(map(_OTHER_TOKENS.search, others)))
     if tokens != usual and not is_alone:
         others = [name for name in others if name.startswith(prefix)]
     return {name: name.removeprefix(prefix) for name in others if name not in ignore}
 
 
-def understand(
+def find_meanings(
     where: str, tokens: Lists, sample: Mapping[str, Lists | None], words: Mapping[str, str]
 ) -> dict[str, str]:
     """Returns the meaning of each column that has one, and refuses any other that may matter.
@@ -227,7 +227,8 @@ def understand(
     refused = [
         name
         for name, lists in unknown.items()
-        if says_more(words[name]) or (lists and _follows_tokens(lists, tokens, sample, known))
+        if describes_tokens(words[name])
+        or (lists and _follows_tokens(lists, tokens, sample, known))
     ]
     if refused:
         raise NotUnderstood(where, refused)
@@ -235,11 +236,11 @@ def understand(
 
 
 def find_significant(tokens: str, run: ListsByColumn, names: Iterable[str]) -> list[str]:
-    """Returns the columns among `names` that `understand` would honour or refuse."""
+    """Returns the columns among `names` that `find_meanings` would honour or refuse."""
     found = []
     for name, word in related_columns(tokens, names, (), tokens).items():
         try:
-            found += list(understand("", run[tokens], {name: run[name]}, {name: word}))
+            found += list(find_meanings("", run[tokens], {name: run[name]}, {name: word}))
         except DataError:
             found.append(name)
     return found
@@ -296,8 +297,10 @@ def _are_bounds(values: Ints, length: int) -> bool:
     return bool(rise and values[-1] >= len(values) - 1 and (not values[0] or values[-1] == length))
 
 
-def interpret(tokens: Lists, columns: Mapping[str, Lists], meanings: Mapping[str, str]) -> Reading:
-    """Reads the columns of some records. Raises `BadColumn`."""
+def interpret(
+    tokens: Lists, columns: Mapping[str, Lists], meanings: Mapping[str, str]
+) -> Interpretation:
+    """Applies what `find_meanings` found to the values of some records. Raises `BadColumn`."""
     telling: dict[str, Array] = {}
     for name, meaning in meanings.items():
         values = _read_column(name, columns[name], meaning, tokens)
@@ -335,7 +338,7 @@ def interpret(tokens: Lists, columns: Mapping[str, Lists], meanings: Mapping[str
                 else run_starts(numbers)
             )
     inside = np.setdiff1d(np.concatenate(cuts), np.append(record_ends, 0)) if cuts else ()
-    return Reading(
+    return Interpretation(
         kept, scored, record_ends, np.asarray(inside) if len(inside) else None, [*telling]
     )
 
@@ -525,7 +528,7 @@ def meanings_beside_flat(
     where: str, tokens: ArraySource, columns: Mapping[str, ArraySource], words: Mapping[str, str]
 ) -> dict[str, str]:
     sample = {name: _as_record(source) for name, source in columns.items()}
-    return understand(where, _as_record(tokens), sample, words)
+    return find_meanings(where, _as_record(tokens), sample, words)
 
 
 def meanings_beside_rows(
@@ -537,7 +540,7 @@ def meanings_beside_rows(
     length = tokens.shape[-1]
     first = Lists(np.array([length]), tokens.dtype.str, lambda: tokens[:1].ravel()[:length])
     sample = {name: _first_row(each) for name, each in columns.items() if len(each.shape) > 1}
-    known = understand(where, first, sample, words)
+    known = find_meanings(where, first, sample, words)
     for name in known:
         if columns[name].dtype.kind == "f":
             fault = BadColumn(name, "holds floats", "Store it as integers")

@@ -238,7 +238,9 @@ def _unknown_beside(path: str, listing: frozenset[str]) -> dict[str, str]:
     before, word, after = parts
     others = (each for each in _unpaired(listing, word) if each.startswith(before))
     words = {each[len(before) : -len(after)]: each for each in others if each.endswith(after)}
-    return {w: each for w, each in words.items() if word == TOKENS[0] or meanings.says_more(w)}
+    return {
+        w: each for w, each in words.items() if word == TOKENS[0] or meanings.describes_tokens(w)
+    }
 
 
 @functools.lru_cache(maxsize=4)

@@ -3,7 +3,7 @@
 A file that is silently missed, or found twice, changes what a model learns. So the globs here are
 our own, and fail when a listing fails, where Python's and fsspec's leave that folder out. A file
 that links give several names counts once, and what a folder or a glob finds must be one whole set
-(joining.py). `Finder` does all this, and a subclass says which files are data.
+(file_sets.py). `Finder` does all this, and a subclass says which files are data.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import Any
 
 from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden
-from jaxlm_data.io import joining
+from jaxlm_data.io import file_sets
 from jaxlm_data.io.files import LOCAL, Entry, File, System, file_at, require_file
 from jaxlm_data.io.urls import Credentials, is_in_archive, redact, without_query
 
@@ -128,7 +128,7 @@ class Finder:
 
     def among(self, system: System, pattern: str, matches: list[str]) -> list[str]:
         """Returns the wanted files among a glob's matches."""
-        return joining.without_metadata(matches)
+        return file_sets.without_metadata(matches)
 
     def stands_for(self, name: str, is_file: bool) -> str | None:
         """Returns the data file that a name means instead, as a Megatron prefix or index does."""
@@ -180,7 +180,7 @@ class Finder:
         if not self.whole:
             return _without_repeats([file for path in paths if (file := file_at(system, path))])
         files = _without_repeats([require_file(system, path, "Restore it.") for path in paths])
-        joining.check_together(system, name, [f.path for f in files], self.ignore, self.ignored)
+        file_sets.check_together(system, name, [f.path for f in files], self.ignore, self.ignored)
         return files
 
     def file_meant(self, system: System, name: str) -> File | None:
@@ -217,7 +217,7 @@ class Finder:
             if listing is None:
                 raise _missing_listing(folder)
             in_folders += self.in_folder(system, folder, listing)
-        if in_folders or joining.without_metadata(loose):
+        if in_folders or file_sets.without_metadata(loose):
             loose = self.among(system, pattern, loose)
         return list(dict.fromkeys(in_folders + loose))
 
@@ -309,7 +309,7 @@ def _without_repeats(files: list[File]) -> list[File]:
             # Some mounts give every file one inode. And equal shards of a set may share storage.
             is_hard_link = file.status is not None and file.status.st_nlink > 1
             seen = numbers.setdefault("" if is_hard_link else real[file], set())
-            number = name.number if (name := joining.ShardName.of(file.path)) else None
+            number = name.number if (name := file_sets.ShardName.of(file.path)) else None
             if seen and (number is None or number in seen or None in seen):
                 repeats.add(file)
             seen.add(number)
@@ -333,9 +333,9 @@ def from_shell(words: Sequence[str], ignore: Sequence[str]) -> list[str]:
             is_alike = (folder, os.path.splitext(name)[1]) in kinds and not name.startswith(".")
             if is_alike and entry.path not in given:
                 return list(words)
-    data = joining.without_metadata(list(given)) or list(given)
+    data = file_sets.without_metadata(list(given)) or list(given)
     ignored = {path for path in data if is_ignored_file(path, ignore)}
     if kept := [path for path in data if path not in ignored]:
-        joining.check_together(LOCAL, os.path.commonpath(homes), kept, ignore, ignored)
+        file_sets.check_together(LOCAL, os.path.commonpath(homes), kept, ignore, ignored)
     metadata = {given[path] for path in given.keys() - set(data)}
     return [word for word in words if word not in metadata]

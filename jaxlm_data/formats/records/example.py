@@ -23,7 +23,7 @@ from jaxlm_data.arrays import Array, Int32s, Ints, run_starts
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign
 from jaxlm_data.formats.base import Buffer
-from jaxlm_data.formats.meanings import Lists, ListsByColumn, says_more
+from jaxlm_data.formats.meanings import Lists, ListsByColumn, describes_tokens
 from jaxlm_data.formats.tables import base
 
 USUAL = "text"  # MaxText's default name
@@ -359,7 +359,7 @@ def _numbers_in(record: bytes) -> dict[str, Sequence[float]]:
             kind, values = contents_of(feature)
             if kind != "bytes":
                 found[name] = values
-            elif says_more(name) and not _is_text(data := b"".join(values)):
+            elif describes_tokens(name) and not _is_text(data := b"".join(values)):
                 found[name] = data
     return {name: values for name, values in found.items() if values}
 

@@ -72,7 +72,7 @@ class Table:
             return None
         if unfit := [name for name in ("tokens", "token_ids") if name in self.kinds]:
             return unfit[0]
-        if len(ids) == 1 and (ids[0] == "targets" or not meanings.says_more(ids[0])):
+        if len(ids) == 1 and (ids[0] == "targets" or not meanings.describes_tokens(ids[0])):
             return ids[0]
         return None
 
@@ -217,7 +217,7 @@ def _choose(path: str, table: Table, tokens: str, words: Mapping[str, str]) -> _
     if first is None:  # there are no records, or the scan will say what is wrong with them
         return _Choice(tokens, None, {}, [])
     sample = {name: table.sample(name) if name in table.lists else None for name in words}
-    known = meanings.understand(path, first, sample, words)
+    known = meanings.find_meanings(path, first, sample, words)
     is_main = tokens == table.usual_column() or tokens.endswith("input_ids")
     masks = {words[name]: name for name in known if is_main and table.kinds[name] == IDS}
     mask = next((masks[word] for word in table.stored_masks if word in masks), None)

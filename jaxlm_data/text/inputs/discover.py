@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, manifest
 from jaxlm_data.formats.tables.arrow import INFO, SPLITS, STATE, is_cache, saved_files
-from jaxlm_data.io import compression, finding, joining
+from jaxlm_data.io import compression, file_sets, finding
+from jaxlm_data.io.file_sets import TFDS_SHARD
 from jaxlm_data.io.files import LOCAL, Entry, File, System
 from jaxlm_data.io.finding import Finder, Paths, Systems, make_absolute
-from jaxlm_data.io.joining import TFDS_SHARD
 from jaxlm_data.io.urls import public_name
 from jaxlm_data.text.inputs.base import Piece
 
@@ -74,7 +74,7 @@ def find(paths: Paths, format: str | None, ignore: Sequence[str]) -> list[Piece]
 
 
 def _refuse_stores(paths: Sequence[str]) -> None:
-    joining.refuse_other_stores(paths)
+    file_sets.refuse_other_stores(paths)
     if shard := next(filter(_MDS.search, paths), None):
         raise DataError(
             f"{os.path.dirname(shard)} holds MDS shards, which prepare does not read. If they hold "
@@ -163,7 +163,7 @@ class _TextFinder(Finder):
         _refuse_stores(files)
         self._datasets.check_whole(files)
         files = [path for path in files if not self._datasets.is_metadata(path)]
-        files = [path for path in joining.without_metadata(files) if not _PICTURE.search(path)]
+        files = [path for path in file_sets.without_metadata(files) if not _PICTURE.search(path)]
         known = list(filter(self._is_known, files))
         chosen = list(filter(self._is_first_choice, known)) or known or files
         if loose := sorted(set(files) - set(chosen)):
@@ -171,7 +171,7 @@ class _TextFinder(Finder):
             if not self._datasets.is_stray(loose[0]):
                 cause = f"is of another kind than {chosen[0]}, and may hold data too"
             raise DataError(
-                f"{loose[0]} {cause}. To pass it over, {joining.how_to_pass_over(loose, chosen)}. "
+                f"{loose[0]} {cause}. To pass it over, {file_sets.how_to_pass_over(loose, chosen)}. "
                 "To read it, name it or match it with a glob."
             )
         return chosen

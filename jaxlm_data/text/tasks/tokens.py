@@ -110,7 +110,7 @@ class Tokens(_FromIds):
         usual = "input_ids" if "input_ids" in fields else None
         words = meanings.related_columns(self.name, lists, (), usual)
         words = {n: w for n, w in words.items() if w in meanings.MEANINGS or n not in self.kept}
-        found = meanings.understand("A record", tokens, {n: lists[n] for n in words}, words)
+        found = meanings.find_meanings("A record", tokens, {n: lists[n] for n in words}, words)
         # A list of one value may be a lone number, or belong to one segment, so it proves nothing.
         return {name: None for name in lists if lists[name].size > 1} | found
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from jaxlm_data.checks import is_ignored_file
+from jaxlm_data.io.file_sets import how_to_pass_over
 from jaxlm_data.io.finding import from_shell
-from jaxlm_data.io.joining import how_to_pass_over
 from tests import table_writers as writers
 from tests.helpers import h5, megatron
 
