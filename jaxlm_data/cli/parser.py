@@ -137,7 +137,7 @@ def _plan(command: argparse.ArgumentParser) -> None:
     """Report the tokens, shares and epochs that a run will read.
 
     It warns of likely mistakes, such as a source that is repeated often, or one that
-    overlaps an evaluation set. It exits with 1 if --hosts or --resume finds a fault.
+    leaves out much of its tokens. It exits with 1 if --hosts or --resume finds a fault.
 
     In the tables, "rows" are sequences, and "drawn" counts those that the run reads.
     "Real" tokens are not padding, and "scored" tokens count in the loss.
@@ -265,8 +265,8 @@ def _add_input_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--ignore",
         metavar="NAMES",
-        help="fields, keys of turns or files to pass over, joined by commas, which would else be "
-        "used or refused",
+        help="fields, keys of turns or files to pass over, joined by commas, which would otherwise "
+        "be used or refused",
     )
     add(
         "--documents",
@@ -412,7 +412,8 @@ def _add_corpus_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--ignore",
         metavar="NAMES",
-        help="columns or files to pass over, joined by commas, which would else be used or refused",
+        help="columns or files to pass over, joined by commas, which would otherwise be used or "
+        "refused",
     )
     add(
         "--cache",

@@ -75,7 +75,7 @@ class Corpus(PicklesWithoutCache):
         dtype: The integer type of the tokens in files without a header.
         eos_id: The id that ends a document, for files that store no document boundaries.
         bos_id: The id that begins a document, likewise. It may be the same as `eos_id`.
-        ignore: Names of columns or files to pass over, which would else be honoured or refused.
+        ignore: Columns or files to pass over, which would otherwise be honoured or refused.
         sort: Sorts all files as `pathlib.Path`s. False keeps a list's order.
         cache: The folder for indexes that are slow to build. By default it is `$JAXLM_DATA_CACHE`,
             or else `jaxlm_data` in the user's cache folder.

@@ -1,7 +1,7 @@
 """Files of ready-made rows, for `Samples`: where each column of a row lies, and what it means.
 
-Tools store rows in many ways: an array for each column, one array with a column on each entry of
-its second axis, or all columns end to end in a record. `StoredRows` brings each to a `Field`.
+Tools store rows in many ways: an array for each column, one array of the shape (rows, columns,
+length), or all columns end to end in a record. `StoredRows` brings each to a `Field`.
 
 Arrays beside the tokens, such as `attention_mask` or `labels`, may change the mask or call for more
 columns. A stored row keeps its shape, so its padding stays in place, unscored. The columns must be
@@ -224,6 +224,7 @@ class RowColumns:
         return bool(tokens and field and len(tokens.shape) == 1 and field.shape == tokens.shape)
 
     def _targets_may_be_tokens(self) -> bool:
+        """Whether, in three rows, the stored targets are unshifted copies of the tokens."""
         if not (self._is_like_tokens("targets") and self._stored.fields["tokens"].size):
             return False
         rows = np.unique([0, self._stored.length // 2, self._stored.length - 1])
@@ -251,7 +252,10 @@ class RowColumns:
             raise DataError(f"{stored.paths_of(rows)}: {error}") from error
 
     def _refuse_ambiguous_arrays(self, repeats: bool) -> None:
-        """Beside other targets, a mask may belong to a token or to its target."""
+        """Raises for an array beside the tokens that cannot be lined up with the rows' columns.
+
+        Where the rows have targets of their own, a mask could be for the tokens or for those.
+        """
         stored, scoring = self._stored, (meanings.SCORED, meanings.LABELS)
         names = list(stored.meanings)
         if self._is_like_tokens("tokens") and stored.fields["tokens"].array == stored.described:

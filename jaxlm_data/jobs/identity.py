@@ -3,7 +3,8 @@
 A digest must be the same in every process, so it cannot use a pickle, an address or the order of a
 set. It must change with any setting, such as a partial's argument or an attribute, yet not with a
 counter, a lock or a cache. No rule parts the two exactly. So a function's own code and arguments
-always count, while what it closes over is hashed apart, and is only a hint.
+always count. Its closures and globals are hashed apart, and count only if its output is random.
+Otherwise the job finds an edit to them by running the code again on finished records.
 """
 
 import argparse

@@ -120,8 +120,8 @@ def prepare(
         field: The keys or columns to read instead of the task's own, as a list or joined by commas.
             A name such as "meta.text" reaches a nested key.
         keep: Fields to store for each document, given likewise. `Corpus.metadata` returns them.
-        ignore: Fields, keys or roles of turns, or files to pass over, which would else be honoured
-            or refused.
+        ignore: Fields, keys or roles of turns, or files to pass over, which would otherwise be
+            honoured or refused.
         prompt: Builds the task's first field from others, as in "{instruction}: {input}". A
             special token's name in it is that token.
         vocab: The vocabulary file, if `tokenizer` is a file of subword-nmt or fastBPE codes.

@@ -291,7 +291,7 @@ def _draft_shard(
 
 
 def _die_with(parent: int) -> None:
-    """Ends a worker whose parent was killed, which would else go on writing."""
+    """Ends a worker whose parent was killed, which would otherwise go on writing."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -170,8 +170,9 @@ class _TextFinder(Finder):
             cause = f"is not in its folder's {STATE}"
             if not self._datasets.is_stray(loose[0]):
                 cause = f"is of another kind than {chosen[0]}, and may hold data too"
+            remedy = file_sets.how_to_pass_over(loose, chosen)
             raise DataError(
-                f"{loose[0]} {cause}. To pass it over, {file_sets.how_to_pass_over(loose, chosen)}. "
+                f"{loose[0]} {cause}. To pass it over, {remedy}. "
                 "To read it, name it or match it with a glob."
             )
         return chosen

@@ -1,8 +1,9 @@
 """Refuses an input for faults that no one record shows, because they depend on how common they are.
 
-One record with a special token's name is an accident, but most of them are a wrong option. Such
-refusals must come before any shard is written, and be the same for each part of a job array. So
-they look at a fixed sample of the input, and not at the counts of a finished job.
+A special token's name in one record is an accident. If most records have one, it is probably meant
+as that token, and the user must say so. Such refusals must come before any shard is written, and be
+the same for each part of a job array. So they look at a fixed sample of the input, and not at the
+counts of a finished job.
 """
 
 import contextlib
