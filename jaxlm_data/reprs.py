@@ -1,4 +1,4 @@
-"""Reprs that are short enough to read, and still tell any two pipelines apart.
+"""Reprs that are short enough to read, and still tell two pipelines apart.
 
 grain's `DataLoader` restores a state only if the repr of its source is the one in the state. So a
 repr may leave out an argument that has its default, but whatever it cuts, it replaces by a hash.

@@ -68,7 +68,8 @@ def report_text(report: dict[str, Any], hosts: int | None) -> str:
     if report["exclusions"]:
         parts.append(_exclusions_text(report["exclusions"]))
     if evals := report["evals"]:
-        tokens = {n: sum(s["tokens"] for s in e["sources"].values()) for n, e in evals.items()}
+        counts = {n: [each["tokens"] for each in e["sources"].values()] for n, e in evals.items()}
+        tokens = {name: None if None in each else sum(each) for name, each in counts.items()}
         rows = {name: {**facts, "tokens": tokens[name]} for name, facts in evals.items()}
         parts.append(_table("evaluation", rows, ("rows", "tokens", "steps")))
     notes = [f"warning: {escape_controls(text)}" for text in report["warnings"]]

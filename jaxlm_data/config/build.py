@@ -8,6 +8,7 @@ such a mixture is made twice.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -159,7 +160,7 @@ class _Builder:
     def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
         self._run, self._opener = run, Opener(run, folder, allow_code)
         self._defaults: dict[Place, Defaults] = {(): Defaults(run)}
-        self._made: dict[Place, Rows] = {}
+        self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
         # The rows as they were opened, by evaluation set (or None) and path. The pipeline may not
         # lead to them, since a user's wrapper need not say what it wraps.
         self._opened: dict[str | None, dict[str, Rows]] = {}
@@ -220,7 +221,11 @@ class _Builder:
         """`columns` and `mixture` are those of training."""
         place, own_flags = ("evals", name), _flags_within(source)
         flags = own_flags | _flags_for_columns(source, columns)
-        rows = self._build_source(source, Context(place, self._defaults[()], flags=flags))
+        context, as_written = Context(place, self._defaults[()], flags=own_flags), None
+        if flags != own_flags:
+            with contextlib.suppress(Refusal):  # its sources may agree only with the added flags
+                as_written = self._build_source(source, context)
+        rows = self._build_source(source, context._replace(flags=flags))
         require_rows(rows, "An evaluation set")
         labels = {k: v for k, v in _labels_in(mixture, name).items() if k not in rows.shapes}
         if labels:
@@ -229,7 +234,7 @@ class _Builder:
         size = source.batch_size or self._run.batch_size[max(self._run.batch_size)]
         remainder = source.batch_remainder or "pad"
         schedule = schema.EVAL_BATCHES.call(source, place, rows, size, remainder=remainder)
-        schedule.added_flags = flags - own_flags
+        schedule.as_written = as_written
         return schedule
 
     def _mix(self, blend: schema.Blend, context: Context) -> Rows:
@@ -293,9 +298,9 @@ class _Builder:
 
     def _build_source(self, source: schema.Source, context: Context) -> Rows:
         """Makes each source once, but for one that must be made again when its share is known."""
-        place = context.place
-        if place in self._made and not stages.has_unimax(source):
-            return self._made[place]
+        place, key = context.place, (context.place, context.flags)
+        if key in self._made and not stages.has_unimax(source):
+            return self._made[key]
         unused_keys.check_source(source, place)
         outer = context.defaults if context.zipped else self._defaults[()]
         defaults = self._defaults.setdefault(place, Defaults(source, outer))
@@ -314,8 +319,8 @@ class _Builder:
                 rows = rows.sample(defaults.take("seed"))
             elif source.shuffle or source.block or (by_default and source.shuffle is None):
                 rows = rows.shuffle(defaults.take("seed"), **source.given("block", "window"))
-            self._made[place] = rows.repeat(source.repeat) if source.repeat else rows
-        return self._made[place]
+            self._made[key] = rows.repeat(source.repeat) if source.repeat else rows
+        return self._made[key]
 
     def _open(self, source: schema.Source, context: Context) -> Rows:
         tokenizer = self._opener.find_tokenizer(context.defaults)

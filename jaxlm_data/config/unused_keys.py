@@ -138,7 +138,7 @@ def _no_effect(place: Place, cause: str, remedy: str = "Leave it out.") -> Refus
 
 
 def _idle_keys(source: schema.Source, is_mixed: bool, is_eval: bool) -> Iterator[tuple[str, ...]]:
-    """Yields each key that its neighbours undo, with the cause, and a remedy if it needs its own."""
+    """Yields each key that its neighbours undo, with the cause, and any special remedy."""
     for key in ("shuffle", "block", "window"):
         if source.sample and key in source.stated:
             yield key, "sample draws each row at random"

@@ -22,7 +22,7 @@ from jaxlm_data.feed.state import History, Reweight, State
 from jaxlm_data.order.steps import Piecewise, Steps, counts_by_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, columns_of, filler_of, require_rows
-from jaxlm_data.rows.columns import sides_in
+from jaxlm_data.rows.columns import has_own_columns, is_encoder, sides_in
 from jaxlm_data.rows.index_rows import Subset
 from jaxlm_data.rows.leaves import count_draws
 from jaxlm_data.rows.measures import required_slots
@@ -42,8 +42,8 @@ class Schedule:
         pieces: Into how many pieces a row is cut, from each step on.
         history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
         timetable: How a config placed its stages, if one made this run.
-        added_flags: The options that a config has turned on, to give an evaluation set the columns
-            of training.
+        as_written: For an evaluation set, its rows without the columns that a config has added to
+            match training. States before version 3 describe those.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Schedule:
         self.history = History()
         self._last_seen: tuple[Rows, int, dict[str, int]] = self.rows, 0, {}
         self.timetable: states.Timetable | None = None
-        self.added_flags: frozenset[str] = frozenset()
+        self.as_written: Rows | None = None
         self.steps = Steps(size, skip)
         one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
@@ -177,6 +177,10 @@ class Schedule:
     def _row_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Returns the rows that some steps deliver, as runs between the skips."""
         return self.steps.runs(*(min(self.steps.place(s), self.available) for s in (start, stop)))
+
+    def count_rows(self, start: int, stop: int) -> int:
+        """Counts the rows in some steps, less any filler."""
+        return sum(last - first for first, last in self._row_ranges(start, stop))
 
     def leaf_rows(
         self, start: int, stop: int, *, exact: bool = True, leaves: Container[str] = ()
@@ -339,7 +343,11 @@ def _pieces_by_step(rows: Rows, lengths: Piecewise[int] | None) -> Piecewise[int
     if lengths is None:
         return Piecewise({0: 1})
     widths = {shape for shape in rows.shapes.values() if shape}
-    has_sides = any(sides_in(columns_of(rows))) or any(isinstance(r, Zip) for r in lineage(rows))
+    has_sides = any(isinstance(part, Zip) for part in lineage(rows)) or any(
+        is_encoder(side) or has_own_columns(side, rows.shapes)
+        for side in sides_in(columns_of(rows))
+        if side
+    )
     if len(widths) != 1 or len(whole := widths.pop()) != 1 or has_sides:
         raise ValueError(
             f"length= cuts rows with one sequence in them, but these have {rows.shapes}. Make "

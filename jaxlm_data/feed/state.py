@@ -21,13 +21,13 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Protocol
 
 from jaxlm_data.cache import digest
-from jaxlm_data.errors import ResumeError
+from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import advice
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.span_rows import corpora_of
-from jaxlm_data.rows.tree import ends
+from jaxlm_data.rows.tree import describe, ends
 from jaxlm_data.rows.windows import RandomWindows, Windows
 
 MARK, VERSION = "jaxlm_data.state", 3
@@ -87,7 +87,7 @@ class ResumingRun(Protocol):
     steps: Steps
     stop: int
     timetable: Timetable | None
-    added_flags: frozenset[str]
+    as_written: Rows | None
 
 
 class Difference(NamedTuple):
@@ -150,6 +150,8 @@ def _refusing_malformed() -> Iterator[None]:
     """A state is a user's JSON, so anything at all may lie within it."""
     try:
         yield
+    except (ResumeError, DataError):
+        raise
     except (
         ArithmeticError,
         AttributeError,
@@ -172,12 +174,12 @@ def upgrade(state: State, run: ResumingRun) -> State:
             new["reweights"]["rows"] = [_row_of_reweight(n, new["step"], run.steps) for n in steps]
         for described in _nodes_in(new["rows"]):
             described.setdefault("ties" if "sources" in described else "sides", _UNRECORDED)
-            # An evaluation set was described without the columns that it gets from training.
-            for flag in run.added_flags:
-                if described.get(flag) is False:
-                    described[flag] = True
-                    if isinstance(described["data"], dict):
-                        described["data"].setdefault("documents", _UNRECORDED)
+        if run.as_written is not None and new["step"]:
+            draws = new["batches"]["consumed"]
+            found = _rows_difference(new["rows"], describe(run.as_written, draws), ())
+            if found is not None:
+                raise ResumeError(_refusal(found, new, run))
+            new["rows"] = describe(run.rows, draws)
     return new
 
 
@@ -306,20 +308,13 @@ def _rows_difference(old: Any, new: Any, path: Path) -> Difference | None:
     # The number of rows comes last, since it changes with most other settings.
     for key in dict.fromkeys([*(k for k in new if k != "rows"), *old, *new]):
         is_setting = key not in ("of", "beside", "sources", "leaves")
-        if is_setting and not _matches(old.get(key), new.get(key)):
+        if is_setting and old.get(key) not in (new.get(key), _UNRECORDED):
             found = Difference(path, kind, key, old.get(key, _ABSENT), new.get(key, _ABSENT))
             if key == "rows":
                 return found._replace(setting="the number of rows (size, remainder or data)")
             return _sources_difference(sources, shared, path, data_only=True) or found
     found = _sources_difference(sources, list({**sources[0], **sources[1]}), path, data_only=False)
     return found or _leaf_difference(old.get("leaves", {}), new.get("leaves", {}), path)
-
-
-def _matches(old: Any, new: Any) -> bool:
-    if old in (new, _UNRECORDED):
-        return True
-    are_alike = isinstance(old, dict) and isinstance(new, dict) and old.keys() == new.keys()
-    return are_alike and all(_matches(old[key], new[key]) for key in old)
 
 
 def _leaf_difference(old: Any, new: Any, path: Path) -> Difference | None:

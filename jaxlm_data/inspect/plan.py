@@ -1,7 +1,7 @@
 """`plan`: what a run will read, and what looks wrong with it.
 
 It must answer in a second for a run of trillions of tokens, so it counts and does not read. Each
-source's rows come exactly from the blend. Its tokens are those rows times its average row, which
+source's rows come from the blend. Its tokens are those rows times its average row, which
 `rows/measures.py` works out. `plan` refuses nothing itself: every check lives in the objects that
 training uses, so a run that was never planned is just as safe.
 """
@@ -33,13 +33,14 @@ from jaxlm_data.rows.measures import (
     tokens_left_out,
 )
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.span_rows import corpora_of
-from jaxlm_data.rows.tree import UNMIXED, leaves_of, lineage, walk
+from jaxlm_data.rows.span_rows import SpanRows, corpora_of
+from jaxlm_data.rows.tree import UNMIXED, ends, leaves_of, lineage, sources_in, walk
 from jaxlm_data.terminal import escape_controls
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
 
 _FAR = 10**12  # rows that stand in for an infinite stage, to work out its shares
 _AMOUNTS = ("real_tokens", "scored_tokens", "excluded_tokens")
+_MOST_FOLLOWED = 1 << 20  # rows; in a longer run, a shuffled or cut mixture counts as if in order
 _MANY_EPOCHS = 4
 _MUCH_LEFT_OUT = 0.05  # of a source's tokens
 _NAMED, _PLOTTED_PARTS = 12, 100  # sources in the legend, and ranges of steps
@@ -169,8 +170,11 @@ class _Counter:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.leaves = schedule, leaves_of(schedule.rows)
         self._slots = slots_in_a_row(schedule.rows)
+        # Under a `Zip`, a leaf fills only a part of each row.
+        fill_rows = self._slots and not any(node.prefix for node in sources_in(schedule.rows))
+        self._is_exact = schedule.draws <= _MOST_FOLLOWED
         self._real, self._scored = (
-            {name: measure(rows) if self._slots else None for name, rows in self.leaves.items()}
+            {name: measure(rows) if fill_rows else None for name, rows in self.leaves.items()}
             for measure in (real_share, scored_share)
         )
         self._per_pass = {name: rows_per_pass(rows) for name, rows in self.leaves.items()}
@@ -183,7 +187,10 @@ class _Counter:
         is_infinite = stop is None
         if stop is None:
             stop = start + _FAR // self.schedule.steps.size(start)
-        drawn, lost = self.schedule.leaf_rows(start, stop, exact=False), self._lost(start, stop)
+        drawn, lost = (
+            self.schedule.leaf_rows(start, stop, exact=self._is_exact),
+            self._lost(start, stop),
+        )
         amounts: dict[str, dict[str, Any]] = {
             name: {
                 "drawn": count,
@@ -194,10 +201,12 @@ class _Counter:
             }
             for name, count in drawn.items()
         }
-        rows = sum(drawn.values())
+        rows = self.schedule.count_rows(start, stop)
         totals = {"stop": stop, "rows": rows, "tokens": self._tokens(rows, 1)}
         totals |= {key: _sum(each[key] for each in amounts.values()) for key in _AMOUNTS}
         all_real = totals["real_tokens"]
+        if all_real is None and self.schedule.exclusions.at(stop - 1) is not None:
+            totals["excluded_tokens"] = None
         sources = {
             name: {
                 "share": drawn[name] / max(rows, 1),
@@ -218,11 +227,10 @@ class _Counter:
         changes = [step for step in excluded.starts if start < step < stop]
         for first, last in itertools.pairwise([start, *changes, stop]):
             if by_path := excluded.at(first):
-                drawn = self.schedule.leaf_rows(first, last, exact=False)
+                drawn = self.schedule.leaf_rows(first, last, exact=self._is_exact)
                 for path, documents in by_path.items():
                     if (name := "/".join(path) or UNMIXED) in drawn:
-                        share = self._excluded_share(name, documents)
-                        lost[name] += share * drawn[name]
+                        lost[name] += self._excluded_share(name, documents) * drawn[name]
         return lost
 
     def _tokens(self, rows: float, share: float | None) -> int | None:
@@ -239,12 +247,16 @@ def _sum(counts: Iterable[int | None]) -> int | None:
 def _facts(leaf: Rows) -> dict[str, Any]:
     """Returns what one pass over a leaf holds."""
     kind, rows, left_out = kind_of(leaf), distinct_rows(leaf), tokens_left_out(leaf)
-    return {
-        "kind": type(kind).__name__,
-        "rows": None if len(rows) == ENDLESS else len(rows),
+    is_known = all(isinstance(node.rows, SpanRows) for node in ends(leaf))
+    tokens = {
         "tokens": sum(each.tokens for each in reach(rows)),
         "dropped_tokens": left_out.dropped,
         "truncated_tokens": left_out.truncated,
+    }
+    return {
+        "kind": type(kind).__name__,
+        "rows": None if len(rows) == ENDLESS else len(rows),
+        **(tokens if is_known else dict.fromkeys(tokens)),
         "padding": padding_share(kind),
         "bytes_per_token": _bytes_per_token(kind),
     }
@@ -282,7 +294,10 @@ def _mostly_left_out(report: Mapping[str, Any]) -> Iterator[str]:
             named[f"Evaluation set {path!r}"] = source
     for name, source in named.items():
         dropped, truncated = source["dropped_tokens"], source["truncated_tokens"]
-        if (share := (dropped + truncated) / max(source["tokens"], 1)) > _MUCH_LEFT_OUT:
+        if (
+            source["tokens"]
+            and (share := (dropped + truncated) / source["tokens"]) > _MUCH_LEFT_OUT
+        ):
             yield (
                 f"{name} leaves out {min(share, 1):.0%} of its tokens: {dropped:,} in dropped "
                 f"documents, and {truncated:,} by truncation."

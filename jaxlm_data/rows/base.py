@@ -268,7 +268,8 @@ class Rows(PicklesWithoutCache):
         resume refuses any change in it.
 
         In a subclass of `SpanRows`, `IndexRows` or `Transform`, add your own arguments to
-        `super().settings()`. The corpus and the parent rows are checked already.
+        `super().settings()`. The corpus and the parent rows are checked already. A plain subclass
+        of `Rows` is known only by its name and length.
 
         >>> class Scaled(jd.Transform):
         ...     def settings(self):

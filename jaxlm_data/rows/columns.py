@@ -4,8 +4,8 @@ Most rows hold one sequence, in `tokens`, `targets`, `mask` and so on. Those of 
 hold several. Each sequence is a *side*, known by the prefix that its columns share: "encoder_",
 "chosen_", or "" for the plain one. Token budgets, `Batches(length=…)` and `show` all depend on the
 sides, and a name alone can mislead: a user's `original_tokens` is a copy, and not a second side.
-So a column carries its side from the kind that made it, through every transform. Only a column that
-comes from outside, from a file or from a user's code, has its side worked out, by `assign_sides`.
+So a kind declares its sides, and a transform's columns inherit theirs. Only for a column that is
+new, from a file or from a user's code, does `assign_sides` have to judge by its name and shape.
 """
 
 import dataclasses
@@ -60,29 +60,40 @@ def is_encoder(side: str) -> bool:
     return side.endswith("encoder_")
 
 
+def has_own_columns(side: str, columns: Container[str]) -> bool:
+    """Whether a side has more than its tokens, such as a mask."""
+    return any(side + name in columns for name in _BESIDE_TOKENS)
+
+
 def assign_sides(columns: Columns, inherited: Columns, declared: Iterable[str] = ()) -> Columns:
     """Gives each column its side.
 
-    A column that is named as one of `inherited` stays on that one's side. A new `X_tokens` begins a
-    side if it is the encoder's, if it comes with a mask or the like, or if no other side exists.
+    Each `X_tokens` begins a side, unless it is only an extra column of one: of the same shape, and
+    without a mask or the like of its own.
 
     Args:
+        inherited: The columns from which a transform has made these.
         declared: The names of columns that are known to hold a side's tokens.
     """
-    prefixes = {
-        name: name.removesuffix("tokens")
+    shapes = {
+        name.removesuffix("tokens"): column.shape
         for name, column in columns.items()
         if name.rpartition("_")[2] == "tokens" and len(column.shape) == 1
     }
-    known = {*declared, *(name for name, c in inherited.items() if _is_tokens(name, c))}
+    before, known = sides_in(inherited), {"tokens", "encoder_tokens", "decoder_tokens", *declared}
     sides = [
         side
-        for name, side in prefixes.items()
-        if name in known
-        or side in ("", "encoder_")
-        or any(side + other in columns for other in _BESIDE_TOKENS)
+        for side in shapes
+        if side in before or f"{side}tokens" in known or has_own_columns(side, columns)
     ]
-    longest_first = sorted(sides or prefixes.values(), key=len, reverse=True)
+    for side, shape in shapes.items():
+        if side in sides:
+            continue
+        # A transform that has renamed a side has as many as before. In a file, only a name tells.
+        owners = sides if before else filter(side.startswith, sides)
+        if len(sides) < len(before) or shape not in [shapes[owner] for owner in owners]:
+            sides.append(side)
+    longest_first = sorted(sides, key=len, reverse=True)
     return {
         name: Column(c.shape, c.dtype, next(filter(name.startswith, longest_first), None))
         for name, c in columns.items()

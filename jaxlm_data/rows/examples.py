@@ -308,7 +308,7 @@ class Pairs(SpanRows):
                 f"Pairs needs as many inputs as targets, but there are {inputs.num_documents} and "
                 f"{targets.num_documents} documents. Prepare both from the same records."
             )
-        _check_same_records(inputs, targets)
+        _check_views_pair_up(inputs, targets)
         self._kept = _KeptDocuments(np.union1d(placeholders(inputs), placeholders(targets)))
         self._length = inputs.view.count - len(self._kept.dropped)
 
@@ -356,7 +356,7 @@ class Pairs(SpanRows):
         return {"inputs": inputs, "targets": targets}
 
 
-def _check_same_records(inputs: Corpus, targets: Corpus) -> None:
+def _check_views_pair_up(inputs: Corpus, targets: Corpus) -> None:
     """Refuses views that pair different records of two corpora that were made together.
 
     Corpora of different sizes were not, and two views of one corpus are paired on purpose.

@@ -20,7 +20,7 @@ from jaxlm_data.rows.index_rows import IndexRows, Subset
 from jaxlm_data.rows.reading import origins
 from jaxlm_data.rows.span_rows import LeftOut, Reach, SpanRows, spans_by_layout
 from jaxlm_data.rows.transform import Transform
-from jaxlm_data.rows.tree import Node, epoch_sizes, is_mixture, lineage
+from jaxlm_data.rows.tree import is_mixture, lineage
 
 # `real_share` decides the order of a blend by tokens, so its sample must never change.
 _SAMPLED_ROWS = 1 << 14
@@ -95,7 +95,10 @@ def scored_share(rows: Rows) -> float | None:
         layout, spans, count = sampled[0]
         return real * layout.scored(spans, count) / max(int(layout.filled(spans, count).sum()), 1)
     sides = [side for side in sides_in(columns_of(rows)) if not is_encoder(side)]
-    masks = [f"{side}mask" for side in sides or [""] if f"{side}mask" in rows.shapes]
+    masks = [f"{side}mask" for side in sides if f"{side}mask" in rows.shapes]
+    if not masks:  # a map has given them other names, such as `loss_mask`
+        named = (name for name in rows.shapes if name.rpartition("_")[2] == "mask")
+        masks = [name for name in named if name not in ("encoder_mask", "attention_mask")]
     if not masks or not (slots := slots_in_a_row(rows)):
         return None
     some = _sample_rows(rows, max(_READ_SLOTS // slots, _LEAST_READ_ROWS))
@@ -115,6 +118,7 @@ def excluded_share(rows: Rows, documents: Documents) -> float:
         met, starts, stops = intersect_ranges(*inputs, *documents.intervals(layout.corpus))
         blanked, hits = blanked + int((stops - starts).sum()), hits + len(met)
         real += int(layout.filled(spans, count).sum())
+        real += count if layout.joined else 0  # whose spans hold the last target too
     if real and (len(rows) <= _SAMPLED_ROWS or hits >= _ENOUGH_HITS):
         return blanked / real
     blanked = real = 0
@@ -170,17 +174,23 @@ def _sole_parent(rows: Rows) -> Rows | None:
 
 def rows_per_pass(rows: Rows) -> float | None:
     """Returns how many of a source's draws go once over its data, or None if that is unknown."""
-    rows = distinct_rows(rows)
-    _, size = next(epoch_sizes(Node(rows)))
+    if parents := rows._parents_at(0):
+        size = rows_per_pass(parents[0].rows)
+        return min(size, len(rows)) if size and isinstance(rows, Subset) else size
+    size = rows._rows_per_epoch()
     return size and size / (rows._passes_per_epoch if isinstance(rows, SpanRows) else 1)
 
 
 def tokens_left_out(rows: Rows) -> LeftOut:
     """Counts the tokens that a source's kinds drop or truncate. A subset has its share of those."""
-    kinds = [each._tokens_left_out() for each in lineage(rows) if isinstance(each, SpanRows)]
-    share = min(len(distinct_rows(rows)) / max(len(kind_of(rows)), 1), 1)
-    dropped, truncated = sum(k.dropped for k in kinds), sum(k.truncated for k in kinds)
-    return LeftOut(round(share * dropped), round(share * truncated))
+    dropped = truncated = 0.0
+    for kind in lineage(rows):
+        if isinstance(kind, SpanRows):
+            share = min((rows_per_pass(rows) or 0) / (rows_per_pass(kind) or 1), 1)
+            left_out = kind._tokens_left_out()
+            dropped += share * left_out.dropped
+            truncated += share * left_out.truncated
+    return LeftOut(round(dropped), round(truncated))
 
 
 def reach(rows: Rows, ranges: Ranges | None = None) -> Iterator[Reach]:

@@ -26,6 +26,7 @@ def source_of(rows):
         (jd.Examples(CORPUS, 16, long="drop").map(dict), 50 * 99, 0),
         (jd.Examples(CORPUS, 16, long="truncate").subset("0-0.5"), 0, 25 * 82),
         (jd.Pairs(CORPUS, CORPUS, 16, 128), 0, 50 * 83),
+        (jd.Zip(a=jd.Examples(CORPUS, 16, long="truncate").subset("0-0.1")), 0, 5 * 82),
         (
             jd.Zip(a=jd.Examples(CORPUS, 16, long="drop"), b=jd.Examples(CORPUS, 128)),
             2 * 50 * 99,
@@ -89,3 +90,47 @@ def test_one_excluded_document_shows_in_a_source_too_large_to_follow():
     corpus = jd.Corpus.from_documents(np.ones((50_000, 10), int))
     rows = jd.Windows(corpus, 2, targets=False).shuffle(0)
     assert jd.plan(jd.Batches(rows, 1000, exclude={0: [7]}))["excluded_tokens"] == 10
+
+
+def test_epochs_count_passes_over_the_data_wherever_the_repeat_is():
+    rows = jd.Examples(CORPUS, 128)
+    assert source_of(rows.repeat(10).subset("0-0.5"))[0]["epochs"] == 5
+    assert source_of(jd.Zip(a=rows.repeat(10), b=rows.repeat(10)))[0]["epochs"] == 10
+
+
+def test_a_mixture_that_is_cut_is_counted_row_by_row():
+    rows = jd.Examples(CORPUS, 128)
+    halved = jd.Mixture({"a": rows, "b": rows}, order="concat").subset("0.5-1").repeat(3)
+    report = jd.plan(jd.Batches(halved, 5))
+    assert [source["epochs"] for source in report["sources"].values()] == [0, 3]
+    assert report["warnings"] == ["Source 'a' is never drawn."]
+
+
+def test_what_cannot_be_known_is_none():
+    rows = jd.Examples(CORPUS, 128)
+    mixed = jd.Zip(a=jd.Mixture({"x": rows, "y": rows}), b=jd.Mixture({"u": rows, "v": rows}))
+    report = jd.plan(jd.Batches(mixed, 5))
+    assert (report["rows"], report["tokens"], report["real_tokens"]) == (200, 200 * 256, None)
+    assert [source["epochs"] for source in report["sources"].values()] == [1] * 4
+    source, report = source_of([{"tokens": [1, 2], "mask": [1, 1]}] * 5)
+    assert source["tokens"] is source["dropped_tokens"] is None
+    assert "5 rows, 10 tokens" in report_text(report, None)
+
+
+def test_a_joined_text_without_a_prefix_does_not_score_its_first_token():
+    train = jd.Batches(jd.Pairs(CORPUS, CORPUS, 128, 128), 5)
+    scored = sum(int(train[step]["mask"].sum()) for step in range(len(train)))
+    assert jd.plan(train)["scored_tokens"] == scored
+
+    class Joined(jd.SpanRows):  # as Megatron's samples are
+        def __init__(self):
+            columns = {name: name for name in ("tokens", "targets", "mask")}
+            self.layouts = [jd.Layout(CORPUS, 8, columns, joined=True)]
+
+        def __len__(self):
+            return 10
+
+        def spans(self, indices, epochs):
+            return jd.Spans(8 * indices, 8 * indices + 9)
+
+    assert jd.plan(jd.Batches(Joined(), 5))["scored_tokens"] == 80

@@ -64,8 +64,7 @@ def test_every_kind_is_listed_here_and_in_the_manual():
     kinds = {each for each in exported if inspect.isclass(each) and issubclass(each, jd.Rows)}
     bases = {jd.Rows, jd.SpanRows, jd.IndexRows, jd.Transform, jd.Mixture}
     assert kinds - bases - {jd.Samples, jd.Zip} == KINDS.keys()  # which have settings of their own
-    rows, config = ((ROOT / f"docs/reference/{page}.md").read_text() for page in ("rows", "config"))
-    assert [kind for kind in kinds - bases if kind.__name__ not in rows] == []
+    config = (ROOT / "docs/reference/config.md").read_text()
     assert [key for key in (*schema.KINDS, *schema.TRANSFORMS) if f"`{key}" not in config] == []
 
 

@@ -18,22 +18,31 @@ def stored(rows, folder):
     return jd.Samples(folder)
 
 
-def renamed(batch):
-    return {"a_tokens": batch["tokens"], "b_tokens": batch["targets"]}
+def renaming(rows, **names):
+    return rows.map(lambda batch: {new: batch[old] for new, old in names.items()})
 
 
+PAIRS = jd.Pairs(CORPUS, CORPUS, 8, 8)
 SIDES = {
     "plain": (WINDOWS, [""]),
     "a copy": (with_copy(WINDOWS), [""]),
     "a copy in a mixture": (jd.Mixture([with_copy(WINDOWS)]).shuffle(0), [""]),
-    "pairs": (jd.Pairs(CORPUS, CORPUS, 8, 8), ["encoder", "decoder"]),
+    "pairs": (PAIRS, ["encoder", "decoder"]),
     "an encoder from a map": (
         WINDOWS.map(lambda batch: batch | {"encoder_tokens": batch["tokens"]}),
         ["encoder", "decoder"],
     ),
     "a zip": (jd.Zip(good=EXAMPLES, bad=EXAMPLES), ["good", "bad"]),
     "a zip of copies": (jd.Zip(good=with_copy(EXAMPLES), bad=EXAMPLES).map(dict), ["good", "bad"]),
-    "renamed": (WINDOWS.map(renamed), ["a", "b"]),
+    "renamed": (renaming(WINDOWS, input_tokens="tokens", targets="targets", mask="mask"), [""]),
+    "a renamed decoder": (
+        renaming(PAIRS, encoder_tokens="encoder_tokens", decoder_tokens="tokens", mask="mask"),
+        ["encoder", "decoder"],
+    ),
+    "a side of bare tokens": (
+        jd.Zip(query=EXAMPLES, page=renaming(EXAMPLES, tokens="tokens")),
+        ["query", "page"],
+    ),
 }
 
 
@@ -46,11 +55,23 @@ def test_a_budget_length_and_show_agree_on_the_sides(name, is_stored, tmp_path):
     assert len(train) == 100 // len(sides) and jd.plan(train)["tokens"] == 1600
     titles = [line.strip(" :") for line in jd.show(train, 0, 0).splitlines() if line.endswith(":")]
     if len(sides) == 1:
-        assert not titles and jd.Batches(rows, 2, length=4)[0]["tokens"].shape == (4, 4)
+        assert jd.Batches(rows, 2, length=4)[0]["mask"].shape == (4, 4) and len(titles) < 2
     else:
         assert sorted(titles) == sorted(sides)
         with pytest.raises(ValueError, match="one sequence"):
             jd.Batches(rows, 2, length=4)
+
+
+def test_a_map_that_renames_sides_keeps_their_number():
+    one = renaming(WINDOWS, input_tokens="tokens", target_tokens="targets")
+    two = renaming(PAIRS, source_tokens="encoder_tokens", tokens="tokens")
+    assert [len(jd.Batches(rows.repeat(), 2, tokens=1600)) for rows in (one, two)] == [100, 50]
+    assert jd.Batches(one.repeat(), 2, length=4)[0]["target_tokens"].shape == (4, 4)
+
+
+def test_a_mask_of_another_name_is_scored():
+    rows = renaming(WINDOWS, tokens="tokens", loss_mask="mask")
+    assert jd.plan(jd.Batches(rows, 25))["scored_tokens"] == 998
 
 
 def test_a_copy_of_the_mask_is_not_scored_again():
