@@ -194,6 +194,8 @@ class Layout(PicklesWithoutCache):
         count = self.slots_of(spans).sum()
         if self.joined:
             count += rows * len(self.suffix)
+            if not self.prefix:  # then the text's first id is no target
+                count -= np.count_nonzero(self.filled(spans, rows))
         context = 0 if spans.context is None else spans.context
         count -= np.minimum(context, self.slots_of(spans)).sum()
         if self.cut_at_documents and self.shift and self.corpus.has_stored_ends:
