@@ -30,7 +30,7 @@ class Piecewise(Generic[T]):
         return bisect.bisect_right(self.starts, position) - 1
 
     def at(self, position: int) -> T:
-        return self.values[bisect.bisect_right(self.starts, position) - 1]
+        return self.values[self.index_at(position)]
 
     def before(self, position: int) -> dict[int, T]:
         """Returns the values that begin before a position, by their starts."""

@@ -51,8 +51,8 @@ def _in_mixture(rows: Mixture, path: Path, sought: Sought, among: range) -> Ints
     if not path or path[0] not in rows.names:  # another side of a Zip has this source
         return NO_INTS
     number = rows.names.index(path[0])
-    first, last = (rows._parents_at(draws)[number] for draws in (among.start, among.stop))
-    inner = draws_showing(last.rows, path[1:], sought, range(first.draws, last.draws))
+    first, last = (rows._counts(draws)[number] for draws in (among.start, among.stop))
+    inner = draws_showing(rows._sources[path[0]], path[1:], sought, range(first, last))
     return rows._draws_of_source(path[0], inner)
 
 

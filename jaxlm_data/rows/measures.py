@@ -166,9 +166,10 @@ def kind_of(rows: Rows) -> Rows:
 
 def _sole_parent(rows: Rows) -> Rows | None:
     """A transform with a corpus of its own, such as `SpanCorrupted`, is a kind and no wrapper."""
-    is_wrapper = isinstance(rows, Transform) and list(rows.sides) == [""]
-    if isinstance(rows, IndexRows) or (is_wrapper and not hasattr(rows, "corpus")):
-        return rows._parents_at(0)[0].rows
+    if isinstance(rows, IndexRows):
+        return rows.parent
+    if isinstance(rows, Transform) and not hasattr(rows, "corpus"):
+        return rows.parent if list(rows.sides) == [""] else None
     return None
 
 
@@ -184,9 +185,10 @@ def rows_per_pass(rows: Rows) -> float | None:
 def tokens_left_out(rows: Rows) -> LeftOut:
     """Counts the tokens that a source's kinds drop or truncate. A subset has its share of those."""
     dropped = truncated = 0.0
+    kept = rows_per_pass(rows) or 0
     for kind in lineage(rows):
         if isinstance(kind, SpanRows):
-            share = min((rows_per_pass(rows) or 0) / (rows_per_pass(kind) or 1), 1)
+            share = min(kept / (rows_per_pass(kind) or 1), 1)
             left_out = kind._tokens_left_out()
             dropped += share * left_out.dropped
             truncated += share * left_out.truncated
