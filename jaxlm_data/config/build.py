@@ -25,7 +25,6 @@ from jaxlm_data.errors import called_from
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.order.steps import Steps
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, require_rows
 from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.mixture import Mixture
@@ -165,9 +164,7 @@ class _Builder:
         # lead to them, since a user's wrapper need not say what it wraps.
         self._opened: dict[str | None, dict[str, Rows]] = {}
         self.tokenizers: dict[tuple[str | None, str], str | None] = {}
-        self._skips = [range(*steps) for steps in run.skip or ()]
-        with at("skip") if self._skips else at():
-            self._planner = stages.Planner(run, Steps(run.batch_size, self._skips))
+        self._planner = stages.Planner(run)
         with at("imports"):
             for module in run.imports or ():
                 self._opener.import_code(f"{module}:__name__")
@@ -187,10 +184,13 @@ class _Builder:
         for step, documents in (run.exclude or {}).items():
             with at("exclude", str(step)):
                 exclude[step] = read_exclusions(documents, self._opener.resolve)
-        arguments = {"length": run.piece_length, "skip": self._skips, "exclude": exclude}
+        with at("batch_size"):
+            sizes, lengths = self._planner.batch_sizes(rows), self._planner.piece_lengths(rows)
+        skips = [range(*steps) for steps in run.skip or ()]
+        arguments = {"length": lengths, "skip": skips, "exclude": exclude}
         with at():
-            schedule = schema.BATCHES.call(run, (), rows, run.batch_size, **arguments)
-        schedule.timetable = self._planner.timetable
+            schedule = schema.BATCHES.call(run, (), rows, sizes, **arguments)
+        schedule.timetable = self._planner.timetable(rows)
         self._planner.check_unimax_limits(schedule)
         return schedule
 
@@ -201,9 +201,10 @@ class _Builder:
         trained_ids = token_columns({"training": train.rows})
         columns = {name for rows in self._opened[None].values() for name in rows.shapes}
         mixture = next(rows for rows in lineage(train.rows) if isinstance(rows, Mixture))
+        size = train.steps.sizes.values[-1]
         for name, source in self._run.evals.items():
             with at("evals", name):
-                schedules[name] = self._build_evaluation(name, source, columns, mixture)
+                schedules[name] = self._build_evaluation(name, source, columns, mixture, size)
                 own_ids = token_columns({f"evaluation set {name!r}": schedules[name].rows})
                 check_tokenizers([*trained_ids, *own_ids])
                 if not source.overlaps_training:
@@ -216,9 +217,9 @@ class _Builder:
             defaults.refuse_unused(place)
 
     def _build_evaluation(
-        self, name: str, source: schema.Evaluation, columns: set[str], mixture: Mixture
+        self, name: str, source: schema.Evaluation, columns: set[str], mixture: Mixture, size: int
     ) -> Schedule:
-        """`columns` and `mixture` are those of training."""
+        """`columns`, `mixture` and `size` are those of training."""
         place, own_flags = ("evals", name), _flags_within(source)
         flags = own_flags | _flags_for_columns(source, columns)
         context, as_written = Context(place, self._defaults[()], flags=own_flags), None
@@ -231,7 +232,7 @@ class _Builder:
         if labels:
             rows = _WithLabels(rows, labels)
         unused_keys.check_last_batch(source, place, is_endless=len(rows) == ENDLESS)
-        size = source.batch_size or self._run.batch_size[max(self._run.batch_size)]
+        size = source.batch_size or size
         remainder = source.batch_remainder or "pad"
         schedule = schema.EVAL_BATCHES.call(source, place, rows, size, remainder=remainder)
         schedule.as_written = as_written

@@ -8,6 +8,7 @@ Each source is checked by a model of its own kind, so a key of another kind is r
 unknown one. Building a model takes milliseconds, so each is built when a file first needs it.
 """
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Collection, Iterator
@@ -17,7 +18,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import ErrorDetails, core_schema
 
-from jaxlm_data.checks import suggestion, token_count
+from jaxlm_data.checks import integer, suggestion, token_count
 from jaxlm_data.compat.cerebras import from_cerebras
 from jaxlm_data.compat.megatron import from_megatron
 from jaxlm_data.config.signatures import (
@@ -67,8 +68,20 @@ def _by_step(value: object) -> object:
     return steps
 
 
-def _as_counts_by_step(value: object) -> object:
-    return _by_step(value) if isinstance(value, dict) else {0: value}
+class Tokens(int):
+    """A batch size that counts tokens, and not rows."""
+
+
+def _as_schedule(value: object) -> object:
+    return value if isinstance(value, dict) else {"0": value}
+
+
+def _as_batch_size(value: object) -> int:
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(value, str) and value[-1:].isalpha():  # a quoted number is not tokens
+            return Tokens(token_count("it", value))
+        return integer("it", as_whole_number(value), 1)
+    raise ValueError("it must be a positive whole number of rows, or of tokens as in 4M")
 
 
 def _as_size(value: object) -> object:
@@ -123,7 +136,7 @@ Count = Annotated[Int, Field(ge=0)]
 Positive = Annotated[Int, Field(ge=1)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 AboveZero = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-CountsByStep = Annotated[dict[Count, Positive], BeforeValidator(_as_counts_by_step)]
+BatchSize = Annotated[Any, AfterValidator(_as_batch_size)]
 Limit = Annotated[float | dict[str, float], BeforeValidator(_as_limit)]
 Filler = dict[str, int | float]
 JsonMapping = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
@@ -229,7 +242,7 @@ class Blend(Section):
 class Run(Blend):
     """The keys at the top of the file."""
 
-    batch_size: CountsByStep
+    batch_size: Annotated[dict[str, BatchSize], BeforeValidator(_as_schedule)]
     length: Positive | None = None
     seed: Count = 0
     tokenizer: str | None = None
@@ -237,7 +250,7 @@ class Run(Blend):
     tokens: Annotated[int, BeforeValidator(_as_tokens)] | None = None
     stages: dict[str, StageOrWeights] | None = None
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
-    piece_length: CountsByStep | None = None
+    piece_length: Annotated[dict[str, Positive], BeforeValidator(_as_schedule)] | None = None
     filler: Filler | None = None
     exclude: Annotated[dict[Count, Any], BeforeValidator(_by_step)] | None = None
     imports: list[str] | None = None

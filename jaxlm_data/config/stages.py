@@ -9,14 +9,14 @@ such a resume can say which keys to pin, and to which values.
 import dataclasses
 import itertools
 import math
-import re
 from collections.abc import Mapping
-from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from jaxlm_data.checks import suggestion, token_count
+from jaxlm_data.checks import suggestion
 from jaxlm_data.config import schema
-from jaxlm_data.config.yaml import Place, Refusal, at, parse_scalar
+from jaxlm_data.config.budget import Budget, Timing, parse_amount, timings_of
+from jaxlm_data.config.yaml import Place, Refusal, at
+from jaxlm_data.feed.changes import Difference
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
 from jaxlm_data.order.weights import Ramp, Weights
@@ -25,19 +25,38 @@ from jaxlm_data.rows.measures import required_slots
 from jaxlm_data.rows.tree import sources_in
 from jaxlm_data.rows.weights import sizes_of, temperature_weights, unimax_weights
 
-_SHARE = re.compile(r"(\d{1,3}(?:\.\d{1,12})?) ?%", re.ASCII)
 _BLEND_NOISE = 64  # rows by which the random order may pass a share
 _MAX_NESTING = 32  # more levels of mixtures than a file can hold
+_KEYS = {  # of a config, by the setting of a state that they decide
+    ("Batches", "size"): "batch_size",
+    ("Batches", "length"): "piece_length",
+    ("Mixture", "weights"): "stages",
+    ("Mixture", "drawn"): "stages",
+}
 
 
 class Planner:
-    """Works out the weights and the stages of each mixture, and notes how in its `timetable`."""
+    """Works out the batch sizes, and each mixture's weights and stages."""
 
-    def __init__(self, run: schema.Run, steps: Steps) -> None:
-        self._run, self._steps = run, steps
-        self.timetable = Timetable(steps)
+    def __init__(self, run: schema.Run) -> None:
+        self._run, self._before_skips = run, dict[str, tuple[int, int]]()
+        self._pieces, sizes = timings_of(run, "piece_length"), timings_of(run, "batch_size")
+        in_rows = not any(isinstance(size, schema.Tokens) for size in sizes.values())
+        in_steps = all(timing.units == {"steps"} for timing in (*sizes, *self._pieces))
+        # Some rows do not tell their length, so it is asked for only once something needs it.
+        self._in_steps = Budget(run, slots=1) if in_rows and in_steps else None
+        self._in_tokens: Budget | None = None
         self._staged = _paths_in(*(run.stages or {}).values(), *(run.stages_by_row or {}).values())
         self._unimax: dict[str, _UniMax] = {}  # the nested ones that plan for the whole run
+
+    def batch_sizes(self, rows: Rows) -> dict[int, int]:
+        return self._budget(rows, in_steps=True).clock.sizes
+
+    def piece_lengths(self, rows: Rows) -> dict[int, int] | None:
+        return self._budget(rows, in_steps=True).by_step(self._pieces) or None
+
+    def timetable(self, rows: Rows) -> "Timetable":
+        return Timetable(self._budget(rows, in_steps=True), self._before_skips)
 
     def weigh(
         self,
@@ -76,7 +95,7 @@ class Planner:
             elif path is None:
                 raise ValueError("In an evaluation set, unimax needs rows: N beside it.")
             else:
-                run_rows = self._budget(sources).rows_for_unimax(".".join(place))
+                run_rows = self._budget(_any_of(sources)).rows_for_unimax(".".join(place))
                 if share and path and not staged:  # a stage that names its sources sets it aside
                     inner = {f"{path}/{name}": each for name, each in sources.items()}
                     self._unimax[path] = _UniMax(path, place, rule.unimax, run_rows, share, inner)
@@ -110,59 +129,66 @@ class Planner:
                 if name not in paths:
                     raise Refusal((*here, name), _explain_missing_source(name, list(paths)))
             with at(*here, "ramp"):
-                ramp = None if stage.ramp is None else _parse_amount(stage.ramp)
+                ramp = None if stage.ramp is None else parse_amount(stage.ramp)
                 if ramp and isinstance(start, int) and not str(stage.ramp).isdecimal():
                     raise ValueError("in stages_by_row, it must be a whole number of rows.")
             with at(*here):
                 if isinstance(start, int):
                     row, rows = start, int(ramp.value) if ramp else 0
                 else:
-                    row, rows = self._place(_Timing(_parse_amount(start), ramp), sources)
+                    row, rows = self._place(Timing(parse_amount(start), ramp), _any_of(sources))
                 if row in stages:
                     raise ValueError("duplicate key: another stage begins at the same step.")
                 stages[row] = Ramp(stage.weights, rows) if rows else stage.weights
                 if ramp and ramp.unit != "steps":
                     rounded.add(row)
-        return self._join_ramps(stages, rounded) if rounded else stages
+        if not rounded:
+            return stages
+        return _join_ramps(stages, rounded, self._budget(_any_of(sources)).steps)
 
-    def _place(self, timing: "_Timing", sources: Mapping[str, Rows]) -> tuple[int, int]:
+    def _place(self, timing: Timing, source: Rows) -> tuple[int, int]:
         """Returns a stage's row, and the rows of its ramp."""
-        in_steps = all(each is None or each.unit == "steps" for each in timing)
-        budget = _Budget(self._steps, 1, None) if in_steps else self._budget(sources)
+        budget = self._budget(source, in_steps=timing.units == {"steps"})
         step, rows = budget.place(timing)
-        row = self._steps.stage_row(step)
-        if row != self._steps.row(self._steps.place(step)):
-            self.timetable.before_skips[timing.start.text] = step, rows
+        row = budget.steps.stage_row(step)
+        if row != budget.steps.row(budget.steps.place(step)):
+            self._before_skips[timing.start.text] = step, rows
         return row, rows
 
-    def _budget(self, sources: Mapping[str, Rows]) -> "_Budget":
-        """All sources have rows of one size, so any of them will do."""
-        if self.timetable.budget is None:
-            slots, run = required_slots(next(iter(sources.values()))), self._run
-            tokens = run.tokens if run.steps is None else self._steps.place(run.steps) * slots
-            self.timetable.budget = _Budget(self._steps, slots, tokens)
-        return self.timetable.budget
+    def _budget(self, rows: Rows, in_steps: bool = False) -> Budget:
+        """`in_steps` says that the caller itself has no need of tokens."""
+        if self._in_tokens is None:
+            if in_steps and self._in_steps:
+                return self._in_steps
+            self._in_tokens = Budget(self._run, required_slots(rows))
+        return self._in_tokens
 
-    def _join_ramps(
-        self, stages: dict[int, Weights | Ramp], rounded: set[int]
-    ) -> dict[int, Weights | Ramp]:
-        """Starts a ramp where the one before it ends, if that is within its first step.
 
-        Starts are rounded up to steps, so 30% plus 20% may lie a little past 50%. The later ramp
-        gives way, since the earlier one may have begun before a resume added it.
-        """
-        moved: dict[int, Weights | Ramp] = {}
-        end = 0
-        for row, stage in sorted(stages.items()):
-            if not isinstance(stage, Ramp):
-                moved[row], end = stage, 0
-                continue
-            size = self._steps.size(self._steps.step_of(self._steps.delivered(row)))
-            waits = 0 < end - row <= min(size, stage.rows - 1) and end not in stages
-            start = end if waits else row
-            moved[start] = Ramp(stage.weights, row + stage.rows - start)
-            end = row + stage.rows if row in rounded else 0
-        return moved
+def _any_of(sources: Mapping[str, Rows]) -> Rows:
+    """All sources have rows of one size, so any of them can tell it."""
+    return next(iter(sources.values()))
+
+
+def _join_ramps(
+    stages: dict[int, Weights | Ramp], rounded: set[int], steps: Steps
+) -> dict[int, Weights | Ramp]:
+    """Starts a ramp where the one before it ends, if that is within its first step.
+
+    Starts are rounded up to steps, so 30% plus 20% may lie a little past 50%. The later ramp gives
+    way, since the earlier one may have begun before a resume added it.
+    """
+    moved: dict[int, Weights | Ramp] = {}
+    end = 0
+    for row, stage in sorted(stages.items()):
+        if not isinstance(stage, Ramp):
+            moved[row], end = stage, 0
+            continue
+        size = steps.size(steps.step_of(steps.delivered(row)))
+        waits = 0 < end - row <= min(size, stage.rows - 1) and end not in stages
+        start = end if waits else row
+        moved[start] = Ramp(stage.weights, row + stage.rows - start)
+        end = row + stage.rows if row in rounded else 0
+    return moved
 
 
 def stated_weights(blend: schema.Blend) -> dict[str, float]:
@@ -238,141 +264,31 @@ class _UniMax(NamedTuple):
                 )
 
 
-class _Amount(NamedTuple):
-    """A part of a run, with the `text` that gave it."""
-
-    unit: Literal["steps", "tokens", "share"]
-    value: Fraction
-    text: str
-
-
-class _Timing(NamedTuple):
-    start: _Amount
-    ramp: _Amount | None
-
-
-def _parse_amount(given: object) -> _Amount:
-    """Reads 2000 as steps, "300B" or "4096 tokens" as tokens, and "90%" as a share of the run."""
-    text = str(given).strip()
-    number = parse_scalar(re.sub(" ?steps?$", "", text))
-    if isinstance(number, int | float) and not isinstance(number, bool):
-        if 0 <= number < 2**63 and number == int(number):
-            return _Amount("steps", Fraction(int(number)), text)
-    elif found := _SHARE.fullmatch(text):
-        if Fraction(found[1]) <= 100:
-            return _Amount("share", Fraction(found[1]) / 100, text)
-    elif text[:1].isdecimal():
-        return _Amount("tokens", Fraction(token_count("it", text, 0)), text)
-    raise ValueError(
-        f"it must be a whole number of steps, tokens such as 300B, or a share of the run up to "
-        f"100%, but is {text!r:.60}."
-    )
-
-
-@dataclasses.dataclass
-class _Budget:
-    """The run's length, and all that has been made to depend on it.
-
-    Attributes:
-        slots: The tokens in a row.
-        tokens: The run's, unless it is infinite.
-        by_share: The stages whose start or ramp is a share of the run.
-        unimax: The places of the UniMax weights, as an ordered set.
-    """
-
-    steps: Steps
-    slots: int
-    tokens: int | None
-    by_share: list[_Timing] = dataclasses.field(default_factory=list)
-    unimax: dict[str, None] = dataclasses.field(default_factory=dict)
-
-    @property
-    def rows(self) -> int:
-        """The rows in the whole steps that hold the run's tokens."""
-        return self.steps.place(self.steps.holding(-(-(self.tokens or 0) // self.slots)))
-
-    def place(self, timing: _Timing) -> tuple[int, int]:
-        """Returns a stage's step, and the rows of its ramp. A skip changes neither."""
-        if any(each and each.unit == "share" for each in timing):
-            self._require_end("A share of the run")
-            self.by_share.append(timing)
-        return self._place_in(timing, self.tokens or 0)
-
-    def rows_for_unimax(self, place: str) -> int:
-        self._require_end("unimax")
-        self.unimax[place] = None
-        return self.rows
-
-    def explain_change(self, saved: Mapping[str, int], step: int) -> str:
-        """Says what to pin so that the steps before `step` stay as under the `saved` budget."""
-        pins = []
-        for timing in self.by_share:
-            old_step, old_ramp = self._place_in(timing, saved["tokens"])
-            new_step, new_ramp = self._place_in(timing, self.tokens or 0)
-            if min(old_step, new_step) >= step:
-                continue
-            if old_step != new_step:
-                pins.append(f"write the stage `{timing.start.text}:` as `{old_step}:`")
-            if old_ramp != new_ramp:
-                ramp = f"`ramp: {old_ramp * self.slots} tokens`"
-                pins.append(f"give the stage at step {old_step} {ramp}")
-        if saved["rows"] != self.rows:
-            pins += [f"add `rows: {saved['rows']}` to {place}" for place in self.unimax]
-        if not pins:
-            return ""
-        return (
-            f"The run's length has changed from {saved['rows']:,} rows to {self.rows:,}, and "
-            f"with it what is given as a share of it. To pin the past, {', and '.join(pins)}."
-        )
-
-    def _require_end(self, user: str) -> None:
-        if not self.tokens:
-            raise ValueError(f"{user} needs the run's length. Give tokens or steps at the top.")
-
-    def _place_in(self, timing: _Timing, tokens: int) -> tuple[int, int]:
-        """Places a stage as in a run of so many tokens."""
-
-        def rows_in(part: _Amount) -> int:
-            count = part.value * tokens if part.unit == "share" else part.value
-            return math.ceil(count / self.slots)
-
-        start, ramp = timing
-        step = int(start.value) if start.unit == "steps" else self.steps.holding(rows_in(start))
-        if ramp is None:
-            return step, 0
-        if ramp.unit != "steps":
-            return step, rows_in(ramp)
-        return step, self.steps.place(step + int(ramp.value)) - self.steps.place(step)
-
-
 @dataclasses.dataclass
 class Timetable:
-    """How a config's stages were placed, so that a refused resume can say what to pin.
+    """How a config's sizes and stages were placed, so that a refused resume can say what to pin.
 
     The run's batches keep it, so it holds nothing else of the file.
 
     Attributes:
-        budget: None while nothing depends on the size of a row.
         before_skips: The step and the ramp's rows of each stage that a skip has kept at its row.
     """
 
-    steps: Steps
-    budget: _Budget | None = None
-    before_skips: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    budget: Budget
+    before_skips: dict[str, tuple[int, int]]
 
     def describe(self) -> dict[str, Any]:
-        """A state keeps the run's length, if any stage or weight depends on it."""
-        budget = self.budget
-        if budget is None or not (budget.by_share or budget.unimax):
-            return {}
-        return {"tokens": budget.tokens or 0, "rows": budget.rows}
+        return self.budget.describe()
 
-    def pins(self, state: Mapping[str, Any]) -> str:
+    def pins(self, state: Mapping[str, Any], found: Difference) -> str:
         """Returns the edits to the file that would let a state resume, or "" if it knows none."""
-        saved = state.get("budget")
-        if self.budget and saved and (pins := self.budget.explain_change(saved, state["step"])):
+        key = _KEYS.get((found.kind, found.setting.split()[0]), "")
+        if state.get("budget") and (pins := self.budget.explain_change(state, key)):
             return pins
-        steps, consumed = self.steps, state["batches"]["consumed"]
+        return self._move_stages(state["batches"]["consumed"]) if key == "stages" else ""
+
+    def _move_stages(self, consumed: int) -> str:
+        steps = self.budget.steps
         moves = [
             f"`{start}:` to `stages_by_row: {{{steps.row(steps.place(step))}: …}}`"
             + (f" with `ramp: {ramp}`" if ramp else "")

@@ -102,7 +102,7 @@ class Timetable(Protocol):
     def describe(self) -> dict[str, Any]:
         """Returns the part "budget" of a state."""
 
-    def pins(self, state: State) -> str:
+    def pins(self, state: State, found: Difference) -> str:
         """Says what to write to keep the steps before a state, if they have moved."""
 
 
@@ -244,11 +244,10 @@ def _find_recut_documents(rows: Rows, draws: int) -> Difference | None:
 
 def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
     step = state["step"]
-    is_of_blend = found.kind == "Mixture" and found.setting in ("weights", "drawn")
-    if found.kind == "Batches":
-        remedy = advice.for_batches(found.setting, step)
-    elif is_of_blend and run.timetable and (pins := run.timetable.pins(state)):
+    if run.timetable and (pins := run.timetable.pins(state, found)):
         remedy = pins
+    elif found.kind == "Batches":
+        remedy = advice.for_batches(found.setting, step)
     else:
         remedy = advice.for_rows(found, state, run.steps)
     if "upgraded" in state and found.setting not in ("size", "skip"):

@@ -120,7 +120,7 @@ MERGES = "a0: &a0 {}\n" + "".join(
         ("weight: 0.7", "wieght: 0.7", r":7: sources.web.wieght: unknown key.*'weight'"),
         ("batch_size", "batchsize", r":2: batchsize: unknown key.*'batch_size'"),
         ("seed: 5", "seed: 5\nseed: 6", r":5: seed: duplicate"),
-        ("3: 8", "3: 8, 0_3: 9", r":2: batch_size: duplicate"),
+        ("3: 8", "3: 8, 0_3: 9", r":2: batch_size.0_3: duplicate"),
         ("length: 16", "length: long", r":1: length: .*integer.*'long'"),
         ("length: 16", "length: true", r":1: length: .*integer"),
         ("eos_id: 0", "eos_id: 0, overlap: 1", r":8: sources.no.overlap: .*not apply to packed"),
