@@ -11,16 +11,19 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Keys
+from jaxlm_data.checks import integer
 from jaxlm_data.config import overlap, schema, stages, unused_keys
 from jaxlm_data.config.documents import read_exclusions
+from jaxlm_data.config.extends import Chain
+from jaxlm_data.config.signatures import as_whole_number
 from jaxlm_data.config.sources import Context, Opener
 from jaxlm_data.config.unused_keys import Defaults
-from jaxlm_data.config.yaml import Document, Place, Refusal, at
+from jaxlm_data.config.yaml import Place, Refusal, at, parse_scalar
 from jaxlm_data.errors import called_from
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.finding import PathLike
@@ -38,9 +41,11 @@ if TYPE_CHECKING:
 _COLUMNS_OF_FLAGS = {"segments": {"segment_ids", "positions"}, "attention_span": {"attention_span"}}
 
 
-def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False) -> Config:
-    """Reads a training run from a YAML config file, and opens its data. The result's `train` and
-    `evals` are the same `Batches` that Python code would build.
+def load_config(
+    path: PathLike | Mapping[str, Any], *, allow_code: bool = False, leaf: bool = False
+) -> Config:
+    """Reads a training run from a YAML config file or a mapping, and opens its data. The result's
+    `train` and `evals` are the same `Batches` that Python code would build.
 
     >>> _ = jd.prepare([{"text": "Hello, world"}], "web", "bytes")
     >>> with open("run.yaml", "w") as file:
@@ -51,9 +56,12 @@ def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False)
     >>> train = jd.load_config("run.yaml").train
     >>> len(train), train[0]["tokens"].shape
     (100, (2, 4))
+    >>> jd.load_config({"extends": "run.yaml", "batch_size": 3}).train[0]["tokens"].shape
+    (3, 4)
 
     Args:
-        path: The local YAML file. Paths within it are relative to its folder.
+        path: The local YAML file. Paths within it are relative to its folder. Or a mapping with the
+            same keys, such as Hydra composes, whose paths are relative to the working directory.
         allow_code: Lets the file import the Python code that it names as "module:name". Allow that
             only for a file that you trust.
         leaf: Adds the column `leaf`, as `leaf: true` in the file would. It numbers each row's
@@ -61,21 +69,23 @@ def load_config(path: PathLike, *, allow_code: bool = False, leaf: bool = False)
 
     Raises:
         DataError: The config, or a file that it names, is missing or damaged.
+        TypeError: `path` is neither a path nor a mapping.
         ValueError: The YAML, a key or a value is invalid, a key has no effect, an evaluation set
             shares tokens with training, or the file names code without `allow_code`. The message
-            gives the line.
+            gives the key, with its file and line.
     """
-    document = Document(os.fspath(path))
-    with document.locating(), called_from("config"):
-        run = schema.read_run(document)
-        unused_keys.check_blanks(document)
+    given = path if isinstance(path, Mapping) else os.fspath(path)
+    chain = Chain(given)
+    with chain.locating(), called_from("config"):
+        run = schema.read_run(chain.data)
+        unused_keys.check_blanks(chain)
         if leaf:
             run = run.model_copy(update={"leaf": True})
-        builder = _Builder(run, os.path.dirname(os.path.abspath(document.path)), allow_code)
+        builder = _Builder(run, chain, allow_code)
         train = builder.build_training()
         evals = builder.build_evaluations(train)
         builder.refuse_unused_keys()
-    return Config(document.path, train, evals, builder.tokenizers)
+    return Config(given if isinstance(given, str) else None, train, evals, builder.tokenizers)
 
 
 class Config:
@@ -97,7 +107,7 @@ class Config:
     (257, 200)
 
     Args:
-        path: The YAML file, which is also the attribute `path`.
+        path: The YAML file, or None for a mapping. It is also the attribute `path`.
         schedule: The training run, as `load_config` builds it.
         eval_schedules: Each evaluation set by name, likewise.
         tokenizers: Those that the file names, by evaluation set (or None) and source.
@@ -105,7 +115,7 @@ class Config:
 
     def __init__(
         self,
-        path: str,
+        path: str | None,
         schedule: Schedule,
         eval_schedules: dict[str, Schedule],
         tokenizers: Mapping[tuple[str | None, str], str | None],
@@ -156,8 +166,8 @@ def _as_batches(schedule: Schedule) -> Batches:
 
 
 class _Builder:
-    def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
-        self._run, self._opener = run, Opener(run, folder, allow_code)
+    def __init__(self, run: schema.Run, chain: Chain, allow_code: bool) -> None:
+        self._run, self._chain, self._opener = run, chain, Opener(run, chain, allow_code)
         self._defaults: dict[Place, Defaults] = {(): Defaults(run)}
         self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
         # The rows as they were opened, by evaluation set (or None) and path. The pipeline may not
@@ -179,13 +189,18 @@ class _Builder:
         if run.repeat or (is_unweighted and (run.steps or run.tokens) and run.size is None):
             with at("repeat"):
                 rows = rows.repeat(run.repeat)
-        unused_keys.check_last_batch(run, (), is_endless=len(rows) == ENDLESS)
+        unused_keys.check_last_batch(run, (), len(rows) == ENDLESS, self._chain)
         exclude = {}
-        for step, documents in (run.exclude or {}).items():
-            with at("exclude", str(step)):
-                exclude[step] = read_exclusions(documents, self._opener.resolve)
+        for key, documents in (run.exclude or {}).items():
+            with at("exclude", key):
+                step = integer("its step", as_whole_number(parse_scalar(key)))
+                if step in exclude:
+                    raise ValueError(f"duplicate key: step {step} is given twice. Keep one.")
+                resolve = self._chain.resolver("exclude", key)
+                exclude[step] = read_exclusions(documents, resolve, self._chain.retired)
         with at("batch_size"):
             sizes, lengths = self._planner.batch_sizes(rows), self._planner.piece_lengths(rows)
+        unused_keys.check_pieces(run, lengths, self._chain)
         skips = [range(*steps) for steps in run.skip or ()]
         arguments = {"length": lengths, "skip": skips, "exclude": exclude}
         with at():
@@ -213,8 +228,8 @@ class _Builder:
 
     def refuse_unused_keys(self) -> None:
         unused_keys.check_repeats(self._run)
-        for place, defaults in reversed(self._defaults.items()):
-            defaults.refuse_unused(place)
+        for defaults in reversed(self._defaults.values()):
+            defaults.refuse_unused(self._chain)
 
     def _build_evaluation(
         self, name: str, source: schema.Evaluation, columns: set[str], mixture: Mixture, size: int
@@ -231,7 +246,7 @@ class _Builder:
         labels = {k: v for k, v in _labels_in(mixture, name).items() if k not in rows.shapes}
         if labels:
             rows = _WithLabels(rows, labels)
-        unused_keys.check_last_batch(source, place, is_endless=len(rows) == ENDLESS)
+        unused_keys.check_last_batch(source, place, len(rows) == ENDLESS, self._chain)
         size = source.batch_size or size
         remainder = source.batch_remainder or "pad"
         schedule = schema.EVAL_BATCHES.call(source, place, rows, size, remainder=remainder)
@@ -304,7 +319,7 @@ class _Builder:
             return self._made[key]
         unused_keys.check_source(source, place)
         outer = context.defaults if context.zipped else self._defaults[()]
-        defaults = self._defaults.setdefault(place, Defaults(source, outer))
+        defaults = self._defaults.setdefault(place, Defaults(source, place, outer))
         context = context._replace(defaults=defaults)
         with at(*place):
             if isinstance(source, schema.Nested):

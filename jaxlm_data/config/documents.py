@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from jaxlm_data.arrays import NO_INTS, Array, Ints
 from jaxlm_data.checks import as_int64
 from jaxlm_data.config import schema
+from jaxlm_data.config.extends import is_within
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.errors import DataError
@@ -30,6 +31,7 @@ from jaxlm_data.rows.examples import placeholders
 from jaxlm_data.text.inputs.base import whole_text
 
 Mask = NDArray[np.bool_]
+Resolve = Callable[..., str]  # takes a path, and the keys under which it stands
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _OPERATOR = re.compile(r"([<>=!]=|[<>]|\s(?:not )?in(?=\s*\[))")
@@ -40,9 +42,7 @@ _MARK, _VERSION = "jaxlm_data.documents", 1  # of the files that `find` saves
 class DocumentFilter:
     """The documents that a source's keys choose, from one corpus or from the sides of its rows."""
 
-    def __init__(
-        self, keys: schema.Documents, together: list[Corpus], resolve: Callable[[str], str]
-    ) -> None:
+    def __init__(self, keys: schema.Documents, together: list[Corpus], resolve: Resolve) -> None:
         self.keys, self._together, self._resolve = keys, together, resolve
         self._conditions = [_Condition(text) for text in keys.where or ()]
         self._judged: dict[bytes, Mask] = {}  # the sides ask the same, unless their parts differ
@@ -59,10 +59,11 @@ class DocumentFilter:
         view, total = corpus.view, corpus.whole.view.count
         is_kept = np.ones(view.count, bool)
         for path in self.keys.drop or ():
-            is_kept[view.places_of(read_ids(self._resolve(path), total))] = False
+            is_kept[view.places_of(read_ids(self._resolve(path, "drop"), total))] = False
         listed = None
         if self.keys.select is not None:
-            numbers = [read_ids(self._resolve(path), total) for path in self.keys.select]
+            paths = [self._resolve(path, "select") for path in self.keys.select]
+            numbers = [read_ids(path, total) for path in paths]
             listed = view.places_of(np.concatenate([NO_INTS, *numbers]))
             is_listed = np.zeros(view.count, bool)
             is_listed[listed] = True
@@ -165,10 +166,13 @@ def _parse_values(text: str, is_list: bool) -> list[int | float | str] | None:
     return values if kinds == {str} or kinds <= {bool, int, float} else None
 
 
-def read_exclusions(given: Any, resolve: Callable[[str], str]) -> Any:
-    """Returns one step of `exclude` as `Batches` takes it, with its files read."""
+def read_exclusions(given: Any, resolve: Resolve, retired: set[str]) -> Any:
+    """Returns one step of `exclude` as `Batches` takes it, with its files read.
+
+    A file that `find` saved may name sources that have been `retired` since.
+    """
     if isinstance(given, dict):
-        return {source: _read_numbers(listed, resolve) for source, listed in given.items()}
+        return {source: _read_numbers(each, resolve, source) for source, each in given.items()}
     items = _as_list(given)
     if not any(isinstance(item, str) for item in items):
         return given
@@ -180,15 +184,16 @@ def read_exclusions(given: Any, resolve: Callable[[str], str]) -> Any:
     sources: dict[str, list[Any]] = {}
     for path in items:
         for source, documents in _read_saved(resolve(path)).items():
-            sources.setdefault(source, []).extend(_as_list(documents))
+            if not is_within(source, retired):
+                sources.setdefault(source, []).extend(_as_list(documents))
     return sources
 
 
-def _read_numbers(given: Any, resolve: Callable[[str], str]) -> Ints:
+def _read_numbers(given: Any, resolve: Resolve, source: str) -> Ints:
     """Reads one source's documents: a number, a file of numbers, or a list of either."""
     items = _as_list(given)
     listed = as_int64("Documents", [item for item in items if not isinstance(item, str)])
-    read = [read_ids(resolve(item)) for item in items if isinstance(item, str)]
+    read = [read_ids(resolve(item, source)) for item in items if isinstance(item, str)]
     return np.concatenate([listed.ravel(), *read])
 
 

@@ -32,7 +32,7 @@ from jaxlm_data.config.signatures import (
     as_whole_number,
     extend,
 )
-from jaxlm_data.config.yaml import Document, Refusal, parse_scalar
+from jaxlm_data.config.yaml import Refusal, parse_scalar
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.urls import redact
@@ -56,6 +56,8 @@ CEREBRAS = Signature(from_cerebras, inputs=2, but=("cache", "leaf"))
 MEGATRON = Signature(
     from_megatron, inputs=0, but=("length", "segments", "only", "root", "cache", "storage_options")
 )
+
+_FORMS = ("path", "sources", "megatron", "sides")  # a source's data is given by one of these
 
 
 def _by_step(value: object) -> object:
@@ -242,6 +244,7 @@ class Blend(Section):
 class Run(Blend):
     """The keys at the top of the file."""
 
+    extends: str | None = None
     batch_size: Annotated[dict[str, BatchSize], BeforeValidator(_as_schedule)]
     length: Positive | None = None
     seed: Count = 0
@@ -252,7 +255,7 @@ class Run(Blend):
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
     piece_length: Annotated[dict[str, Positive], BeforeValidator(_as_schedule)] | None = None
     filler: Filler | None = None
-    exclude: Annotated[dict[Count, Any], BeforeValidator(_by_step)] | None = None
+    exclude: dict[str, Any] | None = None
     imports: list[str] | None = None
     cache: Word | None = None
     evals: dict[str, AnyEvaluation] | None = None
@@ -368,10 +371,30 @@ def leaves_within(blend: Section) -> list[Source]:
     return [source for _, source in sources_within(blend) if not isinstance(source, Nested)]
 
 
-def read_run(document: Document) -> Run:
-    """Checks the keys of a file and the types of their values. It opens and imports nothing."""
+def keys_of_former_kind(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    """Returns the keys of a source that lose their meaning when `new` keys make it another kind.
+
+    Other rows of the same files lose only the arguments of the old kind. What chooses the data
+    stays, so that it is refused if the new kind cannot honour it.
+    """
+    if any(new.get(key) is not None and old.get(key) is None for key in _FORMS):
+        kept = {*Evaluation.model_fields, *TRANSFORMS}
+        return _keys_of_all_sources() - (kept if new.get("sources") else kept | {"length"})
+    before, after = kind_name(old), kind_name(old | new)
+    if before == after:
+        return set()
+    if before not in KINDS or after not in KINDS:  # the arguments of a user's kind are not known
+        return {"options"}
+    takes = {*KINDS[after].signature.keys, *KINDS[after].section.model_fields}
+    return {*KINDS[before].signature.keys, "target"} - takes
+
+
+def read_run(data: Any) -> Run:
+    """Checks the keys of a config and the types of their values. It opens and imports nothing."""
+    if isinstance(data, dict):
+        data = {k: v for k, v in data.items() if v is not None or k not in Run.model_fields}
     try:
-        return Run.model_validate(document.data)
+        return Run.model_validate(data)
     except pydantic.ValidationError as error:
         faults = error.errors(include_url=False)
     for fault in faults:  # a misspelled key comes first, since it explains other faults

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Self, TypeVar
 from jaxlm_data.compat.megatron import PARTS
 from jaxlm_data.config import schema
 from jaxlm_data.config.documents import DocumentFilter
+from jaxlm_data.config.extends import Chain
 from jaxlm_data.config.signatures import Section, Signature
 from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Place, Refusal, at
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.io import finding
 from jaxlm_data.rows.base import Rows, as_rows
 from jaxlm_data.rows.packed import Packed
 from jaxlm_data.text.user_code import CODE_NAME, import_named
@@ -53,16 +53,13 @@ class Context(NamedTuple):
 
 
 class Opener:
-    """Opens the files and the code that a config names. Paths are relative to `folder`."""
+    """Opens the files and the code that a config names."""
 
-    def __init__(self, run: schema.Run, folder: str, allow_code: bool) -> None:
-        self._folder, self._allow_code = folder, allow_code
-        self.cache = run.cache and self.resolve(run.cache)
+    def __init__(self, run: schema.Run, chain: Chain, allow_code: bool) -> None:
+        self._chain, self._allow_code = chain, allow_code
+        self.cache = run.cache and chain.resolve(run.cache, "cache")
         self._corpora: dict[str, Corpus] = {}  # each is opened once, however many sources read it
         self._choices: dict[Place, DocumentFilter] = {}  # one for all the sides of a zip
-
-    def resolve(self, path: str) -> str:
-        return finding.resolve_path(path, self._folder)
 
     def import_code(self, name: str) -> Any:
         self._check_code_is_allowed(name)
@@ -71,8 +68,9 @@ class Opener:
     def find_tokenizer(self, defaults: Defaults) -> str | None:
         """Returns a source's `tokenizer`, as `load_tokenizer` takes it."""
         name: str | None = defaults.take("tokenizer")
-        if name and os.path.exists(self.resolve(name)):
-            return self.resolve(name)
+        place = defaults.place_of("tokenizer")
+        if name and os.path.exists(path := self._chain.resolve(name, *place)):
+            return path
         if name and CODE_NAME.fullmatch(name):
             self._check_code_is_allowed(name)
         return name
@@ -86,7 +84,8 @@ class Opener:
         if isinstance(source, schema.OfSides):
             rows = signature.call(source, place, **sides, **arguments)
         elif isinstance(source, schema.OfFiles):
-            rows = signature.call(source, place, self._paths(source), cache=self.cache, **arguments)
+            paths = self._paths(source, place)
+            rows = signature.call(source, place, paths, cache=self.cache, **arguments)
             if rows.shapes.get("tokens") == (context.defaults.peek("length"),):
                 context.defaults.take("length")
             context.defaults.overrule("length")
@@ -103,7 +102,8 @@ class Opener:
         part = keys.part or ("train" if context.evaluation is None else "valid")
         arguments = {"segments": "segments" in context.flags, "length": _take_length(defaults)}
         arguments |= source.given("segments", "storage_options")
-        arguments |= {"only": part, "root": self._folder, "cache": self.cache}
+        root = self._chain.folder_of(*context.place, "megatron", "data_path")
+        arguments |= {"only": part, "root": root, "cache": self.cache}
         arguments |= {"data_path": ""} | keys.given("data_path")  # a null is refused as empty
         if keys.get("seed") is None and source.seed is not None:
             arguments["seed"] = defaults.take("seed")
@@ -155,7 +155,7 @@ class Opener:
         place, sides = context.place[:-1], context.zipped.sides or {}
         if place not in self._choices:
             corpora = [_cut(self._open(side, (*place, name)), side) for name, side in sides.items()]
-            self._choices[place] = DocumentFilter(context.zipped.documents, corpora, self.resolve)
+            self._choices[place] = self._filter(context.zipped.documents, corpora, context)
         return _select(corpus, self._choices[place], context.defaults)
 
     def _choose(
@@ -163,21 +163,27 @@ class Opener:
     ) -> list[Corpus]:
         if (keys := (context.zipped or source).documents) is None:
             return corpora
-        choice = DocumentFilter(keys, corpora, self.resolve)
+        choice = self._filter(keys, corpora, context)
         return [_select(corpus, choice, context.defaults) for corpus in corpora]
 
+    def _filter(
+        self, keys: schema.Documents, corpora: list[Corpus], context: Context
+    ) -> DocumentFilter:
+        place = context.place[:-2] if context.zipped else context.place
+        return DocumentFilter(keys, corpora, self._chain.resolver(*place, "documents"))
+
     def _open(self, files: Section | None, place: Place) -> Corpus:
-        paths = self._paths(files)
+        paths = self._paths(files, place)
         assert files is not None
         key = repr((paths, files.given(*schema.CORPUS.keys)))
         if key not in self._corpora:
             self._corpora[key] = schema.CORPUS.call(files, place, paths, cache=self.cache)
         return self._corpora[key]
 
-    def _paths(self, files: Section | None) -> list[str]:
+    def _paths(self, files: Section | None, place: Place) -> list[str]:
         if files is None or files.get("path") is None:
             raise ValueError("A source needs a path, and pairs also need target: {path: …}.")
-        return [self.resolve(path) for path in files.get("path")]
+        return [self._chain.resolve(path, *place, "path") for path in files.get("path")]
 
     def _check_code_is_allowed(self, name: str) -> None:
         if not self._allow_code:

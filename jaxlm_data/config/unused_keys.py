@@ -8,12 +8,13 @@ So `Defaults` hands them out, and notes whether anything has asked.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxlm_data.config import schema
+from jaxlm_data.config.extends import Chain
 from jaxlm_data.config.schema import sources_within
-from jaxlm_data.config.yaml import Document, Place, Refusal
+from jaxlm_data.config.yaml import Place, Refusal, locating
 
 _NOT_ON_A_SIDE = ("shuffle", "block", "window", "sample", "weight", "tokenizer")
 _EOD_FLAGS = {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
@@ -36,8 +37,10 @@ class Defaults:
     A source inherits them from `outer`, which is its zip if it is a side, and else the run.
     """
 
-    def __init__(self, keys: schema.Run | schema.Source, outer: Defaults | None = None) -> None:
-        self._keys, self._outer = keys, outer
+    def __init__(
+        self, keys: schema.Run | schema.Source, place: Place = (), outer: Defaults | None = None
+    ) -> None:
+        self._keys, self._place, self._outer = keys, place, outer
         self._taken: set[str] = set()
         self._overruled: set[str] = set()
 
@@ -56,28 +59,47 @@ class Defaults:
     def is_from_top(self, key: str) -> bool:
         return self._owner(key)._outer is None
 
-    def refuse_unused(self, place: Place) -> None:
-        """A default at the top need not be used, unless a source has overruled it."""
+    def place_of(self, key: str) -> Place:
+        return (*self._owner(key)._place, key)
+
+    def refuse_unused(self, chain: Chain) -> None:
+        """A default at the top need not be used, unless a source has overruled it.
+
+        Nor is it to blame if that source came later, in a config that extends its own. But a length
+        that is meant to change the inherited sources must reach one.
+        """
         for key in sorted(_WHY_UNUSED.keys() & self._keys.stated - self._taken):
+            place = (*self._place, key)
             if self._outer is None:
-                if key in self._overruled:
-                    raise _no_effect((key,), _WHY_OVERRULED[key])
+                if key in self._overruled and not chain.predates(key, "sources"):
+                    raise _no_effect(place, _WHY_OVERRULED[key])
+                if key == "length" and chain.predates("sources", key):
+                    raise _no_effect(place, "the inherited sources have their own", _MOVE_DOWN)
             elif isinstance(self._keys, schema.Nested):
-                cause = f"a mixture's sources do not get its {key}"
-                raise _no_effect((*place, key), cause, _MOVE_DOWN)
+                raise _no_effect(place, f"a mixture's sources do not get its {key}", _MOVE_DOWN)
             else:
-                raise _no_effect((*place, key), _WHY_UNUSED[key])
+                raise _no_effect(place, _WHY_UNUSED[key])
 
     def _owner(self, key: str) -> Defaults:
         is_given = self._keys.get(key) is not None
         return self if is_given or self._outer is None else self._outer._owner(key)
 
 
-def check_blanks(document: Document) -> None:
+def check_blanks(chain: Chain) -> None:
     """Refuses such as `ngram_filter:` alone, which reads like a switch that is on."""
-    if document.blanks:
-        remedy = "Give it one, such as {} or true, or null."
-        raise _no_effect(document.blanks[0], "it has no value", remedy)
+    for document in chain.documents:
+        if document.blanks:
+            remedy = "Give it one, such as {} or true, or null."
+            with locating(document.explain):
+                raise _no_effect(document.blanks[0], "it has no value", remedy)
+
+
+def check_pieces(run: schema.Run, lengths: Mapping[int, int] | None, chain: Chain) -> None:
+    """A schedule that ended at the old length would cut all the longer rows back to that."""
+    last = lengths[max(lengths)] if lengths else run.length
+    if last != run.length and chain.predates("piece_length", "length"):
+        cause = f"the inherited piece_length cuts its rows to {last} for good"
+        raise _no_effect(("length",), cause, "Add a later piece_length, or set that to null.")
 
 
 def check_source(source: schema.Source, place: Place) -> None:
@@ -107,9 +129,13 @@ def check_side(side: schema.Source, zipped: schema.OfSides) -> None:
         raise ValueError("The sides' documents are shuffled alike. Move seed up to the zip.")
 
 
-def check_last_batch(keys: schema.Run | schema.Evaluation, place: Place, is_endless: bool) -> None:
+def check_last_batch(
+    keys: schema.Run | schema.Evaluation, place: Place, is_endless: bool, chain: Chain
+) -> None:
     remainder = "remainder" if isinstance(keys, schema.Run) else "batch_remainder"
     for key in sorted(keys.stated & {remainder, "filler"}):
+        if not place and (chain.predates(key, "sources") or chain.predates(key, remainder)):
+            continue  # it may have had an effect in the config that gave it
         if is_endless:
             raise _no_effect((*place, key), "these rows never end, so no batch is short")
         if key == "filler" and keys.get(remainder) == "drop":

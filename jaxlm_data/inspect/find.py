@@ -60,7 +60,7 @@ def find(
     [{'source': None, 'document': 2, 'tokens': None, 'phrases': [0], 'seen': [(1, 0)]}]
 
     Args:
-        config: The run: a `Batches`, a `Config`, or the path of a YAML config. For a file that
+        config: The run: a `Batches`, a `Config`, or a config's path or mapping. For one that
             names Python code, pass `load_config(path, allow_code=True)`.
         phrases: One text, or a list in which each phrase is a text or a list of token ids. All of
             them are found in one pass over the data.

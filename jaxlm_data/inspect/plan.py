@@ -65,7 +65,7 @@ def plan(
     ["Source 'rows' is repeated 5.0 times."]
 
     Args:
-        config: The run: a `Batches`, a `Config`, or the path of a YAML config. For a file that
+        config: The run: a `Batches`, a `Config`, or a config's path or mapping. For one that
             names Python code, pass `load_config(path, allow_code=True)`.
         hosts: Checks that every batch divides evenly among this many hosts.
         resume: A saved loader state. Checks that the run can resume from it, and follows any

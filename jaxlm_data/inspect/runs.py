@@ -10,8 +10,8 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jaxlm_data.config import Config, load_config
 from jaxlm_data.corpus.corpus import Corpus
@@ -23,7 +23,7 @@ from jaxlm_data.text.tokenizers.base import BaseTokenizer
 if TYPE_CHECKING:
     from jaxlm_data.feed.batches import Batches
 
-RunLike: TypeAlias = "Config | Batches | str | os.PathLike[str]"
+RunLike: TypeAlias = "Config | Batches | str | os.PathLike[str] | Mapping[str, Any]"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class InspectedRun:
 
 
 def as_run(given: RunLike) -> InspectedRun:
-    if isinstance(given, str | os.PathLike):
+    if isinstance(given, str | os.PathLike | Mapping):
         given = load_config(given)
     if isinstance(given, Config):
         evals = {

@@ -66,7 +66,7 @@ def show(
     step 0, row 0: epoch 0, document 0, 6 scored, 83% distinct | Hello<EOS>
 
     Args:
-        config: The run: a `Batches`, a `Config`, or the path of a YAML config. For a file that
+        config: The run: a `Batches`, a `Config`, or a config's path or mapping. For one that
             names Python code, pass `load_config(path, allow_code=True)`.
         step: A step, counted from 0, or a `range` of steps.
         row: One row of each batch, counted from 0. By default, all rows.
