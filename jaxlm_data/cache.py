@@ -19,7 +19,7 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +124,24 @@ def cached(
             stacklevel=2,
         )
     return _join(build()) if arrays is None else arrays
+
+
+def find_like(
+    description: dict[str, Any], apart_from: Collection[str], folder: Folder = None
+) -> dict[str, Any] | None:
+    """Returns the description of the newest entry that differs from one only in some keys."""
+
+    def rest(full: dict[str, Any]) -> str:
+        return digest({k: v for k, v in full.items() if k not in apart_from})
+
+    root = default_folder() if folder is None else Path(folder)
+    wanted, found = rest({**description, "cache_version": VERSION}), {}
+    for record in root.glob(f"{description['kind']}-*/entry.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            stored = json.loads(record.read_bytes())["description"]
+            if rest(stored) == wanted and _load(record.parent, stored, _give_up) is not None:
+                found[record.stat().st_mtime_ns] = stored
+    return found[max(found)] if found else None
 
 
 @contextlib.contextmanager

@@ -75,6 +75,17 @@ def called_from(caller: Caller) -> Iterator[None]:
         CALLER.reset(token)
 
 
+@contextlib.contextmanager
+def adding_remedy(remedy: str) -> Iterator[None]:
+    """Ends each plain `DataError` with one more remedy, which the code that raises cannot know."""
+    try:
+        yield
+    except DataError as error:
+        if type(error) is DataError and not str(error).endswith(remedy):
+            error.args = (f"{error}{remedy}",)
+        raise
+
+
 def spell(option: str, value: str | Literal[True] | list[str] | None = None) -> str:
     """Writes an option for an error or a warning, as the caller would give it.
 

@@ -46,7 +46,7 @@ from jaxlm_data.rows.windows import RandomWindows, Windows
 from jaxlm_data.rows.zip import Zip
 from jaxlm_data.text.user_code import CODE_NAME
 
-CORPUS = Signature(Corpus, but=("cache",))
+CORPUS = Signature(Corpus, but=("cache", "allow_missing"))
 MIXTURE = Signature(Mixture, inputs=2, but=("cache",))
 BATCHES = Signature(Schedule, inputs=2, but=("length",))  # that one is the key `piece_length`
 EVAL_BATCHES = Signature(

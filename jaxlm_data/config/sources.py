@@ -19,6 +19,7 @@ from jaxlm_data.config.yaml import Place, Refusal, at
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.rows.base import Rows, as_rows
 from jaxlm_data.rows.packed import Packed
+from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.text.user_code import CODE_NAME, import_named
 
 Whole = TypeVar("Whole", Corpus, Rows)
@@ -231,6 +232,12 @@ def _select(corpus: Corpus, choice: DocumentFilter, defaults: Defaults) -> Corpu
 
 def _cut(whole: Whole, source: schema.Source) -> Whole:
     """Applies `subset`, and then `split`."""
+    has_lost = isinstance(whole, Rows) and any(each.store.lost for each in corpora_of(whole))
+    if has_lost and source.given("subset", "split"):
+        raise ValueError(
+            "subset and split count these rows, so a lost shard would move them, and held-out "
+            "records into training. Name the part's records with documents: {select: FILE} instead."
+        )
     if (subset := source.get("subset")) is not None:
         whole = whole.subset(subset)
     if (split := source.get("split")) is not None:

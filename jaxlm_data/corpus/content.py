@@ -18,6 +18,7 @@ import numpy as np
 
 from jaxlm_data import cache, core
 from jaxlm_data.arrays import Ints
+from jaxlm_data.corpus.absent import NeedsMissingShard
 from jaxlm_data.corpus.gather import StoredColumn, Stream, read_range
 from jaxlm_data.corpus.store import FileStore, Store
 from jaxlm_data.corpus.views import Selection, ShuffledChoice, View
@@ -33,7 +34,7 @@ Listed = dict[str, Any]  # a shard's entry in its manifest
 
 
 def listed_shards(store: Store, unit: str) -> list[Listed]:
-    """Returns each shard's entry, or none unless all of them tell their content.
+    """Returns the entry of each shard that is not lost, or none unless all tell their content.
 
     Args:
         unit: "tokens" or "rows", as the store is read.
@@ -44,13 +45,15 @@ def listed_shards(store: Store, unit: str) -> list[Listed]:
         for entry in listed["shards"]
         if "content" in entry
     }
-    for shard in store.shards:  # one that was named by itself has not been held to the manifest
+    lost = store.lost
+    shards = [shard for shard in store.shards if shard.path not in lost]
+    for shard in shards:  # one that was named by itself has not been held to the manifest
         entry, count = entries.get(shard.path), next(iter(shard.arrays.values())).shape[0]
         if not entry or entry.get(unit) != count:
             return []
-        if entry["files"][0]["bytes"] != store.files[shard.path].size:
+        if (file := store.files.get(shard.path)) and entry["files"][0]["bytes"] != file.size:
             return []
-    return [entries[shard.path] for shard in store.shards]
+    return [entries[shard.path] for shard in shards]
 
 
 def join(parts: Iterable[tuple[int, int]]) -> str:
@@ -86,7 +89,10 @@ def column_digests(view: View, names: Sequence[str]) -> dict[str, str]:
 
     listed = cache.digest([shard["content"] for shard in shards])
     key = view.cache_key("content", columns=names, listed=listed)
-    return cache.json_in(cache.cached(key, build, store.cache, optional=True)["json"])
+    try:
+        return cache.json_in(cache.cached(key, build, store.cache, optional=True)["json"])
+    except NeedsMissingShard:
+        return {}
 
 
 def _columns_as_written(store: FileStore, shards: list[Listed], names: Sequence[str]) -> list[str]:

@@ -30,6 +30,7 @@ from jaxlm_data.checks import (
     token_id,
 )
 from jaxlm_data.corpus import content, documents, fingerprint, views
+from jaxlm_data.corpus.absent import NeedsMissingShard, lost_names
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import Stream, read_range
 from jaxlm_data.corpus.metadata import Metadata
@@ -44,7 +45,7 @@ from jaxlm_data.formats.metadata import Value
 from jaxlm_data.formats.registry import formats
 from jaxlm_data.io.finding import Paths, StorageOptions
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
-from jaxlm_data.lazy_table import Table, part_of
+from jaxlm_data.lazy_table import Table
 from jaxlm_data.order.ranges import (
     Ranges,
     as_ranges,
@@ -77,6 +78,11 @@ class Corpus(PicklesWithoutCache):
         eos_id: The id that ends a document, for files that store no document boundaries.
         bos_id: The id that begins a document, likewise. It may be the same as `eos_id`.
         ignore: Columns or files to pass over, which would otherwise be honoured or refused.
+        lost: Shards of our folders to do without, by their file names or paths. Their documents
+            stay as empty placeholders, so the others keep their numbers, and `subset` and `split`
+            cut where they did.
+        allow_missing: Keeps the place of each shard of ours that is missing and not `lost`, to work
+            out what an earlier run read. Its tokens cannot be read.
         sort: Sorts all files as `pathlib.Path`s. False keeps a list's order.
         cache: The folder for indexes that are slow to build. By default it is `$JAXLM_DATA_CACHE`,
             or else `jaxlm_data` in the user's cache folder.
@@ -86,7 +92,8 @@ class Corpus(PicklesWithoutCache):
         TypeError: `paths` holds something other than paths, or an id is not an integer.
         ValueError: `dtype` is not an integer type.
         DataError: A file is missing or damaged, holds no tokens, or disagrees with the others in
-            its columns, documents or tokenizer; or a column beside the tokens is not understood.
+            its columns, documents or tokenizer; a column beside the tokens is not understood; or
+            a name in `lost` does not mean just one shard of ours.
         ImportError: The format or the URL needs an extra that is not installed.
     """
 
@@ -99,6 +106,8 @@ class Corpus(PicklesWithoutCache):
         eos_id: int | None = None,
         bos_id: int | None = None,
         ignore: Ignore = None,
+        lost: str | Sequence[str] | None = None,
+        allow_missing: bool = False,
         sort: bool = True,
         cache: Folder = None,
         storage_options: StorageOptions = None,
@@ -109,7 +118,12 @@ class Corpus(PicklesWithoutCache):
             None if bos_id is None else token_id("bos_id", bos_id),
         )
         options = OpenOptions(
-            key, code, cache=caching.absolute(cache), ignore=ignored_names(ignore)
+            key,
+            code,
+            cache=caching.absolute(cache),
+            ignore=ignored_names(ignore),
+            lost=lost_names(lost),
+            allow_missing=bool(allow_missing),
         )
         store = FileStore(paths, options, sort, storage_options)
         self._set_view(Opened(store, markers))
@@ -125,6 +139,13 @@ class Corpus(PicklesWithoutCache):
                 f"{example[True]} stores its documents but {example[False]} does not. Give the "
                 "eos_id or bos_id that marks them there, or open each kind as a corpus of its own."
             )
+        for shard in store.shards if markers != NO_MARKERS else ():
+            if shard.documents is None and shard.path in store.lost:
+                raise DataError(
+                    f"{shard.path} is lost, and its documents were marked by eos_id or bos_id and "
+                    "never counted, so the later ones cannot keep their numbers. To number them "
+                    "anew, give the other shards as a list, without lost."
+                )
         if self.stores_documents:
             documents.check_markers(store, markers)
         check_same_meaning([("", self)])
@@ -179,7 +200,8 @@ class Corpus(PicklesWithoutCache):
         part = "" if self._whole is None else f", ranges={brief(list(self.ranges))}"
         markers = zip(("eos_id", "bos_id"), self.markers, strict=True)
         ids = "".join(f", {name}={value}" for name, value in markers if value is not None)
-        return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{part})"
+        lost = f", lost={brief(list(map(posixpath.basename, store.lost)))}" if store.lost else ""
+        return f"Corpus({where!r}, files={len(store.shards)}, tokens={len(self)}{ids}{lost}{part})"
 
     def __len__(self) -> int:
         return self.view.size
@@ -333,6 +355,8 @@ class Corpus(PicklesWithoutCache):
         >>> jd.Corpus.from_documents([[1, 2, 3], [4, 5]]).num_documents
         2
         """
+        if self._whole is not None:
+            self.view.require_ends()
         return self.view.count if self.has_documents else None
 
     def document(self, index: int) -> Int32s:
@@ -349,9 +373,9 @@ class Corpus(PicklesWithoutCache):
             ValueError: The corpus has no documents.
             DataError: A file cannot be read, or has changed.
         """
-        self.require_documents("document()")
-        index = position_in(index, len(self.bounds) - 1, "documents")
-        return self[int(self.bounds[index]) : int(self.bounds[index + 1])]
+        self.require_documents("document()", with_ends=False)
+        (start,), (stop,) = self.document_bounds([position_in(index, self.view.count, "documents")])
+        return self[int(start) : int(stop)]
 
     def document_bounds(self, indices: ArrayLike) -> tuple[Ints, Ints]:
         """Returns two arrays of token positions: where each of the given documents starts, and
@@ -368,9 +392,12 @@ class Corpus(PicklesWithoutCache):
             TypeError: The indices are not integers.
             ValueError: The corpus has no documents.
         """
-        self.require_documents("document_bounds()")
+        self.require_documents("document_bounds()", with_ends=False)
         indices = self._as_indices(indices)
-        return self.bounds[indices], self.bounds[indices + 1]
+        starts, stops = self.bounds[indices], self.bounds[indices + 1]
+        if self.store.missing and self._whole is None:
+            self.view.opened.require_ends_of(indices)
+        return starts, stops
 
     def _as_indices(self, indices: ArrayLike) -> Ints:
         numbers = as_int64("indices", indices)
@@ -402,7 +429,7 @@ class Corpus(PicklesWithoutCache):
         Raises:
             ValueError: The corpus has no documents.
         """
-        self.require_documents("document_ids")
+        self.require_documents("document_ids", with_ends=False)
         return self.view.ids_of(np.arange(self.view.count))
 
     def ids_of(self, indices: ArrayLike) -> Ints:
@@ -420,7 +447,7 @@ class Corpus(PicklesWithoutCache):
             TypeError: The indices are not integers.
             ValueError: The corpus has no documents.
         """
-        self.require_documents("ids_of()")
+        self.require_documents("ids_of()", with_ends=False)
         indices = self._as_indices(indices)
         return self.view.ids_of(indices.ravel()).reshape(indices.shape)
 
@@ -457,13 +484,21 @@ class Corpus(PicklesWithoutCache):
     def stored_metadata(self) -> Metadata:
         return Metadata(self.view.opened)
 
-    def require_documents(self, purpose: str) -> None:
-        """Raises unless there are documents. `purpose` names what needs them."""
+    def require_documents(self, purpose: str, with_ends: bool = True) -> None:
+        """Raises unless there are documents.
+
+        Args:
+            purpose: Names what needs them.
+            with_ends: False if their numbers will do, which a missing shard does not hide in the
+                corpus as it was opened.
+        """
         if not self.has_documents:
             raise ValueError(
                 f"{purpose} needs documents, but {self!r} has none. Pass eos_id= or bos_id= to "
                 "Corpus."
             )
+        if with_ends or self._whole is not None:
+            self.view.require_ends()
 
     def select(self, which: ArrayLike) -> Corpus:
         """Returns a view that keeps some documents, given by their indices or by a boolean mask.
@@ -544,7 +579,7 @@ class Corpus(PicklesWithoutCache):
             TypeError: `spec` is not a string.
             ValueError: The ranges are malformed, overlap or hold no token.
         """
-        return self._through(self.view.cut(subset_ranges(spec, len(self), "tokens")))
+        return self._through(self.view.part(subset_ranges(spec, self.view.former_size, "tokens")))
 
     def split(self, *weights: float) -> tuple[Corpus, ...]:
         """Splits the corpus into consecutive, disjoint views, such as a training and a validation
@@ -562,20 +597,16 @@ class Corpus(PicklesWithoutCache):
             ValueError: There are fewer than two weights, one is not positive, or a part would be
                 empty.
         """
-        points = split_points(weights, len(self))
-        if self.has_documents and len(self.bounds) > 2:
-            inner = part_of(self.bounds, np.s_[1:-1])
-            for i, point in enumerate(points[:-1]):
-                after = int(inner.searchsorted(point))
-                near = inner[max(after - 1, 0) : after + 1]
-                points[i] = int(near[np.abs(near - point).argmin()])
-        elif self.has_documents:
+        *points, size = split_points(weights, self.view.former_size)
+        cuts = self.view.nearest_ends(points) if self.has_documents else points
+        if cuts is None:
             raise ValueError(
                 f"split cuts between documents, so a part of {self!r}, which has one, would be "
                 "empty. Check eos_id, or use subset()."
             )
-        parts = parts_between(points, repr(self))
-        return tuple(self._through(self.view.cut(part)) for part in parts)
+        # Two cuts in one lost shard may meet, although the part between them was not empty.
+        parts = parts_between([*cuts, size], repr(self), may_be_empty=bool(self.store.lost))
+        return tuple(self._through(self.view.part(part, self.has_documents)) for part in parts)
 
     def _through(self, view: View) -> Corpus:
         """Returns the corpus that shows another view of the same store."""
@@ -623,13 +654,21 @@ class Corpus(PicklesWithoutCache):
         >>> jd.Corpus("copy").fingerprint == corpus.fingerprint
         True
         """
+        if self.store.missing:
+            raise NeedsMissingShard(self.store.missing[0], "tokens")
         return caching.digest(list(self.describe().values()))
 
     def describe(self, with_documents: bool = True) -> dict[str, Any]:
-        """Returns what a saved state holds of this corpus, to recognise it on a resume."""
-        described = {"tokens": len(self), "content": self._content_digest}
-        if with_documents:
-            described["documents"] = self._document_digest
+        """Returns what a saved state holds of this corpus, to recognise it on a resume.
+
+        This and `describe_in_full` leave out whatever needs a missing shard.
+        """
+        described: dict[str, Any] = {"tokens": len(self)}
+        with contextlib.suppress(NeedsMissingShard):
+            described["content"] = self._content_digest
+            if with_documents:
+                self.view.require_ends()
+                described["documents"] = self._document_digest
         if self.view.selection_digest is not None:
             described["selection"] = self.view.selection_digest
         if self._has_unsampled_changes(with_documents):
@@ -649,6 +688,18 @@ class Corpus(PicklesWithoutCache):
             described["content"] = digests
         if view is not view.opened and (digests := content.column_digests(view.opened, columns)):
             described["whole"] = {"tokens": view.opened.size, "content": digests}
+        is_listed = all(posixpath.dirname(each.path) in self.store.manifests for each in shards)
+        if is_listed and not content.listed_shards(self.store, "tokens"):
+            # Manifests of version 1 have no digests of the values, to go by once a shard is gone.
+            described["listing"] = self.store.listing
+        if self.store.missing:
+            described["missing"] = len(self.store.missing)
+            try:
+                if with_ends:
+                    view.require_ends()
+                    _ = self.bounds
+            except NeedsMissingShard:
+                with_ends = False
         stored = [UNCOUNTED if each.documents is None else each.documents for each in shards]
         if with_ends or view.recipe is not None:
             described["documents"] = view.count

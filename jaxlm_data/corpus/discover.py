@@ -11,8 +11,10 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Sequence, Set
+from typing import Any
 
 from jaxlm_data.checks import how_to_ignore, is_ignored_file
+from jaxlm_data.corpus.absent import AbsentFile
 from jaxlm_data.errors import BadReply, DataError, Forbidden, Unreachable
 from jaxlm_data.formats import foreign, json_rows, manifest, npy
 from jaxlm_data.formats.registry import data_files, formats
@@ -31,10 +33,24 @@ _NOT_INTEGERS = re.compile(rb"\x93NUMPY.{4,6}\{'descr': '.[fcSU]", re.DOTALL)
 
 
 class CorpusFinder(Finder):
-    """Takes a folder of ours by its manifest, and any other folder by its files' names."""
+    """Takes a folder of ours by its manifest, and any other folder by its files' names.
 
-    def __init__(self, systems: Systems, whole: bool = True, ignore: Sequence[str] = ()) -> None:
+    Args:
+        keeps_faults: A shard of ours that is missing or has another size raises nothing. It is
+            found as an `AbsentFile`, and its error is kept in `shard_faults`.
+    """
+
+    def __init__(
+        self,
+        systems: Systems,
+        whole: bool = True,
+        ignore: Sequence[str] = (),
+        keeps_faults: bool = False,
+    ) -> None:
         super().__init__(systems, whole, ignore)
+        self.shard_faults: dict[str, DataError] = {}  # by the path of a shard's data file
+        self._keeps_faults = keeps_faults
+        self._shards_in: dict[str, dict[str, Any]] = {}  # folders whose shards were named singly
         self.manifests: dict[str, manifest.Manifest] = {}  # by folder
         self.folders: set[str] = set()  # those that were named whole
         self._index_order: dict[str, list[str]] = {}  # sort keys of files that an index lists
@@ -61,6 +77,53 @@ class CorpusFinder(Finder):
             if folder not in self.folders and (listed := self.manifest_beside(file)):
                 self.manifests[folder] = listed
         return files
+
+    def _files_of(self, system: System, name: str) -> list[File]:
+        """A shard of ours that is named by itself is held to the manifest, if it cannot be found or
+        might be lost."""
+        if not (self.whole and manifest.SHARD.fullmatch(name)):
+            return super()._files_of(system, name)
+        if self._keeps_faults and self.not_ignored([name]):
+            self._check_named_shard(system, name)
+            return (
+                [AbsentFile(system, name)]
+                if name in self.shard_faults
+                else super()._files_of(system, name)
+            )
+        try:
+            return super()._files_of(system, name)
+        except DataError as error:
+            if type(error) is DataError:
+                self._check_named_shard(system, name)
+            raise
+
+    def _check_named_shard(self, system: System, path: str) -> None:
+        folder, name = posixpath.split(path)
+        if folder not in self._shards_in:
+            listed = self.manifest_beside(AbsentFile(system, path))
+            self._shards_in[folder] = manifest.shards_by_name(listed) if listed else {}
+        if shard := self._shards_in[folder].get(name):
+            self._check_shard(system, folder, shard)
+
+    def _read_whole(self, system: System, folder: str) -> manifest.Manifest | None:
+        """Reads any manifest of a folder, and holds the folder to it."""
+        listed = manifest.read_finished(system, folder)
+        for shard in listed["shards"] if listed else ():
+            self._check_shard(system, folder, shard)
+        return listed
+
+    def _check_shard(self, system: System, folder: str, shard: dict[str, Any]) -> None:
+        try:
+            manifest.check_shard(system, folder, shard)
+        except DataError as error:
+            if not self._keeps_faults or "tokens" not in shard or isinstance(error, Unreachable):
+                raise
+            self.shard_faults[f"{folder}/{shard['files'][0]['name']}"] = error
+
+    def require(self, system: System, path: str) -> File:
+        return (
+            AbsentFile(system, path) if path in self.shard_faults else super().require(system, path)
+        )
 
     def manifest_beside(self, file: File) -> manifest.Manifest | None:
         """Returns the manifest beside a file that was named by itself, if there is one.
@@ -105,8 +168,11 @@ class CorpusFinder(Finder):
 
     def among(self, system: System, pattern: str, matches: list[str]) -> list[str]:
         for folder, paths in _by_folder(matches).items() if self.whole else ():
-            if listed := manifest.read_whole(system, folder):
+            if listed := self._read_whole(system, folder):
                 self._refuse_unlisted(system, folder, listed, paths)
+                gone = [path for path in self.shard_faults if posixpath.dirname(path) == folder]
+                gone = fnmatch.filter(gone, f"*/{posixpath.basename(pattern)}")
+                matches = matches + [path for path in gone if path not in paths]
         chosen = self.not_ignored(self._data_among_matches(system, pattern, matches))
         if not chosen:  # files of any name are told by their content
             return file_sets.without_metadata(matches)
@@ -137,7 +203,7 @@ class CorpusFinder(Finder):
     def in_folder(self, system: System, folder: str, listing: Sequence[Entry]) -> list[str]:
         self.folders.add(folder)
         paths = self.not_ignored(entry.path for entry in listing if not entry.is_folder)
-        read = manifest.read_whole if self.whole else manifest.read
+        read = self._read_whole if self.whole else manifest.read
         if listed := read(system, folder):
             self.manifests[folder] = listed
             self._refuse_unlisted(system, folder, listed, paths)
@@ -286,4 +352,4 @@ def _listed_shards(folder: str, listed: manifest.Manifest) -> list[str]:
             f"{folder} holds rows exported as TSV, which are not read back. Write them "
             "again as jsonl, hdf5 or array_record."
         )
-    return [f"{folder}/{shard['files'][0]['name']}" for shard in listed["shards"]]
+    return [f"{folder}/{name}" for name in manifest.shards_by_name(listed)]

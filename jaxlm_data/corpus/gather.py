@@ -29,7 +29,7 @@ import numpy as np
 
 from jaxlm_data import arrays, core
 from jaxlm_data.arrays import Array, Int32s, Ints, run_starts
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, adding_remedy
 from jaxlm_data.formats.base import (
     FRAMES,
     LIBRARY,
@@ -404,11 +404,13 @@ class _FetchedBlocks:
         array = part.array
         width = np.dtype(array.dtype).itemsize
         ranges = [(fetch.start // width, fetch.stop // width) for fetch in fetches]
+        files = [part.files[path] for path in (array.path, *array.needs) if path in part.files]
         try:
-            found = part.format.read(array, ranges, part.files)
+            with adding_remedy(files[0].last_resort if files else ""):  # a missing shard has none
+                found = part.format.read(array, ranges, part.files)
         finally:  # a library may give zeros for a file that has gone
-            for path in (array.path, *array.needs):
-                part.files[path].refresh()
+            for file in files:
+                file.refresh()
         for fetch, values in zip(fetches, found, strict=True):
             if np.size(values) * width != fetch.stop - fetch.start:
                 raise _fault(part, core.DAMAGED)
@@ -494,7 +496,8 @@ def _check_unchanged(file: File) -> None:
 
 def _fault(part: ColumnPart, status: int, cause: object = None) -> DataError:
     _check_unchanged(part.file)
-    return DataError(f"{part.array.path} {_FAULTS[status].format(f' ({cause})' if cause else '')}")
+    fault = _FAULTS[status].format(f" ({cause})" if cause else "")
+    return DataError(f"{part.array.path} {fault}{part.file.last_resort}")
 
 
 def _mismatch(piece: Array, offset: int) -> DataError:
@@ -520,4 +523,4 @@ def _bad_value(column: StoredColumn, part: ColumnPart) -> DataError:
     if column.memory is not None:
         return DataError(f"A corpus in memory {_BAD_VALUES[column.name]}")
     part.file.refresh()
-    return DataError(f"{part.array.path} {_BAD_VALUES[column.name]}")
+    return DataError(f"{part.array.path} {_BAD_VALUES[column.name]}{part.file.last_resort}")

@@ -44,15 +44,26 @@ def repeat_tokens(stretches: Iterable[tuple[Int32s, Int32s]]) -> bool:
 
 
 def as_loss_mask(
-    columns: dict[str, StoredColumn], key: dict[str, Any], folder: cache.Folder
+    columns: dict[str, StoredColumn],
+    unread: Iterable[tuple[int, int]],
+    key: dict[str, Any],
+    folder: cache.Folder,
 ) -> dict[str, StoredColumn]:
-    """Returns a store's columns, with a loss mask in place of labels that repeat the tokens."""
+    """Returns a store's columns, with a loss mask in place of labels that repeat the tokens.
+
+    Args:
+        unread: The ranges of missing shards, which the sample leaves out.
+    """
     size = columns["tokens"].size
     if "labels" not in columns or not size:
         return columns
     streams = {name: Stream(column) for name, column in columns.items()}
     starts = np.arange(0, size, max(_SPAN, size // _SPANS))
     stops = np.minimum(starts + _SPAN, size)
+    for first, last in unread:
+        starts = np.r_[np.minimum(starts, first), np.maximum(starts, last)]
+        stops = np.r_[np.minimum(stops, first), np.maximum(stops, last)]
+        starts, stops = starts[starts < stops], stops[starts < stops]
     if differ_from_tokens(
         read(streams["tokens"], starts, stops), read(streams["labels"], starts, stops)
     ):
@@ -70,7 +81,7 @@ def as_loss_mask(
                 scored = (labels >= 0) & (next(masks) if "loss_mask" in columns else 1)
                 yield "mask", scored.astype(np.uint8)
 
-    mask = cache.cached(key | {"kind": "labels"}, build, folder, optional=True)["mask"]
+    mask = cache.cached(key, build, folder, optional="listing" not in key)["mask"]
     if not len(mask):
         return columns
     return {"tokens": columns["tokens"], "loss_mask": StoredColumn.in_memory(mask, "loss_mask")}

@@ -16,12 +16,13 @@ import numpy as np
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.corpus.absent import NeedsMissingShard
 from jaxlm_data.corpus.store import MemoryStore
 from jaxlm_data.corpus.views import Opened
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, adding_remedy
 from jaxlm_data.formats import manifest, metadata
 from jaxlm_data.formats.metadata import Value
-from jaxlm_data.io.files import require_file
+from jaxlm_data.io.files import file_at, require_file
 
 _MISSING, _BOOL, _INT, _FLOAT, _TEXT, _LONG = range(6)  # a long integer is kept as its digits
 _KINDS = {type(None): _MISSING, bool: _BOOL, int: _INT, float: _FLOAT, str: _TEXT}
@@ -66,7 +67,8 @@ class Metadata:
         if name not in self._loaded:
             key = self._opened.cache_key("metadata", name=name, files=cache.digest(self._files))
             folder, bare = self._opened.store.cache, Metadata(self._opened)
-            arrays = cache.cached(key, lambda: _pack(bare._read(name)), folder, optional=True)
+            optional = not self._opened.store.listing  # see `Opened.bounds`
+            arrays = cache.cached(key, lambda: _pack(bare._read(name)), folder, optional=optional)
             self._loaded[name] = Values(arrays)
         return self._loaded[name]
 
@@ -75,23 +77,28 @@ class Metadata:
             yield self._memory[name]
             return
         store, total = self._opened.store, 0
+        lost = store.lost
         for shard, listed in zip(store.shards, self._files, strict=True):
             if shard.documents is None:
                 raise DataError(
                     f"{shard.path} stores no documents, so the metadata of the other files cannot "
                     "be lined up with it. Open it as a corpus of its own, or convert it first."
                 )
-            if listed is None or name not in listed.names:
+            if listed is None or name not in listed.names or shard.path in lost:
                 total += (count := store.count_documents(shard))
                 yield [None] * count
                 continue
             total += shard.documents
             path, count = shard.path + metadata.SUFFIX, 0
             why = f"{posixpath.dirname(path)}/{manifest.NAME} lists it. Restore it."
-            file = require_file(store.systems(path), path, why)
-            for values in metadata.read(file, name, listed.checksum):
-                count += len(values)
-                yield values
+            if shard.path in store.missing and not file_at(store.systems(path), path):
+                raise NeedsMissingShard(shard.path, f"values of {name!r}")
+            file = store.files.get(shard.path)
+            with adding_remedy(file.last_resort if file else ""):
+                file = require_file(store.systems(path), path, why)
+                for values in metadata.read(file, name, listed.checksum):
+                    count += len(values)
+                    yield values
             if count != shard.documents:
                 fault = f"it has {count} values of {name!r} for {shard.documents} documents"
                 raise metadata.damage_error(path, fault)

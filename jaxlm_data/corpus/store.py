@@ -8,7 +8,9 @@ for: one that has appeared since may change what the tokens mean.
 A store is pickled as its paths, and opens again in the worker process that receives it.
 """
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import posixpath
 import zlib
@@ -20,10 +22,10 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Ints
 from jaxlm_data.checks import as_int64, how_to_ignore
-from jaxlm_data.corpus import labels
+from jaxlm_data.corpus import absent, labels
 from jaxlm_data.corpus.discover import CorpusFinder
 from jaxlm_data.corpus.gather import BLOCK, ColumnPart, StoredColumn
-from jaxlm_data.errors import DataError, Forbidden
+from jaxlm_data.errors import DataError, Forbidden, adding_remedy
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import (
     LIBRARY,
@@ -59,6 +61,10 @@ class Store:
         identity: Tells these files, as they are now, from all others. Jobs are named by it. It is
             None in memory, which keeps all that is derived out of the cache.
         content: Also changes with new content under the same size and time, for the cache's keys.
+        listing: A hash of the shards as their manifests list them, if any does. It stays the same
+            when a shard goes missing, and so finds the tables that were made with it.
+        gaps: The lost and the missing shards, by path. absent.py explains them.
+        missing: The paths of the missing shards.
         has_placeholders: An empty document only keeps the number of a record that was left out.
         honoured: The columns and side files that make the tokens, mask or documents differ from
             those of the stored arrays by themselves, as names for `ignore=`.
@@ -73,8 +79,30 @@ class Store:
     ignore: Sequence[str] = ()
     identity: dict[str, Any] | None = None
     content = ""
+    listing: str | None = None
+    gaps: Mapping[str, absent.Gap] = {}
+    missing: tuple[str, ...] = ()
     has_placeholders = False
     honoured: tuple[str, ...] = ()
+
+    @property
+    def lost(self) -> tuple[str, ...]:
+        """The paths of the lost shards."""
+        return tuple(path for path, gap in self.gaps.items() if gap.is_lost)
+
+    def cache_key(self, description: dict[str, Any]) -> dict[str, Any]:
+        """Completes the description of something derived from this store.
+
+        With missing shards, it is that of the entry which an earlier opening left, if there is one.
+        Otherwise it has the key "missing", so that no other opening takes the result for its own.
+        """
+        key = {**description, "corpus": self.identity, "content": self.content}
+        if self.listing:
+            key["listing"] = self.listing
+        if not self.missing:
+            return key
+        earlier = cache.find_like(key, ("corpus", "content"), self.cache)
+        return earlier or key | {"missing": self.missing}
 
     def document_ends(self, shard: Shard) -> Iterator[Ints]:
         """Yields the document ends that a shard stores, counted from its first token."""
@@ -124,8 +152,18 @@ class FileStore(Store):
     ) -> None:
         self.systems, self.cache, self._options = Systems(storage_options), options.cache, options
         self.ignore, self._formats = options.ignore, formats()
-        finder = CorpusFinder(self.systems, ignore=options.ignore)
-        self._given, self.manifests = finder.files(paths, sort), finder.manifests
+        keeps_faults = bool(options.lost) or options.allow_missing
+        finder = CorpusFinder(self.systems, ignore=options.ignore, keeps_faults=keeps_faults)
+        found, self.manifests = finder.files(paths, sort), finder.manifests
+        self._paths = [file.path for file in found]
+        self._listed = {
+            f"{folder}/{name}": shard
+            for folder, listed in self.manifests.items()
+            for name, shard in manifest.shards_by_name(listed).items()
+        }
+        self._options = self._sort_out_absent(finder.shard_faults)
+        self._absent = {*self._options.lost, *self.missing}
+        self._given = [file for file in found if file.path not in self._absent]
         self._entries = {
             f"{folder}/{name}": entry
             for folder, listed in self.manifests.items()
@@ -142,6 +180,10 @@ class FileStore(Store):
         for path, stamp in survey["others"].items():
             if stamp:
                 self.files[path] = File(self.systems(path), path, stamp)
+        for path, facts in self._listed.items():
+            for entry in facts["files"]:
+                if file := self.files.get(f"{posixpath.dirname(path)}/{entry['name']}"):
+                    file.last_resort = manifest.steps_without(facts)
         self._check_listed(self.files.values())
         for path, sample in survey["samples"].items():
             self.files[path].watch(sample)
@@ -150,7 +192,7 @@ class FileStore(Store):
         shards = [_shard_from_json(shard, arrays) for shard in survey["shards"]]
         self._check_our_folders(finder.folders, shards)
 
-        self.shards = list(filter(_has_content, shards)) or shards[:1]
+        self.shards = list(filter(self._is_kept, shards)) or shards[:1]
         if not any(len(shard.derived.get("unscored", [0])) for shard in self.shards):
             for shard in self.shards:  # whose labels or masks turn out to score every token
                 del shard.arrays["loss_mask"]
@@ -158,14 +200,28 @@ class FileStore(Store):
             for shard in self.shards:
                 shard.documents = None
         else:
-            self.has_placeholders = any(m.get("placeholders") for m in self.manifests.values())
+            has_lost = any(shard.documents for shard in shards if shard.path in self._options.lost)
+            listed = self.manifests.values()
+            self.has_placeholders = has_lost or any(each.get("placeholders") for each in listed)
         self.columns = {
             name: self._join(name, arrays[f"blocks{i}"])
             for i, name in enumerate(self.shards[0].arrays)
         }
 
+        self.gaps = {
+            path: absent.gap_of(path, path not in self.missing, start, self._manifest_of(path))
+            for shard, start in zip(
+                self.shards, next(iter(self.columns.values())).starts, strict=False
+            )
+            if (path := shard.path) in self._absent
+        }
+        self.listing = self._listing(key["options"])
+
         files = cache.digest([key["files"], key["options"], survey["others"]])
         identity: dict[str, Any] = {"first": key["first"], "files": files}
+        self.identity = identity
+        if self._absent:
+            identity["absent"] = key["absent"]
         self.content = cache.digest(
             [key["changes"], key["probes"], key["manifests"], survey["changes"]]
         )
@@ -173,17 +229,58 @@ class FileStore(Store):
         if self.honoured:
             identity["honoured"] = self.honoured
         if "labels" in self.columns and not options.rows:
-            labels_key = {"corpus": identity, "content": self.content}
-            self.columns = labels.as_loss_mask(self.columns, labels_key, self.cache)
+            unread = [(g.start, g.start + g.tokens) for g in self.gaps.values() if not g.is_lost]
+            labels_key = self.cache_key({"kind": "labels"})
+            self.columns = labels.as_loss_mask(self.columns, unread, labels_key, self.cache)
             if "labels" not in self.columns:
-                identity["labels"] = "mask"
-        self.identity = identity
+                self.identity = identity | {"labels": "mask"}
+
+    def _sort_out_absent(self, faults: Mapping[str, DataError]) -> OpenOptions:
+        """Finds the lost and the missing shards. Returns the options with the lost ones' paths."""
+        options = self._options
+        ours = [path for path in self._paths if "tokens" in self._listed.get(path, ())]
+        lost = {absent.find_lost(name, ours, faults) for name in options.lost}
+        for path, fault in faults.items():
+            if path not in lost and not (options.allow_missing and type(fault) is DataError):
+                raise fault
+        if len(lost) == len(self._paths):
+            raise DataError(
+                f"lost names every shard of {posixpath.dirname(ours[0])}, so no token is left. "
+                "Leave this corpus out of the run."
+            )
+        self.missing = tuple(path for path in ours if path in faults and path not in lost)
+        return dataclasses.replace(options, lost=tuple(sorted(lost)))
+
+    def _is_kept(self, shard: Shard) -> bool:
+        return _has_content(shard) or shard.path in self._absent
+
+    def _manifest_of(self, path: str) -> manifest.Manifest:
+        return self.manifests[posixpath.dirname(path)]
+
+    def _listing(self, options: object) -> str | None:
+        if not any(path in self._listed for path in self._paths):
+            return None
+        shards: list[object] = []
+        for path in self._paths:
+            if path in self._listed:
+                hashes = [entry["sha256"] for entry in self._listed[path]["files"]]
+                shards.append([hashes, path in self._options.lost])
+            else:
+                file = self.files[path]
+                shards.append([path, file.size, file.version, file.change_time, file.sample])
+        return cache.digest([shards, options])
+
+    def _adding_steps(self, path: str) -> contextlib.AbstractContextManager[None]:
+        """Within it, an error in a shard of ours says how to go on without that."""
+        is_plain = path in self._listed and self._options.key is None and not self._options.rows
+        return adding_remedy(manifest.steps_without(self._listed[path]) if is_plain else "")
 
     def _check_listed(self, files: Iterable[File]) -> None:
         """A layout holds only for the file that it was taken from, however that was named."""
         for file in files:
             if file.path in self._entries:
-                manifest.check_file(file, self._entries[file.path])
+                with self._adding_steps(file.path):
+                    manifest.check_file(file, self._entries[file.path])
 
     def _check_our_folders(self, folders: set[str], shards: list[Shard]) -> None:
         """Refuses a folder, named whole, that a job has not finished or whose counts are off."""
@@ -191,7 +288,7 @@ class FileStore(Store):
             if folder in folders and folder not in self.manifests:
                 raise manifest.unfinished_error(folder)
         if self._options.key is None and not self._options.datasets:
-            by_path = {shard.path: shard for shard in shards}
+            by_path = {shard.path: shard for shard in shards if shard.path not in self._absent}
             for folder in folders & self.manifests.keys():
                 manifest.check_counts(folder, self.manifests[folder], by_path)
 
@@ -199,7 +296,9 @@ class FileStore(Store):
         parts = []
         for shard in self.shards:
             format = self._formats[shard.format]
-            if name == "loss_mask" and "unscored" in shard.derived:
+            if shard.path in self._absent:
+                format = absent.Unreadable()
+            elif name == "loss_mask" and "unscored" in shard.derived:
                 format = _MaskOfRanges(shard.derived["unscored"])
             parts.append(ColumnPart(shard.arrays[name], format, self.files))
         padding = [shard.derived.get("padding", NO_INTS) for shard in self.shards]
@@ -209,7 +308,13 @@ class FileStore(Store):
     def document_ends(self, shard: Shard) -> Iterator[Ints]:
         if "document_ends" in shard.derived:
             yield from super().document_ends(shard)
-            return
+        elif shard.path in self.gaps:
+            yield self.gaps[shard.path].stand_in_ends(shard.documents or 0)
+        else:
+            with self._adding_steps(shard.path):
+                yield from self._stored_ends(shard)
+
+    def _stored_ends(self, shard: Shard) -> Iterator[Ints]:
         size, last = shard.arrays["tokens"].size, 0
         for stored in self._formats[shard.format].document_ends(shard, self.files):
             ends = as_int64(f"The document ends of {shard.path}", stored)
@@ -225,10 +330,12 @@ class FileStore(Store):
         """Returns what decides the survey, apart from the side files that only it will reveal."""
         files, options = self._given, self._options
         # Some file systems keep no change time, so a few files are sampled at every opening.
-        probed = sorted({0, len(files) // 2, len(files) - 1})
+        probed = sorted({0, len(files) // 2, len(files) - 1}) if files else []
+        gaps = [(i, p, p in self.missing) for i, p in enumerate(self._paths) if p in self._absent]
         return {
             "kind": "survey",
-            "first": files[0].path,
+            "first": self._paths[0],
+            "absent": cache.digest([gaps, [self._listed[path] for _, path, _ in gaps]]),
             "files": cache.digest([(file.path, file.size, file.version) for file in files]),
             "changes": cache.digest([file.change_time for file in files]),
             "probes": [self._probe(files[i]) for i in probed],
@@ -249,23 +356,29 @@ class FileStore(Store):
         )
         shards: list[Shard] = []
         tables, derived_size = _BlockTables(), 0
+        given = {file.path: file for file in self._given}
+
+        def inspect(file: File) -> Shard:
+            with self._adding_steps(file.path):
+                return _inspect(file, options)
+
         yield "derived", NO_INTS
         with (
-            progress("Opening", len(self._given), "file") as bar,
-            for_each(self._given, lambda file: _inspect(file, options)) as inspected,
+            progress("Opening", len(self._paths), "file") as bar,
+            for_each(self._given, inspect) as inspected,
         ):
-            for file, shard in zip(self._given, inspected, strict=True):
+            for path, shard in zip(self._paths, self._with_absent(inspected), strict=True):
                 shards.append(shard)
                 for name, values in shard.derived.items():
                     yield "derived", values[:]  # the JSON keeps only where they lie in this array
                     shard.derived[name] = np.array([derived_size, derived_size + len(values)])
                     derived_size += len(values)
-                if _has_content(shard):
+                if self._is_kept(shard):
+                    file = given.get(path) or absent.AbsentFile(self.systems(path), path)
                     homes = (options.seen.get(each.path) or file for each in shard.arrays.values())
                     yield from tables.add(shard, {home.path: home.size for home in homes})
                 bar.update()
         yield from tables.close(shards[0])
-        given = {file.path: file for file in self._given}
         # The side files that formats looked for, with None for those that are absent.
         others = {path: file for path, file in sorted(options.seen.items()) if path not in given}
         files = [file for file in (given | others).values() if file]
@@ -284,6 +397,17 @@ class FileStore(Store):
         }
         yield "json", cache.json_piece(survey, default=_as_json)
 
+    def _with_absent(self, inspected: Iterable[Shard]) -> Iterator[Shard]:
+        """Yields a shard for each path, with a stand-in for each that is absent."""
+        present = iter(inspected)
+        first = next(present, None)
+        present = itertools.chain([first] if first else [], present)
+        for path in self._paths:
+            if path in self._absent:
+                yield absent.stand_in(path, self._manifest_of(path), first, self._options)
+            else:
+                yield next(present)
+
     def _is_current(self, arrays: cache.Arrays) -> bool:
         """Whether the side files are still as a cached survey found them, or still absent."""
         survey = cache.json_in(arrays["json"])
@@ -301,7 +425,7 @@ class FileStore(Store):
         return True
 
     def __reduce__(self) -> tuple[object, ...]:
-        names = zlib.compress(json.dumps([file.path for file in self._given]).encode())
+        names = zlib.compress(json.dumps(self._paths).encode())
         kinds = [type(self._formats[name]) for name in {shard.format for shard in self.shards}]
         return _reopen, (names, kinds, self._options, self.systems.options, self._contents())
 

@@ -14,6 +14,7 @@ document of any view is one stretch of one document of the opened corpus.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import zlib
 from typing import NamedTuple
@@ -24,11 +25,12 @@ from numpy.typing import ArrayLike, NDArray
 from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.corpus import documents
+from jaxlm_data.corpus.absent import Gap, Loss, NeedsMissingShard
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import StoredColumn
 from jaxlm_data.corpus.store import Store
 from jaxlm_data.lazy import PicklesWithoutCache, bare_copy, cached_property
-from jaxlm_data.lazy_table import Table
+from jaxlm_data.lazy_table import Table, part_of
 from jaxlm_data.order import hashing
 from jaxlm_data.order.ranges import Ranges, compose_ranges, intersect_ranges, runs_between, table_of
 
@@ -94,11 +96,79 @@ class View(PicklesWithoutCache):
         opened = self.opened
         if opened.store.identity is None:
             return None
-        key: dict[str, object] = {"kind": kind, "corpus": opened.store.identity}
-        key |= {"ranges": self.ranges} if self.recipe is None else {"view": self.recipe}
-        if kind != "corpus":  # which names a job, and so must outlive a chmod of the files
-            key["content"] = opened.store.content
-        return key | {"markers": None if opened.stores_documents else opened.markers, **settings}
+        description = self._description(kind) | settings
+        if kind == "corpus":  # which names a job, and so must outlive a chmod of the files
+            return {"kind": kind, "corpus": opened.store.identity} | description
+        key = opened.store.cache_key(description)
+        return key | {"guessed": True} if "missing" in key and opened.guessed else key
+
+    def _description(self, kind: str) -> dict[str, object]:
+        opened = self.opened
+        shown = {"ranges": self.ranges} if self.recipe is None else {"view": self.recipe}
+        return {
+            "kind": kind,
+            **shown,
+            "markers": None if opened.stores_documents else opened.markers,
+        }
+
+    @property
+    def former_ranges(self) -> Ranges:
+        """Its ranges of `opened` as they were before any shard was lost."""
+        raise ValueError(
+            f"{self.opened.store.lost[0]} is lost, so it is not known where a fraction of this "
+            "view lay. Call subset and split before select, drop or shuffle, and split only once. "
+            "To keep an earlier run's part, make it with allow_missing=True in place of lost, and "
+            "select its document_ids here."
+        )
+
+    @property
+    def former_size(self) -> int:
+        """What fractions are taken of: its size, with any tokens that it has lost."""
+        if not self.opened.loss.tokens:
+            return self.size
+        return sum(stop - start for start, stop in self.former_ranges)
+
+    def part(self, ranges: Ranges, at_ends: bool = False) -> Cut:
+        """As `cut`, for ranges of its `former_size`.
+
+        Args:
+            at_ends: The edges are from `nearest_ends`. One that meets a lost shard may have lain
+                anywhere in it, so the part's own former size is then unknown.
+        """
+        opened = self.opened
+        if not opened.loss.tokens:
+            return self.cut(ranges)
+        former = compose_ranges(self.former_ranges, ranges)
+        is_known = not (at_ends and opened.loss.meets(np.setdiff1d(former, self.former_ranges)))
+        return Cut(opened, opened.loss.surviving(former), former if is_known else None)
+
+    def nearest_ends(self, points: list[int]) -> list[int] | None:
+        """Moves points of its `former_size` to the nearest end of a document but the last. Returns
+        None if it has only one document."""
+        opened = self.opened
+        if opened.loss.tokens or (opened.guessed and self.recipe is None):
+            table = table_of(self.former_ranges)
+            places = np.concatenate([runs_between(table, at, at + 1)[0] for at in points])
+            now = opened.loss.now(places)
+            opened.require_ends_in(now, now, strictly=True)
+            near = opened.loss.ends_near(opened.bounds, places)
+            ends = np.concatenate(list(documents.ends_within(near, self.former_ranges)))
+            inner: Table = ends[:-1]
+        else:
+            inner = part_of(self.bounds, np.s_[1:-1])
+        if not len(inner):
+            return None
+        moved = []
+        for point in points:
+            after = int(inner.searchsorted(point))
+            near = inner[max(after - 1, 0) : after + 1]
+            moved.append(int(near[np.abs(near - point).argmin()]))
+        return moved
+
+    def require_ends(self) -> None:
+        """Raises if some of its documents lie in a missing shard, and their ends are not known."""
+        if self.recipe is None and self.opened.guessed:  # no selection is made of any such
+            self.opened.require_ends_in(*np.array(self.ranges).T)
 
     def places_of(self, ids: Ints) -> Ints:
         """Returns the indices at which this view shows each id in turn: none, one or several."""
@@ -164,17 +234,59 @@ class Opened(View):
         return {"tokens": self.store.columns[self._array]} if self._array else self.store.columns
 
     @cached_property
+    def loss(self) -> Loss:
+        return Loss(self.store.gaps)
+
+    @property
+    def former_ranges(self) -> Ranges:
+        return ((0, self.size + self.loss.tokens),)
+
+    @cached_property
+    def guessed(self) -> list[Gap]:
+        """The missing shards for which `bounds` has only stand-ins, since no cache has the ends."""
+        store = self.store
+        if not store.missing or not self.has_documents:
+            return []
+        if "missing" not in store.cache_key(self._description("documents")):
+            return []
+        return [store.gaps[path] for path in store.missing]
+
+    def require_ends_in(self, starts: Ints, stops: Ints, strictly: bool = False) -> None:
+        """Raises if some ranges meet documents whose ends are guessed.
+
+        Args:
+            strictly: Passes a range that stops where those begin. Otherwise it fails, since it
+                would hold any of them that are empty.
+        """
+        for gap in self.guessed:
+            first, last = (gap.start + end for end in gap.unknown)
+            if first < last and ((starts < last) & (stops >= first + strictly)).any():
+                raise NeedsMissingShard(gap.path, "document ends")
+
+    def require_ends_of(self, indices: Ints) -> None:
+        """Raises if some documents are among those whose ends are guessed."""
+        for gap in self.guessed:
+            first, last = self.bounds.searchsorted(np.add(gap.start, gap.unknown), "right") - 1
+            if ((first <= indices) & (indices < last)).any():
+                raise NeedsMissingShard(gap.path, "document ends")
+
+    @cached_property
     def bounds(self) -> Table:
+        # Those of our folders are stored however small they are, in case a shard goes missing.
+        is_quick = self.stores_documents and not self.store.listing
         return cache.cached(
             self.cache_key("documents"),
-            bare_copy(self)._build_bounds,
+            functools.partial(bare_copy(self)._build_bounds, bool(self.guessed)),
             self.store.cache,
-            optional=self.stores_documents or not self.has_documents,
+            optional=is_quick or not self.has_documents or bool(self.guessed),
         )["bounds"]
 
-    def _build_bounds(self) -> cache.Pieces:
-        ends = documents.ends_of(self.store, self.markers) if self.has_documents else ()
-        return documents.as_bounds(ends, self.size)
+    def _build_bounds(self, may_guess: bool) -> cache.Pieces:
+        if not self.has_documents:
+            return documents.as_bounds((), self.size)
+        if self.store.missing and not may_guess:  # the earlier run's table is damaged
+            raise NeedsMissingShard(self.store.missing[0], "document ends")
+        return documents.as_bounds(documents.ends_of(self.store, self.markers), self.size)
 
     def ids_of(self, indices: Ints) -> Ints:
         return indices
@@ -189,9 +301,15 @@ class Opened(View):
 class Cut(View):
     """Some ranges of the tokens of a view that is not itself a cut. Each ends a document."""
 
-    def __init__(self, parent: View, ranges: Ranges) -> None:
-        self.parent, self.opened, self.ranges = parent, parent.opened, ranges
+    def __init__(self, parent: View, ranges: Ranges, former: Ranges | None = None) -> None:
+        self.parent, self.opened, self.ranges, self._former = parent, parent.opened, ranges, former
         self.recipe = parent.recipe and cache.digest([parent.recipe, ranges])
+
+    @property
+    def former_ranges(self) -> Ranges:
+        if self.opened.loss.tokens:
+            return super().former_ranges if self._former is None else self._former
+        return self.ranges
 
     def cut(self, ranges: Ranges) -> Cut:
         return Cut(self.parent, compose_ranges(self.ranges, ranges))

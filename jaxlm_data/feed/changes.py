@@ -4,7 +4,8 @@ A description knows data, and a few settings, only by hashes, and two hashes tel
 
 A kind's key "data" has what every release has recorded: counts, and hashes of a sample. Its key
 `IN_FULL` has, for each corpus, what only some states have: the digests of all of it, which count
-where both sides have them, and more counts, which only help to explain a difference.
+where both sides have them, and more counts, which only help to explain a difference. A
+corpus with a missing shard may lack even the hashes of its sample, and is held to all the rest.
 """
 
 import json
@@ -101,6 +102,12 @@ def _corpora_in(described: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
 
 
 def _corpus_changes(old: Any, old_full: Any, new: Any, new_full: Any) -> Iterator[Change]:
+    is_partial = "missing" in old_full or "missing" in new_full
+    if is_partial:  # what needed a missing shard was left out
+        shared = old.keys() & new.keys()
+        left_out = {"content", "documents"} - shared
+        old, new = ({k: v for k, v in each.items() if k not in left_out} for each in (old, new))
+
     def differs(*keys: str) -> bool:
         return any(old.get(key) != new.get(key) for key in keys)
 
@@ -108,6 +115,8 @@ def _corpus_changes(old: Any, old_full: Any, new: Any, new_full: Any) -> Iterato
         return any(old_full[k] != new_full[k] for k in keys if k in old_full and k in new_full)
 
     edited, where = _edited_columns(old_full, new_full)
+    if is_partial and "content" not in new and differs_in_full("listing"):
+        edited, where = ["shards"], "its {}"
     if old == new and not edited and not differs_in_full("ends", "empty", "sequences"):
         return
     if differs_in_full("shards"):

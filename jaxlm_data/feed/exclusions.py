@@ -57,7 +57,7 @@ def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
         raise ValueError("Ready-made rows have no documents. Make the rows from a corpus.")
     wholes = [corpus.whole for kind in kinds for corpus in kind.corpora]
     largest = max(wholes, key=lambda whole: whole.num_documents or 0)
-    largest.require_documents("Naming a document")
+    largest.require_documents("Naming a document", with_ends=False)
     count = largest.num_documents or 0
     if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
         raise ValueError(

@@ -147,6 +147,8 @@ class OpenOptions:
     datasets: Sequence[str] = ()  # for rows: the arrays to read, if not the usual ones
     cache: str | None = None
     ignore: Sequence[str] = ()  # columns and files to pass over
+    lost: Sequence[str] = ()  # shards of ours to do without
+    allow_missing: bool = False
     manifest_entries: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     seen: dict[str, File | None] = dataclasses.field(default_factory=dict)
     listings: dict[str, frozenset[str] | None] = dataclasses.field(default_factory=dict)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm_data import core
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, adding_remedy
 from jaxlm_data.formats import foreign, metadata
 from jaxlm_data.formats.base import Shard, check_version
 from jaxlm_data.io.checksums import MEND, checked_chunks
@@ -36,6 +36,7 @@ _REMEDY_OF_OLD = (
 )
 SHARD = re.compile(r".*/shard-\d{5,}-of-\d{5,}\.(h5|array_record|jsonl|tsv)")  # as we name them
 CONTENT_STRIDE = 1 << 21  # tokens between the CRCs in a shard's "content_so_far"
+CROSSING = "crossing_documents"  # the start and the stop of each that lies in several shards
 _LARGEST = 1 << 30  # bytes, enough for about a million shards
 _COUNTS = ("tokens", "documents", "rows", "skipped_bad", "skipped_empty")
 _CRCS = {"content": "[0-9a-f]{8}", "content_so_far": "[0-9a-f]{8}( [0-9a-f]{8})*"}
@@ -153,17 +154,32 @@ def read_asset(system: System, folder: str, name: str) -> bytes:
     return b"".join(checked_chunks(file, listed.get(name, {}).get("sha256")))
 
 
-def read_whole(system: System, folder: str) -> Manifest | None:
-    """As `read`, but raises unless a folder of ours is finished and has all its shards."""
+def read_finished(system: System, folder: str) -> Manifest | None:
+    """As `read`, but raises for a folder of ours that a job has not finished."""
     manifest = read(system, folder)
-    if manifest is None:
-        if system.stamp(f"{folder}/{JOB}/job.json"):
-            raise unfinished_error(folder)
-        return None
-    for name, listed in entries(manifest).items():
-        remedy = f"{NAME} lists it. {remedy_for(listed, is_missing=True)}"
-        check_file(require_file(system, f"{folder}/{name}", remedy), listed)
+    if manifest is None and system.stamp(f"{folder}/{JOB}/job.json"):
+        raise unfinished_error(folder)
     return manifest
+
+
+def check_shard(system: System, folder: str, shard: Mapping[str, Any]) -> None:
+    """Raises unless each file of a shard is there, and passes `check_file`."""
+    with adding_remedy(steps_without(shard)):
+        for listed in shard["files"]:
+            remedy = f"{NAME} lists it. {remedy_for(listed, is_missing=True)}"
+            check_file(require_file(system, f"{folder}/{listed['name']}", remedy), listed)
+
+
+def steps_without(shard: Mapping[str, Any]) -> str:
+    """Says how a run goes on without a shard. There is no way for one of ready-made rows."""
+    if "tokens" not in shard:
+        return ""
+    return (
+        " To go on without the shard, move it out of the folder if it is still there; run "
+        "`jaxlm-data seen run.yaml --state STATE.json --out PATH` with the config as it ran; then "
+        f"add `after: PATH`, and `lost: [{shard['files'][0]['name']}]` to its source. See "
+        "docs/guides/resume.md."
+    )
 
 
 def check_file(file: File, listed: Mapping[str, Any]) -> None:
@@ -186,6 +202,11 @@ def remedy_for(listed: Mapping[str, Any], is_missing: bool = False) -> str:
     if "crc32c" not in listed:
         return _REMEDY_OF_OLD
     return "Restore it, or run the command that wrote the folder again." if is_missing else MEND
+
+
+def shards_by_name(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    """Returns each shard's entry, by the name of its data file."""
+    return {shard["files"][0]["name"]: shard for shard in manifest["shards"]}
 
 
 def entries(manifest: Manifest, assets: bool = False) -> dict[str, dict[str, Any]]:

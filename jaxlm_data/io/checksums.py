@@ -76,7 +76,7 @@ def mismatch_error(file: File, what: str) -> DataError:
         remedy += " If the store's own copy is sound, empty cache_storage instead."
     return DataError(
         f"{file.path} is damaged or was replaced: {what} do not match their checksums{where}. "
-        f"{remedy}"
+        f"{remedy}{file.last_resort}"
     )
 
 

@@ -191,6 +191,7 @@ class File:
         self.system, self.path = system, path
         self.sample: int | None = None  # what `take_sample` gave when its corpus was opened
         self.checksums: Checksums | None = None
+        self.last_resort = ""  # a remedy that ends each error about damage to it
         self.size, self.version = stamp
 
     def __fspath__(self) -> str:
@@ -273,6 +274,7 @@ class File:
             what = f"was truncated from {self.size} to {now[0]} bytes"
         return DataError(
             f"{self.path} {what} after it was opened. Restore it, or start again on the new data."
+            f"{self.last_resort}"
         )
 
     def refresh(self) -> None:

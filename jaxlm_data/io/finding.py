@@ -138,6 +138,10 @@ class Finder:
         """Returns the data file that a name means instead, as a Megatron prefix or index does."""
         return None
 
+    def require(self, system: System, path: str) -> File:
+        """Opens one of the wanted files of a folder or a glob."""
+        return require_file(system, path, "Restore it.")
+
     def find(self, paths: Paths) -> list[list[File]]:
         """Returns the files of each path."""
         names = self.systems.credentials.take_from(make_absolute(paths))
@@ -193,7 +197,7 @@ class Finder:
             raise DataError(f"No files match {name}. Check the path{also}.")
         if not self.whole:
             return _without_repeats([file for path in paths if (file := file_at(system, path))])
-        files = _without_repeats([require_file(system, path, "Restore it.") for path in paths])
+        files = _without_repeats([self.require(system, path) for path in paths])
         file_sets.check_together(system, name, [f.path for f in files], self.ignore, self.ignored)
         return files
 
@@ -214,7 +218,7 @@ class Finder:
             if isinstance(failure, Forbidden) and (file := self.file_meant(system, name)):
                 return [file]
             raise failure from failure.__cause__
-        return [require_file(system, path, "Restore it.") for path in paths]
+        return [self.require(system, path) for path in paths]
 
     def _matches(self, system: System, pattern: str) -> list[str]:
         """Returns the wanted files of a glob, with those in the folders that it matches."""

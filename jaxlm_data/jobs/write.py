@@ -215,6 +215,8 @@ def _make_corpus_job(corpus: Corpus, output: Output, shard_size: int) -> Job:
     assets = {}
     if corpus.store.has_placeholders:
         facts["placeholders"] = True
+    if crossing := _crossing_documents(corpus, cuts):
+        facts[manifest.CROSSING] = crossing
     if corpus.metadata_names:
         facts["metadata"] = list(corpus.metadata_names)
         identity.append(corpus.whole.stored_metadata.identity())
@@ -242,6 +244,16 @@ def _cut_corpus(corpus: Corpus, per_shard: int, per_record: int) -> list[int]:
         else:  # within a long document, after a whole record
             cuts.append(cut - (cut - document_start) % per_record)
     return [*cuts, len(corpus)]
+
+
+def _crossing_documents(corpus: Corpus, cuts: list[int]) -> list[list[int]]:
+    """Returns the documents that lie in several shards, so that their ends outlive any one."""
+    if not corpus.has_documents:
+        return []
+    inner, bounds = np.array(cuts[1:-1], np.int64), corpus.bounds
+    before = bounds.searchsorted(inner, "right") - 1
+    indices = np.unique(before[bounds[before] < inner])
+    return np.stack([bounds[indices], bounds[indices + 1]], 1).tolist()
 
 
 def _find_dtype(corpus: Corpus) -> str:

@@ -60,11 +60,11 @@ def split_points(weights: Sequence[float], n: int) -> list[int]:
     return [n * upto // sum(exact) for upto in itertools.accumulate(exact)]
 
 
-def parts_between(points: Sequence[int], whole: str) -> list[Ranges]:
-    """Returns the parts that end at `points`, none of which may be empty."""
+def parts_between(points: Sequence[int], whole: str, may_be_empty: bool = False) -> list[Ranges]:
+    """Returns the parts that end at `points`."""
     parts = list(itertools.pairwise([0, *points]))
     for i, (start, stop) in enumerate(parts):
-        if start >= stop:
+        if start >= stop and not may_be_empty:
             raise ValueError(f"Part {i} of the split of {whole} is empty. Raise its weight.")
     return [(part,) for part in parts]
 
