@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 
 from jaxlm_data.cli import main
+from jaxlm_data.config.extends import Chain
 from jaxlm_data.config.schema import read_run
-from jaxlm_data.config.yaml import Document
 from jaxlm_data.formats import registry
 from tests.helpers import ROOT, h5, hub_tokenizer, megatron
 from tools import api_page
@@ -44,7 +44,7 @@ def follow(page):
             exec(compile(code, page.name, "exec"), names)
         elif language == "yaml":
             Path("unnamed.yaml").write_text(code)
-            read_run(Document("unnamed.yaml"))
+            read_run(Chain("unnamed.yaml").data)
         for command in re.findall(r"^jaxlm-data (.*)", code, re.M):
             assert main(shlex.split(command, comments=True)) == 0
 
