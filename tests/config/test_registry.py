@@ -123,7 +123,8 @@ def test_no_option_of_a_kind_is_hidden_by_a_key_of_every_source(name):
 
 def test_every_option_of_a_corpus_a_mixture_and_batches_is_a_key():
     keys = {*schema.Run.model_fields, *schema.Files.model_fields}
-    for kind, inputs in [(jd.Corpus, {"paths"}), (jd.Mixture, set()), (jd.Batches, {"rows"})]:
+    of_corpus = {"paths", "allow_missing"}  # which describes no run
+    for kind, inputs in [(jd.Corpus, of_corpus), (jd.Mixture, set()), (jd.Batches, {"rows"})]:
         assert set(inspect.signature(kind).parameters) - keys == inputs
 
 
