@@ -26,11 +26,17 @@ def escape_document(text: str) -> str:
     return "\\n\n".join(map(escape_controls, lines))
 
 
-def progress(label: str, total: int, unit: str) -> "tqdm[NoReturn]":
-    """Returns a bar that shows only on a terminal, and only if the work takes a while."""
+def progress(label: str | None, total: int, unit: str) -> "tqdm[NoReturn]":
+    """Returns a bar that shows only on a terminal, and only if the work takes a while.
+
+    Without a label it never shows, for work that is part of what another bar counts.
+    """
     from tqdm import tqdm
 
     class Bar(tqdm):
         monitor_interval = 0  # tqdm's monitor thread would outlive the bar
 
-    return Bar(desc=label, total=total, unit=unit, unit_scale=total > 9999, disable=None, delay=0.3)
+    disable = None if label else True
+    return Bar(
+        desc=label, total=total, unit=unit, unit_scale=total > 9999, disable=disable, delay=0.3
+    )

@@ -62,6 +62,13 @@ def views(data):
     return read(batches.rows), batches.locate(document=[3, 300, 590]), batches.trace(9, 1)
 
 
+def parts(data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxlm_data.corpus.document_hashes._LARGE", 1)
+        corpus = jd.Corpus(data / "ours")
+        return [part.document_ids.tolist() for part in corpus.split(1, 1, by="content")]
+
+
 def packed(data):
     rows = jd.Packed(jd.Corpus(data / "a.npy", eos_id=0), 8)
     return read(rows), rows.stats, jd.Batches(rows, 1).locate(document=400)
@@ -114,6 +121,7 @@ def hub(data):
 PROGRAMS = {
     windows: "survey documents ends marked range",
     views: "selection runs places",
+    parts: "pieces hashes part",
     packed: "packing",
     examples: "metadata content",
     records: "tfrecord",

@@ -5,11 +5,13 @@ files. So each source is reduced to the ranges that it can read in each stored a
 
 A view may have millions of ranges, and every host loads the config. So two sources are compared
 only if they read the same arrays, and document by document only if their parts of those overlap.
+Parts of a split by content are told apart by their ranges of hashes alone.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Hashable, Iterable, Mapping
 
@@ -17,7 +19,8 @@ import numpy as np
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.views import Cut, Selection
+from jaxlm_data.corpus.document_hashes import HASHES
+from jaxlm_data.corpus.views import ContentChoice, Cut, Selection, View
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import intersect_ranges, merge_ranges, runs_between
 from jaxlm_data.rows.base import Rows
@@ -41,8 +44,8 @@ class Training:
                     raise ValueError(
                         f"{100 * share:.3g}% of the tokens of this set are also in the training "
                         f"source {name!r}, so its loss would look too good. Give them different "
-                        "parts, as with split: {weights: [99, 1], part: 0} there and part: 1 here. "
-                        "If it is meant so, add overlaps_training: true here."
+                        "parts, as with split: {weights: [99, 1], part: 0, by: content} there and "
+                        "part: 1 here. If it is meant so, add overlaps_training: true here."
                     )
 
     @cached_property
@@ -74,7 +77,7 @@ class _Source:
 
 def _shared_fraction(trained: _Source, held_out: _Source) -> float:
     """Returns the share of the held-out tokens that training can read."""
-    if trained.keys.isdisjoint(held_out.keys):
+    if trained.keys.isdisjoint(held_out.keys) or _have_other_hashes(trained, held_out):
         return 0
     for before_choices in (True, False):
         seen, held = trained.extent(before_choices), held_out.extent(before_choices)
@@ -82,6 +85,25 @@ def _shared_fraction(trained: _Source, held_out: _Source) -> float:
         if not (shared := sum(map(_size, both))):
             return 0
     return shared / sum(map(_size, held.values()))
+
+
+def _have_other_hashes(trained: _Source, held_out: _Source) -> bool:
+    """Whether they read the files as the same documents, and keep no hash in common."""
+    for one, other in itertools.product(corpora_of(trained.rows), corpora_of(held_out.rows)):
+        a, b = _hashes_kept(one.view), _hashes_kept(other.view)
+        is_alike = (one.markers, one.store.ignore) == (other.markers, other.store.ignore)
+        if not is_alike or max(a.start, b.start) < min(a.stop, b.stop):
+            return False
+    return True
+
+
+def _hashes_kept(view: View) -> range:
+    low, high = 0, HASHES
+    while isinstance(view, Cut | Selection):
+        if isinstance(view, Selection) and isinstance(view.choice, ContentChoice):
+            low, high = max(low, view.choice.hashes.start), min(high, view.choice.hashes.stop)
+        view = view.parent
+    return range(low, high)
 
 
 def _size(ranges: tuple[Ints, ...]) -> int:

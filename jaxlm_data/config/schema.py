@@ -158,6 +158,7 @@ class WeightRule(Section):
 class Split(Section):
     weights: list[Weight]
     part: Count
+    by: Literal["position", "content"] | None = None
 
 
 class Documents(Section):

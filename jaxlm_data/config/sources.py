@@ -24,6 +24,11 @@ from jaxlm_data.text.user_code import CODE_NAME, import_named
 
 Whole = TypeVar("Whole", Corpus, Rows)
 
+_ALIGNED = (
+    "To hold out pairs or a zip by content, save the document_ids of one side's part, and name "
+    "that file in documents: {select: FILE}, beside the sides or the target."
+)
+
 
 class Context(NamedTuple):
     """Where a source stands in the file, and what it gets from the rest of it.
@@ -144,6 +149,8 @@ class Opener:
 
     def _open_view(self, source: schema.OfCorpus, context: Context) -> Corpus:
         """Documents are chosen after a split, so that no choice moves the split."""
+        if context.zipped is not None and source.split and source.split.by == "content":
+            raise ValueError(f"by: content would give each side other records. {_ALIGNED}")
         corpus = _cut(self._open(source, context.place), source)
         if source.rows is None and "loss_mask" in corpus.columns:
             raise ValueError(
@@ -243,5 +250,12 @@ def _cut(whole: Whole, source: schema.Source) -> Whole:
     if (split := source.get("split")) is not None:
         if split.part >= len(split.weights):
             raise ValueError(f"split.part counts from 0, so it is below {len(split.weights)}.")
-        whole = whole.split(*split.weights)[split.part]
+        if split.by != "content":
+            return whole.split(*split.weights)[split.part]
+        if not isinstance(whole, Corpus):
+            raise ValueError(
+                "by: content splits the documents of one corpus, and these rows are not that. "
+                f"Leave it out to split the rows. {_ALIGNED}"
+            )
+        return whole.split(*split.weights, by="content")[split.part]
     return whole

@@ -83,6 +83,9 @@ def crc32c(data: _Bytes, crc: int, /) -> int:
 def join_crcs(first: int, second: int, second_size: int, /) -> int:
     """Returns the CRC-32C of two runs of bytes, end to end, from that of each."""
 
+def sum_pieces(data: _Bytes, ends: _Ints, out: _Ints, /) -> None:
+    """Writes the CRC-32C of each piece of `data`, given the byte at which each ends."""
+
 def sum_blocks(data: _Bytes, seed: int, out: _Bytes, /) -> None:
     """Writes `crc32c(block, seed)` in 4 bytes for each `CHECKED_BLOCK`. The last may be short."""
 

@@ -19,6 +19,16 @@ BINDING(join_crcs) {
   return PyLong_FromUnsignedLong(crc_join(first, second, second_size));
 }
 
+BINDING(sum_pieces) {
+  LOANS;
+  Bytes data;
+  Int64s ends, out;
+  if (!parse(&loans, args, "BLl", &data, &ends, &out)) return NULL;
+  Status status;
+  RUN(data.size > LONG_RUN, status = sum_pieces(data, ends, out));
+  return result_of(status);
+}
+
 BINDING(sum_blocks) {
   LOANS;
   Bytes data, out;
@@ -39,5 +49,5 @@ BINDING(find_damage) {
   return PyLong_FromLongLong(block);
 }
 
-PyMethodDef crc_methods[] = {
-    METHOD(crc32c), METHOD(join_crcs), METHOD(sum_blocks), METHOD(find_damage), {0}};
+PyMethodDef crc_methods[] = {METHOD(crc32c),     METHOD(join_crcs),   METHOD(sum_pieces),
+                             METHOD(sum_blocks), METHOD(find_damage), {0}};

@@ -119,6 +119,7 @@ static inline int64_t blocks_in(int64_t size) {
   return size / CHECKED_BLOCK + (size % CHECKED_BLOCK > 0);
 }
 uint32_t crc32c(Bytes data, uint32_t crc);
+Status sum_pieces(Bytes data, Int64s ends, Int64s out);
 uint32_t crc_join(uint32_t first, uint32_t second, int64_t second_size);
 Status sum_blocks(Bytes data, uint32_t seed, Bytes out);
 int64_t find_damage(Bytes data, uint32_t seed, const uint8_t *stored);

@@ -89,6 +89,18 @@ uint32_t crc32c(Bytes data, uint32_t crc) {
   return ~crc;
 }
 
+/* Writes the CRC of each piece of `data`. The pieces lie end to end, from its start. */
+Status sum_pieces(Bytes data, Int64s ends, Int64s out) {
+  REQUIRE(out.size == ends.size);
+  for (int64_t i = 0, start = 0; i < ends.size; i++) {
+    int64_t end = ends.at[i];
+    REQUIRE(start <= end && end <= data.size);
+    out.at[i] = crc32c((Bytes){data.at + start, end - start}, 0);
+    start = end;
+  }
+  return OK;
+}
+
 static uint32_t sum_of_block(Bytes data, int64_t block, uint32_t seed) {
   int64_t start = block * CHECKED_BLOCK;
   return crc32c((Bytes){data.at + start, LESSER(data.size - start, CHECKED_BLOCK)}, seed);

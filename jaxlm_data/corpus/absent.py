@@ -166,6 +166,14 @@ class Loss:
         self._former_starts = self._starts + self._lost_before[:-1]
         self.tokens = int(self._lost_before[-1])
 
+    def cut_documents(self, bounds: Table) -> Ints:
+        """Returns the documents that have lost only some of their tokens."""
+        gaps = list(zip(self._gaps, self._former_starts.tolist(), strict=True))
+        heads = [(at + gap.known_ends[0], at) for gap, at in gaps]
+        tails = [(at + gap.tokens, at + gap.known_ends[-1]) for gap, at in gaps]
+        starts, stops = self.now(np.array(heads + tails, np.int64).reshape(-1, 2)).T
+        return bounds.searchsorted(starts[starts < stops], "right") - 1
+
     def now(self, former: Ints) -> Ints:
         return former - np.clip(former[..., None] - self._former_starts, 0, self._sizes).sum(-1)
 

@@ -9,6 +9,7 @@ the fingerprint and the view's tables are each worked out only when first asked 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -26,11 +27,13 @@ from jaxlm_data.checks import (
     as_int64,
     ignored_names,
     integer,
+    one_of,
     position_in,
     token_id,
 )
 from jaxlm_data.corpus import content, documents, fingerprint, views
 from jaxlm_data.corpus.absent import NeedsMissingShard, lost_names
+from jaxlm_data.corpus.document_hashes import HASHES
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import Stream, read_range
 from jaxlm_data.corpus.metadata import Metadata
@@ -581,22 +584,34 @@ class Corpus(PicklesWithoutCache):
         """
         return self._through(self.view.part(subset_ranges(spec, self.view.former_size, "tokens")))
 
-    def split(self, *weights: float) -> tuple[Corpus, ...]:
-        """Splits the corpus into consecutive, disjoint views, such as a training and a validation
-        set. If it has documents, each cut moves to the nearest document boundary.
+    def split(self, *weights: float, by: str = "position") -> tuple[Corpus, ...]:
+        """Splits the corpus into disjoint views, such as a training and a validation set.
+
+        By "position", the parts are consecutive, and each cut moves to the nearest end of a
+        document, if there are any. So they move when the corpus grows. By "content", a hash of its
+        tokens places each document, so it and its exact copies stay in one part of any corpus. That
+        reads all the tokens, once for each cache.
 
         >>> train, valid = jd.Corpus.from_documents([[1, 2, 3], [4, 5, 6], [7, 8]]).split(4, 1)
         >>> train[:].tolist(), valid[:].tolist()
         ([1, 2, 3, 4, 5, 6], [7, 8])
+        >>> corpus = jd.Corpus.from_documents([[1, 2], [3], [4, 5], [1, 2], [6]])
+        >>> [part.document_ids.tolist() for part in corpus.split(1, 1, by="content")]
+        [[0, 3], [1, 2, 4]]
 
         Args:
-            *weights: The relative size of each part, in tokens.
+            *weights: The relative size of each part: in tokens, or by "content" as each document's
+                chance of lying in it.
+            by: "position" or "content".
 
         Raises:
             TypeError: A weight is not a number.
             ValueError: There are fewer than two weights, one is not positive, or a part would be
-                empty.
+                empty; or `by` is invalid, or is "content" and the corpus has no documents.
+            DataError: A file cannot be read, or has changed.
         """
+        if one_of("by", by, "position", "content") == "content":
+            return self._split_by_content(weights)
         *points, size = split_points(weights, self.view.former_size)
         cuts = self.view.nearest_ends(points) if self.has_documents else points
         if cuts is None:
@@ -607,6 +622,20 @@ class Corpus(PicklesWithoutCache):
         # Two cuts in one lost shard may meet, although the part between them was not empty.
         parts = parts_between([*cuts, size], repr(self), may_be_empty=bool(self.store.lost))
         return tuple(self._through(self.view.part(part, self.has_documents)) for part in parts)
+
+    def _split_by_content(self, weights: Sequence[float]) -> tuple[Corpus, ...]:
+        edges = [0, *split_points(weights, HASHES)]
+        self.require_documents('split(by="content")')
+        call, parts = f"split({', '.join(map(str, weights))}, by='content')", []
+        for i, (low, high) in enumerate(itertools.pairwise(edges)):
+            choice = views.ContentChoice(self.view, range(low, high), f"{call}[{i}]")
+            if not (choice.has_tokens or self.store.lost):
+                raise ValueError(
+                    f"Part {i} of the split of {self!r} is empty: the hash of none of its "
+                    f"{self.view.count:,} documents falls in it. Raise its weight."
+                )
+            parts.append(self._select(choice))
+        return tuple(parts)
 
     def _through(self, view: View) -> Corpus:
         """Returns the corpus that shows another view of the same store."""

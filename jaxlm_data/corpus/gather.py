@@ -265,13 +265,13 @@ def read_range(stream: Stream, start: int, stop: int) -> Int32s:
 
 
 def scan(
-    label: str, stream: Stream, starts: range, overlap: int, look: Callable[[int, Int32s], T]
+    label: str | None, stream: Stream, starts: range, overlap: int, look: Callable[[int, Int32s], T]
 ) -> Iterator[T]:
     """Reads a long range in stretches, on several threads, and yields `look(start, tokens)` for
     each in order.
 
     Args:
-        label: For the progress bar.
+        label: For the progress bar, if there is to be one.
         starts: Where the stretches begin. Its stop is the end of the range.
         overlap: How many tokens each stretch takes from the next, for matches that cross the seam.
     """

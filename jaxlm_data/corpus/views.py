@@ -1,8 +1,8 @@
 """Views: which of a store's tokens a corpus shows, in what order, and where its documents lie.
 
 A view is `Opened` (everything), a `Cut` of another view's tokens (`subset`, `split`), or a
-`Selection` of another view's documents (`select`, `drop`, `shuffle`). However many are stacked,
-reading goes through one run table, from the top view straight to the store.
+`Selection` of another view's documents (`select`, `drop`, `shuffle`, a split by content). However
+many are stacked, reading goes through one run table, from the top view straight to the store.
 
 With a billion documents those tables take gigabytes. So a view holds, and pickles, only the steps
 that made it. It builds its tables in the cache when they are first needed, and without building
@@ -26,8 +26,9 @@ from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Ints, count_up
 from jaxlm_data.corpus import documents
 from jaxlm_data.corpus.absent import Gap, Loss, NeedsMissingShard
+from jaxlm_data.corpus.document_hashes import hash_documents
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
-from jaxlm_data.corpus.gather import StoredColumn
+from jaxlm_data.corpus.gather import StoredColumn, Stream
 from jaxlm_data.corpus.store import Store
 from jaxlm_data.lazy import PicklesWithoutCache, bare_copy, cached_property
 from jaxlm_data.lazy_table import Table, part_of
@@ -116,7 +117,7 @@ class View(PicklesWithoutCache):
         """Its ranges of `opened` as they were before any shard was lost."""
         raise ValueError(
             f"{self.opened.store.lost[0]} is lost, so it is not known where a fraction of this "
-            "view lay. Call subset and split before select, drop or shuffle, and split only once. "
+            "view lay. Take fractions before any choice of documents, and split only once. "
             "To keep an earlier run's part, make it with allow_missing=True in place of lost, and "
             "select its document_ids here."
         )
@@ -287,6 +288,13 @@ class Opened(View):
         if self.store.missing and not may_guess:  # the earlier run's table is damaged
             raise NeedsMissingShard(self.store.missing[0], "document ends")
         return documents.as_bounds(documents.ends_of(self.store, self.markers), self.size)
+
+    @cached_property
+    def hashes(self) -> Table:
+        """The hash of each document's tokens."""
+        tokens = Stream(self.columns["tokens"])
+        build = functools.partial(hash_documents, self.store, tokens, self.bounds)
+        return cache.cached(self.cache_key("hashes"), build, self.store.cache)["hashes"]
 
     def ids_of(self, indices: Ints) -> Ints:
         return indices
@@ -488,8 +496,57 @@ class ShuffledChoice:
         return self.count < 2
 
 
+class ContentChoice(PicklesWithoutCache):
+    """The documents of a parent whose hashes lie in a range. Their indices are in the cache.
+
+    A document that `subset` has cut goes by the hash of all of it. One that has lost a part with a
+    shard no longer has its hash, and is in no range, since it may have been held out.
+    """
+
+    def __init__(self, parent: View, hashes: range, label: str) -> None:
+        self._parent, self.hashes, self._label = parent, hashes, label
+        self.name = f"content {hashes.start} {hashes.stop}"
+
+    def __repr__(self) -> str:
+        return self._label
+
+    @property
+    def count(self) -> int:
+        return len(self._built["indices"])
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._built["tokens"][0])
+
+    def in_parent(self, indices: Ints) -> Ints:
+        return self._built["indices"][indices].astype(np.int64)
+
+    def changes_nothing(self) -> bool:
+        return False
+
+    @cached_property
+    def _built(self) -> cache.Arrays:
+        key, build = self._parent.cache_key("part", choice=self.name), bare_copy(self)._build
+        return cache.cached(key, build, self._parent.opened.store.cache, optional=True)
+
+    def _build(self) -> cache.Pieces:
+        parent, opened, tokens = self._parent, self._parent.opened, 0
+        dtype = np.uint32 if parent.count <= 2**32 else np.int64
+        left_out = opened.loss.cut_documents(opened.bounds)
+        yield "indices", np.zeros(0, dtype)
+        for first in range(0, parent.count, _AT_ONCE):
+            indices = np.arange(first, min(first + _AT_ONCE, parent.count))
+            ids, starts, stops = parent.extents(indices)
+            hashes = opened.hashes[ids].astype(np.int64)
+            is_kept = (self.hashes.start <= hashes) & (hashes < self.hashes.stop)
+            is_kept &= ~np.isin(ids, left_out)
+            tokens += int((stops - starts)[is_kept].sum())
+            yield "indices", indices[is_kept].astype(dtype)
+        yield "tokens", np.array([tokens])
+
+
 # `name` tells a choice from all others, and `in_parent` maps its indices to the parent's.
-Choice = ExplicitChoice | ShuffledChoice
+Choice = ExplicitChoice | ShuffledChoice | ContentChoice
 
 
 def choose(which: ArrayLike, total: int) -> ExplicitChoice:

@@ -19,6 +19,7 @@ from jaxlm_data.checks import as_int64, integer
 SHUFFLE, SAMPLE, WINDOW, BLEND, MAP, BLOCKS, SHORTEN, PACK, MASK, FINGERPRINT = range(1, 11)
 SPANS, FIM = 11, 12
 DOCUMENTS, PADDING = 13, 14
+CONTENT = 32
 
 
 def row_keys(seed: int, purpose: int, epochs: Ints, indices: Ints) -> Keys:

@@ -238,6 +238,7 @@ def calls(path):
     yield core.permute, (ints(0, 4), ints(0, 1), 5, 1, 1, 1, ints(0, 0))
     yield core.permute_blocks, (ints(0, 9), ints(0, 1), 10, 1, 1, 3, 2, 1, ints(0, 0))
     yield core.swap_places, (ints(5, 6), ints(0), ints(1))
+    yield core.sum_pieces, (np.arange(9, dtype=np.uint8), ints(2, 2, 9), ints(0, 0, 0))
     yield core.pick_slots, (np.array([1, 0, 1, 1], bool), ints(5, 6), ints(1, 2), ints(0, 0, 0))
     yield core.even_locate, (ints(0, 1, 2**62, 0), 2, 2, ints(7), ints(0), ints(0))
     yield core.even_counts, (ints(0, 1, 2**62, 0), 2, 2, 7, ints(0, 0, 0))
