@@ -15,7 +15,8 @@ if len(sys.argv) > 1:
     train, valid = parts["train"], parts["valid"]
 else:
     characters = jd.Characters.from_text(topics.values())
-    train, valid = jd.Corpus.from_documents(map(characters.encode, topics.values())).split(9, 1)
+    corpus = jd.Corpus.from_documents(map(characters.encode, topics.values()))
+    train, valid = corpus.split(9, 1, by="content")
 
 counts = np.full((characters.vocab_size,) * 2, 0.1)
 np.add.at(counts, (train[:-1], train[1:]), 1)

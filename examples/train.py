@@ -37,8 +37,9 @@ def load_data(args: argparse.Namespace) -> tuple[jd.Batches, dict[str, jd.Batche
     for path in args.data:
         corpus = jd.Corpus(path, eos_id=vocab_size - 1)
         kind = jd.Packed if args.packed else jd.Windows
-        sources.append(kind(corpus.subset("0-0.99"), args.length).shuffle(seed=0))
-        windows = jd.Windows(corpus.subset("0.99-1"), args.length, overlap=args.length // 4)
+        train, valid = corpus.split(95, 5, by="content")  # which holds when the corpus grows
+        sources.append(kind(train, args.length).shuffle(seed=0))
+        windows = jd.Windows(valid, args.length, overlap=args.length // 4)
         held_out[path.name] = jd.Batches(windows, args.batch_size)  # scores each token once
     mix = jd.Mixture(sources, weights=[math.sqrt(len(rows)) for rows in sources], leaf=True)
     return jd.Batches(mix, args.batch_size, steps=args.steps), held_out, vocab_size
