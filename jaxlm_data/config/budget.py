@@ -122,6 +122,7 @@ class Budget:
     Attributes:
         tokens: The run's, or 0 if it is infinite.
         rows: Those in the whole steps that hold the run's tokens.
+        kept: The share of each training source that `simulate` keeps.
     """
 
     def __init__(self, run: schema.Run, slots: int) -> None:
@@ -137,6 +138,16 @@ class Budget:
         with at("skip"):
             self.steps = Steps(self.clock.sizes, [range(*steps) for steps in run.skip or ()])
         self.rows = self.steps.place(run.steps or self.clock.step_at(self.tokens))
+        self._simulate = run.simulate
+        if run.simulate:
+            with at("simulate"):
+                self._require_end("simulate")
+                if run.simulate < self.tokens:
+                    raise ValueError(
+                        f"it must be at least the run's own {self.tokens:,} tokens, since no "
+                        "source can be made larger. Raise it, or shorten the run."
+                    )
+        self.kept = _kept_share(self.describe())
 
     def by_step(self, entries: Mapping[Timing, int]) -> dict[int, int]:
         """Returns the entries of `batch_size` or of `piece_length` by their steps."""
@@ -162,7 +173,19 @@ class Budget:
 
     def describe(self) -> dict[str, int]:
         """A state keeps the run's length, if anything depends on it."""
-        return {"tokens": self.tokens, "rows": self.rows} if self._by_share or self._unimax else {}
+        length = {"tokens": self.tokens, "rows": self.rows}
+        if self._simulate:
+            return length | {"simulate": self._simulate}
+        return length if self._by_share or self._unimax else {}
+
+    def explain_cut(self, saved: Mapping[str, int]) -> str:
+        """Says what keeps the share of each source that `simulate` kept in the `saved` budget."""
+        if "simulate" not in saved or not self.tokens or (kept := _kept_share(saved)) == self.kept:
+            return ""
+        return (
+            f"The run read {float(kept):.3%} of each source, which is its tokens over simulate. To "
+            f"keep those rows, write `simulate: {math.ceil(self.tokens / kept)}`."
+        )
 
     def explain_change(self, state: Mapping[str, Any], key: str) -> str:
         """Says what to pin so that the steps before a state stay as they were under its budget.
@@ -188,7 +211,8 @@ class Budget:
                 ramp = f"`ramp: {old_ramp * self._slots} tokens`"
                 pins.append((timing.key, f"give the stage at step {old_step} {ramp}"))
         if saved["rows"] != self.rows:
-            pins += [("stages", f"add `rows: {saved['rows']}` to {each}") for each in self._unimax]
+            rows = saved["rows"] // _kept_share(saved)
+            pins += [("stages", f"add `rows: {rows}` to {place}") for place in self._unimax]
         if key not in dict(pins):
             return ""
         return (
@@ -245,6 +269,10 @@ class Budget:
                 "of the sizes. Give tokens in place of steps, or all the starts in one unit.",
             )
         return fits
+
+
+def _kept_share(budget: Mapping[str, int]) -> Fraction:
+    return Fraction(budget["tokens"], budget["simulate"]) if "simulate" in budget else Fraction(1)
 
 
 def _tokens_a_step(size: int, slots: int) -> int:

@@ -11,13 +11,14 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.checks import integer
-from jaxlm_data.config import overlap, schema, stages, unused_keys
+from jaxlm_data.config import overlap, schema, simulate, stages, unused_keys
 from jaxlm_data.config.documents import read_exclusions
 from jaxlm_data.config.extends import Chain
 from jaxlm_data.config.signatures import as_whole_number
@@ -175,6 +176,7 @@ class _Builder:
         self._opened: dict[str | None, dict[str, Rows]] = {}
         self.tokenizers: dict[tuple[str | None, str], str | None] = {}
         self._planner = stages.Planner(run)
+        self._kept: Fraction | None = None  # of each source, by `simulate`
         with at("imports"):
             for module in run.imports or ():
                 self._opener.import_code(f"{module}:__name__")
@@ -183,6 +185,8 @@ class _Builder:
         run = self._run
         if run.steps is not None and run.tokens is not None:
             raise Refusal(("tokens",), "Give steps or tokens, not both.")
+        if run.simulate:
+            simulate.check_source(run, ())
         context = Context((), self._defaults[()], is_shuffled=True, flags=_flags_within(run))
         rows = self._mix(run, context)
         is_unweighted = isinstance(rows, Mixture) and not rows.is_weighted
@@ -321,11 +325,15 @@ class _Builder:
         outer = context.defaults if context.zipped else self._defaults[()]
         defaults = self._defaults.setdefault(place, Defaults(source, place, outer))
         context = context._replace(defaults=defaults)
+        is_cut = self._run.simulate and context.evaluation is None and not context.zipped
+        if is_cut:
+            simulate.check_source(source, place)
         with at(*place):
             if isinstance(source, schema.Nested):
                 rows = self._mix(source, context)
             else:
                 rows = self._open(source, context)
+                rows = self._cut(rows, source, context) if is_cut else rows
             # A mixture and a Megatron run have an order already, and so have infinite rows.
             by_default = (
                 context.is_shuffled and isinstance(source, schema.Leaf) and len(rows) != ENDLESS
@@ -351,6 +359,12 @@ class _Builder:
         self._opened.setdefault(context.evaluation, {})[context.path] = rows
         self.tokenizers[context.evaluation, context.path] = tokenizer
         return rows
+
+    def _cut(self, rows: Rows, source: schema.Source, context: Context) -> Rows:
+        """The cut lies under the transforms, so that their noise is still new in each epoch."""
+        if self._kept is None:  # it may count the tokens in a row, which a transform may change
+            self._kept = self._planner.kept_share(self._transform(rows, source, context.place))
+        return simulate.cut(rows, source, self._kept, context.defaults.take("seed"))
 
     def _build_sides(self, zipped: schema.OfSides, context: Context) -> dict[str, Rows]:
         sides, place = zipped.sides or {}, (*context.place, "sides")

@@ -252,6 +252,7 @@ class Run(Blend):
     tokenizer: str | None = None
     steps: Count | None = None
     tokens: Annotated[int, BeforeValidator(_as_tokens)] | None = None
+    simulate: Annotated[int, BeforeValidator(_as_tokens)] | None = None
     stages: dict[str, StageOrWeights] | None = None
     skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] | None = None
     piece_length: Annotated[dict[str, Positive], BeforeValidator(_as_schedule)] | None = None

@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import suggestion
@@ -44,7 +45,7 @@ class Planner:
         in_rows = not any(isinstance(size, schema.Tokens) for size in sizes.values())
         in_steps = all(timing.units == {"steps"} for timing in (*sizes, *self._pieces))
         # Some rows do not tell their length, so it is asked for only once something needs it.
-        self._in_steps = Budget(run, slots=1) if in_rows and in_steps else None
+        self._in_steps = Budget(run, 1) if in_rows and in_steps and not run.simulate else None
         self._in_tokens: Budget | None = None
         self._staged = _paths_in(*(run.stages or {}).values(), *(run.stages_by_row or {}).values())
         self._unimax: dict[str, _UniMax] = {}  # the nested ones that plan for the whole run
@@ -54,6 +55,9 @@ class Planner:
 
     def piece_lengths(self, rows: Rows) -> dict[int, int] | None:
         return self._budget(rows, in_steps=True).by_step(self._pieces) or None
+
+    def kept_share(self, rows: Rows) -> Fraction:
+        return self._budget(rows).kept
 
     def timetable(self, rows: Rows) -> "Timetable":
         return Timetable(self._budget(rows, in_steps=True), self._before_skips)
@@ -90,15 +94,19 @@ class Planner:
                 )
             if rule.unimax is None or share is None:
                 return temperature_weights(sources, rule.temperature or 1, weights_by=weights_by)
-            if rule.rows:
-                run_rows = rule.rows
+            is_cut = path is not None and self._run.simulate
+            kept = self.kept_share(_any_of(sources)) if is_cut else Fraction(1)
+            if rule.rows:  # which counts those of a run over the whole sources
+                run_rows = math.ceil(rule.rows * kept)
             elif path is None:
                 raise ValueError("In an evaluation set, unimax needs rows: N beside it.")
             else:
                 run_rows = self._budget(_any_of(sources)).rows_for_unimax(".".join(place))
                 if share and path and not staged:  # a stage that names its sources sets it aside
                     inner = {f"{path}/{name}": each for name, each in sources.items()}
-                    self._unimax[path] = _UniMax(path, place, rule.unimax, run_rows, share, inner)
+                    self._unimax[path] = _UniMax(
+                        path, place, rule.unimax, run_rows, share, inner, kept
+                    )
             rows = max(math.ceil(round(run_rows * share, 3)), 1)
             return unimax_weights(sources, rows, rule.unimax, weights_by=weights_by)
 
@@ -250,17 +258,20 @@ class _UniMax(NamedTuple):
     rows: int
     share: float
     sources: Mapping[str, Rows]  # by their paths in the run
+    kept: Fraction  # of each of those, by `simulate`
 
     def check_limit(self, drawn: Mapping[str, int]) -> None:
         """Its share may turn out larger, through a later stage or the padding of other sources."""
         for path, size in sizes_of(self.sources, "rows").items():
             if drawn.get(path, 0) > 1.01 * self.limit * size + _BLEND_NOISE:
-                needed = math.ceil(sum(drawn[each] for each in self.sources) / self.share)
+                needed = math.ceil(
+                    sum(drawn[each] for each in self.sources) / self.share / self.kept
+                )
                 raise ValueError(
                     f"UniMax cannot hold {path!r} to {self.limit:g} epochs. The run draws "
                     f"{drawn[path] / size:.3g}, since {self.name!r} gets more of its rows than it "
                     f"has at step 0. Add rows: {needed} here to plan for that. A run that has "
-                    f"begun keeps its weights with rows: {self.rows}."
+                    f"begun keeps its weights with rows: {self.rows // self.kept}."
                 )
 
 
@@ -283,8 +294,11 @@ class Timetable:
     def pins(self, state: Mapping[str, Any], found: Difference) -> str:
         """Returns the edits to the file that would let a state resume, or "" if it knows none."""
         key = _KEYS.get((found.kind, found.setting.split()[0]), "")
-        if state.get("budget") and (pins := self.budget.explain_change(state, key)):
-            return pins
+        if saved := state.get("budget"):
+            if found.kind != "Batches" and (cut := self.budget.explain_cut(saved)):
+                return f"{cut} {self.budget.explain_change(state, 'stages')}".strip()
+            if pins := self.budget.explain_change(state, key):
+                return pins
         return self._move_stages(state["batches"]["consumed"]) if key == "stages" else ""
 
     def _move_stages(self, consumed: int) -> str:
