@@ -13,6 +13,7 @@ from .feed.model import bidirectional_mask as bidirectional_mask
 from .feed.model import causal_mask as causal_mask
 from .feed.model import to_dpo as to_dpo
 from .feed.model import to_maxtext as to_maxtext
+from .feed.seen import Seen as Seen
 from .formats.base import Format as Format
 from .formats.base import Shard as Shard
 from .formats.base import StoredArray as StoredArray

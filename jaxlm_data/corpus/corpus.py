@@ -39,6 +39,7 @@ from jaxlm_data.corpus.gather import Stream, read_range
 from jaxlm_data.corpus.metadata import Metadata
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.corpus.store import FileStore, MemoryStore
+from jaxlm_data.corpus.unread import Unread
 from jaxlm_data.corpus.views import Cut, Opened, Selection, View
 from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.errors import DataError
@@ -197,6 +198,10 @@ class Corpus(PicklesWithoutCache):
         store, view = self.store, self.view
         if isinstance(view, Selection):
             return f"{self._through(view.parent)!r}.{view.choice!r}"
+        if isinstance(view, Unread):
+            return (
+                f"{self._through(view.parent)!r}.unread(<{len(self)} tokens, {view.recipe!s:.12}>)"
+            )
         if isinstance(view, Cut) and view.recipe is not None:
             return f"{self._through(view.parent)!r}.subset({brief(list(view.ranges))})"
         where = self.fingerprint[:12] if store.identity is None else store.shards[0].path

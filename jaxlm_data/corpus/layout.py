@@ -140,15 +140,22 @@ class Layout(PicklesWithoutCache):
         self._has_labels = "labels" in corpus.columns and not joined
         # How many of a span's last tokens are only targets.
         self.shift = 1 if "targets" in columns and not self._has_labels and not joined else 0
+        if not self.shift and len(corpus.view.context):
+            raise ValueError(
+                "These rows have no next-token targets, so they would score the tokens of context "
+                "in an unread view again. Make the view with seen.unread(corpus, context=False)."
+            )
 
     @cached_property
     def _core_layout(self) -> CoreLayout:
-        streams = self.corpus.streams
+        streams, context = self.corpus.streams, self.corpus.view.context
+        # The core masks the target at each bound. Those of documents include the context's.
+        bounds = self.corpus.bounds if self.cut_at_documents else context if len(context) else None
         return CoreLayout(
             tokens=streams["tokens"].handle,
             targets=streams["labels" if self._has_labels else "tokens"].handle,
             loss=streams["loss_mask"].handle if self._has_loss_mask else None,
-            bounds=self.corpus.bounds if self.cut_at_documents else None,
+            bounds=bounds,
             prefix=np.array(self.prefix, np.int32) if self.prefix else None,
             suffix=np.array(self.suffix, np.int32) if self.suffix else None,
             length=self.length,

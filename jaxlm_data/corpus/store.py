@@ -84,6 +84,7 @@ class Store:
     missing: tuple[str, ...] = ()
     has_placeholders = False
     honoured: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
 
     @property
     def lost(self) -> tuple[str, ...]:

@@ -1,8 +1,9 @@
 """Views: which of a store's tokens a corpus shows, in what order, and where its documents lie.
 
 A view is `Opened` (everything), a `Cut` of another view's tokens (`subset`, `split`), or a
-`Selection` of another view's documents (`select`, `drop`, `shuffle`, a split by content). However
-many are stacked, reading goes through one run table, from the top view straight to the store.
+`Selection` of another view's documents (`select`, `drop`, `shuffle`, a split by content). unread.py
+has one more. However many are stacked, reading goes through one run table, from the top view
+straight to the store.
 
 With a billion documents those tables take gigabytes. So a view holds, and pickles, only the steps
 that made it. It builds its tables in the cache when they are first needed, and without building
@@ -23,7 +24,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import Array, Ints, count_up
+from jaxlm_data.arrays import NO_INTS, Array, Ints, count_up
 from jaxlm_data.corpus import documents
 from jaxlm_data.corpus.absent import Gap, Loss, NeedsMissingShard
 from jaxlm_data.corpus.document_hashes import hash_documents
@@ -82,6 +83,14 @@ class View(PicklesWithoutCache):
     def selection_digest(self) -> str | None:
         """A hash of every document that was chosen, in order, if any were."""
         return None
+
+    @cached_property
+    def context(self) -> Table:
+        """Where it has a token that is there only as context, and is not to be scored (unread.py).
+
+        Each of those begins a document.
+        """
+        return NO_INTS
 
     def ids_of(self, indices: Ints) -> Ints:
         raise NotImplementedError
@@ -358,6 +367,13 @@ class Cut(View):
         return digest and cache.digest([digest, self.ranges])
 
     @cached_property
+    def context(self) -> Table:
+        below, table = self.parent.context[:], table_of(self.ranges)
+        starts, stops = np.array(self.ranges, np.int64).T
+        which, places, _ = intersect_ranges(starts, stops, below, below + 1)
+        return places + (table[:, 0] - table[:, 1])[which]
+
+    @cached_property
     def _first_documents(self) -> tuple[Ints, Ints]:
         """For each range, the index of its first document in this view, and in the parent."""
         bounds, (starts, stops) = self.parent.bounds, np.array(self.ranges, np.int64).T
@@ -406,6 +422,13 @@ class Selection(View):
     @property
     def selection_digest(self) -> str:
         return self._built["digest"][:].tobytes().hex()
+
+    @cached_property
+    def context(self) -> Table:
+        if not len(below := self.parent.context):
+            return below
+        starts = self.parent.bounds[self.choice.in_parent(np.arange(self.count))]
+        return self.bounds[np.flatnonzero(np.isin(starts, below[:]))]
 
     def ids_of(self, indices: Ints) -> Ints:
         return self.parent.ids_of(self.choice.in_parent(indices))

@@ -14,12 +14,13 @@ import grain
 from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Batch
-from jaxlm_data.checks import position_in
 from jaxlm_data.feed.derived import BatchDataset
 from jaxlm_data.feed.exclusions import Exclude
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.feed.seen import Seen
 from jaxlm_data.feed.state import State
 from jaxlm_data.feed.trace import TokenRange, Trace, locate, row_at
+from jaxlm_data.io.finding import PathLike
 from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import ENDLESS, Rows
 
@@ -52,6 +53,10 @@ class Batches(BatchDataset):
             opened. Without a mixture, write {step: documents}.
         tokens: A token budget, in place of `steps`: the run has the fewest steps that hold this
             many tokens, padding included. It may be written as 2e12 or "2T".
+        after: Makes this a later *phase* of a run, after a `Seen` or the path of one. Its first
+            step is `seen.step`, and `steps`, `tokens` and every schedule count from the start of
+            the whole run. An unchanged source goes on in its own order. Any other first reads what
+            its epoch has left unread, and then whole epochs.
 
     Attributes:
         rows: The rows that are batched.
@@ -62,7 +67,9 @@ class Batches(BatchDataset):
             a mixture's `max_epochs`; `microbatches` does not divide the batch size; a `length` does
             not divide the rows' length; or `filler` or `exclude` names something that does not
             exist.
-        IndexError: In `batches[step]`, the step is out of range.
+        ResumeError: With `after`, a source has changed that has no epoch of tokens.
+        DataError: The file of `after` is missing or damaged.
+        IndexError: In `batches[step]`, the step is out of range, or of an earlier phase.
     """
 
     def __init__(
@@ -78,6 +85,7 @@ class Batches(BatchDataset):
         filler: Mapping[str, float] | None = None,
         exclude: Exclude | None = None,
         tokens: float | str | None = None,
+        after: Seen | PathLike | None = None,
     ) -> None:
         super().__init__()
         self.schedule = Schedule(
@@ -91,6 +99,7 @@ class Batches(BatchDataset):
             filler=filler,
             exclude=exclude,
             tokens=tokens,
+            after=after,
         )
         self.rows = self.schedule.rows
 
@@ -100,7 +109,7 @@ class Batches(BatchDataset):
     def __getitem__(self, step: int | slice) -> Any:
         if isinstance(step, slice):
             return self.slice(step)
-        return self.schedule.read(position_in(step, self.schedule.stop, "steps"))
+        return self.schedule.read(self.schedule.step_at(step))
 
     def shard(self, host: int, hosts: int) -> Self:
         """Returns one host's contiguous part of every batch, or of every microbatch. A `Loader`
@@ -215,6 +224,27 @@ class Batches(BatchDataset):
         self.schedule.replay(state)
         return state["step"]
 
+    def seen(self, step: int | State) -> Seen:
+        """Returns what the steps before one have read, for a later phase of the run to go on
+        `after`. It follows the order by arithmetic, and reads no batch.
+
+        >>> corpus = jd.Corpus.from_documents([range(99)])
+        >>> seen = jd.Batches(jd.Windows(corpus, 4).shuffle(0).repeat(), size=2).seen(5)
+        >>> later = jd.Batches(jd.Windows(corpus, 16).shuffle(0).repeat(), 1, steps=9, after=seen)
+        >>> [batch["tokens"].shape for batch in later]
+        [(1, 16), (1, 16), (1, 16), (1, 16)]
+
+        Args:
+            step: The number of steps done; or better, the run's saved state. That is checked
+                against these batches, and its reweights are followed.
+
+        Raises:
+            TypeError: `step` is neither an integer nor a state.
+            ValueError: `step` is before these batches' first, or more than the number of steps.
+            ResumeError: The state is malformed, or these batches differ from its run's.
+        """
+        return self.schedule.seen(step)
+
     def position(self, step: int) -> int:
         """Returns the index in `rows` of a step's first row, allowing for skips and changes of
         batch size. Use it to turn a step into a row for `stages_by_row`.
@@ -237,7 +267,8 @@ class Batches(BatchDataset):
         by source.
 
         The keys are the paths in `Mixture.leaves`, such as "web/de". Without a mixture, the one key
-        is "rows". Skipped rows and the filler rows of a last batch do not count.
+        is "rows". Skipped rows and the filler rows of a last batch do not count. Earlier phases do,
+        and a source that only they had keeps its key.
 
         >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
         >>> train = jd.Batches(jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 3}), 8, tokens=1000)
@@ -321,6 +352,7 @@ class Batches(BatchDataset):
             exclude=schedule.exclusions.describe(ENDLESS) or None,
             **({"reweights": schedule.history.digest[:16]} if schedule.history.reweights else {}),
             filler=schedule.given_filler or None,
+            after=schedule.after,
         )
         return call + (f".shard({schedule.host}, {schedule.hosts})" if schedule.hosts > 1 else "")
 

@@ -6,13 +6,16 @@ state holds only the exclusions that began before its step.
 """
 
 import hashlib
-from collections.abc import Mapping
+import itertools
+from collections.abc import Container, Iterable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import NO_INTS, Ints
+from jaxlm_data.cache import digest
 from jaxlm_data.checks import as_int64, integer
 from jaxlm_data.order.steps import Piecewise
 from jaxlm_data.order.weights import Path
@@ -22,6 +25,7 @@ from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.tree import ends
 
 Exclude = Mapping[int, Mapping[str, ArrayLike] | ArrayLike]
+Entry = tuple[int, str | None, Ints]  # a step, a source and its documents
 
 
 def source_named(rows: Rows, source: str | int | None) -> tuple[Path, list[SpanRows]]:
@@ -46,13 +50,17 @@ def source_named(rows: Rows, source: str | int | None) -> tuple[Path, list[SpanR
     return path, kinds
 
 
-def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
-    """Returns documents of a source, sorted and each once."""
+def _sorted_numbers(given: ArrayLike) -> Ints:
     listed = list(given) if isinstance(given, set | frozenset) else given
     if np.asarray(listed).dtype == bool:
         raise TypeError("Documents are given by number. For a mask, give np.flatnonzero(mask).")
     numbers = np.sort(as_int64("Documents", listed).ravel())
-    numbers = numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+    return numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
+
+
+def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
+    """Returns documents of a source, sorted and each once."""
+    numbers = _sorted_numbers(given)
     if any(kind.stores_padding for kind in kinds):
         raise ValueError("Ready-made rows have no documents. Make the rows from a corpus.")
     wholes = [corpus.whole for kind in kinds for corpus in kind.corpora]
@@ -69,23 +77,46 @@ def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
 class Exclusions:
     """Each step's documents add to those of the steps before.
 
+    Args:
+        earlier: In a later phase, the `entries` of the earlier ones, which are passed over. Their
+            sources may have gone, or their documents have other numbers.
+        carried: What stands in for those: each one's step, source and documents.
+
     Attributes:
         by_source: All that is excluded from each step on.
+        entries: The step of each entry of `exclude`, by a hash of that entry.
     """
 
-    def __init__(self, rows: Rows, exclude: Exclude | None) -> None:
+    def __init__(
+        self,
+        rows: Rows,
+        exclude: Exclude | None,
+        earlier: Container[str] = (),
+        carried: Iterable[Entry] = (),
+    ) -> None:
         if exclude is not None and not isinstance(exclude, Mapping):
             raise TypeError("exclude must say from which step on, as in exclude={0: documents}.")
+        self.entries: dict[str, int] = {}
+        entries = list(carried)
+        for step, value in (exclude or {}).items():
+            step = integer("each step of exclude", step)
+            for source, given in (value if isinstance(value, Mapping) else {None: value}).items():
+                numbers = _sorted_numbers(given)
+                name = digest([step, str(source), hashlib.sha256(numbers.data).hexdigest()])
+                self.entries[name] = step
+                if name not in earlier:
+                    entries.append((step, source, numbers))
         so_far: dict[Path, Documents] = {}
         by_step = {0: dict(so_far)}
         self._added: dict[int, dict[str, dict[str, Any]]] = {}
-        given = {integer("each step of exclude", s): value for s, value in (exclude or {}).items()}
-        for step, value in sorted(given.items()):
-            sources = value if isinstance(value, Mapping) else {None: value}
-            for source, documents in sources.items():
+        for step, group in itertools.groupby(sorted(entries, key=itemgetter(0)), itemgetter(0)):
+            named: dict[Path, tuple[Ints, list[SpanRows]]] = {}
+            for _, source, documents in group:
                 path, kinds = source_named(rows, source)
+                others = named[path][0] if path in named else NO_INTS
+                named[path] = document_numbers(np.append(others, documents), kinds), kinds
+            for path, (numbers, kinds) in named.items():
                 before = so_far[path].numbers if path in so_far else NO_INTS
-                numbers = document_numbers(documents, kinds)
                 new = numbers[~np.isin(numbers, before, assume_unique=True)]
                 if len(new):
                     _refuse_own_take(rows, path)
@@ -106,11 +137,11 @@ class Exclusions:
 
 def _digest(numbers: Ints, kinds: list[SpanRows]) -> str:
     """Hashes where the documents lie too, since another eos_id gives the numbers other tokens."""
-    digest = hashlib.sha256(numbers.astype("<i8").data)
+    total = hashlib.sha256(numbers.astype("<i8").data)
     for corpus in (corpus for kind in kinds for corpus in kind.corpora):
         for edges in Documents(numbers).bounds(corpus):
-            digest.update(edges.astype("<i8").data)
-    return digest.hexdigest()[:16]
+            total.update(edges.astype("<i8").data)
+    return total.hexdigest()[:16]
 
 
 def _refuse_own_take(rows: Rows, path: Path) -> None:

@@ -48,7 +48,8 @@ class Loader(grain.IterDataset):
         sharding: How a batch is sharded over the devices. Each process reads only its devices'
             rows, and gets global `jax.Array`s. A bare `PartitionSpec` uses the mesh of
             `jax.set_mesh`. Without a sharding, batches are NumPy arrays.
-        start: The first step. Unlike `state`, it does not check that the data is unchanged.
+        start: The first step; by default 0, or that of a later phase. Unlike `state`, it does not
+            check that the data is unchanged.
         state: A dict from an iterator's `get_state` to resume from, which is checked against
             `batches`.
         prefetch: How many batches to read ahead. With 0, they are read as they are asked for. By
@@ -69,7 +70,7 @@ class Loader(grain.IterDataset):
         batches: Batches,
         sharding: Sharding | PartitionSpec | None = None,
         *,
-        start: int = 0,
+        start: int | None = None,
         state: State | None = None,
         prefetch: int | None = None,
         threads: int | None = None,
@@ -90,16 +91,19 @@ class Loader(grain.IterDataset):
             )
         if start and state is not None:
             raise ValueError("Pass start or state, not both: a state names its own step.")
-        self.batches = batches
+        self.batches, first = batches, batches.schedule.start
+        start = first if start is None else start
         placement = None if sharding is None else Placement(batches.schedule, sharding)
         if placement:
             saved = state if isinstance(state, Mapping) else {"step": start}
             placement.check_hosts_agree(saved.get("step"), saved.get("reweights", "[]"))
-        self._start = integer("start", start, 0, batches.schedule.stop)
+        self._start = integer(
+            "start", start if state is None else first, first, batches.schedule.stop
+        )
         if state is not None:
             batches, self._start = batches.replay(state), state["step"]
         self._read = _Reader(batches, placement)
-        last_step = max(batches.schedule.stop - 1, 0)
+        last_step = max(batches.schedule.stop - 1, first)
         usual = _usual_depth(batches.schedule, placement, min(self._start, last_step))
         self._threads = usual.threads if threads is None else integer("threads", threads, 1)
         self._prefetch = usual.prefetch if prefetch is None else integer("prefetch", prefetch)

@@ -7,26 +7,32 @@ which count on through the run. And a place is an *index* of the rows, once the 
 """
 
 import copy
+import itertools
 import json
 import math
+import os
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Int32s, Ints
-from jaxlm_data.checks import integer, one_of, token_count, token_id
+from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
 from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.exclusions import Exclude, Exclusions
+from jaxlm_data.feed.phase import Phase, Stretch
+from jaxlm_data.feed.progress import Progress
+from jaxlm_data.feed.seen import Seen
 from jaxlm_data.feed.state import History, Reweight, State
-from jaxlm_data.order.steps import Piecewise, Steps, counts_by_step
+from jaxlm_data.io.finding import PathLike
+from jaxlm_data.order.steps import NO_PAST, Piecewise, Steps, counts_by_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, columns_of, filler_of, require_rows
 from jaxlm_data.rows.columns import has_own_columns, is_encoder, sides_in
 from jaxlm_data.rows.index_rows import Subset
 from jaxlm_data.rows.leaves import count_draws
-from jaxlm_data.rows.measures import required_slots
+from jaxlm_data.rows.measures import required_slots, slots_in_a_row
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.reading import read
 from jaxlm_data.rows.tree import (
@@ -46,6 +52,8 @@ class Schedule:
 
     Attributes:
         available: How many of the rows no skip leaves out.
+        start: The first step, which is 0 but in a later phase. `after` and `phase` say the rest.
+        given_rows: The rows as they were given, without what `phase` or a reweight does to them.
         stop: The step after the last. An infinite run ends at row 2^63.
         draws: How many of the rows the run goes through, those that it skips included.
         pieces: Into how many pieces a row is cut, from each step on.
@@ -68,20 +76,27 @@ class Schedule:
         filler: Mapping[str, float] | None = None,
         exclude: Exclude | None = None,
         tokens: float | str | None = None,
+        after: Seen | PathLike | None = None,
     ) -> None:
-        self.rows = self._given_rows = require_rows(as_rows("rows", rows), "Batches")
-        self.history = History()
-        self._last_seen: tuple[Rows, int, dict[str, int]] = self.rows, 0, {}
+        self.rows = self.given_rows = require_rows(as_rows("rows", rows), "Batches")
+        self.after = _as_seen(after)
+        self.steps = Steps(size, skip, self.after.progress.past if self.after else NO_PAST)
+        self.start, self.phase = self.steps.past.step, None
+        if self.after is not None:
+            self.phase = Phase(self.rows, self.after.progress, self.steps.first_row)
+            self.rows = self.phase.rows
+        self._planned_rows, self.history = self.rows, History()
+        self._last_seen: tuple[Rows, int, dict[str, int]] | None = None
         self.timetable: states.Timetable | None = None
         self.as_written: Rows | None = None
-        self.steps = Steps(size, skip)
         one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
             None if microbatches is None else integer("microbatches", microbatches, 1)
         )
-        self.lengths = None if length is None else counts_by_step("length", length)
-        self.pieces = _pieces_by_step(self.rows, self.lengths)
-        self.exclusions = Exclusions(self.rows, exclude)
+        self.lengths = None if length is None else counts_by_step("length", length, self.start)
+        self.pieces = _pieces_by_step(self.given_rows, self.lengths, self.start)
+        self._refuse_ended_warm_up(length)
+        self.exclusions = self._make_exclusions(exclude)
         self.host, self.hosts = 0, 1
         is_infinite = len(self.rows) == ENDLESS
         self.available = self.steps.delivered(len(self.rows))
@@ -90,7 +105,12 @@ class Schedule:
             if steps is not None:
                 raise ValueError("Give steps or tokens, not both.")
             steps = self._steps_for(token_count("tokens", tokens), most)
-        if steps is not None and integer("steps", steps) > most:
+        if steps is not None and integer("steps", steps) < self.start:
+            raise ValueError(
+                f"The run would end at step {steps}, but this phase begins at step {self.start}. "
+                "Raise steps or tokens, which count from the start of the whole run."
+            )
+        if steps is not None and steps > most:
             raise ValueError(
                 f"steps={steps} is more than the {most} that {len(self.rows)} rows fill. "
                 "Use rows.repeat(), or fewer steps."
@@ -104,34 +124,69 @@ class Schedule:
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
 
+    def _refuse_ended_warm_up(self, length: int | Mapping[int, int] | None) -> None:
+        """A schedule that had reached whole rows would cut a later phase's longer ones again."""
+        if self.after is None or self.lengths is None or not isinstance(length, Mapping):
+            return
+        _, _, earlier = self.steps.past.phases[-1]
+        has_ended = len(length) > 1 and max(length) < self.start
+        if has_ended and self.lengths.values == [earlier] and self.pieces.values[0] > 1:
+            raise ValueError(
+                f"The lengths by step end at {earlier}, which was a whole row in the earlier "
+                f"phase, but would now cut each row in {self.pieces.values[0]}. Leave them "
+                f"out (in a config, piece_length: null), or add one for step {self.start}."
+            )
+
+    def _make_exclusions(self, exclude: Exclude | None) -> Exclusions:
+        if self.after is None or self.phase is None:
+            return Exclusions(self.rows, exclude)
+        carried = [(0, "/".join(path), found) for path, found in self.phase.carried_exclusions()]
+        return Exclusions(self.rows, exclude, set(self.after.progress.exclusions), carried)
+
     def _most_steps(self, pads: bool) -> int:
         """Returns how many steps the rows fill, which must be at least one."""
         most = self.steps.step_of(self.available)
         if pads and self.steps.place(most) < self.available:
             most += 1
+        if self.start and self.available <= self.steps.place(self.start):
+            raise ValueError(
+                f"The rows end with the earlier phase, at step {self.start}. Add data, repeat the "
+                "rows, or raise the mixture's size, which counts from the start of the whole run."
+            )
         if not self.available:
             raise ValueError(f"skip leaves out all {len(self.rows)} rows. Skip fewer steps.")
-        if not most:
+        if most == self.start:
+            left = self.available - self.steps.place(most)
             raise ValueError(
-                f"There is no batch: {self.available} rows are left for a size of "
-                f"{self.steps.size(0)}. Use more data, a smaller size, or remainder='pad'."
+                f"There is no batch: {left} rows are left for a size of "
+                f"{self.steps.size(most)}. Use more data, a smaller size, or remainder='pad'."
             )
         return most
 
     def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
-        if tokens > (held := min(self.available, self.steps.place(most)) * slots):
+        filler = max(self.steps.place(most) - self.available, 0)
+        if tokens > (held := self.steps.tokens_before(most, slots) - filler * slots):
             raise ValueError(
                 f"tokens={tokens:,} is more than the {held:,} slots in the rows' batches. "
                 "Use rows.repeat(), or fewer tokens."
             )
-        return self.steps.holding(-(-tokens // slots))
+        return self.steps.holding_tokens(tokens, slots)
 
     def shape_changes(self) -> list[int]:
         """The steps of this run at which the batch's shape may change."""
-        return sorted(
-            s for s in {*self.steps.sizes.starts, *self.pieces.starts} if s < self._count or not s
-        )
+        starts = {*self.steps.sizes.starts, *self.pieces.starts}
+        return [self.start, *sorted(step for step in starts if self.start < step < self._count)]
+
+    def step_at(self, index: int) -> int:
+        """Checks a step that is to be read. A negative one counts from the end."""
+        step = position_in(index, self.stop, "steps")
+        if step < self.start:
+            raise IndexError(
+                f"Step {step} belongs to an earlier phase, since these batches begin at step "
+                f"{self.start}. Ask that phase's batches."
+            )
+        return step
 
     def columns(self) -> dict[str, tuple[tuple[int | None, ...], np.dtype[Any]]]:
         """Each column's shape in this shard's batches, and its type. None is an axis that ramps."""
@@ -181,7 +236,7 @@ class Schedule:
             raise ValueError(
                 "Rows have no steps to exclude from. Drop the documents from the corpus."
             )
-        return Subset(self.rows, tuple(self._row_ranges(0, self._count)))
+        return Subset(self.rows, tuple(self._row_ranges(self.start, self._count)))
 
     def _row_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Returns the rows that some steps deliver, as runs between the skips."""
@@ -203,14 +258,47 @@ class Schedule:
 
     def tokens_seen(self, step: int) -> dict[str, int]:
         """Counts on from the last call, so that one at each step does not go over every skip."""
-        step, slots = integer("step", step, 0, self.stop), required_slots(self.rows)
-        rows, start, before = self._last_seen
-        if rows is not self.rows or start > step:
-            start, before = 0, {}
+        step, slots = integer("step", step, self.start, self.stop), required_slots(self.rows)
+        if (last := self._last_seen) is None or last[0] is not self.rows or last[1] > step:
+            last = self.rows, self.start, self.phase.tokens_seen if self.phase else {}
+        _, start, before = last
         since = self.leaf_rows(start, step)
         seen = {leaf: before.get(leaf, 0) + count * slots for leaf, count in since.items()}
+        seen |= {leaf: count for leaf, count in before.items() if leaf not in seen}
         self._last_seen = self.rows, step, seen
         return dict(seen)
+
+    def seen(self, step: int | State) -> Seen:
+        if isinstance(step, Mapping):
+            seen = self.replay(step).seen(step["step"])
+            # Without a shard, the state that it would give says less than the run's own.
+            return Seen(seen.progress, dict(step)) if step["version"] == states.VERSION else seen
+        step = integer("step", step, self.start, self.stop)
+        if self.after is not None and step == self.start:
+            return self.after
+        phase = self.phase or Phase(self.given_rows, None, 0)
+        excluded = self.exclusions.by_source.at(step - 1) if step else {}
+        shards, sources, mixtures = phase.progress_after(self.rows, self._stretches(step), excluded)
+        slots = slots_in_a_row(self.rows) or 0
+        tokens = self.tokens_seen(step) if slots else {}
+        entries = [name for name, first in self.exclusions.entries.items() if first < step]
+        entries += self.after.progress.exclusions if self.after else []
+        past = self.steps.as_past(step, slots, sum(tokens.values()))
+        progress = Progress(past, shards, sources, mixtures, tokens, sorted(set(entries)))
+        return Seen(progress, self.state(step))
+
+    def _stretches(self, stop: int) -> list[Stretch]:
+        """Returns the rows of this phase before a step, with those of a skip that begins there."""
+        excluded, row = self.exclusions.by_source, self.steps.first_row
+        stretches = [Stretch(row, row, False, {})]
+        changes = [step for step in excluded.starts if self.start < step < stop]
+        for first, last in itertools.pairwise([self.start, *changes, stop]) if stop else ():
+            for start, end in self._row_ranges(first, last):
+                start, end = (min(each, len(self.rows)) for each in (start, end))
+                stretches += [Stretch(row, start, True, {})] if row < start else []
+                stretches.append(Stretch(start, row := end, False, excluded.at(first)))
+        end = min(self.position(stop), len(self.rows))
+        return stretches + ([Stretch(row, end, True, {})] if stop and row < end else [])
 
     def reweight_at(self, step: int, weights: Weights) -> Reweight:
         """The weights become those that a state will hold, so that a replay has the same ones."""
@@ -230,10 +318,14 @@ class Schedule:
 
     def state(self, step: int) -> dict[str, Any]:
         step = integer("step", step, 0, self.stop)
+        if step < self.start:  # a template for Orbax, whose keys are those of every state
+            return self.state(self.start) if not step else self.state(self.step_at(step))
         return states.make_state(
             step,
             batches=json.dumps(self._describe_batches(step)),
-            rows=describe_as_text(self.rows, self.consumed(step)) if step else "{}",
+            rows=describe_as_text(self.rows, self.consumed(step))
+            if step > self.start
+            else json.dumps(self._describe_rows(step)),
             reweights=self.history.as_text(step + 1),
             budget=json.dumps(self.timetable.describe() if self.timetable else {}),
         )
@@ -241,12 +333,15 @@ class Schedule:
     def replay(self, state: State) -> Self:
         """The state's reweights replace this run's up to its step, and the later ones stay."""
         state = states.parse(state, self)
+        if self.after is not None and states.is_of_earlier_phase(state, self.start):
+            states.check_leads_to(state, states.parse(self.after.state, self))
+            return self
         step, saved = state["step"], states.reweights_in(state, self.steps)
         replaced = self.history.before(max(step, saved[-1].step + 1) if saved else step)
         replayed = self
         if saved != replaced:
             as_planned = copy.copy(self)
-            as_planned.rows, as_planned.history = self._given_rows, History()
+            as_planned.rows, as_planned.history = self._planned_rows, History()
             later = self.history.reweights[len(replaced) :]
             try:
                 replayed = as_planned.with_reweights([*saved, *later])
@@ -321,8 +416,12 @@ class Schedule:
 
     def describe(self, step: int) -> dict[str, Any]:
         """All that decides the batches before `step`. Microbatches and hosts only reshape them."""
-        rows = describe(self.rows, self.consumed(step)) if step else {}
-        return {"batches": self._describe_batches(step), "rows": rows}
+        return {"batches": self._describe_batches(step), "rows": self._describe_rows(step)}
+
+    def _describe_rows(self, step: int) -> dict[str, Any]:
+        if step > self.start:
+            return describe(self.rows, self.consumed(step))
+        return {"kind": "none yet"} if step else {}
 
     def _describe_batches(self, step: int) -> dict[str, Any]:
         if not step:
@@ -334,9 +433,21 @@ class Schedule:
             "skip": [[place, rows] for place, rows in self.steps.gaps.items() if place < end],
             "consumed": consumed,
         }
-        if exclude := self.exclusions.describe(step):
+        if step > self.start and (exclude := self.exclusions.describe(step)):
             batches["exclude"] = exclude
-        return batches
+        return batches | ({"after": self.start} if self.start else {})
+
+
+def _as_seen(after: Seen | PathLike | None) -> Seen | None:
+    """A phase after no step at all is a first one."""
+    if isinstance(after, str | os.PathLike):
+        after = Seen.load(after)
+    elif after is not None and not isinstance(after, Seen):
+        raise TypeError(
+            f"after must be a Seen or its path, not a {type(after).__name__}. For a state, give "
+            "the earlier phase's batches.seen(state)."
+        )
+    return after if after is not None and after.step else None
 
 
 def _filler_values(rows: Rows, given: dict[str, float]) -> dict[str, float]:
@@ -356,9 +467,9 @@ def _filler_values(rows: Rows, given: dict[str, float]) -> dict[str, float]:
     return own | given
 
 
-def _pieces_by_step(rows: Rows, lengths: Piecewise[int] | None) -> Piecewise[int]:
+def _pieces_by_step(rows: Rows, lengths: Piecewise[int] | None, first: int) -> Piecewise[int]:
     if lengths is None:
-        return Piecewise({0: 1})
+        return Piecewise({first: 1})
     widths = {shape for shape in rows.shapes.values() if shape}
     has_sides = any(isinstance(part, Zip) for part in lineage(rows)) or any(
         is_encoder(side) or has_own_columns(side, rows.shapes)

@@ -174,7 +174,7 @@ def upgrade(state: State, run: ResumingRun) -> State:
             described.setdefault("ties" if "sources" in described else "sides", _UNRECORDED)
         if run.as_written is not None and new["step"]:
             draws = new["batches"]["consumed"]
-            found = _rows_difference(new["rows"], describe(run.as_written, draws), ())
+            found = rows_difference(new["rows"], describe(run.as_written, draws), ())
             if found is not None:
                 raise ResumeError(_refusal(found, new, run))
             new["rows"] = describe(run.rows, draws)
@@ -212,6 +212,29 @@ def reweights_in(state: State, steps: Steps) -> list[Reweight]:
                 by_row[row] = Reweight(step, row, {name: w for name, w in named if w != 0})
             return list(by_row.values())
     raise ResumeError("The state's reweights are malformed. Use an earlier state.")
+
+
+def is_of_earlier_phase(state: State, start: int) -> bool:
+    """Takes the first step of a later phase."""
+    return state["step"] <= start and state["batches"].get("after") != start
+
+
+def check_leads_to(state: State, last: State) -> None:
+    """Raises unless an earlier phase's state is `last`, the one that its `Seen` was made at."""
+    step, remedy = state["step"], "Make the Seen again from this state, or restore the checkpoint"
+    if step != last["step"]:
+        raise ResumeError(
+            f"The state is at step {step}, but this phase goes on after step {last['step']}. "
+            f"{remedy} of step {last['step']}."
+        )
+    with _refusing_malformed():
+        found = difference(state, last)
+        cause = found and found.phrase("in the state", "in the Seen")
+    if cause:
+        raise ResumeError(
+            f"Cannot go on at step {step}: {cause}, so they are of different runs. {remedy} that "
+            "it was made from."
+        )
 
 
 def compare(state: State, now: Mapping[str, Any], run: ResumingRun) -> None:
@@ -264,11 +287,11 @@ def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
 def difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> Difference | None:
     """Returns the first difference between two descriptions, causes before their effects."""
     old, new = before["batches"], now["batches"]
-    for key in ("size", "pieces", "skip", "exclude"):
+    for key in ("after", "size", "pieces", "skip", "exclude"):
         if old.get(key) != new.get(key):
             name = "length (as pieces a row, by step)" if key == "pieces" else key
             return Difference((), "Batches", name, old.get(key), new.get(key))
-    found = _rows_difference(before["rows"], now["rows"], ())
+    found = rows_difference(before["rows"], now["rows"], ())
     if found is None and old != new:
         key = min(key for key in {*old, *new} if old.get(key) != new.get(key))
         return Difference((), "Batches", key, old.get(key), new.get(key))
@@ -287,17 +310,17 @@ def _sole_source(described: Any) -> tuple[Path, Any]:
     return (), described
 
 
-def _rows_difference(old: Any, new: Any, path: Path) -> Difference | None:
+def rows_difference(old: Any, new: Any, path: Path) -> Difference | None:
     if (old["kind"] == "Mixture") != (new["kind"] == "Mixture"):
         (old_name, old), (new_name, new) = _sole_source(old), _sole_source(new)
         path += new_name or old_name
     kind = new["kind"]
     if old["kind"] != kind:
         return Difference(path, "the rows", "the kind", old["kind"], kind)
-    if "of" in new and (found := _rows_difference(old["of"], new["of"], path)):
+    if "of" in new and (found := rows_difference(old["of"], new["of"], path)):
         return found
     for old_side, new_side in zip(old.get("beside", ()), new.get("beside", ()), strict=False):
-        if found := _rows_difference(old_side, new_side, path):
+        if found := rows_difference(old_side, new_side, path):
             return found
     sources = old.get("sources", {}), new.get("sources", {})
     shared = [name for name in sources[0] if name in sources[1]]
@@ -334,7 +357,7 @@ def _sources_difference(
         if changed and not data_only:
             values = old.get(changed[0], ABSENT), new.get(changed[0], ABSENT)
             return Difference((*path, name), "Mixture", changed[0], *values)
-        found = _rows_difference(old["of"], new["of"], (*path, name))
+        found = rows_difference(old["of"], new["of"], (*path, name))
         if found and (found.setting == "data" or not data_only):
             return found
     return None

@@ -23,10 +23,10 @@ from jaxlm_data.corpus.gather import Place
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.feed.exclusions import document_numbers, source_named
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.order.ranges import intersect_ranges
+from jaxlm_data.order.ranges import Intervals, intersect_ranges
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
-from jaxlm_data.rows.holes import Documents, Excluded, Intervals, within_source
+from jaxlm_data.rows.holes import Documents, Excluded, within_source
 from jaxlm_data.rows.locating import Sought, draws_showing
 from jaxlm_data.rows.reading import Origin, origins
 from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout, trace_files
@@ -75,7 +75,7 @@ class BatchRow(NamedTuple):
 
 def row_at(schedule: Schedule, step: int, row: int) -> BatchRow:
     """Looks up a row of this shard's batch."""
-    step = position_in(step, schedule.stop, "steps")
+    step = schedule.step_at(step)
     numbers = schedule.row_numbers(step).ravel()
     number = numbers[position_in(row, len(numbers), "rows")]
     whole, piece = divmod(int(schedule.order_in_batch(step, number)), schedule.pieces.at(step))
@@ -170,7 +170,9 @@ def rows_showing(
     schedule: Schedule, path: Path, sought: Sought, steps: range
 ) -> list[tuple[int, int]]:
     """Returns the (step, row) pairs in which a source shows any of the tokens that are sought."""
-    among = range(schedule.position(steps.start), schedule.consumed(steps.stop))
+    among = range(
+        schedule.position(max(steps.start, schedule.start)), schedule.consumed(steps.stop)
+    )
     draws, found = draws_showing(schedule.rows, path, sought, among), []
     for step, row in _rows_of(schedule, draws.tolist()):
         if step not in steps:

@@ -8,6 +8,7 @@ for any position directly, and can be run backwards.
 import heapq
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Protocol
@@ -182,6 +183,25 @@ class Repeated:
     def position_of(self, source: int, draw: int) -> int:
         epoch, draw = divmod(draw, int(self._per_epoch[source]))
         return epoch * self.size + self.blend.position_of(source, draw)
+
+
+class Moved:
+    """A blend from its position `own` on, which here is `start`. It counts the draws since then."""
+
+    def __init__(self, blend: Blend, start: int, own: int) -> None:
+        self._blend, self._start, self._shift = blend, start, own - start
+        self._before = blend.counts(own)
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        sources, draws = self._blend.locate(np.maximum(positions, self._start) + self._shift)
+        return sources, draws - self._before[sources]
+
+    def counts(self, position: int) -> Ints:
+        own = min(max(position, self._start) + self._shift, sys.maxsize)
+        return self._blend.counts(own) - self._before
+
+    def position_of(self, source: int, draw: int) -> int:
+        return self._blend.position_of(source, draw + int(self._before[source])) - self._shift
 
 
 class Greedy(PicklesWithoutCache):

@@ -21,7 +21,9 @@ from jaxlm_data.lazy_table import Table, part_of
 from jaxlm_data.order.weights import exact_weight
 
 Ranges = tuple[tuple[int, int], ...]
+Intervals = tuple[Ints, Ints]  # starts and stops
 
+_AT_ONCE = 1 << 20  # runs
 _NUMBER = r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*"
 
 
@@ -145,3 +147,47 @@ def merge_ranges(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     starts, stops = np.sort(starts), np.sort(stops)
     is_gap = starts[1:] > stops[:-1]
     return starts[np.append(True, is_gap)], stops[np.append(is_gap, True)]
+
+
+def subtract_ranges(ranges: Intervals, others: Intervals) -> Intervals:
+    """Returns what some ranges hold outside some others, which are sorted and disjoint."""
+    gaps = np.append(0, others[1]), np.append(others[0], np.iinfo(np.int64).max)
+    _, starts, stops = intersect_ranges(*ranges, *gaps)
+    return starts[starts < stops], stops[starts < stops]
+
+
+def join_ranges(parts: Iterable[Intervals]) -> Intervals:
+    """Merges the ranges of several parts."""
+    starts, stops = zip((NO_INTS, NO_INTS), *parts, strict=True)
+    return merge_ranges(np.concatenate(starts), np.concatenate(stops))
+
+
+def ranges_below(table: Table, starts: Ints, stops: Ints) -> Intervals:
+    """Returns where some ranges of a view lie in the sequence below it, in the view's order."""
+    edges = part_of(table, np.s_[:, 0])
+    _, starts, stops = intersect_ranges(
+        starts, stops, part_of(edges, np.s_[:-1]), part_of(edges, np.s_[1:])
+    )
+    runs = table[edges.searchsorted(starts, "right") - 1]
+    shifts = runs[:, 1] - runs[:, 0]
+    return starts + shifts, stops + shifts
+
+
+def ranges_above(table: Table, starts: Ints, stops: Ints) -> Intervals:
+    """Returns the merged ranges of a view that show some sorted ranges of the sequence below."""
+
+    def within(runs: Ints) -> Intervals:
+        at, firsts = runs[:-1].T
+        which, lows, highs = intersect_ranges(firsts, firsts + np.diff(runs[:, 0]), starts, stops)
+        shifts = (at - firsts)[which]
+        return merge_ranges(lows + shifts, highs + shifts)
+
+    firsts = range(0, len(table) - 1, _AT_ONCE)
+    return join_ranges(within(table[first : first + _AT_ONCE + 1]) for first in firsts)
+
+
+def count_below(ranges: Intervals, positions: Ints) -> Ints:
+    """Counts what some sorted, disjoint ranges hold before each position."""
+    starts, stops = (np.append(0, edges) for edges in ranges)
+    last = starts.searchsorted(positions, "right") - 1
+    return (stops - starts).cumsum()[last] - np.maximum(stops[last] - positions, 0)

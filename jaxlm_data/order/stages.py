@@ -8,6 +8,7 @@ a nested mixture, which counts its own rows. `follow_stages` works out the stage
 
 import bisect
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -123,7 +124,8 @@ class Staged:
 
     def counts(self, position: int) -> Ints:
         blend, offset = self._parts.at(position)
-        return offset + blend.counts(position)
+        # In a later phase, a source may be so far on that an infinite run's count would overflow.
+        return offset + np.minimum(blend.counts(position), sys.maxsize - offset.clip(0))
 
     def position_of(self, source: int, draw: int) -> int:
         starts = self._parts.starts

@@ -6,9 +6,10 @@ step numbers that the skips before it left, and may lie before, after or around 
 """
 
 import bisect
+import collections
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -38,17 +39,44 @@ class Piecewise(Generic[T]):
         return dict(zip(self.starts[:count], self.values, strict=False))
 
 
-def counts_by_step(name: str, value: int | Mapping[int, int]) -> Piecewise[int]:
-    """Checks a count, or {step: count}. An entry that changes nothing is left out."""
+def counts_by_step(name: str, value: int | Mapping[int, int], first: int = 0) -> Piecewise[int]:
+    """Checks a count, or {step: count}, and returns what holds from step `first` on.
+
+    An entry that changes nothing is left out.
+    """
     given = value if isinstance(value, Mapping) else {0: value}
     entries = sorted(
         (integer(f"each step of {name}", step), integer(name, count, 1))
         for step, count in given.items()
     )
-    if not entries or entries[0][0]:
-        raise ValueError(f"{name} must say what holds from step 0, but is {value!r}.")
+    if not entries or entries[0][0] > first:
+        raise ValueError(f"{name} must say what holds from step {first}, but is {value!r}.")
+    entries = list({max(step, first): count for step, count in entries}.items())
     runs = itertools.groupby(entries, lambda entry: entry[1])
     return Piecewise(dict(next(run) for _, run in runs))
+
+
+class Past(NamedTuple):
+    """The steps of a run's earlier phases. Each list holds pairs or triples, as JSON has them.
+
+    Attributes:
+        step: The first one after them.
+        sizes: Each batch size, after the step at which it began.
+        gaps: As `Steps.gaps`, with any just before `step`.
+        skips: The start and the stop of each skip that those phases were given.
+        phases: Each one's first step, the tokens before that, and the tokens in one of its rows.
+        tokens: All that they have delivered.
+    """
+
+    step: int = 0
+    sizes: Sequence[Sequence[int]] = ()
+    gaps: Sequence[Sequence[int]] = ()
+    skips: Sequence[Sequence[int]] = ()
+    phases: Sequence[Sequence[int]] = ()
+    tokens: int = 0
+
+
+NO_PAST = Past()
 
 
 class _Gaps:
@@ -78,21 +106,80 @@ def _merge_cuts(cuts: Sequence[tuple[int, int]]) -> dict[int, int]:
 
 
 class Steps:
-    """Converts between steps, places and rows.
+    """Converts between steps, places and rows, and between steps and tokens.
+
+    In a later phase, the sizes and the skips before its first step are those of its `past`.
 
     Attributes:
         gaps: How many rows are left out just before each place that follows a skip.
+        first_row: The first row that no earlier phase has delivered or skipped.
     """
 
-    def __init__(self, size: int | Mapping[int, int], skip: Iterable[range] = ()) -> None:
-        self.sizes = counts_by_step("size", size)
+    def __init__(
+        self, size: int | Mapping[int, int], skip: Iterable[range] = (), past: Past = NO_PAST
+    ) -> None:
+        self.past, own = past, counts_by_step("size", size, past.step)
+        self.sizes = counts_by_step("size", {step: n for step, n in past.sizes} | own.by_start)
         self._places = [0]  # at which each size begins
         for start, stop in itertools.pairwise(self.sizes.starts):
             self._places.append(self._places[-1] + (stop - start) * self.sizes.at(start))
-        skips = [skip] if isinstance(skip, range) else skip
-        self._cuts = [self._cut(steps) for steps in skips]
+        self._skips = [skip] if isinstance(skip, range) else list(skip)
+        self._cuts = [self._cut(steps) for steps in self._skips]
         self.gaps = _merge_cuts(self._cuts)
+        if past.step and (gaps := self._gaps_after_past()) != self.gaps:
+            self.gaps, self._cuts = gaps, list(gaps.items())
         self._gaps = _Gaps(self.gaps)
+        self.first_row = self.place(past.step) + sum(rows for _, rows in past.gaps)
+
+    def _gaps_after_past(self) -> dict[int, int]:
+        """A later phase may repeat the skips of the earlier ones or not. They hold either way."""
+        first, place = self.past.step, self.place(self.past.step)
+        known, repeated = collections.Counter(map(tuple, self.past.skips)), []
+        for steps, cut in zip(self._skips, self._cuts, strict=True):
+            known[steps.start, steps.stop] -= 1
+            if known[steps.start, steps.stop] >= 0:
+                repeated.append(cut)
+            elif steps.start < first:
+                raise ValueError(
+                    f"The skip from {steps.start} to {steps.stop} begins before this phase does, "
+                    f"at step {first}, and the earlier phase did not have it. Begin it at {first} "
+                    "or later."
+                )
+        gaps = {at: rows for at, rows in self.past.gaps}
+        if added := self.gaps.get(place, 0) - _merge_cuts(repeated).get(place, 0):
+            gaps[place] = gaps.get(place, 0) + added
+        return gaps | {at: rows for at, rows in self.gaps.items() if at > place}
+
+    def as_past(self, step: int, slots: int, tokens: int) -> Past:
+        """Returns the past of a phase that begins at `step`.
+
+        Args:
+            slots: The tokens in a row of this phase.
+            tokens: All that the run has delivered by then.
+        """
+        past = self.past
+        skips = collections.Counter((steps.start, steps.stop) for steps in self._skips)
+        skips |= collections.Counter((start, stop) for start, stop in past.skips)
+        return Past(
+            step,
+            sizes=list(self.sizes.before(step).items()),
+            gaps=[gap for gap in self.gaps.items() if step and gap[0] <= self.place(step)],
+            skips=list(skips.elements()),
+            phases=[*past.phases, (past.step, past.tokens, slots)],
+            tokens=tokens,
+        )
+
+    def tokens_before(self, step: int, slots: int) -> int:
+        """Counts the tokens of the steps before one, where this phase's rows have `slots` each."""
+        phases = [*self.past.phases, (self.past.step, self.past.tokens, slots)]
+        first, before, each = next(phase for phase in reversed(phases) if phase[0] <= step)
+        return before + (self.place(step) - self.place(first)) * each
+
+    def holding_tokens(self, tokens: int, slots: int) -> int:
+        """Returns the fewest steps that deliver so many tokens. It inverts `tokens_before`."""
+        phases = [*self.past.phases, (self.past.step, self.past.tokens, slots)]
+        first, before, each = next((p for p in reversed(phases) if p[1] < tokens), phases[0])
+        return self.holding(self.place(first) + -(-(tokens - before) // max(each, 1)))
 
     def _cut(self, steps: range) -> tuple[int, int]:
         if not isinstance(steps, range):

@@ -7,6 +7,8 @@ Rows are a pure function from (index, epoch) to a dict of arrays. Every kind is 
 - A `Transform` works a row's values out from its parent's (`transform.py`).
 - A `Mixture` says which source a row is drawn from (`mixture.py`).
 
+In a later phase of a run, `Batches` also puts a `Continued` around a source (`continued.py`).
+
 None of them reads anything itself. They only say where a row comes from, so that `reading.py` can
 fill a whole batch in one pass, and so that the same answers serve `trace`, `locate` and states.
 A plain subclass of `Rows`, with a `take` of its own, works too, but the library cannot see into it.
@@ -21,7 +23,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -70,6 +72,11 @@ class Rows(PicklesWithoutCache):
 
     _is_plain: ClassVar[bool] = True  # False for the four bases, which say what they are made from
     _options: Any = None  # a built-in kind's `Options`; a user's kind may use the name otherwise
+
+    def __new__(cls, /, *arguments: Any, **options: Any) -> Self:
+        rows = super().__new__(cls)
+        vars(rows)["_arguments"] = arguments, options
+        return rows
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__.")
@@ -326,6 +333,14 @@ class Rows(PicklesWithoutCache):
 
     def _check_draws(self, draws: int) -> None:
         """For a mixture, raises `ValueError` if so many draws would break its `max_epochs`."""
+
+    @cached_property
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What its class was called with, so that a later phase can make a user's kind again.
+
+        A pickle leaves them out, since they need not be fit for one.
+        """
+        return (), {}
 
     @cached_property
     def _column_table(self) -> Columns:

@@ -22,6 +22,7 @@ from jaxlm_data.checks import INT32_MAX, integer, one_of, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Layout, Spans, require_corpus
+from jaxlm_data.corpus.unread import Unread
 from jaxlm_data.lazy_table import LazyTable
 from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.rows.base import Options, Settings
@@ -175,7 +176,8 @@ class Examples(SpanRows):
                 f"{corpus.ids_of(too_long[:1])[0]}. Choose long='truncate' or 'drop', or a length "
                 f"of at least {sizes.max() - self.shift}."
             )
-        if "loss_mask" in corpus.columns:  # a cut would part an answer from its prompt
+        # A cut would part an answer from its prompt. Those of an unread rest were made before.
+        if "loss_mask" in corpus.columns and not isinstance(corpus.view, Unread):
             _require_whole_documents(corpus, "Examples")
 
     def _drop(self, also: Ints) -> None:

@@ -13,9 +13,7 @@ from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
-from jaxlm_data.order.ranges import intersect_ranges, merge_ranges
-
-Intervals = tuple[Ints, Ints]  # starts and stops, sorted and apart
+from jaxlm_data.order.ranges import Intervals, intersect_ranges, merge_ranges
 
 
 class Documents(PicklesWithoutCache):

@@ -6,11 +6,13 @@ goes on from where the last one stopped.
 """
 
 from collections.abc import Container, Mapping
+from typing import Any
 
 import numpy as np
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.reading import origins
 from jaxlm_data.rows.tree import UNMIXED, holds_mixture, leaves_of
@@ -39,6 +41,10 @@ def count_draws(
     """
     if path in leaves or not holds_mixture(rows):
         return {path or UNMIXED: draws}
+    if isinstance(rows, Continued):  # whose counts are good only for their differences
+        options: dict[str, Any] = {"exact": exact, "leaves": leaves, "path": path}
+        parts = [count_draws(p.rows, p.within(range(draws)).stop, **options) for p in rows.parts()]
+        return {leaf: sum(part[leaf] for part in parts) for leaf in parts[0]}
     parents = rows._parents_at(draws)
     if isinstance(rows, IndexRows):
         if known := rows._source_draws(draws):

@@ -13,9 +13,11 @@ import numpy as np
 from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.checks import as_int64
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.order.ranges import Intervals
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows
-from jaxlm_data.rows.holes import Holes, Intervals
+from jaxlm_data.rows.continued import Continued
+from jaxlm_data.rows.holes import Holes
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.reading import origins
@@ -36,6 +38,11 @@ def draws_showing(rows: Rows, path: Path, sought: Sought, among: range) -> Ints:
     if isinstance(rows, Transform):
         sides = rows.sides.values()
         found = np.concatenate([draws_showing(side, path, sought, among) for side in sides])
+    elif isinstance(rows, Continued):
+        parts = rows.parts()
+        found = np.concatenate(
+            [draws_showing(p.rows, path, sought, p.within(among)) - p.shift for p in parts]
+        )
     elif isinstance(rows, Mixture):
         found = _in_mixture(rows, path, sought, among)
     elif isinstance(rows, IndexRows):

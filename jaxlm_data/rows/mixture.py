@@ -30,7 +30,7 @@ from jaxlm_data.cache import Folder
 from jaxlm_data.checks import integer, mapping, one_of, positive, suggestion
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
-from jaxlm_data.order.stages import Stage, follow_stages, link_stages
+from jaxlm_data.order.stages import Stage, Staged, follow_stages, link_stages
 from jaxlm_data.order.weights import (
     Path,
     Ramp,
@@ -175,11 +175,11 @@ class Mixture(Rows):
             )
 
         self._floats = self._greedy_weights(weights, later) if order == "greedy" else []
-        self._size = self._resolve_size(size)
+        self._size, self._covers_sources = self._resolve_size(size), size == "epoch"
         self._first_blend = self._make_first_blend(self._size)
         # `_own_blend` is what holds again where an outer mixture's stage names no source of ours.
         self._blend = self._own_blend = self._first_blend
-        self._followers: set[str] = set()  # the nested mixtures that follow this one's stages
+        self.followers: set[str] = set()  # the nested mixtures that follow this one's stages
         if len(self.stages) > 1 or names_paths:
             self._follow(self.stages)
         if self._size != ENDLESS:
@@ -339,9 +339,7 @@ class Mixture(Rows):
 
     def _covering_size(self) -> int:
         """Returns the fewest rows that show all of each major source."""
-        shares = self._first_shares
-        needed = [i for i, share in enumerate(shares) if share > _MAJOR_SHARE]
-        needed = needed or [i for i, share in enumerate(shares) if share]
+        shares, needed = self._first_shares, self._major_sources()
         for i in needed:
             if self._lengths[i] == ENDLESS:
                 raise ValueError(
@@ -357,6 +355,14 @@ class Mixture(Rows):
             return bool((trial.counts(rows) >= self._lengths)[needed].all())
 
         return bisect.bisect_left(range(enough), True, key=shows_all)
+
+    def _major_sources(self) -> list[int]:
+        shares = list(enumerate(self._first_shares))
+        return [i for i, share in shares if share > _MAJOR_SHARE] or [i for i, s in shares if s]
+
+    @property
+    def holds_each_row_once(self) -> bool:
+        return self._holds_each_row_once(self._size)
 
     def _holds_each_row_once(self, size: int) -> bool:
         return not self.is_weighted and size == int(self._lengths.sum())
@@ -389,8 +395,8 @@ class Mixture(Rows):
         This changes the mixture, so it is only for one that has just been made or copied.
         """
         paths = (path for stage in stages for path in stage.paths())
-        self._followers = self._followers | {path[0] for path in paths if path[1:]}
-        numbers = {name: self.names.index(name) for name in self._followers}
+        self.followers = self.followers | {path[0] for path in paths if path[1:]}
+        numbers = {name: self.names.index(name) for name in self.followers}
         self._blend, inner = follow_stages(self._blend, stages, self._make_stage_blend, numbers)
         self._sources = self._sources | {
             name: rewrap(self._sources[name], functools.partial(_copy_following, stages=its_own))
@@ -411,6 +417,53 @@ class Mixture(Rows):
         stages = {stage.row: stage for stage in self.planned if first < stage.row < self._size}
         stages |= {row: Stage(row, self._shares(weights, row)) for row, weights in by_row.items()}
         return _copy_following(self, link_stages(stages[row] for row in sorted(stages)))
+
+    # In a later phase. `lefts` are the rows that each source has left of its present epoch.
+
+    def holding(self, sources: Mapping[str, Rows]) -> Mixture:
+        """Returns a copy that holds each row of these once, in place of its sources of the same
+        names, and draws none of its others."""
+        changed = self._holding([len(sources.get(name, ())) for name in self.names])
+        changed._sources = self._sources | dict(sources)
+        return changed
+
+    def _holding(self, lengths: Sequence[int]) -> Mixture:
+        changed = copy.copy(self)
+        changed._lengths, changed._size = np.array(lengths, np.int64), sum(lengths)
+        changed._first_shares = [Fraction(length, changed._size) for length in lengths]
+        changed._floats = list(map(float, lengths))
+        changed._blend = blend.Repeated(changed._make_first_blend(changed._size), changed._size)
+        return changed
+
+    def rows_to_cover(self, lefts: Sequence[int], start: int) -> int | None:
+        """Counts the rows from `start` to the epoch's end, if its sources decide where that is."""
+        if self.holds_each_row_once:
+            return sum(lefts)
+        if not self._covers_sources:
+            return None
+        major = self._major_sources()
+        before, wanted = self._blend.counts(start)[major], np.array(lefts)[major]
+
+        def shows_all(rows: int) -> bool:
+            return bool((self._blend.counts(start + rows)[major] - before >= wanted).all())
+
+        return bisect.bisect_left(range(ENDLESS // 4), True, key=shows_all)
+
+    def continued(
+        self, sources: dict[str, Rows], start: int, draws: Sequence[int], lefts: Sequence[int]
+    ) -> Mixture:
+        """Returns a copy over other sources, which from row `start` on are at those `draws`."""
+        changed, own = copy.copy(self), self._blend
+        parts = {0: (blend.Moved(own, start, start), np.array(draws, np.int64))}
+        end = start + -start % self._size
+        if self.holds_each_row_once and (own.counts(end) - own.counts(start)).tolist() != lefts:
+            end = start + sum(lefts)
+            if end > start:
+                parts[0] = blend.Moved(self._holding(lefts)._blend, start, 0), parts[0][1]
+            after = blend.Moved(own, end, 0), parts[0][1] + lefts
+            parts[end if end > start else 0] = after
+        changed._sources, changed._blend = sources, Staged(parts)
+        return changed
 
     # Reading, counting and locating.
 
@@ -513,7 +566,7 @@ class Mixture(Rows):
             if stage.row < draws
         }
         settings: Settings = {"kind": "Mixture", "order": self._order, "weights": weights}
-        is_exact = self._holds_each_row_once(self._size)
+        is_exact = self.holds_each_row_once
         if self._order == "random":
             settings["seed"] = self._seed
             if is_exact and draws > self._size - self._size % blend.RANDOM_BLOCK:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,6 +100,7 @@ class Packed(SpanRows):
     """
 
     crosses_documents = False
+    _keeping_all: ClassVar[Settings] = {"long": "fold", "min_length": 0, "short_prob": 0.0}
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ from jaxlm_data.order import hashing
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, has_own_take
 from jaxlm_data.rows.columns import PER_ROW, columns_in, to_batch, without_labels
+from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.holes import Documents, Excluded, Holes, within_source
 from jaxlm_data.rows.index_rows import IndexRows, parent_rows
 from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout
@@ -116,6 +117,9 @@ class _BatchReader:
             self.labels["source"] = places, deal.sources  # last, so that the outermost's stand
             if "leaf" in deal.labels:
                 self.labels["leaf"] = places, deal.leaves(deal)
+        elif isinstance(rows, Continued):
+            for part, own_indices, own_epochs, which in rows.deal(indices, epochs):
+                self.add(part, own_indices, own_epochs, places[which], excluded)
         elif isinstance(rows, Transform):
             self.add_values(rows, places, *_transform(rows, indices, epochs, self.share, excluded))
         else:
@@ -301,6 +305,9 @@ def _follow(origin: Origin) -> Iterator[Origin]:
         new_indices, new_epochs = parent_rows(rows, indices.copy(), epochs.copy())
         passes = np.maximum(passes, np.where(new_epochs < epochs, epochs, 0))
         yield from _follow(Origin(rows.parent, new_indices, new_epochs, places, path, passes))
+    elif isinstance(rows, Continued):
+        for part, indices, epochs, which in rows.deal(origin.indices, origin.epochs):
+            yield from _follow(Origin(part, indices, epochs, places[which], path, passes[which]))
     elif is_mixture(rows):
         deal = rows._deal_rows(indices, epochs)
         for name, source, mine in deal.runs:

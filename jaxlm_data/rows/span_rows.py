@@ -81,6 +81,7 @@ class SpanRows(Rows):
 
     _is_plain = False
     _passes_per_epoch = 1  # over the corpus: Megatron's samples hold several
+    _keeping_all: ClassVar[Settings] = {}  # the options under which a kind leaves out no token
     crosses_documents: ClassVar[bool] = True
     stores_padding: ClassVar[bool] = False
     row_columns: ClassVar[tuple[str, ...]] = ()

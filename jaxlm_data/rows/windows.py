@@ -8,7 +8,7 @@ is scored exactly once, however much they overlap.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -116,6 +116,8 @@ class Windows(_Windowed):
         TypeError: `corpus` is not a `Corpus`, or an id or length is not an integer.
         ValueError: An option is invalid, or the overlap, prefix and suffix fill all of `length`.
     """
+
+    _keeping_all: ClassVar[Settings] = {"remainder": "pad"}
 
     def __init__(
         self,
