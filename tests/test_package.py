@@ -34,6 +34,7 @@ RAISES_NOTHING = {
     "Format",
     "LoaderIterator.close",
     "ResumeError",
+    "Seen",
     "Shard",
     "Tokenizer",
 }
@@ -89,7 +90,7 @@ def test_modules_import_each_other_only_where_a_method_makes_a_subclass_or_a_rea
         & trees.keys()
         for module, tree in trees.items()
     }
-    rows = ["base", "index_rows", "reading", "span_rows", "transform", "tree"]
+    rows = ["base", "continued", "index_rows", "reading", "span_rows", "transform", "tree"]
     assert circles(graph) == [
         ["feed.batches", "feed.loader"],  # for iter(batches)
         [f"rows.{name}" for name in rows],  # for take, shuffle, repeat, subset and map

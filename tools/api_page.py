@@ -30,8 +30,8 @@ SECTIONS = {
         NgramFilter""",
     "Mixtures": """Mixture Ramp temperature_weights unimax_weights from_megatron from_cerebras
         Replayed""",
-    "Training": """Batches Trace Loader LoaderIterator causal_mask bidirectional_mask to_maxtext
-        to_dpo trainers.maxtext.train""",
+    "Training": """Batches Trace Seen Loader LoaderIterator causal_mask bidirectional_mask
+        to_maxtext to_dpo trainers.maxtext.train""",
     "Configs": "load_config Config plan show find",
     "Files and text": """prepare tokenize write info verify load_tokenizer Tokenizer Characters
         load_graphcore""",
@@ -49,9 +49,10 @@ MEMBERS = {
     "Samples": "fingerprint",
     "Mixture": "leaves drawn",
     "Replayed": "drawn",
-    "Batches": """position shard state check tokens_seen replay reweights trace locate delivered
-        repeat""",
+    "Batches": """position shard state check seen tokens_seen replay reweights trace locate
+        delivered repeat""",
     "Trace": "documents",
+    "Seen": "step epochs tokens unread save load",
     "LoaderIterator": "get_state set_state reweight close batches",
     "Config": "train evals rows vocab_size",
     "Characters": "from_text load save",
@@ -88,7 +89,7 @@ EXPLAINED = {
     "Tokenizer": {"text.md#your-own-tokenizer": "encode decode"},
 }
 RETURNED = {kind.__name__: kind for kind in (LoaderIterator, Replayed, Trace)}  # but not exported
-NEVER_CALLED = {*RETURNED, "Config", "DataError", "Format", "ResumeError", "Rows", "Tokenizer"}
+NEVER_CALLED = {*RETURNED, "Config", "DataError", "Format", "ResumeError", "Rows", "Seen", "Tokenizer"}
 
 
 def public(name: str) -> object:

@@ -63,7 +63,7 @@ def verify(paths: list[str], **options: Any) -> int:
 def plan(config: str, as_json: bool = False, plot: str | None = None, **options: Any) -> int:
     _read_state(options, "resume")
     loaded = jd.load_config(config, **_pop(options, "allow_code"))
-    report = jd.plan(loaded, **options)
+    report = jd.plan(loaded, data_card=as_json, **options)
     if plot:
         from jaxlm_data.inspect.plan import plot as draw
 
@@ -71,6 +71,20 @@ def plan(config: str, as_json: bool = False, plot: str | None = None, **options:
         draw(loaded.schedule.replay(state) if state else loaded.schedule, plot)
     print(json.dumps(report, indent=1) if as_json else report_text(report, options.get("hosts")))
     return 1 if report["errors"] else 0
+
+
+def seen(config: str, out: str, **options: Any) -> int:
+    from jaxlm_data.feed.seen import check_destination
+
+    _read_state(options, "state")
+    schedule = jd.load_config(config, allow_missing=True, **_pop(options, "allow_code")).schedule
+    check_destination(out, schedule.after)
+    done = schedule.seen(options["state"] or {})
+    done.save(out)
+    print(
+        f"{escape_controls(out)}: a config with this file as `after` goes on at step {done.step:,}"
+    )
+    return 0
 
 
 def show(config: str, **options: Any) -> int:

@@ -37,7 +37,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for build in (_prepare, _convert, _info, _verify, _plan, _show, _find):
+    for build in (_prepare, _convert, _info, _verify, _plan, _seen, _show, _find):
         description = inspect.getdoc(build) or ""
         command = commands.add_parser(
             build.__name__[1:],
@@ -155,6 +155,22 @@ def _plan(command: argparse.ArgumentParser) -> None:
     )
     add("--plot", metavar="FILE", help="plot each source's share by step (.png, .svg or .pdf)")
     _add_json(command)
+    _add_allow_code(command)
+
+
+def _seen(command: argparse.ArgumentParser) -> None:
+    """Record what a run has read, so that it can go on with other data or rows.
+
+    Give it the config as it ran, even if a shard has since been lost. A config with
+    "after: PATH" then goes on from the state's step, and loses or repeats no token.
+
+    example:
+      jaxlm-data seen run.yaml --state state.json --out seen-40000
+    """
+    add = command.add_argument
+    _add_config(command)
+    add("--state", required=True, metavar="STATE.json", help="the loader state to go on from")
+    add("--out", required=True, metavar="PATH", help="the file to write")
     _add_allow_code(command)
 
 

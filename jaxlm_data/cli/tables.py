@@ -48,6 +48,25 @@ def _exclusions_text(exclusions: list[dict[str, Any]]) -> str:
     return "\n".join(lines)
 
 
+def _phase_text(report: dict[str, Any]) -> str:
+    lines = []
+    for name, source in report["sources"].items():
+        phase = source["phase"]
+        epoch = f"epoch {(phase['finished_epochs'] or 0) + 1:,}"
+        if phase["start"] == "anew":
+            text = "starts anew, because its data is new"
+        elif phase["start"] == "goes on":
+            text = "goes on in its own order"
+        elif phase["unread_tokens"]:
+            amount = f"{phase['unread_tokens']:,} tokens ({phase['unread_share']:.1%})"
+            text = f"reads the unread rest of {epoch}: {amount}"
+        else:
+            text = f"has no unread rest, and begins {epoch}"
+        lines.append(f"{escape_controls(name)}: {text}")
+    lines += [f"{escape_controls(name)}: retired" for name in report["after"]["retired"]]
+    return "\n".join(lines)
+
+
 def _with_any(rows: dict[str, dict[str, Any]], *columns: str) -> list[str]:
     """Returns those of some columns that are not zero in every row."""
     return [column for column in columns if any(row[column] for row in rows.values())]
@@ -56,10 +75,20 @@ def _with_any(rows: dict[str, dict[str, Any]], *columns: str) -> list[str]:
 def report_text(report: dict[str, Any], hosts: int | None) -> str:
     sources = report["sources"]
     gives = [*_GIVES, *_with_any(sources, "excluded_tokens")]
+    after, whole = report["after"], "this phase" if report["after"] else "whole run"
+    size = "infinite" if report["steps"] is None else f"{report['steps']:,} steps, {_size(report)}"
+    if after:
+        size = f"after step {after['step']:,} and {after['tokens']:,} tokens: "
+        size += (
+            "infinite"
+            if report["steps"] is None
+            else f"to step {report['steps']:,}, {_size(report)}"
+        )
     parts = [
-        "infinite" if report["steps"] is None else f"{report['steps']:,} steps, {_size(report)}",
+        size,
         _table("source", sources, [*_HOLDS, *_with_any(sources, *_LEFT_OUT)]),
-        _table("whole run", sources, gives),
+        *([_phase_text(report)] if after else []),
+        _table(whole, sources, gives),
     ]
     if len(report["stages"]) > 1:
         for stage in report["stages"]:

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 from jaxlm_data.checks import token_count
 from jaxlm_data.config import schema
 from jaxlm_data.config.yaml import Refusal, at, parse_scalar
-from jaxlm_data.order.steps import Steps
+from jaxlm_data.order.steps import Past, Piecewise, Steps
 
 _SHARE = re.compile(r"(\d{1,3}(?:\.\d{1,12})?) ?%", re.ASCII)
 
@@ -79,28 +79,38 @@ class Clock:
 
     Attributes:
         slots: The tokens in a row.
-        sizes: The rows in a batch, from each of some steps on.
+        sizes: The rows in a batch, from each of some steps on. Those of `past` are not among them.
     """
 
-    def __init__(self, slots: int) -> None:
-        self.slots = slots
+    def __init__(self, slots: int, past: Past) -> None:
+        self.slots, self.past = slots, past
         self.sizes: dict[int, int] = {}
         # For each size: its first step, the tokens before that, and the tokens in each step.
         self._starts: list[int] = []
         self._before: list[int] = []
         self._rates: list[int] = []
+        sizes = Piecewise({step: size for step, size in past.sizes})
+        phases = Piecewise({step: (tokens, slots) for step, tokens, slots in past.phases})
+        for step in sorted({*sizes.starts, *phases.starts}):
+            before, its_slots = phases.at(step)
+            before = before if step in phases.by_start else self.tokens_before(step)
+            self._add(step, before, max(sizes.at(step) * its_slots, 1))
+
+    def _add(self, step: int, before: int, rate: int) -> None:
+        self._starts.append(step)
+        self._before.append(before)
+        self._rates.append(rate)
 
     def resize(self, step: int, size: int) -> None:
         """Adds a size, which may be a `schema.Tokens`. None may begin later than it so far."""
-        rate = _tokens_a_step(size, self.slots)
-        self._before.append(self.tokens_before(step))
-        self._starts.append(step)
-        self._rates.append(rate)
+        step, rate = max(step, self.past.step), _tokens_a_step(size, self.slots)
+        is_first = step == self.past.step
+        self._add(step, self.past.tokens if is_first else self.tokens_before(step), rate)
         self.sizes[step] = self.rows_in(rate)
 
     def tokens_before(self, step: int) -> int:
-        i = bisect.bisect_left(self._starts, step) - 1
-        return self._before[i] + (step - self._starts[i]) * self._rates[i] if step else 0
+        i = bisect.bisect_right(self._starts, step) - 1
+        return self._before[i] + (step - self._starts[i]) * self._rates[i]
 
     def step_at(self, tokens: int) -> int:
         """Returns the fewest steps that hold so many tokens."""
@@ -121,23 +131,25 @@ class Budget:
 
     Attributes:
         tokens: The run's, or 0 if it is infinite.
-        rows: Those in the whole steps that hold the run's tokens.
+        rows: Those in the whole steps that hold the run's tokens, if all had the present length.
         kept: The share of each training source that `simulate` keeps.
     """
 
-    def __init__(self, run: schema.Run, slots: int) -> None:
-        self._slots, self._sizes = slots, timings_of(run, "batch_size")
+    def __init__(self, run: schema.Run, slots: int, past: Past) -> None:
+        self._past, self._slots, self._sizes = past, slots, timings_of(run, "batch_size")
         self._by_share: list[Timing] = []
         self._unimax: dict[str, None] = {}  # the places of UniMax weights, as an ordered set
-        for timing, size in self._sizes.items():
-            with at(timing.key, timing.start.text):
-                _check_whole_rows(size, slots)
         self.tokens = (run.tokens or 0) if run.steps is None else self._tokens_in(run.steps)
         self.clock = self._clock_for(self.tokens)
-        self.by_step(self._sizes)  # for its checks
+        first = max(step for step in self.by_step(self._sizes) if step <= past.step)
+        for timing, size in self._sizes.items():
+            if self.clock.step_of(timing.start, self.tokens) >= first:
+                with at(timing.key, timing.start.text):
+                    _check_whole_rows(size, slots)
         with at("skip"):
-            self.steps = Steps(self.clock.sizes, [range(*steps) for steps in run.skip or ()])
-        self.rows = self.steps.place(run.steps or self.clock.step_at(self.tokens))
+            self.steps = Steps(self.clock.sizes, [range(*steps) for steps in run.skip or ()], past)
+        last = run.steps or self.clock.step_at(self.tokens)
+        self.rows = self.clock.rows_in(self.clock.tokens_before(last))
         self._simulate = run.simulate
         if run.simulate:
             with at("simulate"):
@@ -194,7 +206,7 @@ class Budget:
         """
         saved, step = state["budget"], state["step"]
         clock = self._clock_for(saved["tokens"])  # which the past has again, once it is pinned
-        steps, pins = Steps(clock.sizes), []
+        steps, pins = Steps(clock.sizes, past=self._past), []
         if {str(s): n for s, n in steps.sizes.before(step).items()} != state["batches"]["size"]:
             return ""  # the sizes themselves were edited
         for timing in self._by_share:
@@ -241,7 +253,7 @@ class Budget:
             collections.deque(each for each in in_order if (each.start.unit == "steps") == in_steps)
             for in_steps in (True, False)
         ]
-        clock = Clock(self._slots)
+        clock = Clock(self._slots, self._past)
         clock.resize(0, self._sizes[in_order[0]])
         while queues := [queue for queue in queues if queue]:
             timing = min(queues, key=lambda queue: clock.step_of(queue[0].start, tokens)).popleft()
@@ -258,7 +270,7 @@ class Budget:
         if not shares:
             return held(0)
         largest = max(_tokens_a_step(size, self._slots) for size in self._sizes.values())
-        fits, too_many = 0, steps * largest + 1
+        fits, too_many = 0, self._past.tokens + steps * largest + 1
         while too_many - fits > 1:
             middle = (fits + too_many) // 2
             fits, too_many = (middle, too_many) if held(middle) >= middle else (fits, middle)
@@ -290,6 +302,10 @@ def _place(timing: Timing, clock: Clock, steps: Steps, run_tokens: int) -> tuple
     step, ramp = clock.step_of(timing.start, run_tokens), timing.ramp
     if ramp is None:
         return step, 0
-    if ramp.unit != "steps":
+    if ramp.unit == "steps":
+        end = step + int(ramp.value)
+    elif step < clock.past.step and any(slots != clock.slots for *_, slots in clock.past.phases):
+        end = clock.step_at(clock.tokens_before(step) + ramp.tokens_of(run_tokens))
+    else:
         return step, clock.rows_in(ramp.tokens_of(run_tokens))
-    return step, steps.place(step + int(ramp.value)) - steps.place(step)
+    return step, steps.place(end) - steps.place(step)

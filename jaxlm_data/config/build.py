@@ -27,8 +27,10 @@ from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Place, Refusal, at, parse_scalar
 from jaxlm_data.errors import called_from
 from jaxlm_data.feed.schedule import Schedule
+from jaxlm_data.feed.seen import Seen
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.lazy import cached_property
+from jaxlm_data.order.steps import NO_PAST
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, require_rows
 from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.mixture import Mixture
@@ -43,7 +45,11 @@ _COLUMNS_OF_FLAGS = {"segments": {"segment_ids", "positions"}, "attention_span":
 
 
 def load_config(
-    path: PathLike | Mapping[str, Any], *, allow_code: bool = False, leaf: bool = False
+    path: PathLike | Mapping[str, Any],
+    *,
+    allow_code: bool = False,
+    leaf: bool = False,
+    allow_missing: bool = False,
 ) -> Config:
     """Reads a training run from a YAML config file or a mapping, and opens its data. The result's
     `train` and `evals` are the same `Batches` that Python code would build.
@@ -67,9 +73,12 @@ def load_config(
             only for a file that you trust.
         leaf: Adds the column `leaf`, as `leaf: true` in the file would. It numbers each row's
             source among those of all nested mixtures.
+        allow_missing: Opens our folders although shards are missing, as `Corpus` does, and leaves
+            out the evaluation sets. That is only for `train.seen`, after a shard was lost.
 
     Raises:
         DataError: The config, or a file that it names, is missing or damaged.
+        ResumeError: With `after`, a source has changed that has no epoch of tokens.
         TypeError: `path` is neither a path nor a mapping.
         ValueError: The YAML, a key or a value is invalid, a key has no effect, an evaluation set
             shares tokens with training, or the file names code without `allow_code`. The message
@@ -82,11 +91,13 @@ def load_config(
         unused_keys.check_blanks(chain)
         if leaf:
             run = run.model_copy(update={"leaf": True})
-        builder = _Builder(run, chain, allow_code)
+        builder = _Builder(run, chain, allow_code, allow_missing)
         train = builder.build_training()
-        evals = builder.build_evaluations(train)
-        builder.refuse_unused_keys()
-    return Config(given if isinstance(given, str) else None, train, evals, builder.tokenizers)
+        evals = {}
+        if not allow_missing:
+            evals = builder.build_evaluations(train)
+            builder.refuse_unused_keys()
+    return Config(given if isinstance(given, str) else None, train, evals)
 
 
 class Config:
@@ -111,7 +122,6 @@ class Config:
         path: The YAML file, or None for a mapping. It is also the attribute `path`.
         schedule: The training run, as `load_config` builds it.
         eval_schedules: Each evaluation set by name, likewise.
-        tokenizers: Those that the file names, by evaluation set (or None) and source.
     """
 
     def __init__(
@@ -119,10 +129,8 @@ class Config:
         path: str | None,
         schedule: Schedule,
         eval_schedules: dict[str, Schedule],
-        tokenizers: Mapping[tuple[str | None, str], str | None],
     ) -> None:
         self.path, self.schedule, self.eval_schedules = path, schedule, eval_schedules
-        self._tokenizers = tokenizers
 
     @cached_property
     def train(self) -> Batches:
@@ -153,12 +161,6 @@ class Config:
         """
         return self.schedule.delivered()
 
-    def tokenizer_named(self, source: str, evaluation: str | None = None) -> str | None:
-        """Returns the tokenizer that the file names for a source, or for the one that holds it."""
-        while source and (evaluation, source) not in self._tokenizers:
-            source = source.rpartition("/")[0]
-        return self._tokenizers.get((evaluation, source))
-
 
 def _as_batches(schedule: Schedule) -> Batches:
     from jaxlm_data.feed.batches import Batches  # it imports grain, which no command needs
@@ -167,15 +169,25 @@ def _as_batches(schedule: Schedule) -> Batches:
 
 
 class _Builder:
-    def __init__(self, run: schema.Run, chain: Chain, allow_code: bool) -> None:
-        self._run, self._chain, self._opener = run, chain, Opener(run, chain, allow_code)
+    def __init__(
+        self, run: schema.Run, chain: Chain, allow_code: bool, allow_missing: bool
+    ) -> None:
+        self._run, self._chain, self._opener = (
+            run,
+            chain,
+            Opener(run, chain, allow_code, allow_missing),
+        )
         self._defaults: dict[Place, Defaults] = {(): Defaults(run)}
         self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
         # The rows as they were opened, by evaluation set (or None) and path. The pipeline may not
         # lead to them, since a user's wrapper need not say what it wraps.
         self._opened: dict[str | None, dict[str, Rows]] = {}
-        self.tokenizers: dict[tuple[str | None, str], str | None] = {}
-        self._planner = stages.Planner(run)
+        self._tokenizers: dict[str | None, dict[str, str | None]] = {}  # likewise
+        with at("after"):
+            self._after = (
+                None if run.after is None else Seen.load(chain.resolve(run.after, "after"))
+            )
+        self._planner = stages.Planner(run, self._after.progress.past if self._after else NO_PAST)
         self._kept: Fraction | None = None  # of each source, by `simulate`
         with at("imports"):
             for module in run.imports or ():
@@ -206,11 +218,12 @@ class _Builder:
             sizes, lengths = self._planner.batch_sizes(rows), self._planner.piece_lengths(rows)
         unused_keys.check_pieces(run, lengths, self._chain)
         skips = [range(*steps) for steps in run.skip or ()]
-        arguments = {"length": lengths, "skip": skips, "exclude": exclude}
+        arguments = {"length": lengths, "skip": skips, "exclude": exclude, "after": self._after}
         with at():
             schedule = schema.BATCHES.call(run, (), rows, sizes, **arguments)
-        schedule.timetable = self._planner.timetable(rows)
+        schedule.timetable, schedule.tokenizers = self._planner.timetable(rows), self._tokenizers[None]
         self._planner.check_unimax_limits(schedule)
+        unused_keys.check_weights_in_phase(run, schedule, self._chain)
         return schedule
 
     def build_evaluations(self, train: Schedule) -> dict[str, Schedule]:
@@ -254,7 +267,7 @@ class _Builder:
         size = source.batch_size or size
         remainder = source.batch_remainder or "pad"
         schedule = schema.EVAL_BATCHES.call(source, place, rows, size, remainder=remainder)
-        schedule.as_written = as_written
+        schedule.as_written, schedule.tokenizers = as_written, self._tokenizers[name]
         return schedule
 
     def _mix(self, blend: schema.Blend, context: Context) -> Rows:
@@ -357,7 +370,7 @@ class _Builder:
             require_rows(rows, "A source")
         # A zip comes after its sides, and takes their place.
         self._opened.setdefault(context.evaluation, {})[context.path] = rows
-        self.tokenizers[context.evaluation, context.path] = tokenizer
+        self._tokenizers.setdefault(context.evaluation, {})[context.path] = tokenizer
         return rows
 
     def _cut(self, rows: Rows, source: schema.Source, context: Context) -> Rows:

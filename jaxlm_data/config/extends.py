@@ -64,10 +64,10 @@ class Chain:
         """Returns `resolve` for the keys within a place."""
         return lambda path, *keys: self.resolve(path, *place, *keys)
 
-    def predates(self, key: str, other: str) -> bool:
-        """Whether a key at the top was inherited by the config that last changed another."""
-        has_both = key in self.data and other in self.data
-        return has_both and self._givers((key,))[0] < self._givers((other,))[0]
+    def predates(self, key: str, *other: str) -> bool:
+        """Whether a key at the top was inherited by the config that last changed another key."""
+        has_both = key in self.data and _value_at(self.data, other) is not _ABSENT
+        return has_both and self._givers((key,))[0] < self._givers(other)[0]
 
     def _givers(self, place: Place) -> list[int]:
         """Returns which documents made the value at a place, or the nearest to it, latest first."""

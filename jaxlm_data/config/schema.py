@@ -50,7 +50,7 @@ CORPUS = Signature(Corpus, but=("cache", "allow_missing"))
 MIXTURE = Signature(Mixture, inputs=2, but=("cache",))
 BATCHES = Signature(Schedule, inputs=2, but=("length",))  # that one is the key `piece_length`
 EVAL_BATCHES = Signature(
-    Schedule, inputs=2, but=("length", "remainder", "skip", "exclude", "tokens")
+    Schedule, inputs=2, but=("length", "remainder", "skip", "exclude", "tokens", "after")
 )
 CEREBRAS = Signature(from_cerebras, inputs=2, but=("cache", "leaf"))
 MEGATRON = Signature(
@@ -260,6 +260,7 @@ class Run(Blend):
     exclude: dict[str, Any] | None = None
     imports: list[str] | None = None
     cache: Word | None = None
+    after: Word | None = None
     evals: dict[str, AnyEvaluation] | None = None
 
 

@@ -61,8 +61,10 @@ class Context(NamedTuple):
 class Opener:
     """Opens the files and the code that a config names."""
 
-    def __init__(self, run: schema.Run, chain: Chain, allow_code: bool) -> None:
-        self._chain, self._allow_code = chain, allow_code
+    def __init__(
+        self, run: schema.Run, chain: Chain, allow_code: bool, allow_missing: bool
+    ) -> None:
+        self._chain, self._allow_code, self._allow_missing = chain, allow_code, allow_missing
         self.cache = run.cache and chain.resolve(run.cache, "cache")
         self._corpora: dict[str, Corpus] = {}  # each is opened once, however many sources read it
         self._choices: dict[Place, DocumentFilter] = {}  # one for all the sides of a zip
@@ -185,7 +187,9 @@ class Opener:
         assert files is not None
         key = repr((paths, files.given(*schema.CORPUS.keys)))
         if key not in self._corpora:
-            self._corpora[key] = schema.CORPUS.call(files, place, paths, cache=self.cache)
+            self._corpora[key] = schema.CORPUS.call(
+                files, place, paths, cache=self.cache, allow_missing=self._allow_missing
+            )
         return self._corpora[key]
 
     def _paths(self, files: Section | None, place: Place) -> list[str]:

@@ -20,7 +20,7 @@ import numpy as np
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from jaxlm_data.errors import DataError
+from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.io.urls import redact
 from jaxlm_data.text.inputs.base import whole_text
 
@@ -64,7 +64,9 @@ def locating(explain: Callable[[Place, str], str]) -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        kind = DataError if isinstance(refusal.__cause__, DataError) else ValueError
+        kind = next(
+            (k for k in (DataError, ResumeError) if isinstance(refusal.__cause__, k)), ValueError
+        )
         reason = redact(refusal.reason)  # a URL may stand under any key, by a slip
         cause = refusal.__cause__ if reason == refusal.reason else None
         raise kind(explain(refusal.place, reason)) from cause

@@ -81,7 +81,6 @@ class Store:
     content = ""
     listing: str | None = None
     gaps: Mapping[str, absent.Gap] = {}
-    missing: tuple[str, ...] = ()
     has_placeholders = False
     honoured: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()

@@ -27,6 +27,10 @@ class _Opening(NamedTuple):
 
 def for_batches(setting: str, step: int) -> str:
     return {
+        "after": (
+            "Give this phase the Seen that it began with, as after. The state of an earlier phase "
+            "resumes a later one only at the step of that Seen."
+        ),
         "size": (
             f"Keep the past sizes, and change it from here on: size={{0: …, {step}: new}}. In a "
             "config, that key is batch_size."
@@ -59,36 +63,38 @@ def for_rows(found: Difference, state: Mapping[str, Any], steps: Steps) -> str:
     if setting == "ties":
         return "Keep the sources as they were: a list breaks ties by position, and a dict by name."
     step, changes = state["step"], {change.what for change in found.changes}
-    position = steps.row(steps.place(step))
-    holder = path if setting == "weights" else path[:-1]
-    openings = list(_openings(state["rows"], holder, ()))
-    if not openings and _has_mixture(state["rows"]):
-        return (
-            "Restore it. A change from here on needs a stage, which this mixture cannot take: it "
-            "is shuffled, its order is 'greedy' or 'concat', or the run has reached its end."
-        )
-    stage = openings[-1] if openings else _Opening((), position)
-    if not stage.path and stage.row == state["batches"].get("consumed"):
-        stage = _Opening((), position)  # past any skip that begins here
-    how = _spell_stage(stage, step, steps.stage_row(step))
-    if changes & {"more tokens", "more rows"} and SELECTION not in changes:
-        return (
-            "Restore the data that the run read. If new shards have arrived, pin the old list of "
-            f"files, and add the new ones as a new source with {how} That mixture's "
-            f"drawn({stage.row}) helps to weigh them. See 'When new shards arrive' in "
-            "docs/guides/resume.md."
-        )
     if changes:
-        return (
-            f"{_how_to_restore(changes, step)} To read the changed data from here on, add it as a "
-            f"new source with {how}"
+        return _how_to_restore(changes, step)
+    stage = _stage_for(path, state, steps)
+    if stage is None or setting != "weights":
+        return "Restore it."
+    how = _spell_stage(stage, step, steps.stage_row(step))
+    return f"Keep the past weights, and change them from here on with {how}"
+
+
+def for_new_phase(step: int, is_config: bool) -> str:
+    """Any change to the rows may be made as a later phase."""
+    how = "give these Batches after=earlier.seen(state), where earlier are the batches that ran"
+    if is_config:
+        how = (
+            "run `jaxlm-data seen OLD.yaml --state STATE.json --out "
+            f"seen-{step}` on the config as it ran, and add `after: seen-{step}` to this one"
         )
-    if setting == "weights" and stage.path == path:
-        return f"Keep the past weights, and change them from here on with {how}"
-    return f"Restore it. To change it from here on, add the new rows as a source with {how}"
+    return f"Or to make the change from here on, and lose or repeat no token, {how}."
+
+
+def _stage_for(path: Path, state: Mapping[str, Any], steps: Steps) -> _Opening | None:
+    """Returns where the mixture at a path can take a stage, if it can."""
+    stage = next((each for each in _openings(state["rows"], path, ()) if each.path == path), None)
+    at_next_step = _Opening((), steps.row(steps.place(state["step"])))  # past any skip there
+    if stage is not None and "after" in state["batches"]:  # whose sources' draws count no rows
+        return None if path else at_next_step
+    return at_next_step if stage == ((), state["batches"].get("consumed")) else stage
 
 
 def _how_to_restore(changes: set[str], step: int) -> str:
+    if changes & {"more tokens", "more rows"} and SELECTION not in changes:
+        return "Restore the data that the run read: if shards have arrived, list the old ones."
     if SELECTION in changes:
         return (
             "Keep the selection as it was: the same select, drop or shuffle, of the same corpus. "
@@ -140,10 +146,6 @@ def _spell_stage(stage: _Opening, step: int, row_of_step: int) -> str:
         "on past that row, so give it weights and no size; if it had none, its weights are its "
         "sources' lengths."
     )
-
-
-def _has_mixture(described: Mapping[str, Any]) -> bool:
-    return described["kind"] == "Mixture" or ("of" in described and _has_mixture(described["of"]))
 
 
 def _openings(described: Mapping[str, Any], rest: Path, path: Path) -> Iterator[_Opening]:

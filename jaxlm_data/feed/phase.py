@@ -85,6 +85,7 @@ class Phase:
     Attributes:
         rows: The rows of the whole run, of which those before `first_row` may not be read.
         sources: By their paths.
+        retired: The earlier sources that none of them continues.
         tokens_seen: Those of the earlier phases, under the names that their sources have now.
 
     Raises:
@@ -98,7 +99,7 @@ class Phase:
         self._names = {
             _name(p) for p, each, _ in _draws_within(rows, 0) if _mixture_in_order(each) is None
         }
-        self._retired = list(self._earlier)  # less each that is found to go on here
+        self.retired = list(self._earlier)  # less each that is found to go on here
         self.sources: dict[Path, Source] = {}
         self._mixtures: dict[Path, MixtureProgress] = {}
         if _mixture_in_order(rows) is None:
@@ -180,7 +181,7 @@ class Phase:
         new = new._replace(shards=sorted(shards.union(own.shards if own else ())))
         source = Source(rows, new, "anew", epoch, tables, earlier=own and own.name)
         if own is not None:
-            self._retired = [each for each in self._retired if each is not own]
+            self.retired = [each for each in self.retired if each is not own]
             own = own._replace(is_spent=own.is_spent and in_whole_epochs)
             if _is_same(rows, own, new):
                 same = own._replace(name=name, is_retired=False, shards=new.shards)
@@ -200,7 +201,7 @@ class Phase:
 
     def _own_past(self, rows: Rows, new: SourceProgress, shards: set[int]) -> SourceProgress | None:
         """Returns the earlier source of this name and data, or else one that has been renamed."""
-        earlier = sorted(self._retired, key=lambda each: each.is_retired)
+        earlier = sorted(self.retired, key=lambda each: each.is_retired)
         for each in earlier:
             has_no_epoch = (each.no_epoch or new.no_epoch) and not each.is_retired
             if each.name == new.name and (has_no_epoch or not shards.isdisjoint(each.shards)):
@@ -290,7 +291,7 @@ class Phase:
             )
             for path, source in self.sources.items()
         ]
-        sources += [each._replace(is_retired=True) for each in self._retired]
+        sources += [each._replace(is_retired=True) for each in self.retired]
         mixtures = {
             "/".join(path): each._replace(
                 position=after[path], begun=begun[path], is_spent=path in spent

@@ -59,6 +59,7 @@ class Schedule:
         pieces: Into how many pieces a row is cut, from each step on.
         history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
         timetable: How a config placed its stages, if one made this run.
+        tokenizers: Those that such a config names, by source.
         as_written: For an evaluation set, its rows without the columns that a config has added to
             match training. States before version 3 describe those.
     """
@@ -88,6 +89,7 @@ class Schedule:
         self._planned_rows, self.history = self.rows, History()
         self._last_seen: tuple[Rows, int, dict[str, int]] | None = None
         self.timetable: states.Timetable | None = None
+        self.tokenizers: Mapping[str, str | None] = {}
         self.as_written: Rows | None = None
         one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
@@ -95,7 +97,6 @@ class Schedule:
         )
         self.lengths = None if length is None else counts_by_step("length", length, self.start)
         self.pieces = _pieces_by_step(self.given_rows, self.lengths, self.start)
-        self._refuse_ended_warm_up(length)
         self.exclusions = self._make_exclusions(exclude)
         self.host, self.hosts = 0, 1
         is_infinite = len(self.rows) == ENDLESS
@@ -107,8 +108,8 @@ class Schedule:
             steps = self._steps_for(token_count("tokens", tokens), most)
         if steps is not None and integer("steps", steps) < self.start:
             raise ValueError(
-                f"The run would end at step {steps}, but this phase begins at step {self.start}. "
-                "Raise steps or tokens, which count from the start of the whole run."
+                f"steps={steps} counts from the start of the whole run, and this phase begins at "
+                f"step {self.start}. Add that to it."
             )
         if steps is not None and steps > most:
             raise ValueError(
@@ -123,19 +124,6 @@ class Schedule:
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
-
-    def _refuse_ended_warm_up(self, length: int | Mapping[int, int] | None) -> None:
-        """A schedule that had reached whole rows would cut a later phase's longer ones again."""
-        if self.after is None or self.lengths is None or not isinstance(length, Mapping):
-            return
-        _, _, earlier = self.steps.past.phases[-1]
-        has_ended = len(length) > 1 and max(length) < self.start
-        if has_ended and self.lengths.values == [earlier] and self.pieces.values[0] > 1:
-            raise ValueError(
-                f"The lengths by step end at {earlier}, which was a whole row in the earlier "
-                f"phase, but would now cut each row in {self.pieces.values[0]}. Leave them "
-                f"out (in a config, piece_length: null), or add one for step {self.start}."
-            )
 
     def _make_exclusions(self, exclude: Exclude | None) -> Exclusions:
         if self.after is None or self.phase is None:
@@ -165,13 +153,20 @@ class Schedule:
 
     def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
-        filler = max(self.steps.place(most) - self.available, 0)
-        if tokens > (held := self.steps.tokens_before(most, slots) - filler * slots):
+        before, first = self.steps.past.tokens, self.steps.place(self.start)
+        if tokens > (
+            held := before + (min(self.available, self.steps.place(most)) - first) * slots
+        ):
             raise ValueError(
                 f"tokens={tokens:,} is more than the {held:,} slots in the rows' batches. "
                 "Use rows.repeat(), or fewer tokens."
             )
-        return self.steps.holding_tokens(tokens, slots)
+        if tokens < before:
+            raise ValueError(
+                f"tokens={tokens:,} counts from the start of the whole run, whose earlier phases "
+                f"have had {before:,}. Add those to it."
+            )
+        return self.steps.holding(first + -(-(tokens - before) // slots))
 
     def shape_changes(self) -> list[int]:
         """The steps of this run at which the batch's shape may change."""

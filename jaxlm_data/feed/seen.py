@@ -7,6 +7,7 @@ by number.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -70,7 +71,11 @@ class Seen:
 
     @property
     def step(self) -> int:
-        """The number of steps done, which is the first step of the next phase."""
+        """The number of steps done, which is the first step of the next phase.
+
+        >>> jd.Batches(jd.Windows(jd.Corpus.from_documents([range(9)]), 4), size=1).seen(1).step
+        1
+        """
         return self.progress.past.step
 
     @property
@@ -237,7 +242,7 @@ class Seen:
         (name,) = systems.credentials.take_from(make_absolute([path]))
         file = require_file(systems(name), name, _REMEDY)
         line = file.head(_HEAD).partition(b"\n")[0]
-        if not is_seen_file(line):
+        if not _is_ours(line):
             raise DataError(
                 f"{name} is not a file from `jaxlm-data seen` or seen.save, or is damaged. For a "
                 f"loader's state, run that command on it first. {_REMEDY}"
@@ -250,7 +255,28 @@ class Seen:
             return cls(*_parse(body))
 
 
-def is_seen_file(head: bytes) -> bool:
+def check_destination(path: str, earlier: Seen | None) -> None:
+    """Fails before the work, and keeps a slip from replacing a config, a state or `earlier`."""
+    file = Path(path)
+    if "://" not in path and not file.parent.is_dir():
+        raise ValueError(f"There is no folder {file.parent} to save in. Make it first.")
+    if file.is_dir():
+        raise ValueError(f"{path} is a folder. Give --out the name of a file.")
+    if file.exists() and file.stat().st_size:
+        with open(file, "rb") as opened:
+            if not _is_ours(opened.read(_HEAD)):
+                raise ValueError(
+                    f"{path} exists, and is no file that seen wrote. Give --out another name."
+                )
+        with contextlib.suppress(DataError):
+            if earlier is not None and Seen.load(path).step <= earlier.step:
+                raise ValueError(
+                    f"{path} is what an earlier phase left, and this run's checkpoints need it to "
+                    "resume. Give --out another name."
+                )
+
+
+def _is_ours(head: bytes) -> bool:
     first = try_json(head.partition(b"\n")[0])
     return isinstance(first, dict) and first.get("format") == MARK
 

@@ -273,6 +273,8 @@ def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
         remedy = advice.for_batches(found.setting, step)
     else:
         remedy = advice.for_rows(found, state, run.steps)
+    if found.kind != "Batches":
+        remedy += f" {advice.for_new_phase(step, is_config=run.timetable is not None)}"
     if "upgraded" in state and found.setting not in ("size", "skip"):
         remedy = f"{advice.for_earlier_release(run.rows, found.path, found.setting)}{remedy}"
     unchecked = f"Loader(start={step}) goes on without this check"

@@ -17,6 +17,7 @@ from typing import Any
 from jaxlm_data.errors import ResumeError, optional
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
+from jaxlm_data.inspect.card import add_data_card
 from jaxlm_data.inspect.runs import InspectedRun, RunLike, as_run
 from jaxlm_data.io.atomic import atomic
 from jaxlm_data.rows.base import ENDLESS, Rows
@@ -52,6 +53,7 @@ def plan(
     hosts: int | None = None,
     resume: State | None = None,
     tokenizer: TokenizerLike | None = None,
+    data_card: bool = True,
 ) -> dict[str, Any]:
     """Returns a report on what a run will read: the tokens, share and epochs of each source, with
     warnings about likely mistakes. Call it before training starts.
@@ -71,6 +73,8 @@ def plan(
         resume: A saved loader state. Checks that the run can resume from it, and follows any
             `reweight` calls that it records.
         tokenizer: The model's tokenizer. Warns of each source that another one made.
+        data_card: Gives each source's `paths`, `fingerprint`, `tokenizer` and `documents` too. That
+            reads a sample of its tokens, and once for each cache, where its documents end.
 
     Returns:
         A dict that JSON can hold. A count is None if it is unknown, or if the run is infinite.
@@ -83,6 +87,10 @@ def plan(
           has those counts, and the `dropped_tokens` and `truncated_tokens` of its data that no row
           holds.
         - `stages`: the same counts for each range of steps that has its own weights.
+        - `after`: in a later phase, its first `step`, the `tokens` before that, and the sources
+          that are `retired`. All counts but `steps` are then this phase's alone. Each source's
+          `phase` has its `start` ("goes on", "unread rest" or "anew"), its `finished_epochs`, and
+          for a rest its `unread_tokens` and their `unread_share` of an epoch.
         - `exclusions`: the `step`, the `source` and the number of `documents` of each exclusion.
         - `evals`: the size of each evaluation set.
         - `warnings`, `errors`: messages. A failed check of `hosts` or `resume` is an error.
@@ -102,13 +110,14 @@ def plan(
     schedule = run.schedule
     counter, ramps = _Counter(schedule), _ramps(schedule)
     steps = None if len(schedule) == ENDLESS else len(schedule)
-    whole = counter.count(0, steps)
+    whole = counter.count(schedule.start, steps)
     edges = sorted({*ramps, *ramps.values()})
-    starts = [step for step in edges if not step or steps is None or step < steps]
+    starts = [step for step in edges if step == schedule.start or steps is None or step < steps]
     report = {
         "steps": steps,
         **{key: whole[key] for key in ("rows", "tokens", *_AMOUNTS)},
         "sources": {n: _facts(leaf) | whole["sources"][n] for n, leaf in counter.leaves.items()},
+        "after": _earlier_phases(schedule),
         "stages": [
             counter.count(start, stop) | {"ramp": ramps.get(start, start) > start}
             for start, stop in zip(starts, [*starts[1:], steps], strict=True)
@@ -118,8 +127,13 @@ def plan(
         "evals": {name: _evaluation(each.schedule) for name, each in run.evals.items()},
         "errors": [] if hosts is None else list(_indivisible(run, hosts)),
     }
+    for name, source in report["sources"].items():
+        source["phase"] = _start_in_phase(schedule, name)
+    if data_card:
+        add_data_card(report, run)
     report["warnings"] = [
         *_unused_or_overused(report),
+        *_forgotten_reweights(schedule),
         *_mostly_left_out(report),
         *_unreached_stages(schedule),
         *_unreached_exclusions(schedule),
@@ -136,21 +150,57 @@ def plan(
 def _ramps(schedule: Schedule) -> dict[int, int]:
     """Returns the step at which each planned stage begins, with the step at which its ramp ends."""
     mixture = next((rows for rows in lineage(schedule.rows) if isinstance(rows, Mixture)), None)
-    steps, ramps = schedule.steps, {0: 0}
+    steps, first = schedule.steps, schedule.start
+    ramps = {first: first}
     if mixture is None:
         return ramps
     for stage in mixture.stages:
         if stage.row < len(mixture):
-            start = steps.step_of(steps.delivered(stage.row))
-            ramps[start] = steps.holding(steps.delivered(stage.end)) if stage.ramp else start
+            start = max(steps.step_of(steps.delivered(stage.row)), first)
+            end = steps.holding(steps.delivered(stage.end)) if stage.ramp else start
+            ramps[start] = max(end, start)
     nexts = [*list(ramps)[1:], schedule.stop]
     return {start: min(end, n) for (start, end), n in zip(ramps.items(), nexts, strict=True)}
+
+
+def _earlier_phases(schedule: Schedule) -> dict[str, Any] | None:
+    if schedule.phase is None:
+        return None
+    retired = [each.name for each in schedule.phase.retired if not each.is_retired]
+    return {"step": schedule.start, "tokens": schedule.steps.past.tokens, "retired": retired}
+
+
+def _start_in_phase(schedule: Schedule, leaf: str) -> dict[str, Any] | None:
+    """The leaves of a shuffled mixture are one source to a phase, and each gets its figures."""
+    if schedule.phase is None:
+        return None
+    by_name = {"/".join(path): source for path, source in schedule.phase.sources.items()}
+    while leaf not in by_name:
+        leaf = leaf.rpartition("/")[0]
+    source = by_name[leaf]
+    progress, rest = source.progress, source.rest
+    unread = None if source.start != "unread rest" else rest.unread if rest else 0
+    return {
+        "start": source.start,
+        "finished_epochs": None if progress.no_epoch else progress.epoch + progress.is_finished,
+        "unread_tokens": unread,
+        "unread_share": unread / rest.total if unread and rest else unread,
+    }
+
+
+def _forgotten_reweights(schedule: Schedule) -> Iterator[str]:
+    if schedule.after and schedule.after.state["reweights"] != "[]":
+        yield "The earlier phase was reweighted as it ran. This one has the weights that it states."
 
 
 def _exclusions(schedule: Schedule) -> list[dict[str, Any]]:
     """Returns how many documents each step of `exclude` adds, for each source."""
     return [
-        {"step": int(step), "source": source or UNMIXED, "documents": added["documents"]}
+        {
+            "step": max(int(step), schedule.start),
+            "source": source or UNMIXED,
+            "documents": added["documents"],
+        }
         for step, sources in schedule.exclusions.describe(schedule.stop).items()
         for source, added in sources.items()
     ]
@@ -168,7 +218,7 @@ class _Counter:
     """Counts each leaf's rows and tokens in ranges of steps. It measures each leaf only once."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.leaves = schedule, leaves_of(schedule.rows)
+        self.schedule, self.leaves = schedule, leaves_of(schedule.given_rows)
         self._slots = slots_in_a_row(schedule.rows)
         # Under a `Zip`, a leaf fills only a part of each row.
         fill_rows = self._slots and not any(node.prefix for node in sources_in(schedule.rows))
@@ -282,8 +332,10 @@ def _unused_or_overused(report: Mapping[str, Any]) -> Iterator[str]:
     for name, source in report["sources"].items():
         if not any(stage["sources"][name]["share"] for stage in report["stages"]):
             yield f"Source {name!r} is never drawn."
-        elif (source["epochs"] or 0) > _MANY_EPOCHS:
-            yield f"Source {name!r} is repeated {source['epochs']:.1f} times."
+            continue
+        earlier = (source["phase"] or {}).get("finished_epochs") or 0
+        if source["epochs"] and (epochs := earlier + source["epochs"]) > _MANY_EPOCHS:
+            yield f"Source {name!r} is repeated {epochs:.1f} times."
 
 
 def _mostly_left_out(report: Mapping[str, Any]) -> Iterator[str]:
@@ -355,9 +407,13 @@ def plot(schedule: Schedule, path: str) -> None:
     """Draws each leaf's share of the rows over the steps, into a file."""
     figure = optional("matplotlib.figure", "plot", "--plot").Figure((8, 3.6), layout="constrained")
     ramps = _ramps(schedule)
-    last = max(1000, 2 * max(ramps.values())) if len(schedule) == ENDLESS else max(len(schedule), 1)
+    last = (
+        max(1000, 2 * max(ramps.values()))
+        if len(schedule) == ENDLESS
+        else max(len(schedule), schedule.start + 1)
+    )
     ramps = {start: end for start, end in ramps.items() if start < last}
-    steps = {*ramps, *_between(0, last, _PLOTTED_PARTS)}
+    steps = {*ramps, *_between(schedule.start, last, _PLOTTED_PARTS)}
     for start, end in ramps.items():
         steps |= _between(start, end, _PLOTTED_PARTS // 2)
     edges = sorted(steps)
@@ -371,7 +427,7 @@ def plot(schedule: Schedule, path: str) -> None:
         if end > start:
             axes.vlines([start, end], 0, 1, colors="black", linestyles="dotted", linewidths=0.8)
             axes.text((start + end) / 2, 1.01, "ramp", ha="center", va="bottom", size="small")
-    axes.set(xlabel="step", ylabel="share of rows", xlim=(0, last), ylim=(0, 1))
+    axes.set(xlabel="step", ylabel="share of rows", xlim=(schedule.start, last), ylim=(0, 1))
     labels = [escape_controls(name).replace("$", r"\$") for name in counts[0]]
     figure.legend(areas[:_NAMED], labels[:_NAMED], loc="outside right upper", frameon=False)
     with atomic(Path(path)) as temporary:

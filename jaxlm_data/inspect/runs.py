@@ -1,7 +1,7 @@
 """What `plan`, `show` and `find` look at: a run, whether a config or Python has made it.
 
 They learn all that they can from the pipeline itself, so both get the same answers. A config adds
-only its evaluation sets, and the names of tokenizers.
+only its evaluation sets.
 """
 
 from __future__ import annotations
@@ -32,12 +32,17 @@ class InspectedRun:
 
     schedule: Schedule
     evals: dict[str, InspectedRun] = dataclasses.field(default_factory=dict)
-    tokenizer_named: Callable[[str], str | None] = lambda source: None
 
     def replay(self, state: State | None) -> InspectedRun:
         if state is None:
             return self
         return dataclasses.replace(self, schedule=self.schedule.replay(state))
+
+    def tokenizer_named(self, source: str) -> str | None:
+        """Returns the tokenizer that a config names for a source, or for the one that holds it."""
+        while source and source not in self.schedule.tokenizers:
+            source = source.rpartition("/")[0]
+        return self.schedule.tokenizers.get(source)
 
     def tokenizer_of(self, source: str, corpora: Iterable[Corpus]) -> BaseTokenizer | None:
         """Returns the tokenizer that the config names, or else the first in these manifests."""
@@ -57,13 +62,8 @@ def as_run(given: RunLike) -> InspectedRun:
     if isinstance(given, str | os.PathLike | Mapping):
         given = load_config(given)
     if isinstance(given, Config):
-        evals = {
-            name: InspectedRun(
-                schedule, {}, functools.partial(given.tokenizer_named, evaluation=name)
-            )
-            for name, schedule in given.eval_schedules.items()
-        }
-        return InspectedRun(given.schedule, evals, given.tokenizer_named)
+        evals = {name: InspectedRun(schedule) for name, schedule in given.eval_schedules.items()}
+        return InspectedRun(given.schedule, evals)
     schedule = getattr(given, "schedule", None)  # no isinstance, which would import grain
     if not isinstance(schedule, Schedule):
         raise TypeError(

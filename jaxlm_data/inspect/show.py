@@ -94,7 +94,7 @@ def show(
     if not steps:
         raise ValueError(f"The steps {step} are none, since a range's stop is left out.")
     for end in (steps[0], steps[-1]):
-        integer("step", end, 0, run.schedule.stop - 1)
+        integer("step", end, run.schedule.start, run.schedule.stop - 1)
     given = None if tokenizer is None else load_tokenizer(tokenizer)
 
     @functools.cache

@@ -106,7 +106,7 @@ def _merge_cuts(cuts: Sequence[tuple[int, int]]) -> dict[int, int]:
 
 
 class Steps:
-    """Converts between steps, places and rows, and between steps and tokens.
+    """Converts between steps, places and rows.
 
     In a later phase, the sizes and the skips before its first step are those of its `past`.
 
@@ -168,18 +168,6 @@ class Steps:
             phases=[*past.phases, (past.step, past.tokens, slots)],
             tokens=tokens,
         )
-
-    def tokens_before(self, step: int, slots: int) -> int:
-        """Counts the tokens of the steps before one, where this phase's rows have `slots` each."""
-        phases = [*self.past.phases, (self.past.step, self.past.tokens, slots)]
-        first, before, each = next(phase for phase in reversed(phases) if phase[0] <= step)
-        return before + (self.place(step) - self.place(first)) * each
-
-    def holding_tokens(self, tokens: int, slots: int) -> int:
-        """Returns the fewest steps that deliver so many tokens. It inverts `tokens_before`."""
-        phases = [*self.past.phases, (self.past.step, self.past.tokens, slots)]
-        first, before, each = next((p for p in reversed(phases) if p[1] < tokens), phases[0])
-        return self.holding(self.place(first) + -(-(tokens - before) // max(each, 1)))
 
     def _cut(self, steps: range) -> tuple[int, int]:
         if not isinstance(steps, range):

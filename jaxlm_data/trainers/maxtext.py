@@ -334,6 +334,7 @@ class _Run:
             if self._config is None:
                 raise _version_error("did not ask create_data_iterator for its data")
             if step < self._config.steps:  # or else MaxText says that the run is over
+                _check_phase_has_begun(self._batches, step)
                 if step and not self._unchecked:
                     self._check_state(step)
                 _check_shapes(self._batches, self._config, _TRAINING, step)
@@ -495,9 +496,18 @@ def _check_training(batches: Batches, config: Any) -> None:
             f"MaxText has steps={config.steps}, but the training batches end after {len(batches)}. "
             f"Set steps={len(batches)}, or give the batches more steps."
         )
-    if not _find_shape_changes(batches, 0, config.steps):
-        _check_shapes(batches, config, _TRAINING, 0)
+    if not _find_shape_changes(batches, batches.schedule.start, config.steps):
+        _check_shapes(batches, config, _TRAINING, batches.schedule.start)
     _check_vocabulary(batches, config, _TRAINING)
+
+
+def _check_phase_has_begun(batches: Batches, step: int) -> None:
+    if step < (start := batches.schedule.start):
+        raise ValueError(
+            f"MaxText begins at step {step}, but these batches are a later phase, from step "
+            f"{start} on. Have it restore checkpoint {start - 1} with its step: keep the run's "
+            "run_name and base_output_directory, or give load_full_state_path."
+        )
 
 
 def _choose_evaluation(evals: Mapping[str, Batches], config: Any) -> Batches:
@@ -584,7 +594,10 @@ def _check_vocabulary(batches: Batches, config: Any, mode: _Mode) -> None:
             f"MaxText has vocab_size={config.vocab_size}. Set vocab_size={largest['vocab_size']} "
             "or more, or prepare the data with the model's tokenizer."
         )
-    sample = batches.schedule.read(0, np.arange(min(_SAMPLE_ROWS, _shape_at(batches, 0)[0])))
+    first = batches.schedule.start
+    sample = batches.schedule.read(
+        first, np.arange(min(_SAMPLE_ROWS, _shape_at(batches, first)[0]))
+    )
     _check_values(sample, config, f"the first {mode.name} rows")
 
 

@@ -197,7 +197,7 @@ def test_each_path_is_relative_to_the_file_that_has_it(tmp_path, monkeypatch):
     found = [sorted(rows["tokens"][rows["source"] == source, 0]) for source in (0, 1)]
     assert found == [[0, 1, 2, 4], [0, 1, 3, 4, 5, 6, 7, 8, 9]]
     assert [each["source"] for each in jd.plan(config)["exclusions"]] == ["a", "b"]
-    assert config.tokenizer_named("b") == str(one.resolve() / "vocab.txt")
+    assert jd.plan(config)["sources"]["b"]["tokenizer"]["name"] == str(one.resolve() / "vocab.txt")
 
 
 def test_an_inherited_megatron_run_and_a_seed_that_it_does_not_need(load, tmp_path):

@@ -26,13 +26,11 @@ def test_advice_on_a_nested_mixture_takes_effect_at_once(load):
 
 
 @pytest.mark.parametrize("keys", ["shuffle: true\n    size: 99", "size: 7"])
-def test_a_mixture_that_cannot_take_a_stage_leaves_it_to_the_one_above(load, keys):
+def test_a_mixture_that_cannot_take_a_stage_is_not_told_to(load, keys):
     text = f"{NESTED_RUN}    {keys}\n"
     state = load(text).train.state(20)
-    with pytest.raises(jd.ResumeError, match="as a source with.*a stage at step 20"):
+    with pytest.raises(jd.ResumeError, match=r"consumed\. Restore it\. Or .*`after: seen-20`"):
         load(text.replace("a.h5, weight: 1", "a.h5, weight: 2")).train.check(state)
-    train = load(text + "  new: {path: b.h5}\nstages: {20: {new: 1}}").train
-    assert train.check(state) == 20 and sources(train, [20]) == {"new"}
 
 
 def test_a_second_skip_and_the_stages_after_it(load):

@@ -281,11 +281,11 @@ def test_a_warm_start_does_not_hash_the_ends_again(monkeypatch):
     assert jd.Batches(new, 2).state(5) == state
 
 
-def staged(message, old, new):
-    """Follows the advice to add the changed data as a new source."""
-    row = int(re.search(r"new source with stages_by_row=\{(\d+): weights", message)[1])
-    weights = {"old": 1, "new": 0}
-    return jd.Mixture({"old": old, "new": new}, weights, stages_by_row={row: {"new": 1}})
+def goes_on_after(message, old, new):
+    """Follows the advice to make the change as a later phase."""
+    earlier = jd.Batches(old, 2)
+    later = jd.Batches(new, 2, after=earlier.seen(state := earlier.state(5)))
+    return "after=earlier.seen(state)" in message and later.check(state) == 5
 
 
 @pytest.mark.parametrize("view", ["whole", "shuffle"])
@@ -298,9 +298,9 @@ def test_new_shards(copies, view):
         f"documents (3,000 in the state, {grown.num_documents:,} now) and more tokens "
         f"({len(old):,} in the state, {len(grown):,} now), which"
     ) in message
-    assert "pin the old list" in message
-    pinned = windows(VIEWS[view](jd.Corpus(old.files)))
-    assert resumes(windows(VIEWS[view](old)), staged(message, pinned, windows(more)))
+    assert "list the old ones" in message
+    assert resumes(windows(VIEWS[view](old)), windows(VIEWS[view](jd.Corpus(old.files))))
+    assert goes_on_after(message, *(windows(VIEWS[view](each)) for each in (old, grown)))
 
 
 def test_a_lost_shard_and_an_edit(copies):
@@ -311,7 +311,7 @@ def test_a_lost_shard_and_an_edit(copies):
     ]:
         message = refusal(old, windows(new))
         assert re.search(f"{words}.*Restore the files", message)
-        assert resumes(old, staged(message, windows(copies["recut"]), windows(new)))
+        assert resumes(old, windows(copies["recut"])) and goes_on_after(message, old, windows(new))
 
 
 def test_another_selection(copies):

@@ -46,7 +46,7 @@ def test_the_future_may_change(change):
         ({"seed": 1}, "seed of source 'web'"),
         ({"length": 2}, "length of source 'web'"),
         ({"web": counting(400, 1)}, "data of source 'web'.*other content.*Restore the files"),
-        ({"web": counting(500)}, "data of source 'web'.*more tokens.*pin the old list"),
+        ({"web": counting(500)}, "data of source 'web'.*more tokens.*list the old ones"),
         ({"weights": {"web": 1, "code": 1}}, "weights.*stages_by_row={40: "),
         ({"stages": {39: {"web": 1}}}, "weights"),
         ({"flip": True}, "index of source 'web'"),
