@@ -89,7 +89,16 @@ EXPLAINED = {
     "Tokenizer": {"text.md#your-own-tokenizer": "encode decode"},
 }
 RETURNED = {kind.__name__: kind for kind in (LoaderIterator, Replayed, Trace)}  # but not exported
-NEVER_CALLED = {*RETURNED, "Config", "DataError", "Format", "ResumeError", "Rows", "Seen", "Tokenizer"}
+NEVER_CALLED = {
+    *RETURNED,
+    "Config",
+    "DataError",
+    "Format",
+    "ResumeError",
+    "Rows",
+    "Seen",
+    "Tokenizer",
+}
 
 
 def public(name: str) -> object:

@@ -221,7 +221,10 @@ class _Builder:
         arguments = {"length": lengths, "skip": skips, "exclude": exclude, "after": self._after}
         with at():
             schedule = schema.BATCHES.call(run, (), rows, sizes, **arguments)
-        schedule.timetable, schedule.tokenizers = self._planner.timetable(rows), self._tokenizers[None]
+        schedule.timetable, schedule.tokenizers = (
+            self._planner.timetable(rows),
+            self._tokenizers[None],
+        )
         self._planner.check_unimax_limits(schedule)
         unused_keys.check_weights_in_phase(run, schedule, self._chain)
         return schedule

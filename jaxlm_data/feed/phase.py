@@ -178,13 +178,17 @@ class Phase:
                 name, describe(rows, len(epoch)), len(epoch), epoch_rows=len(epoch)
             )
         own = self._own_past(rows, new, shards)
-        new = new._replace(shards=sorted(shards.union(own.shards if own else ())))
+        new = new._replace(
+            shards=sorted(shards.union(own.shards if own else ())), present=sorted(shards)
+        )
         source = Source(rows, new, "anew", epoch, tables, earlier=own and own.name)
         if own is not None:
             self.retired = [each for each in self.retired if each is not own]
             own = own._replace(is_spent=own.is_spent and in_whole_epochs)
             if _is_same(rows, own, new):
-                same = own._replace(name=name, is_retired=False, shards=new.shards)
+                same = own._replace(
+                    name=name, is_retired=False, shards=new.shards, present=new.present
+                )
                 same_source = source._replace(progress=same, start="goes on")
                 if not own.rest_rows or own.is_finished:
                     return same_source
@@ -197,7 +201,7 @@ class Phase:
                 raise _refusal(name, f"has changed{change}, and {cause}")
         if epoch is None:
             return source._replace(progress=new._replace(excluded=own.excluded if own else ()))
-        return self._begin_changed(source, own, shards.difference(own.shards if own else ()))
+        return self._begin_changed(source, own, shards.difference(own.present if own else ()))
 
     def _own_past(self, rows: Rows, new: SourceProgress, shards: set[int]) -> SourceProgress | None:
         """Returns the earlier source of this name and data, or else one that has been renamed."""
@@ -212,7 +216,7 @@ class Phase:
 
     def _begin_changed(self, source: Source, own: SourceProgress | None, new: set[int]) -> Source:
         """What other sources have read counts for the shards that are `new` to this one."""
-        others = progresses.holders(self._earlier, new)
+        others = progresses.holders(self._earlier, new, own.shards if own else ())
         used, excluded = (list(own.used), list(own.excluded)) if own else ([], [])
         epoch, is_spent = (own.epoch, own.is_spent) if own else (0, False)
         if own is None:  # it takes over from the sources that have gone

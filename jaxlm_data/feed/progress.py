@@ -64,6 +64,7 @@ class SourceProgress(NamedTuple):
         is_retired: The latest phase did not have it.
         excluded: Its documents that `exclude` has named.
         shards: All that it has had, by their numbers among the known ones.
+        present: Those that it has now.
         used: The tokens of the current `epoch` that it has given.
         rest_rows: How many rows its unread rest has, if the current epoch ends in one.
         before_rest: How many of `used` were known when that rest was made.
@@ -79,6 +80,7 @@ class SourceProgress(NamedTuple):
     is_retired: bool = False
     excluded: tuple[Tokens, ...] = ()
     shards: Sequence[int] = ()
+    present: Sequence[int] = ()
     epoch: int = 0
     epoch_rows: int = 0
     used: tuple[Tokens, ...] = ()
@@ -174,15 +176,15 @@ def tokens_within(tokens: Sequence[Tokens], shards: Intervals) -> list[Tokens]:
 
 
 def holders(
-    sources: Sequence[SourceProgress], shards: Iterable[int]
+    sources: Sequence[SourceProgress], shards: Iterable[int], remembered: Iterable[int] = ()
 ) -> list[tuple[SourceProgress, list[int]]]:
     """Returns the sources that say what has been read of some shards, each with those it knows.
 
-    A retired source speaks only for the shards that no present one has, since those have gone on.
+    A source that only had a shard once speaks for it unless another has it now, since that one has
+    gone on. It does not for those that the caller has `remembered` itself.
     """
-    wanted, found = set(shards), []
-    for are_retired in (False, True):
-        alike = (each for each in sources if each.is_retired == are_retired)
-        found += [(each, known) for each in alike if (known := [*wanted.intersection(each.shards)])]
-        wanted = wanted.difference(*(known for _, known in found))
-    return found
+    wanted = set(shards)
+    found = [(e, wanted.intersection(e.present)) for e in sources if not e.is_retired]
+    wanted = wanted.difference(remembered, *(known for _, known in found))
+    found += [(each, wanted.intersection(each.shards)) for each in sources]
+    return [(each, sorted(known)) for each, known in found if known]

@@ -1,16 +1,15 @@
 """What `plan`, `show` and `find` look at: a run, whether a config or Python has made it.
 
 They learn all that they can from the pipeline itself, so both get the same answers. A config adds
-only its evaluation sets.
+its evaluation sets, and the tokenizers that it names to show text with.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jaxlm_data.config import Config, load_config
@@ -32,6 +31,7 @@ class InspectedRun:
 
     schedule: Schedule
     evals: dict[str, InspectedRun] = dataclasses.field(default_factory=dict)
+    is_config: bool = False
 
     def replay(self, state: State | None) -> InspectedRun:
         if state is None:
@@ -46,7 +46,7 @@ class InspectedRun:
 
     def tokenizer_of(self, source: str, corpora: Iterable[Corpus]) -> BaseTokenizer | None:
         """Returns the tokenizer that the config names, or else the first in these manifests."""
-        if name := self.tokenizer_named(source):
+        if self.is_config and (name := self.tokenizer_named(source)):
             return load.load_tokenizer(name)
         corpus = next((each for each in corpora if each.tokenizer), None)
         if corpus is None or corpus.tokenizer is None:
@@ -62,8 +62,11 @@ def as_run(given: RunLike) -> InspectedRun:
     if isinstance(given, str | os.PathLike | Mapping):
         given = load_config(given)
     if isinstance(given, Config):
-        evals = {name: InspectedRun(schedule) for name, schedule in given.eval_schedules.items()}
-        return InspectedRun(given.schedule, evals)
+        evals = {
+            name: InspectedRun(schedule, {}, True)
+            for name, schedule in given.eval_schedules.items()
+        }
+        return InspectedRun(given.schedule, evals, True)
     schedule = getattr(given, "schedule", None)  # no isinstance, which would import grain
     if not isinstance(schedule, Schedule):
         raise TypeError(
