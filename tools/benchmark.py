@@ -477,6 +477,13 @@ def documents(bench):
     took = bench.median_seconds(lambda: corpus.find(values[1000:1013]))
     yield Figure("Searching for a phrase", len(values) / took / 1e6)
 
+    def split_by_content():
+        fresh = jd.Corpus(corpus.files, eos_id=EOS, cache=bench.new_folder())
+        fresh.document_bounds([0])  # which finds the documents
+        return len(values) / seconds(fresh.split, 95, 5, by="content") / 1e6
+
+    yield Figure("The first split by content", *bench.medians(split_by_content))
+
     large = bench.sparse_corpus(np.full(bench.scaled(10**7), 1000))
     kinds = jd.Windows(large, 4096, segments=True), jd.Packed(large, 4096)
     sources = {str(i): kinds[i % 2].shuffle(i) for i in range(100)}

@@ -154,6 +154,11 @@ class Opener:
         if context.zipped is not None and source.split and source.split.by == "content":
             raise ValueError(f"by: content would give each side other records. {_ALIGNED}")
         corpus = _cut(self._open(source, context.place), source)
+        if corpus.store.lost and not len(corpus):
+            raise ValueError(
+                "all the tokens of its part were in lost shards. Take it out of the config, or "
+                "restore a shard."
+            )
         if source.rows is None and "loss_mask" in corpus.columns:
             raise ValueError(
                 "its corpus has a loss_mask, so it holds examples, which windows would cut from "

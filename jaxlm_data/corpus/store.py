@@ -180,10 +180,7 @@ class FileStore(Store):
         for path, stamp in survey["others"].items():
             if stamp:
                 self.files[path] = File(self.systems(path), path, stamp)
-        for path, facts in self._listed.items():
-            for entry in facts["files"]:
-                if file := self.files.get(f"{posixpath.dirname(path)}/{entry['name']}"):
-                    file.last_resort = manifest.steps_without(facts)
+        self._name_steps_without_shards()
         self._check_listed(self.files.values())
         for path, sample in survey["samples"].items():
             self.files[path].watch(sample)
@@ -207,19 +204,10 @@ class FileStore(Store):
             name: self._join(name, arrays[f"blocks{i}"])
             for i, name in enumerate(self.shards[0].arrays)
         }
-
-        self.gaps = {
-            path: absent.gap_of(path, path not in self.missing, start, self._manifest_of(path))
-            for shard, start in zip(
-                self.shards, next(iter(self.columns.values())).starts, strict=False
-            )
-            if (path := shard.path) in self._absent
-        }
-        self.listing = self._listing(key["options"])
+        self.gaps, self.listing = self._find_gaps(), self._listing(key["options"])
 
         files = cache.digest([key["files"], key["options"], survey["others"]])
         identity: dict[str, Any] = {"first": key["first"], "files": files}
-        self.identity = identity
         if self._absent:
             identity["absent"] = key["absent"]
         self.content = cache.digest(
@@ -228,6 +216,7 @@ class FileStore(Store):
         self.honoured = _honoured_names(self.shards)
         if self.honoured:
             identity["honoured"] = self.honoured
+        self.identity = identity
         if "labels" in self.columns and not options.rows:
             unread = [(g.start, g.start + g.tokens) for g in self.gaps.values() if not g.is_lost]
             labels_key = self.cache_key({"kind": "labels"})
@@ -239,17 +228,32 @@ class FileStore(Store):
         """Finds the lost and the missing shards. Returns the options with the lost ones' paths."""
         options = self._options
         ours = [path for path in self._paths if "tokens" in self._listed.get(path, ())]
-        lost = {absent.find_lost(name, ours, faults) for name in options.lost}
+        known = list(dict.fromkeys([*ours, *faults]))  # a glob need not match a faulty shard
+        lost = {absent.find_lost(name, known, faults) for name in options.lost}
         for path, fault in faults.items():
             if path not in lost and not (options.allow_missing and type(fault) is DataError):
                 raise fault
-        if len(lost) == len(self._paths):
+        if lost.issuperset(self._paths):
             raise DataError(
                 f"lost names every shard of {posixpath.dirname(ours[0])}, so no token is left. "
                 "Leave this corpus out of the run."
             )
         self.missing = tuple(path for path in ours if path in faults and path not in lost)
         return dataclasses.replace(options, lost=tuple(sorted(lost)))
+
+    def _find_gaps(self) -> dict[str, absent.Gap]:
+        starts = next(iter(self.columns.values())).starts
+        return {
+            path: absent.gap_of(path, path not in self.missing, start, self._manifest_of(path))
+            for path, start in zip((shard.path for shard in self.shards), starts, strict=False)
+            if path in self._absent
+        }
+
+    def _name_steps_without_shards(self) -> None:
+        for path, shard in self._listed.items():
+            for entry in shard["files"]:
+                if file := self.files.get(f"{posixpath.dirname(path)}/{entry['name']}"):
+                    file.last_resort = manifest.steps_without(shard)
 
     def _is_kept(self, shard: Shard) -> bool:
         return _has_content(shard) or shard.path in self._absent

@@ -94,6 +94,7 @@ def test_an_old_folder_keeps_its_metadata_however_it_is_named(pages):
             np.testing.assert_array_equal(corpus.metadata("score"), scores)
             with pytest.raises(jd.DataError, match=STEPS.format(name)):
                 jd.Corpus(paths)
+    assert all_documents(jd.Corpus(pages / "shard-00000*.h5", lost=name)) == docs[: numbers.start]
 
 
 def test_a_name_means_one_shard(tmp_path):
@@ -186,6 +187,8 @@ def test_lost_is_a_key_of_a_config(tmp_path):
     with pytest.raises(ValueError, match="allow_missing: unknown key"):
         load("{path: web, allow_missing: true}")
     files = f"path: web, lost: {name}"
+    with pytest.raises(ValueError, match="all the tokens of its part were in lost shards"):
+        load(f"{{{files}, subset: 0.25-0.3}}")
     with pytest.raises(ValueError, match="a lost shard would move them"):
         load(f"{{rows: pairs, {files}, target: {{{files}}}, subset: 0-0.5}}")
 
