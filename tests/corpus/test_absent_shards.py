@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data.cli import main
 from jaxlm_data.io.checksums import checking_every_read
 from tests.helpers import ROOT, all_documents, documents, everything, flip, h5
 from tests.servers import serve
@@ -325,3 +326,28 @@ def test_each_error_gives_the_steps(tmp_path, format, fault, is_open, is_remote)
         with pytest.raises(jd.DataError, match=STEPS.format(name)) as error:
             (corpus or jd.Corpus(where))[places.start : places.stop]
     assert str(error.value).count("jaxlm-data seen") == 1
+
+
+@pytest.mark.parametrize(
+    "keys", ["", "rows: packed, split: {weights: [4, 1], part: 0, by: content}, "]
+)
+def test_the_steps_lead_on(tmp_path, monkeypatch, keys):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "web")
+    name, places, _ = shard_of(tmp_path / "web", 2)
+    run = f"length: 16\nbatch_size: 2\nsources: {{web: {{{keys}path: web, repeat: 1}}}}\n"
+    (tmp_path / "run.yaml").write_text(run)
+
+    def scored(batches, steps):
+        return [t for i in steps for t in batches[i]["targets"][batches[i]["mask"] == 1].tolist()]
+
+    train = jd.load_config("run.yaml").train
+    (tmp_path / "state.json").write_text(json.dumps(train.state(5)))
+    unread = [t for t in scored(train, range(5, len(train))) if t - 1001 not in places]
+    remove(tmp_path / "web", name)
+    assert main(["seen", "run.yaml", "--state", "state.json", "--out", "seen"]) == 0
+    later = f"extends: run.yaml\nafter: seen\nsources: {{web: {{lost: [{name}]}}}}"
+    (tmp_path / "later.yaml").write_text(later)
+    train = jd.load_config("later.yaml").train
+    after = scored(train, range(5, len(train)))
+    assert sorted(after) == sorted(unread)
