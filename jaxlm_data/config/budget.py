@@ -79,11 +79,17 @@ class Clock:
 
     Attributes:
         slots: The tokens in a row.
+        slots_since: The step from which rows have had that many.
         sizes: The rows in a batch, from each of some steps on. Those of `past` are not among them.
     """
 
     def __init__(self, slots: int, past: Past) -> None:
         self.slots, self.past = slots, past
+        self.slots_since = past.step
+        for first, _, its_slots in reversed(past.phases):
+            if its_slots != slots:
+                break
+            self.slots_since = first
         self.sizes: dict[int, int] = {}
         # For each size: its first step, the tokens before that, and the tokens in each step.
         self._starts: list[int] = []
@@ -135,11 +141,14 @@ class Budget:
         kept: The share of each training source that `simulate` keeps.
     """
 
-    def __init__(self, run: schema.Run, slots: int, past: Past) -> None:
+    def __init__(self, run: schema.Run, slots: int, past: Past, earlier: Mapping[str, int]) -> None:
+        """`earlier` is what `describe` gave in the phase before this one."""
         self._past, self._slots, self._sizes = past, slots, timings_of(run, "batch_size")
         self._by_share: list[Timing] = []
         self._unimax: dict[str, None] = {}  # the places of UniMax weights, as an ordered set
-        self.tokens = (run.tokens or 0) if run.steps is None else self._tokens_in(run.steps)
+        self.tokens = (
+            (run.tokens or 0) if run.steps is None else self._tokens_in(run.steps, earlier)
+        )
         self.clock = self._clock_for(self.tokens)
         first = max(step for step in self.by_step(self._sizes) if step <= past.step)
         for timing, size in self._sizes.items():
@@ -260,7 +269,7 @@ class Budget:
             clock.resize(clock.step_of(timing.start, tokens), self._sizes[timing])
         return clock
 
-    def _tokens_in(self, steps: int) -> int:
+    def _tokens_in(self, steps: int, earlier: Mapping[str, int]) -> int:
         """Returns the largest budget that so many steps hold, with the sizes that it gives them."""
 
         def held(budget: int) -> int:
@@ -270,11 +279,17 @@ class Budget:
         if not shares:
             return held(0)
         largest = max(_tokens_a_step(size, self._slots) for size in self._sizes.values())
+        rounding = len(shares) * largest  # the most that rounding the sizes to steps explains
+        # Once some sizes are past, a larger budget may fit, which would move the other shares.
+        if kept := earlier.get("tokens"):
+            is_as_long = -(-held(kept) // self._slots) == earlier["rows"]
+            if is_as_long and 0 <= held(kept) - kept <= rounding:
+                return kept
         fits, too_many = 0, self._past.tokens + steps * largest + 1
         while too_many - fits > 1:
             middle = (fits + too_many) // 2
             fits, too_many = (middle, too_many) if held(middle) >= middle else (fits, middle)
-        if held(fits) - fits > len(shares) * largest:  # more than rounding to steps explains
+        if held(fits) - fits > rounding:
             raise Refusal(
                 ("batch_size", shares[0]),
                 "no step is at this share of the run, since the run's tokens change with the order "
@@ -304,7 +319,7 @@ def _place(timing: Timing, clock: Clock, steps: Steps, run_tokens: int) -> tuple
         return step, 0
     if ramp.unit == "steps":
         end = step + int(ramp.value)
-    elif step < clock.past.step and any(slots != clock.slots for *_, slots in clock.past.phases):
+    elif step < clock.slots_since:
         end = clock.step_at(clock.tokens_before(step) + ramp.tokens_of(run_tokens))
     else:
         return step, clock.rows_in(ramp.tokens_of(run_tokens))

@@ -30,7 +30,6 @@ from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.seen import Seen
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.order.steps import NO_PAST
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, require_rows
 from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.mixture import Mixture
@@ -187,7 +186,7 @@ class _Builder:
             self._after = (
                 None if run.after is None else Seen.load(chain.resolve(run.after, "after"))
             )
-        self._planner = stages.Planner(run, self._after.progress.past if self._after else NO_PAST)
+        self._planner = stages.Planner(run, self._after)
         self._kept: Fraction | None = None  # of each source, by `simulate`
         with at("imports"):
             for module in run.imports or ():

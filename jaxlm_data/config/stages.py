@@ -7,7 +7,9 @@ such a resume can say which keys to pin, and to which values.
 """
 
 import dataclasses
+import functools
 import itertools
+import json
 import math
 from collections.abc import Mapping
 from fractions import Fraction
@@ -19,7 +21,8 @@ from jaxlm_data.config.budget import Budget, Timing, parse_amount, timings_of
 from jaxlm_data.config.yaml import Place, Refusal, at
 from jaxlm_data.feed.changes import Difference
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.order.steps import Past, Steps
+from jaxlm_data.feed.seen import Seen
+from jaxlm_data.order.steps import NO_PAST, Steps
 from jaxlm_data.order.weights import Ramp, Weights
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.measures import required_slots
@@ -39,14 +42,19 @@ _KEYS = {  # of a config, by the setting of a state that they decide
 class Planner:
     """Works out the batch sizes, and each mixture's weights and stages."""
 
-    def __init__(self, run: schema.Run, past: Past) -> None:
-        self._past = past
+    def __init__(self, run: schema.Run, after: Seen | None) -> None:
+        self._make_budget = functools.partial(
+            Budget,
+            run,
+            past=after.progress.past if after else NO_PAST,
+            earlier=json.loads(after.state["budget"]) if after else {},
+        )
         self._run, self._before_skips = run, dict[str, tuple[int, int]]()
         self._pieces, sizes = timings_of(run, "piece_length"), timings_of(run, "batch_size")
         in_rows = not any(isinstance(size, schema.Tokens) for size in sizes.values())
         in_steps = all(timing.units == {"steps"} for timing in (*sizes, *self._pieces))
         # Some rows do not tell their length, so it is asked for only once something needs it.
-        self._in_steps = Budget(run, 1, past) if in_rows and in_steps and not run.simulate else None
+        self._in_steps = self._make_budget(1) if in_rows and in_steps and not run.simulate else None
         self._in_tokens: Budget | None = None
         self._staged = _paths_in(*(run.stages or {}).values(), *(run.stages_by_row or {}).values())
         self._unimax: dict[str, _UniMax] = {}  # the nested ones that plan for the whole run
@@ -169,7 +177,7 @@ class Planner:
         if self._in_tokens is None:
             if in_steps and self._in_steps:
                 return self._in_steps
-            self._in_tokens = Budget(self._run, required_slots(rows), self._past)
+            self._in_tokens = self._make_budget(required_slots(rows))
         return self._in_tokens
 
 
