@@ -29,7 +29,8 @@ def for_batches(setting: str, step: int) -> str:
     return {
         "after": (
             "Give this phase the Seen that it began with, as after. The state of an earlier phase "
-            "resumes a later one only at the step of that Seen."
+            "resumes a later one only at the step of that Seen, so if the earlier phase has run "
+            "on, make the Seen again from this state."
         ),
         "size": (
             f"Keep the past sizes, and change it from here on: size={{0: …, {step}: new}}. In a "
