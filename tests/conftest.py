@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 
 import hypothesis
@@ -12,6 +13,7 @@ os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 _cache = tempfile.TemporaryDirectory()
 os.environ["JAXLM_DATA_CACHE"] = _cache.name
 
+pytest.register_assert_rewrite("tests.phases")
 hypothesis.settings.register_profile(
     "quick",
     derandomize=True,
@@ -30,3 +32,20 @@ def shared():
     if not (data := ROOT.parent / "shared" / "data").is_dir():
         pytest.skip("the folder of real files, ../shared/data, is absent")
     return data
+
+
+@pytest.fixture(scope="session")
+def lab_folders(tmp_path_factory):
+    from tests.phases import write_folders
+
+    write_folders(root := tmp_path_factory.mktemp("lab"))
+    return root
+
+
+@pytest.fixture
+def lab(lab_folders, tmp_path, monkeypatch, capsys):
+    from tests.phases import Lab
+
+    monkeypatch.chdir(shutil.copytree(lab_folders, tmp_path / "lab"))
+    monkeypatch.setenv("JAXLM_DATA_CACHE", str(tmp_path / "cache"))
+    return Lab(capsys)
