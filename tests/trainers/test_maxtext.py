@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data import cli
 from jaxlm_data.trainers.maxtext import main, train
-from tests.helpers import assert_same, counting, documents, h5
+from tests.helpers import ROOT, assert_same, counting, documents, h5
 from tests.trainers.stand_in import MaxText
 
 ROWS = jd.Windows(counting(101), 4)
@@ -343,3 +344,74 @@ def test_the_command(maxtext, tmp_path, capsys):
     assert main([str(config), "model.yml", "--eval", "y", "steps=6"]) == 0
     assert maxtext.arguments[:2] == ["model.yml", "steps=6"]
     assert firsts(maxtext.evaluated[0]) == [50]
+
+
+@pytest.fixture
+def long_config(maxtext, tmp_path, monkeypatch):
+    """Trains up to checkpoint 4, and makes a later phase from the state that was saved with it."""
+    monkeypatch.chdir(tmp_path)
+    h5("a.h5", np.arange(201))
+    (tmp_path / "run.yaml").write_text("{length: 4, batch_size: 2, sources: {a: {path: a.h5}}}")
+    assert main(["run.yaml"]) == 0
+    state = "run/checkpoints-jaxlm-data/4.json"
+    assert cli.main(["seen", "run.yaml", "--state", state, "--out", "seen-5"]) == 0
+    (tmp_path / "long.yaml").write_text("{extends: run.yaml, after: seen-5, length: 16}")
+    maxtext.set(steps=len(jd.load_config("long.yaml").train))
+    return "long.yaml"
+
+
+def scored_in(trained, steps):
+    batches = [trained[step] for step in steps]
+    return [int(t) for b in batches for t in b["targets"][b["targets_segmentation"] > 0]]
+
+
+def test_a_later_phase_goes_on_from_the_checkpoint_and_resumes(maxtext, long_config, capsys):
+    got, steps = scored_in(maxtext.trained, range(5)), maxtext.config.steps
+    assert main([long_config]) == 1 and "Set max_target_length=16" in capsys.readouterr().err
+    maxtext.set(max_target_length=16, steps=8)
+    assert main([long_config]) == 0 and list(maxtext.trained) == [5, 6, 7]
+    got += scored_in(maxtext.trained, [5, 6])
+    maxtext.set(steps=steps)
+    assert main([long_config]) == 0  # from checkpoint 6, which is the phase's own
+    assert sorted(got + scored_in(maxtext.trained, range(7, steps))) == list(range(1, 201))
+
+
+@pytest.mark.parametrize("options", [[], ["--unchecked-resume"]])
+@pytest.mark.parametrize(("checkpoints", "step"), [([], 0), ([0, 2], 3)])
+def test_a_model_from_before_the_phase_is_refused(
+    maxtext, long_config, tmp_path, capsys, options, checkpoints, step
+):
+    maxtext.set(max_target_length=16, checkpoint_dir=f"{tmp_path}/new/checkpoints/")
+    maxtext.checkpoints = checkpoints.copy()
+    assert main([long_config, *options]) == 1 and not maxtext.trained
+    words = f"begins at step {step}, .* restore checkpoint 4 .* load_full_state_path"
+    assert re.search(words, capsys.readouterr().err)
+    maxtext.set(load_full_state_path=f"{tmp_path}/run/checkpoints/4/items")
+    maxtext.checkpoints = [4]
+    assert main([long_config, *options]) == 0 and min(maxtext.trained) == 5
+
+
+def test_a_model_that_has_passed_the_phases_start_is_refused(maxtext, long_config, capsys):
+    maxtext.set(steps=8)
+    assert main(["run.yaml"]) == 0 and maxtext.checkpoints[-1] == 6
+    maxtext.set(max_target_length=16)
+    assert main([long_config]) == 1 and not maxtext.trained
+    assert "make the Seen again from this state" in capsys.readouterr().err
+    state = "run/checkpoints-jaxlm-data/6.json"
+    assert cli.main(["seen", "run.yaml", "--state", state, "--out", "seen-5"]) == 0
+    assert main([long_config]) == 0 and list(maxtext.trained) == [7]
+
+
+def test_the_guides_later_phase(maxtext, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/guides/maxtext.md").read_text()
+    for name, text in re.findall(r"^# (\w+\.yaml)\n(.*?)^```", page, re.M | re.S):
+        (tmp_path / name).write_text(text)
+    for name in ("prose", "code"):
+        jd.prepare([{"text": f"{name} {i} " * 300} for i in range(50)], f"data/{name}", "bytes")
+    maxtext.set(steps=11, max_target_length=2048, **devices(8, 4))
+    assert main(["maxtext.yaml"]) == 0
+    (seen,) = re.findall(r"^python -m jaxlm_data (seen .*)", page, re.M)
+    assert cli.main(seen.replace("/shared/runs/first", "run").split()) == 0
+    maxtext.set(steps=20, max_target_length=8192, **devices(8, 1))
+    assert main(["long.yaml"]) == 0 and list(maxtext.trained) == list(range(11, 20))

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
+from jaxlm_data import cli
 from tests.helpers import ROOT, h5
 
 MAXTEXT = importlib.util.find_spec("maxtext")
@@ -167,6 +168,22 @@ def test_a_changed_past_is_refused(config, stopped, tmp_path):
     refused = Run([*COMMAND, changed], output, status=1)
     assert re.search("error: Cannot resume at step 6: seed .*--unchecked-resume", refused.output)
     assert not refused.losses
+
+
+def test_a_later_phase_goes_on_at_four_times_the_length(config, unbroken, stopped, tmp_path):
+    output = shutil.copytree(stopped, tmp_path / "output")
+    state, seen = output / "run/checkpoints-jaxlm-data/5.json", tmp_path / "seen-6"
+    assert cli.main(["seen", str(config), "--state", str(state), "--out", str(seen)]) == 0
+    (long := tmp_path / "long.yaml").write_text(f"extends: {config}\nafter: seen-6\nlength: 128\n")
+    fresh = Run([*COMMAND, long], tmp_path / "fresh", "max_target_length=128", status=1)
+    assert "error: MaxText begins at step 0" in fresh.output and not fresh.losses
+    later = Run([*hosts(2), long], output, f"max_target_length=128 {EVALUATING}")
+    batches = jd.load_config(long).train
+    scored = {step: int(batches[step]["mask"].sum()) for step in range(6, 12)}
+    assert later.metric("learning/total_weights") == scored and min(scored.values()) > 8 * 32
+    assert later.losses[6] < unbroken.losses[0] - 0.3 and later.evaluations  # the model is kept
+    last = json.loads(state.with_name("11.json").read_text())
+    assert batches.check(last) == 12
 
 
 def test_a_mismatch_is_refused_before_the_model_is_made(config, tmp_path):
