@@ -54,6 +54,12 @@ def write_folders():
     jd.prepare(answers, "preferences", "bytes", task="preference")
     for format in ROW_FORMATS:
         jd.write(jd.Packed(jd.Corpus("pages"), LENGTH).subset("0-0.2"), f"rows_{format}", format)
+    sources = {
+        "pages": jd.Windows(jd.Corpus("pages"), 5, segments=True).shuffle(0),
+        "chats": jd.Packed(jd.Corpus("chats"), 5, long="fold").shuffle(0),
+    }
+    mixture = jd.Mixture(sources, {"pages": 2, "chats": 1})
+    jd.Batches(mixture, 8, skip=[range(2, 4)], exclude={6: {"pages": [3, 17]}}).seen(9).save("seen")
     for folder in list(Path().glob("**/.job")):
         shutil.rmtree(folder)
 
@@ -92,7 +98,7 @@ class Drawer(random.Random):
             path = self.one(*PLAIN, "chats")
             text = call("jd.Corpus", repr(path), **PLAIN.get(path, {}))
         views = [
-            ".split(7, 2, 1)[0]",
+            self.one(".split(7, 2, 1)[0]", ".split(4, 1, by='content')[0]"),
             f".shuffle({self.some_seed()})",
             ".drop([2, 3, 11])",
             ".select([*range(20, 2, -1), 5, 5, *range(8, 24)])",
@@ -302,6 +308,15 @@ class Drawer(random.Random):
         steps = sorted(self.sample(range(8), self.randint(1, 3)))
         return f"\nreweights = { {step: self.later_weights(names) for step in steps} }"
 
+    def later_phase(self):
+        """Goes on from the Seen that the release saved, or from one of other rows of its own."""
+        rows, after = self.ordered(self.segmented()), "'seen'"
+        if self.maybe(True, chance=0.5):
+            after = f"jd.Batches({rows}, 3, skip={self.skips() or []}).seen(9)"
+            rows = rows.replace(f", {LENGTH}", f", {self.one(5, 4 * LENGTH)}")
+        end = self.maybe(40)
+        return "batches = " + call("jd.Batches", rows, self.one(1, 4), steps=end, after=Code(after))
+
     def source_keys(self):
         path = self.one(*PLAIN, "chats")
         keys = {"path": path, **PLAIN.get(path, {}), "split": {"weights": [9, 1], "part": 0}}
@@ -357,6 +372,8 @@ class Drawer(random.Random):
     def program(self, number):
         if number % 40 == 39:
             return self.batches(self.many_sources())
+        if number % 10 == 8:
+            return self.later_phase()
         return [
             lambda: self.batches(f"rows = {self.ordered(self.alone())}"),
             lambda: self.batches(*self.mixture()),
@@ -374,8 +391,8 @@ def entry(number):
         program = drawer.program(number)
         with contextlib.suppress(ValueError, UserWarning):
             batches = programs.reweighted(*programs.run(program))
-            if 2 <= len(batches) <= 10**9:
-                states = [batches.state(step) for step in (len(batches) // 3, len(batches))]
+            if 2 <= len(steps := programs.steps_of(batches)) <= 10**9:
+                states = [batches.state(step) for step in (steps[len(steps) // 3], steps.stop)]
                 return {"program": program, "gave": programs.observed(batches), "states": states}
 
 

@@ -104,15 +104,20 @@ def digest(value):
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
 
 
+def steps_of(batches):
+    return range(batches.schedule.start, len(batches))
+
+
 def batches_digest(batches):
-    steps = sorted({*range(len(batches))[:STEPS], *range(len(batches))[-STEPS:]})
+    steps = sorted({*steps_of(batches)[:STEPS], *steps_of(batches)[-STEPS:]})
     columns = [sorted(batches[step].items()) for step in steps]
     return digest([[(name, v.dtype.name, v.tolist()) for name, v in each] for each in columns])
 
 
 def observed(batches):
     """Returns digests of what a run reads, and of what it says of that."""
-    steps = 0, len(batches) // 2, len(batches) - 1
+    every = steps_of(batches)
+    steps = every[0], every[len(every) // 2], every[-1]
     traces = [batches.trace(step, row) for step in steps for row in (0, -1)]
     told = [
         [t.source, t.epoch, t.padding, t.documents, [(Path(p).name, a, b) for p, a, b in t.spans]]
