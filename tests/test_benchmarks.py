@@ -20,7 +20,7 @@ PAGE = (ROOT / "docs/reference/performance.md").read_text()
 
 def without_numbers(table):
     """Returns the case, name, unit and peer of each line."""
-    return re.findall(r"^\| (\w+) \| (.*?) \| \S+ (M/s|s|ms|%) \| ([^:|]*)", table, re.M)
+    return re.findall(r"^\| (\w+) \| (.*?) \| \S+ (M/s|s|ms|%|MB) \| ([^:|]*)", table, re.M)
 
 
 def documented(name):

@@ -114,6 +114,14 @@ def blends(data):
     return read(mixed), some, seen, jd.Batches(greedy, 2).locate("0", tokens=(5, 6))
 
 
+def phases(data):
+    view = jd.Corpus(data / "a.npy", eos_id=0).drop([5, 90])
+    seen = jd.Batches(jd.Windows(view, 4).shuffle(0), 4).seen(100)
+    kinds = jd.Windows(view, 16), jd.Windows(view, 16, segments=True)
+    later = [jd.Batches(kind, 256, after=seen) for kind in kinds]
+    return [(each[100]["mask"].tolist(), each.state(101), each.locate(document=9)) for each in later]
+
+
 def hub(data):
     return _keep_names("a/b", "c", ["tokenizer.json"])
 
@@ -130,6 +138,7 @@ PROGRAMS = {
     samples: "json-rows row-columns",
     other_orders: "sequences megatron megatron-inverse",
     blends: "cerebras greedy",
+    phases: "unread shard-samples",
     hub: "hub",
 }
 ONLY_IF_LARGE = {examples: "examples placeholders", masked: "cut-documents"}

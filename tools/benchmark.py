@@ -499,6 +499,75 @@ def documents(bench):
 
 
 @case
+def phases(bench):
+    """Each run is halfway through its epoch, where the unread rest is in the most pieces."""
+    corpus = bench.documents(1 << 27)
+    for name, kind in (("windows", jd.Windows), ("packed rows", jd.Packed)):
+        short, long = (endless(kind(corpus, length)) for length in (LENGTH, 4 * LENGTH))
+        seen = jd.Batches(short, 1).seen(len(corpus) // LENGTH // 2)
+        rest = jd.Batches(long, ROWS // 4, after=seen)
+        in_rest = max(len(corpus) // BATCH // 2 - 1, 1)
+
+        def rate(batches, first, steps=in_rest):
+            run = functools.partial(jd.Loader, batches, start=first)
+            return bench.rate(b for _ in itertools.count() for b in first_of(run(), steps))
+
+        later, plain = bench.medians(
+            functools.partial(rate, rest, seen.step),
+            functools.partial(rate, jd.Batches(long, ROWS // 4), 0),
+        )
+        label = f"The unread rest, as {name} of four times the length"
+        yield Figure(label, later, "M/s", "a first phase", plain)
+
+    folder, sources = bench.new_folder(), {}
+    for i in range(bench.scaled(100)):
+        with open(folder / f"{i}.bin", "wb") as file:
+            file.write(np.full(2, 1000 + i, "u2"))
+            file.truncate(2 * bench.scaled(10**10))
+        sources[f"s{i}"] = {"path": f"{i}.bin", "dtype": "uint16", "weight": 1}
+    steps = len(sources) * bench.scaled(10**10) // (1024 * 4096)
+    run = {"length": 4096, "batch_size": 1024, "steps": steps, "sources": sources}
+    longer = {"extends": "run.yaml", "after": "seen", "length": 32768, "batch_size": 128}
+    (folder / "run.yaml").write_text(json.dumps(run))
+    (folder / "long.yaml").write_text(json.dumps(longer))
+    state = jd.load_config(folder / "run.yaml").train.state(steps // 2)
+    (folder / "state.json").write_text(json.dumps(state))
+    command = "-m jaxlm_data seen run.yaml --state state.json --out seen".split()  # noqa: SIM905
+    took, memory = in_new_process(folder, *command)
+    yield Figure("`seen` for 10^12 tokens from 100 sources, in windows of 4,096", took, "s")
+    yield Figure("Its peak memory", memory, "MB")
+    yield Figure("Its file", (folder / "seen").stat().st_size / 1e6, "MB")
+    first = "import jaxlm_data as jd; next(iter(jd.Loader(jd.load_config('{}.yaml').train)))"
+    cold, warm, plain = (
+        in_new_process(folder, "-c", first.format(name))[0] for name in ("long", "long", "run")
+    )
+    yield Figure("From starting Python to the next phase's first batch", cold, "s")
+    yield Figure("The same, once cached", warm, "s", "a first phase", plain)
+
+
+def first_of(loader, count):
+    with iter(loader) as iterator:
+        yield from itertools.islice(iterator, count)
+
+
+def in_new_process(folder, *arguments):
+    """Returns Python's seconds, and its peak memory in MB.
+
+    A process inherits its parent's peak, so a small one stands between this one and that.
+    """
+    between = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-c", between, sys.executable, *arguments]
+    path = os.pathsep.join([str(Path(jd.__file__).parent.parent), *sys.path])
+    began = time.perf_counter()
+    output = subprocess.check_output(command, cwd=folder, env=os.environ | {"PYTHONPATH": path})
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - began, int(output.split()[-1]) * unit / 1e6
+
+
+@case
 def gzip_hdf5(bench):
     tokens = bench.tokens(1 << 24, "i4").reshape(-1, LENGTH)
     stored = np.stack([tokens, np.ones_like(tokens), np.roll(tokens, -1, 1)], 1)

@@ -25,6 +25,7 @@ from jaxlm_data.lazy_table import Table, part_of
 from jaxlm_data.order.ranges import Intervals, intersect_ranges, ranges_below, table_between
 
 _AT_ONCE = 1 << 20  # documents
+_LARGE = 1 << 24  # tokens
 
 
 class Pieces(NamedTuple):
@@ -50,8 +51,12 @@ class Unread(View):
 
     @cached_property
     def _built(self) -> cache.Arrays:
-        key, build = self.cache_key("unread"), bare_copy(self)._build
-        return cache.cached(key, build, self.opened.store.cache, optional=True)
+        return self._cached("unread", bare_copy(self)._build)
+
+    def _cached(self, kind: str, build: Callable[[], cache.Pieces]) -> cache.Arrays:
+        """A large corpus's tables are kept even if they are quick, since there may be hundreds."""
+        is_small = self.opened.size < _LARGE
+        return cache.cached(self.cache_key(kind), build, self.opened.store.cache, optional=is_small)
 
     def _build(self) -> cache.Pieces:
         starts, stops, context, *counts = self._find()
@@ -89,8 +94,7 @@ class Unread(View):
 
     @cached_property
     def bounds(self) -> Table:
-        key, build = self.cache_key("documents"), bare_copy(self)._build_bounds
-        return cache.cached(key, build, self.opened.store.cache, optional=True)["bounds"]
+        return self._cached("documents", bare_copy(self)._build_bounds)["bounds"]
 
     def _build_bounds(self) -> cache.Pieces:
         """Each part of a piece that lies in one document of the parent is a document."""

@@ -1,6 +1,6 @@
 """What to write in place of a change that a resume refuses.
 
-Nearly any change can be made from the state's step on, by a stage, a new source or a later size.
+Nearly any change can be made from the state's step on, by a stage, a later size or a new phase.
 The advice has to give the exact row and the mixture to put it in, for Python and for a config,
 since a remedy that is a little off would repeat or lose rows. `tests/feed` follows each one.
 """
