@@ -119,7 +119,9 @@ def phases(data):
     seen = jd.Batches(jd.Windows(view, 4).shuffle(0), 4).seen(100)
     kinds = jd.Windows(view, 16), jd.Windows(view, 16, segments=True)
     later = [jd.Batches(kind, 256, after=seen) for kind in kinds]
-    return [(each[100]["mask"].tolist(), each.state(101), each.locate(document=9)) for each in later]
+    return [
+        (each[100]["mask"].tolist(), each.state(101), each.locate(document=9)) for each in later
+    ]
 
 
 def hub(data):

@@ -104,12 +104,15 @@ def find(config: str, as_json: bool = False, save: str | None = None, **options:
         raise ValueError("Give a phrase, --ids, or --phrases with a file that has some.")
     if save:
         check_destination(save)
-    found = jd.find(jd.load_config(config, **_pop(options, "allow_code")), phrases, **options)
+    loaded = jd.load_config(config, **_pop(options, "allow_code"))
+    found = jd.find(loaded, phrases, **options)
     if as_json:
         spelled = [each | {"phrases": [phrases[i] for i in each["phrases"]]} for each in found]
         print(json.dumps(spelled))
     else:
         print("\n".join(_found_text(each, phrases) for each in found) or "No document has it.")
+        if start := loaded.schedule.start:
+            print(f"For the steps before {start:,}, search with the earlier phase's config too.")
     if save:
         save_documents(save, found)
     return 0

@@ -226,6 +226,8 @@ class _Builder:
         )
         self._planner.check_unimax_limits(schedule)
         unused_keys.check_weights_in_phase(run, schedule, self._chain)
+        if run.simulate:
+            simulate.check_phase(schedule)
         return schedule
 
     def build_evaluations(self, train: Schedule) -> dict[str, Schedule]:

@@ -154,6 +154,15 @@ static inline Status check(const Checks *checks, const void *at, int64_t size) {
   return !checks->mend || have_passed(checks, start, size) ? OK : check_blocks(checks, start, size);
 }
 
+/* Finds the last of `count` rows whose `field`, such as ->start, is at most `value`, or else the
+ * first row. A large table is seldom in the cache, so it asks ahead for the rows that may come two
+ * steps later. */
+#define LAST_UP_TO(row, count, field, value)                                            \
+  for (int64_t left = (count); left > 1; left -= left / 2) {                            \
+    for (int i = 1; left > 64 && i < 8; i += 2) __builtin_prefetch(&row[left / 8 * i]); \
+    row += (row + left / 2) field <= (value) ? left / 2 : 0;                            \
+  }
+
 /* Sets `above` to what `search` gives: how many of `count` sorted rows begin with at most `value`.
  * Whatever damage a search meets, it is right if the sound rows on each side of its answer agree.
  * So only those are checked, and they can disagree only if the table has just been mended. */

@@ -53,21 +53,13 @@ VECTORIZED Status widen(const uint8_t *source, Type type, int32_t *target, int64
   return widen_some(source + at * type.width, type, target + at, count - at);
 }
 
-/* Finds the last of `count` rows whose `field` is at most `value`, or else the first row. A large
- * table is seldom in the cache, so it asks ahead for the rows that may come two steps later. */
-#define LAST_UP_TO(row, count, field, value)                                            \
-  for (int64_t left = (count); left > 1; left -= left / 2) {                            \
-    for (int i = 1; left > 64 && i < 8; i += 2) __builtin_prefetch(&row[left / 8 * i]); \
-    row += row[left / 2].field <= (value) ? left / 2 : 0;                               \
-  }
-
 /* Returns how many rows of a stream's run table start at or before a position. Most often the last
  * of them is the one found last, or the next. */
 static int64_t ranges_up_to(const Gather *gather, const Stream *stream, int64_t position) {
   for (int64_t i = gather->last_range; i < LESSER(gather->last_range + 2, stream->range_count); i++)
     if (stream->ranges[i].start <= position && position < stream->ranges[i + 1].start) return i + 1;
   const Range *range = stream->ranges;
-  LAST_UP_TO(range, stream->range_count + 1, start, position);
+  LAST_UP_TO(range, stream->range_count + 1, ->start, position);
   return range - stream->ranges + (range->start <= position);
 }
 
@@ -77,7 +69,7 @@ static int64_t blocks_up_to(const Gather *gather, const Stream *stream, int64_t 
   bool is_near = near >= 0 && near + 2 * NEAR < count && block[near].first <= position &&
                  position < block[near + 2 * NEAR].first;
   if (is_near) block += near, count = 2 * NEAR;
-  LAST_UP_TO(block, count, first, position);
+  LAST_UP_TO(block, count, ->first, position);
   return block - stream->blocks + (block->first <= position);
 }
 

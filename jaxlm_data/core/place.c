@@ -65,15 +65,16 @@ static void place_ids(const Row *row, Int32s ids, int64_t at, bool is_scored) {
 
 /* Returns how many bounds are at most `position`. */
 static int64_t bounds_up_to(Int64s bounds, int64_t position) {
-  int64_t low = 0, high = bounds.size;
-  while (low < high) {
-    int64_t middle = low + (high - low) / 2;
-    if (bounds.at[middle] <= position)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  return low;
+  if (!bounds.size) return 0;
+  const int64_t *bound = bounds.at;
+  LAST_UP_TO(bound, bounds.size, [0], position);
+  return bound - bounds.at + (*bound <= position);
+}
+
+/* As `bounds_up_to`. In a view whose runs each begin at a bound, the number of a run says it. */
+static int64_t bounds_from_run(Int64s bounds, int64_t position, int64_t run) {
+  bool fits = run + 1 < bounds.size && bounds.at[run] <= position && position < bounds.at[run + 1];
+  return fits ? run + 1 : bounds_up_to(bounds, position);
 }
 
 /* Copies a span's tokens and targets by turns, for each run that lies together in a view, so that
@@ -95,11 +96,15 @@ static Status copy_span(const Row *row, int64_t at, int64_t start, int64_t count
 /* Places `count` tokens from `start` on at slot `at`, with a segment for each document. */
 static Status place_span(Row *row, int64_t at, int64_t start, int64_t count, int64_t context) {
   const Placing *placing = row->placing;
-  TRY(copy_span(row, at, start, count));
   Int64s bounds = placing->bounds;
+  int64_t together;
+  if (count) TRY(gather_run_length(row->gather, placing->tokens, start, &together));
+  int64_t run = row->gather->last_range;
+  if (run < bounds.size) __builtin_prefetch(&bounds.at[run]);
+  TRY(copy_span(row, at, start, count));
   const Checks *checks = &placing->bound_checks;
   int64_t next = 0;
-  CHECKED_SEARCH(next, bounds_up_to(bounds, start), checks, bounds.at, bounds.size, start);
+  CHECKED_SEARCH(next, bounds_from_run(bounds, start, run), checks, bounds.at, bounds.size, start);
   for (int64_t from = 0, to; from < count; from = to) {
     while (next < bounds.size && bounds.at[next] <= start + from)
       if (++next < bounds.size) TRY(check(checks, &bounds.at[next], sizeof *bounds.at));

@@ -94,7 +94,11 @@ def show(
     if not steps:
         raise ValueError(f"The steps {step} are none, since a range's stop is left out.")
     for end in (steps[0], steps[-1]):
-        integer("step", end, run.schedule.start, run.schedule.stop - 1)
+        if integer("step", end, 0, run.schedule.stop - 1) < run.schedule.start:
+            raise ValueError(
+                f"Step {end} belongs to an earlier phase, since this one begins at step "
+                f"{run.schedule.start}. Show it with that phase's config."
+            )
     given = None if tokenizer is None else load_tokenizer(tokenizer)
 
     @functools.cache

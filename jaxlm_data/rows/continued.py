@@ -11,7 +11,7 @@ locating and counting need to know of the rest, and they ask `parts`.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -76,26 +76,20 @@ class Continued(Rows):
     def parts(self) -> list[Part]:
         if self.rest is None:
             return [Part(self.source, range(self._start, ENDLESS), self._shift)]
-        rows, epoch, stop, *_ = self.rest
-        stop -= self._shift
+        rows, stop = self.rest.rows, self.rest.stop - self._shift
         return [
-            Part(rows, range(self._start, stop), (epoch + 1) * len(rows) - stop),
+            Part(rows, range(self._start, stop), (self.rest.epoch + 1) * len(rows) - stop),
             Part(self.source, range(stop, ENDLESS), self._shift),
         ]
 
-    def deal(self, indices: Ints, epochs: Ints) -> Iterator[tuple[Rows, Ints, Ints, Ints | slice]]:
+    def deal(self, indices: Ints, epochs: Ints) -> Iterator[tuple[Rows, Ints, Ints, Ints]]:
         """Yields the rows that these are, with their indices and epochs, and which those are."""
         draws = indices if self._length == ENDLESS else indices + epochs * self._length
         draws = np.maximum(draws, self._start)
-        low, high = int(draws.min()), int(draws.max())
         for rows, own, shift in self.parts():
-            which: Ints | slice = slice(None)
-            if low not in own or high not in own:
-                which = np.flatnonzero((own.start <= draws) & (draws < own.stop))
-                if not len(which):
-                    continue
-            own_epochs, own_indices = np.divmod(draws[which] + shift, len(rows))
-            yield rows, own_indices, own_epochs, which
+            if len(which := np.flatnonzero((own.start <= draws) & (draws < own.stop))):
+                own_epochs, own_indices = np.divmod(draws[which] + shift, len(rows))
+                yield rows, own_indices, own_epochs, which
 
     def _parents_at(self, draws: int) -> list[Parent]:
         return [Parent(self.source, max(self.position(draws), 1) if draws else 0)]
@@ -116,3 +110,26 @@ class Continued(Rows):
         changed = copy.copy(self)
         changed.source = parent
         return changed
+
+
+class SourceParts:
+    """Deals the draws of all a mixture's sources at once, since a call for each would be slow.
+
+    Attributes:
+        rows: For each source in turn, its unread rest and then itself.
+    """
+
+    def __init__(self, sources: Sequence[Rows]) -> None:
+        parts = []
+        for source in sources:
+            own = source.parts() if isinstance(source, Continued) else [Part(source, range(0), 0)]
+            parts += [own[0], own[-1]]
+        self.rows = [part.rows for part in parts]
+        self._rest_stops = np.array([part.draws.start for part in parts[1::2]])
+        self._shifts = np.array([part.shift for part in parts])
+        self._lengths = np.array([len(rows) for rows in self.rows])
+
+    def deal(self, sources: Ints, draws: Ints) -> tuple[Ints, Ints, Ints]:
+        """Returns which of `rows` each draw is from, and its epoch and its index there."""
+        parts = 2 * sources + (draws >= self._rest_stops[sources])
+        return parts, *np.divmod(draws + self._shifts[parts], self._lengths[parts])

@@ -54,6 +54,7 @@ from jaxlm_data.rows.base import (
     require_rows,
 )
 from jaxlm_data.rows.columns import PER_ROW, Columns, without_labels
+from jaxlm_data.rows.continued import SourceParts
 from jaxlm_data.rows.leaves import count_draws, leaf_numbers
 from jaxlm_data.rows.span_rows import check_tokenizers, token_columns
 from jaxlm_data.rows.tree import (
@@ -484,12 +485,18 @@ class Mixture(Rows):
         sources, draws = self._blend.locate(positions)
         order = blend.by_source(sources, len(self.names))
         sources = sources[order]
-        passes, rows = np.divmod(draws[order], self._lengths[sources])
-        edges = run_starts(sources)
-        names = [self.names[number] for number in sources[edges[:-1]].tolist()]
-        parts = itertools.starmap(slice, itertools.pairwise(edges.tolist()))
-        runs = [(name, self._sources[name], part) for name, part in zip(names, parts, strict=True)]
+        parts, passes, rows = self._parts.deal(sources, draws[order])
+        edges = run_starts(parts)
+        places = itertools.starmap(slice, itertools.pairwise(edges.tolist()))
+        runs = [
+            (self.names[part // 2], self._parts.rows[part], own)
+            for part, own in zip(parts[edges[:-1]].tolist(), places, strict=True)
+        ]
         return Deal(order, sources, rows, passes, runs, self.labels, self._number_leaves)
+
+    @cached_property
+    def _parts(self) -> SourceParts:
+        return SourceParts(list(self._sources.values()))
 
     def _number_leaves(self, deal: Deal) -> Ints:
         own, nested = self._leaf_numbers

@@ -162,7 +162,9 @@ def test_show_and_find_in_a_later_phase(lab):
     for row in range(4):
         shown = lab.cli(f"show long.yaml --step 12 --row {row}")
         assert {*map(str, batches[12]["tokens"][row])} - {"0"} <= {*re.findall(r"\d+", shown)}
-    assert "must be at least 12" in lab.cli("show long.yaml --step 11", 1)
+    assert "earlier phase, since this one begins at step 12" in lab.cli(
+        "show long.yaml --step 11", 1
+    )
     half_read = [
         (number, each)
         for number, each in enumerate(DOCUMENTS["web"])

@@ -167,11 +167,14 @@ def test_a_simulated_run_keeps_to_its_share(lab):
     first = lab.stop("base.yaml", 6)
     same = load("same.yaml", "{extends: base.yaml, after: seen-6}").train
     assert scored(same) == scored(first, range(6, 200))
+    with pytest.raises(
+        ValueError, match="another share of source 'web'.*give each source a subset"
+    ):
+        load("long.yaml", "{extends: base.yaml, after: seen-6, length: 32}")
+    load("base.yaml", "{extends: run.yaml, sources: {web: {subset: 0-0.5}}}")
+    first = lab.stop("base.yaml", 6)
     long = load("long.yaml", "{extends: base.yaml, after: seen-6, length: 32}").train
-    cut = jd.load_config({"extends": "base.yaml", "length": 32}).train
-    share = {*scored(cut, of=["web"])}
-    assert 0.4 < len(share) / len(targets_in(DOCUMENTS["web"])) < 0.6
-    assert_epochs(scored(long, of=["web"]), share, scored(first, range(6)))
+    assert_epochs(scored(long, of=["web"]), {*scored(first, of=["web"])}, scored(first, range(6)))
 
 
 def test_a_hold_out_by_content_stays_held_out_as_shards_come_and_go(lab):
