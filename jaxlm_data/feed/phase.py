@@ -1,4 +1,4 @@
-"""A phase of a run: where its sources begin, from the `Progress` before it, and where they end.
+"""A phase of a run: where its sources begin, from the `Progress` before it.
 
 Here a *source* is whatever a mixture that is read in order draws from, unless that is another such
 mixture. `Phase` finds each one's past, by its name and its shards, and starts it in one of 3 ways:
@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from jaxlm_data import cache
@@ -28,29 +28,18 @@ from jaxlm_data.corpus.known_shards import KnownShards
 from jaxlm_data.corpus.unread import Pieces, Unread
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed import progress as progresses
-from jaxlm_data.feed.progress import Fate, MixtureProgress, Progress, SourceProgress, Tokens
+from jaxlm_data.feed.progress import MixtureProgress, Progress, SourceProgress, Tokens
 from jaxlm_data.feed.state import rows_difference
-from jaxlm_data.order.ranges import Intervals, subtract_ranges
+from jaxlm_data.order.ranges import subtract_ranges
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS, Rows, has_own_take
 from jaxlm_data.rows.continued import Continued, Rest
-from jaxlm_data.rows.epochs import Epoch, NoEpoch, count_missed, scores_first_tokens
-from jaxlm_data.rows.holes import Documents
+from jaxlm_data.rows.epochs import Epoch, NoEpoch, count_missed
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of
 from jaxlm_data.rows.tree import UNMIXED, describe, ends, rewrap
 
 Start = Literal["goes on", "unread rest", "anew"]
-Excluded = Mapping[Path, Documents]
-
-
-class Stretch(NamedTuple):
-    """Consecutive rows of a run that all met the same fate."""
-
-    start: int
-    stop: int
-    is_skipped: bool
-    excluded: Excluded
 
 
 class Source(NamedTuple):
@@ -84,7 +73,8 @@ class Phase:
 
     Attributes:
         rows: The rows of the whole run, of which those before `first_row` may not be read.
-        sources: By their paths.
+        sources, mixtures: How each begins, by its path.
+        shards: All that the run has had, with this phase's.
         retired: The earlier sources that none of them continues.
         tokens_seen: Those of the earlier phases, under the names that their sources have now.
 
@@ -93,16 +83,16 @@ class Phase:
     """
 
     def __init__(self, rows: Rows, before: Progress | None, first_row: int) -> None:
-        self._shards = before.shards.copy() if before else KnownShards()
+        self.shards = before.shards.copy() if before else KnownShards()
         self._earlier = before.sources if before else []
         self._earlier_mixtures = before.mixtures if before else {}
         self._names = {
-            _name(p) for p, each, _ in _draws_within(rows, 0) if _mixture_in_order(each) is None
+            _name(p) for p, each, _ in draws_within(rows, 0) if mixture_in_order(each) is None
         }
         self.retired = list(self._earlier)  # less each that is found to go on here
         self.sources: dict[Path, Source] = {}
-        self._mixtures: dict[Path, MixtureProgress] = {}
-        if _mixture_in_order(rows) is None:
+        self.mixtures: dict[Path, MixtureProgress] = {}
+        if mixture_in_order(rows) is None:
             begun = self._begin_source(rows, (), in_whole_epochs=False)
         else:
             begun = self._begin_mixture(rows, (), first_row, in_whole_epochs=False)
@@ -119,12 +109,12 @@ class Phase:
     # Where each part begins. `in_whole_epochs` says that the mixture above has no weights.
 
     def _begin_mixture(self, rows: Rows, path: Path, start: int, in_whole_epochs: bool) -> _Begun:
-        mixture = _mixture_in_order(rows)
+        mixture = mixture_in_order(rows)
         assert mixture is not None
         sources, is_whole = {}, mixture.holds_each_row_once
         for source, planned, name, _ in mixture._parents_at(start):
             inner = (*path, str(name))
-            if _mixture_in_order(source) is None:
+            if mixture_in_order(source) is None:
                 sources[inner[-1]] = self._begin_source(source, inner, is_whole)
                 continue
             # Stages that weigh within it were placed by the rows that the blend gives it.
@@ -144,12 +134,12 @@ class Phase:
             begun = len(rows) - needed
         else:
             begun = size - needed if needed else 0
-        self._mixtures[path] = MixtureProgress(mixture.names, size, start, begun, is_spent)
+        self.mixtures[path] = MixtureProgress(mixture.names, size, start, begun, is_spent)
         first_draws = [source.first_draw for source in sources.values()]
         continued = mixture.continued(
             {name: source.rows for name, source in sources.items()}, start, first_draws, lefts
         )
-        left = _left(len(rows), begun, in_whole_epochs and not is_spent)
+        left = rows_left(len(rows), begun, in_whole_epochs and not is_spent)
         return _Begun(rewrap(rows, lambda _: continued), start, left, is_unchanged)
 
     def _begin_source(self, rows: Rows, path: Path, in_whole_epochs: bool) -> _Begun:
@@ -161,7 +151,7 @@ class Phase:
         first_draw = max(progress.position, 0)  # a rest may have more rows than an epoch
         if source.rest:
             rows = Continued(rows, len(rows), first_draw, progress.position, source.rest)
-        left = _left(len(rows), progress.begun, in_whole_epochs and not progress.is_spent)
+        left = rows_left(len(rows), progress.begun, in_whole_epochs and not progress.is_spent)
         return _Begun(rows, first_draw, left, source.start == "goes on")
 
     def _find_start(self, rows: Rows, path: Path, in_whole_epochs: bool) -> Source:
@@ -170,8 +160,8 @@ class Phase:
             epoch = Epoch(rows)
         except NoEpoch as reason:
             epoch, new = None, SourceProgress(name, describe(rows, 1), 1, no_epoch=str(reason))
-        numbers = {inner: self._shards.add(corpus) for inner, corpus in _corpora_of(rows).items()}
-        tables = {inner: self._shards.table_of(some) for inner, some in numbers.items()}
+        numbers = {inner: self.shards.add(corpus) for inner, corpus in _corpora_of(rows).items()}
+        tables = {inner: self.shards.table_of(some) for inner, some in numbers.items()}
         shards = set().union(*numbers.values())
         if epoch is not None:
             new = SourceProgress(
@@ -225,7 +215,7 @@ class Phase:
         elif own.is_finished and not new and not is_spent:
             epoch, used = epoch + 1, []
         for other, shards in others:
-            within = self._shards.ranges_of(shards)
+            within = self.shards.ranges_of(shards)
             excluded += progresses.tokens_within(other.excluded, within)
             if not other.is_finished or epoch <= other.epoch:
                 used += progresses.tokens_within(other.used, within)
@@ -249,79 +239,39 @@ class Phase:
     def carried_exclusions(self) -> Iterator[tuple[Path, Ints]]:
         """Yields the documents that earlier phases excluded, by the numbers that they have now."""
         for path, source in self.sources.items():
-            for node in ends(source.rows) if source.progress.excluded else ():
-                for corpus in corpora_of(node.rows):
-                    table = self._shards.table_of(self._shards.add(corpus))
-                    starts, stops = progresses.in_whole(source.progress.excluded, table)
-                    if len(starts):
-                        corpus.require_documents("Keeping the earlier phase's exclusions")
-                        bounds = corpus.whole.bounds
-                        firsts = bounds.searchsorted(starts, "right") - 1
-                        yield (
-                            (*path, *node.path),
-                            count_up(firsts, bounds.searchsorted(stops) - firsts),
-                        )
-
-    # Where each part has got to.
-
-    def progress_after(
-        self, rows: Rows, stretches: Sequence[Stretch], excluded: Excluded
-    ) -> tuple[KnownShards, list[SourceProgress], dict[str, MixtureProgress]]:
-        """Takes all the rows of this phase so far, in one stretch or more.
-
-        Args:
-            rows: This phase's, with any reweights.
-            excluded: All that was excluded by the end.
-        """
-        shards, parts = self._shards.copy(), {path: list[Stretch]() for path in self.sources}
-        after = _positions(rows, stretches[0].start)
-        for stretch in stretches:
-            before, after = after, _positions(rows, stretch.stop)
-            for path, own in parts.items():
-                own.append(stretch._replace(start=before[path], stop=after[path]))
-        begun = {
-            path: progress.begun + after[path] - progress.position
-            for path, progress in self._mixtures.items()
-        }
-        spent: set[Path] = set()
-        for path, part, draws in _draws_within(rows, stretches[-1].stop):
-            if (mixture := _mixture_in_order(part)) is not None and mixture.holds_each_row_once:
-                end = mixture._counts(draws + _left(len(mixture), begun[path], False))
-                counts = zip(mixture.names, mixture._counts(draws), end, strict=True)
-                spent |= {(*path, name) for name, now, then in counts if now == then}
-        sources = [
-            _advance(source, path, parts[path])._replace(
-                is_spent=path in spent, excluded=_excluded_tokens(source, path, excluded, shards)
-            )
-            for path, source in self.sources.items()
-        ]
-        sources += [each._replace(is_retired=True) for each in self.retired]
-        mixtures = {
-            "/".join(path): each._replace(
-                position=after[path], begun=begun[path], is_spent=path in spent
-            )
-            for path, each in self._mixtures.items()
-        }
-        return shards, sources, mixtures
+            for inner, whole in whole_corpora(source.rows) if source.progress.excluded else ():
+                table = self.shards.table_of(self.shards.add(whole))
+                starts, stops = progresses.in_whole(source.progress.excluded, table)
+                if len(starts):
+                    whole.require_documents("Keeping an earlier exclusion", with_ends=False)
+                    firsts = whole.bounds.searchsorted(starts, "right") - 1
+                    counts = whole.bounds.searchsorted(stops) - firsts
+                    yield (*path, *inner), count_up(firsts, counts)
 
 
 def _name(path: Path) -> str:
     return "/".join(path) or UNMIXED
 
 
-def _mixture_in_order(rows: Rows) -> Mixture | None:
+def mixture_in_order(rows: Rows) -> Mixture | None:
     """Returns the mixture whose draws these rows pass straight on, if there is one."""
     while not has_own_take(rows) and (inner := rows._wrapped_rows()) is not None:
         rows = inner
     return rows if isinstance(rows, Mixture) and not has_own_take(rows) else None
 
 
-def _draws_within(rows: Rows, draws: int, path: Path = ()) -> Iterator[tuple[Path, Rows, int]]:
+def draws_within(rows: Rows, draws: int, path: Path = ()) -> Iterator[tuple[Path, Rows, int]]:
     """Yields the rows, and each mixture and source within them, with its part of some draws."""
     yield path, rows, draws
-    if (mixture := _mixture_in_order(rows)) is not None:
+    if (mixture := mixture_in_order(rows)) is not None:
         for source, count, name, _ in mixture._parents_at(draws):
-            yield from _draws_within(source, count, (*path, str(name)))
+            yield from draws_within(source, count, (*path, str(name)))
+
+
+def whole_corpora(source: Rows) -> list[tuple[Path, Corpus]]:
+    """Returns each corpus of a source as it was opened, with its path in the source."""
+    found = ((node.path, each.whole) for node in ends(source) for each in corpora_of(node.rows))
+    return list(dict.fromkeys(found))
 
 
 def _corpora_of(source: Rows) -> dict[Path, Corpus]:
@@ -334,14 +284,7 @@ def _corpora_of(source: Rows) -> dict[Path, Corpus]:
     }
 
 
-def _positions(rows: Rows, draws: int) -> dict[Path, int]:
-    return {
-        path: part.position(count) if isinstance(part, Continued) else count
-        for path, part, count in _draws_within(rows, draws)
-    }
-
-
-def _left(length: int, begun: int, owes_an_epoch: bool) -> int:
+def rows_left(length: int, begun: int, owes_an_epoch: bool) -> int:
     """Counts the rows to the end of finite rows. At that end, it may be all of their next epoch."""
     if length == ENDLESS:
         return ENDLESS
@@ -414,62 +357,3 @@ def _check_keeps_all(kind: SpanRows, again: SpanRows | None, view: Unread, epoch
             f"{type(kind).__name__}, made again over its {unread:,} unread tokens, leaves out "
             f"{missed:,} of them"
         )
-
-
-def _advance(source: Source, path: Path, stretches: Sequence[Stretch]) -> SourceProgress:
-    """Takes the stretches by the source's own positions."""
-    progress, position = source.progress, stretches[-1].stop
-    if position == progress.position:
-        return progress
-    progress = progress._replace(
-        position=position, begun=progress.begun + position - progress.position
-    )
-    if source.epoch is not None and not progress.no_epoch:
-        try:
-            return _advance_epoch(source, source.epoch, progress, path, stretches)
-        except NoEpoch as reason:
-            progress = progress._replace(no_epoch=str(reason), used=(), rest_rows=0)
-    return progress._replace(rows=describe(source.rows, position), described=position)
-
-
-def _advance_epoch(
-    source: Source, rows: Epoch, progress: SourceProgress, path: Path, stretches: Sequence[Stretch]
-) -> SourceProgress:
-    epoch = max((progress.position - 1) // len(rows), progress.epoch)
-    first, kinds = epoch * len(rows), rows.kinds
-    if epoch != progress.epoch:
-        progress = progress._replace(epoch=epoch, used=(), rest_rows=0, before_rest=0)
-    elif source.rest is not None:
-        rows, first = Epoch(source.rest.rows), source.rest.stop - len(source.rest.rows)
-
-    def fate_of(stretch: Stretch) -> tuple[bool, dict[Path, Documents]]:
-        own = {inner: stretch.excluded.get((*path, *inner)) for inner in rows.kinds}
-        return stretch.is_skipped, {inner: each for inner, each in own.items() if each is not None}
-
-    def parts() -> Iterator[tuple[Fate, Intervals]]:
-        has_firsts = {inner: scores_first_tokens(kind) for inner, kind in kinds.items()}
-        current = sorted((s for s in stretches if s.stop > first), key=lambda s: s.is_skipped)
-        for (is_skipped, excluded), alike in itertools.groupby(current, fate_of):
-            draws = [range(max(each.start - first, 0), each.stop - first) for each in alike]
-            for inner, is_blank, ranges in rows.targets(epoch, draws, excluded):
-                known = progresses.to_known(
-                    rows.kinds[inner].corpora[0], source.tables[inner], ranges
-                )
-                yield Fate(not (is_skipped or is_blank), has_firsts[inner]), known
-
-    return progress._replace(used=(*progress.used, *progresses.pack(parts())))
-
-
-def _excluded_tokens(
-    source: Source, path: Path, excluded: Excluded, shards: KnownShards
-) -> tuple[Tokens, ...]:
-    """Keeps those of earlier phases, since their shards may have left for a while."""
-
-    def parts() -> Iterator[tuple[Fate, Intervals]]:
-        for node in ends(source.rows):
-            if (documents := excluded.get((*path, *node.path))) is not None:
-                for whole in {corpus.whole: None for corpus in corpora_of(node.rows)}:
-                    table = shards.table_of(shards.add(whole))
-                    yield Fate(False), progresses.to_known(whole, table, documents.intervals(whole))
-
-    return tuple(dict.fromkeys([*source.progress.excluded, *progresses.pack(parts())]))

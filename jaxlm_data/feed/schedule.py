@@ -7,7 +7,6 @@ which count on through the run. And a place is an *index* of the rows, once the 
 """
 
 import copy
-import itertools
 import json
 import math
 import os
@@ -19,10 +18,12 @@ import numpy as np
 from jaxlm_data.arrays import Batch, Int32s, Ints
 from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
 from jaxlm_data.errors import DataError, ResumeError
+from jaxlm_data.feed import advice
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.exclusions import Exclude, Exclusions
-from jaxlm_data.feed.phase import Phase, Stretch
+from jaxlm_data.feed.phase import Phase
 from jaxlm_data.feed.progress import Progress
+from jaxlm_data.feed.recording import record
 from jaxlm_data.feed.seen import Seen
 from jaxlm_data.feed.state import History, Reweight, State
 from jaxlm_data.io.finding import PathLike
@@ -37,7 +38,6 @@ from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.reading import read
 from jaxlm_data.rows.tree import (
     check_limits,
-    describe,
     describe_as_text,
     holds_mixture,
     lineage,
@@ -154,9 +154,8 @@ class Schedule:
     def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
         before, first = self.steps.past.tokens, self.steps.place(self.start)
-        if tokens > (
-            held := before + (min(self.available, self.steps.place(most)) - first) * slots
-        ):
+        held = before + (min(self.available, self.steps.place(most)) - first) * slots
+        if tokens > held:
             raise ValueError(
                 f"tokens={tokens:,} is more than the {held:,} slots in the rows' batches. "
                 "Use rows.repeat(), or fewer tokens."
@@ -272,8 +271,9 @@ class Schedule:
         if self.after is not None and step == self.start:
             return self.after
         phase = self.phase or Phase(self.given_rows, None, 0)
-        excluded = self.exclusions.by_source.at(step - 1) if step else {}
-        shards, sources, mixtures = phase.progress_after(self.rows, self._stretches(step), excluded)
+        shards, sources, mixtures = record(
+            phase, self.rows, self.steps, self.exclusions.by_source, step
+        )
         slots = slots_in_a_row(self.rows) or 0
         tokens = self.tokens_seen(step) if slots else {}
         entries = [name for name, first in self.exclusions.entries.items() if first < step]
@@ -281,19 +281,6 @@ class Schedule:
         past = self.steps.as_past(step, slots, sum(tokens.values()))
         progress = Progress(past, shards, sources, mixtures, tokens, sorted(set(entries)))
         return Seen(progress, self.state(step))
-
-    def _stretches(self, stop: int) -> list[Stretch]:
-        """Returns the rows of this phase before a step, with those of a skip that begins there."""
-        excluded, row = self.exclusions.by_source, self.steps.first_row
-        stretches = [Stretch(row, row, False, {})]
-        changes = [step for step in excluded.starts if self.start < step < stop]
-        for first, last in itertools.pairwise([self.start, *changes, stop]) if stop else ():
-            for start, end in self._row_ranges(first, last):
-                start, end = (min(each, len(self.rows)) for each in (start, end))
-                stretches += [Stretch(row, start, True, {})] if row < start else []
-                stretches.append(Stretch(start, row := end, False, excluded.at(first)))
-        end = min(self.position(stop), len(self.rows))
-        return stretches + ([Stretch(row, end, True, {})] if stop and row < end else [])
 
     def reweight_at(self, step: int, weights: Weights) -> Reweight:
         """The weights become those that a state will hold, so that a replay has the same ones."""
@@ -312,15 +299,12 @@ class Schedule:
         return changed
 
     def state(self, step: int) -> dict[str, Any]:
-        step = integer("step", step, 0, self.stop)
-        if step < self.start:  # a template for Orbax, whose keys are those of every state
-            return self.state(self.start) if not step else self.state(self.step_at(step))
+        # Step 0 is the usual template for Orbax, and any state will do for that.
+        step = integer("step", integer("step", step) or self.start, self.start, self.stop)
         return states.make_state(
             step,
             batches=json.dumps(self._describe_batches(step)),
-            rows=describe_as_text(self.rows, self.consumed(step))
-            if step > self.start
-            else json.dumps(self._describe_rows(step)),
+            rows=self._describe_rows(step),
             reweights=self.history.as_text(step + 1),
             budget=json.dumps(self.timetable.describe() if self.timetable else {}),
         )
@@ -343,7 +327,10 @@ class Schedule:
             except DataError:
                 raise
             except (TypeError, ValueError) as error:
-                raise ResumeError(f"Cannot replay the state's reweights: {error}") from error
+                phase = advice.for_new_phase(step, is_config=self.timetable is not None)
+                raise ResumeError(
+                    f"Cannot replay the state's reweights: {error} {phase}"
+                ) from error
         states.compare(state, replayed.describe(min(step, self.stop)), self)
         return replayed
 
@@ -411,12 +398,15 @@ class Schedule:
 
     def describe(self, step: int) -> dict[str, Any]:
         """All that decides the batches before `step`. Microbatches and hosts only reshape them."""
-        return {"batches": self._describe_batches(step), "rows": self._describe_rows(step)}
+        return {
+            "batches": self._describe_batches(step),
+            "rows": json.loads(self._describe_rows(step)),
+        }
 
-    def _describe_rows(self, step: int) -> dict[str, Any]:
+    def _describe_rows(self, step: int) -> str:
         if step > self.start:
-            return describe(self.rows, self.consumed(step))
-        return {"kind": "none yet"} if step else {}
+            return describe_as_text(self.rows, self.consumed(step))
+        return '{"kind": "none yet"}' if step else "{}"
 
     def _describe_batches(self, step: int) -> dict[str, Any]:
         if not step:

@@ -245,7 +245,10 @@ def compare(state: State, now: Mapping[str, Any], run: ResumingRun) -> None:
         found = (difference(state, now) or recut) if now["rows"] else None
         refusal = found and _refusal(found, state, run)
     if step > steps and (found is None or found.kind == "Batches" or found.setting == "drawn"):
-        raise ResumeError(f"The state is at step {step}, but this run has only {steps} steps.")
+        raise ResumeError(
+            f"The state is at step {step}, but this run has only {steps} steps. Make it longer. "
+            f"{advice.for_new_phase(step, is_config=run.timetable is not None)}"
+        )
     if refusal:
         raise ResumeError(refusal)
 
@@ -273,7 +276,7 @@ def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
         remedy = advice.for_batches(found.setting, step)
     else:
         remedy = advice.for_rows(found, state, run.steps)
-    if found.kind != "Batches":
+    if found.kind != "Batches" or found.setting == "size":  # which changes with the rows' length
         remedy += f" {advice.for_new_phase(step, is_config=run.timetable is not None)}"
     if "upgraded" in state and found.setting not in ("size", "skip"):
         remedy = f"{advice.for_earlier_release(run.rows, found.path, found.setting)}{remedy}"

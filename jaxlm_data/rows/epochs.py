@@ -79,6 +79,8 @@ class Epoch:
         for path, (indices, own_epoch) in self._kinds_rows(epoch, draws).items():
             kind = self.kinds[path]
             corpus, shift = kind.corpora[0], kind.layouts[0].shift
+            if type(kind).spans is not Windows.spans:
+                corpus.view.require_ends()  # which a missing shard may hide
             # The token after an excluded one is the target of a blank slot.
             holes = excluded[path].intervals(corpus) if path in excluded else (NO_INTS, NO_INTS)
             holes = merge_ranges(holes[0], holes[1] + shift)
