@@ -97,7 +97,11 @@ class KnownShards:
 
     def table_of(self, numbers: Sequence[int]) -> Ints:
         """Returns the run table from a corpus that has these shards to the known ones."""
-        return table_between(*self.ranges_of(numbers))
+        starts, stops = self.ranges_of(numbers)
+        is_gap = starts[1:] != stops[:-1]
+        return table_between(
+            np.r_[starts[:1], starts[1:][is_gap]], np.r_[stops[:-1][is_gap], stops[-1:]]
+        )
 
 
 def _names_of(whole: Corpus) -> list[ShardName]:

@@ -7,6 +7,7 @@ epoch are followed down to the tokens that they score, and added to what the pha
 
 from __future__ import annotations
 
+import concurrent.futures
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -30,8 +31,11 @@ from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.epochs import Epoch, NoEpoch, scores_first_tokens
 from jaxlm_data.rows.holes import Documents
 from jaxlm_data.rows.tree import describe
+from jaxlm_data.terminal import progress as progress_bar
 
 Excluded = dict[Path, Documents]
+
+_THREADS = 2  # each may hold a few hundred MB of ranges
 
 
 class Stretch(NamedTuple):
@@ -64,12 +68,16 @@ def record(
     }
     spent = set(_spent_parts(rows, stretches[-1].stop, mixtures))
     shards, excluded = phase.shards.copy(), exclusions.at(stop - 1) if stop else {}
-    sources = [
-        _advance(source, path, by_source[path])._replace(
-            is_spent=path in spent, excluded=_excluded_tokens(source, path, excluded, shards)
-        )
-        for path, source in phase.sources.items()
-    ]
+    sources = []
+    with (
+        progress_bar("Following the run", len(by_source), "source") as bar,
+        concurrent.futures.ThreadPoolExecutor(_THREADS) as pool,
+    ):
+        advanced = pool.map(_advance, phase.sources.values(), by_source, by_source.values())
+        for (path, source), progress in zip(phase.sources.items(), advanced, strict=True):
+            tokens = _excluded_tokens(source, path, excluded, shards)
+            sources.append(progress._replace(is_spent=path in spent, excluded=tokens))
+            bar.update()
     sources += [each._replace(is_retired=True) for each in phase.retired]
     by_name = {"/".join(p): each._replace(is_spent=p in spent) for p, each in mixtures.items()}
     return shards, sources, by_name

@@ -217,10 +217,10 @@ class Seen:
             "state": self.state,
             "blocks": list(map(len, blocks)),
         }
-        body = b"".join([json.dumps(facts).encode(), b"\n", *blocks])
-        head = {"format": MARK, "version": VERSION, "sha256": hashlib.sha256(body).hexdigest()}
+        body = [json.dumps(facts).encode(), b"\n", *blocks]
+        head = {"format": MARK, "version": VERSION, "sha256": _sha256(body)}
         with atomic(Path(path)) as temporary, open(temporary, "wb") as file:
-            file.writelines([json.dumps(head).encode(), b"\n", body])
+            file.writelines([json.dumps(head).encode(), b"\n", *body])
 
     @classmethod
     def load(cls, path: PathLike, *, storage_options: StorageOptions = None) -> Seen:
@@ -250,7 +250,7 @@ class Seen:
         with picking_apart(name, _REMEDY):
             head, body = json.loads(line), file.head(file.size)[len(line) + 1 :]
             check_version(name, head["version"], VERSION)
-            if head != {"format": MARK, "version": VERSION, "sha256": _sha256(body)}:
+            if head != {"format": MARK, "version": VERSION, "sha256": _sha256([body])}:
                 raise ValueError("it fails its checksum")
             return cls(*_parse(body))
 
@@ -281,8 +281,11 @@ def _is_ours(head: bytes) -> bool:
     return isinstance(first, dict) and first.get("format") == MARK
 
 
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+def _sha256(parts: Sequence[bytes]) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part)
+    return total.hexdigest()
 
 
 def _parse(body: bytes) -> tuple[Progress, dict[str, Any]]:

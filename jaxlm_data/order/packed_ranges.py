@@ -25,10 +25,12 @@ def pack_ranges(starts: Ints, stops: Ints) -> bytes:
     values, counts = np.unique(distances[:: 1 + len(distances) // _SAMPLED], return_counts=True)
     divisor = max(int(values[counts.argmax()]), 1)
     compressor, widths, compressed = zlib.compressobj(strategy=zlib.Z_RLE), [], []
-    for numbers in np.divmod(distances, divisor):
-        widths.append((int(numbers.max()).bit_length() + 7) // 8)
+    quotients = distances // divisor  # far faster in NumPy than divmod
+    for numbers in (quotients, distances - quotients * divisor):
+        widths.append(((largest := int(numbers.max())).bit_length() + 7) // 8)
+        narrow = numbers.astype(np.min_scalar_type(largest))
         for byte in range(widths[-1]):
-            compressed.append(compressor.compress((numbers >> 8 * byte).astype(np.uint8).data))
+            compressed.append(compressor.compress((narrow >> 8 * byte).astype(np.uint8).data))
     header = _HEADER.pack(len(starts), starts[0], divisor, *widths)
     return b"".join([header, *compressed, compressor.flush()])
 

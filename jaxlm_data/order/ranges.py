@@ -164,6 +164,8 @@ def join_ranges(parts: Iterable[Intervals]) -> Intervals:
 
 def ranges_below(table: Table, starts: Ints, stops: Ints) -> Intervals:
     """Returns where some ranges of a view lie in the sequence below it, in the view's order."""
+    if len(table) == 2:
+        return starts + table[0, 1], stops + table[0, 1]
     edges = part_of(table, np.s_[:, 0])
     _, starts, stops = intersect_ranges(
         starts, stops, part_of(edges, np.s_[:-1]), part_of(edges, np.s_[1:])
