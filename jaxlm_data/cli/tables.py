@@ -52,7 +52,7 @@ def _phase_text(report: dict[str, Any]) -> str:
     lines = []
     for name, source in report["sources"].items():
         phase = source["phase"]
-        epoch = f"epoch {(phase['finished_epochs'] or 0) + 1:,}"
+        epoch = f"epoch {phase['finished_epochs'] or 0:,}"
         if phase["start"] == "anew":
             text = "starts anew, because its data is new"
         elif phase["start"] == "goes on":

@@ -144,6 +144,7 @@ class Budget:
     def __init__(self, run: schema.Run, slots: int, past: Past, earlier: Mapping[str, int]) -> None:
         """`earlier` is what `describe` gave in the phase before this one."""
         self._past, self._slots, self._sizes = past, slots, timings_of(run, "batch_size")
+        self._earlier_tokens = earlier.get("tokens")
         self._by_share: list[Timing] = []
         self._unimax: dict[str, None] = {}  # the places of UniMax weights, as an ordered set
         self.tokens = (
@@ -246,6 +247,25 @@ class Budget:
         if "share" in timing.units:
             self._require_end("A share of the run")
             self._by_share.append(timing)
+            self._refuse_undoing(timing)
+
+    def _refuse_undoing(self, timing: Timing) -> None:
+        """A later phase with another length of the run would take back what a share has begun."""
+        if self._earlier_tokens is None:
+            return
+        steps, first = Steps(self.clock.sizes, past=self._past), self._past.step
+        old, new = (
+            _place(timing, self.clock, steps, n) for n in (self._earlier_tokens, self.tokens)
+        )
+        are_over = all(steps.place(step) + rows <= steps.place(first) for step, rows in (old, new))
+        if old[0] < first and old != new and not are_over:
+            length = steps.holding(steps.place(old[0]) + old[1]) - old[0]
+            ramp = f" with `ramp: {length}`" if old[1] else ""
+            raise ValueError(
+                f"this share of the run was step {old[0]}, before this phase, but the run's tokens "
+                f"have changed and would move it to step {new[0]}. To keep what has begun, set it "
+                f"to null, and give it as `{old[0]}:`{ramp}. To move it, give that step instead."
+            )
 
     def _require_end(self, user: str) -> None:
         if not self.tokens:

@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxlm_data.arrays import Batch, Keys
 from jaxlm_data.checks import integer
-from jaxlm_data.config import overlap, schema, simulate, stages, unused_keys
+from jaxlm_data.config import overlap, phases, schema, simulate, stages, unused_keys
 from jaxlm_data.config.documents import read_exclusions
 from jaxlm_data.config.extends import Chain
 from jaxlm_data.config.signatures import as_whole_number
@@ -224,10 +224,9 @@ class _Builder:
             self._planner.timetable(rows),
             self._tokenizers[None],
         )
+        schedule.lists = self._opener.lists
         self._planner.check_unimax_limits(schedule)
-        unused_keys.check_weights_in_phase(run, schedule, self._chain)
-        if run.simulate:
-            simulate.check_phase(schedule)
+        phases.check_phase(run, schedule, self._chain)
         return schedule
 
     def build_evaluations(self, train: Schedule) -> dict[str, Schedule]:
@@ -245,6 +244,7 @@ class _Builder:
                 check_tokenizers([*trained_ids, *own_ids])
                 if not source.overlaps_training:
                     trained.refuse_shared_tokens(self._opened[name].values())
+                    overlap.refuse_read_tokens(self._opened[name].values(), train.after)
         return schedules
 
     def refuse_unused_keys(self) -> None:

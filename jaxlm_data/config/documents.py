@@ -22,6 +22,7 @@ from jaxlm_data.config.extends import is_within
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.id_files import read_ids
 from jaxlm_data.errors import DataError
+from jaxlm_data.feed.exclusions import Listed
 from jaxlm_data.formats.base import check_version
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.atomic import write_json
@@ -44,6 +45,7 @@ class DocumentFilter:
 
     def __init__(self, keys: schema.Documents, together: list[Corpus], resolve: Resolve) -> None:
         self.keys, self._together, self._resolve = keys, together, resolve
+        self.lists: list[Listed] = []  # those that it has read
         self._conditions = [_Condition(text) for text in keys.where or ()]
         self._judged: dict[bytes, Mask] = {}  # the sides ask the same, unless their parts differ
         for each in together:
@@ -59,11 +61,10 @@ class DocumentFilter:
         view, total = corpus.view, corpus.whole.view.count
         is_kept = np.ones(view.count, bool)
         for path in self.keys.drop or ():
-            is_kept[view.places_of(read_ids(self._resolve(path, "drop"), total))] = False
+            is_kept[view.places_of(self._read(path, "drop", total))] = False
         listed = None
         if self.keys.select is not None:
-            paths = [self._resolve(path, "select") for path in self.keys.select]
-            numbers = [read_ids(path, total) for path in paths]
+            numbers = [self._read(path, "select", total) for path in self.keys.select]
             listed = view.places_of(np.concatenate([NO_INTS, *numbers]))
             is_listed = np.zeros(view.count, bool)
             is_listed[listed] = True
@@ -72,6 +73,11 @@ class DocumentFilter:
         if not is_kept.any():
             raise ValueError(f"documents leaves none of the {view.count} documents. Loosen it.")
         return corpus.select(is_kept if listed is None else listed[is_kept[listed]])
+
+    def _read(self, path: str, key: str, total: int) -> Ints:
+        numbers = read_ids(self._resolve(path, key), total)
+        self.lists.append(Listed.of(numbers))
+        return numbers
 
     def _apply_conditions(self, is_kept: Mask) -> Mask:
         """A condition must hold in each corpus that has its name."""

@@ -21,11 +21,13 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.document_hashes import HASHES
 from jaxlm_data.corpus.views import ContentChoice, Cut, Selection, View
+from jaxlm_data.feed.seen import Seen
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import intersect_ranges, merge_ranges, runs_between
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.measures import reach
-from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.span_rows import SpanRows, corpora_of
+from jaxlm_data.rows.tree import ends
 
 StoredRanges = list[tuple[Hashable, int, int]]  # a corpus's stored arrays, and where they lie in it
 Extent = dict[Hashable, tuple[Ints, Ints]]  # sorted, disjoint ranges in each of some arrays
@@ -54,6 +56,21 @@ class Training:
 
     def _locate(self, rows: Rows) -> _Source:
         return _Source(rows, {each.whole: self._arrays_of(each.whole) for each in corpora_of(rows)})
+
+
+def refuse_read_tokens(evaluation: Iterable[Rows], after: Seen | None) -> None:
+    """Refuses a set that the earlier phases are known to have trained on."""
+    kinds = (node.rows for rows in evaluation for node in ends(rows))
+    for kind in kinds if after is not None else ():
+        corpora = kind.corpora if isinstance(kind, SpanRows) and not kind.stores_padding else []
+        for corpus in corpora:
+            if after is not None and (count := after.count_read(corpus)):
+                raise ValueError(
+                    f"The earlier phases have trained on at least {100 * count / len(corpus):.3g}% "
+                    "of the tokens of this set, so its loss would look too good. Keep the hold-out "
+                    "that they had, and add new data as a source of its own. If it is meant so, "
+                    "add overlaps_training: true here."
+                )
 
 
 class _Source:

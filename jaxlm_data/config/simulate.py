@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxlm_data.config import schema
 from jaxlm_data.config.yaml import Place, Refusal
-from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.hashing import random_integers, random_keys
 from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.rows.base import ENDLESS, Rows
@@ -35,21 +34,6 @@ def check_source(source: schema.Blend | schema.Source, place: Place) -> None:
             (*place, "size"),
             "it counts rows of sources that simulate cuts. Give size: epoch, or leave it out.",
         )
-
-
-def check_phase(schedule: Schedule) -> None:
-    """A share of other rows holds other tokens, so the run would see more than its share."""
-    if schedule.after is None or schedule.phase is None:
-        return
-    rows_before = {each.name: each.epoch_rows for each in reversed(schedule.after.progress.sources)}
-    for source in schedule.phase.sources.values():
-        if source.earlier and rows_before[source.earlier] != source.progress.epoch_rows:
-            raise Refusal(
-                ("simulate",),
-                f"it would keep another share of source {source.progress.name!r} than the earlier "
-                "phase did, since its rows or the run's length have changed. Keep those, or in "
-                "place of simulate give each source a subset, which holds at any length.",
-            )
 
 
 def cut(rows: Rows, source: schema.Source, share: Fraction, seed: int) -> Rows:

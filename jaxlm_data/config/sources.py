@@ -5,6 +5,7 @@ differ in which of the run's defaults they take. Both are read from the registry
 signature, so a new kind needs nothing here.
 """
 
+import fnmatch
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, TypeVar
@@ -17,6 +18,7 @@ from jaxlm_data.config.signatures import Section, Signature
 from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Place, Refusal, at
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.feed.exclusions import Listed
 from jaxlm_data.rows.base import Rows, as_rows
 from jaxlm_data.rows.packed import Packed
 from jaxlm_data.rows.span_rows import corpora_of
@@ -67,6 +69,7 @@ class Opener:
         self._chain, self._allow_code, self._allow_missing = chain, allow_code, allow_missing
         self.cache = run.cache and chain.resolve(run.cache, "cache")
         self._corpora: dict[str, Corpus] = {}  # each is opened once, however many sources read it
+        self.lists: dict[str, list[Listed]] = {}  # for `Schedule.lists`
         self._choices: dict[Place, DocumentFilter] = {}  # one for all the sides of a zip
 
     def import_code(self, name: str) -> Any:
@@ -185,17 +188,35 @@ class Opener:
         self, keys: schema.Documents, corpora: list[Corpus], context: Context
     ) -> DocumentFilter:
         place = context.place[:-2] if context.zipped else context.place
-        return DocumentFilter(keys, corpora, self._chain.resolver(*place, "documents"))
+        choice = DocumentFilter(keys, corpora, self._chain.resolver(*place, "documents"))
+        if context.evaluation is None:
+            self.lists[context.path] = choice.lists
+        return choice
 
     def _open(self, files: Section | None, place: Place) -> Corpus:
         paths = self._paths(files, place)
         assert files is not None
-        key = repr((paths, files.given(*schema.CORPUS.keys)))
-        if key not in self._corpora:
-            self._corpora[key] = schema.CORPUS.call(
-                files, place, paths, cache=self.cache, allow_missing=self._allow_missing
-            )
+        options = files.given(*schema.CORPUS.keys)
+        if place[0] == "evals" and (lost := self._lost_among(paths)):
+            options["lost"] = [*options.get("lost", ()), *lost]
+        if (key := repr((paths, options))) not in self._corpora:
+            others = {"cache": self.cache, "allow_missing": self._allow_missing}
+            self._corpora[key] = schema.CORPUS.call(files, place, paths, **options, **others)
         return self._corpora[key]
+
+    def _lost_among(self, paths: list[str]) -> list[str]:
+        """What training has lost, an evaluation set of the same folders has lost too."""
+        lost = {path: None for corpus in self._corpora.values() for path in corpus.store.lost}
+        named = [os.path.normpath(path) for path in paths]
+        return [
+            path
+            for path in lost
+            if any(
+                fnmatch.fnmatchcase(os.path.normpath(path), f"{n}{end}")
+                for n in named
+                for end in ("", "/*")
+            )
+        ]
 
     def _paths(self, files: Section | None, place: Place) -> list[str]:
         if files is None or files.get("path") is None:

@@ -15,9 +15,6 @@ from jaxlm_data.config import schema
 from jaxlm_data.config.extends import Chain
 from jaxlm_data.config.schema import sources_within
 from jaxlm_data.config.yaml import Place, Refusal, locating
-from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.tree import unwrap
 
 _NOT_ON_A_SIDE = ("shuffle", "block", "window", "sample", "weight", "tokenizer")
 _EOD_FLAGS = {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
@@ -103,26 +100,6 @@ def check_pieces(run: schema.Run, lengths: Mapping[int, int] | None, chain: Chai
     if last != run.length and chain.predates("piece_length", "length"):
         cause = f"the inherited piece_length cuts its rows to {last} for good"
         raise _no_effect(("length",), cause, "Add a later piece_length, or set that to null.")
-
-
-def check_weights_in_phase(run: schema.Run, schedule: Schedule, chain: Chain) -> None:
-    """A `weight` holds until the first stage, so that in a later phase it may never hold at all."""
-    mixture = unwrap(schedule.given_rows)
-    if schedule.phase is None or not isinstance(mixture, Mixture):
-        return
-    if not any(stage.row <= schedule.steps.first_row for stage in mixture.planned[1:]):
-        return
-    key = "stages" if run.stages else "stages_by_row"
-    staged = {path[0] for stage in mixture.planned[1:] for path in stage.paths()}
-    had = {path[0] for path, source in schedule.phase.sources.items() if source.earlier}
-    for name, source in run.sources.items():
-        is_new = name not in had | staged or chain.predates(key, "sources", name, "weight")
-        if source.weight and is_new:
-            raise _no_effect(
-                ("sources", name, "weight"),
-                "a stage has replaced the first weights before this phase begins",
-                f"Give the weights as a stage at step {schedule.start}, or set {key} to null.",
-            )
 
 
 def check_source(source: schema.Source, place: Place) -> None:

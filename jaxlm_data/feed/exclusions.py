@@ -9,7 +9,7 @@ import hashlib
 import itertools
 from collections.abc import Container, Iterable, Mapping
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -58,6 +58,18 @@ def _sorted_numbers(given: ArrayLike) -> Ints:
     return numbers[np.diff(numbers, prepend=numbers[:1] - 1) != 0]
 
 
+class Listed(NamedTuple):
+    """What a list of documents' numbers is known by, from one phase to the next."""
+
+    digest: str
+    last: int  # its highest number
+
+    @classmethod
+    def of(cls, numbers: Ints) -> Self:
+        digest = hashlib.sha256(numbers.astype("<i8").data).hexdigest()[:16]
+        return cls(digest, int(numbers.max(initial=-1)))
+
+
 def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
     """Returns documents of a source, sorted and each once."""
     numbers = _sorted_numbers(given)
@@ -85,6 +97,7 @@ class Exclusions:
     Attributes:
         by_source: All that is excluded from each step on.
         entries: The step of each entry of `exclude`, by a hash of that entry.
+        lists: The step, the source and the list of each that was not passed over.
     """
 
     def __init__(
@@ -97,15 +110,17 @@ class Exclusions:
         if exclude is not None and not isinstance(exclude, Mapping):
             raise TypeError("exclude must say from which step on, as in exclude={0: documents}.")
         self.entries: dict[str, int] = {}
+        self.lists: list[tuple[int, Path, Listed]] = []
         entries = list(carried)
         for step, value in (exclude or {}).items():
             step = integer("each step of exclude", step)
             for source, given in (value if isinstance(value, Mapping) else {None: value}).items():
                 numbers = _sorted_numbers(given)
-                name = digest([step, str(source), hashlib.sha256(numbers.data).hexdigest()])
+                name = digest([step, str(source), Listed.of(numbers).digest])
                 self.entries[name] = step
                 if name not in earlier:
                     entries.append((step, source, numbers))
+                    self.lists.append((step, source_named(rows, source)[0], Listed.of(numbers)))
         so_far: dict[Path, Documents] = {}
         by_step = {0: dict(so_far)}
         self._added: dict[int, dict[str, dict[str, Any]]] = {}

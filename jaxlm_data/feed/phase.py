@@ -1,7 +1,7 @@
 """A phase of a run: where its sources begin, from the `Progress` before it.
 
 Here a *source* is whatever a mixture that is read in order draws from, unless that is another such
-mixture. `Phase` finds each one's past, by its name and its shards, and starts it in one of 3 ways:
+mixture. `matching.py` finds each one's past, and `Phase` starts it in one of three ways:
 
 - It is unchanged, and *goes on* from its position.
 - It has changed, and first reads the *unread rest* of its epoch (`rows/epochs.py`).
@@ -17,17 +17,17 @@ knows how many rows are `left` of its present epoch, and a mixture without weigh
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Ints, count_up
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.known_shards import KnownShards
+from jaxlm_data.corpus.known_shards import KnownShards, places_of, union, without
 from jaxlm_data.corpus.unread import Pieces, Unread
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed import progress as progresses
+from jaxlm_data.feed.matching import Match, Other, match_sources
 from jaxlm_data.feed.progress import MixtureProgress, Progress, SourceProgress, Tokens
 from jaxlm_data.feed.state import rows_difference
 from jaxlm_data.order.ranges import subtract_ranges
@@ -47,16 +47,20 @@ class Source(NamedTuple):
 
     Attributes:
         tables: By path, the run table from each of its corpora to the known shards.
-        earlier: The name that it had, if it has a past of its own.
+        earlier: Its own past, if it has one.
     """
 
     rows: Rows
     progress: SourceProgress
-    start: Start
     epoch: Epoch | None
     tables: dict[Path, Ints]
+    start: Start = "anew"
     rest: Rest | None = None
-    earlier: str | None = None
+    earlier: SourceProgress | None = None
+
+    @property
+    def has_new_shards(self) -> bool:
+        return bool(self.earlier and without(self.progress.present, self.earlier.shards))
 
 
 class _Begun(NamedTuple):
@@ -84,13 +88,16 @@ class Phase:
 
     def __init__(self, rows: Rows, before: Progress | None, first_row: int) -> None:
         self.shards = before.shards.copy() if before else KnownShards()
-        self._earlier = before.sources if before else []
         self._earlier_mixtures = before.mixtures if before else {}
-        self._names = {
-            _name(p) for p, each, _ in draws_within(rows, 0) if mixture_in_order(each) is None
+        self.sources = {
+            path: _without_past(each, path, self.shards)
+            for path, each, _ in draws_within(rows, 0)
+            if mixture_in_order(each) is None
         }
-        self.retired = list(self._earlier)  # less each that is found to go on here
-        self.sources: dict[Path, Source] = {}
+        self._matches, self.retired = match_sources(
+            before.sources if before else [],
+            {path: (source.rows, source.progress) for path, source in self.sources.items()},
+        )
         self.mixtures: dict[Path, MixtureProgress] = {}
         if mixture_in_order(rows) is None:
             begun = self._begin_source(rows, (), in_whole_epochs=False)
@@ -101,10 +108,11 @@ class Phase:
             self.rows = Continued(rows, stop, first_row, source.progress.position, source.rest)
         elif stop != len(rows):
             self.rows = Continued(begun.rows, stop, first_row, first_row)
-        self.tokens_seen = dict(before.tokens_seen) if before else {}
-        for path, source in self.sources.items():
-            if source.earlier not in self._names and source.earlier in self.tokens_seen:
-                self.tokens_seen[_name(path)] = self.tokens_seen.pop(source.earlier)
+        names = {s.earlier.name: s.progress.name for s in self.sources.values() if s.earlier}
+        self.tokens_seen: dict[str, int] = {}
+        for name, count in before.tokens_seen.items() if before else ():
+            name = names.get(name, name)
+            self.tokens_seen[name] = self.tokens_seen.get(name, 0) + count
 
     # Where each part begins. `in_whole_epochs` says that the mixture above has no weights.
 
@@ -121,11 +129,12 @@ class Phase:
             earlier = self._earlier_mixtures.get("/".join(inner))
             drawn = planned if name in mixture.followers else earlier.position if earlier else 0
             sources[inner[-1]] = self._begin_mixture(source, inner, drawn, is_whole)
-        earlier, size = self._earlier_mixtures.get("/".join(path)), len(mixture)
-        is_spent = earlier is not None and earlier.is_spent and in_whole_epochs
-        is_unchanged = earlier is not None and list(earlier.names) == list(sources)
-        is_unchanged &= all(source.is_unchanged for source in sources.values())
-        lefts = [source.left for source in sources.values()]
+        lefts, size = [source.left for source in sources.values()], len(mixture)
+        earlier = self._earlier_mixtures.get("/".join(path))
+        if earlier is not None and list(earlier.names) != list(sources):
+            earlier = None
+        is_spent = in_whole_epochs and (earlier.is_spent if earlier else not any(lefts))
+        is_unchanged = earlier is not None and all(each.is_unchanged for each in sources.values())
         if earlier and is_unchanged and earlier.size == size:
             begun = earlier.begun
         elif (needed := mixture.rows_to_cover(lefts, start)) is None:
@@ -143,10 +152,11 @@ class Phase:
         return _Begun(rewrap(rows, lambda _: continued), start, left, is_unchanged)
 
     def _begin_source(self, rows: Rows, path: Path, in_whole_epochs: bool) -> _Begun:
+        source = self.sources[path]
         try:
-            source = self._find_start(rows, path, in_whole_epochs)
+            source = _find_start(source, self._matches[path], path, in_whole_epochs)
         except NoEpoch as reason:
-            raise _refusal(_name(path), f"has changed, and {reason}") from None
+            raise _refusal(source.progress.name, f"has changed, and {reason}") from None
         self.sources[path], progress = source, source.progress
         first_draw = max(progress.position, 0)  # a rest may have more rows than an epoch
         if source.rest:
@@ -154,93 +164,11 @@ class Phase:
         left = rows_left(len(rows), progress.begun, in_whole_epochs and not progress.is_spent)
         return _Begun(rows, first_draw, left, source.start == "goes on")
 
-    def _find_start(self, rows: Rows, path: Path, in_whole_epochs: bool) -> Source:
-        name = _name(path)
-        try:
-            epoch = Epoch(rows)
-        except NoEpoch as reason:
-            epoch, new = None, SourceProgress(name, describe(rows, 1), 1, no_epoch=str(reason))
-        numbers = {inner: self.shards.add(corpus) for inner, corpus in _corpora_of(rows).items()}
-        tables = {inner: self.shards.table_of(some) for inner, some in numbers.items()}
-        shards = set().union(*numbers.values())
-        if epoch is not None:
-            new = SourceProgress(
-                name, describe(rows, len(epoch)), len(epoch), epoch_rows=len(epoch)
-            )
-        own = self._own_past(rows, new, shards)
-        new = new._replace(
-            shards=sorted(shards.union(own.shards if own else ())), present=sorted(shards)
-        )
-        source = Source(rows, new, "anew", epoch, tables, earlier=own and own.name)
-        if own is not None:
-            self.retired = [each for each in self.retired if each is not own]
-            own = own._replace(is_spent=own.is_spent and in_whole_epochs)
-            if _is_same(rows, own, new):
-                same = own._replace(
-                    name=name, is_retired=False, shards=new.shards, present=new.present
-                )
-                same_source = source._replace(progress=same, start="goes on")
-                if not own.rest_rows or own.is_finished:
-                    return same_source
-                rest = _make_rest(source, own.epoch, own.used[: own.before_rest])
-                if rest is not None and len(rest.rows) == own.rest_rows:
-                    return same_source._replace(rest=rest)
-            if own.position and (cause := own.no_epoch or new.no_epoch):
-                found = rows_difference(own.rows, describe(rows, own.described), path)
-                change = f" ({found.phrase('before', 'now')})" if found else ""
-                raise _refusal(name, f"has changed{change}, and {cause}")
-        if epoch is None:
-            return source._replace(progress=new._replace(excluded=own.excluded if own else ()))
-        return self._begin_changed(source, own, shards.difference(own.present if own else ()))
-
-    def _own_past(self, rows: Rows, new: SourceProgress, shards: set[int]) -> SourceProgress | None:
-        """Returns the earlier source of this name and data, or else one that has been renamed."""
-        earlier = sorted(self.retired, key=lambda each: each.is_retired)
-        for each in earlier:
-            has_no_epoch = (each.no_epoch or new.no_epoch) and not each.is_retired
-            if each.name == new.name and (has_no_epoch or not shards.isdisjoint(each.shards)):
-                return each
-        gone = [each for each in earlier if each.name not in self._names - {new.name}]
-        alike = (e for e in gone if not (e.no_epoch or new.no_epoch or shards.isdisjoint(e.shards)))
-        return next(itertools.chain((e for e in gone if _is_same(rows, e, new)), alike), None)
-
-    def _begin_changed(self, source: Source, own: SourceProgress | None, new: set[int]) -> Source:
-        """What other sources have read counts for the shards that are `new` to this one."""
-        others = progresses.holders(self._earlier, new, own.shards if own else ())
-        used, excluded = (list(own.used), list(own.excluded)) if own else ([], [])
-        epoch, is_spent = (own.epoch, own.is_spent) if own else (0, False)
-        if own is None:  # it takes over from the sources that have gone
-            gone = [each for each, _ in others if each.name not in self._names]
-            epoch = min((each.epoch + each.is_finished for each in gone), default=0)
-        elif own.is_finished and not new and not is_spent:
-            epoch, used = epoch + 1, []
-        for other, shards in others:
-            within = self.shards.ranges_of(shards)
-            excluded += progresses.tokens_within(other.excluded, within)
-            if not other.is_finished or epoch <= other.epoch:
-                used += progresses.tokens_within(other.used, within)
-        size = source.progress.epoch_rows
-        progress = source.progress._replace(
-            epoch=epoch, position=epoch * size, used=tuple(used), excluded=tuple(excluded)
-        )
-        if not used:
-            return source._replace(progress=progress, start="unread rest" if epoch else "anew")
-        rest = _make_rest(source, epoch, progress.used)
-        count = len(rest.rows) if rest else 0
-        progress = progress._replace(
-            position=(epoch + 1) * size - count,
-            begun=(len(source.rows) if is_spent and len(source.rows) != ENDLESS else size) - count,
-            is_spent=is_spent or not count,
-            rest_rows=count,
-            before_rest=len(used),
-        )
-        return source._replace(progress=progress, start="unread rest", rest=rest)
-
     def carried_exclusions(self) -> Iterator[tuple[Path, Ints]]:
         """Yields the documents that earlier phases excluded, by the numbers that they have now."""
         for path, source in self.sources.items():
             for inner, whole in whole_corpora(source.rows) if source.progress.excluded else ():
-                table = self.shards.table_of(self.shards.add(whole))
+                table = self.shards.add(whole)
                 starts, stops = progresses.in_whole(source.progress.excluded, table)
                 if len(starts):
                     whole.require_documents("Keeping an earlier exclusion", with_ends=False)
@@ -249,8 +177,92 @@ class Phase:
                     yield (*path, *inner), count_up(firsts, counts)
 
 
-def _name(path: Path) -> str:
-    return "/".join(path) or UNMIXED
+def _without_past(rows: Rows, path: Path, shards: KnownShards) -> Source:
+    try:
+        epoch, no_epoch = Epoch(rows), ""
+    except NoEpoch as reason:
+        epoch, no_epoch = None, str(reason)
+    corpora, size = _corpora_of(rows), 0 if epoch is None else len(epoch)
+    tables = {inner: shards.add(corpus) for inner, corpus in corpora.items()}
+    present = [each for p, corpus in corpora.items() for each in places_of(corpus, tables[p])]
+    views = [corpus.view.recipe or corpus.view.ranges for corpus in corpora.values()]
+    progress = SourceProgress(
+        "/".join(path) or UNMIXED,
+        rows=describe(rows, max(size, 1)),
+        described=max(size, 1),
+        no_epoch=no_epoch,
+        shards=union(present),
+        present=present,
+        data=cache.digest([present, views]),
+        epoch_rows=size,
+    )
+    return Source(rows, progress, epoch, tables)
+
+
+def _find_start(source: Source, match: Match, path: Path, in_whole_epochs: bool) -> Source:
+    new, own = source.progress, match.own
+    excluded = [
+        each
+        for other, shards, _ in match.others
+        for each in progresses.tokens_within(other, other.excluded, shards)
+    ]
+    if own is not None:
+        own = own._replace(is_spent=own.is_spent and in_whole_epochs)
+        new, excluded = (
+            new._replace(shards=union(new.shards, own.shards)),
+            [*own.excluded, *excluded],
+        )
+    source = source._replace(progress=new._replace(excluded=tuple(excluded)), earlier=own)
+    if own is not None and match.is_same and (going_on := _go_on(source, own)):
+        return going_on
+    if own is not None and own.position and (cause := own.no_epoch or new.no_epoch):
+        found = rows_difference(own.rows, describe(source.rows, own.described), path)
+        change = f" ({found.phrase('before', 'now')})" if found else ""
+        raise _refusal(new.name, f"has changed{change}, and {cause}")
+    return source if source.epoch is None else _begin_changed(source, own, match.others)
+
+
+def _go_on(source: Source, own: SourceProgress) -> Source | None:
+    """A source that was reading an unread rest gets that again, unless it no longer comes out."""
+    new, rest = source.progress, None
+    if own.rest_rows and not own.is_finished:
+        rest = _make_rest(source, own.epoch, own.used[: own.before_rest])
+        if rest is None or len(rest.rows) != own.rest_rows:
+            return None
+    progress = own._replace(
+        name=new.name, is_retired=False, shards=new.shards, present=new.present, data=new.data
+    )
+    return source._replace(progress=progress, start="goes on", rest=rest)
+
+
+def _begin_changed(source: Source, own: SourceProgress | None, others: Sequence[Other]) -> Source:
+    used: list[Tokens]
+    if own is None:
+        before = [other.progress for other in others if other.has_let_go]
+        epoch, used = min((each.epoch + each.is_finished for each in before), default=0), []
+    elif own.is_finished and not own.is_spent and not without(source.progress.present, own.present):
+        epoch, used = own.epoch + 1, []
+    else:
+        epoch, used = own.epoch, list(own.used)
+    for other, shards, _ in others:
+        if not other.is_finished or epoch <= other.epoch:
+            used += progresses.tokens_within(other, other.used, shards)
+    size = source.progress.epoch_rows
+    progress = source.progress._replace(epoch=epoch, position=epoch * size, used=tuple(used))
+    if not used:
+        return source._replace(progress=progress, start="unread rest" if epoch else "anew")
+    rest = _make_rest(source, epoch, progress.used)
+    count, is_spent = len(rest.rows) if rest else 0, own is not None and own.is_spent
+    # The rest is the first epoch of finite rows, or if they have given all, their last.
+    end = len(source.rows) if is_spent and len(source.rows) != ENDLESS else size
+    progress = progress._replace(
+        position=(epoch + 1) * size - count,
+        begun=end - count,
+        is_spent=is_spent or not count,
+        rest_rows=count,
+        before_rest=len(used),
+    )
+    return source._replace(progress=progress, start="unread rest", rest=rest)
 
 
 def mixture_in_order(rows: Rows) -> Mixture | None:
@@ -291,14 +303,6 @@ def rows_left(length: int, begun: int, owes_an_epoch: bool) -> int:
     if begun <= 0:
         return length - begun
     return -begun % length or (length if owes_an_epoch else 0)
-
-
-def _is_same(rows: Rows, earlier: SourceProgress, new: SourceProgress) -> bool:
-    if not earlier.no_epoch and earlier.epoch_rows != new.epoch_rows:
-        return False
-    now = new.rows if earlier.described == new.described else describe(rows, earlier.described)
-    is_alike = (earlier.rows["kind"] == "Mixture") == (now["kind"] == "Mixture")
-    return is_alike and rows_difference(earlier.rows, now, ()) is None
 
 
 def _refusal(name: str, cause: str) -> ResumeError:

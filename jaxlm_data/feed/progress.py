@@ -13,16 +13,14 @@ from typing import Any, NamedTuple
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.known_shards import KnownShards
+from jaxlm_data.corpus.known_shards import Extent, KnownShards, common, merged, without
 from jaxlm_data.order.packed_ranges import pack_ranges, unpack_ranges
 from jaxlm_data.order.ranges import (
     Intervals,
     intersect_ranges,
     join_ranges,
-    merge_ranges,
     ranges_above,
     ranges_below,
-    subtract_ranges,
 )
 from jaxlm_data.order.steps import Past
 
@@ -57,14 +55,15 @@ class SourceProgress(NamedTuple):
 
     Attributes:
         rows: The description of its first `described` draws, as a state has it.
-        no_epoch: Why it has no epoch of tokens, or "". The attributes from `shards` on need one.
+        no_epoch: Why it has no epoch of tokens, or "". The attributes from `epoch` on need one.
         position: Its draws so far, as `Continued` counts them.
         begun: How many of those count towards the end of finite rows.
         is_spent: It has given all its rows for the present epoch of a mixture without weights.
         is_retired: The latest phase did not have it.
         excluded: Its documents that `exclude` has named.
-        shards: All that it has had, by their numbers among the known ones.
-        present: Those that it has now.
+        shards: All that it has had of the known shards.
+        present: Those that it has now, as `places_of` gives them.
+        data: A hash of those, and of its views of them.
         used: The tokens of the current `epoch` that it has given.
         rest_rows: How many rows its unread rest has, if the current epoch ends in one.
         before_rest: How many of `used` were known when that rest was made.
@@ -79,8 +78,9 @@ class SourceProgress(NamedTuple):
     is_spent: bool = False
     is_retired: bool = False
     excluded: tuple[Tokens, ...] = ()
-    shards: Sequence[int] = ()
-    present: Sequence[int] = ()
+    shards: Extent = ()
+    present: Extent = ()
+    data: str = ""
     epoch: int = 0
     epoch_rows: int = 0
     used: tuple[Tokens, ...] = ()
@@ -110,6 +110,7 @@ class Progress(NamedTuple):
         mixtures: By their paths. The outermost has "".
         tokens_seen: As `Batches.tokens_seen` gives them.
         exclusions: A hash of each entry of `exclude` that has taken effect.
+        lists: A hash of each other list of documents' numbers, to tell if a later phase reuses it.
     """
 
     past: Past
@@ -118,6 +119,7 @@ class Progress(NamedTuple):
     mixtures: dict[str, MixtureProgress]
     tokens_seen: dict[str, int]
     exclusions: list[str]
+    lists: list[str]
 
 
 def digest_of(tokens: Iterable[Tokens]) -> str:
@@ -163,28 +165,27 @@ def used_up(corpus: Corpus, tokens: Sequence[Tokens], table: Ints) -> Intervals:
     return ranges_above(corpus.view.table, *join_ranges([(starts, stops), others]))
 
 
-def tokens_within(tokens: Sequence[Tokens], shards: Intervals) -> list[Tokens]:
-    """Keeps those that lie in some of the known shards."""
-    shards, kept = merge_ranges(*shards), []
-    for each in tokens:
-        ranges = unpack_ranges(each.packed)
-        if not len(subtract_ranges(ranges, shards)[0]):
-            kept.append(each)
-        else:
-            kept += pack([(each.fate, intersect_ranges(*ranges, *shards)[1:])])
-    return kept
+def tokens_within(source: SourceProgress, tokens: Sequence[Tokens], shards: Extent) -> list[Tokens]:
+    """Keeps those of a source's tokens that lie in some of its shards."""
+    if not without(source.shards, shards):
+        return list(tokens)
+    wanted = merged(shards)
+    parts = (
+        (fate, intersect_ranges(*unpack_ranges(packed), *wanted)[1:]) for fate, packed in tokens
+    )
+    return list(pack(parts))
 
 
 def holders(
-    sources: Sequence[SourceProgress], shards: Iterable[int], remembered: Iterable[int] = ()
-) -> list[tuple[SourceProgress, list[int]]]:
+    sources: Sequence[SourceProgress], shards: Extent, remembered: Extent = ()
+) -> list[tuple[SourceProgress, Extent]]:
     """Returns the sources that say what has been read of some shards, each with those it knows.
 
     A source that only had a shard once speaks for it unless another has it now, since that one has
     gone on. It does not for those that the caller has `remembered` itself.
     """
-    wanted = set(shards)
-    found = [(e, wanted.intersection(e.present)) for e in sources if not e.is_retired]
-    wanted = wanted.difference(remembered, *(known for _, known in found))
-    found += [(each, wanted.intersection(each.shards)) for each in sources]
-    return [(each, sorted(known)) for each, known in found if known]
+    found = [
+        (e, known) for e in sources if not e.is_retired and (known := common(shards, e.present))
+    ]
+    rest = without(shards, [*remembered, *(each for _, known in found for each in known)])
+    return found + [(each, known) for each in sources if (known := common(rest, each.shards))]

@@ -169,7 +169,7 @@ def _excluded_tokens(
     def parts() -> Iterator[tuple[Fate, Intervals]]:
         for inner, whole in whole_corpora(source.rows):
             if (documents := excluded.get((*path, *inner))) is not None:
-                table = shards.table_of(shards.add(whole))
+                table = shards.add(whole)
                 yield Fate(False), progresses.to_known(whole, table, documents.intervals(whole))
 
     return tuple(dict.fromkeys([*source.progress.excluded, *progresses.pack(parts())]))

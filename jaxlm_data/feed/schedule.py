@@ -7,6 +7,7 @@ which count on through the run. And a place is an *index* of the rows, once the 
 """
 
 import copy
+import itertools
 import json
 import math
 import os
@@ -16,11 +17,12 @@ from typing import Any, Self
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Int32s, Ints
+from jaxlm_data.cache import digest
 from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
 from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import advice
 from jaxlm_data.feed import state as states
-from jaxlm_data.feed.exclusions import Exclude, Exclusions
+from jaxlm_data.feed.exclusions import Exclude, Exclusions, Listed
 from jaxlm_data.feed.phase import Phase
 from jaxlm_data.feed.progress import Progress
 from jaxlm_data.feed.recording import record
@@ -59,6 +61,7 @@ class Schedule:
         pieces: Into how many pieces a row is cut, from each step on.
         history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
         timetable: How a config placed its stages, if one made this run.
+        lists: By source, each list of documents that such a config chooses by.
         tokenizers: Those that such a config names, by source.
         as_written: For an evaluation set, its rows without the columns that a config has added to
             match training. States before version 3 describe those.
@@ -90,6 +93,7 @@ class Schedule:
         self._last_seen: tuple[Rows, int, dict[str, int]] | None = None
         self.timetable: states.Timetable | None = None
         self.tokenizers: Mapping[str, str | None] = {}
+        self.lists: Mapping[str, Sequence[Listed]] = {}
         self.as_written: Rows | None = None
         one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
@@ -265,8 +269,9 @@ class Schedule:
     def seen(self, step: int | State) -> Seen:
         if isinstance(step, Mapping):
             seen = self.replay(step).seen(step["step"])
+            is_own = step["version"] == states.VERSION and seen is not self.after
             # Without a shard, the state that it would give says less than the run's own.
-            return Seen(seen.progress, dict(step)) if step["version"] == states.VERSION else seen
+            return Seen(seen.progress, dict(step)) if is_own else seen
         step = integer("step", step, self.start, self.stop)
         if self.after is not None and step == self.start:
             return self.after
@@ -278,8 +283,18 @@ class Schedule:
         tokens = self.tokens_seen(step) if slots else {}
         entries = [name for name, first in self.exclusions.entries.items() if first < step]
         entries += self.after.progress.exclusions if self.after else []
-        past = self.steps.as_past(step, slots, sum(tokens.values()))
-        progress = Progress(past, shards, sources, mixtures, tokens, sorted(set(entries)))
+        lists = [each for first, _, each in self.exclusions.lists if first >= step]
+        lists += itertools.chain(*self.lists.values())
+        past = self.steps.as_past(step, slots, self.count_rows(self.start, step))
+        progress = Progress(
+            past,
+            shards,
+            sources,
+            mixtures,
+            tokens,
+            sorted({*entries}),
+            sorted({each.digest for each in lists}),
+        )
         return Seen(progress, self.state(step))
 
     def reweight_at(self, step: int, weights: Weights) -> Reweight:
@@ -420,7 +435,11 @@ class Schedule:
         }
         if step > self.start and (exclude := self.exclusions.describe(step)):
             batches["exclude"] = exclude
-        return batches | ({"after": self.start} if self.start else {})
+        if self.after is not None:
+            batches["after"] = self.start
+        if self.after is not None and step == self.start:  # later, the rows say where they began
+            batches["seen"] = digest(self.after.state["rows"])
+        return batches
 
 
 def _as_seen(after: Seen | PathLike | None) -> Seen | None:

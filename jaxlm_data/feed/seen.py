@@ -13,7 +13,7 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.known_shards import KnownShards, ShardName
+from jaxlm_data.corpus.known_shards import Extent, KnownShards, places_of
 from jaxlm_data.corpus.layout import require_corpus
 from jaxlm_data.corpus.unread import Pieces, Unread
 from jaxlm_data.errors import DataError
@@ -149,9 +149,7 @@ class Seen:
         used, table = self._used(require_corpus("corpus", corpus), source)
         if not used:
             return corpus
-        context = bool(context) and "labels" not in corpus.columns
-        name = cache.digest([progresses.digest_of(used), table.tolist(), context])
-        view = Unread(corpus.view, name, functools.partial(_rest_of, corpus, used, table, context))
+        view = _unread_view(corpus, used, table, bool(context) and "labels" not in corpus.columns)
         if not view.size:
             raise ValueError(
                 f"The run has read all of {corpus!r} in its current epoch. Use the corpus itself "
@@ -161,22 +159,27 @@ class Seen:
 
     def _used(self, corpus: Corpus, source: str | None) -> tuple[list[Tokens], Ints]:
         """Returns what bears on a corpus, and the run table from it to the known shards."""
-        shards, sources = self.progress.shards.copy(), self.progress.sources
-        numbers = shards.add(corpus)
+        table, sources = self.progress.shards.copy().add(corpus), self.progress.sources
         if source is not None:
             if source not in self.epochs:
                 raise ValueError(f"source must be one of {list(self.epochs)}, but is {source!r}.")
             sources = [each for each in sources if each.name == source and not each.is_retired]
-        holders = progresses.holders(sources, numbers)
+        holders = progresses.holders(sources, places_of(corpus, table))
         for each in sources if source is not None else [each for each, _ in holders]:
             if each.no_epoch and each.position:
                 raise ValueError(
                     f"Source {each.name!r} has no epoch of tokens, since {each.no_epoch}. Use "
                     "batches.locate to find its documents, or give another source=."
                 )
-        current = [(each, known) for each, known in holders if not each.is_finished]
-        within = (progresses.tokens_within(e.used, shards.ranges_of(k)) for e, k in current)
-        return list(itertools.chain(*within)), shards.table_of(numbers)
+        return _used_of((e, known) for e, known in holders if not e.is_finished), table
+
+    def count_read(self, corpus: Corpus) -> int:
+        """Counts the tokens of a view that are known to have been read, which are those of each
+        source's latest epoch."""
+        table = self.progress.shards.copy().add(corpus)
+        used = _used_of(progresses.holders(self.progress.sources, places_of(corpus, table)))
+        scored = [each for each in used if each.fate.is_scored]
+        return len(corpus) - _unread_view(corpus, scored, table, False).size if scored else 0
 
     def save(self, path: PathLike) -> None:
         """Writes the one file that a later phase needs of the earlier ones.
@@ -202,10 +205,10 @@ class Seen:
         def refer(tokens: Sequence[Tokens]) -> list[list[Any]]:
             return [[*fate, blocks.setdefault(packed, len(blocks))] for fate, packed in tokens]
 
-        past, shards, sources, mixtures, tokens_seen, exclusions = self.progress
+        past, shards, sources, mixtures, tokens_seen, exclusions, lists = self.progress
         facts = {
             "past": past._asdict(),
-            "shards": shards.names,
+            "shards": shards.shards,
             "corpora": shards.corpora,
             "sources": [
                 each._asdict() | {field: refer(getattr(each, field)) for field in _TOKEN_FIELDS}
@@ -214,6 +217,7 @@ class Seen:
             "mixtures": {name: each._asdict() for name, each in mixtures.items()},
             "tokens_seen": tokens_seen,
             "exclusions": exclusions,
+            "lists": lists,
             "state": self.state,
             "blocks": list(map(len, blocks)),
         }
@@ -297,11 +301,12 @@ def _parse(body: bytes) -> tuple[Progress, dict[str, Any]]:
         source[field] = tuple(Tokens(Fate(*fate), blocks[i]) for *fate, i in source[field])
     progress = Progress(
         Past(**facts["past"]),
-        KnownShards(itertools.starmap(ShardName, facts["shards"]), facts["corpora"]),
+        KnownShards(facts["shards"], facts["corpora"]),
         [SourceProgress(**each) for each in facts["sources"]],
         {name: MixtureProgress(**each) for name, each in facts["mixtures"].items()},
         facts["tokens_seen"],
         facts["exclusions"],
+        facts["lists"],
     )
     return progress, facts["state"]
 
@@ -309,6 +314,15 @@ def _parse(body: bytes) -> tuple[Progress, dict[str, Any]]:
 def _count_between(ranges: Intervals, starts: Ints, stops: Ints) -> Ints:
     below = count_below(ranges, np.concatenate([starts, stops]))
     return below[len(starts) :] - below[: len(starts)]
+
+
+def _used_of(holders: Iterable[tuple[SourceProgress, Extent]]) -> list[Tokens]:
+    return [each for e, known in holders for each in progresses.tokens_within(e, e.used, known)]
+
+
+def _unread_view(corpus: Corpus, used: Sequence[Tokens], table: Ints, has_context: bool) -> Unread:
+    name = cache.digest([progresses.digest_of(used), table.tolist(), has_context])
+    return Unread(corpus.view, name, functools.partial(_rest_of, corpus, used, table, has_context))
 
 
 def _rest_of(corpus: Corpus, used: Sequence[Tokens], table: Ints, has_context: bool) -> Pieces:

@@ -41,6 +41,7 @@ _PARTS = ("batches", "rows", "reweights", "budget")
 _UNRECORDED = "not recorded"  # what an upgraded state has for a value that its release left out
 _NO_SETTINGS = ("of", "beside", "sources", "leaves", IN_FULL)
 # These change with the data or with most other settings, so they are compared last.
+_NAMES = {"pieces": "length (as pieces a row, by step)", "seen": "after"}
 _EFFECTS = {"dropped": 1, "sequences": 1, "rows": 2}
 
 State = Mapping[str, Any]  # JSON
@@ -276,7 +277,7 @@ def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
         remedy = advice.for_batches(found.setting, step)
     else:
         remedy = advice.for_rows(found, state, run.steps)
-    if found.kind != "Batches" or found.setting == "size":  # which changes with the rows' length
+    if found.kind != "Batches" or found.setting.split()[0] in ("size", "length", "exclude"):
         remedy += f" {advice.for_new_phase(step, is_config=run.timetable is not None)}"
     if "upgraded" in state and found.setting not in ("size", "skip"):
         remedy = f"{advice.for_earlier_release(run.rows, found.path, found.setting)}{remedy}"
@@ -292,10 +293,12 @@ def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
 def difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> Difference | None:
     """Returns the first difference between two descriptions, causes before their effects."""
     old, new = before["batches"], now["batches"]
-    for key in ("after", "size", "pieces", "skip", "exclude"):
+    if old.get("after") != new.get("after"):
+        steps = old.get("after", 0), new.get("after", 0)
+        return Difference((), "Batches", "after (the step at which the phase begins)", *steps)
+    for key in ("seen", "size", "pieces", "skip", "exclude"):
         if old.get(key) != new.get(key):
-            name = "length (as pieces a row, by step)" if key == "pieces" else key
-            return Difference((), "Batches", name, old.get(key), new.get(key))
+            return Difference((), "Batches", _NAMES.get(key, key), old.get(key), new.get(key))
     found = rows_difference(before["rows"], now["rows"], ())
     if found is None and old != new:
         key = min(key for key in {*old, *new} if old.get(key) != new.get(key))

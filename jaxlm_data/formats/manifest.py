@@ -177,8 +177,8 @@ def steps_without(shard: Mapping[str, Any]) -> str:
     return (
         " To go on without the shard, move it out of the folder if it is still there; run "
         "`jaxlm-data seen run.yaml --state STATE.json --out PATH` with the config as it ran; then "
-        f"add `after: PATH`, and `lost: [{shard['files'][0]['name']}]` to its source. See "
-        "docs/guides/resume.md."
+        f"add `after: PATH`, and `lost: [{shard['files'][0]['name']}]` to each source that reads "
+        "it, with any names that are there already. See docs/guides/resume.md."
     )
 
 

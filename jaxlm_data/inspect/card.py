@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from jaxlm_data import cache
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.inspect.runs import InspectedRun
@@ -36,6 +38,7 @@ def _card_of(leaf: Rows, named_tokenizer: str | None) -> dict[str, Any]:
     )
     return {
         "paths": list(dict.fromkeys(paths)),
+        "lost": [path for store in stores for path in store.lost],
         "fingerprint": cache.digest(fingerprints)
         if fingerprints[1:]
         else next(iter(fingerprints), None),
@@ -49,4 +52,6 @@ def _count_documents(kind: SpanRows, corpus: Corpus) -> int | None:
     is_needed = corpus.has_stored_ends or "segment_ids" in kind.shapes
     if kind.stores_padding or not (is_needed or len(corpus.whole) <= _MOST_SCANNED):
         return None
+    if corpus.store.lost and corpus.has_documents:  # whose placeholders are empty
+        return int(np.count_nonzero(corpus.document_lengths))
     return corpus.num_documents

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxlm_data.corpus.views import Cut, Selection, View
 from jaxlm_data.errors import ResumeError, optional
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
@@ -133,7 +134,7 @@ def plan(
         add_data_card(report, run)
     report["warnings"] = [
         *_unused_or_overused(report),
-        *_forgotten_reweights(schedule),
+        *_surprises_of_phase(schedule, report),
         *_mostly_left_out(report),
         *_unreached_stages(schedule),
         *_unreached_exclusions(schedule),
@@ -188,9 +189,26 @@ def _start_in_phase(schedule: Schedule, leaf: str) -> dict[str, Any] | None:
     }
 
 
-def _forgotten_reweights(schedule: Schedule) -> Iterator[str]:
-    if schedule.after and schedule.after.state["reweights"] != "[]":
+def _surprises_of_phase(schedule: Schedule, report: Mapping[str, Any]) -> Iterator[str]:
+    if schedule.after is None or schedule.phase is None:
+        return
+    if schedule.after.state["reweights"] != "[]":
         yield "The earlier phase was reweighted as it ran. This one has the weights that it states."
+    for source in schedule.phase.sources.values():
+        name = source.progress.name
+        if source.has_new_shards and any(_is_cut(each.view) for each in corpora_of(source.rows)):
+            yield (
+                f"Source {name!r} has grown, so its subset or split has moved, and it may train on "
+                "what was held out. Add the new shards as a source of their own."
+            )
+        shares = {s["start"]: s["sources"].get(name, {}).get("share") for s in report["stages"]}
+        if source.start == "anew" and shares[schedule.start] and 0 in shares.values():
+            step = next(step for step, share in shares.items() if share == 0)
+            yield f"The new source {name!r} gets no rows from step {step:,}. Name it in that stage."
+
+
+def _is_cut(view: View) -> bool:
+    return isinstance(view, Cut) or (isinstance(view, Selection) and _is_cut(view.parent))
 
 
 def _exclusions(schedule: Schedule) -> list[dict[str, Any]]:

@@ -112,6 +112,7 @@ class Steps:
 
     Attributes:
         gaps: How many rows are left out just before each place that follows a skip.
+        skips: As they were given.
         first_row: The first row that no earlier phase has delivered or skipped.
     """
 
@@ -123,8 +124,8 @@ class Steps:
         self._places = [0]  # at which each size begins
         for start, stop in itertools.pairwise(self.sizes.starts):
             self._places.append(self._places[-1] + (stop - start) * self.sizes.at(start))
-        self._skips = [skip] if isinstance(skip, range) else list(skip)
-        self._cuts = [self._cut(steps) for steps in self._skips]
+        self.skips = [skip] if isinstance(skip, range) else list(skip)
+        self._cuts = [self._cut(steps) for steps in self.skips]
         self.gaps = _merge_cuts(self._cuts)
         if past.step and (gaps := self._gaps_after_past()) != self.gaps:
             self.gaps, self._cuts = gaps, list(gaps.items())
@@ -135,7 +136,7 @@ class Steps:
         """A later phase may repeat the skips of the earlier ones or not. They hold either way."""
         first, place = self.past.step, self.place(self.past.step)
         known, repeated = collections.Counter(map(tuple, self.past.skips)), []
-        for steps, cut in zip(self._skips, self._cuts, strict=True):
+        for steps, cut in zip(self.skips, self._cuts, strict=True):
             known[steps.start, steps.stop] -= 1
             if known[steps.start, steps.stop] >= 0:
                 repeated.append(cut)
@@ -150,15 +151,15 @@ class Steps:
             gaps[place] = gaps.get(place, 0) + added
         return gaps | {at: rows for at, rows in self.gaps.items() if at > place}
 
-    def as_past(self, step: int, slots: int, tokens: int) -> Past:
+    def as_past(self, step: int, slots: int, rows: int) -> Past:
         """Returns the past of a phase that begins at `step`.
 
         Args:
             slots: The tokens in a row of this phase.
-            tokens: All that the run has delivered by then.
+            rows: How many of those it has delivered by then.
         """
         past = self.past
-        skips = collections.Counter((steps.start, steps.stop) for steps in self._skips)
+        skips = collections.Counter((steps.start, steps.stop) for steps in self.skips)
         skips |= collections.Counter((start, stop) for start, stop in past.skips)
         return Past(
             step,
@@ -166,7 +167,7 @@ class Steps:
             gaps=[gap for gap in self.gaps.items() if step and gap[0] <= self.place(step)],
             skips=list(skips.elements()),
             phases=[*past.phases, (past.step, past.tokens, slots)],
-            tokens=tokens,
+            tokens=past.tokens + rows * slots,
         )
 
     def _cut(self, steps: range) -> tuple[int, int]:

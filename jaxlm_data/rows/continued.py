@@ -95,7 +95,8 @@ class Continued(Rows):
         return [Parent(self.source, max(self.position(draws), 1) if draws else 0)]
 
     def _settings_before(self, draws: int) -> Settings:
-        return {"position": self.position(0), "unread rest": self.rest and self.rest.digest}
+        rest = self.rest and self.rest.digest
+        return {"kind": "a later phase", "position": self.position(0), "unread rest": rest}
 
     def _rows_per_epoch(self) -> None:
         return None

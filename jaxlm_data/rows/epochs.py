@@ -23,11 +23,12 @@ from jaxlm_data.corpus.layout import Spans
 from jaxlm_data.order.ranges import Intervals, join_ranges, merge_ranges, subtract_ranges
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS, Options, Rows, has_own_take
+from jaxlm_data.rows.examples import _files_of
 from jaxlm_data.rows.holes import Documents
 from jaxlm_data.rows.index_rows import BlockShuffle, IndexRows, Sample, Shuffle, Subset
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.reading import origins
-from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout
+from jaxlm_data.rows.span_rows import SpanRows, corpora_of, spans_by_layout
 from jaxlm_data.rows.transform import Transform
 from jaxlm_data.rows.tree import ends, lineage
 from jaxlm_data.rows.windows import Windows
@@ -64,6 +65,9 @@ class Epoch:
                 raise NoEpoch(reason)
         found = ((node.path, node.rows) for node in ends(self.rows))
         self.kinds = {path: kind for path, kind in found if isinstance(kind, SpanRows)}
+        views = {(_files_of(c), c.view.recipe or c.view.ranges) for c in corpora_of(self.rows)}
+        if len(views) < len(self.kinds):
+            raise NoEpoch("it is a shuffled mixture that has the same data twice")
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -109,7 +109,7 @@ def test_plan_says_how_each_source_begins(lab):
     lines = lab.cli("plan next.yaml").splitlines()
     assert lines[0].startswith("after step 12 and 384 tokens: to step 200")
     assert {
-        f"web: reads the unread rest of epoch 1: {unread} tokens ({unread / targets:.1%})",
+        f"web: reads the unread rest of epoch 0: {unread} tokens ({unread / targets:.1%})",
         "code: goes on in its own order",
         "chats: starts anew, because its data is new",
         "old_news: retired",

@@ -273,3 +273,96 @@ def test_a_weight_that_a_past_stage_overrules_is_refused(lab, staged, key, name)
     assert scored(jd.load_config(weighed | {key: None}).train, [12], of=[name])
     keys |= {"sources": {name: {"path": f"data/{name}"}}, "stages": {12: {name: 9, "web": 1}}}
     assert scored(jd.load_config(keys).train, [12], of=[name])
+
+
+def test_a_skip_that_was_planned_for_other_rows_is_refused(lab):
+    spike = scored(jd.load_config("run.yaml").train, range(20, 23))
+    load("base.yaml", "{extends: run.yaml, skip: [[20, 23]]}")
+    lab.stop("base.yaml", 12)
+    load("same.yaml", "{extends: base.yaml, after: seen-12}")
+    long = "{extends: base.yaml, after: seen-12, length: 32}"
+    with pytest.raises(
+        ValueError, match="skip: the skip from 20 to 23.*begin it at 12 in the earl"
+    ):
+        load("long.yaml", long)
+    load("base.yaml", "{extends: run.yaml, skip: [[12, 23]]}")
+    lab.cli("seen base.yaml --state state.json --out seen-12")
+    assert {*spike}.isdisjoint(scored(load("long.yaml", long).train, range(12, 15)))
+
+
+@pytest.mark.parametrize(
+    "keys", ["sources: {web: {documents: {drop: list.txt}}}", "exclude: {12: {web: list.txt}}"]
+)
+def test_a_list_of_documents_is_refused_once_their_numbers_have_moved(lab, keys):
+    Path("list.txt").write_text("3\n17\n")
+    load("base.yaml", f"{{extends: run.yaml, {keys}}}")
+    lab.stop("base.yaml", 12)
+    shutil.move("data/web-2", "data/a-web")
+    later = "{extends: base.yaml, after: seen-12, sources: {web: {path: [data/web, data/a-web]%s}}}"
+    with pytest.raises(ValueError, match="web.path: its shards have moved.*sort: false"):
+        load("later.yaml", later % "")
+    got = {*scored(load("later.yaml", later % ", sort: false").train)}
+    assert got.isdisjoint(DOCUMENTS["web"][3] + DOCUMENTS["web"][17])
+    Path("list.txt").write_text("23\n37\n")
+    assert {*scored(load("later.yaml", later % "").train)}.isdisjoint(DOCUMENTS["web"][17])
+
+
+def test_a_list_of_documents_before_those_that_moved_still_holds(lab):
+    Path("list.txt").write_text("3\n")
+    both = "path: [data/web, data/web-2], documents: {drop: list.txt}"
+    load("base.yaml", f"{{extends: run.yaml, sources: {{web: {{{both}}}}}}}")
+    lab.stop("base.yaml", 12)
+    shutil.move("data/held", "data/web-1")
+    later = "{extends: base.yaml, after: seen-12, sources: {web: {path: data/web*}}}"
+    later = later.replace("data/web*", "[data/web, data/web-1, data/web-2]")
+    assert {*scored(load("later.yaml", later).train)}.isdisjoint(DOCUMENTS["web"][3])
+
+
+@pytest.mark.parametrize("change", ["length: 32", "steps: 400"])
+def test_a_share_that_has_begun_is_not_taken_back(lab, change):
+    load("base.yaml", "{extends: run.yaml, stages: {50%: {code: 1}}}")
+    lab.stop("base.yaml", 120)
+    with pytest.raises(ValueError, match="stages.50%: .*was step 100.*give it as `100:`"):
+        load("later.yaml", f"{{extends: base.yaml, after: seen-120, {change}}}")
+    pinned = "stages: {50%: null, 100: {code: 1}}"
+    later = load("later.yaml", f"{{extends: base.yaml, after: seen-120, {change}, {pinned}}}").train
+    assert scored(later) == scored(later, of=["code"])
+
+
+def test_a_hold_out_that_has_been_trained_on_is_refused(lab):
+    def config(by, more=""):
+        train, held = (f"{{weights: [3, 1], part: {n}{by}}}" for n in (0, 1))
+        return (
+            f"{{length: 8, batch_size: 4, sources: {{web: {{path: data/web, split: {train}}}}},"
+            f" evals: {{web: {{path: data/web, split: {held}}}}}{more}}}"
+        )
+
+    load("base.yaml", config(""))
+    lab.stop("base.yaml", 12)
+    with pytest.raises(ValueError, match="evals.web: The earlier phases have trained on at least"):
+        load("later.yaml", config(", by: content", ", after: seen-12"))
+    grown = "{extends: base.yaml, after: seen-12, evals: null, sources: {web: {path: %s}}}"
+    (warning,) = jd.plan(load("later.yaml", grown % "[data/web, data/web-2]"))["warnings"]
+    assert "may train on what was held out" in warning
+    assert not jd.plan(load("later.yaml", grown % "data/web"))["warnings"]
+
+
+def test_an_evaluation_set_loses_the_shards_that_training_has(lab):
+    parts = "sources: {web: {subset: 0-0.5}}, evals: {web: {path: data/web, subset: 0.5-1}}"
+    held = scored(load("base.yaml", f"{{extends: run.yaml, {parts}}}").evals["web"])
+    lab.stop("base.yaml", 12)
+    name, lost = lab.lose("web", 2)
+    later = load(
+        "later.yaml",
+        f"{{extends: base.yaml, after: seen-12, sources: {{web: {{lost: [{name}]}}}}}}",
+    )
+    assert {*scored(later.evals["web"])} == {*held} - {*lost} != {*held}
+    assert [Path(path).name for path in jd.plan(later)["sources"]["web"]["lost"]] == [name]
+
+
+def test_plan_warns_when_an_inherited_stage_leaves_a_new_source_out(lab):
+    load("base.yaml", "{extends: run.yaml, stages: {100: {web: 1, code: 1}}}")
+    lab.stop("base.yaml", 12)
+    new = "{extends: base.yaml, after: seen-12, sources: {new: {path: data/web-2, weight: 0.1}}}"
+    warnings = jd.plan(load("later.yaml", new))["warnings"]
+    assert "The new source 'new' gets no rows from step 100. Name it in that stage." in warnings

@@ -386,6 +386,7 @@ def ordered(length):
         (lambda n: jd.Pairs(corpus(), corpus(), n, n), "joins several sequences"),
         (lambda n: [{"mask": np.ones(4, int)}] * 9 * n, "does not say which tokens"),
         (lambda n: Ordered(windows(1, n), np.zeros(99, int)), "repeats rows within an epoch"),
+        (lambda n: jd.Mixture([w := windows(1, n), w]).shuffle(0), "the same data twice"),
         (ordered, "Ordered, made again over its unread rows, does not give each"),
         (lambda n: SecondHalves(corpus(), 20 + n).shuffle(1), "unread tokens, leaves out"),
     ],
@@ -424,3 +425,114 @@ def test_a_damaged_file_is_refused(tmp_path):
             jd.Batches(weighted(), 4, after=path)
     with pytest.raises(jd.DataError, match="absent"):
         jd.Seen.load(tmp_path / "absent")
+
+
+# How a source finds its past.
+
+
+def chain(*phases):
+    """Takes each phase's rows and its number of steps. Returns the last batches and all scored."""
+    got, seen = [], None
+    for rows, count in phases:
+        batches = jd.Batches(rows, 2, after=seen)
+        start = seen.step if seen else 0
+        stop = len(batches) if count is None else start + count
+        got += scored(batches, range(start, stop))
+        seen = batches.seen(stop)
+    return batches, got
+
+
+def test_sources_may_be_joined_and_split_again(tmp_path):
+    for name, start in (("a", 1), ("b", 1000)):
+        jd.write(corpus(start), tmp_path / name)
+    a, b, both = (jd.Corpus([tmp_path / n for n in names]) for names in ("a", "b", "ab"))
+    apart = jd.Mixture({"a": jd.Packed(a, 4).shuffle(0), "b": jd.Packed(b, 4).shuffle(0)})
+    _, got = chain((apart, 6), (jd.Packed(both, 4).shuffle(1), 9), (apart, None))
+    assert sorted(got) == targets_of(apart)
+
+
+def test_two_views_of_one_corpus_may_be_joined():
+    data, is_long = corpus(), np.array(LENGTHS) > 10
+    views = {"short": data.select(~is_long), "long": data.select(is_long)}
+    first = jd.Mixture({name: jd.Packed(view, 4).shuffle(0) for name, view in views.items()})
+    for name in ("short", "all"):
+        _, got = chain((first, 9), (jd.Mixture({name: jd.Packed(data, 8)}), None))
+        assert sorted(got) == targets_of(first)
+
+
+def test_a_source_keeps_its_epoch_when_its_twin_is_retired():
+    twins = jd.Mixture({"a": windows().shuffle(0), "b": windows().shuffle(1)})
+    first = jd.Batches(twins, 1)
+    own = scored(first, [s for s in range(30) if first.trace(s, 0).source == "a"])
+    later = jd.Batches(jd.Mixture({"a": windows(1, 8)}), 2, after=first.seen(30))
+    assert sorted(own + scored(later)) == targets_of(windows())
+
+
+def test_the_sources_of_a_list_may_move_up():
+    a, b, c = (windows(start).shuffle(0) for start in (1, 1000, 2000))
+    first = jd.Batches(jd.Mixture([a, b, c], [1, 4, 1]), 6)
+    later = jd.Batches(jd.Mixture([b, c], [1, 1]), 2, after=first.seen(25))
+    assert later.seen(26).epochs == {"0": 2, "1": 0}
+    assert later.tokens_seen(26) == {"0": (100 + 25 + 1) * 4, "1": (25 + 1) * 4}
+    assert sorted(scored(later, [25])) == sorted(
+        [*b.take([20], 2)["targets"][0].tolist(), *c[25]["targets"].tolist()]
+    )
+
+
+def test_a_finished_mixture_stays_finished_under_another_name():
+    def outer(name):
+        return jd.Mixture({name: unweighted(4), "c": windows(2000)}, order="concat")
+
+    assert sorted(chain((outer("x"), 45), (outer("y"), None))[1]) == targets_of(outer("x"))
+
+
+def test_a_corpus_may_be_rewritten_and_then_grow(tmp_path):
+    jd.write(corpus(), tmp_path / "three", shard_size=120 / 2**20)
+    jd.write(corpus(), tmp_path / "two", shard_size=180 / 2**20)
+    jd.write(corpus(1000), tmp_path / "new")
+    three, two, grown = (
+        jd.Windows(jd.Corpus([tmp_path / name for name in names], sort=False), 4).shuffle(0)
+        for names in (["three"], ["two"], ["two", "new"])
+    )
+    assert sorted(chain((three, 5), (two, 5), (grown, None))[1]) == targets_of(grown)
+
+
+def test_a_shard_that_replaces_one_of_its_size_is_new(tmp_path):
+    """Most of the shards lie outside the sample by which a state knows the corpus."""
+    for i in range(200):
+        np.save(tmp_path / f"{i:03}.npy", np.arange(i * 2000, (i + 1) * 2000, dtype="i4"))
+    first = jd.Batches(jd.Windows(old := jd.Corpus(tmp_path), 500).shuffle(0), 8)
+    state, seen = first.state(70), first.seen(70)
+    for i in range(200):  # until one is found that the state does not notice
+        np.save(path := old.files[i], fresh := np.arange(10**6, 10**6 + 2000, dtype="i4"))
+        rows = jd.Windows(jd.Corpus(tmp_path), 500).shuffle(0)
+        if jd.Batches(rows, 8).state(70) == state:
+            break
+        np.save(path, np.arange(i * 2000, (i + 1) * 2000, dtype="i4"))
+    assert {*fresh.tolist()} <= {*scored(jd.Batches(rows, 8, after=seen))}
+    assert jd.Batches(rows, 8).check(state) == 70
+
+
+def test_the_same_tokens_with_other_labels_are_other_data():
+    ids = documents(LENGTHS)
+    a, b = (jd.Corpus.from_documents(ids, labels=[d + n for d in ids]) for n in (1000, 2000))
+    seen = jd.Batches(jd.Windows(a, 4), 2).seen(9)
+    assert sorted(scored(jd.Batches(jd.Windows(b, 4), 2, after=seen))) == [*range(2001, 2162)]
+
+
+def test_exclusions_hold_for_a_source_that_starts_anew():
+    def run(name, length, **options):
+        rows = jd.Mixture({name: jd.RandomWindows(corpus(), length, seed=0)}, {name: 1})
+        return jd.Batches(rows, 8, steps=40, **options)
+
+    later = run("b", 8, after=run("a", 4, exclude={0: {"a": [7]}}).seen(3))
+    assert {*scored(later)}.isdisjoint(documents(LENGTHS)[7].tolist())
+
+
+def test_the_first_state_of_a_phase_knows_its_seen():
+    runs = [jd.Batches(windows().shuffle(seed), 2) for seed in (0, 1)]
+    later, other = (jd.Batches(windows(1, 8), 2, after=run.seen(5)) for run in runs)
+    with pytest.raises(jd.ResumeError, match="the Seen that it began with"):
+        other.check(later.state(5))
+    again = jd.Batches(windows(1, 9), 2, after=later.seen(later.state(5)))
+    assert again.check(runs[0].state(5)) == 5
