@@ -244,6 +244,7 @@ class _Builder:
                 check_tokenizers([*trained_ids, *own_ids])
                 if not source.overlaps_training:
                     trained.refuse_shared_tokens(self._opened[name].values())
+                if not source.overlaps_training and train.after:
                     overlap.refuse_read_tokens(self._opened[name].values(), train.after)
         return schedules
 

@@ -58,13 +58,13 @@ class Training:
         return _Source(rows, {each.whole: self._arrays_of(each.whole) for each in corpora_of(rows)})
 
 
-def refuse_read_tokens(evaluation: Iterable[Rows], after: Seen | None) -> None:
+def refuse_read_tokens(evaluation: Iterable[Rows], after: Seen) -> None:
     """Refuses a set that the earlier phases are known to have trained on."""
     kinds = (node.rows for rows in evaluation for node in ends(rows))
-    for kind in kinds if after is not None else ():
+    for kind in kinds:
         corpora = kind.corpora if isinstance(kind, SpanRows) and not kind.stores_padding else []
         for corpus in corpora:
-            if after is not None and (count := after.count_read(corpus)):
+            if count := after.count_read(corpus):
                 raise ValueError(
                     f"The earlier phases have trained on at least {100 * count / len(corpus):.3g}% "
                     "of the tokens of this set, so its loss would look too good. Keep the hold-out "
