@@ -6,16 +6,18 @@ behind a stage that has already replaced it.
 """
 
 import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from jaxlm_data.config import schema
 from jaxlm_data.config.extends import Chain
-from jaxlm_data.config.yaml import Refusal
+from jaxlm_data.config.yaml import Place, Refusal
 from jaxlm_data.corpus.known_shards import meets
 from jaxlm_data.feed.phase import Phase, Source, whole_corpora
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
+from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.tree import unwrap
 
@@ -42,32 +44,50 @@ def check_phase(run: schema.Run, schedule: Schedule, chain: Chain) -> None:
         lists = [each for _, at, each in schedule.exclusions.lists if at[: len(path)] == path]
         lists += schedule.lists.get(name, ())
         reused = [each.last for each in lists if each.digest in schedule.after.progress.lists]
-        if reused and _has_moved(source, max(reused)):
+        is_replaced = not source.earlier and any(each.name == name for each in phase.retired)
+        if reused and max(reused) >= 0 and (is_replaced or _has_moved(source, max(reused))):
             raise Refusal(
-                (*itertools.chain(*(("sources", each) for each in path)), "path"),
-                "its shards have moved, so a list of documents that the earlier phase had, in "
-                "documents or exclude, would now mean others. Name the old files first and add "
-                "sort: false, or number the list anew.",
+                (*_place_of(path), "path"),
+                "its shards have moved or gone, so a list of documents that the earlier phase had, "
+                "in documents or exclude, would now mean others. Name the old files first and add "
+                "sort: false, or replace the list.",
             )
 
 
 def _check_weights(run: schema.Run, schedule: Schedule, phase: Phase, chain: Chain) -> None:
     mixture = unwrap(schedule.given_rows)
     stages = mixture.planned[1:] if isinstance(mixture, Mixture) else []
-    if not any(stage.row <= schedule.steps.first_row for stage in stages):
+    if not (begun := [stage for stage in stages if stage.row <= schedule.steps.first_row]):
         return
     key = "stages" if run.stages else "stages_by_row"
-    staged = {path[0] for stage in stages for path in stage.paths()}
-    had = {path[0] for path, source in phase.sources.items() if source.earlier}
-    for name, source in run.sources.items():
-        is_new = name not in had | staged or chain.predates(key, "sources", name, "weight")
-        if source.weight and is_new:
+    overruled = _prefixes(path[:-1] for path in begun[-1].paths())  # the mixtures that it weighs in
+    known = _prefixes(path for stage in stages for path in stage.paths())
+    known |= _prefixes(path for path, source in phase.sources.items() if source.earlier)
+    for path, source in _sources_of(run):
+        place = (*_place_of(path), "weight")
+        is_new = path not in known or chain.predates(key, *place)
+        if source.weight and is_new and path[:-1] in overruled:
             raise Refusal(
-                ("sources", name, "weight"),
+                place,
                 "this key has no effect, since a stage has replaced the first weights before this "
                 f"phase begins. Give the weights as a stage at step {schedule.start}, or set {key} "
                 "to null.",
             )
+
+
+def _prefixes(paths: Iterable[Path]) -> set[Path]:
+    return {path[:depth] for path in paths for depth in range(len(path) + 1)}
+
+
+def _sources_of(blend: schema.Blend, path: Path = ()) -> Iterator[tuple[Path, schema.Source]]:
+    for name, source in blend.sources.items():
+        yield (*path, name), source
+        if isinstance(source, schema.Nested):
+            yield from _sources_of(source, (*path, name))
+
+
+def _place_of(path: Path) -> Place:
+    return tuple(key for name in path for key in ("sources", name))
 
 
 def _check_skips(steps: Steps, phase: Phase) -> None:
@@ -97,7 +117,7 @@ def _has_moved(source: Source, last: int) -> bool:
             and place - start != old_place - old_start
         ):
             moved.append(max(start, old_start) + min(place - start, old_place - old_start))
-    if not moved or last < 0:
+    if not moved:
         return False
     (_, whole), *_ = whole_corpora(source.rows)
     first_moved = whole.view.opened.loss.now(np.array(min(moved)))

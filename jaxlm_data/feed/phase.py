@@ -20,6 +20,8 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Ints, count_up
 from jaxlm_data.corpus.corpus import Corpus
@@ -27,10 +29,10 @@ from jaxlm_data.corpus.known_shards import KnownShards, places_of, union, withou
 from jaxlm_data.corpus.unread import Pieces, Unread
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed import progress as progresses
-from jaxlm_data.feed.matching import Match, Other, match_sources
+from jaxlm_data.feed.matching import Match, Newcomer, Other, match_sources
 from jaxlm_data.feed.progress import MixtureProgress, Progress, SourceProgress, Tokens
 from jaxlm_data.feed.state import rows_difference
-from jaxlm_data.order.ranges import subtract_ranges
+from jaxlm_data.order.ranges import Intervals, join_ranges, subtract_ranges
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS, Rows, has_own_take
 from jaxlm_data.rows.continued import Continued, Rest
@@ -57,6 +59,13 @@ class Source(NamedTuple):
     start: Start = "anew"
     rest: Rest | None = None
     earlier: SourceProgress | None = None
+
+    def shown(self) -> Intervals:
+        """Returns where all the tokens of its views lie among the known shards."""
+        return join_ranges(
+            progresses.to_known(corpus, self.tables[path], (np.array([0]), np.array([len(corpus)])))
+            for path, corpus in _corpora_of(self.rows).items()
+        )
 
     @property
     def has_new_shards(self) -> bool:
@@ -96,7 +105,7 @@ class Phase:
         }
         self._matches, self.retired = match_sources(
             before.sources if before else [],
-            {path: (source.rows, source.progress) for path, source in self.sources.items()},
+            {path: Newcomer(s.rows, s.progress, s.shown) for path, s in self.sources.items()},
         )
         self.mixtures: dict[Path, MixtureProgress] = {}
         if mixture_in_order(rows) is None:
@@ -134,7 +143,7 @@ class Phase:
         if earlier is not None and list(earlier.names) != list(sources):
             earlier = None
         is_spent = in_whole_epochs and (earlier.is_spent if earlier else not any(lefts))
-        is_unchanged = earlier is not None and all(each.is_unchanged for each in sources.values())
+        is_unchanged = all(source.is_unchanged for source in sources.values())
         if earlier and is_unchanged and earlier.size == size:
             begun = earlier.begun
         elif (needed := mixture.rows_to_cover(lefts, start)) is None:
@@ -142,7 +151,7 @@ class Phase:
         elif is_spent:
             begun = len(rows) - needed
         else:
-            begun = size - needed if needed else 0
+            begun = size - needed if needed or is_unchanged else 0
         self.mixtures[path] = MixtureProgress(mixture.names, size, start, begun, is_spent)
         first_draws = [source.first_draw for source in sources.values()]
         continued = mixture.continued(
@@ -219,7 +228,11 @@ def _find_start(source: Source, match: Match, path: Path, in_whole_epochs: bool)
         found = rows_difference(own.rows, describe(source.rows, own.described), path)
         change = f" ({found.phrase('before', 'now')})" if found else ""
         raise _refusal(new.name, f"has changed{change}, and {cause}")
-    return source if source.epoch is None else _begin_changed(source, own, match.others)
+    return (
+        source
+        if source.epoch is None
+        else _begin_changed(source, own, match.others, in_whole_epochs)
+    )
 
 
 def _go_on(source: Source, own: SourceProgress) -> Source | None:
@@ -235,12 +248,16 @@ def _go_on(source: Source, own: SourceProgress) -> Source | None:
     return source._replace(progress=progress, start="goes on", rest=rest)
 
 
-def _begin_changed(source: Source, own: SourceProgress | None, others: Sequence[Other]) -> Source:
+def _begin_changed(
+    source: Source, own: SourceProgress | None, others: Sequence[Other], in_whole_epochs: bool
+) -> Source:
     used: list[Tokens]
+    before = [own] if own else [other.progress for other in others if other.has_let_go]
+    is_spent = in_whole_epochs and bool(before) and all(each.is_spent for each in before)
     if own is None:
-        before = [other.progress for other in others if other.has_let_go]
-        epoch, used = min((each.epoch + each.is_finished for each in before), default=0), []
-    elif own.is_finished and not own.is_spent and not without(source.progress.present, own.present):
+        epochs = (each.epoch + (each.is_finished and not is_spent) for each in before)
+        epoch, used = min(epochs, default=0), []
+    elif own.is_finished and not is_spent and not without(source.progress.present, own.present):
         epoch, used = own.epoch + 1, []
     else:
         epoch, used = own.epoch, list(own.used)
@@ -252,7 +269,7 @@ def _begin_changed(source: Source, own: SourceProgress | None, others: Sequence[
     if not used:
         return source._replace(progress=progress, start="unread rest" if epoch else "anew")
     rest = _make_rest(source, epoch, progress.used)
-    count, is_spent = len(rest.rows) if rest else 0, own is not None and own.is_spent
+    count = len(rest.rows) if rest else 0
     # The rest is the first epoch of finite rows, or if they have given all, their last.
     end = len(source.rows) if is_spent and len(source.rows) != ENDLESS else size
     progress = progress._replace(

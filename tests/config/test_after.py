@@ -303,6 +303,10 @@ def test_a_list_of_documents_is_refused_once_their_numbers_have_moved(lab, keys)
         load("later.yaml", later % "")
     got = {*scored(load("later.yaml", later % ", sort: false").train)}
     assert got.isdisjoint(DOCUMENTS["web"][3] + DOCUMENTS["web"][17])
+    with pytest.raises(ValueError, match="its shards have moved or gone"):
+        load(
+            "later.yaml", "{extends: base.yaml, after: seen-12, sources: {web: {path: data/a-web}}}"
+        )
     Path("list.txt").write_text("23\n37\n")
     assert {*scored(load("later.yaml", later % "").train)}.isdisjoint(DOCUMENTS["web"][17])
 
@@ -366,3 +370,16 @@ def test_plan_warns_when_an_inherited_stage_leaves_a_new_source_out(lab):
     new = "{extends: base.yaml, after: seen-12, sources: {new: {path: data/web-2, weight: 0.1}}}"
     warnings = jd.plan(load("later.yaml", new))["warnings"]
     assert "The new source 'new' gets no rows from step 100. Name it in that stage." in warnings
+
+
+def test_a_nested_weight_behind_a_stage_is_refused(lab):
+    web = "{weight: 1, sources: {a: {path: data/web, weight: 1}, b: {path: data/web-2, weight: 1}}}"
+    base = "{length: 8, batch_size: 4, steps: 50, sources: {web: %s}, stages: {5: %s}}"
+    later = "{extends: base.yaml, after: seen-12, sources: {web: {sources: {a: {weight: 9}}}}}"
+    load("base.yaml", base % (web, "{web/a: 1, web/b: 2}"))
+    lab.stop("base.yaml", 12)
+    with pytest.raises(ValueError, match="web.sources.a.weight: this key has no effect"):
+        load("later.yaml", later)
+    load("base.yaml", base % (web, "{web: 1}"))
+    lab.stop("base.yaml", 12)
+    assert jd.plan(load("later.yaml", later))["sources"]["web/a"]["share"] > 0.85

@@ -460,6 +460,50 @@ def test_two_views_of_one_corpus_may_be_joined():
         assert sorted(got) == targets_of(first)
 
 
+def by_length(edge, length=4):
+    data, is_long = corpus(), np.array(LENGTHS) > edge
+    return [jd.Packed(data.select(mask), length).shuffle(0) for mask in (~is_long, is_long)]
+
+
+@pytest.mark.parametrize("edge", [4, 10, 20])
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_views_may_change_places_and_move_their_edge(edge, order):
+    first = jd.Mixture(by_length(10))
+    _, got = chain((first, 9), (jd.Mixture(by_length(edge, 8)[::order]), None))
+    assert sorted(got) == targets_of(first)
+
+
+def test_a_source_keeps_its_epoch_beside_a_part_of_it_that_is_drawn_more_often():
+    def mix(data):
+        return jd.Mixture({"all": jd.Packed(data, 4), "best": jd.Packed(data.select([1, 7]), 4)})
+
+    first, fewer = jd.Batches(mix(corpus()), 1), corpus().drop([11])
+    got = scored(first, range(25)) + scored(jd.Batches(mix(fewer), 1, after=first.seen(25)))
+    assert sorted(t for t in got if t < 151) == targets_of(mix(fewer))
+
+
+def test_a_shard_may_pass_to_another_source_and_come_back(tmp_path):
+    for name, start in (("a", 1), ("b", 1000)):
+        jd.write(corpus(start), tmp_path / name)
+    a, b, both = (
+        jd.Packed(jd.Corpus([tmp_path / n for n in names]), 4) for names in ("a", "b", "ab")
+    )
+    mixes = [jd.Mixture(each) for each in ({"a": both}, {"a": a, "b": b}, {"a": a}, {"a": both})]
+    assert sorted(chain(*zip(mixes, [3, 9, 2, None], strict=True))[1]) == targets_of(both)
+    # Once it has given all its rows, its parts have none left either.
+    c = jd.Packed(corpus(2000), 4)
+    whole, parts = (
+        jd.Mixture(m, order="concat") for m in ({"a": both, "c": c}, {"a": a, "b": b, "c": c})
+    )
+    assert sorted(chain((whole, len(both) // 2 + 2), (parts, None))[1]) == targets_of(whole)
+
+
+def test_finite_rows_that_have_ended_do_not_begin_again_under_other_names():
+    first = jd.Batches(jd.Mixture({"a": windows(), "b": windows(1000)}), 2)
+    with pytest.raises(ValueError, match="The rows end with the earlier phase"):
+        jd.Batches(jd.Mixture({"c": windows()}), 2, after=first.seen(len(first)))
+
+
 def test_a_source_keeps_its_epoch_when_its_twin_is_retired():
     twins = jd.Mixture({"a": windows().shuffle(0), "b": windows().shuffle(1)})
     first = jd.Batches(twins, 1)
