@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxlm_data.corpus.known_shards import Extent, common, meets, union, without
-from jaxlm_data.feed.progress import SourceProgress, holders, pack, tokens_within
+from jaxlm_data.feed.progress import SourceProgress, pack, tokens_within
 from jaxlm_data.feed.state import rows_difference
 from jaxlm_data.order.packed_ranges import unpack_ranges
 from jaxlm_data.order.ranges import Intervals, subtract_ranges
@@ -58,17 +58,14 @@ def match_sources(
 
     def others_of(new: SourceProgress, old: SourceProgress | None) -> Iterator[Other]:
         gained = without(new.present, old.present if old else ())
-        for each, shards in holders(earlier, gained, old.shards if old else ()):
-            heir = heirs.get(id(each))
-            yield Other(each, shards, heir is None or not meets(heir.progress.present, shards))
-        if old is None or old.data == new.data:
-            return
-        # Its view may now show what another did. A twin of its old view had an epoch of its own.
+        kept = () if old is None or old.data == new.data else without(new.present, gained)
         for each in earlier:
+            if old is not None and each.data == old.data:
+                continue  # its own past, or a twin, which has had an epoch of its own
             heir = heirs.get(id(each))
-            if each.data in (old.data, heir and heir.progress.data):
-                continue
-            if shards := without(common(each.present, new.present), gained):
+            if shards := common(gained, each.shards):
+                yield Other(each, shards, heir is None or not meets(heir.progress.present, shards))
+            if shards := common(kept, each.shards):  # of which its view may now show more
                 if heir is not None and id(each) not in given_up:
                     given_up[id(each)] = _outside(each, heir.shown())
                 yield Other(given_up.get(id(each), each), shards, heir is None)

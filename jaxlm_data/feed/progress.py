@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.known_shards import Extent, KnownShards, common, merged, without
+from jaxlm_data.corpus.known_shards import Extent, KnownShards, merged, without
 from jaxlm_data.order.packed_ranges import pack_ranges, unpack_ranges
 from jaxlm_data.order.ranges import (
     Intervals,
@@ -174,18 +174,3 @@ def tokens_within(source: SourceProgress, tokens: Sequence[Tokens], shards: Exte
         (fate, intersect_ranges(*unpack_ranges(packed), *wanted)[1:]) for fate, packed in tokens
     )
     return list(pack(parts))
-
-
-def holders(
-    sources: Sequence[SourceProgress], shards: Extent, remembered: Extent = ()
-) -> list[tuple[SourceProgress, Extent]]:
-    """Returns the sources that say what has been read of some shards, each with those it knows.
-
-    A source that only had a shard once speaks for it unless another has it now, since that one has
-    gone on. It does not for those that the caller has `remembered` itself.
-    """
-    found = [
-        (e, known) for e in sources if not e.is_retired and (known := common(shards, e.present))
-    ]
-    rest = without(shards, [*remembered, *(each for _, known in found for each in known)])
-    return found + [(each, known) for each in sources if (known := common(rest, each.shards))]

@@ -13,7 +13,7 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.known_shards import Extent, KnownShards, places_of, union, without
+from jaxlm_data.corpus.known_shards import KnownShards, meets, places_of
 from jaxlm_data.corpus.layout import require_corpus
 from jaxlm_data.corpus.unread import Pieces, Unread
 from jaxlm_data.errors import DataError
@@ -164,22 +164,21 @@ class Seen:
             if source not in self.epochs:
                 raise ValueError(f"source must be one of {list(self.epochs)}, but is {source!r}.")
             sources = [each for each in sources if each.name == source and not each.is_retired]
-        holders = progresses.holders(sources, shards := places_of(corpus, table))
-        for each in sources if source is not None else [each for each, _ in holders]:
+        holders = _holders(sources, corpus, table)
+        for each in sources if source is not None else holders:
             if each.no_epoch and each.position:
                 raise ValueError(
                     f"Source {each.name!r} has no epoch of tokens, since {each.no_epoch}. Use "
                     "batches.locate to find its documents, or give another source=."
                 )
-        return _used_of([each for each in holders if not each[0].is_finished], shards), table
+        return [some for each in holders if not each.is_finished for some in each.used], table
 
     def count_read(self, corpus: Corpus) -> int:
         """Counts the tokens of a view that are known to have been read, which are those of each
         source's latest epoch."""
         table = self.progress.shards.copy().add(corpus)
-        shards = places_of(corpus, table)
-        used = _used_of(progresses.holders(self.progress.sources, shards), shards)
-        scored = [each for each in used if each.fate.is_scored]
+        holders = _holders(self.progress.sources, corpus, table)
+        scored = [some for each in holders for some in each.used if some.fate.is_scored]
         return len(corpus) - _unread_view(corpus, scored, table, False).size if scored else 0
 
     def save(self, path: PathLike) -> None:
@@ -317,10 +316,12 @@ def _count_between(ranges: Intervals, starts: Ints, stops: Ints) -> Ints:
     return below[len(starts) :] - below[: len(starts)]
 
 
-def _used_of(holders: Iterable[tuple[SourceProgress, Extent]], shards: Extent) -> list[Tokens]:
-    """Tokens outside `shards` do no harm, and taking them out would mean unpacking them all."""
-    kept = ((each, union(known, without(each.shards, shards))) for each, known in holders)
-    return [some for e, known in kept for some in progresses.tokens_within(e, e.used, known)]
+def _holders(
+    sources: Sequence[SourceProgress], corpus: Corpus, table: Ints
+) -> list[SourceProgress]:
+    """Returns the sources that have had any shard of a corpus."""
+    shards = places_of(corpus, table)
+    return [each for each in sources if meets(each.shards, shards)]
 
 
 def _unread_view(corpus: Corpus, used: Sequence[Tokens], table: Ints, has_context: bool) -> Unread:

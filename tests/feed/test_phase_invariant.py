@@ -224,3 +224,37 @@ def run_chain(seed, shards, folder):
 @given(seed=st.integers(0, 2**32))
 def test_each_token_of_an_epoch_is_scored_once(shards, tmp_path_factory, seed):
     run_chain(seed, shards, tmp_path_factory.mktemp("chain"))
+
+
+def draw_sources(rng, shards):
+    """Deals a corpus's shards and views out to sources of any names, and leaves some out."""
+    order = rng.sample(range(SHARDS), SHARDS)
+    edge, names, sources = rng.randint(0, SHARDS), rng.sample("abcde", 4), {}
+    for chosen in filter(None, (order[:edge], order[edge:])):
+        corpus = jd.Corpus([shards[0, shard][0] for shard in chosen], sort=False)
+        is_long = corpus.document_lengths > rng.choice([0, 2, 5])
+        for mask in (is_long, ~is_long):
+            if (corpus.document_lengths[mask] > 1).any() and (not sources or rng.random() < 0.8):
+                rows = jd.Packed(corpus.select(mask), 4)
+                sources[names.pop()] = rows.shuffle(rng.randrange(2))
+    return sources
+
+
+def regroup(seed, shards):
+    rng, seen, got = random.Random(seed), None, []
+    for is_last in [False] * rng.randint(1, 3) + [True]:
+        rows = jd.Mixture(draw_sources(rng, shards))
+        epoch = {token for row in scored_in(rows.take(range(len(rows)))) for token in row}
+        if epoch <= set(got):
+            continue  # it would begin its second epoch
+        batches, start = jd.Batches(rows, 1, after=seen), seen.step if seen else 0
+        stop = len(batches) if is_last else rng.randrange(start, len(batches))
+        got += [token for step in range(start, stop) for token in scored_in(batches[step])[0]]
+        assert len(set(got)) == len(got), "a repeat"
+        assert not is_last or epoch <= set(got), "tokens were lost"
+        seen = batches.seen(stop)
+
+
+@given(seed=st.integers(0, 2**32))
+def test_sources_may_be_renamed_split_joined_and_brought_back(shards, seed):
+    regroup(seed, shards)
