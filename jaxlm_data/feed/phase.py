@@ -37,9 +37,10 @@ from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS, Rows, has_own_take
 from jaxlm_data.rows.continued import Continued, Rest
 from jaxlm_data.rows.epochs import Epoch, NoEpoch, count_missed
+from jaxlm_data.rows.index_rows import Subset
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of
-from jaxlm_data.rows.tree import UNMIXED, describe, ends, rewrap
+from jaxlm_data.rows.tree import UNMIXED, describe, ends, lineage, rewrap
 
 Start = Literal["goes on", "unread rest", "anew"]
 
@@ -195,6 +196,7 @@ def _without_past(rows: Rows, path: Path, shards: KnownShards) -> Source:
     tables = {inner: shards.add(corpus) for inner, corpus in corpora.items()}
     present = [each for p, corpus in corpora.items() for each in places_of(corpus, tables[p])]
     views = [corpus.view.recipe or corpus.view.ranges for corpus in corpora.values()]
+    views += [part.ranges for part in lineage(rows) if isinstance(part, Subset)]
     progress = SourceProgress(
         "/".join(path) or UNMIXED,
         rows=describe(rows, max(size, 1)),

@@ -63,7 +63,7 @@ class SourceProgress(NamedTuple):
         excluded: Its documents that `exclude` has named.
         shards: All that it has had of the known shards.
         present: Those that it has now, as `places_of` gives them.
-        data: A hash of those, and of its views of them.
+        data: A hash of those, and of its views and subsets of them.
         used: The tokens of the current `epoch` that it has given.
         rest_rows: How many rows its unread rest has, if the current epoch ends in one.
         before_rest: How many of `used` were known when that rest was made.

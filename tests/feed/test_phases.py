@@ -460,6 +460,12 @@ def test_two_views_of_one_corpus_may_be_joined():
         assert sorted(got) == targets_of(first)
 
 
+def test_two_parts_of_some_rows_may_be_joined():
+    first = jd.Mixture(windows().split(1, 1))
+    _, got = chain((first, 9), (jd.Mixture([windows(1, 8)]), None))
+    assert sorted(got) == targets_of(windows())
+
+
 def by_length(edge, length=4):
     data, is_long = corpus(), np.array(LENGTHS) > edge
     return [jd.Packed(data.select(mask), length).shuffle(0) for mask in (~is_long, is_long)]
