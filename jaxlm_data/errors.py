@@ -86,7 +86,7 @@ def adding_remedy(remedy: str) -> Iterator[None]:
         raise
 
 
-def spell(option: str, value: str | bool | list[str] | None = None) -> str:
+def spell(option: str, value: str | Literal[True] | list[str] | None = None) -> str:
     """Writes an option for an error or a warning, as the caller would give it.
 
     Call it when the message is made, never at import.
@@ -106,8 +106,8 @@ def spell(option: str, value: str | bool | list[str] | None = None) -> str:
     caller = CALLER.get()
     if caller == "command":
         flag = "--" + _FLAGS.get(option, option).replace("_", "-")
-        if value is None or isinstance(value, bool):
-            return f"--no-{flag[2:]}" if value is False else flag
+        if value is None or value is True:
+            return flag
         return f"{flag} {shlex.quote(value if isinstance(value, str) else ','.join(value))}"
     if value is None or (isinstance(value, str) and value.isupper()):
         written = value or ""

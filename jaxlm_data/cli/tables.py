@@ -76,14 +76,12 @@ def report_text(report: dict[str, Any], hosts: int | None) -> str:
     sources = report["sources"]
     gives = [*_GIVES, *_with_any(sources, "excluded_tokens")]
     after, whole = report["after"], "this phase" if report["after"] else "whole run"
-    size = "infinite" if report["steps"] is None else f"{report['steps']:,} steps, {_size(report)}"
+    if (steps := report["steps"]) is None:
+        size = "infinite"
+    else:
+        size = (f"to step {steps:,}" if after else f"{steps:,} steps") + f", {_size(report)}"
     if after:
-        size = f"after step {after['step']:,} and {after['tokens']:,} tokens: "
-        size += (
-            "infinite"
-            if report["steps"] is None
-            else f"to step {report['steps']:,}, {_size(report)}"
-        )
+        size = f"after step {after['step']:,} and {after['tokens']:,} tokens: {size}"
     parts = [
         size,
         _table("source", sources, [*_HOLDS, *_with_any(sources, *_LEFT_OUT)]),

@@ -171,11 +171,8 @@ class _Builder:
     def __init__(
         self, run: schema.Run, chain: Chain, allow_code: bool, allow_missing: bool
     ) -> None:
-        self._run, self._chain, self._opener = (
-            run,
-            chain,
-            Opener(run, chain, allow_code, allow_missing),
-        )
+        self._run, self._chain = run, chain
+        self._opener = Opener(run, chain, allow_code, allow_missing)
         self._defaults: dict[Place, Defaults] = {(): Defaults(run)}
         self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
         # The rows as they were opened, by evaluation set (or None) and path. The pipeline may not
@@ -220,10 +217,8 @@ class _Builder:
         arguments = {"length": lengths, "skip": skips, "exclude": exclude, "after": self._after}
         with at():
             schedule = schema.BATCHES.call(run, (), rows, sizes, **arguments)
-        schedule.timetable, schedule.tokenizers = (
-            self._planner.timetable(rows),
-            self._tokenizers[None],
-        )
+        schedule.timetable = self._planner.timetable(rows)
+        schedule.tokenizers = self._tokenizers[None]
         schedule.lists = self._opener.lists
         self._planner.check_unimax_limits(schedule)
         phases.check_phase(run, schedule, self._chain)
@@ -244,8 +239,8 @@ class _Builder:
                 check_tokenizers([*trained_ids, *own_ids])
                 if not source.overlaps_training:
                     trained.refuse_shared_tokens(self._opened[name].values())
-                if not source.overlaps_training and train.after:
-                    overlap.refuse_read_tokens(self._opened[name].values(), train.after)
+                    if train.after:
+                        overlap.refuse_read_tokens(self._opened[name].values(), train.after)
         return schedules
 
     def refuse_unused_keys(self) -> None:

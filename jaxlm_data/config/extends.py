@@ -231,8 +231,12 @@ def _without(keys: Any, names: set[str]) -> Any:
 
 def is_within(path: str, sources: set[str]) -> bool:
     """Whether a path such as "web/de" is one of some sources, or lies in one."""
-    parts = path.split("/", _MAX_NESTING)
-    return not sources.isdisjoint(itertools.accumulate(parts, "{}/{}".format))
+    return not sources.isdisjoint(paths_down_to(path))
+
+
+def paths_down_to(path: str) -> Iterator[str]:
+    """Yields "web" and then "web/de" for "web/de"."""
+    return itertools.accumulate(path.split("/", _MAX_NESTING), "{}/{}".format)
 
 
 def _sources_within(blend: Any, path: str = "") -> Iterator[tuple[str, Any]]:

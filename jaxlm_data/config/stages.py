@@ -8,7 +8,6 @@ such a resume can say which keys to pin, and to which values.
 
 import dataclasses
 import functools
-import itertools
 import json
 import math
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 from jaxlm_data.checks import suggestion
 from jaxlm_data.config import schema
 from jaxlm_data.config.budget import Budget, Timing, parse_amount, timings_of
+from jaxlm_data.config.extends import paths_down_to
 from jaxlm_data.config.yaml import Place, Refusal, at
 from jaxlm_data.feed.changes import Difference
 from jaxlm_data.feed.schedule import Schedule
@@ -30,7 +30,6 @@ from jaxlm_data.rows.tree import sources_in
 from jaxlm_data.rows.weights import sizes_of, temperature_weights, unimax_weights
 
 _BLEND_NOISE = 64  # rows by which the random order may pass a share
-_MAX_NESTING = 32  # more levels of mixtures than a file can hold
 _KEYS = {  # of a config, by the setting of a state that they decide
     ("Batches", "size"): "batch_size",
     ("Batches", "length"): "piece_length",
@@ -242,8 +241,7 @@ def share_of(name: str, weights: Weights | Ramp | None) -> float:
 
 def _paths_in(*stages: schema.StageKeys) -> set[str]:
     """Returns the sources that some stages weigh, with the mixtures that those lie in."""
-    names = (name.split("/", _MAX_NESTING) for stage in stages for name in stage.weights)
-    return {path for parts in names for path in itertools.accumulate(parts, "{}/{}".format)}
+    return {path for stage in stages for name in stage.weights for path in paths_down_to(name)}
 
 
 def _paths_of(sources: Mapping[str, Rows]) -> dict[str, None]:

@@ -10,7 +10,6 @@ A view with too many cuts for that has to go by the digest of the whole corpus.
 """
 
 import hashlib
-import posixpath
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -39,21 +38,14 @@ def listed_shards(store: Store, unit: str) -> list[Listed]:
     Args:
         unit: "tokens" or "rows", as the store is read.
     """
-    entries = {
-        posixpath.join(folder, entry["files"][0]["name"]): entry
-        for folder, listed in store.manifests.items()
-        for entry in listed["shards"]
-        if "content" in entry
-    }
-    lost = store.lost
-    shards = [shard for shard in store.shards if shard.path not in lost]
+    shards = [shard for shard in store.shards if shard.path not in store.lost]
     for shard in shards:  # one that was named by itself has not been held to the manifest
-        entry, count = entries.get(shard.path), next(iter(shard.arrays.values())).shape[0]
-        if not entry or entry.get(unit) != count:
+        entry, count = store.listed.get(shard.path, {}), next(iter(shard.arrays.values())).shape[0]
+        if "content" not in entry or entry.get(unit) != count:
             return []
         if (file := store.files.get(shard.path)) and entry["files"][0]["bytes"] != file.size:
             return []
-    return [entries[shard.path] for shard in shards]
+    return [store.listed[shard.path] for shard in shards]
 
 
 def join(parts: Iterable[tuple[int, int]]) -> str:

@@ -12,7 +12,6 @@ from __future__ import annotations
 import collections
 import hashlib
 import itertools
-import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -165,11 +164,6 @@ def without(first: Extent, second: Extent) -> Extent:
 def _names_of(whole: Corpus) -> list[ShardName]:
     """Leaves out the shards that have no tokens."""
     store = whole.store
-    entries = {
-        posixpath.join(folder, entry["files"][0]["name"]): entry
-        for folder, listed in store.manifests.items()
-        for entry in listed["shards"]
-    }
     bounds = list(itertools.pairwise(store.columns["tokens"].starts))
     is_there = [shard.path not in store.missing for shard in store.shards]
 
@@ -181,7 +175,7 @@ def _names_of(whole: Corpus) -> list[ShardName]:
     samples = iter(cache.json_in(cache.cached(key, build, store.cache, optional=True)["json"]))
     names = []
     for shard, (start, stop), there in zip(store.shards, bounds, is_there, strict=True):
-        entry = entries.get(shard.path, {})
+        entry = store.listed.get(shard.path, {})
         if entry.get("tokens") != stop - start:  # it is not read as it was written
             entry = {}
         crc = entry.get("content", {}).get("tokens", "")

@@ -77,14 +77,13 @@ class Metadata:
             yield self._memory[name]
             return
         store, total = self._opened.store, 0
-        lost = store.lost
         for shard, listed in zip(store.shards, self._files, strict=True):
             if shard.documents is None:
                 raise DataError(
                     f"{shard.path} stores no documents, so the metadata of the other files cannot "
                     "be lined up with it. Open it as a corpus of its own, or convert it first."
                 )
-            if listed is None or name not in listed.names or shard.path in lost:
+            if listed is None or name not in listed.names or shard.path in store.lost:
                 total += (count := store.count_documents(shard))
                 yield [None] * count
                 continue

@@ -57,6 +57,7 @@ class Store:
     Attributes:
         files: By path, the data files and the side files that were read with them.
         manifests: By folder.
+        listed: Each shard's entry in its manifest, by the path of its data file.
         cache: The folder for whatever is derived from this store.
         identity: Tells these files, as they are now, from all others. Jobs are named by it. It is
             None in memory, which keeps all that is derived out of the cache.
@@ -64,7 +65,7 @@ class Store:
         listing: A hash of the shards as their manifests list them, if any does. It stays the same
             when a shard goes missing, and so finds the tables that were made with it.
         gaps: The lost and the missing shards, by path. absent.py explains them.
-        missing: The paths of the missing shards.
+        lost, missing: The paths of the shards of each kind.
         has_placeholders: An empty document only keeps the number of a record that was left out.
         honoured: The columns and side files that make the tokens, mask or documents differ from
             those of the stored arrays by themselves, as names for `ignore=`.
@@ -74,6 +75,7 @@ class Store:
     columns: dict[str, StoredColumn]
     files: dict[str, File]
     manifests: dict[str, manifest.Manifest]
+    listed: Mapping[str, dict[str, Any]] = {}
     systems = Systems()
     cache: str | None = None
     ignore: Sequence[str] = ()
@@ -83,12 +85,8 @@ class Store:
     gaps: Mapping[str, absent.Gap] = {}
     has_placeholders = False
     honoured: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
-
-    @property
-    def lost(self) -> tuple[str, ...]:
-        """The paths of the lost shards."""
-        return tuple(path for path, gap in self.gaps.items() if gap.is_lost)
 
     def cache_key(self, description: dict[str, Any]) -> dict[str, Any]:
         """Completes the description of something derived from this store.
@@ -156,8 +154,8 @@ class FileStore(Store):
         finder = CorpusFinder(self.systems, ignore=options.ignore, keeps_faults=keeps_faults)
         found, self.manifests = finder.files(paths, sort), finder.manifests
         self._paths = [file.path for file in found]
-        self._listed = {
-            f"{folder}/{name}": shard
+        self.listed = {
+            posixpath.join(folder, name): shard
             for folder, listed in self.manifests.items()
             for name, shard in manifest.shards_by_name(listed).items()
         }
@@ -205,6 +203,7 @@ class FileStore(Store):
             for i, name in enumerate(self.shards[0].arrays)
         }
         self.gaps, self.listing = self._find_gaps(), self._listing(key["options"])
+        self.lost = tuple(path for path, gap in self.gaps.items() if gap.is_lost)
 
         files = cache.digest([key["files"], key["options"], survey["others"]])
         identity: dict[str, Any] = {"first": key["first"], "files": files}
@@ -227,7 +226,7 @@ class FileStore(Store):
     def _sort_out_absent(self, faults: Mapping[str, DataError]) -> OpenOptions:
         """Finds the lost and the missing shards. Returns the options with the lost ones' paths."""
         options = self._options
-        ours = [path for path in self._paths if "tokens" in self._listed.get(path, ())]
+        ours = [path for path in self._paths if "tokens" in self.listed.get(path, ())]
         known = list(dict.fromkeys([*ours, *faults]))  # a glob need not match a faulty shard
         lost = {absent.find_lost(name, known, faults) for name in options.lost}
         for path, fault in faults.items():
@@ -250,7 +249,7 @@ class FileStore(Store):
         }
 
     def _name_steps_without_shards(self) -> None:
-        for path, shard in self._listed.items():
+        for path, shard in self.listed.items():
             for entry in shard["files"]:
                 if file := self.files.get(f"{posixpath.dirname(path)}/{entry['name']}"):
                     file.last_resort = manifest.steps_without(shard)
@@ -262,12 +261,12 @@ class FileStore(Store):
         return self.manifests[posixpath.dirname(path)]
 
     def _listing(self, options: object) -> str | None:
-        if not any(path in self._listed for path in self._paths):
+        if not any(path in self.listed for path in self._paths):
             return None
         shards: list[object] = []
         for path in self._paths:
-            if path in self._listed:
-                hashes = [entry["sha256"] for entry in self._listed[path]["files"]]
+            if path in self.listed:
+                hashes = [entry["sha256"] for entry in self.listed[path]["files"]]
                 shards.append([hashes, path in self._options.lost])
             else:
                 file = self.files[path]
@@ -276,8 +275,8 @@ class FileStore(Store):
 
     def _adding_steps(self, path: str) -> contextlib.AbstractContextManager[None]:
         """Within it, an error in a shard of ours says how to go on without that."""
-        is_plain = path in self._listed and self._options.key is None and not self._options.rows
-        return adding_remedy(manifest.steps_without(self._listed[path]) if is_plain else "")
+        is_plain = path in self.listed and self._options.key is None and not self._options.rows
+        return adding_remedy(manifest.steps_without(self.listed[path]) if is_plain else "")
 
     def _check_listed(self, files: Iterable[File]) -> None:
         """A layout holds only for the file that it was taken from, however that was named."""
@@ -339,7 +338,7 @@ class FileStore(Store):
         return {
             "kind": "survey",
             "first": self._paths[0],
-            "absent": cache.digest([gaps, [self._listed[path] for _, path, _ in gaps]]),
+            "absent": cache.digest([gaps, [self.listed[path] for _, path, _ in gaps]]),
             "files": cache.digest([(file.path, file.size, file.version) for file in files]),
             "changes": cache.digest([file.change_time for file in files]),
             "probes": [self._probe(files[i]) for i in probed],

@@ -47,7 +47,7 @@ class Unread(View):
 
     def __init__(self, parent: View, name: str, find: Callable[[], Pieces]) -> None:
         self.parent, self.opened, self._find = parent, parent.opened, find
-        self.recipe = cache.digest([parent.recipe or parent.ranges, "unread", name])
+        self.recipe = cache.digest([parent.identity, "unread", name])
 
     @cached_property
     def _built(self) -> cache.Arrays:

@@ -60,6 +60,11 @@ class View(PicklesWithoutCache):
     ranges: Ranges
     recipe: str | None = None
 
+    @property
+    def identity(self) -> str | Ranges:
+        """Tells it from every other view of `opened`."""
+        return self.recipe or self.ranges
+
     @cached_property
     def table(self) -> Table:
         """The run table from this view to the store's columns."""
@@ -405,7 +410,7 @@ class Selection(View):
 
     def __init__(self, parent: View, choice: Choice) -> None:
         self.parent, self.opened, self.choice = parent, parent.opened, choice
-        self.recipe = cache.digest([parent.recipe or parent.ranges, choice.name])
+        self.recipe = cache.digest([parent.identity, choice.name])
 
     @property
     def count(self) -> int:

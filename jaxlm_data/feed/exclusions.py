@@ -116,11 +116,12 @@ class Exclusions:
             step = integer("each step of exclude", step)
             for source, given in (value if isinstance(value, Mapping) else {None: value}).items():
                 numbers = _sorted_numbers(given)
-                name = digest([step, str(source), Listed.of(numbers).digest])
+                listed = Listed.of(numbers)
+                name = digest([step, str(source), listed.digest])
                 self.entries[name] = step
                 if name not in earlier:
                     entries.append((step, source, numbers))
-                    self.lists.append((step, source_named(rows, source)[0], Listed.of(numbers)))
+                    self.lists.append((step, source_named(rows, source)[0], listed))
         so_far: dict[Path, Documents] = {}
         by_step = {0: dict(so_far)}
         self._added: dict[int, dict[str, dict[str, Any]]] = {}

@@ -97,10 +97,9 @@ class Loader(grain.IterDataset):
         if placement:
             saved = state if isinstance(state, Mapping) else {"step": start}
             placement.check_hosts_agree(saved.get("step"), saved.get("reweights", "[]"))
-        self._start = integer(
-            "start", start if state is None else first, first, batches.schedule.stop
-        )
-        if state is not None:
+        if state is None:
+            self._start = integer("start", start, first, batches.schedule.stop)
+        else:
             batches, self._start = batches.replay(state), state["step"]
         self._read = _Reader(batches, placement)
         last_step = max(batches.schedule.stop - 1, first)

@@ -110,7 +110,7 @@ class Phase:
         )
         self.mixtures: dict[Path, MixtureProgress] = {}
         if mixture_in_order(rows) is None:
-            begun = self._begin_source(rows, (), in_whole_epochs=False)
+            begun = self._begin_source((), in_whole_epochs=False)
         else:
             begun = self._begin_mixture(rows, (), first_row, in_whole_epochs=False)
         self.rows, stop = begun.rows, min(first_row + begun.left, ENDLESS)
@@ -133,7 +133,7 @@ class Phase:
         for source, planned, name, _ in mixture._parents_at(start):
             inner = (*path, str(name))
             if mixture_in_order(source) is None:
-                sources[inner[-1]] = self._begin_source(source, inner, is_whole)
+                sources[inner[-1]] = self._begin_source(inner, is_whole)
                 continue
             # Stages that weigh within it were placed by the rows that the blend gives it.
             earlier = self._earlier_mixtures.get("/".join(inner))
@@ -161,13 +161,14 @@ class Phase:
         left = rows_left(len(rows), begun, in_whole_epochs and not is_spent)
         return _Begun(rewrap(rows, lambda _: continued), start, left, is_unchanged)
 
-    def _begin_source(self, rows: Rows, path: Path, in_whole_epochs: bool) -> _Begun:
+    def _begin_source(self, path: Path, in_whole_epochs: bool) -> _Begun:
         source = self.sources[path]
         try:
             source = _find_start(source, self._matches[path], path, in_whole_epochs)
         except NoEpoch as reason:
             raise _refusal(source.progress.name, f"has changed, and {reason}") from None
-        self.sources[path], progress = source, source.progress
+        self.sources[path] = source
+        rows, progress = source.rows, source.progress
         first_draw = max(progress.position, 0)  # a rest may have more rows than an epoch
         if source.rest:
             rows = Continued(rows, len(rows), first_draw, progress.position, source.rest)
@@ -195,7 +196,7 @@ def _without_past(rows: Rows, path: Path, shards: KnownShards) -> Source:
     corpora, size = _corpora_of(rows), 0 if epoch is None else len(epoch)
     tables = {inner: shards.add(corpus) for inner, corpus in corpora.items()}
     present = [each for p, corpus in corpora.items() for each in places_of(corpus, tables[p])]
-    views = [corpus.view.recipe or corpus.view.ranges for corpus in corpora.values()]
+    views = [corpus.view.identity for corpus in corpora.values()]
     views += [part.ranges for part in lineage(rows) if isinstance(part, Subset)]
     progress = SourceProgress(
         "/".join(path) or UNMIXED,

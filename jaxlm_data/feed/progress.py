@@ -92,6 +92,10 @@ class SourceProgress(NamedTuple):
         """Whether the current epoch has no row left."""
         return not self.no_epoch and self.position == (self.epoch + 1) * self.epoch_rows
 
+    @property
+    def finished_epochs(self) -> int | None:
+        return None if self.no_epoch else self.epoch + self.is_finished
+
 
 class MixtureProgress(NamedTuple):
     """Where a mixture stands. The attributes are those of `SourceProgress`, and its own size."""

@@ -89,7 +89,7 @@ class Seen:
         {'rows': 2}
         """
         present = (each for each in self.progress.sources if not each.is_retired)
-        return {e.name: None if e.no_epoch else e.epoch + e.is_finished for e in present}
+        return {each.name: each.finished_epochs for each in present}
 
     def tokens(self, corpus: Corpus, *, source: str | None = None) -> Ints:
         """Counts, for each document of a corpus, how many of its tokens have been scored in the

@@ -40,8 +40,8 @@ MARK, VERSION = "jaxlm_data.state", 3
 _PARTS = ("batches", "rows", "reweights", "budget")
 _UNRECORDED = "not recorded"  # what an upgraded state has for a value that its release left out
 _NO_SETTINGS = ("of", "beside", "sources", "leaves", IN_FULL)
-# These change with the data or with most other settings, so they are compared last.
 _NAMES = {"pieces": "length (as pieces a row, by step)", "seen": "after"}
+# These change with the data or with most other settings, so they are compared last.
 _EFFECTS = {"dropped": 1, "sequences": 1, "rows": 2}
 
 State = Mapping[str, Any]  # JSON

@@ -16,6 +16,7 @@ from typing import Any
 
 from jaxlm_data.corpus.views import Cut, Selection, View
 from jaxlm_data.errors import ResumeError, optional
+from jaxlm_data.feed.phase import Source
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
 from jaxlm_data.inspect.card import add_data_card
@@ -128,8 +129,9 @@ def plan(
         "evals": {name: _evaluation(each.schedule) for name, each in run.evals.items()},
         "errors": [] if hosts is None else list(_indivisible(run, hosts)),
     }
+    begun = {"/".join(p): s for p, s in schedule.phase.sources.items()} if schedule.phase else {}
     for name, source in report["sources"].items():
-        source["phase"] = _start_in_phase(schedule, name)
+        source["phase"] = _start_in_phase(begun, name) if begun else None
     if data_card:
         add_data_card(report, run)
     report["warnings"] = [
@@ -171,19 +173,16 @@ def _earlier_phases(schedule: Schedule) -> dict[str, Any] | None:
     return {"step": schedule.start, "tokens": schedule.steps.past.tokens, "retired": retired}
 
 
-def _start_in_phase(schedule: Schedule, leaf: str) -> dict[str, Any] | None:
+def _start_in_phase(by_name: Mapping[str, Source], leaf: str) -> dict[str, Any]:
     """The leaves of a shuffled mixture are one source to a phase, and each gets its figures."""
-    if schedule.phase is None:
-        return None
-    by_name = {"/".join(path): source for path, source in schedule.phase.sources.items()}
     while leaf not in by_name:
         leaf = leaf.rpartition("/")[0]
     source = by_name[leaf]
-    progress, rest = source.progress, source.rest
+    rest = source.rest
     unread = None if source.start != "unread rest" else rest.unread if rest else 0
     return {
         "start": source.start,
-        "finished_epochs": None if progress.no_epoch else progress.epoch + progress.is_finished,
+        "finished_epochs": source.progress.finished_epochs,
         "unread_tokens": unread,
         "unread_share": unread / rest.total if unread and rest else unread,
     }

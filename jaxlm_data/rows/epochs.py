@@ -65,7 +65,7 @@ class Epoch:
                 raise NoEpoch(reason)
         found = ((node.path, node.rows) for node in ends(self.rows))
         self.kinds = {path: kind for path, kind in found if isinstance(kind, SpanRows)}
-        views = {(_files_of(c), c.view.recipe or c.view.ranges) for c in corpora_of(self.rows)}
+        views = {(_files_of(c), c.view.identity) for c in corpora_of(self.rows)}
         if len(views) < len(self.kinds):
             raise NoEpoch("it is a shuffled mixture that has the same data twice")
 
