@@ -95,6 +95,7 @@ class Exclusions:
         carried: What stands in for those: each one's step, source and documents.
 
     Attributes:
+        starts: Step 0, and each later step at which `at` changes, in order.
         by_source: All that is excluded from each step on.
         entries: The step of each entry of `exclude`, by a hash of that entry.
         lists: The step, the source and the list of each that was not passed over.
@@ -142,6 +143,7 @@ class Exclusions:
             by_step[step] = dict(so_far)
         self.by_source = Piecewise(by_step)
         self._nested = Piecewise({step: _nest(each) for step, each in by_step.items()})
+        self.starts = sorted({0, *self._added})
 
     def at(self, step: int) -> Excluded:
         return self._nested.at(step)
