@@ -28,6 +28,7 @@ import numpy as np
 from jaxlm_data.arrays import Array
 from jaxlm_data.errors import DataError
 from jaxlm_data.lazy_table import Content, Damaged, Table, TableFile, TableWriter
+from jaxlm_data.log import LONG, progress, watched
 from jaxlm_data.owners import has_ended, owned_name
 
 VERSION = 2  # part of each entry's name, so that releases with other rules never share one
@@ -102,20 +103,23 @@ def cached(
 
     if (arrays := load()) is not None:
         return arrays
-    pieces, head = None, []
+    pieces, head, spent = None, [], 0.0
     if optional:
-        began, size, pieces = time.monotonic(), 0, iter(build())
-        for name, piece in pieces:
-            head.append((name, piece))
-            size += piece.nbytes
-            if size > _SMALL or time.monotonic() - began > _QUICK:
-                break
-        else:
-            return _join(head)
+        with watched(lambda: f"Building {entry}", LONG) as trial:
+            size, pieces = 0, iter(build())
+            for name, piece in pieces:
+                head.append((name, piece))
+                size, spent = size + piece.nbytes, time.monotonic() - trial.began
+                if size > _SMALL or spent > _QUICK:
+                    break
+            else:
+                return _join(head)
     try:
         with _lock(entry):
             if (arrays := load()) is None:
-                _store(entry, description, itertools.chain(head, pieces or build()))
+                with progress(f"Building {entry}") as work:
+                    work.began -= spent
+                    _store(entry, description, itertools.chain(head, pieces or build()))
                 arrays = load()
     except OSError as error:
         warnings.warn(
@@ -123,7 +127,10 @@ def cached(
             "are rebuilt at each start. Pass cache= or set JAXLM_DATA_CACHE to a writable folder.",
             stacklevel=2,
         )
-    return _join(build()) if arrays is None else arrays
+    if arrays is None:
+        with progress(f"Building {entry.name} in memory"):
+            return _join(build())
+    return arrays
 
 
 def find_like(
@@ -150,7 +157,11 @@ def _lock(entry: Path) -> Iterator[None]:
     entry.parent.mkdir(parents=True, exist_ok=True)
     with open(entry.with_suffix(".lock"), "a") as file:
         with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                with progress(f"Waiting for another process's lock on {entry}"):
+                    fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
@@ -239,7 +250,8 @@ def _mend(
     def mend_in(folder: Path) -> None:
         with _lock(folder):
             if not (sound := _find_sound(folder, name, file.content)):
-                _store(folder, description, build())
+                with progress(f"Building {folder} again"):
+                    _store(folder, description, build())
                 sound = _find_sound(folder, name, file.content)
         if sound is None:
             raise DataError(

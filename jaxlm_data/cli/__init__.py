@@ -12,8 +12,8 @@ from collections.abc import Sequence
 
 from jaxlm_data.cli.parser import make_parser
 from jaxlm_data.errors import called_from
-from jaxlm_data.io.urls import redact
 from jaxlm_data.terminal import escape_controls
+from jaxlm_data.urls import redact
 
 
 def _say(level: str, message: object) -> None:

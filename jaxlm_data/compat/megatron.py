@@ -25,12 +25,12 @@ from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.finding import StorageOptions, resolve_path
 from jaxlm_data.io.text import parse_json
-from jaxlm_data.io.urls import public_name, redact
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import LONGEST
 from jaxlm_data.rows.tree import Node
 from jaxlm_data.text.inputs.base import whole_text
+from jaxlm_data.urls import public_name, redact
 
 PARTS = ("train", "valid", "test")
 USUAL_SPLIT = "969,30,1"

@@ -23,11 +23,11 @@ from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.megatron import sequence_lengths
 from jaxlm_data.io.finding import StorageOptions
-from jaxlm_data.io.urls import public_name, without_query
 from jaxlm_data.lazy import PicklesWithoutCache, bare_copy, cached_property
 from jaxlm_data.lazy_table import Table, part_of
 from jaxlm_data.rows.base import Settings
 from jaxlm_data.rows.span_rows import SpanRows
+from jaxlm_data.urls import public_name, without_query
 
 _STRETCH = 1 << 16
 _FEW = 32  # values, which `isin` compares one by one if it is told to sort

@@ -27,9 +27,9 @@ from jaxlm_data.formats.base import check_version
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.atomic import write_json
 from jaxlm_data.io.text import try_json
-from jaxlm_data.io.urls import redact
 from jaxlm_data.rows.examples import placeholders
 from jaxlm_data.text.inputs.base import whole_text
+from jaxlm_data.urls import redact
 
 Mask = NDArray[np.bool_]
 Resolve = Callable[..., str]  # takes a path, and the keys under which it stands

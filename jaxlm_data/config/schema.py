@@ -35,7 +35,6 @@ from jaxlm_data.config.signatures import (
 from jaxlm_data.config.yaml import Refusal, parse_scalar
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.io.urls import redact
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.examples import Examples, Pairs
 from jaxlm_data.rows.mixture import Mixture
@@ -45,6 +44,7 @@ from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.windows import RandomWindows, Windows
 from jaxlm_data.rows.zip import Zip
 from jaxlm_data.text.user_code import CODE_NAME
+from jaxlm_data.urls import redact
 
 CORPUS = Signature(Corpus, but=("cache", "allow_missing"))
 MIXTURE = Signature(Mixture, inputs=2, but=("cache",))

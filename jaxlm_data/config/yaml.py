@@ -21,8 +21,8 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from jaxlm_data.errors import DataError, ResumeError
-from jaxlm_data.io.urls import redact
 from jaxlm_data.text.inputs.base import whole_text
+from jaxlm_data.urls import redact
 
 Place = tuple[str, ...]  # the keys that lead to a value, such as ("sources", "web", "path")
 Value: TypeAlias = "str | int | float | list[Value] | dict[str, Value] | None"

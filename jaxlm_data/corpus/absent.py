@@ -23,9 +23,9 @@ from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import LIBRARY, Files, Format, OpenOptions, Shard, StoredArray
 from jaxlm_data.io.files import File, System
 from jaxlm_data.io.finding import make_absolute
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.lazy_table import Table
 from jaxlm_data.order.ranges import Ranges
+from jaxlm_data.urls import public_name
 
 _REMEDY = "Give the cache that the run used, as cache or JAXLM_DATA_CACHE, or restore the shard."
 

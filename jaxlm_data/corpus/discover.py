@@ -24,7 +24,7 @@ from jaxlm_data.io import file_sets
 from jaxlm_data.io.file_sets import COMPRESSED
 from jaxlm_data.io.files import Entry, File, System, file_at, require_file
 from jaxlm_data.io.finding import Finder, PathLike, Paths, Systems, make_absolute, path_order
-from jaxlm_data.io.urls import without_cache
+from jaxlm_data.urls import without_cache
 
 _UNFINISHED = re.compile(r"(\.(part|partial|tmp|incomplete|crdownload)|_\.gstmp)$")
 _OTHER_ARRAYS = (".npz", ".pt", ".safetensors", ".tar")

@@ -21,8 +21,8 @@ from jaxlm_data.corpus.gather import Stream, scan
 from jaxlm_data.corpus.store import Store
 from jaxlm_data.formats.base import Shard
 from jaxlm_data.lazy_table import Table
+from jaxlm_data.log import progress
 from jaxlm_data.order import hashing
-from jaxlm_data.terminal import progress
 
 HASHES = 1 << 32  # how many there are
 _STRETCH = 1 << 20  # tokens

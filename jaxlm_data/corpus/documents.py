@@ -20,9 +20,9 @@ from jaxlm_data.corpus.store import DOCUMENT_ENDS, MemoryStore, Store
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.base import UNCOUNTED
 from jaxlm_data.formats.registry import formats
-from jaxlm_data.io.urls import redact
 from jaxlm_data.lazy_table import Table
 from jaxlm_data.order.ranges import Ranges
+from jaxlm_data.urls import redact
 
 _STRETCH = 1 << 20  # tokens or documents at a time
 _SAMPLED = 1 << 16  # tokens that `check_markers` looks at

@@ -44,13 +44,13 @@ from jaxlm_data.io.checksums import LEAST_CHECKED, Mismatch, mismatch_error, rea
 from jaxlm_data.io.files import STALE_PAUSES, File, System
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.lazy_table import Table
+from jaxlm_data.log import progress
 from jaxlm_data.order.ranges import (
     as_ranges,
     compose_tables,
     runs_between,
     table_between,
 )
-from jaxlm_data.terminal import progress
 
 T = TypeVar("T")
 
@@ -271,7 +271,7 @@ def scan(
     each in order.
 
     Args:
-        label: For the progress bar, if there is to be one.
+        label: For `progress`.
         starts: Where the stretches begin. Its stop is the end of the range.
         overlap: How many tokens each stretch takes from the next, for matches that cross the seam.
     """
@@ -287,7 +287,7 @@ def scan(
     ):
         for i in range(0, len(starts), _QUEUED * threads):
             for result in pool.map(look_from, starts[i : i + _QUEUED * threads]):
-                bar.update(min(starts.step, total - bar.n))
+                bar.update(min(starts.step, total - bar.done))
                 yield result
 
 

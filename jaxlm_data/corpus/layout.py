@@ -26,8 +26,8 @@ from jaxlm_data.checks import as_int64, integer, mapping, one_of, token_id, toke
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, gather
 from jaxlm_data.corpus.labels import unscore_negative
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.urls import public_name
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
 

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import os
 import posixpath
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -45,8 +46,9 @@ from jaxlm_data.io.finding import Paths, StorageOptions, Systems
 from jaxlm_data.io.threads import for_each
 from jaxlm_data.lazy import bare_copy
 from jaxlm_data.lazy_table import Table, part_of
+from jaxlm_data.log import progress
 from jaxlm_data.order.ranges import intersect_ranges
-from jaxlm_data.terminal import progress
+from jaxlm_data.urls import public_name
 
 DOCUMENT_ENDS = "document_ends"  # what `ignore=` calls the documents that files store
 
@@ -146,6 +148,12 @@ class FileStore(Store):
     """Opens files without reading their tokens."""
 
     def __init__(
+        self, paths: Paths, options: OpenOptions, sort: bool, storage_options: StorageOptions
+    ) -> None:
+        with progress(f"Opening {_in_brief(paths)}"):
+            self._open(paths, options, sort, storage_options)
+
+    def _open(
         self, paths: Paths, options: OpenOptions, sort: bool, storage_options: StorageOptions
     ) -> None:
         self.systems, self.cache, self._options = Systems(storage_options), options.cache, options
@@ -367,7 +375,7 @@ class FileStore(Store):
 
         yield "derived", NO_INTS
         with (
-            progress("Opening", len(self._paths), "file") as bar,
+            progress("Inspecting files", len(self._paths), "file") as bar,
             for_each(self._given, inspect) as inspected,
         ):
             for path, shard in zip(self._paths, self._with_absent(inspected), strict=True):
@@ -436,6 +444,13 @@ class FileStore(Store):
         """A hash by which another process can tell that it has opened the same data."""
         files = self.files.values()
         return cache.digest([(f.size, f.sample, f.checksums and f.checksums.seed) for f in files])
+
+
+def _in_brief(paths: Paths) -> str:
+    """Names what is being opened. The paths are not yet checked, and may be an iterator."""
+    if isinstance(paths, list | tuple) and paths:
+        return _in_brief(paths[0]) + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
+    return public_name(str(paths)) if isinstance(paths, str | os.PathLike) else "files"
 
 
 def _reopen(

@@ -23,6 +23,7 @@ from jaxlm_data.feed.phase import (
     whole_corpora,
 )
 from jaxlm_data.feed.progress import Fate, MixtureProgress, SourceProgress, Tokens
+from jaxlm_data.log import progress as progress_bar
 from jaxlm_data.order.ranges import Intervals
 from jaxlm_data.order.steps import Piecewise, Steps
 from jaxlm_data.order.weights import Path
@@ -31,7 +32,6 @@ from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.epochs import Epoch, NoEpoch, scores_first_tokens
 from jaxlm_data.rows.holes import Documents
 from jaxlm_data.rows.tree import describe
-from jaxlm_data.terminal import progress as progress_bar
 
 Excluded = dict[Path, Documents]
 

@@ -29,6 +29,7 @@ from jaxlm_data.feed.recording import record
 from jaxlm_data.feed.seen import Seen
 from jaxlm_data.feed.state import History, Reweight, State
 from jaxlm_data.io.finding import PathLike
+from jaxlm_data.log import progress
 from jaxlm_data.order.steps import NO_PAST, Piecewise, Steps, counts_by_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, columns_of, filler_of, require_rows
@@ -327,6 +328,10 @@ class Schedule:
     def replay(self, state: State) -> Self:
         """The state's reweights replace this run's up to its step, and the later ones stay."""
         state = states.parse(state, self)
+        with progress(f"Resuming at step {state['step']:,}"):
+            return self._replay(state)
+
+    def _replay(self, state: State) -> Self:
         if self.after is not None and states.is_of_earlier_phase(state, self.start):
             states.check_leads_to(state, states.parse(self.after.state, self))
             return self

@@ -33,9 +33,9 @@ from jaxlm_data.io.atomic import atomic
 from jaxlm_data.io.files import require_file
 from jaxlm_data.io.finding import PathLike, StorageOptions, Systems, make_absolute
 from jaxlm_data.io.text import picking_apart, try_json
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.order.ranges import Intervals, count_below, join_ranges, subtract_ranges
 from jaxlm_data.order.steps import Past
+from jaxlm_data.urls import public_name
 
 MARK, VERSION = "jaxlm_data.seen", 1
 _HEAD = 256  # bytes, which hold the first line

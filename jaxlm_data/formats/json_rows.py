@@ -23,7 +23,7 @@ from jaxlm_data.io.checksums import check_whole, checked_chunks
 from jaxlm_data.io.files import File, System, file_at
 from jaxlm_data.io.text import parse_json, split_lines
 from jaxlm_data.lazy import bare_copy
-from jaxlm_data.terminal import progress
+from jaxlm_data.log import progress
 
 NAME = "json_rows"
 _SUFFIXES = (".jsonl", ".json", ".ndjson")
@@ -180,8 +180,10 @@ def _read_lines(file: File, sha256: str | None = None) -> Iterator[tuple[int, by
         foreign.refuse_as_tokens(file)
     if kind is None and b"\0" in head:
         raise DataError(f"{file.path} is binary or UTF-16, but rows must be UTF-8. Resave it.")
-    with progress(f"Parsing {posixpath.basename(file.path)}", file.size, "B") as bar:
-        bar.leave = False
+    label = f"Parsing {posixpath.basename(file.path)}"
+    with progress(label, file.size, "byte", leave=False) as bar:
+        f"Parsing {posixpath.basename(file.path)}", file.size, "byte", leave=False
+    ) as bar:
         for number, line in split_lines(checked_chunks(file, sha256, _READ), file.path, _LONGEST):
             if line.removeprefix(codecs.BOM_UTF8).strip():
                 yield number, line

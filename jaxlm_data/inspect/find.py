@@ -25,12 +25,12 @@ from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
 from jaxlm_data.feed.trace import rows_showing
 from jaxlm_data.inspect.runs import InspectedRun, RunLike, as_run
+from jaxlm_data.log import progress
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.holes import Documents, Intervals
 from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.tree import UNMIXED, ends
-from jaxlm_data.terminal import progress
 from jaxlm_data.text.tokenizers.base import BaseTokenizer, Unencodable
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
 

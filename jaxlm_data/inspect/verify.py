@@ -33,11 +33,11 @@ from jaxlm_data.inspect.files import open_any
 from jaxlm_data.inspect.isolation import CannotIsolate, Died, Isolated
 from jaxlm_data.io.files import Entry, File, System, file_at
 from jaxlm_data.io.finding import Paths, Systems, make_absolute
-from jaxlm_data.io.urls import redact
+from jaxlm_data.log import progress
 from jaxlm_data.rows.base import columns_of
 from jaxlm_data.rows.columns import sides_in
 from jaxlm_data.rows.samples import Samples
-from jaxlm_data.terminal import progress
+from jaxlm_data.urls import redact
 
 _STRETCH = 1 << 22
 # One native call may take this many CPU seconds, and one more for so many bytes of its file. The

@@ -26,8 +26,8 @@ import numpy as np
 
 from jaxlm_data import core
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.lazy import cached_property
+from jaxlm_data.urls import public_name
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

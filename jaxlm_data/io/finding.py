@@ -19,7 +19,7 @@ from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden, Unreachable
 from jaxlm_data.io import file_sets
 from jaxlm_data.io.files import LOCAL, Entry, File, System, file_at, require_file
-from jaxlm_data.io.urls import Credentials, is_in_archive, redact, without_cache, without_query
+from jaxlm_data.urls import Credentials, is_in_archive, redact, without_cache, without_query
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from jaxlm_data.errors import DataError, Unreachable
 from jaxlm_data.io.files import File
-from jaxlm_data.io.urls import origin
+from jaxlm_data.urls import origin
 
 T = TypeVar("T")
 

@@ -30,12 +30,12 @@ from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.atomic import sync
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim, is_sound, other_job_error
 from jaxlm_data.jobs.identity import InputChecksum, code_digest, surroundings_digest
 from jaxlm_data.jobs.mend import FinishedFolder, find_finished
 from jaxlm_data.jobs.output import DigestingWriter, Output
-from jaxlm_data.terminal import progress
+from jaxlm_data.log import progress
+from jaxlm_data.urls import public_name
 
 _RECHECKED, _RECHECKED_PARTS = 4, 64  # shards of an earlier run, and of an array's other parts
 

@@ -36,7 +36,6 @@ from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.checksums import check_whole, checking_every_read
 from jaxlm_data.io.files import require_file
 from jaxlm_data.io.finding import PathLike, Systems
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.jobs.identity import InputChecksum, code_digest
 from jaxlm_data.jobs.output import (
     Output,
@@ -48,16 +47,17 @@ from jaxlm_data.jobs.output import (
     text_lines,
 )
 from jaxlm_data.jobs.run import Execution, Job, output_folder, run
+from jaxlm_data.log import progress
 from jaxlm_data.rows.base import Rows, as_rows, columns_of, finite_length
 from jaxlm_data.rows.columns import columns_in
 from jaxlm_data.rows.reading import read
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.transform import Map
 from jaxlm_data.rows.tree import describe, lineage
-from jaxlm_data.terminal import progress
 from jaxlm_data.text.fields import FieldNames
 from jaxlm_data.text.tokenizers import load
 from jaxlm_data.text.tokenizers.load import TokenizerLike
+from jaxlm_data.urls import public_name
 
 _STRETCH = 1 << 20  # values that are read and written at a time
 _ALWAYS_CHECKED = 1 << 26  # tokens, which take only seconds to read

@@ -19,8 +19,8 @@ from jaxlm_data import cache, core
 from jaxlm_data.arrays import Ints, count_up, run_starts
 from jaxlm_data.lazy import PicklesWithoutCache, bare_copy, cached_property
 from jaxlm_data.lazy_table import Table, part_of
+from jaxlm_data.log import progress
 from jaxlm_data.order import hashing
-from jaxlm_data.terminal import progress
 
 RANDOM_BLOCK = 4096
 _NEVER = 2**62

@@ -13,6 +13,7 @@ import numpy as np
 from jaxlm_data.arrays import NO_INTS, Ints
 from jaxlm_data.checks import as_int64
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.log import progress
 from jaxlm_data.order.ranges import Intervals
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows
@@ -23,7 +24,6 @@ from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.reading import origins
 from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout
 from jaxlm_data.rows.transform import Transform
-from jaxlm_data.terminal import progress
 
 _AT_ONCE = 1 << 16  # draws of a scan
 

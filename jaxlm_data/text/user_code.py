@@ -9,7 +9,7 @@ import re
 import sys
 from typing import Any
 
-from jaxlm_data.io.urls import redact
+from jaxlm_data.urls import redact
 
 CODE_NAME = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 

@@ -34,12 +34,12 @@ from jaxlm_data.feed.loader import Loader, LoaderIterator
 from jaxlm_data.feed.model import to_maxtext
 from jaxlm_data.io.atomic import write_json
 from jaxlm_data.io.text import try_json
-from jaxlm_data.io.urls import redact
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.objectives import Masked
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.tree import lineage
 from jaxlm_data.terminal import escape_controls
+from jaxlm_data.urls import redact
 
 _VERSION = "0.2.7"  # of MaxText, against which this is tested
 

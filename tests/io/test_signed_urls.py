@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.io.urls import public_name, redact
+from jaxlm_data.urls import public_name, redact
 from tests.helpers import all_documents, h5, megatron
 from tests.servers import Handler, serve
 

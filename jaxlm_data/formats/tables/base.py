@@ -20,7 +20,7 @@ from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, OpenOptions, 
 from jaxlm_data.formats.meanings import Lists, ListsByColumn
 from jaxlm_data.formats.tables import streams
 from jaxlm_data.io.files import File
-from jaxlm_data.terminal import progress
+from jaxlm_data.log import progress
 
 IDS, TEXT = "ids", "text"  # kinds of column. Any other kind is a word for error messages.
 RUN = 1 << 20  # about how many bytes a format takes at a time
@@ -237,8 +237,7 @@ def _scan(file: File, table: Table, key: str, words: Mapping[str, str]) -> cache
     late: list[str] = []
     starts, size, judged = [0], 0, {key, *choice.known}
     yield from ((name, NO_INTS) for name in ("ends", *choice.arrays))
-    with progress(f"Indexing {posixpath.basename(file.path)}", 0, "record") as bar:
-        bar.leave = False
+    with progress(f"Indexing {posixpath.basename(file.path)}", 0, "record", leave=False) as bar:
         for stream in range(table.streams):
             for run in table.runs([key, *choice.known, *choice.empty], stream):
                 tokens = run[key]

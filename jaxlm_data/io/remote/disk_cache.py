@@ -25,7 +25,7 @@ from jaxlm_data.cache import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.atomic import atomic
 from jaxlm_data.io.files import Entry, File, Stamp, System
-from jaxlm_data.io.urls import Credentials
+from jaxlm_data.urls import Credentials
 
 CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _BLOCK = 1 << 22  # bytes in each file of the cache

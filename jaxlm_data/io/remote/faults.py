@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping
 
-from jaxlm_data.io.urls import redact
+from jaxlm_data.urls import redact
 
 _PASSING_STATUSES = (408, 425, 429, 499)  # and those from 500 on, except for these:
 _UNSUPPORTED_STATUSES = (501, 505)

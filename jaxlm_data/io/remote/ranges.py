@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxlm_data.errors import BadReply
-from jaxlm_data.io.urls import public_name
+from jaxlm_data.urls import public_name
 
 _CONTENT_RANGE = re.compile(r"(?i)bytes[ =](\d+)-(\d+)/(\d+|\*)")
 # A file with such a suffix is wanted as it is stored. Other encodings, such as S3's

@@ -24,7 +24,7 @@ from jaxlm_data.io.remote.retrying import Limits, Retrier
 from jaxlm_data.io.remote.stores import S3, Gcs, Hub
 from jaxlm_data.io.remote.web import Web, WebPage, is_within
 from jaxlm_data.io.threads import cancellable
-from jaxlm_data.io.urls import Credentials, without_login
+from jaxlm_data.urls import Credentials, without_login
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import Stamp
 from jaxlm_data.io.remote.client import Client, ListedObject, Page, Reply
 from jaxlm_data.io.remote.ranges import range_headers, read_range
-from jaxlm_data.io.urls import public_name, without_query
+from jaxlm_data.urls import public_name, without_query
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse

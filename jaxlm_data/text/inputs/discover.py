@@ -16,8 +16,8 @@ from jaxlm_data.io import compression, file_sets, finding
 from jaxlm_data.io.file_sets import TFDS_SHARD
 from jaxlm_data.io.files import LOCAL, Entry, File, System
 from jaxlm_data.io.finding import Finder, Paths, Systems, make_absolute
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.text.inputs.base import Piece
+from jaxlm_data.urls import public_name
 
 _SUFFIXES = {
     "text": r"txt|text|tsv",

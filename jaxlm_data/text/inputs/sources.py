@@ -18,7 +18,6 @@ from jaxlm_data.errors import DataError, spell
 from jaxlm_data.io import compression
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Paths, make_absolute
-from jaxlm_data.io.urls import public_name, redact
 from jaxlm_data.text.inputs import (
     conll,
     containers,
@@ -31,6 +30,7 @@ from jaxlm_data.text.inputs import (
 )
 from jaxlm_data.text.inputs.base import LONGEST, Piece, Records
 from jaxlm_data.text.inputs.records import Reader, ReadOptions
+from jaxlm_data.urls import public_name, redact
 
 if TYPE_CHECKING:
     from datasets import Dataset

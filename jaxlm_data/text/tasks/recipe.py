@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 from jaxlm_data.checks import integer, share
 from jaxlm_data.errors import DataError, optional, spell
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.encoder import Encoder, TokenOrId
 from jaxlm_data.text.fields import Fields, Prompt
@@ -30,6 +29,7 @@ from jaxlm_data.text.tokenizers.base import BaseTokenizer
 from jaxlm_data.text.tokenizers.characters import Characters
 from jaxlm_data.text.tokenizers.load import TokenizerLike, load_tokenizer
 from jaxlm_data.text.user_code import import_named
+from jaxlm_data.urls import public_name
 
 if TYPE_CHECKING:
     from jaxlm_data.text.tasks.chat import TemplateChat

@@ -20,7 +20,6 @@ from jaxlm_data.formats import manifest
 from jaxlm_data.io.files import LOCAL
 from jaxlm_data.io.finding import PathLike, Systems
 from jaxlm_data.io.text import picking_apart
-from jaxlm_data.io.urls import public_name
 from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers import hugging_face
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
@@ -41,6 +40,7 @@ from jaxlm_data.text.tokenizers.sentence_piece import SentencePiece
 from jaxlm_data.text.tokenizers.subword import Subwords
 from jaxlm_data.text.tokenizers.tik_token import Tiktoken
 from jaxlm_data.text.user_code import CODE_NAME, import_named
+from jaxlm_data.urls import public_name
 
 if TYPE_CHECKING:
     import sentencepiece
