@@ -182,8 +182,6 @@ def _read_lines(file: File, sha256: str | None = None) -> Iterator[tuple[int, by
         raise DataError(f"{file.path} is binary or UTF-16, but rows must be UTF-8. Resave it.")
     label = f"Parsing {posixpath.basename(file.path)}"
     with progress(label, file.size, "byte", leave=False) as bar:
-        f"Parsing {posixpath.basename(file.path)}", file.size, "byte", leave=False
-    ) as bar:
         for number, line in split_lines(checked_chunks(file, sha256, _READ), file.path, _LONGEST):
             if line.removeprefix(codecs.BOM_UTF8).strip():
                 yield number, line
