@@ -14,6 +14,7 @@ from jaxlm_data.config import schema
 from jaxlm_data.config.extends import Chain
 from jaxlm_data.config.yaml import Place, Refusal
 from jaxlm_data.corpus.known_shards import meets
+from jaxlm_data.feed.exclusions import Listed
 from jaxlm_data.feed.phase import Phase, Source, whole_corpora
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.steps import Steps
@@ -27,6 +28,10 @@ def check_phase(run: schema.Run, schedule: Schedule, chain: Chain) -> None:
         return
     _check_weights(run, schedule, phase, chain)
     _check_skips(schedule.steps, phase)
+    excluded: dict[Path, list[Listed]] = {}
+    for _, within, listed in schedule.exclusions.lists:
+        for path in _prefixes([within]):
+            excluded.setdefault(path, []).append(listed)
     for path, source in phase.sources.items():
         name = source.progress.name
         if (
@@ -41,8 +46,7 @@ def check_phase(run: schema.Run, schedule: Schedule, chain: Chain) -> None:
                 "its rows or the run's length have changed. Keep those, or in place of simulate "
                 "give each source a subset, which holds at any length.",
             )
-        lists = [each for _, at, each in schedule.exclusions.lists if at[: len(path)] == path]
-        lists += schedule.lists.get(name, ())
+        lists = [*excluded.get(path, ()), *schedule.lists.get(name, ())]
         reused = [each.last for each in lists if each.digest in schedule.after.progress.lists]
         is_replaced = not source.earlier and any(each.name == name for each in phase.retired)
         if reused and max(reused) >= 0 and (is_replaced or _has_moved(source, max(reused))):

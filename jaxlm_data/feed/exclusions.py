@@ -5,8 +5,8 @@ document's slots become padding, from some step on. So it can be added in the mi
 state holds only the exclusions that began before its step.
 """
 
+import functools
 import hashlib
-import itertools
 from collections.abc import Container, Iterable, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple, Self
@@ -14,40 +14,47 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlm_data.arrays import NO_INTS, Ints
+from jaxlm_data.arrays import Ints
 from jaxlm_data.cache import digest
 from jaxlm_data.checks import as_int64, integer
 from jaxlm_data.order.steps import Piecewise
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, has_own_take
-from jaxlm_data.rows.holes import Documents, Excluded
+from jaxlm_data.rows.holes import DocumentList, Documents, Excluded, Sources, bounds_in_whole
 from jaxlm_data.rows.span_rows import SpanRows
-from jaxlm_data.rows.tree import ends
+from jaxlm_data.rows.tree import Node, ends
 
 Exclude = Mapping[int, Mapping[str, ArrayLike] | ArrayLike]
 Entry = tuple[int, str | None, Ints]  # a step, a source and its documents
 
 
-def source_named(rows: Rows, source: str | int | None) -> tuple[Path, list[SpanRows]]:
-    """Returns the path of a source that reads a corpus, and its rows: several, in a `Zip`."""
-    found: dict[Path, list[Rows]] = {}
-    for node in ends(rows):
-        found.setdefault(node.path, []).append(node.rows)
-    paths = {"/".join(path): path for path in found}
-    if source is None and len(paths) == 1:
-        (path,) = found
-    elif source is not None and str(source) in paths:
-        path = paths[str(source)]
-    elif list(paths) == [""]:
-        raise ValueError(f"These rows are no mixture, so leave out the source {source!r}.")
-    else:
-        raise ValueError(f"The source must be one of {list(paths)!s:.400}, but is {source!r}.")
-    kinds = [leaf for leaf in found[path] if isinstance(leaf, SpanRows)]
-    if len(kinds) < len(found[path]):
-        raise ValueError(
-            f"{found[path][0]!r:.80} does not say which tokens its rows hold. Write it as SpanRows."
-        )
-    return path, kinds
+class NamedSources:
+    """The sources that read a corpus, by their names. It walks the rows once for all of them."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.nodes: dict[Path, list[Node]] = {}  # several, in a `Zip`
+        for node in ends(rows):
+            self.nodes.setdefault(node.path, []).append(node)
+        self._paths = {"/".join(path): path for path in self.nodes}
+
+    def find(self, source: str | int | None) -> tuple[Path, list[SpanRows]]:
+        """Returns a source's path and its rows."""
+        paths = self._paths
+        if source is None and len(paths) == 1:
+            (path,) = self.nodes
+        elif source is not None and str(source) in paths:
+            path = paths[str(source)]
+        elif list(paths) == [""]:
+            raise ValueError(f"These rows are no mixture, so leave out the source {source!r}.")
+        else:
+            raise ValueError(f"The source must be one of {list(paths)!s:.400}, but is {source!r}.")
+        leaves = [node.rows for node in self.nodes[path]]
+        kinds = [leaf for leaf in leaves if isinstance(leaf, SpanRows)]
+        if len(kinds) < len(leaves):
+            raise ValueError(
+                f"{leaves[0]!r:.80} does not say which tokens its rows hold. Write it as SpanRows."
+            )
+        return path, kinds
 
 
 def _sorted_numbers(given: ArrayLike) -> Ints:
@@ -72,7 +79,10 @@ class Listed(NamedTuple):
 
 def document_numbers(given: ArrayLike, kinds: list[SpanRows]) -> Ints:
     """Returns documents of a source, sorted and each once."""
-    numbers = _sorted_numbers(given)
+    return _checked_numbers(_sorted_numbers(given), kinds)
+
+
+def _checked_numbers(numbers: Ints, kinds: list[SpanRows]) -> Ints:
     if any(kind.stores_padding for kind in kinds):
         raise ValueError("Ready-made rows have no documents. Make the rows from a corpus.")
     wholes = [corpus.whole for kind in kinds for corpus in kind.corpora]
@@ -96,7 +106,6 @@ class Exclusions:
 
     Attributes:
         starts: Step 0, and each later step at which `at` changes, in order.
-        by_source: All that is excluded from each step on.
         entries: The step of each entry of `exclude`, by a hash of that entry.
         lists: The step, the source and the list of each that was not passed over.
     """
@@ -112,7 +121,20 @@ class Exclusions:
             raise TypeError("exclude must say from which step on, as in exclude={0: documents}.")
         self.entries: dict[str, int] = {}
         self.lists: list[tuple[int, Path, Listed]] = []
-        entries = list(carried)
+        sources = functools.cache(lambda: NamedSources(rows))  # most runs exclude nothing
+        lists: dict[Path, dict[int, Ints]] = {}
+        named: list[tuple[int, Path]] = []  # in the order given, which a state keeps
+        kinds: dict[Path, list[SpanRows]] = {}
+
+        def add(step: int, source: str | None, numbers: Ints) -> Path:
+            path, kinds[path] = sources().find(source)
+            by_step, numbers = lists.setdefault(path, {}), _checked_numbers(numbers, kinds[path])
+            by_step[step] = np.union1d(by_step[step], numbers) if step in by_step else numbers
+            named.append((step, path))
+            return path
+
+        for step, source, documents in carried:
+            add(step, source, _sorted_numbers(documents))
         for step, value in (exclude or {}).items():
             step = integer("each step of exclude", step)
             for source, given in (value if isinstance(value, Mapping) else {None: value}).items():
@@ -121,32 +143,30 @@ class Exclusions:
                 name = digest([step, str(source), listed.digest])
                 self.entries[name] = step
                 if name not in earlier:
-                    entries.append((step, source, numbers))
-                    self.lists.append((step, source_named(rows, source)[0], listed))
-        so_far: dict[Path, Documents] = {}
-        by_step = {0: dict(so_far)}
+                    self.lists.append((step, add(step, source, numbers), listed))
+
+        whole = {path: DocumentList(by_step) for path, by_step in lists.items()}
         self._added: dict[int, dict[str, dict[str, Any]]] = {}
-        for step, group in itertools.groupby(sorted(entries, key=itemgetter(0)), itemgetter(0)):
-            named: dict[Path, tuple[Ints, list[SpanRows]]] = {}
-            for _, source, documents in group:
-                path, kinds = source_named(rows, source)
-                others = named[path][0] if path in named else NO_INTS
-                named[path] = document_numbers(np.append(others, documents), kinds), kinds
-            for path, (numbers, kinds) in named.items():
-                before = so_far[path].numbers if path in so_far else NO_INTS
-                new = numbers[~np.isin(numbers, before, assume_unique=True)]
-                if len(new):
-                    _refuse_own_take(rows, path)
-                    so_far[path] = Documents(np.sort(np.concatenate([before, new])))
-                    added = self._added.setdefault(step, {})
-                    added["/".join(path)] = {"documents": len(new), "digest": _digest(new, kinds)}
-            by_step[step] = dict(so_far)
-        self.by_source = Piecewise(by_step)
-        self._nested = Piecewise({step: _nest(each) for step, each in by_step.items()})
-        self.starts = sorted({0, *self._added})
+        changes: dict[Path, dict[int, Excluded]] = {}
+        for step, path in sorted(named, key=itemgetter(0)):
+            numbers = lists[path][step]
+            if len(new := numbers[whole[path].steps_of(numbers) == step]):
+                if path not in changes:
+                    _refuse_own_take(sources().nodes[path])
+                changes.setdefault(path, {0: None})[step] = Documents(whole[path], step)
+                added = {"documents": len(new), "digest": _digest(new, kinds[path])}
+                self._added.setdefault(step, {})["/".join(path)] = added
+        self._by_path = {path: Piecewise(by_step) for path, by_step in changes.items()}
+        self._nested = _nest(self._by_path)
+        self.starts = self._nested.starts
 
     def at(self, step: int) -> Excluded:
         return self._nested.at(step)
+
+    def by_source(self, step: int) -> dict[Path, Documents]:
+        """Returns the same as `at`, for each source that has any document excluded."""
+        found = {path: by_step.at(step) for path, by_step in self._by_path.items()}
+        return {path: each for path, each in found.items() if isinstance(each, Documents)}
 
     def describe(self, stop: int) -> dict[str, Any]:
         """Returns a count and a hash of what each step before `stop` adds."""
@@ -157,27 +177,27 @@ def _digest(numbers: Ints, kinds: list[SpanRows]) -> str:
     """Hashes where the documents lie too, since another eos_id gives the numbers other tokens."""
     total = hashlib.sha256(numbers.astype("<i8").data)
     for corpus in (corpus for kind in kinds for corpus in kind.corpora):
-        for edges in Documents(numbers).bounds(corpus):
+        for edges in bounds_in_whole(corpus, numbers):
             total.update(edges.astype("<i8").data)
     return total.hexdigest()[:16]
 
 
-def _refuse_own_take(rows: Rows, path: Path) -> None:
-    for node in ends(rows):
-        above = (each.rows for each in node.upwards())
-        if node.path == path and (own := next(filter(has_own_take, above), None)) is not None:
-            raise ValueError(
-                f"exclude cannot reach within the take of {type(own).__name__}. Write it as a "
-                "Transform."
-            )
+def _refuse_own_take(nodes: Iterable[Node]) -> None:
+    above = (each.rows for node in nodes for each in node.upwards())
+    if (own := next(filter(has_own_take, above), None)) is not None:
+        raise ValueError(
+            f"exclude cannot reach within the take of {type(own).__name__}. Write it as a "
+            "Transform."
+        )
 
 
-def _nest(by_path: Mapping[Path, Documents]) -> Excluded:
-    """Arranges the documents as the mixtures are, for the reader to follow down."""
-    if not by_path or () in by_path:
-        return by_path.get(())
-    names = dict.fromkeys(path[0] for path in by_path)
-    return {
-        name: _nest({path[1:]: each for path, each in by_path.items() if path[0] == name})
-        for name in names
-    }
+def _nest(by_path: Mapping[Path, Piecewise[Excluded]]) -> Piecewise[Excluded]:
+    """Arranges the sources as the mixtures are, for the reader to follow down."""
+    if () in by_path:
+        return by_path[()]
+    inner: dict[str, dict[Path, Piecewise[Excluded]]] = {}
+    for path, each in by_path.items():
+        inner.setdefault(path[0], {})[path[1:]] = each
+    by_name = {name: _nest(some) for name, some in inner.items()}
+    steps = {step for each in by_name.values() for step in each.starts if each.at(step) is not None}
+    return Piecewise({0: None} | {step: Sources(by_name, step) for step in steps})

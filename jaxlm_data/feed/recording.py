@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from jaxlm_data.corpus.known_shards import KnownShards
 from jaxlm_data.feed import progress as progresses
+from jaxlm_data.feed.exclusions import Exclusions
 from jaxlm_data.feed.phase import (
     Phase,
     Source,
@@ -25,7 +26,7 @@ from jaxlm_data.feed.phase import (
 from jaxlm_data.feed.progress import Fate, MixtureProgress, SourceProgress, Tokens
 from jaxlm_data.log import progress as progress_bar
 from jaxlm_data.order.ranges import Intervals
-from jaxlm_data.order.steps import Piecewise, Steps
+from jaxlm_data.order.steps import Steps
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.continued import Continued
@@ -48,7 +49,7 @@ class Stretch(NamedTuple):
 
 
 def record(
-    phase: Phase, rows: Rows, steps: Steps, exclusions: Piecewise[Excluded], stop: int
+    phase: Phase, rows: Rows, steps: Steps, exclusions: Exclusions, stop: int
 ) -> tuple[KnownShards, list[SourceProgress], dict[str, MixtureProgress]]:
     """Returns the parts of a `Progress` that follow from the rows, after the steps before `stop`.
 
@@ -67,7 +68,7 @@ def record(
         for path, each in phase.mixtures.items()
     }
     spent = set(_spent_parts(rows, stretches[-1].stop, mixtures))
-    shards, excluded = phase.shards.copy(), exclusions.at(stop - 1) if stop else {}
+    shards, excluded = phase.shards.copy(), exclusions.by_source(stop - 1) if stop else {}
     sources = []
     with (
         progress_bar("Following the run", len(by_source), "source") as bar,
@@ -83,9 +84,7 @@ def record(
     return shards, sources, by_name
 
 
-def _stretches(
-    steps: Steps, exclusions: Piecewise[Excluded], stop: int, length: int
-) -> list[Stretch]:
+def _stretches(steps: Steps, exclusions: Exclusions, stop: int, length: int) -> list[Stretch]:
     """Covers a phase's rows before step `stop`, and those of a skip that begins there."""
     first, row = steps.past.step, steps.first_row
     stretches = [Stretch(row, row, False, {})]
@@ -94,7 +93,9 @@ def _stretches(
         for run in steps.runs(steps.place(step), steps.place(until)):
             start, end = (min(edge, length) for edge in run)  # a last batch may be padded
             stretches += [Stretch(row, start, True, {})] if row < start else []
-            stretches += [Stretch(start, end, False, exclusions.at(step))] if start < end else []
+            stretches += (
+                [Stretch(start, end, False, exclusions.by_source(step))] if start < end else []
+            )
             row = end
     return stretches
 

@@ -277,9 +277,7 @@ class Schedule:
         if self.after is not None and step == self.start:
             return self.after
         phase = self.phase or Phase(self.given_rows, None, 0)
-        shards, sources, mixtures = record(
-            phase, self.rows, self.steps, self.exclusions.by_source, step
-        )
+        shards, sources, mixtures = record(phase, self.rows, self.steps, self.exclusions, step)
         slots = slots_in_a_row(self.rows) or 0
         tokens = self.tokens_seen(step) if slots else {}
         entries = [name for name, first in self.exclusions.entries.items() if first < step]

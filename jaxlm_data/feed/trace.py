@@ -21,7 +21,7 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.gather import Place
 from jaxlm_data.corpus.layout import Layout, Spans
-from jaxlm_data.feed.exclusions import document_numbers, source_named
+from jaxlm_data.feed.exclusions import NamedSources, document_numbers
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.order.ranges import Intervals, intersect_ranges
 from jaxlm_data.order.weights import Path
@@ -156,9 +156,9 @@ def locate(
     tokens: TokenRange | None,
     steps: range | None,
 ) -> list[tuple[int, int]]:
-    path, kinds = source_named(schedule.rows, source)
+    path, kinds = NamedSources(schedule.rows).find(source)
     if document is not None and tokens is None:
-        sought: Sought = Documents(document_numbers(document, kinds)).intervals
+        sought: Sought = Documents.of(document_numbers(document, kinds)).intervals
     elif document is None and tokens is not None:
         sought = _range_of_tokens(tokens, kinds)
     else:

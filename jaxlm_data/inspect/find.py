@@ -241,7 +241,7 @@ def _sightings(
         if corpus.whole not in wholes:
             return NO_INTS, NO_INTS
         if hit.tokens is None:
-            return Documents(np.array([hit.document])).intervals(corpus)
+            return Documents.of(np.array([hit.document])).intervals(corpus)
         return corpus.from_whole(np.array(hit.tokens[:1]), np.array(hit.tokens[1:]))
 
     return rows_showing(schedule, path, sought, range(stop))

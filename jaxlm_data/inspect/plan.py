@@ -290,10 +290,10 @@ class _Counter:
 
     def _lost(self, start: int, stop: int) -> dict[str, float]:
         """Returns how many rows' worth of each leaf the exclusions blank in some steps."""
-        lost, excluded = dict.fromkeys(self.leaves, 0.0), self.schedule.exclusions.by_source
+        lost, excluded = dict.fromkeys(self.leaves, 0.0), self.schedule.exclusions
         changes = [step for step in excluded.starts if start < step < stop]
         for first, last in itertools.pairwise([start, *changes, stop]):
-            if by_path := excluded.at(first):
+            if by_path := excluded.by_source(first):
                 drawn = self.schedule.leaf_rows(first, last, exact=self._is_exact)
                 for path, documents in by_path.items():
                     if (name := "/".join(path) or UNMIXED) in drawn:

@@ -101,9 +101,7 @@ class _BatchReader:
             for layout, spans in spans_by_layout(rows, indices, epochs):
                 self.spans.append((layout, places, spans))
                 if isinstance(excluded, Documents):
-                    self.holes.append(
-                        Holes(layout, places, spans, excluded.intervals(layout.corpus))
-                    )
+                    self.holes.append(excluded.holes(layout, places, spans))
             if rows.row_columns:
                 values = to_batch(rows, rows.row_values(indices, epochs), len(indices))
                 self.row_values.append((places, values))
@@ -323,4 +321,4 @@ def holes_in(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Ite
         documents = within_source(excluded, *origin.path)
         if isinstance(documents, Documents) and isinstance(origin.rows, SpanRows):
             for layout, spans in spans_by_layout(origin.rows, origin.indices, origin.epochs):
-                yield Holes(layout, origin.places, spans, documents.intervals(layout.corpus))
+                yield documents.holes(layout, origin.places, spans)

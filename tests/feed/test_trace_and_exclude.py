@@ -4,6 +4,8 @@ import collections
 import itertools
 import json
 import pickle
+import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -251,6 +253,50 @@ def test_an_exclusion_can_be_added_at_a_resume_and_keeps_the_state_small():
         with pytest.raises(jd.ResumeError, match="exclude.*Keep the past exclusions.*9: new"):
             other.check(state)
     assert_same(pickle.loads(pickle.dumps(run(s0=[1])))[0], run(s0=[1])[0])
+
+
+@given(st.sampled_from(VIEWS), st.dictionaries(st.integers(0, 6), st.sets(st.integers(0, 11))))
+def test_each_step_adds_to_those_before_it(view, exclude):
+    rows = KINDS["windows"](view).repeat()
+    plain, train = jd.Batches(rows, 9), jd.Batches(rows, 9, exclude=exclude)
+    gone, starts = set(), {0}
+    for step in range(8):
+        starts |= {step} if exclude.get(step, set()) - gone else set()
+        gone |= exclude.get(step, set())
+        assert_same(train[step], blanked(plain[step], list(gone)))
+    assert train.schedule.exclusions.starts == sorted(starts)
+
+
+def test_exclusions_take_memory_for_their_documents_and_not_again_at_each_step():
+    rows = jd.Windows(jd.Corpus.from_documents(np.ones((40_000, 2), int)).shuffle(0), 8)
+
+    def peak(steps):
+        exclude = {0: np.arange(0, 40_000, 2)} | {step: [2 * step + 1] for step in range(1, steps)}
+        tracemalloc.start()
+        try:
+            train = jd.Batches(rows, 8, exclude=exclude)
+            assert sum(train[step]["mask"].sum() for step in range(steps))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(2)  # builds the view's tables
+    assert peak(100) < 1.2 * peak(10)
+
+
+def test_the_work_of_exclusions_is_linear_in_their_sources_and_steps():
+    def calls(count):
+        names, made = list(map(str, range(count))), itertools.count()
+        rows = jd.Mixture(dict.fromkeys(names, KINDS["windows"](CORPUS)), dict.fromkeys(names, 1))
+        exclude = {step: {name: [2]} for step, name in enumerate(names)}
+        sys.setprofile(lambda *_: next(made))
+        try:
+            jd.Batches(rows, 8, exclude=exclude).state(count)
+        finally:
+            sys.setprofile(None)
+        return next(made)
+
+    assert calls(200) < 11 * calls(20)
 
 
 def test_a_resume_is_refused_if_the_excluded_numbers_mean_other_tokens(tmp_path):
