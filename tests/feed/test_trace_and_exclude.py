@@ -291,11 +291,12 @@ def test_the_work_of_exclusions_is_linear_in_their_sources_and_steps():
         exclude = {step: {name: [2]} for step, name in enumerate(names)}
         sys.setprofile(lambda *_: next(made))
         try:
-            jd.Batches(rows, 8, exclude=exclude).state(count)
+            jd.Batches(rows, 8, exclude=exclude)
         finally:
             sys.setprofile(None)
         return next(made)
 
+    calls(2)  # imports
     assert calls(200) < 11 * calls(20)
 
 
