@@ -5,6 +5,7 @@ login. A run outlives its tokens and keys, so each also knows where to find newe
 """
 
 import base64
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -12,9 +13,11 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from jaxlm_data.io.files import Stamp
+from jaxlm_data.io.remote import s3_reads
 from jaxlm_data.io.remote.client import IN_FLIGHT, Client, ListedObject, Page, Reply, in_thread
 from jaxlm_data.io.remote.faults import Fault, causes, reply_in
 from jaxlm_data.io.remote.ranges import range_headers, read_range
+from jaxlm_data.io.remote.s3_reads import Facts
 from jaxlm_data.io.remote.web import Web, check_status, read_reply, session_options
 
 
@@ -141,7 +144,7 @@ _S3_LAPSED = (
     "TokenRefreshRequired",
 )
 # botocore has only words for these. A role's keys come from a server, which may be down or refuse.
-_KEY_SERVER_IS_DOWN = re.compile(r"credentials from (container|iam)-role(?!.*response 40[0-4])")
+_KEY_SERVER_IS_DOWN = re.compile(r"credentials from (container|iam)-role(?!.*response \(?40[0-4])")
 _KEYS_ARE_EXPIRED = "credentials are still expired"
 
 
@@ -162,6 +165,10 @@ class S3(Client):
         self.login_may_return = not (given or self.system.anon or options.get("session"))
         self._keys: object = None  # those that the last renewal found
         self._keys_renew_themselves = False
+        # These bring the user's own code, which may have to see each request.
+        own_code = {"session", "event_hooks", "http_session_cls"}
+        given_options = {**options, **self.system.config_kwargs}
+        self._may_use_templates = not any(map(given_options.get, own_code))
 
     def connect(self) -> Any:
         system = super().connect()
@@ -199,8 +206,18 @@ class S3(Client):
         request |= self.system.req_kw | ({"VersionId": version} if version else {})
         return await self.call("call_s3", method, Bucket=bucket, Key=key, **request)
 
-    async def _get(self, url: str, offset: int, size: int) -> tuple[dict[str, Any], bytes]:
+    async def _get(self, url: str, offset: int, size: int) -> tuple[Facts, bytes]:
         """Returns the object's facts, whose "Size" may be None, and some bytes."""
+        by_botocore = functools.partial(self._get_by_botocore, url, offset, size)
+        bucket, key, version = self.system.split_path(url)
+        if version or not self._may_use_templates:
+            return await by_botocore()
+        system = self.system  # which a renewal may replace meanwhile
+        await system.set_session()
+        client = await system.get_s3(bucket)
+        return await s3_reads.read(client, bucket, key, url, offset, size, by_botocore)
+
+    async def _get_by_botocore(self, url: str, offset: int, size: int) -> tuple[Facts, bytes]:
         try:
             facts = await self._call("get_object", url, Range=range_headers(offset, size)["Range"])
         except OSError as error:
@@ -215,7 +232,7 @@ class S3(Client):
         finally:
             facts["Body"].close()
 
-    async def _head(self, url: str) -> dict[str, Any]:
+    async def _head(self, url: str) -> Facts:
         facts = await self._call("head_object", url)
         return {**facts, "Size": facts["ContentLength"]}
 
