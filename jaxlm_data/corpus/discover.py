@@ -49,6 +49,7 @@ class CorpusFinder(Finder):
     ) -> None:
         super().__init__(systems, whole, ignore)
         self.shard_faults: dict[str, DataError] = {}  # by the path of a shard's data file
+        self.checked: dict[str, File] = {}  # the data files that were held to their manifests
         self._keeps_faults = keeps_faults
         self._shards_in: dict[str, dict[str, Any]] = {}  # folders whose shards were named singly
         self.manifests: dict[str, manifest.Manifest] = {}  # by folder
@@ -62,7 +63,9 @@ class CorpusFinder(Finder):
         names = self.systems.credentials.take_from(make_absolute(_as_paths(paths)))
         named = set(names)  # a shell's * names both an index and its data
         names = [name for name in names if self.stands_for(name, is_file=True) not in named]
-        files = _without_side_files([file for found in self.find(names) for file in found])
+        files = [file for found in self.find(names) for file in found]
+        if not all(map(self.is_one_set, names)):
+            files = _without_side_files(files)
         if sort:
             files.sort(key=lambda file: self._index_order.get(file.path) or path_order(file.path))
         seen: set[str] = set()
@@ -114,16 +117,20 @@ class CorpusFinder(Finder):
 
     def _check_shard(self, system: System, folder: str, shard: dict[str, Any]) -> None:
         try:
-            manifest.check_shard(system, folder, shard)
+            file = manifest.check_shard(system, folder, shard)
+            self.checked[file.path] = file
         except DataError as error:
             if not self._keeps_faults or "tokens" not in shard or isinstance(error, Unreachable):
                 raise
             self.shard_faults[f"{folder}/{shard['files'][0]['name']}"] = error
 
     def require(self, system: System, path: str) -> File:
-        return (
-            AbsentFile(system, path) if path in self.shard_faults else super().require(system, path)
-        )
+        if path in self.shard_faults:
+            return AbsentFile(system, path)
+        return self.checked.get(path) or super().require(system, path)
+
+    def is_one_set(self, name: str) -> bool:
+        return "checksum" in self.manifests.get(name, ())
 
     def manifest_beside(self, file: File) -> manifest.Manifest | None:
         """Returns the manifest beside a file that was named by itself, if there is one.

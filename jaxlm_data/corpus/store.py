@@ -3,7 +3,8 @@
 To open a file, its format must inspect it, and that may take a request or a scan for each of ten
 thousand shards. So all that the formats say, the *survey*, is kept in the cache, and a later
 opening only checks that the files are the same. That includes the side files that a format looked
-for: one that has appeared since may change what the tokens mean.
+for: one that has appeared since may change what the tokens mean. Our own plain HDF5 shards need
+neither, since their manifest says it all, and sooner than the cache could.
 
 A store is pickled as its paths, and opens again in the worker process that receives it.
 """
@@ -25,7 +26,7 @@ from jaxlm_data.arrays import NO_INTS, Array, Ints
 from jaxlm_data.checks import as_int64, how_to_ignore
 from jaxlm_data.corpus import absent, labels
 from jaxlm_data.corpus.discover import CorpusFinder
-from jaxlm_data.corpus.gather import BLOCK, ColumnPart, StoredColumn
+from jaxlm_data.corpus.gather import ColumnPart, StoredColumn
 from jaxlm_data.errors import DataError, Forbidden, adding_remedy
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import (
@@ -163,7 +164,7 @@ class FileStore(Store):
         found, self.manifests = finder.files(paths, sort), finder.manifests
         self._paths = [file.path for file in found]
         self.listed = {
-            posixpath.join(folder, name): shard
+            f"{folder.removesuffix('/')}/{name}": shard
             for folder, listed in self.manifests.items()
             for name, shard in manifest.shards_by_name(listed).items()
         }
@@ -177,22 +178,17 @@ class FileStore(Store):
             for name, entry in manifest.entries(listed).items()
         }
 
+        self._check_listed(file for file in self._given if file.path not in finder.checked)
         key = self._survey_key()
-        arrays = cache.cached(
-            key, bare_copy(self)._survey, self.cache, optional=True, current=self._is_current
-        )
-        survey = cache.json_in(arrays["json"])
-        self.files = {file.path: file for file in self._given}
-        for path, stamp in survey["others"].items():
-            if stamp:
-                self.files[path] = File(self.systems(path), path, stamp)
+        shards, survey, arrays = self._surveyed(key)
+        others = [File(self.systems(p), p, stamp) for p, stamp in survey["others"].items() if stamp]
+        self._check_listed(others)
+        self.files = {file.path: file for file in [*self._given, *others]}
         self._name_steps_without_shards()
-        self._check_listed(self.files.values())
         for path, sample in survey["samples"].items():
             self.files[path].watch(sample)
         for path, (home, *place) in survey["checksums"].items():
             self.files[path].checksums = Checksums(self.files.get(home), *place)
-        shards = [_shard_from_json(shard, arrays) for shard in survey["shards"]]
         self._check_our_folders(finder.folders, shards)
 
         self.shards = list(filter(self._is_kept, shards)) or shards[:1]
@@ -258,9 +254,10 @@ class FileStore(Store):
 
     def _name_steps_without_shards(self) -> None:
         for path, shard in self.listed.items():
+            folder, steps = path.rpartition("/")[0], manifest.steps_without(shard)
             for entry in shard["files"]:
-                if file := self.files.get(f"{posixpath.dirname(path)}/{entry['name']}"):
-                    file.last_resort = manifest.steps_without(shard)
+                if file := self.files.get(f"{folder}/{entry['name']}"):
+                    file.last_resort = steps
 
     def _is_kept(self, shard: Shard) -> bool:
         return _has_content(shard) or shard.path in self._absent
@@ -295,7 +292,7 @@ class FileStore(Store):
 
     def _check_our_folders(self, folders: set[str], shards: list[Shard]) -> None:
         """Refuses a folder, named whole, that a job has not finished or whose counts are off."""
-        for folder in {posixpath.dirname(shard.path) for shard in shards if shard.ours}:
+        for folder in {shard.path.rpartition("/")[0] for shard in shards if shard.ours}:
             if folder in folders and folder not in self.manifests:
                 raise manifest.unfinished_error(folder)
         if self._options.key is None and not self._options.datasets:
@@ -345,6 +342,7 @@ class FileStore(Store):
         gaps = [(i, p, p in self.missing) for i, p in enumerate(self._paths) if p in self._absent]
         return {
             "kind": "survey",
+            "version": 2,
             "first": self._paths[0],
             "absent": cache.digest([gaps, [self.listed[path] for _, path, _ in gaps]]),
             "files": cache.digest([(file.path, file.size, file.version) for file in files]),
@@ -359,19 +357,43 @@ class FileStore(Store):
         entry = self._entries.get(file.path)
         return entry["sha256"] if entry else file.take_sample()
 
-    def _survey(self) -> cache.Pieces:
-        """Inspects every file. Yields the large arrays as they come, and last the rest as JSON."""
-        self._check_listed(self._given)
+    def _surveyed(self, key: dict[str, Any]) -> tuple[list[Shard], dict[str, Any], cache.Arrays]:
+        """Returns the shards, what is known of the files, and the large arrays."""
+        shards: list[Shard] = []
+        survey: dict[str, Any] = {}
+        if all(manifest.locates_all(self._entries.get(file.path, {})) for file in self._given):
+            arrays = cache.cached(None, lambda: self._survey(shards, survey))
+        else:
+            build = bare_copy(self)._survey_for_cache
+            arrays = cache.cached(key, build, self.cache, optional=True, current=self._is_current)
+            shards = list(map(_shard_from_json, cache.json_in(arrays["shards"])))
+            survey = cache.json_in(arrays["json"])
+        for shard in shards:
+            for name, place in shard.derived.items():
+                shard.derived[name] = part_of(arrays["derived"], np.s_[place[0] : place[1]])
+        return shards, survey, arrays
+
+    def _survey_for_cache(self) -> cache.Pieces:
+        shards: list[Shard] = []
+        survey: dict[str, Any] = {}
+        yield from self._survey(shards, survey)
+        yield "shards", cache.json_piece(shards, default=_as_json)
+        yield "json", cache.json_piece(survey, default=_as_json)
+
+    def _survey(self, shards: list[Shard], survey: dict[str, Any]) -> cache.Pieces:
+        """Inspects every file. Yields the large arrays as they come, and fills in the arguments."""
         options = dataclasses.replace(
             self._options, manifest_entries=self._entries, seen={}, listings={}
         )
-        shards: list[Shard] = []
         tables, derived_size = _BlockTables(), 0
         given = {file.path: file for file in self._given}
 
         def inspect(file: File) -> Shard:
-            with self._adding_steps(file.path):
-                return _inspect(file, options)
+            try:
+                return _inspect(file, options, self._formats)
+            except DataError:
+                with self._adding_steps(file.path):
+                    raise
 
         yield "derived", NO_INTS
         with (
@@ -381,21 +403,19 @@ class FileStore(Store):
             for path, shard in zip(self._paths, self._with_absent(inspected), strict=True):
                 shards.append(shard)
                 for name, values in shard.derived.items():
-                    yield "derived", values[:]  # the JSON keeps only where they lie in this array
+                    yield "derived", values[:]  # the shard keeps only where they lie in this array
                     shard.derived[name] = np.array([derived_size, derived_size + len(values)])
                     derived_size += len(values)
                 if self._is_kept(shard):
                     file = given.get(path) or absent.AbsentFile(self.systems(path), path)
-                    homes = (options.seen.get(each.path) or file for each in shard.arrays.values())
-                    yield from tables.add(shard, {home.path: home.size for home in homes})
+                    yield from tables.add(shard, file, options.seen)
                 bar.update()
         yield from tables.close(shards[0])
         # The side files that formats looked for, with None for those that are absent.
         others = {path: file for path, file in sorted(options.seen.items()) if path not in given}
         files = [file for file in (given | others).values() if file]
         sampled = [file for file in files if file.system.local and not file.checksums]
-        survey = {
-            "shards": shards,
+        survey |= {
             "others": {path: file and (file.size, file.version) for path, file in others.items()},
             "changes": {path: file.change_time for path, file in others.items() if file},
             "listings": {folder: _digest_of(paths) for folder, paths in options.listings.items()},
@@ -406,7 +426,6 @@ class FileStore(Store):
                 if (sums := file.checksums)
             },
         }
-        yield "json", cache.json_piece(survey, default=_as_json)
 
     def _with_absent(self, inspected: Iterable[Shard]) -> Iterator[Shard]:
         """Yields a shard for each path, with a stand-in for each that is absent."""
@@ -472,8 +491,8 @@ def _reopen(
     return store
 
 
-def _inspect(file: File, options: OpenOptions) -> Shard:
-    format = format_of(file, options)
+def _inspect(file: File, options: OpenOptions, known: Mapping[str, Format]) -> Shard:
+    format = format_of(file, options, known)
     if options.rows and not format.holds_rows:
         raise DataError(f"{file.path} is a corpus ({format.name}), not rows. Read it with Corpus.")
     shard = format.inspect(file, options)
@@ -505,13 +524,10 @@ def _as_json(value: StoredArray | Shard | np.generic | Array) -> object:
     return {name: item for name, item in vars(value).items() if name != "blocks"}
 
 
-def _shard_from_json(fields: dict[str, Any], cached: cache.Arrays) -> Shard:
+def _shard_from_json(fields: dict[str, Any]) -> Shard:
     shard = Shard(fields["path"], {})
     vars(shard).update(fields)
     shard.arrays = {name: StoredArray(**array) for name, array in fields["arrays"].items()}
-    shard.derived = {
-        name: part_of(cached["derived"], np.s_[a:b]) for name, (a, b) in fields["derived"].items()
-    }
     return shard
 
 
@@ -528,16 +544,16 @@ class _BlockTables:
         self._sizes: dict[str, int] = {}  # of each column so far
         self._pending: dict[str, list[Array]] = {}
 
-    def add(self, shard: Shard, file_sizes: dict[str, int]) -> cache.Pieces:
-        self._first = self._first or shard
-        _check_agreement(self._first, shard)
+    def add(self, shard: Shard, file: File, others: Mapping[str, File | None]) -> cache.Pieces:
+        """The shard's arrays lie in its own file, or in some of the others."""
+        if self._first is None:
+            self._first, self._shapes = shard, _row_shapes(shard)
+        _check_agreement(self._first, self._shapes, shard)
         for name in self._first.arrays:
-            array = shard.arrays[name]
-            blocks, array.blocks = _blocks_of(array, file_sizes[array.path]), None
-            blocks["first"] += self._sizes.setdefault(name, 0)
-            blocks["part"] = self._shard_count
-            self._sizes[name] += array.size
-            self._pending.setdefault(name, []).append(blocks.view(np.int64))
+            array, start = shard.arrays[name], self._sizes.get(name, 0)
+            blocks = _blocks_of(array, others.get(array.path) or file, start, self._shard_count)
+            array.blocks, self._sizes[name] = None, start + array.size
+            self._pending.setdefault(name, []).append(blocks)
             self._pending_count += len(blocks)
         self._shard_count += 1
         return self._flush() if self._pending_count > 1 << 16 else ()
@@ -545,49 +561,56 @@ class _BlockTables:
     def close(self, any_shard: Shard) -> cache.Pieces:
         """Ends each table with the block that only marks the column's size."""
         for name in (self._first or any_shard).arrays:
-            last = np.array([(self._sizes.get(name, 0), 0, 0, 0)], BLOCK)
-            self._pending.setdefault(name, []).append(last.view(np.int64))
+            last = np.array([(self._sizes.get(name, 0), 0, 0, 0)], np.int64)
+            self._pending.setdefault(name, []).append(last)
         return self._flush()
 
     def _flush(self) -> cache.Pieces:
         pending, self._pending, self._pending_count = self._pending, {}, 0
-        return [(f"blocks{i}", np.concatenate(some)) for i, some in enumerate(pending.values())]
+        tables = (np.concatenate(some).ravel() for some in pending.values())
+        return [(f"blocks{i}", table) for i, table in enumerate(tables)]
 
 
-def _check_agreement(first: Shard, shard: Shard) -> None:
-    def shapes(of: Shard) -> dict[str, list[int]]:
-        return {name: list(array.shape[1:]) for name, array in of.arrays.items()}
+def _row_shapes(shard: Shard) -> dict[str, list[int]]:
+    return {name: list(array.shape[1:]) for name, array in shard.arrays.items()}
 
-    if shapes(first) != shapes(shard) or first.notes.get("rows") != shard.notes.get("rows"):
+
+def _check_agreement(first: Shard, expected: dict[str, list[int]], shard: Shard) -> None:
+    shapes = _row_shapes(shard)
+    if shapes != expected or first.notes.get("rows") != shard.notes.get("rows"):
         raise DataError(
             f"Shards must agree in their columns and the shape of a row, but {shard.path} has "
-            f"{shapes(shard)} and {first.path} has {shapes(first)}. Open them separately."
+            f"{shapes} and {first.path} has {expected}. Open them separately."
         )
-    if len({array.shape[0] for array in shard.arrays.values()}) > 1:
+    if len(shapes) > 1 and len({array.shape[0] for array in shard.arrays.values()}) > 1:
         raise DataError(f"{shard.path} has arrays of unequal length. Write it again.")
 
 
-def _blocks_of(array: StoredArray, file_size: int) -> Array:
-    """Returns an array's blocks, after checking that they cover it and lie in its file."""
-    width = np.dtype(array.dtype).itemsize
+def _blocks_of(array: StoredArray, file: File, start: int, part: int) -> Ints:
+    """Returns an array's blocks, after checking that they cover it and lie in its file.
+
+    Each is a row with the fields of `gather.BLOCK`, in a column where the array begins at `start`.
+    """
+    width, size = np.dtype(array.dtype).itemsize, array.size
     if array.blocks is None or array.encoding == LIBRARY:
         if array.encoding not in (PLAIN, LIBRARY):
             raise DataError(f"{array.path}: its format must give the blocks of an encoded array.")
-        if array.encoding == PLAIN and not 0 <= array.offset <= file_size - array.size * width:
+        if array.encoding == PLAIN and not 0 <= array.offset <= file.size - size * width:
             raise truncation_error(array.path)
         offset = 0 if array.encoding == LIBRARY else array.offset
-        return np.array([(0, offset, array.size * width, 0)], BLOCK)
-    blocks = np.zeros(len(array.blocks), BLOCK)
-    if not array.size:
+        return np.array([(start, offset, size * width, part)], np.int64)
+    blocks = np.empty((len(array.blocks), 4), np.int64)
+    if not size:
         return blocks[:0]
-    blocks["first"], blocks["offset"], blocks["size"] = np.transpose(array.blocks)
-    counts = np.diff(blocks["first"], append=array.size)
+    blocks[:, :3], blocks[:, 3] = array.blocks, part
+    firsts, offsets, sizes, _ = blocks.T
+    counts = np.concatenate([firsts[1:], [size]]) - firsts
     least_size = counts * width if array.encoding == PLAIN else 1
-    sound = (counts >= 0) & (blocks["offset"] >= 0) & (blocks["size"] >= least_size)
-    if blocks["first"][0] or not sound.all():
+    if firsts[0] or np.count_nonzero((counts < 0) | (offsets < 0) | (sizes < least_size)):
         raise DataError(f"{array.path} or its index is damaged: they disagree. Restore both.")
-    if (blocks["size"] > file_size - blocks["offset"]).any():
+    if np.count_nonzero(sizes > file.size - offsets):
         raise truncation_error(array.path)
+    firsts += start
     return blocks
 
 

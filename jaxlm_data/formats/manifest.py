@@ -39,7 +39,11 @@ CONTENT_STRIDE = 1 << 21  # tokens between the CRCs in a shard's "content_so_far
 CROSSING = "crossing_documents"  # the start and the stop of each that lies in several shards
 _LARGEST = 1 << 30  # bytes, enough for about a million shards
 _COUNTS = ("tokens", "documents", "rows", "skipped_bad", "skipped_empty")
-_CRCS = {"content": "[0-9a-f]{8}", "content_so_far": "[0-9a-f]{8}( [0-9a-f]{8})*"}
+_CRCS = {
+    "content": re.compile("[0-9a-f]{8}"),
+    "content_so_far": re.compile("[0-9a-f]{8}( [0-9a-f]{8})*"),
+}
+_FILE_NAME = re.compile(r"[^/\0]*[^/\0.]")
 
 Manifest = dict[str, Any]
 
@@ -80,7 +84,7 @@ def is_garbled(data: bytes) -> bool:
 def sealed(manifest: Manifest) -> Manifest:
     """Adds the manifest's own checksum. Its blanks and the order of its keys do not count."""
     content = {key: value for key, value in manifest.items() if key != "checksum"}
-    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"), check_circular=False)
     return {**content, "checksum": hashlib.sha256(text.encode()).hexdigest()}
 
 
@@ -105,7 +109,7 @@ def _check(manifest: Manifest) -> None:
     names = set()
     for file in listed:
         name = _field(file, "name", str)
-        if name in names or not re.fullmatch(r"[^/\0]*[^/\0.]", name):
+        if name in names or not _FILE_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is listed twice, or is not a file in the folder")
         names.add(name)
         _field(file, "bytes", int)
@@ -117,9 +121,9 @@ def _check(manifest: Manifest) -> None:
             if total != _field(manifest, key, int):
                 raise ValueError(f"it has {manifest[key]} {key}, but its shards have {total}")
     for shard, key in itertools.product(shards, _CRCS):
-        crcs = _field(shard, key, dict) if key in shard else {}
-        if not all(re.fullmatch(_CRCS[key], _field(crcs, name, str)) for name in crcs):
-            raise ValueError(f"a shard's {key} is {crcs!r:.60}")
+        for name in _field(shard, key, dict) if key in shard else ():
+            if not _CRCS[key].fullmatch(_field(shard[key], name, str)):
+                raise ValueError(f"a shard's {key} is {shard[key]!r:.60}")
     if "metadata" in manifest:
         if not all(isinstance(name, str) for name in _field(manifest, "metadata", list)):
             raise ValueError("its metadata are not names")
@@ -162,12 +166,18 @@ def read_finished(system: System, folder: str) -> Manifest | None:
     return manifest
 
 
-def check_shard(system: System, folder: str, shard: Mapping[str, Any]) -> None:
-    """Raises unless each file of a shard is there, and passes `check_file`."""
-    with adding_remedy(steps_without(shard)):
+def check_shard(system: System, folder: str, shard: Mapping[str, Any]) -> File:
+    """Returns a shard's data file, if each of its files is there and passes `check_file`."""
+    files = []
+    try:
         for listed in shard["files"]:
             remedy = f"{NAME} lists it. {remedy_for(listed, is_missing=True)}"
-            check_file(require_file(system, f"{folder}/{listed['name']}", remedy), listed)
+            files.append(require_file(system, f"{folder}/{listed['name']}", remedy))
+            check_file(files[-1], listed)
+    except DataError:
+        with adding_remedy(steps_without(shard)):
+            raise
+    return files[0]
 
 
 def steps_without(shard: Mapping[str, Any]) -> str:
@@ -195,6 +205,12 @@ def check_file(file: File, listed: Mapping[str, Any]) -> None:
                 f"{file.path} is damaged or was replaced: its store lists the {kind} {checksum}, "
                 f"but {NAME} has {listed[kind]}. Upload the folder again."
             )
+
+
+def locates_all(listed: Mapping[str, Any]) -> bool:
+    """Whether a file's entry says where all its values lie, so that opening it takes no read."""
+    datasets = listed["layout"]["datasets"].values() if "layout" in listed else [{}]
+    return all("offset" in facts for facts in datasets)
 
 
 def remedy_for(listed: Mapping[str, Any], is_missing: bool = False) -> str:

@@ -9,7 +9,7 @@ import functools
 import importlib
 import importlib.metadata
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from jaxlm_data.errors import DataError
@@ -82,9 +82,8 @@ def formats() -> dict[str, Format]:
     return {name: _formats[name] for name in (*others, *_BUILT_IN)}
 
 
-def format_of(file: File, options: OpenOptions) -> Format:
-    """Tells a file's format from its name, else from its first bytes."""
-    known = formats()
+def format_of(file: File, options: OpenOptions, known: Mapping[str, Format]) -> Format:
+    """Tells a file's format from its name, else from its first bytes. `formats` gives `known`."""
     for format in known.values():
         if not format.last_resort and format.claims(file, options):
             return format

@@ -92,6 +92,10 @@ class Local:
     local = has_local_bytes = True
 
     def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
+        file = self.file_at(path)
+        return (file.size, file.version) if file else None
+
+    def file_at(self, path: str) -> "File | None":
         try:
             facts = _retry_if_stale(os.stat, path)
         except (FileNotFoundError, NotADirectoryError):
@@ -103,7 +107,11 @@ class Local:
             return None
         except OSError as error:
             raise _unreadable(path, error) from error
-        return (facts.st_size, facts.st_mtime_ns) if stat.S_ISREG(facts.st_mode) else None
+        if not stat.S_ISREG(facts.st_mode):
+            return None
+        file = File(self, path, (facts.st_size, facts.st_mtime_ns))
+        file.status = facts
+        return file
 
     def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
         return [self._list(folder) for folder in folders]
@@ -321,6 +329,8 @@ def _count_varied(data: bytes) -> int:
 
 def file_at(system: System, path: str, may_be_folder: bool = False) -> File | None:
     """Returns the file as it is now, or None if there is none."""
+    if isinstance(system, Local):  # where one call gives its status too
+        return system.file_at(path)
     stamp = system.stamp(path, may_be_folder)
     return None if stamp is None else File(system, path, stamp)
 

@@ -130,6 +130,10 @@ class Finder:
         """Whether a folder says itself which files it has."""
         return False
 
+    def is_one_set(self, name: str) -> bool:
+        """Whether the wanted files of a folder are known to be just the data of one whole set."""
+        return False
+
     def among(self, system: System, pattern: str, matches: list[str]) -> list[str]:
         """Returns the wanted files among a glob's matches."""
         return file_sets.without_metadata(matches)
@@ -197,7 +201,10 @@ class Finder:
             raise DataError(f"No files match {name}. Check the path{also}.")
         if not self.whole:
             return _without_repeats([file for path in paths if (file := file_at(system, path))])
-        files = _without_repeats([self.require(system, path) for path in paths])
+        files = [self.require(system, path) for path in paths]
+        if self.is_one_set(name):
+            return files
+        files = _without_repeats(files)
         file_sets.check_together(system, name, [f.path for f in files], self.ignore, self.ignored)
         return files
 

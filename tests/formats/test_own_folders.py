@@ -65,6 +65,16 @@ def test_opening_and_reading_call_no_libhdf5(tmp_path, monkeypatch, format, comp
     assert_same(everything(jd.Samples(tmp_path / "rows")), everything(rows))
 
 
+def test_opening_plain_hdf5_takes_one_stat_a_shard_and_no_cache(tmp_path, monkeypatch):
+    jd.write(annotated(), tmp_path / "a", "hdf5", shard_size=0.02)
+    paths, asked, stat = sorted(map(str, tmp_path.glob("a/*.h5"))), [], os.stat
+    monkeypatch.setattr("jaxlm_data.cache._QUICK", -1)  # which would store any survey
+    monkeypatch.setattr(os, "stat", lambda path, **more: asked.append(path) or stat(path, **more))
+    assert list(jd.Corpus(tmp_path / "a", cache=tmp_path / "cache").files) == paths
+    assert [path for path in asked if path in paths] == paths
+    assert not (tmp_path / "cache").exists()
+
+
 @pytest.mark.parametrize("compress", [False, True])
 def test_other_readers_open_the_shards_and_agree_with_the_manifest(tmp_path, compress):
     tokens = np.concatenate(DOCUMENTS)

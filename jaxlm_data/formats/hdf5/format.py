@@ -190,8 +190,8 @@ class ByLibrary:
     def length(self, name: str) -> int:
         return len(self.handle[name])
 
-    def read(self, name: str) -> Ints:
-        return self.handle[name][:].astype(np.int64)
+    def read(self, *names: str) -> list[Ints]:
+        return [self.handle[name][:].astype(np.int64) for name in names]
 
     def note_on(self, name: str) -> None:
         return None
@@ -234,9 +234,9 @@ def layout_of(path: Path) -> Layout | None:
 def read_dataset(file: File, name: str, note: Layout | None) -> Ints:
     """Reads a whole dataset of one of our files, after it was opened. `note_on` gave the note."""
     if note:
-        return ByLayout(file, note).read(name)
+        return ByLayout(file, note).read(name)[0]
     with open_hdf5(file) as handle:
-        values = ByLibrary(file, handle, {}).read(name)
+        (values,) = ByLibrary(file, handle, {}).read(name)
     file.refresh()
     return values
 

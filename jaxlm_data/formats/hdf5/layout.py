@@ -112,6 +112,14 @@ def no_such_dataset(file: File, name: str | None, names: list[str]) -> DataError
     )
 
 
+def _extent(array: StoredArray) -> tuple[int, int]:
+    """Returns the offset and the size of the bytes among which an array's lie."""
+    if array.blocks is None:
+        return array.offset, array.size * np.dtype(array.dtype).itemsize
+    first = int(array.blocks[:, 1].min())
+    return first, int(array.blocks[:, 1:].sum(1).max()) - first
+
+
 class ByLayout:
     """The datasets of a file, as its layout gives them. `ByLibrary` in format.py is its like."""
 
@@ -123,6 +131,8 @@ class ByLayout:
         return Checksums(home, facts["offset"], facts["bytes"], facts["seed"])
 
     def array(self, name: str | None, options: OpenOptions) -> StoredArray:
+        if name is None and "data" in self._datasets:
+            return self._array("data")
         names = [each for each in self._datasets if not each.startswith(f"{MARK}.")]
         wanted = names[0] if name is None and len(names) == 1 else (name or "data").strip("/")
         if wanted not in self._datasets:
@@ -134,7 +144,7 @@ class ByLayout:
         offset = facts.get("offset", 0)
         array = StoredArray(self.file.path, facts["dtype"], facts["shape"], offset, name=name)
         if "chunk" in facts:
-            steps = zlib.decompress(self._values(_CHUNKS + name).data)
+            steps = zlib.decompress(self._values(_CHUNKS + name)[0].data)
             starts, stops = np.frombuffer(steps, "<i8").cumsum().reshape(-1, 2).T
             array.unit = facts["chunk"] * math.prod(array.shape[1:])
             array.blocks = np.c_[np.arange(len(starts)) * array.unit, starts, stops - starts]
@@ -144,25 +154,29 @@ class ByLayout:
     def length(self, name: str) -> int:
         return self._datasets[name]["shape"][0]
 
-    def read(self, name: str) -> Ints:
-        """Reads and checks a whole dataset, such as the document ends."""
-        return self._values(name).astype(np.int64, copy=False)
+    def read(self, *names: str) -> list[Ints]:
+        """Reads and checks whole datasets, such as the document ends."""
+        return [values.astype(np.int64, copy=False) for values in self._values(*names)]
 
-    def _values(self, name: str) -> Array:
-        array = self._array(name)
-        size = array.size * np.dtype(array.dtype).itemsize
-        places = np.array([[array.offset, size]]) if array.blocks is None else array.blocks[:, 1:]
-        first, stop = int(places[:, 0].min()), int(places.sum(1).max())
-        request = self.file, first, stop - first
+    def _values(self, *names: str) -> list[Array]:
+        arrays = [self._array(name) for name in names]
+        requests = [(self.file, *_extent(array)) for array in arrays]
         try:
-            data = read_checked(self.file.system, [request])[0] if size else b""
-        except Mismatch:
-            raise mismatch_error(self.file, f"the values of its {name!r}") from None
-        if array.blocks is not None:
-            data = b"".join(zlib.decompress(data[at - first :][:n]) for at, n in places.tolist())
-        return np.frombuffer(data, array.dtype, array.size)
+            replies = read_checked(self.file.system, requests)
+        except Mismatch as mismatch:
+            what = f"the values of its {names[mismatch.number]!r}"
+            raise mismatch_error(self.file, what) from None
+        values = []
+        for array, (_, first, _), data in zip(arrays, requests, replies, strict=True):
+            if array.blocks is not None:
+                chunks = (data[at - first :][:size] for _, at, size in array.blocks.tolist())
+                data = memoryview(b"".join(map(zlib.decompress, chunks)))
+            values.append(np.frombuffer(data, array.dtype, array.size))
+        return values
 
     def note_on(self, name: str) -> Layout:
         """Returns as much of the layout as reading one dataset later needs."""
-        needed = [each for each in (name, _CHUNKS + name) if each in self._datasets]
-        return {"mark": {}, "datasets": {each: self._datasets[each] for each in needed}}
+        needed = {name: self._datasets[name]}
+        if "chunk" in needed[name]:
+            needed[_CHUNKS + name] = self._datasets[_CHUNKS + name]
+        return {"mark": {}, "datasets": needed}

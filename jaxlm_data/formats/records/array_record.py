@@ -260,7 +260,8 @@ def _inspect_ours(file: File, index: File, options: OpenOptions) -> Shard:
             raise NotACorpus(f"{file.path} holds rows, not a corpus. Read it with Samples.")
         if options.rows and "rows" not in mark:
             raise DataError(f"{file.path} holds a corpus, not rows. Read it with Corpus.")
-        starts, chunks = np.r_[0, contents.read(_RECORD_ENDS)], contents.read("chunk_bounds")
+        ends, chunks = contents.read(_RECORD_ENDS, "chunk_bounds")
+        starts = np.concatenate([[0], ends])
         if starts[-1] != mark["values"] or len(chunks) not in (0, len(starts)):
             raise DataError(f"{index.path} is damaged: it disagrees with itself. Restore it.")
         if isinstance(contents, layout.ByLayout):
@@ -288,7 +289,7 @@ def _our_array(
     array = StoredArray(file.path, "<i4", shape, encoding=LIBRARY, name=feature)
     if len(chunks):
         array.encoding = TokenFeature(feature).encoding(_INT64_ENCODING)
-        array.blocks = np.c_[starts[:-1], chunks[:-1], np.diff(chunks)]
+        array.blocks = np.array([starts[:-1], chunks[:-1], chunks[1:] - chunks[:-1]]).T
         array.unit = array.size // max(1, len(starts) - 1)
     else:
         array.notes = {"index": index.file.path, _RECORD_ENDS: index.note_on(_RECORD_ENDS)}
