@@ -7,42 +7,52 @@ Hosts share the folder, perhaps without locks, and on NFS a host crashes if a fi
 mapped is replaced or removed. So a table's file, once it has its name, is left alone for good, even
 if it is damaged or outdated. Another takes another name. Only `entry.json` is ever replaced, and
 nobody maps that. Any number of processes may thus build an entry at once, and die at any point.
+
+A cache that is a URL has such a folder on each host, and bucket_cache.py copies entries both ways.
 """
+
+from __future__ import annotations
 
 import contextlib
 import fcntl
 import functools
-import hashlib
 import itertools
 import json
 import os
+import re
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxlm_data.arrays import Array
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
+from jaxlm_data.io.finding import StorageOptions
 from jaxlm_data.lazy_table import Content, Damaged, Table, TableFile, TableWriter
 from jaxlm_data.log import LONG, progress, watched
 from jaxlm_data.owners import has_ended, owned_name
+from jaxlm_data.urls import public_name
+
+if TYPE_CHECKING:
+    from jaxlm_data.bucket_cache import Bucket
 
 VERSION = 2  # part of each entry's name, so that releases with other rules never share one
 _SMALL, _QUICK = 1 << 20, 0.2  # bytes and seconds under which an optional entry is not stored
 _ABANDONED = 86_400  # seconds after which another host's unfinished file is removed
+_REMEMBERED = 300  # seconds for which a bucket's listing, or its outage, is taken to last
 
 Arrays = dict[str, Table]
 Pieces = Iterable[tuple[str, Array]]
 Folder = str | os.PathLike[str] | None
 
-
-def digest(value: object) -> str:
-    """Returns a short hash of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+# A cache is passed around by its URL alone, which unlike a login may be stored and shown.
+_options: dict[str, StorageOptions] = {}
+_buckets: dict[tuple[Path, str], Bucket] = {}
 
 
 def json_piece(value: object, default: Callable[[Any], object] | None = None) -> Array:
@@ -54,16 +64,62 @@ def json_in(piece: Table) -> Any:
     return json.loads(piece[:].tobytes())
 
 
-def default_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("JAXLM_DATA_CACHE") or Path(base, "jaxlm_data"))
-
-
 def absolute(folder: Folder) -> str | None:
-    """Fixes a user's `cache=`, so that other processes and a change of directory agree on it."""
-    if folder is not None and "://" in os.fspath(folder):
-        raise ValueError("cache must be a folder of this machine, not a URL. Give a local one.")
-    return None if folder is None else os.path.abspath(os.path.expanduser(folder))
+    """Fixes a user's `cache=`, so that other processes and a change of directory agree on it.
+
+    None stays, and stands for the default folder of whichever host uses it.
+    """
+    name = os.environ.get("JAXLM_DATA_CACHE", "") if folder is None else os.fspath(folder)
+    name = name.removeprefix("file://")
+    if re.match(r"\w\w+:/[^/]", name):
+        raise ValueError(
+            f"The cache {name.partition(':')[0]}:/… lacks a slash, as a URL does that was made a "
+            "Path. Give a string with both."
+        )
+    if "://" not in name:
+        return None if folder is None else os.path.abspath(os.path.expanduser(name))
+    if public_name(name) != name or not re.fullmatch(r"[\w+.-]+://[^*?]+", name):
+        raise ValueError(
+            f"The cache {public_name(name)} must be the plain URL of a folder, such as "
+            "gs://bucket/cache, with no login, query or chain. Give a login in storage_options."
+        )
+    return name.rstrip("/")
+
+
+def is_named(folder: Folder) -> bool:
+    """Whether the user has chosen the cache, as one must who shares it with other hosts."""
+    return folder is not None or bool(os.environ.get("JAXLM_DATA_CACHE"))
+
+
+def local_folder(folder: Folder) -> Path:
+    """Returns where this host keeps a cache's tables."""
+    name = absolute(folder)
+    if name is not None and "://" not in name:
+        return Path(name)
+    home = os.environ.get("JAXLM_DATA_CACHE", "").removeprefix("file://")
+    if not home or "://" in home:
+        base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        home = os.path.join(base, "jaxlm_data")
+    return Path(home) if name is None else Path(home, f"bucket-{digest(name)[:12]}")
+
+
+def share_options(folder: str | None, options: StorageOptions, paths: Iterable[str]) -> None:
+    """Has some files' storage options serve the cache too, unless they are for another store."""
+    if folder and options and "://" in folder:
+        stores = {path.partition("://")[0].rpartition("::")[2] for path in paths if "://" in path}
+        if stores <= {protocol := folder.partition("://")[0]}:
+            _options[folder] = options.get(protocol, options)
+
+
+def _bucket_of(folder: Folder) -> Bucket | None:
+    if (url := absolute(folder)) is None or "://" not in url:
+        return None
+    from jaxlm_data.bucket_cache import Bucket  # whose clients are slow to import
+
+    key = local_folder(url), repr(_options.get(url))
+    if key not in _buckets or time.monotonic() - _buckets[key].began > _REMEMBERED:
+        _buckets[key] = Bucket(url, _options.get(url))
+    return _buckets[key]
 
 
 def cached(
@@ -89,7 +145,7 @@ def cached(
     if description is None:
         return _join(build())
     description = json.loads(json.dumps({**description, "cache_version": VERSION}))
-    root = default_folder() if folder is None else Path(folder)
+    root, bucket = local_folder(folder), _bucket_of(folder)
     entry = root / f"{description['kind']}-{digest(description)}"
 
     def load() -> Arrays | None:
@@ -99,12 +155,15 @@ def cached(
                     return None
             except Damaged:
                 return None
-        return _load(entry, description, functools.partial(_mend, entry, description, build))
+        mend = functools.partial(_mend, entry, description, build, bucket)
+        return _load(entry, description, mend)
 
     if (arrays := load()) is not None:
+        if bucket:
+            bucket.upload(entry.name, description, arrays, replace=False)
         return arrays
     pieces, head, spent = None, [], 0.0
-    if optional:
+    if optional and not (bucket and bucket.lists(entry.name)):
         with watched(lambda: f"Building {entry}", LONG) as trial:
             size, pieces = 0, iter(build())
             for name, piece in pieces:
@@ -114,23 +173,49 @@ def cached(
                     break
             else:
                 return _join(head)
+    is_built = was_in_bucket = False
     try:
         with _lock(entry):
-            if (arrays := load()) is None:
+            if (arrays := load()) is None and bucket and bucket.has(entry.name):
+                was_in_bucket = True
+                arrays = load() if _fetch(entry, description, bucket) else None
+            if arrays is None:
                 with progress(f"Building {entry}") as work:
                     work.began -= spent
                     _store(entry, description, itertools.chain(head, pieces or build()))
-                arrays = load()
+                arrays, is_built = load(), True
     except OSError as error:
         warnings.warn(
             f"Cannot write to the cache {root} ({error.strerror}), so results stay in memory and "
-            "are rebuilt at each start. Pass cache= or set JAXLM_DATA_CACHE to a writable folder.",
+            f"are {'fetched' if bucket else 'rebuilt'} at each start. {_remedy(bucket)}",
             stacklevel=2,
         )
+    if arrays is None and bucket and bucket.has(entry.name):
+        with contextlib.suppress(Damaged):
+            fetched = _join(bucket.fetch(entry.name, description))
+            arrays = fetched if current is None or current(fetched) else None
     if arrays is None:
         with progress(f"Building {entry.name} in memory"):
-            return _join(build())
+            arrays, is_built = _join(build()), True
+    if bucket and is_built:  # outside the lock, which mending a table would take again
+        bucket.upload(entry.name, description, arrays, replace=was_in_bucket)
     return arrays
+
+
+def _remedy(bucket: Bucket | None) -> str:
+    variable = "JAXLM_DATA_CACHE"
+    if not bucket:
+        return f"Pass cache= or set {variable} to a writable folder."
+    is_taken = "://" in os.environ.get(variable, "")
+    return f"Set {'XDG_CACHE_HOME' if is_taken else variable} to a writable folder."
+
+
+def _fetch(entry: Path, description: dict[str, Any], bucket: Bucket) -> bool:
+    try:
+        _store(entry, description, bucket.fetch(entry.name, description))
+    except Damaged:
+        return False
+    return True
 
 
 def find_like(
@@ -141,14 +226,17 @@ def find_like(
     def rest(full: dict[str, Any]) -> str:
         return digest({k: v for k, v in full.items() if k not in apart_from})
 
-    root = default_folder() if folder is None else Path(folder)
     wanted, found = rest({**description, "cache_version": VERSION}), {}
-    for record in root.glob(f"{description['kind']}-*/entry.json"):
+    for record in local_folder(folder).glob(f"{description['kind']}-*/entry.json"):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             stored = json.loads(record.read_bytes())["description"]
             if rest(stored) == wanted and _load(record.parent, stored, _give_up) is not None:
                 found[record.stat().st_mtime_ns] = stored
-    return found[max(found)] if found else None
+    if found:
+        return found[max(found)]
+    bucket = _bucket_of(folder)
+    uploaded = bucket.descriptions(description["kind"]) if bucket else []
+    return next((each for each in uploaded if rest(each) == wanted), None)
 
 
 @contextlib.contextmanager
@@ -242,14 +330,22 @@ def _give_up(file: TableFile) -> None:
 
 
 def _mend(
-    entry: Path, description: dict[str, Any], build: Callable[[], Pieces], file: TableFile
+    entry: Path,
+    description: dict[str, Any],
+    build: Callable[[], Pieces],
+    bucket: Bucket | None,
+    file: TableFile,
 ) -> None:
-    """Moves a damaged table to a sound file, which it builds unless another process has."""
+    """Moves a damaged table to a sound file, which it makes unless another process has."""
     damaged, name = file.path, file.path.name.partition(".")[0]
 
     def mend_in(folder: Path) -> None:
         with _lock(folder):
-            if not (sound := _find_sound(folder, name, file.content)):
+            sound = _find_sound(folder, name, file.content)
+            if not sound and bucket and bucket.has(entry.name):
+                _fetch(folder, description, bucket)
+                sound = _find_sound(folder, name, file.content)
+            if not sound:
                 with progress(f"Building {folder} again"):
                     _store(folder, description, build())
                 sound = _find_sound(folder, name, file.content)
@@ -268,8 +364,8 @@ def _mend(
                 mend_in(Path(spare, entry.name))
     except OSError as error:
         raise DataError(
-            f"{damaged} is damaged, and a new one cannot be written ({error.strerror}). Pass "
-            "cache= or set JAXLM_DATA_CACHE to another folder, and start again."
+            f"{damaged} is damaged, and a new one cannot be written ({error.strerror}). "
+            f"{_remedy(bucket)} Then start again."
         ) from error
     warnings.warn(
         f"{damaged} was damaged, so the table was built again. Check its disk. You may delete "

@@ -31,13 +31,15 @@ _MOST_AT_ONCE = 5  # reports in a round. When a store is down, every thread wait
 _QUICK, _MOST_QUICK = 1.0, 10  # of work under these seconds, so many lines a minute for each verb
 
 
-def _make_safe(record: logging.LogRecord) -> bool:
+def _prepare(record: logging.LogRecord) -> bool:
+    if record.levelno >= logging.WARNING:
+        _clear_bars()
     record.msg, record.args = escape_controls(redact(record.getMessage())), ()
     return True
 
 
 logger = logging.getLogger("jaxlm_data")
-logger.addFilter(_make_safe)
+logger.addFilter(_prepare)
 
 
 class watched:
@@ -89,15 +91,15 @@ class progress(watched):
         self, label: str | None, total: int = 0, unit: str = "", *, leave: bool = True
     ) -> None:
         super().__init__(str, LONG)
-        self._label, self._total, self._unit, self._leave = label, total, unit, leave
+        self.label, self._total, self._unit, self._leave = label, total, unit, leave
         self._thread, self._has_warned, self.done = threading.get_ident(), False, 0
         self._bar: tqdm[NoReturn] | None = None
 
     def __enter__(self) -> Self:
-        if self._label is None:
+        if self.label is None:
             return self
         if self._unit and _is_terminal():
-            self._bar = _open_bar(self._label, self._total, self._unit, self._leave)
+            self._bar = _open_bar(self.label, self._total, self._unit, self._leave)
         return super().__enter__()
 
     def update(self, count: int = 1) -> None:
@@ -108,9 +110,9 @@ class progress(watched):
     def __exit__(self, *error: object) -> None:
         self._close()
         seconds = time.monotonic() - self.began
-        if error[0] is None and self._label is not None:
-            level = logging.WARNING if self._has_warned else _level_for(self._label, seconds)
-            logger.log(level, "%s took %.2f s", self._label, seconds)
+        if error[0] is None and self.label is not None:
+            level = logging.WARNING if self._has_warned else _level_for(self.label, seconds)
+            logger.log(level, "%s took %.2f s", self.label, seconds)
         elif error[0] not in (None, GeneratorExit):
             # A traceback that is kept, as in a notebook, keeps the generators within from ending.
             for inner in _all_work():
@@ -123,11 +125,12 @@ class progress(watched):
             self._bar.close()
 
     def _report(self) -> None:
+        """A bar also speaks for the work that it is a part of."""
         if self._bar is not None:
             self._bar.refresh()
-        elif not _has_bar():  # which a line would break
+        elif not any(work._bar is not None and work.began > self.began for work in _all_work()):
             self._has_warned, seconds = True, time.monotonic() - self.began
-            logger.warning("%s: %s%.0f s so far", self._label, self._count(), seconds)
+            logger.warning("%s: %s%.0f s so far", self.label, self._count(), seconds)
 
     def _count(self) -> str:
         if not self._unit:
@@ -141,8 +144,11 @@ def _all_work() -> list[progress]:
     return [each for each in _watches.copy() if isinstance(each, progress)]
 
 
-def _has_bar() -> bool:
-    return any(work._bar is not None for work in _all_work())
+def _clear_bars() -> None:
+    """Makes room for a line. Each bar is drawn again when it next moves."""
+    for work in _all_work():
+        if work._bar is not None:
+            work._bar.clear()
 
 
 def _is_terminal() -> bool:
@@ -217,7 +223,7 @@ def _report_what_is_due() -> None:
             watch._report()
         except Exception:  # what it describes may be changing
             logger.debug("A report of progress failed.", exc_info=True)
-    if len(due) > _MOST_AT_ONCE and not _has_bar():
+    if len(due) > _MOST_AT_ONCE:
         logger.warning("%d more reads or tasks are also taking long", len(due) - _MOST_AT_ONCE)
 
 

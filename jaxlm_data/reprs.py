@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Mapping
 
-from jaxlm_data.cache import digest
+from jaxlm_data.digests import digest
 
 _LONGEST_VALUE = 60
 

@@ -48,6 +48,25 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(200, b"<html>Please sign in</html>", Content_Type="text/html")
         return self.answer(urllib.parse.unquote(url.path), url.query, fault)
 
+    def do_PUT(self):
+        """Stores an object of S3's, or from a multipart POST one of GCS's."""
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        name = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
+        if self.command == "POST":
+            _, facts, data = body.split(b"\n\n", 2)
+            key = json.loads(facts.partition(b"\n--")[0])["name"]
+            name, body = f"{name.split('/')[-2]}/{key}", data.rpartition(b"\n--")[0]
+        self.server.written.append(name)
+        if len(self.server.written) > self.server.most_written:
+            return self.reply(**s3_error(403, "AccessDenied"))
+        path, draft = self.server.root / name.lstrip("/"), self.server.root / str(id(self))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(body)
+        draft.replace(path)
+        return self.json({"size": len(body)}) if self.command == "POST" else self.reply(200)
+
+    do_POST = do_PUT
+
     def refuse_login(self):
         self.json({"error": {"code": 401, "message": "Invalid Credentials"}}, 401)
 
@@ -209,6 +228,7 @@ def serve(root, delay=0.0, kind=Handler):
         server.root, server.delay, server.faults, server.requests = root, delay, [], []
         server.broken, server.folder_mark = {}, "/"  # the lasting fault of each path
         server.hides_list, server.signature, server.sent = False, None, []
+        server.written, server.most_written = [], float("inf")  # later writes are refused
         server.login = None  # what each request's Authorization must hold
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

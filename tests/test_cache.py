@@ -252,7 +252,7 @@ def test_damage_that_cannot_be_mended_names_the_file_and_a_remedy(tmp_path, monk
     with pytest.warns(UserWarning, match="was damaged"):
         assert first[:].tolist() == VALUES.tolist()
     monkeypatch.setattr(tempfile, "tempdir", str(path))
-    with pytest.raises(jd.DataError, match=f"{path} is damaged.*another folder"):
+    with pytest.raises(jd.DataError, match=f"{path} is damaged.*a writable folder"):
         second[0]
     assert large(tmp_path / "c", [])[0] == 0
 

@@ -136,7 +136,7 @@ def test_a_terminal_gets_a_bar_and_no_lines():
 import termios
 termios.tcsetwinsize(2, (24, 80))
 log.LONG, log._TICK = 0.2, 0.01
-with log.progress("Scanning", 4, "file") as work, log.progress("Building"):
+with log.progress("Building"), log.progress("Scanning", 4, "file") as work:
     time.sleep(0.4)
     work.update(2)
 """

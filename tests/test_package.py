@@ -19,7 +19,7 @@ from tools.api_page import MEMBERS, RETURNED
 PACKAGE = ROOT / "jaxlm_data"
 # Each layer may import from those after it. The other modules at the top lie just above the core.
 LAYERS = "__main__ cli inspect trainers config compat jobs text feed rows corpus formats".split()  # noqa: SIM905
-LAYERS += ["io", "order", "top", "core"]
+LAYERS += ["order", "cache", "bucket_cache", "io", "top", "core"]
 MODULES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 USED_MEMBERS = [

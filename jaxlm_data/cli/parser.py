@@ -434,7 +434,7 @@ def _add_corpus_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--cache",
         metavar="DIR",
-        help="where to keep indexes (default: $JAXLM_DATA_CACHE, or ~/.cache/jaxlm_data)",
+        help="the folder or URL for indexes (default: $JAXLM_DATA_CACHE, or ~/.cache/jaxlm_data)",
     )
 
 

@@ -51,7 +51,7 @@ def from_cerebras(
         weights: Relative weights, as a dict or a list like `sources`.
         interleave: Interleaves the sources at random. Each source's rows keep their order.
         seed: Cerebras's `shuffle_seed`, for `interleave`.
-        cache: The cache folder for the interleaved order; by default the user's cache.
+        cache: The cache folder or URL for the interleaved order; by default the user's cache.
         leaf: Adds the column `leaf`, as for `Mixture`.
 
     Raises:

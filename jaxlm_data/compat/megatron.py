@@ -23,7 +23,7 @@ from jaxlm_data.checks import integer, one_of, token_id
 from jaxlm_data.compat.megatron_samples import Masks, MegatronSamples, Prefix, plan_sizes
 from jaxlm_data.compat.replayed import Replayed
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.finding import StorageOptions, resolve_path
+from jaxlm_data.io.finding import StorageOptions, is_file, make_absolute, resolve_path
 from jaxlm_data.io.text import parse_json
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.mixture import Mixture
@@ -47,12 +47,14 @@ class _SplitPart(NamedTuple):
     shares: tuple[float, float]  # where it begins and ends among each prefix's sequences
 
 
-def _split_parts(data_path: DataPath, split: str, root: str) -> list[_SplitPart | None]:
+def _split_parts(
+    data_path: DataPath, split: str, root: str, options: StorageOptions
+) -> list[_SplitPart | None]:
     """Returns train, validation and test. Relative paths begin at `root`."""
     given: object = data_path
     origin = "data_path"
-    if path := _args_file(data_path, root):
-        given, origin = _contents(path), path
+    if path := _args_file(data_path, root, options):
+        given, origin = _contents(path, options), public_name(path)
     if not isinstance(given, Mapping):
         prefixes, weights = _blend(given, origin, root)
         return [shares and _SplitPart(prefixes, weights, shares) for shares in _shares(split)]
@@ -72,17 +74,20 @@ def _split_parts(data_path: DataPath, split: str, root: str) -> list[_SplitPart 
     return parts
 
 
-def _args_file(data_path: DataPath, root: str) -> str | None:
+def _args_file(data_path: DataPath, root: str, options: StorageOptions) -> str | None:
     """Returns the file of arguments that `data_path` names, unless it is anything else."""
     if not isinstance(data_path, str | os.PathLike):
         return None
     path = resolve_path(os.fspath(data_path), root)
-    is_data = path.endswith((".bin", ".idx")) or os.path.exists(f"{path}.idx")
-    return path if os.path.isfile(path) and not is_data else None
+    if "://" in path and len(os.fspath(data_path).split()) > 1:  # a blend, which is no URL
+        return None
+    if public_name(path).endswith((".bin", ".idx")) or not is_file(path, options):
+        return None
+    return None if is_file(f"{path}.idx", options) else path
 
 
-def _contents(path: str) -> object:
-    text = whole_text(path)
+def _contents(path: str, options: StorageOptions) -> object:
+    text, path = whole_text(path, storage_options=options), public_name(path)
     if not path.lower().endswith(".json") and not text.lstrip().startswith("{"):
         return text
     return parse_json(text, path, f"Correct it, so that it has the keys {PARTS}.", dict)
@@ -146,7 +151,7 @@ def _prefix(word: str, origin: str, root: str) -> str:
             raise DataError(
                 f"{origin} names {word!r:.200}, but there is no file {path!r:.300}. A prefix is "
                 "the path of a .bin and its .idx, without the ending, and a relative one begins "
-                f"at {os.path.abspath(root)}. Correct it."
+                f"at {public_name(make_absolute(root)[0])}. Correct it."
             )
     return prefix
 
@@ -229,7 +234,7 @@ def from_megatron(
             that have them.
         only: Builds just this part, and gives None for the others.
         root: The folder that relative paths start from; by default the current one.
-        cache: The cache folder for the indexes; by default the user's cache.
+        cache: The cache folder or URL for the indexes; by default the user's cache.
         storage_options: Passed to fsspec for prefixes that are URLs.
 
     Raises:
@@ -267,7 +272,10 @@ def from_megatron(
         cache=cache,
         storage_options=storage_options,
     )
-    counts, parts = _counts(samples), _split_parts(data_path, split, os.fspath(root))
+    counts, parts = (
+        _counts(samples),
+        _split_parts(data_path, split, os.fspath(root), storage_options),
+    )
     train, valid, test = (
         builder.rows(name, part, count) if part and only in (None, name) else None
         for name, part, count in zip(PARTS, parts, counts, strict=True)

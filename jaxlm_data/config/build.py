@@ -30,12 +30,14 @@ from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.seen import Seen
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.lazy import cached_property
+from jaxlm_data.log import progress
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, require_rows
 from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.mixture import Mixture
 from jaxlm_data.rows.span_rows import check_tokenizers, corpora_of, token_columns
 from jaxlm_data.rows.transform import Transform
 from jaxlm_data.rows.tree import lineage
+from jaxlm_data.urls import public_name
 
 if TYPE_CHECKING:
     from jaxlm_data.feed.batches import Batches
@@ -66,8 +68,9 @@ def load_config(
     (3, 4)
 
     Args:
-        path: The local YAML file. Paths within it are relative to its folder. Or a mapping with the
-            same keys, such as Hydra composes, whose paths are relative to the working directory.
+        path: The YAML file, or its URL. Paths within it are relative to its folder. Or a mapping
+            with the same keys, such as Hydra composes, whose paths are relative to the working
+            directory.
         allow_code: Lets the file import the Python code that it names as "module:name". Allow that
             only for a file that you trust.
         leaf: Adds the column `leaf`, as `leaf: true` in the file would. It numbers each row's
@@ -85,18 +88,19 @@ def load_config(
     """
     given = path if isinstance(path, Mapping) else os.fspath(path)
     chain = Chain(given)
-    with chain.locating(), called_from("config"):
+    loading = progress(f"Loading {chain.documents[-1].name}", 0, "source", leave=False)
+    with chain.locating(), called_from("config"), loading:
         run = schema.read_run(chain.data)
         unused_keys.check_blanks(chain)
         if leaf:
             run = run.model_copy(update={"leaf": True})
-        builder = _Builder(run, chain, allow_code, allow_missing)
+        builder = _Builder(run, chain, allow_code, allow_missing, loading)
         train = builder.build_training()
         evals = {}
         if not allow_missing:
             evals = builder.build_evaluations(train)
             builder.refuse_unused_keys()
-    return Config(given if isinstance(given, str) else None, train, evals)
+    return Config(public_name(given) if isinstance(given, str) else None, train, evals)
 
 
 class Config:
@@ -169,9 +173,14 @@ def _as_batches(schedule: Schedule) -> Batches:
 
 class _Builder:
     def __init__(
-        self, run: schema.Run, chain: Chain, allow_code: bool, allow_missing: bool
+        self,
+        run: schema.Run,
+        chain: Chain,
+        allow_code: bool,
+        allow_missing: bool,
+        loading: progress,
     ) -> None:
-        self._run, self._chain = run, chain
+        self._run, self._chain, self._loading = run, chain, loading
         self._opener = Opener(run, chain, allow_code, allow_missing)
         self._defaults: dict[Place, Defaults] = {(): Defaults(run)}
         self._made: dict[tuple[Place, frozenset[str]], Rows] = {}
@@ -371,6 +380,7 @@ class _Builder:
         # A zip comes after its sides, and takes their place.
         self._opened.setdefault(context.evaluation, {})[context.path] = rows
         self._tokenizers.setdefault(context.evaluation, {})[context.path] = tokenizer
+        self._loading.update()
         return rows
 
     def _cut(self, rows: Rows, source: schema.Source, context: Context) -> Rows:

@@ -58,7 +58,8 @@ class Chain:
 
     def resolve(self, path: str, *place: str) -> str:
         """Takes the path that stands at a place from the folder of the config that wrote it."""
-        return resolve_path(path, self.folder_of(*place))
+        with at(*place):
+            return resolve_path(path, self.folder_of(*place))
 
     def resolver(self, *place: str) -> Callable[..., str]:
         """Returns `resolve` for the keys within a place."""
@@ -101,24 +102,29 @@ class Chain:
 def _read_chain(given: str | Mapping[Any, Any]) -> list[Document]:
     tally = Tally()  # one for all, so that the limits hold for the merged config
     documents = [Document(given, tally)]
-    files = [os.path.realpath(given)] if isinstance(given, str) else []
+    files = [_identity(given)] if isinstance(given, str) else []
     while isinstance((child := documents[-1]).data, dict):
         if (name := child.data.get("extends")) is None:
             break
         with locating(child.explain), at("extends"):
-            if not isinstance(name, str) or not name or "://" in name:
-                raise ValueError("it must be the path of one local file, which may extend another.")
-            folder, file = os.path.split(resolve_path(name, child.folder))
-            path = os.path.join(os.path.realpath(folder), file)  # ".." may follow a link
-            if os.path.realpath(path) in files:
+            if not isinstance(name, str) or not name:
+                raise ValueError("it must be the path of one file, which may extend another.")
+            if "://" not in (path := resolve_path(name, child.folder)):
+                folder, file = os.path.split(path)
+                path = os.path.join(os.path.realpath(folder), file)  # ".." may follow a link
+            if _identity(path) in files:
                 raise ValueError(f"{path} would extend itself. Take this key out of one file.")
             if len(documents) == _MAX_CHAIN:
                 raise ValueError(f"a chain may have {_MAX_CHAIN} configs at most. Merge some.")
-            files.append(os.path.realpath(path))
+            files.append(_identity(path))
             documents.append(Document(path, tally))
             if not isinstance(documents[-1].data, dict):
                 raise ValueError(f"{path} is no config, since it is not a mapping of keys.")
     return documents[::-1]
+
+
+def _identity(path: str) -> str:
+    return path if "://" in path else os.path.realpath(path)
 
 
 def _value_at(data: Any, place: Place) -> Any:

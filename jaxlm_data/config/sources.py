@@ -6,10 +6,12 @@ signature, so a new kind needs nothing here.
 """
 
 import fnmatch
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
+from jaxlm_data import cache
 from jaxlm_data.compat.megatron import PARTS
 from jaxlm_data.config import schema
 from jaxlm_data.config.documents import DocumentFilter
@@ -18,7 +20,9 @@ from jaxlm_data.config.signatures import Section, Signature
 from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Place, Refusal, at
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.errors import Forbidden
 from jaxlm_data.feed.exclusions import Listed
+from jaxlm_data.io.finding import is_file, look_up
 from jaxlm_data.rows.base import Rows, as_rows
 from jaxlm_data.rows.packed import Packed
 from jaxlm_data.rows.span_rows import corpora_of
@@ -67,7 +71,9 @@ class Opener:
         self, run: schema.Run, chain: Chain, allow_code: bool, allow_missing: bool
     ) -> None:
         self._chain, self._allow_code, self._allow_missing = chain, allow_code, allow_missing
-        self.cache = run.cache and chain.resolve(run.cache, "cache")
+        with at("cache"):
+            self.cache = run.cache and cache.absolute(chain.resolve(run.cache, "cache"))
+        self._exists = functools.cache(_exists)  # all sources may have the same tokenizer
         self._corpora: dict[str, Corpus] = {}  # each is opened once, however many sources read it
         self.lists: dict[str, list[Listed]] = {}  # for `Schedule.lists`
         self._choices: dict[Place, DocumentFilter] = {}  # one for all the sides of a zip
@@ -80,7 +86,7 @@ class Opener:
         """Returns a source's `tokenizer`, as `load_tokenizer` takes it."""
         name: str | None = defaults.take("tokenizer")
         place = defaults.place_of("tokenizer")
-        if name and os.path.exists(path := self._chain.resolve(name, *place)):
+        if name and self._exists(path := self._chain.resolve(name, *place)):
             return path
         if name and CODE_NAME.fullmatch(name):
             self._check_code_is_allowed(name)
@@ -229,6 +235,16 @@ class Opener:
                 f"{name.removesuffix(':__name__')} is code, which a config may import only with "
                 "allow_code=True or --allow-code."
             )
+
+
+def _exists(path: str) -> bool:
+    if "://" not in path:
+        return os.path.exists(path)
+    system, name = look_up(path)
+    try:
+        return is_file(path) or bool(system.list_many([name])[0])
+    except Forbidden:
+        return False
 
 
 def _inherit_arguments(

@@ -21,8 +21,9 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from jaxlm_data.errors import DataError, ResumeError
+from jaxlm_data.io.finding import folder_of
 from jaxlm_data.text.inputs.base import whole_text
-from jaxlm_data.urls import redact
+from jaxlm_data.urls import public_name, redact
 
 Place = tuple[str, ...]  # the keys that lead to a value, such as ("sources", "web", "path")
 Value: TypeAlias = "str | int | float | list[Value] | dict[str, Value] | None"
@@ -109,8 +110,8 @@ class Document:
         self._tally = tally or Tally()
         with locating(self.explain):
             if isinstance(given, str):
-                self.name, self.folder = given, os.path.dirname(os.path.abspath(given))
-                root = _compose(_read_text(given), given)
+                self.name, self.folder = public_name(given), folder_of(given)
+                root = _compose(_read_text(given), self.name)
                 self.data = None if root is None else self._convert(root, ())
             else:
                 self.name, self.folder = _MAPPING, os.getcwd()

@@ -88,8 +88,8 @@ class Corpus(PicklesWithoutCache):
         allow_missing: Keeps the place of each shard of ours that is missing and not `lost`, to work
             out what an earlier run read. Its tokens cannot be read.
         sort: Sorts all files as `pathlib.Path`s. False keeps a list's order.
-        cache: The folder for indexes that are slow to build. By default it is `$JAXLM_DATA_CACHE`,
-            or else `jaxlm_data` in the user's cache folder.
+        cache: The folder or URL for indexes that are slow to build. By default it is
+            `$JAXLM_DATA_CACHE`, or else `jaxlm_data` in the user's cache folder.
         storage_options: Passed to fsspec for URLs.
 
     Raises:

@@ -5,27 +5,30 @@ them, so an empty file, or a number beyond the corpus, is taken for a mistake an
 """
 
 import re
+from typing import BinaryIO
 
 import numpy as np
 
 from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.errors import DataError
+from jaxlm_data.io.finding import open_binary
 from jaxlm_data.io.text import decode
+from jaxlm_data.urls import public_name
 
 _ID = re.compile(r"[0-9]{1,18}")
 
 
 def read_ids(path: str, total: int | None = None) -> Ints:
     """Returns the numbers in a file, in order. Each must be one of `total`, if that is known."""
+    given, path = path, public_name(path)
     try:
-        with open(path, "rb") as file:
+        with open_binary(given) as file:
             is_array = file.read(6) == b"\x93NUMPY" or path.endswith(".npy")
             file.seek(0)
-            ids = _from_array(path, total) if is_array else _from_text(path, file.read())
+            ids = _from_array(path, file, total) if is_array else _from_text(path, file.read())
     except OSError as error:
         raise DataError(
-            f"Cannot read {path}: {error.strerror}. Give a local .npy or text file of document "
-            "numbers."
+            f"Cannot read {path}: {error.strerror}. Give a .npy or text file of document numbers."
         ) from error
     if total is None or not len(ids):
         return ids.astype(np.int64)
@@ -38,11 +41,16 @@ def read_ids(path: str, total: int | None = None) -> Ints:
     return ids.astype(np.int64)
 
 
-def _from_array(path: str, total: int | None) -> Array:
+def _from_array(path: str, file: BinaryIO, total: int | None) -> Array:
     remedy = "Write it with np.save(path, np.array(numbers, np.int64))."
     try:
-        array = np.lib.format.open_memmap(path, "r")  # which never unpickles
-    except (ValueError, EOFError, SyntaxError, OverflowError) as error:
+        if "://" in path:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+        else:
+            array = np.lib.format.open_memmap(path, "r")  # which never unpickles
+    except DataError:
+        raise
+    except (MemoryError, ValueError, EOFError, SyntaxError, OverflowError) as error:
         raise DataError(
             f"{path} is not a whole .npy array of numbers ({error}). {remedy}"
         ) from error

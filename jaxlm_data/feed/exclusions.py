@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Ints
-from jaxlm_data.cache import digest
 from jaxlm_data.checks import as_int64, integer
+from jaxlm_data.digests import digest
 from jaxlm_data.order.steps import Piecewise
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, has_own_take

@@ -17,8 +17,8 @@ from typing import Any, Self
 import numpy as np
 
 from jaxlm_data.arrays import Batch, Int32s, Ints
-from jaxlm_data.cache import digest
 from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import advice
 from jaxlm_data.feed import state as states

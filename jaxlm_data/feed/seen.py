@@ -31,7 +31,7 @@ from jaxlm_data.feed.progress import Fate, MixtureProgress, Progress, SourceProg
 from jaxlm_data.formats.base import check_version
 from jaxlm_data.io.atomic import atomic
 from jaxlm_data.io.files import require_file
-from jaxlm_data.io.finding import PathLike, StorageOptions, Systems, make_absolute
+from jaxlm_data.io.finding import PathLike, StorageOptions, look_up
 from jaxlm_data.io.text import picking_apart, try_json
 from jaxlm_data.order.ranges import Intervals, count_below, join_ranges, subtract_ranges
 from jaxlm_data.order.steps import Past
@@ -242,9 +242,8 @@ class Seen:
         Raises:
             DataError: The file is missing, damaged, of a later version, or no such file at all.
         """
-        systems = Systems(storage_options)
-        (name,) = systems.credentials.take_from(make_absolute([path]))
-        file = require_file(systems(name), name, _REMEDY)
+        system, name = look_up(path, storage_options)
+        file = require_file(system, name, _REMEDY)
         line = file.head(_HEAD).partition(b"\n")[0]
         if not _is_ours(line):
             raise DataError(

@@ -21,7 +21,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxlm_data.arrays import Array, Ints
-from jaxlm_data.cache import digest
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.changes import Difference

@@ -25,7 +25,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from jaxlm_data.cache import digest
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import advice
 from jaxlm_data.feed.changes import ABSENT, ENDS, Change, Difference, data_changes

@@ -13,6 +13,7 @@ from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows
 from jaxlm_data.rows.tree import UNMIXED, ends, leaves_of
+from jaxlm_data.urls import public_name
 
 _MOST_SCANNED = 1 << 28  # tokens, only to count their documents
 
@@ -42,7 +43,7 @@ def _card_of(leaf: Rows, named_tokenizer: str | None) -> dict[str, Any]:
         "fingerprint": cache.digest(fingerprints)
         if fingerprints[1:]
         else next(iter(fingerprints), None),
-        "tokenizer": recorded or (named_tokenizer and {"name": named_tokenizer}),
+        "tokenizer": recorded or (named_tokenizer and {"name": public_name(named_tokenizer)}),
         "documents": _count_documents(kinds[0], corpora[0]) if kinds else None,
     }
 

@@ -3,7 +3,8 @@
 It must answer in a second for a run of trillions of tokens, so it counts and does not read. Each
 source's rows come from the blend. Its tokens are those rows times its average row, which
 `rows/measures.py` works out. `plan` refuses nothing itself: every check lives in the objects that
-training uses, so a run that was never planned is just as safe.
+training uses, so a run that was never planned is just as safe. Only to fill a cache for the
+hosts does it read a row of each source.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxlm_data import cache
 from jaxlm_data.corpus.views import Cut, Selection, View
 from jaxlm_data.errors import ResumeError, optional
 from jaxlm_data.feed.phase import Source
@@ -22,7 +24,9 @@ from jaxlm_data.feed.state import State
 from jaxlm_data.inspect.card import add_data_card
 from jaxlm_data.inspect.runs import InspectedRun, RunLike, as_run
 from jaxlm_data.io.atomic import atomic
+from jaxlm_data.log import progress
 from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.measures import (
     distinct_rows,
     excluded_share,
@@ -58,7 +62,8 @@ def plan(
     data_card: bool = True,
 ) -> dict[str, Any]:
     """Returns a report on what a run will read: the tokens, share and epochs of each source, with
-    warnings about likely mistakes. Call it before training starts.
+    warnings about likely mistakes. Call it before training starts. If the run or
+    `$JAXLM_DATA_CACHE` names a cache, it also builds all the tables that the hosts will need.
 
     >>> corpus = jd.Corpus.from_documents([range(41)])
     >>> train = jd.Batches(jd.Windows(corpus, length=4).repeat(), size=2, steps=25)
@@ -143,11 +148,28 @@ def plan(
         *_missing_columns(run),
         *(() if tokenizer is None else _made_by_others(counter.leaves, tokenizer)),
     ]
+    for each in (run, *run.evals.values()):
+        _fill_cache(each.schedule)
     if resumed:
         report["resume"] = resumed
         if not resumed["ok"]:
             report["errors"].append(resumed["reason"])
     return report
+
+
+def _fill_cache(schedule: Schedule) -> None:
+    """Does what makes a host build its tables: it describes the run, and reads from each source."""
+    parts = list(lineage(schedule.rows))
+    rests = [part.rest.rows for part in parts if isinstance(part, Continued) and part.rest]
+    parts += [part for rest in rests for part in lineage(rest)]
+    kinds = {id(part): part for part in parts if isinstance(part, SpanRows) and len(part)}.values()
+    if not any(cache.is_named(c.store.cache) for kind in kinds for c in kind.corpora):
+        return  # it may be a laptop's, and the tables may take a scan of all the data
+    with progress("Filling the cache", len(kinds), "source", leave=False) as work:
+        schedule.describe(schedule.stop)
+        for kind in kinds:
+            kind[0]
+            work.update()
 
 
 def _ramps(schedule: Schedule) -> dict[int, int]:

@@ -47,7 +47,7 @@ class InspectedRun:
     def tokenizer_of(self, source: str, corpora: Iterable[Corpus]) -> BaseTokenizer | None:
         """Returns the tokenizer that the config names, or else the first in these manifests."""
         if self.is_config and (name := self.tokenizer_named(source)):
-            return load.load_tokenizer(name)
+            return load.load_remote(name) if "://" in name else load.load_tokenizer(name)
         corpus = next((each for each in corpora if each.tokenizer), None)
         if corpus is None or corpus.tokenizer is None:
             return None

@@ -213,7 +213,7 @@ def _checksum_fault(systems: Systems, path: str, listed: _Listed) -> str | None:
 
 def _empty_cache(given: cache.Folder) -> tempfile.TemporaryDirectory[str]:
     """What was cached of a file before it decayed would be read in its place."""
-    home = cache.absolute(given) or cache.default_folder()
+    home = cache.local_folder(given)
     with contextlib.suppress(OSError):
         os.makedirs(home, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix="verify-", dir=home, ignore_cleanup_errors=True)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.files import naming_read_errors
+from jaxlm_data.urls import public_name
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -47,12 +48,15 @@ def codec_of(head: bytes) -> str | None:
 
 
 @contextlib.contextmanager
-def open_plain(path: str) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
-    """Gives a local file and its plain content, which is the file itself if it is uncompressed."""
+def open_plain(
+    path: str,
+    opener: Callable[[str], io.BufferedReader] = lambda path: open(path, "rb"),  # noqa: SIM115
+) -> Iterator[tuple[io.BufferedReader, io.BufferedReader]]:
+    """Gives a file and its plain content, which is the file itself if it is uncompressed."""
     with (
         naming_read_errors(path),
-        open(path, "rb") as file,
-        decompressed(path, file, codec_of(file.peek())) as stream,
+        opener(path) as file,
+        decompressed(public_name(path), file, codec_of(file.peek())) as stream,
     ):
         yield file, stream
 

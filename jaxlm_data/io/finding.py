@@ -9,6 +9,7 @@ that links give several names counts once, and what a folder or a glob finds mus
 import contextlib
 import copy
 import fnmatch
+import io
 import os
 import posixpath
 import re
@@ -18,7 +19,7 @@ from typing import Any
 from jaxlm_data.checks import is_ignored_file
 from jaxlm_data.errors import DataError, Forbidden, Unreachable
 from jaxlm_data.io import file_sets
-from jaxlm_data.io.files import LOCAL, Entry, File, System, file_at, require_file
+from jaxlm_data.io.files import LOCAL, Entry, File, FileStream, System, file_at, require_file
 from jaxlm_data.urls import Credentials, is_in_archive, redact, without_cache, without_query
 
 PathLike = str | os.PathLike[str]
@@ -26,6 +27,7 @@ Paths = PathLike | Iterable[PathLike]
 StorageOptions = Mapping[str, Any] | None
 
 _CREDENTIALS = "url_credentials"  # the storage option that takes them to other processes
+_READ_AHEAD = 1 << 22  # bytes, so that a file of settings takes one request
 _WILDCARD = re.compile(r"[*?[]")
 _SUFFIX = re.compile(r"\.[A-Za-z][^./]*$")  # of a file, unlike the ".7" of "dolma-v1.7"
 _NOT_A_PATH = re.compile(r"[?#:]")  # such as an index page's links that sort it
@@ -95,8 +97,49 @@ def _absolute(name: str) -> str:
 
 
 def resolve_path(path: str, root: str) -> str:
-    """Takes a relative path from `root`. A URL stays as it is."""
-    return path if "://" in path else os.path.join(root, os.path.expanduser(path))
+    """Takes a relative path from `root`, which may be a URL. Any other path stays as it is."""
+    if "://" in path:
+        return path
+    if "://" not in root or os.path.isabs(path := os.path.expanduser(path)):
+        return os.path.join(root, os.path.expanduser(path))
+    protocol, _, folder = root.partition("://")
+    top, _, folder = folder.partition("/")
+    inside = posixpath.normpath(posixpath.join(folder, path))  # to a store, ".." is a name
+    if inside.partition("/")[0] == "..":
+        raise ValueError(
+            f"{path} leads out of {redact(f'{protocol}://{top}')}. Correct it, or give a whole URL."
+        )
+    return f"{protocol}://{top}" + ("" if inside == "." else f"/{inside}")
+
+
+def folder_of(path: str) -> str:
+    """Returns the absolute folder of a file. That of a URL keeps its login, but not its query."""
+    return posixpath.dirname(without_query(make_absolute(path)[0]))
+
+
+def look_up(path: PathLike, options: StorageOptions = None) -> tuple[System, str]:
+    """Returns the system of one path or URL, and its name there, which has no secrets."""
+    systems = Systems(options)
+    (name,) = systems.credentials.take_from(make_absolute([path]))
+    return systems(name), name
+
+
+def is_file(path: str, options: StorageOptions = None) -> bool:
+    """As `os.path.isfile`, for URLs too. It is False also where a store will not say."""
+    if "://" not in path:
+        return os.path.isfile(path)
+    try:
+        return file_at(*look_up(path, options), may_be_folder=True) is not None
+    except Forbidden:
+        return False
+
+
+def open_binary(path: str, options: StorageOptions = None) -> io.BufferedReader:
+    """As `open(path, "rb")`, for URLs too."""
+    if "://" not in path:
+        return open(path, "rb")
+    file = require_file(*look_up(path, options), "Check the URL.")
+    return io.BufferedReader(FileStream(file), _READ_AHEAD)
 
 
 def path_order(path: str) -> list[str]:

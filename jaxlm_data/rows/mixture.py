@@ -107,7 +107,7 @@ class Mixture(Rows):
         max_epochs: The most epochs that a run may draw from any source, nested ones included; or
             {path: epochs} for some of them. `Batches` refuses a longer run.
         seed: For the "random" order.
-        cache: The cache folder for the "greedy" order; by default the user's cache.
+        cache: The cache folder or URL for the "greedy" order; by default the user's cache.
         weights_by: Whether weights are shares of "rows", or of "tokens" that are not padding.
         leaf: Adds the column `leaf`, each row's index in `leaves`.
 

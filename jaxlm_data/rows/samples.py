@@ -57,7 +57,7 @@ class Samples(SpanRows):
         inverted_mask: Whether 1 in the stored mask means "ignore". By default, what
             `data_params.json` says.
         ignore: Names of columns or files to pass over, and neither honour nor refuse.
-        cache: The cache folder; by default the user's cache.
+        cache: The cache folder or URL; by default the user's cache.
         storage_options: Passed to fsspec for URLs.
 
     Raises:

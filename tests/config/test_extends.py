@@ -223,7 +223,7 @@ def test_an_inherited_megatron_run_and_a_seed_that_it_does_not_need(load, tmp_pa
         (RUN + "x: [", "", r"run.yaml:1: extends: .*base.yaml:5: this is not valid YAML"),
         ("[1]", "", "run.yaml:1: extends: .*not a mapping"),
         ("extends: gone.yaml", "", "base.yaml:1: extends: .*gone.yaml"),
-        ("extends: [a, b]", "", "base.yaml:1: extends: it must be the path of one local file"),
+        ("extends: [a, b]", "", "base.yaml:1: extends: it must be the path of one file"),
         ("extends: ./run.yaml", "", "base.yaml:1: extends: .*run.yaml would extend itself"),
         (TOP + sources(web(B), A), "sources: {wbe: null}", "run.yaml:2: .*nearest is 'web'"),
         (RUN, "sources: {b: null}\nstages: {5: {b: 1}}", "run.yaml:3: stages.5.b: no such source"),

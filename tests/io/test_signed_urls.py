@@ -157,7 +157,7 @@ def test_a_mistake_does_not_show_the_signature(server, tmp_path):
     assert "Open it first" in refusal(jd.Windows, url, 4)
     assert "Only local folders" in refusal(jd.write, jd.Corpus(url), url)
     assert "Download it" in refusal(jd.prepare, url, tmp_path / "out", "bytes")
-    assert "Download it" in refusal(jd.load_config, url)
+    assert "a.h5" in refusal(jd.load_config, url)
     config = tmp_path / "run.yaml"
     config.write_text(f"batch_size: 1\nsources: {{a: '{server.url}/a?sig=secret'}}")
     assert "mapping" in refusal(jd.load_config, config)

@@ -125,6 +125,11 @@ class Client:
             raise ValueError(f"{len(data)} bytes came for a range of {size}")
         return Reply(stamp if len(data) == size else await self.stamp(url), data)
 
+    async def write(self, url: str, data: bytes) -> None:
+        if not self.system.async_impl:  # it may have real folders, as SFTP does
+            await self.call("makedirs", url.rpartition("/")[0], exist_ok=True)
+        await self.call("pipe_file", url, data)
+
     def object_of(self, url: str, facts: Mapping[str, Any]) -> ListedObject:
         if facts["type"] != "file" or url.endswith("/"):
             return ListedObject(url, True)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from jaxlm_data import core
 from jaxlm_data.arrays import block_sums
-from jaxlm_data.cache import digest
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.io.atomic import atomic
 from jaxlm_data.io.files import Entry, File, Stamp, System

@@ -15,7 +15,7 @@ import urllib.request
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from jaxlm_data import cache
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, Forbidden, optional
 from jaxlm_data.io.files import Entry, File, Stamp
 from jaxlm_data.io.remote.client import Client, ListedObject, Page, Reply
@@ -48,7 +48,7 @@ class Remote:
         self._options = {key: value for key, value in options.items() if key not in Limits._fields}
         environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
         proxies = urllib.request.getproxies()
-        self._key = cache.digest([protocol, repr(self._options), environment, proxies])
+        self._key = digest([protocol, repr(self._options), environment, proxies])
         self._stamps: dict[str, Stamp] = {}  # from listings, which saves a request a file
         self._seen: dict[str, ListedObject] = {}  # what the store last said of each object
         self._aliases: set[tuple[str, Stamp, Stamp]] = set()  # a file's stamp, and a reply's
@@ -211,6 +211,21 @@ class Remote:
             return results
 
         return self._run(fetch_all)
+
+    def write_many(self, objects: Mapping[str, bytes]) -> None:
+        """Writes small objects by their URLs, each in place of any that is there."""
+
+        async def write(url: str) -> None:
+            async def attempt() -> bool:
+                await self._client.write(url, objects[url])
+                return True
+
+            if not await self._retry(url, attempt):
+                raise DataError("there is no such bucket")
+
+        if isinstance(self._client, Web):
+            raise Forbidden("a web server is only read")
+        self._run(lambda: _run_together(map(write, objects)))
 
     async def _check_unchanged(self, file: File) -> None:
         if (now := await self._stamp(file.path)) != (file.size, file.version):

@@ -16,7 +16,9 @@ from typing import IO, TYPE_CHECKING
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import foreign
 from jaxlm_data.io import compression
+from jaxlm_data.io.finding import StorageOptions, open_binary
 from jaxlm_data.io.text import decode, is_unicode, marked_encoding, open_text
+from jaxlm_data.urls import public_name
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -202,16 +204,23 @@ def lines(piece: Piece, encoding: str) -> Iterator[tuple[int, str | BadRecord]]:
 
 
 def whole_text(
-    path: str | os.PathLike[str], keep_newlines: bool = False, most_bytes: int = 1 << 30
+    path: str | os.PathLike[str],
+    keep_newlines: bool = False,
+    most_bytes: int = 1 << 30,
+    storage_options: StorageOptions = None,
 ) -> str:
-    """Reads a whole UTF-8 file of settings, such as a vocabulary or a config.
+    """Reads a whole UTF-8 file of settings, such as a vocabulary or a config. It may be a URL.
 
     No option says how such a file is read, so its errors must not name `encoding` or `format`.
     """
-    data = bytearray()
-    with compression.open_plain(os.fspath(path)) as (_, stream):
+    data, given = bytearray(), os.fspath(path)
+    path = public_name(given)
+    with compression.open_plain(given, lambda url: open_binary(url, storage_options)) as (
+        _,
+        stream,
+    ):
         head = _head_of(stream)
-        foreign.refuse_as_text(os.fspath(path), head, has_format_option=False)
+        foreign.refuse_as_text(path, head, has_format_option=False)
         if not (marked_encoding(head) or "").startswith(_WIDE) and _is_full_of_nuls(head):
             raise DataError(f"{path} is binary or UTF-16. Check the path, or save it as UTF-8.")
         while more := stream.read(1 << 16):

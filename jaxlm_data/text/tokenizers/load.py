@@ -10,21 +10,24 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import posixpath
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest
-from jaxlm_data.io.files import LOCAL
-from jaxlm_data.io.finding import PathLike, Systems
+from jaxlm_data.io.files import file_at
+from jaxlm_data.io.finding import PathLike, Systems, make_absolute
 from jaxlm_data.io.text import picking_apart
 from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers import hugging_face
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
 from jaxlm_data.text.tokenizers.characters import Bytes, Characters
 from jaxlm_data.text.tokenizers.config import (
+    COMPANIONS,
     CONFIG,
     DEFINITIONS,
     TokenizerConfig,
@@ -187,17 +190,44 @@ def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:
 def _from_corpus_folder(name: str) -> BaseTokenizer | None:
     """Returns the tokenizer of a folder of ours, given that folder or a file of the tokenizer."""
     folder, file = (name, None) if os.path.isdir(name) else os.path.split(name)
-    folder = os.path.abspath(folder)
-    listed = manifest.read(LOCAL, folder) if os.path.exists(name) else None
-    record = (listed or {}).get("tokenizer")
+    return _kept_in(os.path.abspath(folder), file, Systems()) if os.path.exists(name) else None
+
+
+def _kept_in(folder: str, file: str | None, systems: Systems) -> BaseTokenizer | None:
+    record = (manifest.read(systems(folder), folder) or {}).get("tokenizer")
     if not record or file not in (None, *record["files"]):
         return None
-    if (kept := load_recorded(record | {"folder": folder}, Systems())) is None:
+    if (kept := load_recorded(record | {"folder": folder}, systems)) is None:
         raise DataError(
-            f"{name} was made by the tokenizer {record.get('name')}, which is code and is not kept "
-            "there. Pass that object itself."
+            f"{folder} was made by the tokenizer {record.get('name')}, which is code and is not "
+            "kept there. Pass that object itself."
         )
     return kept
+
+
+def load_remote(url: str) -> BaseTokenizer:
+    """Loads a tokenizer's file or folder from a URL, to show or find text with.
+
+    That is not enough for `prepare`, since a folder of further chat templates is not fetched.
+    """
+    systems = Systems()
+    (name,) = systems.credentials.take_from(make_absolute(url))
+    named = file_at(system := systems(name), name, may_be_folder=True)
+    folder, file = posixpath.split(name) if named else (name, None)
+    if kept := _kept_in(folder, file, systems):
+        return kept
+    usual = (file_at(system, f"{folder}/{each}") for each in DEFINITIONS)
+    if not (definition := named or next(filter(None, usual), None)):
+        raise DataError(f"{name} is no tokenizer, nor a folder with one. Give its own file.")
+    beside = [file_at(system, f"{folder}/{each}") for each in COMPANIONS if "*" not in each]
+    with tempfile.TemporaryDirectory() as copy:
+        for each in filter(None, [definition, *beside]):
+            with open(Path(copy, posixpath.basename(each.path)), "wb") as opened:
+                opened.writelines(each.chunks())
+        try:
+            return _from_file(os.path.join(copy, file) if file else copy, None)
+        except DataError as error:
+            raise DataError(str(error).replace(copy, folder)) from error
 
 
 def _find_definition(name: str) -> str:
