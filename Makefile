@@ -55,8 +55,10 @@ sanitize: $(VENV)/all-installed
 	$(BIN)/python -m pytest -q --capture=sys -o pythonpath='build/sanitized .' \
 	    tests/core tests/order tests/releases tests/test_cache_damage.py
 
-benchmark: $(VENV)/all-installed
-	$(BIN)/python tools/benchmark.py
+# It has an environment of its own, since litdata needs torch. OPTIONS go to tools/benchmark.py.
+benchmark:
+	$(MAKE) build/benchmark/litdata-installed VENV=build/benchmark
+	build/benchmark/bin/python tools/benchmark.py $(OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -71,4 +73,10 @@ $(VENV)/all-installed: pyproject.toml setup.py $(CORE) | $(BIN)/python
 	$(INSTALL) -e '.[all]' --group dev $(CONSTRAINTS)
 	$(INSTALL) --upgrade $(PEER_OPTIONS) --target $(VENV)/old-tokenizers \
 	    'tokenizers<0.24' 'transformers>=5,<6'
+	touch $@
+
+# litdata also asks for torchvision and obstore, which it needs only for images and buckets.
+$(VENV)/litdata-installed: $(VENV)/all-installed
+	$(INSTALL) torch==2.13.0 lightning-utilities tifffile
+	$(INSTALL) --no-deps litdata==0.2.78
 	touch $@
