@@ -15,17 +15,13 @@ import datetime
 import functools
 import os
 import re
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
-
 from jaxlm_data import cache
 from jaxlm_data.checks import integer
-from jaxlm_data.errors import CALLER, Caller, DataError, called_from, optional, spell
+from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.io.atomic import sync
@@ -34,6 +30,7 @@ from jaxlm_data.jobs.folder import Claimant, JobFolder, check_free, claim, is_so
 from jaxlm_data.jobs.identity import InputChecksum, code_digest, surroundings_digest
 from jaxlm_data.jobs.mend import FinishedFolder, find_finished
 from jaxlm_data.jobs.output import DigestingWriter, Output
+from jaxlm_data.jobs.workers import Pool, on_dask, on_executor, on_processes
 from jaxlm_data.log import progress
 from jaxlm_data.urls import public_name
 
@@ -73,31 +70,17 @@ class Execution:
             raise ValueError(f"shard must be I/N with I from 0 to N - 1, but is {text!r}.")
         return int(found[1]), int(found[2])
 
-    @contextlib.contextmanager
-    def open_pool(self, shards: int) -> Iterator[concurrent.futures.Executor | None]:
+    def open_pool(
+        self, work: Callable[[str, int], object], shards: int
+    ) -> contextlib.AbstractContextManager[Pool | None]:
+        """Gives None if so many shards are to be done in this process."""
         if self.scheduler and shards:
-            dask = optional("distributed", "dask", spell("scheduler"))
-            with dask.Client(self.scheduler, set_as_default=False) as client:
-                yield client.get_executor(pure=False)
-        elif min(self.workers, shards) > 1:
-            import loky  # its processes need no `if __name__ == "__main__"` in the user's script
-
-            workers, parent = min(self.workers, shards), (os.getpid(),)
-            threads = max(1, loky.cpu_count() // workers)  # for a tokenizer in each
-            shared = {"RAYON_NUM_THREADS": os.environ.get("RAYON_NUM_THREADS", str(threads))}
-            pool = loky.ProcessPoolExecutor(
-                workers, initializer=_die_with, initargs=parent, env=shared
-            )
-            try:
-                yield pool
-            except concurrent.futures.BrokenExecutor as error:
-                raise OSError(
-                    "a worker was killed, perhaps because it ran out of memory"
-                ) from error
-            finally:
-                pool.shutdown(kill_workers=True)
-        else:
-            yield self.executor
+            return on_dask(work, self.scheduler)
+        if self.executor is not None and shards:
+            return on_executor(work, self.executor)
+        if min(self.workers, shards) > 1:
+            return on_processes(work, min(self.workers, shards))
+        return contextlib.nullcontext()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,11 +216,14 @@ def _fill_folder(
         (names[n], n) for n in range(part, job.shard_count, parts) if not folder.receipt(names[n])
     ]
     draft = functools.partial(_draft_shard, folder, job.output, job.fill)
-    with progress("Writing", len(todo), "shard") as bar, execution.open_pool(len(todo)) as pool:
+    with (
+        progress("Writing", len(todo), "shard") as bar,
+        execution.open_pool(lambda *shard: draft(*shard)(), len(todo)) as pool,
+    ):
         if pool is None:
             _write_here(draft, todo, bar.update)
         else:
-            _run_on_pool(pool, lambda *shard: draft(*shard)(), todo, lambda *_: bar.update())
+            pool.run(todo, lambda *_: bar.update())
     receipts = list(filter(None, map(folder.receipt, names)))
     folder.check()
     if len(receipts) < len(names):
@@ -266,15 +252,12 @@ def _mend_folder(
     part, parts = execution.place()
     unknown = [shard for shard in shards[part::parts] if not folder.is_input_known(*shard)]
     lost = [(name, number) for name, number in shards[part::parts] if not folder.receipt(name)]
-    with (
-        folder.mending([name for name, _ in lost]) as prefix,
-        execution.open_pool(max(len(unknown), len(lost))) as pool,
-    ):
+    with folder.mending([name for name, _ in lost]) as prefix:
         checksum = functools.partial(_checksum_input, job.read_input)
-        _for_each("Comparing", pool, checksum, unknown, folder.check_input)
+        _for_each("Comparing", execution, checksum, unknown, folder.check_input)
         _recheck(folder, job, range(job.shard_count), _RECHECKED)
         redraft = functools.partial(_redraft_shard, prefix, job.output, job.fill, folder.began)
-        _for_each("Mending", pool, redraft, lost, folder.check_draft)
+        _for_each("Mending", execution, redraft, lost, folder.check_draft)
     if parts == 1:
         return folder.listed
     if unknown:
@@ -285,13 +268,16 @@ def _mend_folder(
 
 def _for_each(
     label: str,
-    pool: concurrent.futures.Executor | None,
+    execution: Execution,
     work: Callable[[str, int], T],
     shards: list[tuple[str, int]],
     check: Callable[[str, T], None],
 ) -> None:
     """Does some work for each shard, here or on the pool, and checks each result here."""
-    with progress(label, len(shards), "shard") as bar:
+    with (
+        progress(label, len(shards), "shard") as bar,
+        execution.open_pool(work, len(shards)) as pool,
+    ):
 
         def take(name: str, result: T) -> None:
             check(name, result)
@@ -301,7 +287,7 @@ def _for_each(
             for name, number in shards:
                 take(name, work(name, number))
         else:
-            _run_on_pool(pool, work, shards, take)
+            pool.run(shards, take)
 
 
 def _write_here(
@@ -317,36 +303,6 @@ def _write_here(
             earlier.result()
             advance()
         latest.result()
-
-
-def _run_on_pool(
-    pool: concurrent.futures.Executor,
-    work: Callable[[str, int], T],
-    shards: list[tuple[str, int]],
-    take: Callable[[str, T], object],
-) -> None:
-    """Keeps a bounded number of shards submitted, since each carries a copy of `work`."""
-    pickled, left = cloudpickle.dumps(work), collections.deque(shards)
-    waiting: dict[concurrent.futures.Future[T], str] = {}
-    try:
-        while left or waiting:
-            while left and len(waiting) < 1024:
-                name, number = left.popleft()
-                waiting[pool.submit(_run_in_worker, pickled, CALLER.get(), name, number)] = name
-            for future in concurrent.futures.wait(waiting, return_when="FIRST_COMPLETED").done:
-                take(waiting.pop(future), future.result())
-    finally:
-        for future in waiting:
-            future.cancel()
-
-
-# A worker keeps the job that its own driver sent, since loading a tokenizer is slow.
-_unpickle = functools.lru_cache(maxsize=1)(cloudpickle.loads)
-
-
-def _run_in_worker(pickled: bytes, caller: Caller, name: str, number: int) -> Any:
-    with called_from(caller):
-        return _unpickle(pickled)(name, number)
 
 
 def _write_shard(
@@ -392,14 +348,3 @@ def _checksum_input(read_input: ReadInput, name: str, number: int) -> str:
     checksum = InputChecksum()
     collections.deque(read_input(number, checksum), 0)
     return str(checksum)
-
-
-def _die_with(parent: int) -> None:
-    """Ends a worker whose parent was killed, which would otherwise go on writing."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

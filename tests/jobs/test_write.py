@@ -7,9 +7,11 @@ import tempfile
 import time
 from pathlib import Path
 
+import cloudpickle
 import distributed
 import grain
 import h5py
+import loky
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -225,14 +227,18 @@ def test_a_full_disk_is_an_error_and_a_rerun_finishes(tmp_path, source, format):
     assert (jd.Corpus(tmp_path / "out")[:] == source[:]).all()
 
 
-def test_a_dask_cluster_that_loses_a_worker_still_finishes(tmp_path):
-    marker = tmp_path / "killed"
+def test_a_dask_cluster_gets_the_job_once_and_may_lose_all_its_workers(tmp_path):
+    marker, large, sizes = tmp_path / "killed", os.urandom(1 << 20), []
 
     def kill_once(rows):
-        if rows["tokens"][0, 0] == 50 and not marker.exists():
+        if rows["tokens"][0, 0] == 50 and large and not marker.exists():
             marker.touch()
             os.kill(os.getpid(), 9)
         return rows
+
+    class Weighing(distributed.SchedulerPlugin):
+        def update_graph(self, scheduler, *, tasks, **_):
+            sizes.extend(len(cloudpickle.dumps(scheduler.tasks[key].run_spec)) for key in tasks)
 
     options = {
         "host": "127.0.0.1",
@@ -240,15 +246,33 @@ def test_a_dask_cluster_that_loses_a_worker_still_finishes(tmp_path):
         "worker_dashboard_address": "127.0.0.1:0",
     }
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+        cluster.scheduler.add_plugin(Weighing())
         jd.write(
             numbered(100).map(kill_once),
             tmp_path / "out",
             shard_size=50e-6,
             scheduler=cluster.scheduler_address,
         )
-    assert marker.exists()
+        with cluster.get_client() as client:
+            jd.write(numbered(100).map(kill_once), tmp_path / "own", executor=client.get_executor())
+            assert not [name for name in cluster.scheduler.handlers if "jaxlm" in name]
+    assert marker.exists() and len(sizes) > 5 and sum(sizes) < len(large)
     assert_same(everything(jd.Samples(tmp_path / "out")), everything(numbered(100)))
+
+
+def test_the_tasks_of_local_workers_do_not_carry_the_job(tmp_path, monkeypatch):
+    sizes, submit = [], loky.ProcessPoolExecutor.submit
+
+    def weigh(executor, *task):
+        sizes.append(len(cloudpickle.dumps(task)))
+        return submit(executor, *task)
+
+    monkeypatch.setattr(loky.ProcessPoolExecutor, "submit", weigh)
+    corpus = jd.Corpus.from_documents(np.arange(100_000).reshape(100, -1))
+    jd.write(corpus, tmp_path / "out", "hdf5", shard_size=0.1, workers=2)
+    assert len(sizes) > 2 and max(sizes) < 1000
+    assert np.array_equal(jd.Corpus(tmp_path / "out")[:], corpus[:])
 
 
 def test_nothing_of_the_users_is_overwritten(tmp_path, source):
