@@ -15,7 +15,7 @@ from jaxlm_data import cache, core, lazy_table
 from jaxlm_data.jobs.write import _find_dtype
 from jaxlm_data.text.tokenizers.hub import _keep_names
 from tests.helpers import assert_same, everything, flip, megatron
-from tests.table_writers import write
+from tests.table_writers import arrow, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*was damaged")
 
@@ -33,6 +33,7 @@ def data(tmp_path_factory):
     labels = np.where(rng.random(padded.shape) < 0.3, -100, padded)
     columns = {"input_ids": padded, "labels": labels, "attention_mask": 1 * (padded > 0)}
     write(folder, "a.arrow", **{name: values.tolist() for name, values in columns.items()})
+    arrow(folder / "cut.arrow", input_ids=padded.tolist(), position_ids=[[0, 1, 2, 3] * 2] * 600)
     with pytest.MonkeyPatch.context() as patch:  # to store labels that only repeat the ids
         patch.setattr("jaxlm_data.corpus.labels.repeat_tokens", lambda stretches: False)
         jd.write(jd.Corpus.from_documents(padded, labels=labels), folder / "labelled", workers=1)
@@ -124,26 +125,55 @@ def phases(data):
     ]
 
 
+def unread_views(data):
+    corpus = jd.Corpus(data / "a.npy", eos_id=0)
+    rest = jd.Batches(jd.Windows(corpus, 4).shuffle(0), 4).seen(100).unread(corpus)
+    return read(jd.Windows(rest.shuffle(0).subset("0.1-1"), 16))
+
+
+def sides(data):
+    a, b = jd.Corpus(data / "a.npy", eos_id=0), jd.Corpus(data / "ours")
+    a, b = (each.select(np.arange(600) % 7 > 0) for each in (a, b))
+    zipped = jd.Zip(a=jd.Examples(a, 12, long="drop"), b=jd.Examples(b, 10, long="drop"))
+    return read(jd.Pairs(a, b, 8, 8)), read(zipped)
+
+
+def choices(data):
+    train, held = (
+        {"path": str(data / "ours"), "documents": {"where": where}}
+        for where in ("score < 500", "score >= 500")
+    )
+    run = {"length": 8, "batch_size": 4, "seed": 0, "sources": {"a": train}, "evals": {"b": held}}
+    return read(jd.load_config(run).train.rows.subset("0-1"))
+
+
+def position_ids(data):
+    return read(jd.Windows(jd.Corpus(data / "cut.arrow"), 16, segments=True))
+
+
 def hub(data):
     return _keep_names("a/b", "c", ["tokenizer.json"])
 
 
 PROGRAMS = {
     windows: "survey documents ends marked range",
-    views: "selection runs places",
+    views: "choice selection runs places",
     parts: "pieces hashes part",
     packed: "packing",
-    examples: "metadata content",
+    examples: "metadata content examples",
     records: "tfrecord",
-    masked: "arrow packing",
+    masked: "arrow packing cut-documents stored-runs",
     labels: "labels",
     samples: "json-rows row-columns",
     other_orders: "sequences megatron megatron-inverse",
     blends: "cerebras greedy",
     phases: "unread shard-samples",
+    unread_views: "context",
+    sides: "pairs paired-documents zipped-records",
+    choices: "choice overlap",
+    position_ids: "unsampled",
     hub: "hub",
 }
-ONLY_IF_LARGE = {examples: "examples placeholders", masked: "cut-documents"}
 
 
 @pytest.fixture
@@ -151,6 +181,7 @@ def folder(tmp_path, monkeypatch):
     """A cache that keeps every entry, however small."""
     monkeypatch.setenv("JAXLM_DATA_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "_SMALL", -1)
+    monkeypatch.setattr("jaxlm_data.corpus.views.FEW", 0)
     return tmp_path / "cache"
 
 
@@ -166,7 +197,6 @@ def test_damage_to_any_file_changes_no_result(data, folder, monkeypatch, program
     rng, kinds = np.random.default_rng(int(is_lazy)), PROGRAMS[program].split()
     if is_lazy:
         monkeypatch.setattr(lazy_table, "_CHECKED_AT_ONCE", 0)
-        kinds += ONLY_IF_LARGE.get(program, "").split()
     expected = program(data)
     assert {path.name.rpartition("-")[0] for path in folder.iterdir()} >= set(kinds)
     files = {path: path.read_bytes() for path in sorted(folder.glob("*/*"))}

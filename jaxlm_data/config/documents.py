@@ -5,6 +5,7 @@ must keep the same documents, or their rows would no longer match, so they are j
 `exclude` also reads the files that `find --save` writes, so that format is here too.
 """
 
+import functools
 import math
 import operator
 import re
@@ -15,12 +16,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Ints
 from jaxlm_data.checks import as_int64
 from jaxlm_data.config import schema
 from jaxlm_data.config.extends import is_within
+from jaxlm_data.corpus.choices import CachedChoice
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.id_files import read_ids
+from jaxlm_data.corpus.id_files import file_digest, read_ids
+from jaxlm_data.corpus.views import joint_key
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed.exclusions import Listed
 from jaxlm_data.formats.base import check_version
@@ -29,7 +33,7 @@ from jaxlm_data.io.atomic import write_json
 from jaxlm_data.io.text import try_json
 from jaxlm_data.rows.examples import placeholders
 from jaxlm_data.text.inputs.base import whole_text
-from jaxlm_data.urls import redact
+from jaxlm_data.urls import public_name, redact
 
 Mask = NDArray[np.bool_]
 Resolve = Callable[..., str]  # takes a path, and the keys under which it stands
@@ -41,13 +45,16 @@ _MARK, _VERSION = "jaxlm_data.documents", 1  # of the files that `find` saves
 
 
 class DocumentFilter:
-    """The documents that a source's keys choose, from one corpus or from the sides of its rows."""
+    """The documents that a source's keys choose, from one corpus or from the sides of its rows.
+
+    Judging them takes memory for each. So a large corpus's choice is kept in the cache, under the
+    conditions and a hash of each file.
+    """
 
     def __init__(self, keys: schema.Documents, together: list[Corpus], resolve: Resolve) -> None:
-        self.keys, self._together, self._resolve = keys, together, resolve
+        self.keys, self._together = keys, together
         self.lists: list[Listed] = []  # those that it has read
         self._conditions = [_Condition(text) for text in keys.where or ()]
-        self._judged: dict[bytes, Mask] = {}  # the sides ask the same, unless their parts differ
         for each in together:
             each.require_documents("The key documents")
         if len(counts := {each.num_documents for each in together}) > 1:
@@ -55,41 +62,62 @@ class DocumentFilter:
                 f"The sides need as many documents each, but have {counts}. Prepare them from the "
                 "same records."
             )
+        self._drop = [resolve(path, "drop") for path in keys.drop or ()]
+        self._select = [resolve(path, "select") for path in keys.select or ()]
 
     def select_from(self, corpus: Corpus) -> Corpus:
         """Returns a view of one of the corpora."""
-        view, total = corpus.view, corpus.whole.view.count
+        views = [each.view for each in (corpus, *self._together)]
+        if (key := joint_key(views, corpus.view.count, "choice")) is None:
+            indices, lists = self._judge(corpus)
+            self.lists += lists
+            return corpus.select(indices)
+        digests = self._file_digests()
+        key = key | {
+            "documents": [self.keys.where, self.keys.missing, self.keys.select is None, digests],
+            "metadata": [each.whole.stored_metadata.identity() for each in self._together],
+        }
+        choice = CachedChoice(corpus.view, key, functools.partial(self._find, corpus, digests))
+        self.lists += [Listed(*each) for each in cache.json_in(choice.tables["lists"])]
+        return corpus._select(choice)
+
+    def _file_digests(self) -> list[list[str]]:
+        return [list(map(file_digest, paths)) for paths in (self._drop, self._select)]
+
+    def _find(self, corpus: Corpus, digests: list[list[str]]) -> cache.Pieces:
+        """It may be called long after the config was loaded, to mend or fill another cache."""
+        indices, lists = self._judge(corpus)
+        if self._file_digests() != digests:
+            files = " or ".join(map(public_name, [*self._drop, *self._select]))
+            raise DataError(f"{files} changed after the config was loaded. Load it again.")
+        return [("indices", indices), ("lists", cache.json_piece(lists))]
+
+    def _judge(self, corpus: Corpus) -> tuple[Ints, list[Listed]]:
+        """Returns the indices that are kept, and the lists that it has read."""
+        view, lists = corpus.view, []
+
+        def read(path: str) -> Ints:
+            numbers = read_ids(path, corpus.whole.view.count)
+            lists.append(Listed.of(numbers))
+            return view.places_of(numbers)
+
         is_kept = np.ones(view.count, bool)
-        for path in self.keys.drop or ():
-            is_kept[view.places_of(self._read(path, "drop", total))] = False
+        for path in self._drop:
+            is_kept[read(path)] = False
         listed = None
         if self.keys.select is not None:
-            numbers = [self._read(path, "select", total) for path in self.keys.select]
-            listed = view.places_of(np.concatenate([NO_INTS, *numbers]))
+            listed = np.concatenate([NO_INTS, *map(read, self._select)])
             is_listed = np.zeros(view.count, bool)
             is_listed[listed] = True
             is_kept &= is_listed
-        is_kept = self._apply_conditions(is_kept)
+        for condition in self._conditions:  # which must hold in each corpus that has its name
+            having = [each for each in self._together if condition.applies_to(each)]
+            for each in having or self._together:
+                is_kept[placeholders(each)] = False  # a bad record has no values to judge
+                is_kept[is_kept] = condition.holds(each, is_kept, self.keys.missing)
         if not is_kept.any():
             raise ValueError(f"documents leaves none of the {view.count} documents. Loosen it.")
-        return corpus.select(is_kept if listed is None else listed[is_kept[listed]])
-
-    def _read(self, path: str, key: str, total: int) -> Ints:
-        numbers = read_ids(self._resolve(path, key), total)
-        self.lists.append(Listed.of(numbers))
-        return numbers
-
-    def _apply_conditions(self, is_kept: Mask) -> Mask:
-        """A condition must hold in each corpus that has its name."""
-        key = np.packbits(is_kept).tobytes()
-        if key not in self._judged:
-            for condition in self._conditions:
-                having = [each for each in self._together if condition.applies_to(each)]
-                for each in having or self._together:
-                    is_kept[placeholders(each)] = False  # a bad record has no values to judge
-                    is_kept[is_kept] = condition.holds(each, is_kept, self.keys.missing)
-            self._judged[key] = is_kept
-        return self._judged[key]
+        return np.flatnonzero(is_kept) if listed is None else listed[is_kept[listed]], lists
 
 
 class _Condition:

@@ -5,7 +5,7 @@ files. So each source is reduced to the ranges that it can read in each stored a
 
 A view may have millions of ranges, and every host loads the config. So two sources are compared
 only if they read the same arrays, and document by document only if their parts of those overlap.
-Parts of a split by content are told apart by their ranges of hashes alone.
+The cache keeps that answer. Parts of a split by content are told apart by their hashes alone.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
+from jaxlm_data import cache
 from jaxlm_data.arrays import Ints
+from jaxlm_data.corpus.choices import ContentChoice
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.document_hashes import HASHES
-from jaxlm_data.corpus.views import ContentChoice, Cut, Selection, View
+from jaxlm_data.corpus.views import Cut, Selection, View, joint_key
 from jaxlm_data.feed.seen import Seen
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import intersect_ranges, merge_ranges, runs_between
@@ -96,12 +98,25 @@ def _shared_fraction(trained: _Source, held_out: _Source) -> float:
     """Returns the share of the held-out tokens that training can read."""
     if trained.keys.isdisjoint(held_out.keys) or _have_other_hashes(trained, held_out):
         return 0
-    for before_choices in (True, False):
-        seen, held = trained.extent(before_choices), held_out.extent(before_choices)
-        both = (intersect_ranges(*seen[key], *held[key])[1:] for key in seen.keys() & held.keys())
-        if not (shared := sum(map(_size, both))):
-            return 0
-    return shared / sum(map(_size, held.values()))
+    if not _share_of_extent(trained, held_out, before_choices=True):
+        return 0
+    reached = [list(reach(each.rows)) for each in (trained, held_out)]
+    views = [each.corpus.view for some in reached for each in some]
+    chosen = max((view.count for view in views if view.recipe is not None), default=0)
+    ranges = [[[each.start, each.stop] for each in some] for some in reached]
+    share = cache.cached(
+        joint_key(views, chosen, "overlap", ranges=ranges),
+        lambda: [("share", np.array([_share_of_extent(trained, held_out, before_choices=False)]))],
+        views[0].opened.store.cache,
+    )
+    return float(share["share"][0])
+
+
+def _share_of_extent(trained: _Source, held_out: _Source, before_choices: bool) -> float:
+    seen, held = trained.extent(before_choices), held_out.extent(before_choices)
+    both = (intersect_ranges(*seen[key], *held[key])[1:] for key in seen.keys() & held.keys())
+    shared = sum(map(_size, both))
+    return shared / sum(map(_size, held.values())) if shared else 0.0
 
 
 def _have_other_hashes(trained: _Source, held_out: _Source) -> bool:

@@ -18,9 +18,10 @@ import numpy as np
 from jaxlm_data import cache, core
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.absent import NeedsMissingShard
+from jaxlm_data.corpus.choices import ShuffledChoice
 from jaxlm_data.corpus.gather import StoredColumn, Stream, read_range
 from jaxlm_data.corpus.store import FileStore, Store
-from jaxlm_data.corpus.views import Selection, ShuffledChoice, View
+from jaxlm_data.corpus.views import Selection, View
 from jaxlm_data.formats.manifest import CONTENT_STRIDE
 from jaxlm_data.lazy_table import Table
 from jaxlm_data.order.ranges import merge_ranges, runs_between

@@ -31,7 +31,7 @@ from jaxlm_data.checks import (
     position_in,
     token_id,
 )
-from jaxlm_data.corpus import content, documents, fingerprint, views
+from jaxlm_data.corpus import choices, content, documents, fingerprint
 from jaxlm_data.corpus.absent import NeedsMissingShard, lost_names
 from jaxlm_data.corpus.document_hashes import HASHES
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
@@ -40,7 +40,7 @@ from jaxlm_data.corpus.metadata import Metadata
 from jaxlm_data.corpus.search import occurrences
 from jaxlm_data.corpus.store import FileStore, MemoryStore
 from jaxlm_data.corpus.unread import Unread
-from jaxlm_data.corpus.views import Cut, Opened, Selection, View
+from jaxlm_data.corpus.views import Choice, Cut, Opened, Selection, View, joint_key
 from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import npy
@@ -150,8 +150,8 @@ class Corpus(PicklesWithoutCache):
                     "never counted, so the later ones cannot keep their numbers. To number them "
                     "anew, give the other shards as a list, without lost."
                 )
-        if self.stores_documents:
-            documents.check_markers(store, markers)
+        if self.stores_documents and markers != NO_MARKERS:
+            documents.check_markers(self.streams["tokens"], store, markers)
         check_same_meaning([("", self)])
 
     def _set_view(self, view: View, whole: Corpus | None = None) -> None:
@@ -274,8 +274,8 @@ class Corpus(PicklesWithoutCache):
     @cached_property
     def streams(self) -> dict[str, Stream]:
         """What `gather` reads, for each column."""
-        columns = self.view.opened.columns
-        return {name: Stream(column, self.view.table) for name, column in columns.items()}
+        columns, tables = self.view.opened.columns, (self.view.table, self.view.stored_table)
+        return {name: Stream(column, *tables) for name, column in columns.items()}
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -527,7 +527,7 @@ class Corpus(PicklesWithoutCache):
                 wrong length, or nothing is kept.
         """
         self.require_documents("select()")
-        return self._select(views.choose(which, self.view.count))
+        return self._select(choices.choose(self.view, which))
 
     def drop(self, which: ArrayLike) -> Corpus:
         """Returns a view that leaves out some documents, given by their indices or by a boolean
@@ -545,7 +545,7 @@ class Corpus(PicklesWithoutCache):
                 wrong length, or nothing is left.
         """
         self.require_documents("drop()")
-        return self._select(views.choose_all_but(which, self.view.count))
+        return self._select(choices.choose_all_but(self.view, which))
 
     def shuffle(self, seed: int) -> Corpus:
         """Returns a view with the documents in a random order, so that windows join unrelated
@@ -563,9 +563,9 @@ class Corpus(PicklesWithoutCache):
             ValueError: The corpus has no documents, or `seed` is negative.
         """
         self.require_documents("shuffle()")
-        return self._select(views.ShuffledChoice(self.view.count, integer("seed", seed)))
+        return self._select(choices.ShuffledChoice(self.view.count, integer("seed", seed)))
 
-    def _select(self, choice: views.Choice) -> Corpus:
+    def _select(self, choice: Choice) -> Corpus:
         return self if choice.changes_nothing() else self._through(Selection(self.view, choice))
 
     def subset(self, spec: str) -> Corpus:
@@ -633,7 +633,7 @@ class Corpus(PicklesWithoutCache):
         self.require_documents('split(by="content")')
         call, parts = f"split({', '.join(map(str, weights))}, by='content')", []
         for i, (low, high) in enumerate(itertools.pairwise(edges)):
-            choice = views.ContentChoice(self.view, range(low, high), f"{call}[{i}]")
+            choice = choices.ContentChoice(self.view, range(low, high), f"{call}[{i}]")
             if not (choice.has_tokens or self.store.lost):
                 raise ValueError(
                     f"Part {i} of the split of {self!r} is empty: the hash of none of its "
@@ -759,9 +759,15 @@ class Corpus(PicklesWithoutCache):
         """
         if not self.honoured or any(shard.padding for shard in self.store.shards):
             return False
-        changes = self.store.honoured_positions(with_documents)
-        places, _ = self.from_whole(changes, changes + 1)
-        return bool(len(places)) and fingerprint.would_miss(places, len(self))
+
+        def build() -> caching.Pieces:
+            changes = self.store.honoured_positions(with_documents)
+            places, _ = self.from_whole(changes, changes + 1)
+            yield "any", np.array([len(places) > 0 and fingerprint.would_miss(places, len(self))])
+
+        view = self.view
+        key = joint_key([view], view.opened.derived_size, "unsampled", documents=with_documents)
+        return bool(caching.cached(key, build, self.store.cache)["any"][0])
 
     @cached_property
     def _content_digest(self) -> str:

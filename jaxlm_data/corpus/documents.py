@@ -76,19 +76,22 @@ def ends_of(store: Store, markers: Markers, listed: bool = True) -> Iterator[Int
             yield np.array([at], np.int64)
 
 
-def check_markers(store: Store, markers: Markers) -> None:
+def check_markers(stream: Stream, store: Store, markers: Markers) -> None:
     """Refuses an EOS or BOS that would be passed over, although it lies inside stored records.
 
     Stored documents win over the ids. But another tool's record may be many documents end to end,
     and a user who gives the id then means to cut them apart. Only the first tokens are looked at.
     """
-    shard, column = store.shards[0], store.columns["tokens"]
+    shard = store.shards[0]
     has_records = formats()[shard.format].has_records
-    if markers == NO_MARKERS or shard.ours or not has_records or "cuts" in shard.derived:
+    if shard.ours or not has_records or "cuts" in shard.derived:
         return
-    size = min(column.starts[1], _SAMPLED)
-    tokens = read_range(Stream(column), 0, size)
-    ends = np.concatenate([[0], *(some[some <= size] for some in store.document_ends(shard))])
+    size = min(stream.column.starts[1], _SAMPLED)
+    tokens, ends = read_range(stream, 0, size), np.zeros(1, np.int64)
+    for some in store.document_ends(shard):
+        ends = np.append(ends, some[: some.searchsorted(size, "right")])
+        if len(some) and some[-1] > size:
+            break
     near_ends = np.r_[ends - 1, ends, ends + 1, size - 1]  # a record may have the id at either end
     if len(np.setdiff1d(markers.ends_in(tokens), near_ends)):
         raise DataError(

@@ -108,8 +108,8 @@ class StoredColumn:
         blocks: The `BLOCK` of each block in turn, and a last one whose `first` is the total size.
         name: "tokens" and "loss_mask" limit the values that are read. Any other name does not.
         memory: The values, if they lie in no file.
-        padding: For each part, the start and the stop of each range of values that is left out.
-            All positions in a column count only the values that are kept.
+        padding: For each part, how many of its values are left out, and the start and the stop of
+            each range of them. All positions in a column count only the values that are kept.
 
     Attributes:
         starts: The position at which each part begins, and last the column's size.
@@ -122,14 +122,14 @@ class StoredColumn:
         blocks: Table,
         name: str,
         memory: Table | None = None,
-        padding: Sequence[Table] = (),
+        padding: Sequence[tuple[int, Table]] = (),
     ) -> None:
         self.name, self.forbidden_bits = name, _FORBIDDEN_BITS.get(name, 0)
         self.parts, self.blocks, self.memory = parts, blocks, memory
-        self._padding = padding if any(map(len, padding)) else ()
+        self._padding = [edges for _, edges in padding] if any(n for n, _ in padding) else []
         sizes = [part.array.size for part in parts]
-        for i, edges in enumerate(self._padding):
-            sizes[i] -= int(np.sum(edges[1::2] - edges[::2]))
+        for i, (count, _) in enumerate(padding):
+            sizes[i] -= count
         self.starts = list(itertools.accumulate(sizes, initial=0))
         self.size = self.starts[-1]
         self.number = next(_column_numbers)
@@ -167,10 +167,16 @@ _column_numbers = itertools.count()
 
 
 class Stream:
-    """A column as a view shows it: the runs of a run table, joined. By default it is all of it."""
+    """A column as a view shows it: the runs of a run table, joined. By default it is all of it.
 
-    def __init__(self, column: StoredColumn, table: Table | None = None) -> None:
-        self.column = column
+    Args:
+        stored: What `skip_padding` makes of the table, if that is known.
+    """
+
+    def __init__(
+        self, column: StoredColumn, table: Table | None = None, stored: Table | None = None
+    ) -> None:
+        self.column, self._stored = column, stored
         if table is None:
             table = np.array([(0, 0), (column.size, 0)], np.int64)
         self.table = table
@@ -189,7 +195,7 @@ class Stream:
         memory = b"" if column.memory is None else column.memory
         return core.open_stream(
             column.number,
-            column.skip_padding(self.table),
+            column.skip_padding(self.table) if self._stored is None else self._stored,
             column.blocks,
             tuple(parts),
             memory,

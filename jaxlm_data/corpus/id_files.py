@@ -4,7 +4,11 @@ One is a `.npy` array of numbers or a mask, or text with a number on each line. 
 them, so an empty file, or a number beyond the corpus, is taken for a mistake and refused.
 """
 
+import contextlib
+import hashlib
+import io
 import re
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -18,18 +22,30 @@ from jaxlm_data.urls import public_name
 _ID = re.compile(r"[0-9]{1,18}")
 
 
-def read_ids(path: str, total: int | None = None) -> Ints:
-    """Returns the numbers in a file, in order. Each must be one of `total`, if that is known."""
-    given, path = path, public_name(path)
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[io.BufferedReader]:
     try:
-        with open_binary(given) as file:
-            is_array = file.read(6) == b"\x93NUMPY" or path.endswith(".npy")
-            file.seek(0)
-            ids = _from_array(path, file, total) if is_array else _from_text(path, file.read())
+        with open_binary(path) as file:
+            yield file
     except OSError as error:
         raise DataError(
-            f"Cannot read {path}: {error.strerror}. Give a .npy or text file of document numbers."
+            f"Cannot read {public_name(path)}: {error.strerror}. Give a .npy or text file of "
+            "document numbers."
         ) from error
+
+
+def file_digest(path: str) -> str:
+    with _opened(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_ids(path: str, total: int | None = None) -> Ints:
+    """Returns the numbers in a file, in order. Each must be one of `total`, if that is known."""
+    with _opened(path) as file:
+        path = public_name(path)
+        is_array = file.read(6) == b"\x93NUMPY" or path.endswith(".npy")
+        file.seek(0)
+        ids = _from_array(path, file, total) if is_array else _from_text(path, file.read())
     if total is None or not len(ids):
         return ids.astype(np.int64)
     for number in (int(ids.min()), int(ids.max())):

@@ -108,7 +108,8 @@ class Store:
     def document_ends(self, shard: Shard) -> Iterator[Ints]:
         """Yields the document ends that a shard stores, counted from its first token."""
         if "document_ends" in shard.derived:
-            yield shard.derived["document_ends"][:]
+            ends = shard.derived["document_ends"]
+            yield from (ends[first : first + (1 << 20)] for first in range(0, len(ends), 1 << 20))
 
     def count_documents(self, shard: Shard) -> int:
         if shard.documents == UNCOUNTED:
@@ -310,7 +311,7 @@ class FileStore(Store):
             elif name == "loss_mask" and "unscored" in shard.derived:
                 format = _MaskOfRanges(shard.derived["unscored"])
             parts.append(ColumnPart(shard.arrays[name], format, self.files))
-        padding = [shard.derived.get("padding", NO_INTS) for shard in self.shards]
+        padding = [(each.padding, each.derived.get("padding", NO_INTS)) for each in self.shards]
         # The arrays of stored rows may hold any value, whatever they are called.
         return StoredColumn(parts, blocks, "" if self._options.rows else name, padding=padding)
 

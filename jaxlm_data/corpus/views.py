@@ -1,9 +1,9 @@
 """Views: which of a store's tokens a corpus shows, in what order, and where its documents lie.
 
 A view is `Opened` (everything), a `Cut` of another view's tokens (`subset`, `split`), or a
-`Selection` of another view's documents (`select`, `drop`, `shuffle`, a split by content). unread.py
-has one more. However many are stacked, reading goes through one run table, from the top view
-straight to the store.
+`Selection` of another view's documents (by one of the choices in choices.py). unread.py has one
+more. However many are stacked, reading goes through one run table, from the top view straight to
+the store.
 
 With a billion documents those tables take gigabytes. So a view holds, and pickles, only the steps
 that made it. It builds its tables in the cache when they are first needed, and without building
@@ -17,14 +17,13 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import zlib
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import NO_INTS, Array, Ints, count_up
+from jaxlm_data.arrays import NO_INTS, Ints, count_up
 from jaxlm_data.corpus import documents
 from jaxlm_data.corpus.absent import Gap, Loss, NeedsMissingShard
 from jaxlm_data.corpus.document_hashes import hash_documents
@@ -37,6 +36,7 @@ from jaxlm_data.order import hashing
 from jaxlm_data.order.ranges import Ranges, compose_ranges, intersect_ranges, runs_between, table_of
 
 _AT_ONCE = 1 << 16  # documents
+FEW = 1 << 15  # documents that take too little time and memory to be worth the cache
 
 
 class Extents(NamedTuple):
@@ -71,6 +71,19 @@ class View(PicklesWithoutCache):
         return table_of(self.ranges)
 
     @cached_property
+    def stored_table(self) -> Table:
+        """The same, but to the values as they are stored, with any padding between."""
+        opened, table = self.opened, self.table
+        column = opened.columns["tokens"]
+        if not any(shard.padding for shard in opened.store.shards):
+            return table
+        key = joint_key([self], opened.derived_size, "stored-runs")
+        built = cache.cached(
+            key, lambda: [("table", column.skip_padding(table)[:])], opened.store.cache
+        )
+        return built["table"].reshape(-1, 2)
+
+    @cached_property
     def size(self) -> int:
         return int(self.table[-1, 0])
 
@@ -96,6 +109,12 @@ class View(PicklesWithoutCache):
         Each of those begins a document.
         """
         return NO_INTS
+
+    def _context_from(self, parent: View, build: Callable[[], cache.Pieces]) -> Table:
+        if not len(parent.context):
+            return NO_INTS
+        key = joint_key([self], parent.count, "context")
+        return cache.cached(key, build, self.opened.store.cache)["context"]
 
     def ids_of(self, indices: Ints) -> Ints:
         raise NotImplementedError
@@ -248,6 +267,11 @@ class Opened(View):
     def columns(self) -> dict[str, StoredColumn]:
         return {"tokens": self.store.columns[self._array]} if self._array else self.store.columns
 
+    @property
+    def derived_size(self) -> int:
+        """How many ends and ranges the formats have found in the columns beside the tokens."""
+        return sum(len(each) for shard in self.store.shards for each in shard.derived.values())
+
     @cached_property
     def loss(self) -> Loss:
         return Loss(self.store.gaps)
@@ -373,10 +397,13 @@ class Cut(View):
 
     @cached_property
     def context(self) -> Table:
+        return self._context_from(self.parent, bare_copy(self)._build_context)
+
+    def _build_context(self) -> cache.Pieces:
         below, table = self.parent.context[:], table_of(self.ranges)
         starts, stops = np.array(self.ranges, np.int64).T
         which, places, _ = intersect_ranges(starts, stops, below, below + 1)
-        return places + (table[:, 0] - table[:, 1])[which]
+        yield "context", places + (table[:, 0] - table[:, 1])[which]
 
     @cached_property
     def _first_documents(self) -> tuple[Ints, Ints]:
@@ -405,6 +432,21 @@ class Cut(View):
         return Extents(ids, starts + heads, stops - tails)
 
 
+class Choice(Protocol):
+    """Which of its parent's documents a `Selection` has, and in what order."""
+
+    @property
+    def name(self) -> str:
+        """Tells it from all other choices. Saved states hold a hash of it."""
+
+    @property
+    def count(self) -> int: ...
+
+    def in_parent(self, indices: Ints) -> Ints: ...
+
+    def changes_nothing(self) -> bool: ...
+
+
 class Selection(View):
     """Some documents of another view. Building it does not build the selections below it."""
 
@@ -430,10 +472,11 @@ class Selection(View):
 
     @cached_property
     def context(self) -> Table:
-        if not len(below := self.parent.context):
-            return below
+        return self._context_from(self.parent, bare_copy(self)._build_context)
+
+    def _build_context(self) -> cache.Pieces:
         starts = self.parent.bounds[self.choice.in_parent(np.arange(self.count))]
-        return self.bounds[np.flatnonzero(np.isin(starts, below[:]))]
+        yield "context", self.bounds[np.flatnonzero(np.isin(starts, self.parent.context[:]))]
 
     def ids_of(self, indices: Ints) -> Ints:
         return self.parent.ids_of(self.choice.in_parent(indices))
@@ -473,149 +516,14 @@ class Selection(View):
         yield "digest", np.frombuffer(digest.digest()[:16], np.uint8)
 
 
-class ExplicitChoice:
-    """Some of a parent's `total` documents, by their indices, in any order."""
+def joint_key(
+    views: Sequence[View], count: int, kind: str, **settings: object
+) -> dict[str, object] | None:
+    """Describes what follows from going through `count` documents or rows of some views.
 
-    def __init__(self, indices: Array, total: int) -> None:
-        self._indices = indices.astype("<u4" if total <= 2**32 else "<i8", "C")  # always a copy
-        self.count, self._total = len(indices), total
-        self.name = hashlib.sha256(self._indices.data).hexdigest()[:32]
-
-    def __repr__(self) -> str:
-        return f"select(<{self.count} of {self._total} documents, {self.name[:12]}>)"
-
-    def in_parent(self, indices: Ints) -> Ints:
-        return self._indices[indices].astype(np.int64)
-
-    def _rises(self) -> bool:
-        return bool((self._indices[1:] > self._indices[:-1]).all())
-
-    def changes_nothing(self) -> bool:
-        return self.count == self._total and self._rises()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """Indices that only rise are pickled as a bit for each document, unless they are few."""
-        if self.count < self._total // 1024 or not self._rises():
-            return ExplicitChoice, (self._indices, self._total)
-        mask = np.zeros(self._total, bool)
-        mask[self._indices] = True
-        return _from_bits, (zlib.compress(np.packbits(mask).data), self._total)
-
-
-def _from_bits(bits: bytes, total: int) -> ExplicitChoice:
-    mask = np.unpackbits(np.frombuffer(zlib.decompress(bits), np.uint8)).view(bool)
-    return ExplicitChoice(np.flatnonzero(mask), total)
-
-
-class ShuffledChoice:
-    """All of a parent's documents, in a seeded order that needs no table and may never change."""
-
-    def __init__(self, count: int, seed: int) -> None:
-        self.count, self._seed, self.name = count, seed, f"shuffle {seed}"
-
-    def __repr__(self) -> str:
-        return f"shuffle({self._seed})"
-
-    def in_parent(self, indices: Ints) -> Ints:
-        epochs = np.zeros_like(indices)
-        return hashing.permute(indices, epochs, self.count, self._seed, hashing.DOCUMENTS)
-
-    def changes_nothing(self) -> bool:
-        return self.count < 2
-
-
-class ContentChoice(PicklesWithoutCache):
-    """The documents of a parent whose hashes lie in a range. Their indices are in the cache.
-
-    A document that `subset` has cut goes by the hash of all of it. One that has lost a part with a
-    shard no longer has its hash, and is in no range, since it may have been held out.
+    A host must not do that at each start, however small the result. So the key is None, which keeps
+    the result out of the cache, only if they are few or if a view is in memory.
     """
-
-    def __init__(self, parent: View, hashes: range, label: str) -> None:
-        self._parent, self.hashes, self._label = parent, hashes, label
-        self.name = f"content {hashes.start} {hashes.stop}"
-
-    def __repr__(self) -> str:
-        return self._label
-
-    @property
-    def count(self) -> int:
-        return len(self._built["indices"])
-
-    @property
-    def has_tokens(self) -> bool:
-        return bool(self._built["tokens"][0])
-
-    def in_parent(self, indices: Ints) -> Ints:
-        return self._built["indices"][indices].astype(np.int64)
-
-    def changes_nothing(self) -> bool:
-        return False
-
-    @cached_property
-    def _built(self) -> cache.Arrays:
-        key, build = self._parent.cache_key("part", choice=self.name), bare_copy(self)._build
-        return cache.cached(key, build, self._parent.opened.store.cache, optional=True)
-
-    def _build(self) -> cache.Pieces:
-        parent, opened, tokens = self._parent, self._parent.opened, 0
-        dtype = np.uint32 if parent.count <= 2**32 else np.int64
-        left_out = opened.loss.cut_documents(opened.bounds)
-        yield "indices", np.zeros(0, dtype)
-        for first in range(0, parent.count, _AT_ONCE):
-            indices = np.arange(first, min(first + _AT_ONCE, parent.count))
-            ids, starts, stops = parent.extents(indices)
-            hashes = opened.hashes[ids].astype(np.int64)
-            is_kept = (self.hashes.start <= hashes) & (hashes < self.hashes.stop)
-            is_kept &= ~np.isin(ids, left_out)
-            tokens += int((stops - starts)[is_kept].sum())
-            yield "indices", indices[is_kept].astype(dtype)
-        yield "tokens", np.array([tokens])
-
-
-# `name` tells a choice from all others, and `in_parent` maps its indices to the parent's.
-Choice = ExplicitChoice | ShuffledChoice | ContentChoice
-
-
-def choose(which: ArrayLike, total: int) -> ExplicitChoice:
-    given = _as_indices_or_mask("select", which, total)
-    indices = np.flatnonzero(given) if given.dtype == bool else given
-    if not len(indices):
-        raise ValueError(f"select keeps none of the {total} documents. Give it at least one.")
-    return ExplicitChoice(indices, total)
-
-
-def choose_all_but(which: ArrayLike, total: int) -> ExplicitChoice:
-    is_kept: NDArray[np.bool_] = np.ones(total, bool)
-    is_kept[_as_indices_or_mask("drop", which, total)] = False
-    if not is_kept.any():
-        raise ValueError(f"drop leaves none of the {total} documents. Keep at least one.")
-    return ExplicitChoice(np.flatnonzero(is_kept), total)
-
-
-def _as_indices_or_mask(method: str, which: ArrayLike, total: int) -> Array:
-    """Returns a mask over all the documents, or indices among them."""
-    if np.ma.is_masked(which):
-        raise ValueError(f"{method} got an array with masked entries. Call its filled() first.")
-    given = np.asarray(which)
-    if given.ndim != 1 or (given.size and given.dtype.kind not in "biu"):
-        raise TypeError(
-            f"{method} takes a flat list or array of document numbers, or a boolean mask, but got "
-            f"{which!r:.60}. For one document, pass [number]; for a set, sorted(numbers)."
-        )
-    if given.dtype == bool:
-        if len(given) != total:
-            raise ValueError(
-                f"A mask for {method} needs a value for each of the {total} documents, but has "
-                f"{len(given)}. Make it from this view's document_lengths or metadata."
-            )
-        return given
-    if not given.size:
-        return given.astype(np.int64)
-    for index in (int(given.min()), int(given.max())):
-        if not 0 <= index < total:
-            raise ValueError(
-                f"{method} takes indices from 0 to {total - 1}, but got {index}. For numbers in "
-                "the corpus as it was opened, pass np.isin(corpus.document_ids, numbers)."
-            )
-    return given
+    if count <= FEW or None in (others := [view.cache_key(kind) for view in views[1:]]):
+        return None
+    return views[0].cache_key(kind, beside=others, **settings)

@@ -11,7 +11,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
@@ -23,7 +22,8 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Layout, Spans, require_corpus
 from jaxlm_data.corpus.unread import Unread
-from jaxlm_data.lazy_table import LazyTable
+from jaxlm_data.corpus.views import joint_key
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.rows.base import Options, Settings
 from jaxlm_data.rows.span_rows import LONGEST, LeftOut, Reach, SpanRows
@@ -34,10 +34,13 @@ class _KeptDocuments:
 
     def __init__(self, tables: cache.Arrays) -> None:
         self.dropped, self._kept_before = tables["dropped"], tables["kept_before"]
+        self.facts = cache.json_in(tables["facts"])
 
     @staticmethod
-    def build(dropped: Ints) -> cache.Pieces:
-        return [("dropped", dropped), ("kept_before", dropped - np.arange(len(dropped)))]
+    def build(dropped: Ints, /, **facts: object) -> cache.Pieces:
+        yield "dropped", dropped
+        yield "kept_before", dropped - np.arange(len(dropped))
+        yield "facts", cache.json_piece(facts)
 
     def of_rows(self, rows: Ints) -> Ints:
         return rows + self._kept_before.searchsorted(rows, "right")
@@ -56,23 +59,20 @@ class _KeptDocuments:
 
 
 def _cached(
-    corpus: Corpus, kind: str, build: Callable[[], cache.Pieces], **settings: object
+    corpora: Sequence[Corpus], kind: str, build: Callable[[], cache.Pieces], **settings: object
 ) -> cache.Arrays:
-    """Keeps what follows from the lengths of all documents, so that a start need not read them."""
-    is_large = isinstance(corpus.bounds, LazyTable)
-    key = corpus.cache_key(kind, **settings) if is_large else None
-    return cache.cached(key, build, corpus.store.cache)
+    """Keeps what follows from all the documents of some corpora, which have as many each."""
+    views = [corpus.view for corpus in corpora]
+    settings["placeholders"] = [corpus.store.has_placeholders for corpus in corpora]
+    key = joint_key(views, views[0].count, kind, **settings)
+    return cache.cached(key, build, corpora[0].store.cache)
 
 
 def placeholders(corpus: Corpus) -> Ints:
     """Returns the placeholders' indices. In other tools' files, an empty document is a record."""
     if not corpus.store.has_placeholders:
         return NO_INTS
-
-    def build() -> cache.Pieces:
-        yield "indices", np.flatnonzero(corpus.document_lengths == 0)
-
-    return _cached(corpus, "placeholders", build)["indices"][:]
+    return np.flatnonzero(corpus.document_lengths == 0)
 
 
 def _require_whole_documents(corpus: Corpus, kind: str) -> None:
@@ -81,7 +81,8 @@ def _require_whole_documents(corpus: Corpus, kind: str) -> None:
         starts, stops = corpus.whole.document_bounds(numbers)
         yield "first", numbers[corpus.document_lengths < stops - starts][:1]
 
-    if corpus is not corpus.whole and len(cut := _cached(corpus, "cut-documents", build)["first"]):
+    cut = NO_INTS if corpus is corpus.whole else _cached([corpus], "cut-documents", build)["first"]
+    if len(cut):
         raise ValueError(
             f"{kind} needs whole documents, but a subset of the corpus cuts document {cut[0]} in "
             "two. Use split, which cuts between documents. A run that began on such a part can go "
@@ -143,6 +144,7 @@ class Examples(SpanRows):
 
     crosses_documents = False
     row_columns = ("index",)
+    _zipped: tuple[Examples, ...] = ()
 
     def __init__(
         self,
@@ -167,7 +169,7 @@ class Examples(SpanRows):
             targets=bool(targets),
             pad_id=self.layouts[0].pad_id,
         )
-        self._drop(NO_INTS)
+        self.stats = ExampleStats(**self._kept.facts["stats"])
         if self.stats.truncated_documents and long is None:
             sizes = corpus.document_lengths
             too_long = np.flatnonzero(sizes > self.length + self.shift)
@@ -180,25 +182,22 @@ class Examples(SpanRows):
         if "loss_mask" in corpus.columns and not isinstance(corpus.view, Unread):
             _require_whole_documents(corpus, "Examples")
 
-    def _drop(self, also: Ints) -> None:
+    @cached_property
+    def _kept(self) -> _KeptDocuments:
         settings = self.length, self.shift, self._options.long == "drop"
-        tables = _cached(
-            self.corpus,
-            "examples",
-            functools.partial(_choose_examples, self.corpus, *settings, also),
-            settings=settings,
-            placeholders=self.corpus.store.has_placeholders,
-            also=hashlib.sha256(also.tobytes()).hexdigest(),
-            stats=[field.name for field in dataclasses.fields(ExampleStats)],
+        also = [side._kept for side in self._zipped]
+        build = functools.partial(_choose_examples, self.corpus, *settings, also)
+        digests = [each.facts["dropped"] for each in also]
+        stats = [field.name for field in dataclasses.fields(ExampleStats)]
+        return _KeptDocuments(
+            _cached([self.corpus], "examples", build, settings=settings, also=digests, stats=stats)
         )
-        facts = cache.json_in(tables["facts"])
-        self._kept, self._dropped_digest = _KeptDocuments(tables), facts["dropped"]
-        self.stats = ExampleStats(**facts["stats"])
 
-    def _drop_also(self, documents: Ints) -> Examples:
-        """Returns these rows without some more documents, as `Zip` needs to keep sides together."""
+    def _dropping_like(self, sides: Sequence[Examples]) -> Examples:
+        """Returns these rows without what any of some sides drops, to keep a `Zip` together."""
         fewer = copy.copy(self)
-        fewer._drop(np.union1d(self._kept.dropped, documents))
+        fewer._zipped = tuple(sides)
+        fewer.stats = ExampleStats(**fewer._kept.facts["stats"])
         return fewer
 
     def __len__(self) -> int:
@@ -218,7 +217,7 @@ class Examples(SpanRows):
         return super().filler() | {"index": -1}
 
     def settings(self) -> Settings:
-        return super().settings() | {"rows": len(self), "dropped": self._dropped_digest}
+        return super().settings() | {"rows": len(self), "dropped": self._kept.facts["dropped"]}
 
     def _padding_share(self) -> float:
         return self.stats.padding_slots / max(1, len(self) * self.length)
@@ -234,12 +233,12 @@ class Examples(SpanRows):
 
 
 def _choose_examples(
-    corpus: Corpus, length: int, shift: int, drops_long: bool, also: Ints
+    corpus: Corpus, length: int, shift: int, drops_long: bool, also: Sequence[_KeptDocuments]
 ) -> cache.Pieces:
     """Yields the tables of `_KeptDocuments`, and as JSON the stats and a digest for states."""
     sizes, empty = corpus.document_lengths, placeholders(corpus)
     too_long = np.flatnonzero(sizes > length + shift) if drops_long else NO_INTS
-    dropped = np.unique(np.concatenate([too_long, empty, also]))
+    dropped = np.unique(np.concatenate([too_long, empty, *(each.dropped[:] for each in also)]))
     slots = np.maximum(np.delete(sizes, dropped) - shift, 0)
     excess = slots[slots > length] - length
     real = int(slots.sum() - excess.sum())
@@ -253,9 +252,8 @@ def _choose_examples(
         truncated_documents=len(excess),
         truncated_tokens=int(excess.sum()),
     )
-    yield from _KeptDocuments.build(dropped)
-    facts = {"stats": dataclasses.asdict(stats), "dropped": cache.digest(dropped.tolist())}
-    yield "facts", cache.json_piece(facts)
+    digest = cache.digest(dropped.tolist())
+    yield from _KeptDocuments.build(dropped, stats=dataclasses.asdict(stats), dropped=digest)
 
 
 _ENCODER = {name: f"encoder_{name}" for name in ("tokens", "mask", "segment_ids")}
@@ -352,9 +350,16 @@ class Pairs(SpanRows):
                 f"{targets.num_documents} documents. Prepare both from the same records."
             )
         _check_views_pair_up(inputs, targets)
-        dropped = np.union1d(placeholders(inputs), placeholders(targets))
-        self._kept = _KeptDocuments(dict(_KeptDocuments.build(dropped)))
         self._length = inputs.view.count - len(self._kept.dropped)
+
+    @cached_property
+    def _kept(self) -> _KeptDocuments:
+        corpora = self.corpora
+
+        def build() -> cache.Pieces:
+            return _KeptDocuments.build(np.union1d(*map(placeholders, corpora)))
+
+        return _KeptDocuments(_cached(corpora, "pairs", build))
 
     def __len__(self) -> int:
         return self._length
@@ -411,11 +416,16 @@ def _check_views_pair_up(inputs: Corpus, targets: Corpus) -> None:
         return
     for corpus in (inputs, targets):
         _require_whole_documents(corpus, "Pairs")
-    first, second = inputs.document_ids, targets.document_ids
-    if len(differ := np.flatnonzero(first != second)):
+
+    def build() -> cache.Pieces:
+        first, second = inputs.document_ids, targets.document_ids
+        at = np.flatnonzero(first != second)[:1]
+        yield "first", np.append(first[at], second[at])
+
+    if len(differ := _cached([inputs, targets], "paired-documents", build)["first"]):
         raise ValueError(
-            f"These Pairs join different records, such as input {first[differ[0]]} and target "
-            f"{second[differ[0]]}. Give both corpora the same select, drop or shuffle, and split "
+            f"These Pairs join different records, such as input {differ[0]} and target "
+            f"{differ[1]}. Give both corpora the same select, drop or shuffle, and split "
             "the Pairs, not their corpora. To join them so on purpose, store each view with "
             "jd.write(view, folder), which numbers its documents anew."
         )

@@ -202,9 +202,9 @@ class Samples(SpanRows):
         """
         sampled = self._sampled_rows()
         rows, total = self.take(sampled), hashlib.sha256(str(len(self)).encode())
-        changed = self._derived.changed[:]
-        if len(changed) and not np.isin(sampled, changed).any():  # or it would pass for unchanged
-            total.update(changed.tobytes())
+        changed = self._derived.changed
+        if np.array_equal(changed.searchsorted(sampled), changed.searchsorted(sampled, "right")):
+            total.update(changed[:].data)  # since the sample would pass for unchanged
         for name in sorted(rows):
             total.update(name.encode() + rows[name].astype("<i4").tobytes())
         return total.hexdigest()[:32]

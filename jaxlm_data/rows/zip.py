@@ -8,14 +8,14 @@ hold the same records, without reading their tokens.
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxlm_data import cache
 from jaxlm_data.arrays import Batch, Ints, Keys
+from jaxlm_data.corpus.views import joint_key
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings, as_rows
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.examples import Examples, _files_of
@@ -23,9 +23,9 @@ from jaxlm_data.rows.reading import origins
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of
 from jaxlm_data.rows.transform import Transform
-from jaxlm_data.rows.tree import lineage
+from jaxlm_data.rows.tree import describe, lineage
 
-_PROBES, _AT_ONCE = 1 << 12, 1 << 20  # rows
+_PROBES, _AT_ONCE, _OF_ENDLESS = 1 << 12, 1 << 16, 1 << 20  # rows
 
 
 class Zip(Transform):
@@ -95,8 +95,7 @@ def _drop_together(sides: dict[str, Rows]) -> dict[str, Rows]:
                 f"Zip needs as many documents on each side, but they have {counts}. Prepare them "
                 "from the same records, and split the Zip, not its corpora."
             )
-        dropped = functools.reduce(np.union1d, (side._kept.dropped[:] for side in plain.values()))
-        return {name: side._drop_also(dropped) for name, side in plain.items()}
+        return {name: side._dropping_like(list(plain.values())) for name, side in plain.items()}
     if len({_dropped_documents(side) for side in sides.values()}) > 1:
         raise ValueError(
             "The sides of this Zip drop different documents, so their rows would not match. Zip "
@@ -105,9 +104,9 @@ def _drop_together(sides: dict[str, Rows]) -> dict[str, Rows]:
     return sides
 
 
-def _dropped_documents(side: Rows) -> frozenset[bytes]:
-    found = (rows._kept.dropped for rows in lineage(side) if isinstance(rows, Examples))
-    return frozenset(dropped[:].tobytes() for dropped in found if len(dropped))
+def _dropped_documents(side: Rows) -> frozenset[str]:
+    found = (rows._kept for rows in lineage(side) if isinstance(rows, Examples))
+    return frozenset(kept.facts["dropped"] for kept in found if len(kept.dropped))
 
 
 class _Records(NamedTuple):
@@ -119,45 +118,54 @@ class _Records(NamedTuple):
 
 
 def _check_same_records(sides: dict[str, Rows]) -> None:
+    """Views may differ in one document, so all their rows are checked, once for each cache.
+
+    Orders that differ do so all over, so a sample will do. They may agree in the first epoch alone,
+    since a subset keeps its order while a shuffle does not.
+    """
+    corpora = [corpus for side in sides.values() for corpus in corpora_of(side)]
+    count = len(next(iter(sides.values())))
+    if len(set(map(_files_of, corpora))) < 2 or not count:
+        return
+    if any(corpus is not corpus.whole for corpus in corpora):
+        stop = _OF_ENDLESS if count == ENDLESS else count
+
+        def check_all() -> cache.Pieces:
+            for start in range(0, stop, _AT_ONCE):
+                _check_rows(sides, np.arange(start, min(start + _AT_ONCE, stop)), 0)
+            yield "rows", np.array([stop])
+
+        if key := joint_key([corpus.view for corpus in corpora], stop, "zipped-records"):
+            key = key | {"sides": cache.digest([describe(each, stop) for each in sides.values()])}
+        cache.cached(key, check_all, corpora[0].store.cache)
+    if count == ENDLESS:
+        _check_rows(sides, np.arange(_PROBES), 0)
+    else:
+        sample = np.unique([(count - 1) * i // _PROBES for i in range(_PROBES + 1)])
+        for epoch in (0, 1):
+            _check_rows(sides, sample, epoch)
+
+
+def _check_rows(sides: dict[str, Rows], rows: Ints, epoch: int) -> None:
     """Refuses a row that joins different records of two corpora with as many records each.
 
     If two sides read one corpus, only one must match, since the other may give random negatives.
     """
-    corpora = [corpus for side in sides.values() for corpus in corpora_of(side)]
-    if len(set(map(_files_of, corpora))) < 2:
-        return
-    has_views = any(corpus is not corpus.whole for corpus in corpora)
-    for rows, epoch in _rows_to_check(len(next(iter(sides.values()))), has_views):
-        held = {name: _records_in(side, rows, epoch) for name, side in sides.items()}
-        for (first, a), (second, b) in itertools.combinations(held.items(), 2):
-            differ = (a.total == b.total) & (a.files != b.files)
-            for c in held.values():
-                differ &= (c.files != a.files) | (c.number != b.number)
-                differ &= (c.files != b.files) | (c.number != a.number)
-            if differ.any():
-                at, when = int(differ.argmax()), " in its second epoch" if epoch else ""
-                raise ValueError(
-                    f"Row {rows[at]} of this Zip joins different records{when}: number "
-                    f"{a.number[at]} of {first!r} and number {b.number[at]} of {second!r}. Make "
-                    "each side with Examples, from corpora with the same select, drop or shuffle, "
-                    "and then shuffle and split the Zip itself. To join unrelated rows on purpose, "
-                    "give the sides as a dict to a Transform whose apply returns its rows."
-                )
-
-
-def _rows_to_check(count: int, has_views: bool) -> Iterator[tuple[Ints, int]]:
-    """Yields rows with their epoch.
-
-    Views may differ in one document. Orders that differ do so all over, so a sample will do. They
-    may agree in the first epoch alone, since a subset keeps its order while a shuffle does not.
-    """
-    if count == ENDLESS:
-        yield np.arange(_AT_ONCE if has_views else _PROBES), 0
-    elif count:
-        for start in range(0, count if has_views else 0, _AT_ONCE):
-            yield np.arange(start, min(start + _AT_ONCE, count)), 0
-        sample = np.unique([(count - 1) * i // _PROBES for i in range(_PROBES + 1)])
-        yield from ((sample, 0), (sample, 1))
+    held = {name: _records_in(side, rows, epoch) for name, side in sides.items()}
+    for (first, a), (second, b) in itertools.combinations(held.items(), 2):
+        differ = (a.total == b.total) & (a.files != b.files)
+        for c in held.values():
+            differ &= (c.files != a.files) | (c.number != b.number)
+            differ &= (c.files != b.files) | (c.number != a.number)
+        if differ.any():
+            at, when = int(differ.argmax()), " in its second epoch" if epoch else ""
+            raise ValueError(
+                f"Row {rows[at]} of this Zip joins different records{when}: number "
+                f"{a.number[at]} of {first!r} and number {b.number[at]} of {second!r}. Make "
+                "each side with Examples, from corpora with the same select, drop or shuffle, "
+                "and then shuffle and split the Zip itself. To join unrelated rows on purpose, "
+                "give the sides as a dict to a Transform whose apply returns its rows."
+            )
 
 
 def _records_in(side: Rows, rows: Ints, epoch: int) -> _Records:

@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import jaxlm_data as jd
-from jaxlm_data.corpus import views
+from jaxlm_data.corpus import choices, views
 from tests.helpers import all_documents, assert_same, documents, everything, h5
 
 LENGTHS = st.lists(st.integers(0, 6), min_size=1, max_size=12).filter(sum)
@@ -135,6 +135,8 @@ def check_rows(view, copy):
 @pytest.fixture(autouse=True)
 def small_steps(monkeypatch):
     monkeypatch.setattr(views, "_AT_ONCE", 5)
+    monkeypatch.setattr(choices, "_AT_ONCE", 8)
+    monkeypatch.setattr(choices, "_MOST_SEARCHED", 2)
 
 
 @settings(max_examples=300)
