@@ -33,6 +33,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         fault = server.faults.pop() if server.faults else None
         fault = server.broken.get(self.path.rstrip("/"), fault)
         time.sleep(server.delay)
+        if server.round_trips is not None:
+            server.round_trips.wait()
         if server.login and server.login not in self.headers.get("Authorization", ""):
             return self.refuse_login()
         if fault == "reset":
@@ -95,10 +97,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.server.sent.append(len(body))
         return self.reply(206, body, Content_Range=f"bytes {first}-{last}/{size}", **headers)
 
-    def two_of(self, folder, first):
+    def page_of(self, folder, first):
         """Returns a page of a listing, and the token for the next one."""
         paths = sorted(folder.iterdir()) if folder.is_dir() else []
-        return paths[first : first + 2], str(first + 2) if paths[first + 2 :] else None
+        stop = first + self.server.page_size
+        return paths[first:stop], str(stop) if paths[stop:] else None
 
     def json(self, value, status=200, **headers):
         self.reply(status, json.dumps(value).encode(), Content_Type="application/json", **headers)
@@ -135,7 +138,7 @@ class Gcs(Handler):
         return self.facts(bucket, path) | {"crc32c": crc}
 
     def page(self, bucket, prefix, first):
-        some, token = self.two_of(bucket / prefix, first)
+        some, token = self.page_of(bucket / prefix, first)
         more = {"nextPageToken": token} if token else {}
         items = [self.resource(bucket, path) for path in some if path.is_file()]
         prefixes = [f"{prefix}{path.name}/" for path in some if path.is_dir()]
@@ -161,7 +164,7 @@ class S3(Handler):
                 return self.reply(**s3_error(404, "NoSuchKey"))
             return super().answer(name, "", fault)
         prefix = query.get("prefix", "")
-        some, token = self.two_of(path / prefix, int(query.get("continuation-token", 0)))
+        some, token = self.page_of(path / prefix, int(query.get("continuation-token", 0)))
         parts = [f"<IsTruncated>{str(bool(token)).lower()}</IsTruncated>"]
         parts += [f"<NextContinuationToken>{token}</NextContinuationToken>"] if token else []
         for each in some:
@@ -199,7 +202,7 @@ class Hub(Handler):
             if not (root / found[1]).is_dir():
                 return self.json({}, 404, X_Error_Code="EntryNotFound")
             first = dict(urllib.parse.parse_qsl(query)).get("cursor", 0)
-            some, token = self.two_of(root / found[1], int(first))
+            some, token = self.page_of(root / found[1], int(first))
             link = f'<{self.server.url}{self.path.partition("?")[0]}?cursor={token}>; rel="next"'
             return self.json([self.facts(path) for path in some], **{"Link": link} if token else {})
         return self.json({"id": "a/b", "sha": "0" * 40})
@@ -213,6 +216,29 @@ class Hub(Handler):
             tag = hashlib.sha256(data).hexdigest()
             facts["lfs"] = {"oid": tag, "size": len(data), "pointerSize": 130}
         return facts
+
+
+class RoundTrips:
+    """Counts the waves in which requests come. None is answered until no more have come for a
+    while, so two requests share a wave only if neither had to wait for the other's reply."""
+
+    def __init__(self, quiet=0.02):
+        self.count, self._arrivals, self._quiet = 0, 0, quiet
+        self._lock, self._wave = threading.Lock(), None
+
+    def wait(self):
+        with self._lock:
+            self._arrivals += 1
+            is_first = self._wave is None
+            wave = self._wave = self._wave or threading.Event()
+        while is_first and not wave.is_set():
+            arrivals = self._arrivals
+            time.sleep(self._quiet)
+            with self._lock:
+                if arrivals == self._arrivals:
+                    self.count, self._wave = self.count + 1, None
+                    wave.set()
+        wave.wait()
 
 
 class Server(http.server.ThreadingHTTPServer):
@@ -229,6 +255,7 @@ def serve(root, delay=0.0, kind=Handler):
         server.broken, server.folder_mark = {}, "/"  # the lasting fault of each path
         server.hides_list, server.signature, server.sent = False, None, []
         server.written, server.most_written = [], float("inf")  # later writes are refused
+        server.page_size, server.round_trips = 2, None
         server.login = None  # what each request's Authorization must hold
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()

@@ -76,8 +76,11 @@ class CorpusFinder(Finder):
                     "on its rows."
                 )
             seen.add(file.path)
-        for folder, file in {posixpath.dirname(file.path): file for file in files}.items():
-            if folder not in self.folders and (listed := self.manifest_beside(file)):
+        homes = {posixpath.dirname(file.path): file for file in files}
+        homes = {folder: file for folder, file in homes.items() if folder not in self.folders}
+        self.systems.look_ahead(f"{folder}/{manifest.NAME}" for folder in homes)
+        for folder, file in homes.items():
+            if listed := self.manifest_beside(file):
                 self.manifests[folder] = listed
         return files
 
@@ -111,7 +114,9 @@ class CorpusFinder(Finder):
     def _read_whole(self, system: System, folder: str) -> manifest.Manifest | None:
         """Reads any manifest of a folder, and holds the folder to it."""
         listed = manifest.read_finished(system, folder)
-        for shard in listed["shards"] if listed else ():
+        shards = listed["shards"] if listed else ()
+        system.look_ahead(f"{folder}/{file['name']}" for shard in shards for file in shard["files"])
+        for shard in shards:
             self._check_shard(system, folder, shard)
         return listed
 

@@ -66,10 +66,10 @@ def ends_of(store: Store, markers: Markers, listed: bool = True) -> Iterator[Int
     """
     at, unstored = 0, (None,) if listed else (None, UNCOUNTED)
     for stored, run in itertools.groupby(store.shards, lambda each: each.documents not in unstored):
-        first = at
-        for shard in run:
-            if stored:
-                yield from (ends + at for ends in store.document_ends(shard))
+        first, shards = at, list(run)
+        each_shards_ends = store.document_ends_of(shards if stored else ())
+        for shard in shards:
+            yield from (ends + at for ends in next(each_shards_ends, ()))
             at += shard.arrays["tokens"].size - shard.padding
         if not stored and first < at:
             yield from _scan_for_ends(store.columns["tokens"], first, at, markers)

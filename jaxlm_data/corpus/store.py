@@ -52,6 +52,7 @@ from jaxlm_data.order.ranges import intersect_ranges
 from jaxlm_data.urls import public_name
 
 DOCUMENT_ENDS = "document_ends"  # what `ignore=` calls the documents that files store
+_MOST_ENDS = 1 << 23  # of remote shards' documents, that are fetched at a time
 
 
 class Store:
@@ -110,6 +111,10 @@ class Store:
         if "document_ends" in shard.derived:
             ends = shard.derived["document_ends"]
             yield from (ends[first : first + (1 << 20)] for first in range(0, len(ends), 1 << 20))
+
+    def document_ends_of(self, shards: Iterable[Shard]) -> Iterator[Iterable[Ints]]:
+        """Yields the `document_ends` of each shard in turn."""
+        return map(self.document_ends, shards)
 
     def count_documents(self, shard: Shard) -> int:
         if shard.documents == UNCOUNTED:
@@ -324,6 +329,19 @@ class FileStore(Store):
             with self._adding_steps(shard.path):
                 yield from self._stored_ends(shard)
 
+    def document_ends_of(self, shards: Iterable[Shard]) -> Iterator[Iterable[Ints]]:
+        """Those of remote shards are fetched together, as many as may be held in memory."""
+        for group in _in_groups(shards):
+            ends = self._fetch_ends(group) if len(group) > 1 else {}
+            for shard in group:
+                yield ends.pop(shard.path) if shard.path in ends else self.document_ends(shard)
+
+    def _fetch_ends(self, shards: list[Shard]) -> dict[str, list[Ints]]:
+        remote = {s.path: s for s in shards if "://" in s.path and s.path not in self._absent}
+        files = [self.files[path] for path in remote]
+        with for_each(files, lambda file: list(self.document_ends(remote[file.path]))) as fetched:
+            return dict(zip(remote, fetched, strict=True))
+
     def _stored_ends(self, shard: Shard) -> Iterator[Ints]:
         size, last = shard.arrays["tokens"].size, 0
         for stored in self._formats[shard.format].document_ends(shard, self.files):
@@ -340,7 +358,9 @@ class FileStore(Store):
         """Returns what decides the survey, apart from the side files that only it will reveal."""
         files, options = self._given, self._options
         # Some file systems keep no change time, so a few files are sampled at every opening.
-        probed = sorted({0, len(files) // 2, len(files) - 1}) if files else []
+        probed = [files[i] for i in sorted({0, len(files) // 2, len(files) - 1})] if files else []
+        with for_each(probed, self._probe) as results:
+            probes = list(results)
         gaps = [(i, p, p in self.missing) for i, p in enumerate(self._paths) if p in self._absent]
         return {
             "kind": "survey",
@@ -349,7 +369,7 @@ class FileStore(Store):
             "absent": cache.digest([gaps, [self.listed[path] for _, path, _ in gaps]]),
             "files": cache.digest([(file.path, file.size, file.version) for file in files]),
             "changes": cache.digest([file.change_time for file in files]),
-            "probes": [self._probe(files[i]) for i in probed],
+            "probes": probes,
             "manifests": [listed.get("checksum") for listed in self.manifests.values()],
             "options": [options.key, options.dtype, options.rows, options.datasets, options.ignore],
             "formats": {name: format.version for name, format in self._formats.items()},
@@ -443,9 +463,11 @@ class FileStore(Store):
     def _is_current(self, arrays: cache.Arrays) -> bool:
         """Whether the side files are still as a cached survey found them, or still absent."""
         survey = cache.json_in(arrays["json"])
+        self.systems.look_ahead((), survey["listings"])
         for folder, digest in survey["listings"].items():
             if _digest_of(flat_files(self.systems(folder), folder)) != digest:
                 return False
+        self.systems.look_ahead(survey["others"])
         for path, stamp in survey["others"].items():
             try:
                 file = file_at(self.systems(path), path)
@@ -503,6 +525,22 @@ def _inspect(file: File, options: OpenOptions, known: Mapping[str, Format]) -> S
             raise DataError(f"{message} To pass it over, {how_to_ignore(name)}.")
     shard.format = format.name
     return shard
+
+
+def _in_groups(shards: Iterable[Shard]) -> Iterator[list[Shard]]:
+    """Yields runs of shards with up to `_MOST_ENDS` documents. A larger shard comes alone."""
+    group: list[Shard] = []
+    total = 0
+    for shard in shards:
+        is_guess = shard.documents == UNCOUNTED
+        count = shard.arrays["tokens"].size // 256 if is_guess else shard.documents or 0
+        if group and total + count > _MOST_ENDS:
+            yield group
+            group, total = [], 0
+        group.append(shard)
+        total += count
+    if group:
+        yield group
 
 
 def _has_content(shard: Shard) -> bool:

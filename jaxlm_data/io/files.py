@@ -19,7 +19,7 @@ import resource
 import stat
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _CHUNK = 1 << 22  # bytes, enough to hide the latency of a request
 _MOST_HELD = 4096  # descriptors, and a quarter of `ulimit -n`. Cached files can do without one.
-_PAGE, _MOST_PAGES = 1 << 16, 256  # bytes in each page of a `PagedStream`; and pages kept
+PAGE, _MOST_PAGES = 1 << 16, 256  # bytes in each page of a `PagedStream`; and pages kept
 
 _SPOTS, _SPOT = 8, 1 << 10  # the places that a sample takes, and the bytes at each
 _SAMPLED_WHOLE = 2 * _SPOTS * _SPOT  # bytes up to which a sample covers all of a file
@@ -77,6 +77,10 @@ class System(Protocol):
         """Returns None if `path` is known not to be a file, and raises `Forbidden` if a store will
         not say. Unless it may be a folder, a web page raises too."""
 
+    def look_ahead(self, paths: Iterable[str], folders: Iterable[str] = ()) -> None:
+        """Asks a store at once what `stamp` will be asked of some paths in turn, and `list_many` of
+        some folders. Those calls then give its answers, or raise its refusals."""
+
     def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
         """Returns all that is in each folder, or None for what is not a folder."""
 
@@ -112,6 +116,9 @@ class Local:
         file = File(self, path, (facts.st_size, facts.st_mtime_ns))
         file.status = facts
         return file
+
+    def look_ahead(self, paths: Iterable[str], folders: Iterable[str] = ()) -> None:
+        pass
 
     def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
         return [self._list(folder) for folder in folders]
@@ -373,19 +380,26 @@ class FileStream(io.RawIOBase):
 
 
 class PagedStream(FileStream):
-    """Fetches and keeps whole pages, for h5py, which asks for metadata in many small reads."""
+    """Fetches and keeps whole pages, for h5py, which asks for metadata in many small reads.
 
-    def __init__(self, file: File) -> None:
+    Args:
+        fetched: Some of the file's bytes, by the offsets at which they are likely to be read.
+    """
+
+    def __init__(self, file: File, fetched: Mapping[int, bytes]) -> None:
         super().__init__(file)
-        self._pages = {0: file.head(_PAGE)}  # fetched before h5py takes its global lock
+        self._fetched = fetched
+        self._pages = {0: file.head(PAGE)}  # fetched before h5py takes its global lock
 
     def _fetch(self, offset: int, size: int) -> bytes:
-        number, inside = divmod(offset, _PAGE)
-        if inside + size > _PAGE:
+        if len(known := self._fetched.get(offset, b"")) >= size:
+            return known[:size]
+        number, inside = divmod(offset, PAGE)
+        if inside + size > PAGE:
             return self._file.read(offset, size)
         if number not in self._pages:
             if len(self._pages) > _MOST_PAGES:
                 self._pages.clear()
-            start = number * _PAGE
-            self._pages[number] = self._file.read(start, min(_PAGE, self._file.size - start))
+            start = number * PAGE
+            self._pages[number] = self._file.read(start, min(PAGE, self._file.size - start))
         return self._pages[number][inside : inside + size]

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import fnmatch
 import io
+import itertools
 import os
 import posixpath
 import re
@@ -62,6 +63,16 @@ class Systems:
         if protocols not in self._remote:
             self._remote[protocols] = self._open(*protocols.split("::"))
         return self._remote[protocols]
+
+    def look_ahead(self, paths: Iterable[str], folders: Iterable[str] = ()) -> None:
+        """As `System.look_ahead`, for paths of any systems."""
+        asked: dict[System, tuple[list[str], list[str]]] = {}
+        for kind, some in enumerate((paths, folders)):
+            for path in some:
+                if "://" in path:
+                    asked.setdefault(self(path), ([], []))[kind].append(path)
+        for system, questions in asked.items():
+            system.look_ahead(*questions)
 
     def _open(self, *chain: str) -> System:
         """Options may be given as they are, or under their protocol's name as fsspec has them."""
@@ -194,10 +205,28 @@ class Finder:
         names = self.systems.credentials.take_from(make_absolute(paths))
         if not names:
             raise DataError("There are no files: the list of paths is empty.")
+        self._look_ahead([name for name in names if "://" in name])
         found = [self._files_of(self.systems(name), name) for name in names]
         if self.whole and not any(found):
             raise DataError(f"There are no files: ignore names {names[0]}. Take it out of ignore.")
         return found
+
+    def _look_ahead(self, urls: list[str]) -> None:
+        """Asks at once what `_files_of` will ask of each URL in turn."""
+        if len(urls) < 2:
+            return
+        self.systems.look_ahead(urls)
+        is_file = {url: self._is_file(url) for url in urls}
+        meant = filter(None, itertools.starmap(self.stands_for, is_file.items()))
+        self.systems.look_ahead(meant, [url for url in urls if not is_file[url]])
+
+    def _is_file(self, url: str) -> bool:
+        try:
+            return bool(self.systems(url).stamp(url, may_be_folder=True))
+        except Unreachable:
+            raise
+        except DataError:  # which `_files_of` will meet again
+            return False
 
     def _files_of(self, system: System, name: str) -> list[File]:
         """Tries a name as a file, as a folder, as a prefix and as a glob, in that order."""
@@ -242,6 +271,7 @@ class Finder:
         if not paths:
             also = " and ignore" if self.ignored else ""
             raise DataError(f"No files match {name}. Check the path{also}.")
+        system.look_ahead(paths)
         if not self.whole:
             return _without_repeats([file for path in paths if (file := file_at(system, path))])
         files = [self.require(system, path) for path in paths]

@@ -24,8 +24,10 @@ from jaxlm_data.urls import origin
 
 T = TypeVar("T")
 
-_THREADS = 32  # remote files that are opened at a time
+_THREADS = 64  # remote files that are opened at a time, each with a request in flight
 _under_way: dict[asyncio.Future[Any], Thread] = {}  # requests, with the thread that awaits each
+# While `for_each` works on a remote file, the first page of each file that it has read from.
+FIRST_PAGES = contextvars.ContextVar[dict[str, bytes] | None]("first_pages", default=None)
 
 
 class ReadingLock:
@@ -79,10 +81,22 @@ os.register_at_fork(after_in_child=_renew_locks)
 def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Iterator[T]]:
     """Gives the results of `work` in order. Remote files are worked on several at a time.
 
+    A format looks at a header in several small reads, which would each take a round trip. So within
+    `work`, the first page of a remote file is fetched once, and whole.
+
     Leaving early, on an error or an interrupt, cancels the requests of the rest.
     """
-    if len(files) == 1 or all(file.system.local for file in files):
-        yield map(work, files)
+
+    def keeping_pages(file: File) -> T:
+        token = FIRST_PAGES.set({})
+        try:
+            return work(file)
+        finally:
+            FIRST_PAGES.reset(token)
+
+    is_local = all(file.system.local for file in files)
+    if is_local or len(files) == 1:
+        yield map(work if is_local else keeping_pages, files)
         return
     threads: set[threading.Thread] = set()
     outage: Future[T] = Future()
@@ -90,7 +104,7 @@ def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Itera
     def run(file: File) -> T:
         threads.add(threading.current_thread())
         try:
-            return work(file)
+            return keeping_pages(file)
         except Unreachable as error:
             with contextlib.suppress(concurrent.futures.InvalidStateError):  # not the first
                 outage.set_exception(error)

@@ -168,11 +168,11 @@ def test_an_encoded_shard_is_not_called_truncated(start_store, protocol):
 class Paged:
     """Calls the server's `before_page` with the place of each page of the folder `set`."""
 
-    def two_of(self, folder, first):
+    def page_of(self, folder, first):
         if folder.name == "set":
             self.server.pages.append(first)
             first = self.server.before_page(first)
-        return super().two_of(folder, first)
+        return super().page_of(folder, first)
 
 
 @pytest.fixture(params=["gs", "s3", "hf"])

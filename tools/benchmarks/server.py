@@ -9,13 +9,6 @@ from pathlib import Path
 from tests import servers
 
 
-class Gcs(servers.Gcs):
-    def two_of(self, folder, first):
-        """Lists 1,000 names on a page, as the real one does."""
-        paths = sorted(folder.iterdir()) if folder.is_dir() else []
-        return paths[first : first + 1000], str(first + 1000) if paths[first + 1000 :] else None
-
-
 @contextlib.contextmanager
 def serve_apart(protocol, root, delay=0.0):
     """Gives an object with the server's `url`, and `count_requests()`."""
@@ -34,8 +27,9 @@ def serve_apart(protocol, root, delay=0.0):
 
 def main(protocol, root, delay):
     """Answers each line of input with the number of requests so far, and ends with the input."""
-    kind = {"http": servers.Handler, "gs": Gcs, "s3": servers.S3}[protocol]
+    kind = {"http": servers.Handler, "gs": servers.Gcs, "s3": servers.S3}[protocol]
     with servers.serve(Path(root), float(delay), kind) as server:
+        server.page_size = 1000  # as in the real stores' listings
         print(server.url, flush=True)
         for _ in sys.stdin:
             print(len(server.requests), flush=True)

@@ -43,7 +43,7 @@ from jaxlm_data.formats.base import (
     check_version,
     integer_dtype,
 )
-from jaxlm_data.formats.hdf5 import layout
+from jaxlm_data.formats.hdf5 import chunk_trees, layout
 from jaxlm_data.formats.hdf5.layout import MARK, ByLayout, Layout
 from jaxlm_data.formats.hdf5.writer import ENDS, Hdf5Writer
 from jaxlm_data.formats.registry import register_format
@@ -123,7 +123,7 @@ def _inflate(blocks: Blocks, size: int) -> Array:
 
 
 @contextlib.contextmanager
-def open_hdf5(file: File) -> Iterator[h5py.File]:
+def open_hdf5(file: File, lists_chunks: bool = False) -> Iterator[h5py.File]:
     """Opens a file with h5py, and turns whatever goes wrong into a `DataError`."""
     try:
         if file.system.local:
@@ -134,7 +134,8 @@ def open_hdf5(file: File) -> Iterator[h5py.File]:
             except OSError:  # some network file systems have no locks
                 handle = h5py.File(file.path, "r", locking=False)
         else:
-            handle = h5py.File(PagedStream(file), "r")
+            nodes = chunk_trees.fetch_nodes(file) if lists_chunks else {}
+            handle = h5py.File(PagedStream(file, nodes), "r")
         with handle:
             if handle.mode != "r":  # our reads would miss what it has not flushed
                 raise DataError(f"{file.path} is open for writing in this process. Close it first.")
@@ -209,7 +210,7 @@ def open_contents(file: File, options: OpenOptions) -> Iterator[Contents]:
     """
     known = options.manifest_entries.get(file.path, {}).get("layout")
     if known is None:
-        with open_hdf5(file) as handle:
+        with open_hdf5(file, lists_chunks=True) as handle:
             mark = _mark_of(file, handle)
             if mark.get("version", 1) < 2:
                 yield ByLibrary(file, handle, mark)

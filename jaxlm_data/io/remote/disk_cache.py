@@ -90,6 +90,10 @@ class DiskCached:
     def stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
         return self._inner.stamp(path.removeprefix(self._prefix), may_be_folder)
 
+    def look_ahead(self, paths: Iterable[str], folders: Iterable[str] = ()) -> None:
+        inner = ([path.removeprefix(self._prefix) for path in some] for some in (paths, folders))
+        self._inner.look_ahead(*inner)
+
     def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
         listings = self._inner.list_many([each.removeprefix(self._prefix) for each in folders])
         return [

@@ -8,6 +8,7 @@ refuse to say whether an object exists, and that must never pass for "it does no
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -16,14 +17,14 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from jaxlm_data.digests import digest
-from jaxlm_data.errors import DataError, Forbidden, optional
-from jaxlm_data.io.files import Entry, File, Stamp
+from jaxlm_data.errors import DataError, Forbidden, Unreachable, optional
+from jaxlm_data.io.files import PAGE, Entry, File, Stamp
 from jaxlm_data.io.remote.client import Client, ListedObject, Page, Reply
 from jaxlm_data.io.remote.ranges import refuse_encoded
 from jaxlm_data.io.remote.retrying import Limits, Retrier
 from jaxlm_data.io.remote.stores import S3, Gcs, Hub
 from jaxlm_data.io.remote.web import Web, WebPage, is_within
-from jaxlm_data.io.threads import cancellable
+from jaxlm_data.io.threads import FIRST_PAGES, cancellable
 from jaxlm_data.urls import Credentials, without_login
 
 T = TypeVar("T")
@@ -54,6 +55,9 @@ class Remote:
         self._aliases: set[tuple[str, Stamp, Stamp]] = set()  # a file's stamp, and a reply's
         self._listed: dict[str, list[Entry]] = {}  # the listings that are known to be complete
         self._unlistable: set[str] = set()
+        # What `look_ahead` was told of each path as a file, and as a folder.
+        self._told_stamps: dict[str, Stamp | DataError | None] = {}
+        self._told_listings: dict[str, Sequence[Entry] | DataError | None] = {}
         self._connection  # noqa: B018  (so that bad options fail here)
 
     def __hash__(self) -> int:
@@ -105,7 +109,7 @@ class Remote:
         """A store that hides its list also refuses what is not there, so a refusal says nothing
         about whether a file exists. Only a listing can then show that it does not."""
         folder = path.rpartition("/")[0]
-        if path in self._stamps or folder in self._listed:
+        if self._is_known(path):
             return self._stamps.get(path)
         if not may_be_folder and self._credentials.lacks_signature(path):
             raise Forbidden(
@@ -113,7 +117,9 @@ class Remote:
                 "exists, add its own signed URL to the list of paths."
             )
         try:
-            return self._run(functools.partial(self._stamp, path, may_be_folder))
+            if path in self._told_stamps:
+                return _unless_error(self._told_stamps[path])
+            return self._run(functools.partial(self._stamp, path))
         except Forbidden:
             if (
                 path in self._credentials.signed
@@ -122,6 +128,37 @@ class Remote:
             ):
                 raise
             return None
+        except DataError as error:
+            if may_be_folder and isinstance(error.__cause__, WebPage):
+                return None
+            raise
+
+    def _is_known(self, path: str) -> bool:
+        """Whether a listing has shown that a file exists, or that it or its folder does not."""
+        folder = path.rpartition("/")[0]
+        if path in self._stamps or folder in self._listed:
+            return True
+        above = self._listed.get(folder.rpartition("/")[0])
+        return above is not None and Entry(folder, True) not in above
+
+    def look_ahead(self, paths: Iterable[str], folders: Iterable[str] = ()) -> None:
+        if isinstance(self._client, Hub):  # where the first look at a file lists its whole folder
+            return
+
+        async def ask(path: str, how: Callable[[str], Awaitable[T]], told: dict[str, Any]) -> None:
+            try:
+                told[path] = await how(path)
+            except Unreachable:
+                raise
+            except DataError as error:
+                told[path] = error
+
+        new = (path for path in dict.fromkeys(paths) if path not in self._told_stamps)
+        new = (p for p in new if not (self._is_known(p) or self._credentials.lacks_signature(p)))
+        questions: list[Any] = [(path, self._stamp, self._told_stamps) for path in new]
+        questions += [(folder, self._list_once, self._told_listings) for folder in folders]
+        if len(questions) > 1:
+            self._run(lambda: _run_together(itertools.starmap(ask, questions)))
 
     def _is_listed(self, folder: str) -> bool:
         """Tries once to get a folder's complete listing."""
@@ -132,15 +169,13 @@ class Remote:
             self._unlistable.add(folder)
         return folder in self._listed
 
-    async def _stamp(self, path: str, may_be_folder: bool = False) -> Stamp | None:
+    async def _stamp(self, path: str) -> Stamp | None:
         """Asks the store, whatever it has said before."""
 
-        async def attempt() -> ListedObject | None:
+        async def attempt() -> ListedObject:
             try:
                 return await self._client.look_up(self._credentials.url_of(path))
             except WebPage as error:
-                if may_be_folder:
-                    return None
                 raise _not_a_file(path, error) from error
 
         found = await self._retry(path, attempt)
@@ -156,10 +191,12 @@ class Remote:
         return self._seen[path].checksums if path in self._seen else {}
 
     def list_many(self, folders: Sequence[str]) -> Sequence[Sequence[Entry] | None]:
-        async def list_once(folder: str) -> Sequence[Entry] | None:
-            return self._listed[folder] if folder in self._listed else await self._list(folder)
+        return self._run(lambda: _run_together(map(self._list_once, folders)))
 
-        return self._run(lambda: _run_together(map(list_once, folders)))
+    async def _list_once(self, folder: str) -> Sequence[Entry] | None:
+        if folder in self._told_listings:
+            return _unless_error(self._told_listings[folder])
+        return self._listed[folder] if folder in self._listed else await self._list(folder)
 
     async def _list(self, folder: str) -> Sequence[Entry] | None:
         if "*" in folder or folder in self._stamps or folder in self._credentials.signed:
@@ -203,6 +240,19 @@ class Remote:
         return []
 
     def read_many(self, requests: Sequence[tuple[File, int, int]]) -> Sequence[bytes]:
+        if (pages := FIRST_PAGES.get()) is None:
+            return self._fetch(requests)
+        beyond = [(f, at, size) for f, at, size in requests if at + size > min(PAGE, f.size)]
+        new = {f.path: f for f, _, _ in set(requests) - set(beyond) if f.path not in pages}
+        replies = self._fetch([*beyond, *((f, 0, min(PAGE, f.size)) for f in new.values())])
+        pages.update(zip(new, replies[len(beyond) :], strict=True))
+        fetched = dict(zip(beyond, replies, strict=False))
+        return [
+            fetched.get((f, at, size)) or pages.get(f.path, b"")[at : at + size]
+            for f, at, size in requests
+        ]
+
+    def _fetch(self, requests: Sequence[tuple[File, int, int]]) -> Sequence[bytes]:
         async def fetch_all() -> Sequence[bytes]:
             results = await _run_together(self._read_range(*request) for request in requests)
             if not self._client.replies_with_version:
@@ -210,7 +260,7 @@ class Remote:
                 await _run_together(map(self._check_unchanged, {file for file, _, _ in requests}))
             return results
 
-        return self._run(fetch_all)
+        return self._run(fetch_all) if requests else []
 
     def write_many(self, objects: Mapping[str, bytes]) -> None:
         """Writes small objects by their URLs, each in place of any that is there."""
@@ -270,6 +320,12 @@ def _forget_loop() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_loop)
+
+
+def _unless_error(outcome: T | DataError) -> T:
+    if isinstance(outcome, DataError):
+        raise outcome
+    return outcome
 
 
 def _not_a_file(url: str, error: WebPage) -> DataError:
