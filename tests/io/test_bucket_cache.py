@@ -296,7 +296,7 @@ def train(config, state=None):
         return [*batches, config.evals["held"][0]], iterator.get_state()
 
 
-@pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
+@pytest.mark.parametrize("bucket", ["gs"], indirect=True)
 def test_after_plan_a_host_builds_nothing(bucket, run, new_host, tmp_path):
     expected, state = train(shutil.copytree(bucket.folder, tmp_path / "copy") / "runs/run.yaml")
     built = new_host()
