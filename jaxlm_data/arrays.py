@@ -1,11 +1,12 @@
 """Names for array types, a few operations that NumPy lacks, and memory for batches."""
 
-import collections
+from __future__ import annotations
+
 import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,8 @@ Batch = dict[str, Array]  # int32 or float32 columns, with an entry for each row
 
 NO_INTS: Ints = np.empty(0, np.int64)
 
-_LEAST_REUSED, _MOST_SPARE = 1 << 17, 1 << 28  # bytes
-_CACHE_LINE, _HUGE_PAGE = 64, 1 << 21
-_spare: collections.deque[mmap.mmap] = collections.deque(maxlen=64)
+_LEAST_REUSED, _MOST_SPARE = 1 << 15, 1 << 28  # bytes
+_CACHE_LINE = 64
 
 
 def count_up(firsts: Ints | int, counts: Array) -> Ints:
@@ -51,48 +51,67 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     malloc gives freed megabytes back to the system, and faulting them in again for each batch
     would cost more than filling them.
     """
-    return empty_together([(shape, np.dtype(dtype))])[0]
+    return Allocator({"": (shape, np.dtype(dtype))}).empty()[""]
 
 
-def empty_together(kinds: Collection[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[Array]:
-    """As `empty`, for several (shape, dtype) side by side in one allocation."""
-    starts, size = [], 0
-    for shape, dtype in kinds:
-        starts.append(size)
-        size += math.prod(shape) * dtype.itemsize
-        size += -size % _CACHE_LINE
-    if not _LEAST_REUSED <= size <= _MOST_SPARE // 2:
-        return [np.empty(shape, dtype) for shape, dtype in kinds]
-    memory = _take_spare(min(1 << (size - 1).bit_length(), size + -size % _HUGE_PAGE))
-    # Each view of `whole`, and a device array that aliases one, keeps `whole` itself alive.
-    whole = np.frombuffer(memory, np.uint8)
-    weakref.finalize(whole, _add_spare, memory).atexit = False
-    return [np.ndarray(*kind, whole, start) for kind, start in zip(kinds, starts, strict=True)]
+class Allocator:
+    """Makes arrays of some shapes and types, as `empty` does, side by side in one allocation."""
+
+    def __init__(self, kinds: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]) -> None:
+        self._arrays, size = [], 0
+        for name, (shape, dtype) in kinds.items():
+            self._arrays.append((name, shape, dtype, size))
+            size += math.prod(shape) * dtype.itemsize
+            size += -size % _CACHE_LINE
+        # Few sizes make reuse likely, and these waste an eighth at most.
+        self._size = size + -size % (1 << max(size.bit_length() - 4, 0))
+
+    def empty(self) -> Batch:
+        if not _LEAST_REUSED <= self._size <= _MOST_SPARE // 2:
+            return {name: np.empty(shape, dtype) for name, shape, dtype, _ in self._arrays}
+        whole = _pool.lend(self._size)
+        return {
+            name: np.ndarray(shape, dtype, whole, at) for name, shape, dtype, at in self._arrays
+        }
 
 
-def _take_spare(size: int) -> mmap.mmap:
-    """Returns unused memory of this size, or else maps more.
+class _Pool:
+    """Memory that is lent as arrays, and comes back when nothing refers to them.
 
-    It takes no lock, since a finalizer may run at any moment. A deque's steps are atomic.
+    It takes no lock, since memory may come back at any moment. A list's steps are atomic.
     """
-    for _ in range(len(_spare)):
+
+    def __init__(self) -> None:
+        self._spare: dict[int, list[mmap.mmap]] = {}  # by size
+        self._spare_bytes = 0
+        self._lent: dict[int, tuple[weakref.ref[Array], mmap.mmap]] = {}
+
+    def lend(self, size: int) -> Array:
+        """Each view of the array, and a device array that aliases one, keeps it alive."""
         try:
-            memory = _spare.pop()
-        except IndexError:
-            break
-        if len(memory) == size:
-            return memory
-        _spare.appendleft(memory)
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, if they are on
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+            memory = self._spare[size].pop()
+            self._spare_bytes -= size
+        except LookupError:
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            with contextlib.suppress(
+                AttributeError, OSError
+            ):  # only Linux has them, if they are on
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        whole = np.frombuffer(memory, np.uint8)
+        loan = weakref.ref(whole, self._take_back)
+        self._lent[id(loan)] = loan, memory
+        return whole
+
+    def _take_back(self, loan: weakref.ref[Array]) -> None:
+        _, memory = self._lent.pop(id(loan), (None, None))  # a Ctrl-C may have cut `lend` short
+        if memory is not None:
+            if self._spare_bytes + len(memory) > _MOST_SPARE:
+                self._spare, self._spare_bytes = {}, 0
+            self._spare_bytes += len(memory)
+            self._spare.setdefault(len(memory), []).append(memory)
 
 
-def _add_spare(memory: mmap.mmap) -> None:
-    if sum(map(len, tuple(_spare))) + len(memory) > _MOST_SPARE:
-        _spare.clear()
-    _spare.append(memory)
+_pool = _Pool()
 
 
 def block_sums(data: bytes | memoryview, seed: int = 0) -> bytearray:

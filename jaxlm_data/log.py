@@ -15,6 +15,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, Self
 
@@ -45,30 +46,27 @@ logger.addFilter(_prepare)
 class watched:
     """A block that is reported as a warning once it has lasted `after` seconds, and then regularly.
 
-    It logs nothing else, and costs under a microsecond.
+    It logs nothing else, and costs about a microsecond.
 
     Args:
         describe: Returns such as "Reading a.h5". It is called only for a report, on another thread.
     """
 
-    __slots__ = ("_describe", "_due", "began")
+    __slots__ = ("__weakref__", "_describe", "_due", "began")
 
     def __init__(self, describe: Callable[[], str], after: float) -> None:
         self._describe, self.began = describe, time.monotonic()
         self._due = self.began + after
 
     def __enter__(self) -> Self:
-        _watches.add(self)
+        # It is weak, so that a Ctrl-C which keeps `__exit__` from running leaves no watch behind.
+        _watches.add(weakref.ref(self, _watches.discard))
         if _watchdog.thread is None:
-            try:
-                _watchdog.start()
-            except BaseException:  # a Ctrl-C, after which `__exit__` is not called
-                _watches.discard(self)
-                raise
+            _watchdog.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        _watches.discard(self)
+        _watches.discard(weakref.ref(self))
 
     def _report(self) -> None:
         logger.warning("%s: %.0f s so far", self._describe(), time.monotonic() - self.began)
@@ -120,7 +118,7 @@ class progress(watched):
                     inner._close()
 
     def _close(self) -> None:
-        _watches.discard(self)
+        _watches.discard(weakref.ref(self))
         if self._bar is not None:
             self._bar.close()
 
@@ -140,8 +138,12 @@ class progress(watched):
         return f"{self.done:,} of {self._total:,} {self._unit}s ({self.done / self._total:.0%}) in "
 
 
+def _all_watches() -> list[watched]:
+    return [each for ref in _watches.copy() if (each := ref())]
+
+
 def _all_work() -> list[progress]:
-    return [each for each in _watches.copy() if isinstance(each, progress)]
+    return [each for each in _all_watches() if isinstance(each, progress)]
 
 
 def _clear_bars() -> None:
@@ -215,7 +217,7 @@ class _Watchdog:
 
 def _report_what_is_due() -> None:
     now = time.monotonic()
-    due = sorted((each for each in _watches.copy() if each._due <= now), key=lambda w: w.began)
+    due = sorted((each for each in _all_watches() if each._due <= now), key=lambda w: w.began)
     for watch in due:
         watch._due = (round(now / _PACE) + 1) * _PACE  # so that all repeat in the same round
     for watch in due[:_MOST_AT_ONCE]:
@@ -227,12 +229,16 @@ def _report_what_is_due() -> None:
         logger.warning("%d more reads or tasks are also taking long", len(due) - _MOST_AT_ONCE)
 
 
+def end_idle_watchdog() -> None:
+    _watchdog.end_if_idle()
+
+
 def _forget_parent() -> None:
     global _watchdog
     _watches.clear()
     _watchdog = _Watchdog()
 
 
-_watches: set[watched] = set()
+_watches: set[weakref.ref[watched]] = set()
 _watchdog = _Watchdog()
-os.register_at_fork(before=lambda: _watchdog.end_if_idle(), after_in_child=_forget_parent)
+os.register_at_fork(before=end_idle_watchdog, after_in_child=_forget_parent)

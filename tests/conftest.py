@@ -1,9 +1,12 @@
+import logging
 import os
 import shutil
 import tempfile
 
 import hypothesis
 import pytest
+
+from jaxlm_data import log
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 # Without these, the clouds' clients may ask a metadata service who they are.
@@ -49,3 +52,16 @@ def lab(lab_folders, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(lab_folders, tmp_path / "lab"))
     monkeypatch.setenv("JAXLM_DATA_CACHE", str(tmp_path / "cache"))
     return Lab(capsys)
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """Returns the lines of a level. Half a minute passes in a twentieth of a second."""
+    for name, value in {"LONG": 0.02, "_PACE": 0.05, "_TICK": 0.01, "_quick_lines": {}}.items():
+        monkeypatch.setattr(log, name, value)
+    caplog.set_level(logging.DEBUG, "jaxlm_data")
+    return lambda level=None: [
+        each.getMessage()
+        for each in caplog.records
+        if each.name == "jaxlm_data" and level in (None, each.levelname)
+    ]

@@ -1,38 +1,17 @@
 import fcntl
-import logging
 import os
 import pty
 import shutil
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 
 import jaxlm_data as jd
 from jaxlm_data import log
-
-
-@pytest.fixture
-def said(caplog, monkeypatch):
-    """Returns the lines of a level. Half a minute passes in a twentieth of a second."""
-    for name, value in {"LONG": 0.02, "_PACE": 0.05, "_TICK": 0.01, "_quick_lines": {}}.items():
-        monkeypatch.setattr(log, name, value)
-    caplog.set_level(logging.DEBUG, "jaxlm_data")
-    return lambda level=None: [
-        each.getMessage()
-        for each in caplog.records
-        if each.name == "jaxlm_data" and level in (None, each.levelname)
-    ]
-
-
-def wait_until(is_so):
-    deadline = time.monotonic() + 30
-    while not is_so():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
+from tests.helpers import wait_until
 
 
 def run(code, **options):

@@ -25,7 +25,6 @@ UNREADABLE: int
 DAMAGED: int
 TOO_WIDE: int
 NO_FEATURE: int
-BAD_SPAN: int
 BAD_VALUE: int
 MISMATCH: int
 CHECKED_BLOCK: int  # bytes
@@ -106,6 +105,7 @@ def check_rows(checks: _Checks, layout: tuple[int, int, int, int], indices: _Int
 # Reading: see fetch.c, checked.c, gather.c and place.c. The first two classes are capsules.
 class File: ...
 class Stream: ...
+class Plan: ...
 
 def open_file(
     path: bytes,
@@ -131,19 +131,31 @@ def open_stream(
     forbidden: int,
     /,
 ) -> Stream: ...
-def gather(
-    outputs: list[_Int32s], requests: Sequence[tuple[object, ...]], /
-) -> tuple[int, int, bytes]:
-    """Places spans in rows. `Request` in corpus/gather.py has the fields of `Placing`.
+def plan(requests: tuple[tuple[object, ...], ...], rows: int, /) -> Plan | int:
+    """Checks spans for so many rows. `Request` in corpus/gather.py has the fields of `Placing`.
 
-    Returns (0, 0, the pieces that are left for Python), (BAD_SPAN, the request's number, b""), or
-    (another status, a detail, the piece that failed). The detail of MISMATCH is the offset of the
-    block in its file, and any other is errno.
+    Returns a plan, or the number of a request whose spans are bad.
+    """
+
+def gather(
+    outputs: list[_Int32s], plan: Plan, edges: _Ints, awaited: _Bytes, /
+) -> tuple[int, int, bytes, int]:
+    """Fills the batches between `edges` among a plan's rows. `outputs` has each one's in turn.
+
+    Returns (0, 0, the pieces that are left for Python) or (another status, a detail, the piece that
+    failed), and then how many bytes it read. The detail of MISMATCH is the offset of the block in
+    its file, and any other is errno. `Report` in core.h describes `awaited`.
     """
 
 def blank(outputs: list[_Int32s], request: object, starts: _Ints, stops: _Ints, /) -> None: ...
 def fetch(
-    files: tuple[File, ...], offsets: _Ints, sizes: _Ints, starts: _Ints, out: _Bytes, /
+    files: tuple[File, ...],
+    offsets: _Ints,
+    sizes: _Ints,
+    starts: _Ints,
+    out: _Bytes,
+    awaited: _Bytes,
+    /,
 ) -> tuple[int, int, int]:
     """Reads ranges to their `starts` in `out`. Returns a status, a detail, and which failed."""
 

@@ -138,8 +138,7 @@ PyMODINIT_FUNC PyInit__jaxlm_data_core(void) {
       PyModule_AddStringConstant(module, "SOURCES", TEXT_OF(SOURCES_DIGEST)) ||
       PyModule_AddIntMacro(module, UNREADABLE) || PyModule_AddIntMacro(module, DAMAGED) ||
       PyModule_AddIntMacro(module, TOO_WIDE) || PyModule_AddIntMacro(module, BAD_VALUE) ||
-      PyModule_AddIntMacro(module, NO_FEATURE) || PyModule_AddIntMacro(module, BAD_SPAN) ||
-      PyModule_AddIntMacro(module, MISMATCH);
+      PyModule_AddIntMacro(module, NO_FEATURE) || PyModule_AddIntMacro(module, MISMATCH);
   Py_XDECREF(mapping);
   if (failed) Py_CLEAR(module);
   return module;

@@ -1,4 +1,5 @@
-/* Bindings of the read path. Files and streams are capsules that own all that they point to. */
+/* Bindings of the read path. Files, streams and plans are capsules that own all that they point to.
+ */
 #include "bind.h"
 
 /* A file's context is the capsule of any other file that has its checksums. */
@@ -117,6 +118,48 @@ static bool parse_placing(Loans *loans, PyObject *request, Placing *p) {
                &p->pads_left);
 }
 
+typedef struct {
+  Plan plan;
+  Loans loans;
+  PyObject *arguments; /* keeps the streams alive */
+} OwnedPlan;
+
+static void free_plan(PyObject *capsule) {
+  OwnedPlan *owned = PyCapsule_GetPointer(capsule, "Plan");
+  repay(&owned->loans);
+  Py_DECREF(owned->arguments);
+  free(owned->plan.placings);
+  free(owned->plan.parts);
+  free(owned->plan.first_parts);
+  free(owned);
+}
+
+static bool parse_plan(OwnedPlan *owned) {
+  Plan *plan = &owned->plan;
+  PyObject *requests;
+  if (!parse(NULL, owned->arguments, "On", &requests, &plan->row_count)) return false;
+  if ((plan->placing_count = PyTuple_Size(requests)) < 0) return false;
+  if (!(plan->placings = calloc(plan->placing_count + 1, sizeof(Placing)))) return PyErr_NoMemory();
+  for (int64_t i = 0; i < plan->placing_count; i++)
+    if (!parse_placing(&owned->loans, PyTuple_GetItem(requests, i), &plan->placings[i]))
+      return false;
+  return true;
+}
+
+BINDING(plan) {
+  OwnedPlan *owned = calloc(1, sizeof(OwnedPlan));
+  PyObject *capsule = owned ? PyCapsule_New(owned, "Plan", free_plan) : NULL;
+  if (!capsule) return free(owned), PyErr_NoMemory();
+  owned->arguments = Py_NewRef(args);
+  Status status = BAD_ARGUMENT;
+  int64_t failed = 0;
+  if (parse_plan(owned))
+    RUN(owned->plan.row_count > 4096, status = list_parts(&owned->plan, &failed));
+  if (!status) return capsule;
+  Py_DECREF(capsule);
+  return status == BAD_SPAN ? PyLong_FromLongLong(failed) : result_of(status);
+}
+
 /* A piece as Python sees it. PIECE in corpus/gather.py names the same fields. */
 typedef struct {
   int64_t stream, part, first, offset, size, total, skip, count, output, at;
@@ -141,31 +184,29 @@ static long long detail_of(Status status, Fault fault) {
 
 BINDING(gather) {
   LOANS;
-  PyObject *output_list, *requests;
+  PyObject *output_list, *capsule;
+  Int64s edges;
   Gather gather = {0};
-  if (!parse(&loans, args, "OO", &output_list, &requests)) return NULL;
-  FREED Int32s *outputs = parse_list(&loans, output_list, 'i', &gather.output_count);
-  int64_t count = outputs ? PyTuple_Size(requests) : -1, done = 0;
-  if (count < 0) return NULL;
-  FREED Placing *placings = calloc(count + 1, sizeof(Placing));
-  if (!placings) return PyErr_NoMemory();
-  for (int64_t i = 0; i < count; i++)
-    if (!parse_placing(&loans, PyTuple_GetItem(requests, i), &placings[i])) return NULL;
+  Report report = {0};
+  if (!parse(&loans, args, "OOLb", &output_list, &capsule, &edges, &report.awaited)) return NULL;
+  OwnedPlan *owned = PyCapsule_GetPointer(capsule, "Plan");
+  FREED Int32s *outputs = owned ? parse_list(&loans, output_list, 'i', &gather.output_count) : NULL;
+  if (!outputs) return NULL;
 
-  Status status = OK;
-  Fault fault = {0};
+  Status placed, status;
   gather.outputs = outputs;
   RUN(true, {
-    while (done < count && !(status = place(&gather, &placings[done]))) done++;
-    if (!status) status = gather_run(&gather, &fault);
+    placed = place(&gather, &owned->plan, edges);
+    status = placed ? placed : gather_run(&gather, &report);
   });
   FREED Piece *pieces = gather.pieces;
-  if (status == BAD_SPAN) return Py_BuildValue("iLy", status, (long long)done, "");
-  if (status == BAD_VALUE) return Py_BuildValue("iiN", status, 0, table_of(&gather.refused, 1));
-  if (status == BAD_ARGUMENT || status == NO_MEMORY || done < count) return result_of(status);
-  PyObject *table =
-      status ? table_of(pieces + fault.first, 1) : table_of(pieces, gather.piece_count);
-  return Py_BuildValue("iLN", status, detail_of(status, fault), table);
+  if (status != BAD_VALUE && (placed || status == BAD_ARGUMENT || status == NO_MEMORY))
+    return result_of(status);
+  PyObject *table = status == BAD_VALUE ? table_of(&gather.refused, 1)
+                    : status            ? table_of(pieces + report.fault.first, 1)
+                                        : table_of(pieces, gather.piece_count);
+  return Py_BuildValue("iLNL", status, detail_of(status, report.fault), table,
+                       (long long)report.bytes);
 }
 
 BINDING(blank) {
@@ -195,7 +236,9 @@ BINDING(fetch) {
   PyObject *files;
   Int64s offsets, sizes, starts;
   Bytes out;
-  if (!parse(&loans, args, "OLLLb", &files, &offsets, &sizes, &starts, &out)) return NULL;
+  Report report = {0};
+  if (!parse(&loans, args, "OLLLbb", &files, &offsets, &sizes, &starts, &out, &report.awaited))
+    return NULL;
   if (!PyTuple_Check(files) || PyTuple_Size(files) != sizes.size || offsets.size != sizes.size ||
       starts.size != sizes.size)
     return result_of(BAD_ARGUMENT);
@@ -209,10 +252,10 @@ BINDING(fetch) {
     reads[i] = (Read){file, offsets.at[i], size, i, start + size};
   }
   Status status;
-  Fault fault = {0};
-  RUN(true, status = fetch_checked(reads, sizes.size, copy_out, out.at, &fault));
+  RUN(true, status = fetch_checked(reads, sizes.size, copy_out, out.at, &report));
   if (status == BAD_ARGUMENT || status == NO_MEMORY) return result_of(status);
-  return Py_BuildValue("iLL", status, detail_of(status, fault), (long long)fault.first);
+  return Py_BuildValue("iLL", status, detail_of(status, report.fault),
+                       (long long)report.fault.first);
 }
 
 static int32_t *target_of(const PieceRow *piece, const Int32s *outputs, int64_t output_count) {
@@ -255,6 +298,6 @@ BINDING(scatter) {
   return status == BAD_ARGUMENT ? result_of(status) : Py_BuildValue("iL", status, (long long)i - 1);
 }
 
-PyMethodDef read_methods[] = {
-    METHOD(open_file), METHOD(renew_file), METHOD(open_stream), METHOD(gather),
-    METHOD(blank),     METHOD(fetch),      METHOD(scatter),     {0}};
+PyMethodDef read_methods[] = {METHOD(open_file), METHOD(renew_file), METHOD(open_stream),
+                              METHOD(plan),      METHOD(gather),     METHOD(blank),
+                              METHOD(fetch),     METHOD(scatter),    {0}};

@@ -36,10 +36,10 @@ static Status check_and_deliver(void *context, const Read *wide, const Read *nex
 
 /* As `fetch`. After MISMATCH, the fault has the offset of the block. */
 Status fetch_checked(const Read *reads, int64_t count, Deliver deliver, void *context,
-                     Fault *fault) {
+                     Report *report) {
   int64_t unchecked = 0;
   while (unchecked < count && !file_checksums(reads[unchecked].file)->home) unchecked++;
-  if (unchecked == count) return fetch(reads, count, deliver, context, fault);
+  if (unchecked == count) return fetch(reads, count, deliver, context, report);
 
   FREED Read *wide = malloc(2 * count * sizeof(Read));
   if (!wide) return NO_MEMORY;
@@ -52,7 +52,7 @@ Status fetch_checked(const Read *reads, int64_t count, Deliver deliver, void *co
     if (!checksums->home) continue;
     REQUIRE(read->offset >= 0 && read->size >= 0);
     if (read->offset > checksums->size - read->size)
-      return *fault = (Fault){.first = read->first}, DAMAGED;
+      return report->fault = (Fault){.first = read->first}, DAMAGED;
     int64_t first = read->offset / CHECKED_BLOCK, stop = blocks_in(read->offset + read->size);
     wide[i].offset = first * CHECKED_BLOCK;
     wide[i].size = LESSER(stop * CHECKED_BLOCK, checksums->size) - wide[i].offset;
@@ -64,9 +64,9 @@ Status fetch_checked(const Read *reads, int64_t count, Deliver deliver, void *co
   FREED uint8_t *sums = malloc(sum_bytes + 1);
   if (!sums) return NO_MEMORY;
   Check check = {reads, sums, deliver, context, 0};
-  Fault inner = {0};
-  Status status = fetch(sum_reads, sum_count, keep_sums, sums, &inner);
-  if (!status) status = fetch(wide, count, check_and_deliver, &check, &inner);
-  if (status) *fault = (Fault){reads[inner.first].first, inner.error, check.damage};
+  Status status = fetch(sum_reads, sum_count, keep_sums, sums, report);
+  if (!status) status = fetch(wide, count, check_and_deliver, &check, report);
+  Fault *fault = &report->fault;
+  if (status) *fault = (Fault){reads[fault->first].first, fault->error, check.damage};
   return status;
 }

@@ -188,6 +188,13 @@ typedef struct {
   int error;      /* errno, or 0 */
   int64_t offset; /* after MISMATCH, where the block begins in its file */
 } Fault;
+/* What a fetch tells its caller, and while it runs, any thread that wonders why it takes so long.
+ */
+typedef struct {
+  Fault fault;
+  int64_t bytes; /* that it has asked of files */
+  Bytes awaited; /* the paths of the files in its latest system call, each ended by a zero */
+} Report;
 typedef struct {
   int64_t modified, changed; /* in nanoseconds */
 } Times;
@@ -203,9 +210,9 @@ File *file_new(const char *path, int64_t size, Times times, int64_t most_held);
 Checksums *file_checksums(File *file);
 void file_renew(File *file, Times times);
 void file_free(File *file);
-Status fetch(const Read *reads, int64_t count, Deliver deliver, void *context, Fault *fault);
+Status fetch(const Read *reads, int64_t count, Deliver deliver, void *context, Report *report);
 Status fetch_checked(const Read *reads, int64_t count, Deliver deliver, void *context,
-                     Fault *fault);
+                     Report *report);
 
 /* gather.c. A stream is some ranges of one column that is stored in parts, each in blocks. */
 typedef struct {
@@ -252,7 +259,7 @@ Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count, c
 Status gather_add(Gather *gather, const Stream *stream, int64_t position, int64_t count,
                   int64_t output, int64_t at);
 Status gather_run_length(Gather *gather, const Stream *stream, int64_t position, int64_t *length);
-Status gather_run(Gather *gather, Fault *fault);
+Status gather_run(Gather *gather, Report *report);
 
 /* place.c */
 enum { TOKENS, TARGETS, MASK, SEGMENT_IDS, POSITIONS, ATTENTION_SPAN, COLUMNS };
@@ -270,7 +277,20 @@ typedef struct {
   Int64s start, stop, context;    /* without `context`, no slot is only context */
   Int64s hole_starts, hole_stops; /* for `blank`: sorted ranges of positions */
 } Placing;
-Status place(Gather *gather, const Placing *placing);
+/* The spans that one placing gives a row. */
+typedef struct {
+  const Placing *placing;
+  int64_t first_span, stop_span;
+} RowPart;
+/* The placings of many batches, by row, so that any of the batches can be filled on its own. */
+typedef struct {
+  Placing *placings;
+  int64_t placing_count, row_count;
+  RowPart *parts;
+  int64_t *first_parts; /* of each row, and last how many there are */
+} Plan;
+Status list_parts(Plan *plan, int64_t *failed);
+Status place(Gather *gather, const Plan *plan, Int64s edges);
 Status blank(Gather *gather, const Placing *placing);
 
 /* example.c, riegeli.c and tfrecord.c */

@@ -52,6 +52,7 @@ struct File {
   int descriptor;
   uint8_t *map;
   ino_t inode;
+  int64_t path_size; /* with its zero */
   char path[];
 };
 
@@ -61,6 +62,7 @@ File *file_new(const char *path, int64_t size, Times times, int64_t most_held) {
   *file = (File){.size = size, .most_held = most_held, .descriptor = -1};
   file->modified = times.modified;
   file->changed = times.changed;
+  file->path_size = strlen(path) + 1;
   strcpy(file->path, path);
   return file;
 }
@@ -132,7 +134,7 @@ typedef struct {
   const Read *reads, *next, *end; /* in the order of their files; `next` has not been begun */
   Deliver deliver;
   void *context;
-  Fault *fault;
+  Report *report;
   uint8_t *scratch;
   const Read *opened; /* the read that `descriptor` was opened for */
   int descriptor;
@@ -146,8 +148,17 @@ typedef struct {
 static Status fail(Fetch *fetch, const Read *read, Status status, int error) {
   /* An NFS server has forgotten the descriptor. The next try opens the file by its path. */
   if (error == ESTALE && read->file->state == KEPT) read->file->state = BUSY;
-  *fetch->fault = (Fault){.first = read->first, .error = error};
+  fetch->report->fault = (Fault){.first = read->first, .error = error};
   return status;
+}
+
+/* Adds a file to the report's list, which is `used` bytes long, and returns its new length. */
+static int64_t list_awaited(const Fetch *fetch, int64_t used, const File *file) {
+  Bytes list = fetch->report->awaited;
+  if (file->path_size >= list.size - used) return used;
+  memcpy(list.at + used, file->path, file->path_size);
+  list.at[used + file->path_size] = 0; /* an empty path ends the list */
+  return used + file->path_size;
 }
 
 static Status hand_over(Fetch *fetch, const Read *read, const uint8_t *bytes) {
@@ -170,10 +181,11 @@ static long sleeps(void) {
   return 0;
 }
 
-static void announce(const Read *read, const Read *end) {
+static void announce(const Fetch *fetch) {
 #ifdef POSIX_FADV_WILLNEED
-  while (read < end) {
+  for (const Read *read = fetch->next, *end = fetch->end; read < end;) {
     const File *file = read->file;
+    list_awaited(fetch, 0, file);
     int held = held_descriptor(file);
     int descriptor = held >= 0 ? held : open(file->path, O_RDONLY | O_CLOEXEC);
     for (; read < end && read->file == file; read++)
@@ -181,7 +193,7 @@ static void announce(const Read *read, const Read *end) {
     if (held < 0 && descriptor >= 0) close(descriptor);
   }
 #else
-  (void)read, (void)end;
+  (void)fetch;
 #endif
 }
 
@@ -190,7 +202,7 @@ static void announce(const Read *read, const Read *end) {
 static void note_wait(Fetch *fetch, int64_t began, int64_t bytes) {
   if (fetch->is_cold || nanoseconds() - began < 15000 + bytes / 2) return;
   fetch->is_cold = !fetch->sleeps || sleeps() != fetch->sleeps;
-  if (fetch->is_cold) announce(fetch->next, fetch->end);
+  if (fetch->is_cold) announce(fetch);
 }
 
 /* Checks the file that has been read through a descriptor, and lets go of it. */
@@ -198,6 +210,7 @@ static Status finish_file(Fetch *fetch) {
   const Read *read = fetch->opened;
   fetch->opened = NULL;
   if (!read || (fetch->is_held && read->file->checksums.home)) return OK;
+  list_awaited(fetch, 0, read->file);
   struct stat facts;
   int error = fstat(fetch->descriptor, &facts) ? errno : 0;
   bool same = !error && (read->file->checksums.home || is_unchanged(read->file, &facts));
@@ -207,8 +220,9 @@ static Status finish_file(Fetch *fetch) {
 }
 
 static Status read_plainly(Fetch *fetch, const Read *read) {
-  if (!fetch->opened || fetch->opened->file != read->file) {
-    TRY(finish_file(fetch));
+  if (fetch->opened && fetch->opened->file != read->file) TRY(finish_file(fetch));
+  list_awaited(fetch, 0, read->file);
+  if (!fetch->opened) {
     fetch->descriptor = held_descriptor(read->file);
     fetch->is_held = fetch->descriptor >= 0;
     if (!fetch->is_held) fetch->descriptor = open(read->file->path, O_RDONLY | O_CLOEXEC);
@@ -231,8 +245,10 @@ static Status read_plainly(Fetch *fetch, const Read *read) {
 static bool copy_round(Fetch *fetch) {
 #ifdef __linux__
   struct iovec sources[ROUND_READS], target = {fetch->scratch, fetch->round_bytes};
-  for (int64_t i = 0; i < fetch->round_reads; i++) {
+  for (int64_t i = 0, listed = 0; i < fetch->round_reads; i++) {
     const Read *read = fetch->round[i];
+    if (!i || read->file != fetch->round[i - 1]->file)
+      listed = list_awaited(fetch, listed, read->file);
     sources[i] = (struct iovec){read->file->map + read->offset, read->size};
     for (int64_t at = 0; at < LESSER(read->size, 640); at += LINE) /* so that the misses overlap */
       __builtin_prefetch(read->file->map + read->offset + at, 0, 2);
@@ -260,6 +276,7 @@ static Status check_mapped(Fetch *fetch, const Read *read) {
   struct stat facts;
   const File *file = read->file;
   if (file->checksums.home) return OK;
+  list_awaited(fetch, 0, file);
   if (file->descriptor >= 0 ? fstat(file->descriptor, &facts) : stat(file->path, &facts))
     return fail(fetch, read, UNREADABLE, errno);
   bool same = is_unchanged(file, &facts) && facts.st_ino == file->inode;
@@ -312,12 +329,14 @@ static Status group_by_file(const Read *reads, int64_t count, Read *grouped) {
 }
 
 /* Calls `deliver` with the bytes of each read, in any order. */
-Status fetch(const Read *reads, int64_t count, Deliver deliver, void *context, Fault *fault) {
+Status fetch(const Read *reads, int64_t count, Deliver deliver, void *context, Report *report) {
   if (!count) return OK;
   int64_t room = ROUND_BYTES;
   for (int64_t i = 0; i < count; i++) {
     REQUIRE(reads[i].file && reads[i].offset >= 0 && reads[i].size >= 0);
-    room = GREATER(room, LESSER(reads[i].size, reads[i].file->size));
+    int64_t size = LESSER(reads[i].size, reads[i].file->size);
+    room = GREATER(room, size);
+    report->bytes += size;
   }
   FREED Read *grouped = malloc(count * sizeof(Read));
   FREED const Read **mapped = malloc(count * sizeof(Read *));
@@ -329,7 +348,7 @@ Status fetch(const Read *reads, int64_t count, Deliver deliver, void *context, F
                  .end = grouped + count,
                  .deliver = deliver,
                  .context = context,
-                 .fault = fault,
+                 .report = report,
                  .scratch = scratch,
                  .sleeps = sleeps(),
                  .process = getpid()};

@@ -230,7 +230,7 @@ static void blame_piece(const Gather *gather, Fault *fault) {
 
 /* Fills the pieces that it can read from local files, and keeps only the others. Pieces that follow
  * each other and lie close, as tokens and their targets do, share a read. A fault names a piece. */
-Status gather_run(Gather *gather, Fault *fault) {
+Status gather_run(Gather *gather, Report *report) {
   FREED Read *reads = malloc((gather->piece_count + 1) * sizeof(Read));
   if (!reads) return NO_MEMORY;
   int64_t count = 0, left = 0;
@@ -247,8 +247,8 @@ Status gather_run(Gather *gather, Fault *fault) {
       reads[count++] = (Read){file, start, stop - start, i, i + 1};
     }
   }
-  Status status = fetch_checked(reads, count, deliver_pieces, gather, fault);
-  if (status == MISMATCH) blame_piece(gather, fault);
+  Status status = fetch_checked(reads, count, deliver_pieces, gather, report);
+  if (status == MISMATCH) blame_piece(gather, &report->fault);
   if (status) return status;
   for (int64_t i = 0; i < gather->piece_count; i++)
     if (!part_of(&gather->pieces[i])->file) gather->pieces[left++] = gather->pieces[i];

@@ -4,6 +4,7 @@
 typedef struct {
   Gather *gather;
   const Placing *placing;
+  int64_t first_output;           /* of its batch */
   int64_t first;                  /* where its used slots begin in each output */
   int64_t used;                   /* the slots that are not padding */
   int64_t segment, segment_start; /* the last number given, and where the next segment begins */
@@ -18,7 +19,7 @@ VECTORIZED static void write_run(int32_t *target, int64_t count, int32_t value, 
 
 static int32_t *slots_of(const Row *row, int column) {
   int64_t output = row->placing->outputs.at[column];
-  return output < 0 ? NULL : row->gather->outputs[output].at + row->first;
+  return output < 0 ? NULL : row->gather->outputs[row->first_output + output].at + row->first;
 }
 
 /* Keeps a run within the used slots, and returns how many values fell off its front. In a joined
@@ -42,7 +43,8 @@ static Status copy(const Row *row, int column, int64_t at, int64_t count, const 
   int64_t output = row->placing->outputs.at[column];
   position += clip(row, column, &at, &count);
   if (output < 0 || count <= 0) return OK;
-  return gather_add(row->gather, stream, position, count, output, row->first + at);
+  return gather_add(row->gather, stream, position, count, row->first_output + output,
+                    row->first + at);
 }
 
 static void end_segment(Row *row, int64_t stop) {
@@ -186,39 +188,87 @@ static Status blank_row(Row *row, int64_t first_span, int64_t stop_span) {
   return OK;
 }
 
-static Status each_row(Gather *gather, const Placing *placing,
-                       Status (*visit)(Row *, int64_t, int64_t)) {
+/* Lists the part of each of a placing's rows, in the placing's own order. */
+static Status split_placing(const Placing *placing, RowPart *parts) {
   REQUIRE(placing->tokens && placing->outputs.size == COLUMNS && placing->length > 0);
   REQUIRE((placing->shift | placing->joined) >> 1 == 0);
   const Stream *tokens = placing->tokens; /* whose last range gives `measure_row` its size */
   TRY(check(&tokens->range_checks, &tokens->ranges[tokens->range_count], sizeof(Range)));
-  int64_t rows = INT64_MAX / placing->length, spans = placing->start.size, span = 0;
-  for (int column = 0; column < COLUMNS; column++) {
-    int64_t output = placing->outputs.at[column];
-    REQUIRE(output < gather->output_count);
-    if (output >= 0) rows = LESSER(rows, gather->outputs[output].size / placing->length);
-  }
+  int64_t spans = placing->start.size, span = 0;
   if (placing->stop.size != spans || (placing->context.size && placing->context.size != spans) ||
       (placing->counts.size && placing->counts.size != placing->rows.size))
     return BAD_SPAN;
   for (int64_t i = 0; i < placing->rows.size; i++) {
-    int64_t number = placing->rows.at[i], count = placing->counts.size ? placing->counts.at[i] : 1;
-    REQUIRE(0 <= number && number < rows);
+    int64_t count = placing->counts.size ? placing->counts.at[i] : 1;
     if (count < 0 || count > spans - span) return BAD_SPAN;
-    Row row = {.gather = gather, .placing = placing, .first = number * placing->length};
-    TRY(measure_row(&row, span, span + count));
-    TRY(visit(&row, span, span + count));
+    TRY(measure_row(&(Row){.placing = placing}, span, span + count));
+    parts[i] = (RowPart){placing, span, span + count};
     span += count;
   }
   return span == spans ? OK : BAD_SPAN;
 }
 
-/* Sees that every slot of each row is written once, in each column that has an output. */
-Status place(Gather *gather, const Placing *placing) {
-  return each_row(gather, placing, place_row);
+/* Checks a plan's placings, and sorts their parts by row. `failed` is the number of a bad one. The
+ * caller frees `parts` and `first_parts`. */
+Status list_parts(Plan *plan, int64_t *failed) {
+  REQUIRE(0 <= plan->row_count && plan->row_count < INT32_MAX);
+  int64_t count = 0;
+  for (int64_t i = 0; i < plan->placing_count; i++) count += plan->placings[i].rows.size;
+  FREED RowPart *parts = malloc((count + 1) * sizeof(RowPart));
+  FREED int64_t *rows = malloc((count + 1) * sizeof(int64_t));
+  plan->parts = malloc((count + 1) * sizeof(RowPart));
+  int64_t *firsts = plan->first_parts = calloc(plan->row_count + 2, sizeof(int64_t));
+  if (!parts || !rows || !plan->parts || !firsts) return NO_MEMORY;
+  for (int64_t i = 0, at = 0; i < plan->placing_count; i++) {
+    const Placing *placing = &plan->placings[ *failed = i];
+    TRY(split_placing(placing, &parts[at]));
+    for (int64_t j = 0; j < placing->rows.size; j++, at++) {
+      rows[at] = placing->rows.at[j];
+      REQUIRE(0 <= rows[at] && rows[at] < plan->row_count);
+      firsts[rows[at] + 2]++;
+    }
+  }
+  for (int64_t row = 0; row < plan->row_count; row++) firsts[row + 2] += firsts[row + 1];
+  for (int64_t i = 0; i < count; i++) plan->parts[firsts[rows[i] + 1]++] = parts[i];
+  return OK;
+}
+
+/* Visits a part in row `number` of the batch whose outputs begin at `first_output`. */
+static Status visit_part(Gather *gather, const RowPart *part, int64_t first_output, int64_t number,
+                         Status (*visit)(Row *, int64_t, int64_t)) {
+  const Placing *placing = part->placing;
+  Row row = {.gather = gather, .placing = placing, .first_output = first_output};
+  REQUIRE(number >= 0 && !__builtin_mul_overflow(number, placing->length, &row.first));
+  for (int column = 0; column < COLUMNS; column++) {
+    int64_t output = placing->outputs.at[column];
+    if (output < 0) continue;
+    REQUIRE(output < gather->output_count - first_output);
+    REQUIRE(row.first <= gather->outputs[first_output + output].size - placing->length);
+  }
+  TRY(measure_row(&row, part->first_span, part->stop_span));
+  return visit(&row, part->first_span, part->stop_span);
+}
+
+/* Fills the batches that lie between `edges` among a plan's rows. Each has an equal share of the
+ * outputs, in turn. Every slot of a row is written once, in each column that has an output. */
+Status place(Gather *gather, const Plan *plan, Int64s edges) {
+  for (int64_t batch = 0; batch + 1 < edges.size; batch++) {
+    int64_t first = edges.at[batch], stop = edges.at[batch + 1];
+    int64_t first_output = batch * (gather->output_count / (edges.size - 1));
+    REQUIRE(0 <= first && stop <= plan->row_count);
+    for (int64_t row = first; row < stop; row++)
+      for (int64_t i = plan->first_parts[row]; i < plan->first_parts[row + 1]; i++)
+        TRY(visit_part(gather, &plan->parts[i], first_output, row - first, place_row));
+  }
+  return OK;
 }
 
 Status blank(Gather *gather, const Placing *placing) {
   REQUIRE(placing->hole_starts.size == placing->hole_stops.size);
-  return each_row(gather, placing, blank_row);
+  FREED RowPart *parts = malloc((placing->rows.size + 1) * sizeof(RowPart));
+  if (!parts) return NO_MEMORY;
+  TRY(split_placing(placing, parts));
+  for (int64_t i = 0; i < placing->rows.size; i++)
+    TRY(visit_part(gather, &parts[i], 0, placing->rows.at[i], blank_row));
+  return OK;
 }

@@ -7,10 +7,11 @@ too slow. So all the spans go to the C core at once, which follows them down thr
     position in a `StoredColumn`  the tokens of all shards, end to end
     a *block* of a `ColumnPart`   values that lie together in one file
 
-`gather` is the entry point. The core reads whatever it can from local files and memory, and for
-most corpora that is all. It hands back a table of the *pieces* that it cannot read: parts of blocks
-that are remote, compressed, or known only to a format's library. `_fill_pieces` fetches each such
-block once, has its format decode it, and calls the core again to copy the values into place.
+`plan_spans` checks the spans, and `gather` reads them. The core reads whatever it can from local
+files and memory, and for most corpora that is all. It hands back a table of the *pieces* that it
+cannot read: parts of blocks that are remote, compressed, or known only to a format's library.
+`_fill_pieces` fetches each such block once, has its format decode it, and calls the core again to
+copy the values into place.
 """
 
 import bisect
@@ -42,6 +43,7 @@ from jaxlm_data.formats.base import (
 )
 from jaxlm_data.io.checksums import LEAST_CHECKED, Mismatch, mismatch_error, read_checked
 from jaxlm_data.io.files import STALE_PAUSES, File, System
+from jaxlm_data.io.traffic import awaiting, current_read
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.lazy_table import Table
 from jaxlm_data.log import progress
@@ -237,15 +239,27 @@ class BadSpans(ValueError):
         self.number = number
 
 
-def gather(outputs: list[Int32s], requests: Sequence[Request]) -> None:
-    """Fills the rows that the requests name, in each of the outputs."""
+def plan_spans(requests: Sequence[Request], rows: int) -> "core.Plan":
+    """Checks the requests for so many rows, which may be those of many batches."""
+    plan = core.plan(tuple(requests), rows)
+    if isinstance(plan, int):
+        raise BadSpans(plan)
+    return plan
+
+
+def gather(outputs: list[Int32s], plan: "core.Plan", edges: Ints) -> None:
+    """Fills the batches that lie between `edges` among a plan's rows.
+
+    Args:
+        outputs: The arrays of each of those batches in turn.
+    """
     tries: dict[str, int] = {}
+    read = current_read()
     while True:
-        status, detail, pieces = core.gather(outputs, tuple(requests))
+        status, detail, pieces, size = core.gather(outputs, plan, edges, read.awaited_by_core)
+        read.note_return(size)
         if not status:
             break
-        if status == core.BAD_SPAN:
-            raise BadSpans(detail)
         (failed,) = np.frombuffer(pieces, _PIECE)  # after a fault, the one piece that has it
         if status == core.BAD_VALUE:
             column = _columns[int(failed["column"])]
@@ -262,7 +276,8 @@ def read(stream: Stream, starts: Ints, stops: Ints) -> Int32s:
         layout = CoreLayout(stream.handle, None, None, None, None, None, len(out), 0, 0, False)
         only_tokens, one_row = np.array([0, -1, -1, -1, -1, -1]), np.array([0])
         counts = np.array([len(starts)])
-        gather([out], [(layout, only_tokens, one_row, counts, starts, stops, None)])
+        plan = plan_spans([(layout, only_tokens, one_row, counts, starts, stops, None)], 1)
+        gather([out], plan, np.array([0, 1]))
     return out
 
 
@@ -412,7 +427,8 @@ class _FetchedBlocks:
         ranges = [(fetch.start // width, fetch.stop // width) for fetch in fetches]
         files = [part.files[path] for path in (array.path, *array.needs) if path in part.files]
         try:
-            with adding_remedy(files[0].last_resort if files else ""):  # a missing shard has none
+            remedy = files[0].last_resort if files else ""  # a missing shard has none
+            with adding_remedy(remedy), awaiting(array.path):
                 found = part.format.read(array, ranges, part.files)
         finally:  # a library may give zeros for a file that has gone
             for file in files:
@@ -426,13 +442,16 @@ class _FetchedBlocks:
         files = tuple([self._parts[i].file.handle for i in self._part_of_block[blocks].tolist()])
         ranges = self._offsets[blocks], self._sizes[blocks], self._bounds[blocks]
         tries: dict[str, int] = {}
+        read = current_read()
         while True:
-            status, detail, i = core.fetch(files, *ranges, self._data)
+            status, detail, i = core.fetch(files, *ranges, self._data, read.awaited_by_core)
+            read.note_return(int(ranges[1].sum()))
             if not status:
                 return
             _allow_retry(self._blocks[blocks[i]], status, detail, tries)
 
     def _keep(self, fetch: _Fetch, reply: memoryview) -> None:
+        current_read().traffic.bytes += fetch.stop - fetch.start
         for offset, size, at in fetch.blocks:
             self._data[at : at + size] = reply[offset - fetch.start :][:size]
 
@@ -490,7 +509,8 @@ def _allow_retry(piece: Array, status: int, detail: int, tries: dict[str, int]) 
     tried = tries[part.array.path] = tries.get(part.array.path, -1) + 1
     if tried >= len(pauses):
         raise error
-    time.sleep(pauses[tried])
+    with awaiting(part.array.path):
+        time.sleep(pauses[tried])
 
 
 def _check_unchanged(file: File) -> None:

@@ -5,8 +5,8 @@ Every kind of rows that reads a corpus comes down to this one step, so none of t
 1. The kind works out which tokens each row holds, by arithmetic alone, and says so as `Spans`.
 2. Its `Layout` says what to make of them: the row's length, its padding, any prefix and suffix, and
    which of tokens, targets, mask and so on the batch wants.
-3. `fill` takes the layouts and spans of all the sources in a batch, and passes them to `gather` in
-   one call. There the core (core/place.c) reads the tokens into place and derives the rest.
+3. `plan_rows` takes the layouts and spans of all the sources, for `gather` to fill in one call.
+   There the core (core/place.c) reads the tokens into place and derives the rest.
 
 A *slot* is one position in a row. The methods of `Layout` answer questions about slots from the
 spans alone, without reading, so they must agree with what place.c does.
@@ -15,7 +15,7 @@ spans alone, without reading, so they must agree with what place.c does.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,7 +24,7 @@ from jaxlm_data import core
 from jaxlm_data.arrays import Batch, Int32s, Ints
 from jaxlm_data.checks import as_int64, integer, mapping, one_of, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.gather import CoreLayout, Request, gather
+from jaxlm_data.corpus.gather import CoreLayout, Request, plan_spans
 from jaxlm_data.corpus.labels import unscore_negative
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.urls import public_name
@@ -72,6 +72,22 @@ class Spans:
         if self.counts is None:
             return np.arange(len(self.start))
         return np.arange(len(self.counts)).repeat(self.counts)
+
+
+def split_spans(spans: Spans, edges: Ints) -> Callable[[int], Spans]:
+    """Returns a function that gives the spans of the n-th run of rows between `edges`."""
+    firsts = edges if spans.counts is None else np.append(0, spans.counts.cumsum())[edges]
+
+    def run(number: int) -> Spans:
+        rows, own = (slice(*each[number : number + 2]) for each in (edges, firsts))
+        return Spans(
+            spans.start.ravel()[own],
+            spans.stop.ravel()[own],
+            counts=None if spans.counts is None else spans.counts.ravel()[rows],
+            context=None if spans.context is None else spans.context.ravel()[own],
+        )
+
+    return run
 
 
 class Layout(PicklesWithoutCache):
@@ -244,30 +260,34 @@ class Layout(PicklesWithoutCache):
         return shown
 
 
-def fill(batch: Batch, sources: Sequence[tuple[Layout, Ints, Spans]]) -> None:
-    """Reads spans into a batch, all in one call to the core.
+def plan_rows(
+    columns: Iterable[str], sources: Sequence[tuple[Layout, Ints, Spans]], rows: int
+) -> core.Plan:
+    """Returns what `gather` needs to fill any of so many rows.
 
     Args:
-        batch: The arrays to fill, by name.
-        sources: Each layout, with the rows of the batch that it fills and their spans.
+        columns: The names of a batch's arrays, in the order in which `gather` will get them.
+        sources: Each layout, with the rows that it fills and their spans.
     """
-    numbers: dict[str | None, int] = {name: i for i, name in enumerate(batch)}
+    numbers: dict[str | None, int] = {name: i for i, name in enumerate(columns)}
     outputs_by_names: dict[tuple[str | None, ...], Ints] = {}  # a mixture's sources share these
     requests: list[Request] = []
-    for layout, rows, spans in sources:
+    for layout, own, spans in sources:
         names = layout.names
         if names not in outputs_by_names:
             outputs_by_names[names] = np.array([numbers.get(name, -1) for name in names])
         core_layout, outputs = layout._core_layout, outputs_by_names[names]
         requests.append(
-            (core_layout, outputs, rows, spans.counts, spans.start, spans.stop, spans.context)
+            (core_layout, outputs, own, spans.counts, spans.start, spans.stop, spans.context)
         )
-    gather(list(batch.values()), requests)
-    for layout, rows, _ in sources:
-        if layout._has_labels:
-            _, targets, mask, *_ = layout.names
-            if targets in batch and mask in batch:
-                unscore_negative(batch[targets], batch[mask], rows)
+    return plan_spans(requests, rows)
+
+
+def unscore_labels(batch: Batch, layout: Layout, rows: Ints) -> None:
+    """Masks the negative targets in rows that have been filled from a corpus's labels."""
+    _, targets, mask, *_ = layout.names
+    if layout._has_labels and targets in batch and mask in batch:
+        unscore_negative(batch[targets], batch[mask], rows)
 
 
 def blank(batch: Batch, layout: Layout, rows: Ints, spans: Spans, holes: tuple[Ints, Ints]) -> None:

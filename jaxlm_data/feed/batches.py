@@ -19,6 +19,7 @@ from jaxlm_data.feed.exclusions import Exclude
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.seen import Seen
 from jaxlm_data.feed.state import State
+from jaxlm_data.feed.step_plan import read_step
 from jaxlm_data.feed.trace import TokenRange, Trace, locate, row_at
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.reprs import call_text
@@ -109,26 +110,30 @@ class Batches(BatchDataset):
     def __getitem__(self, step: int | slice) -> Any:
         if isinstance(step, slice):
             return self.slice(step)
-        return self.schedule.read(self.schedule.step_at(step))
+        return read_step(self.schedule, self.schedule.step_at(step))
 
-    def shard(self, host: int, hosts: int) -> Self:
+    def shard(self, host: int, hosts: int, *, pad: bool = False) -> Self:
         """Returns one host's contiguous part of every batch, or of every microbatch. A `Loader`
         with a `sharding` does this by itself.
 
         >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=4)
         >>> train.shard(host=1, hosts=2)[0]["tokens"].tolist()
         [[8, 9, 10, 11], [12, 13, 14, 15]]
+        >>> [train.shard(host, 3, pad=True)[0]["mask"][:, 0].tolist() for host in range(3)]
+        [[1, 1], [1, 1], [0, 0]]
 
         Args:
             host: This host's index, such as `jax.process_index()`.
             hosts: The number of hosts, such as `jax.process_count()`.
+            pad: Ends a batch that does not divide among the hosts with filler rows, whose `mask` is
+                0. The real rows and the state are unchanged.
 
         Raises:
             TypeError: An argument is not an integer.
             ValueError: `host` is not from 0 to `hosts` - 1, or the batch size at some step does not
-                divide among the hosts.
+                divide among the hosts; or with `pad`, the rows have no mask.
         """
-        return self.with_schedule(self.schedule.shard(host, hosts))
+        return self.with_schedule(self.schedule.shard(host, hosts, pad))
 
     @classmethod
     def of(cls, schedule: Schedule) -> Self:
@@ -354,7 +359,10 @@ class Batches(BatchDataset):
             filler=schedule.given_filler or None,
             after=schedule.after,
         )
-        return call + (f".shard({schedule.host}, {schedule.hosts})" if schedule.hosts > 1 else "")
+        for host, hosts, multiple in schedule.shards:
+            if hosts > 1:
+                call += f".shard({host}, {hosts}{', pad=True' if multiple > 1 else ''})"
+        return call
 
     def __str__(self) -> str:
         return "Batches"

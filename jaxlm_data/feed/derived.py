@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import grain
 
 from jaxlm_data.checks import integer
-from jaxlm_data.feed.prefetch import StepIterator
+from jaxlm_data.feed.prefetch import Depth, Group, StepIterator
 
 _PREFETCH, _THREADS = 4, 2
 
@@ -59,7 +59,7 @@ class _Derived(BatchDataset):
         return self.slice(index) if isinstance(index, slice) else super().__getitem__(index)
 
     def __iter__(self) -> _DerivedIterator:
-        return _DerivedIterator(self.__getitem__, 0, len(self), _PREFETCH, _THREADS)
+        return _DerivedIterator(lambda: _Singly(self), 0, len(self), Depth(_THREADS, _PREFETCH))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, (type(self).__bases__[1],), self.__getstate__()
@@ -72,6 +72,16 @@ def _derived_kind(kind: type) -> type:
 
 def _blank(kind: type) -> object:
     return object.__new__(_derived_kind(kind))
+
+
+class _Singly(NamedTuple):
+    """Groups of one element each."""
+
+    dataset: grain.MapDataset
+
+    def next_group(self, start: int) -> Group:
+        steps = range(start, start + 1)
+        return Group(steps, 1, lambda group: group.batches.append(self.dataset[start]))
 
 
 class _DerivedIterator(StepIterator):

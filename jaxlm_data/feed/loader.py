@@ -1,8 +1,9 @@
 """`Loader`: batches read ahead on threads, on the devices, with a state that resumes them.
 
-`prefetch.py` has the threads, and `sharding.py` the devices. What is left here is to keep the hosts
-of a pod in step. They compare their runs before the first batch, and their weights at each
-`reweight`, so that either all go on or all raise. One that raised alone would hang the others.
+`prefetch.py` has the threads, `groups.py` what each reads, and `sharding.py` the devices. What is
+left here is to keep the hosts of a pod in step. They compare their runs before the first batch, and
+their weights at each `reweight`, so that either all go on or all raise. One that raised alone would
+hang the others.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import grain
 import jax
@@ -19,13 +20,18 @@ from jax.sharding import PartitionSpec, Sharding
 
 from jaxlm_data.checks import integer
 from jaxlm_data.feed.batches import Batches
-from jaxlm_data.feed.prefetch import StepIterator
+from jaxlm_data.feed.groups import MOST_GROUPED, Grouper
+from jaxlm_data.feed.hosts import HostPlan, check_hosts_agree, compare_hosts
+from jaxlm_data.feed.prefetch import Depth, StepIterator
 from jaxlm_data.feed.schedule import Schedule
-from jaxlm_data.feed.sharding import HostPlan, Placement, compare_hosts, spans_hosts
+from jaxlm_data.feed.sharding import Placement
 from jaxlm_data.feed.state import State
 from jaxlm_data.io.remote.client import IN_FLIGHT
+from jaxlm_data.io.traffic import Traffic
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.span_rows import corpora_of
+
+_GROUPS_AHEAD = 4
 
 
 class Loader(grain.IterDataset):
@@ -52,15 +58,18 @@ class Loader(grain.IterDataset):
             check that the data is unchanged.
         state: A dict from an iterator's `get_state` to resume from, which is checked against
             `batches`.
-        prefetch: How many batches to read ahead. With 0, they are read as they are asked for. By
-            default it is 4, or for URLs twice the threads.
-        threads: How many batches are read at once. By default it is the cores, up to 4, or for URLs
-            as many as keep 64 requests in flight.
+        prefetch: The most batches to read ahead. With 0, they are read as they are asked for. By
+            default it is 4, or as many small ones as fill 16 MB; and for URLs, twice the threads.
+        threads: How many threads read. By default it is the cores, up to 4, or for URLs as many as
+            keep 64 requests in flight.
+        pad: Ends a batch that the devices do not divide with filler rows, whose `mask` is 0. The
+            real rows and the state are unchanged, so a run can go on after losing some devices.
 
     Raises:
         TypeError: `batches` is not `Batches`, or `sharding` is of an unsupported type.
         ValueError: The batch does not divide as `sharding` needs, a `PartitionSpec` has no mesh,
-            `start` is out of range, or both `start` and `state` are given.
+            `start` is out of range, both `start` and `state` are given, or rows that are to be
+            padded have no mask.
         ResumeError: `state` is malformed, or `batches` differ from its run's before its step.
         DataError: The hosts would not read the same batches.
     """
@@ -74,6 +83,7 @@ class Loader(grain.IterDataset):
         state: State | None = None,
         prefetch: int | None = None,
         threads: int | None = None,
+        pad: bool = False,
     ) -> None:
         super().__init__()
         if isinstance(batches, grain.MapDataset) and not isinstance(batches, Batches):
@@ -91,21 +101,29 @@ class Loader(grain.IterDataset):
             )
         if start and state is not None:
             raise ValueError("Pass start or state, not both: a state names its own step.")
+        if threads is not None:
+            threads = integer("threads", threads, 1)
+        if prefetch is not None:
+            prefetch = integer("prefetch", prefetch)
+        placement = None if sharding is None else Placement(batches.schedule, sharding, pad)
+        if placement:
+            batches = batches.with_schedule(placement.schedule)
         self.batches, first = batches, batches.schedule.start
         start = first if start is None else start
-        placement = None if sharding is None else Placement(batches.schedule, sharding)
         if placement:
             saved = state if isinstance(state, Mapping) else {"step": start}
-            placement.check_hosts_agree(saved.get("step"), saved.get("reweights", "[]"))
+            at, reweights = saved.get("step"), saved.get("reweights", "[]")
+            check_hosts_agree(placement.sharding.device_set, batches.schedule, at, reweights)
         if state is None:
             self._start = integer("start", start, first, batches.schedule.stop)
         else:
             batches, self._start = batches.replay(state), state["step"]
-        self._read = _Reader(batches, placement)
-        last_step = max(batches.schedule.stop - 1, first)
-        usual = _usual_depth(batches.schedule, placement, min(self._start, last_step))
-        self._threads = usual.threads if threads is None else integer("threads", threads, 1)
-        self._prefetch = usual.prefetch if prefetch is None else integer("prefetch", prefetch)
+        step = min(self._start, max(batches.schedule.stop - 1, first))
+        depth, grouped = _usual_depth(batches.schedule, placement, step)
+        if prefetch is not None:
+            grouped = min(grouped, max(prefetch // _GROUPS_AHEAD, 1))
+        self._depth = Depth(threads or depth.threads, depth.groups, prefetch)
+        self._reader = _Reader(batches, placement, grouped)
 
     def __iter__(self) -> LoaderIterator:
         return LoaderIterator(self)
@@ -118,32 +136,29 @@ class Loader(grain.IterDataset):
         return grain.experimental.get_element_spec(self.batches)
 
 
-class _Depth(NamedTuple):
-    threads: int
-    prefetch: int
-
-
-def _usual_depth(schedule: Schedule, placement: Placement | None, step: int) -> _Depth:
-    """Remote files get many threads, since a pod's host has only a few requests in each step."""
+def _usual_depth(schedule: Schedule, placement: Placement | None, step: int) -> tuple[Depth, int]:
+    """Also returns the most steps in a group. Remote files get many threads instead of groups,
+    since a pod's host has only a few requests in each step, and must wait for each."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4
     threads = min(cores, 4)
     stores = {corpus.store for corpus in corpora_of(schedule.rows)}
     if all(file.system.local for store in stores for file in store.files.values()):
-        return _Depth(threads, 4)
-    numbers = placement.row_numbers(step) if placement else schedule.row_numbers(step)
+        return Depth(threads, _GROUPS_AHEAD), MOST_GROUPED
+    numbers = (placement or schedule).row_numbers(step)
     rows = max(numbers.size // schedule.pieces.at(step), 1)
     threads = max(threads, math.ceil(IN_FLIGHT / rows))
-    return _Depth(threads, max(4, 2 * threads))
+    return Depth(threads, max(_GROUPS_AHEAD, 2 * threads)), 1
 
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
     batches: Batches
     placement: Placement | None
+    most_grouped: int
+    traffic: Traffic = dataclasses.field(default_factory=Traffic)
 
-    def __call__(self, step: int) -> Any:
-        schedule = self.batches.schedule
-        return self.placement.read(schedule, step) if self.placement else schedule.read(step)
+    def __call__(self) -> Grouper:
+        return Grouper(self.batches.schedule, self.placement, self.most_grouped, self.traffic)
 
 
 class LoaderIterator(StepIterator):
@@ -159,18 +174,20 @@ class LoaderIterator(StepIterator):
 
     Attributes:
         step: The step whose batch `next` returns next.
-        waited: The seconds that `next` has spent waiting for batches, in total.
+        waited: The seconds that `next` has spent waiting for batches, in total. It grows during a
+            stall, for another thread to see.
 
     Raises:
         DataError: In `next`, a file cannot be read, or has changed.
         ValueError: In `next`, the iterator is closed.
     """
 
-    _read: _Reader
+    _reader: _Reader
 
     def __init__(self, loader: Loader) -> None:
         self._given, stop = loader.batches, loader.batches.schedule.stop
-        super().__init__(loader._read, loader._start, stop, loader._prefetch, loader._threads)
+        reader = dataclasses.replace(loader._reader, traffic=Traffic())
+        super().__init__(reader, loader._start, stop, loader._depth)
 
     @property
     def batches(self) -> Batches:
@@ -182,7 +199,38 @@ class LoaderIterator(StepIterator):
         ...     iterator.batches.tokens_seen(iterator.step)
         {'rows': 8}
         """
-        return self._read.batches
+        return self._reader.batches
+
+    def metrics(self) -> dict[str, int | float]:
+        """Returns what this iterator has done on this host, as a flat dict of numbers for a logger.
+        Any thread may call it, also while `next` is stalled.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+        >>> with iter(jd.Loader(train)) as iterator:
+        ...     batch = next(iterator)
+        ...     iterator.metrics()["rows"], iterator.metrics()["tokens"]
+        (2, 8)
+
+        Returns:
+            A dict with these keys. All but `ready` are totals.
+
+            - `rows`, `tokens`: What `next` has delivered, less filler rows. Tokens count padding.
+            - `bytes`: What has been read from files and stores, for batches read ahead too.
+            - `waited`: The seconds that `next` has spent waiting, with any wait that is going on.
+            - `ready`: The batches that have been read ahead, and need no wait.
+            - `requests`, `retries`: The requests to remote stores, and those of them that repeated
+              one that had failed.
+        """
+        traffic = self._reader.traffic
+        return {
+            "rows": self._rows,
+            "tokens": self._tokens,
+            "bytes": traffic.bytes,
+            "waited": self.waited,
+            "ready": self._count_ready(),
+            "requests": traffic.requests,
+            "retries": traffic.retries,
+        }
 
     def get_state(self) -> dict[str, Any]:
         """Returns the checkpoint state: a small JSON dict, the same on every host, that resumes at
@@ -216,10 +264,10 @@ class LoaderIterator(StepIterator):
             ResumeError: The state is malformed, or the batches differ from its run's before its
                 step. The iterator then stays where it was.
         """
-        batches, read = self._given.replay(state), self._read
-        if batches.schedule.history.digest != read.batches.schedule.history.digest:
-            read = _Reader(batches, read.placement)
-        self.move_to(state["step"], read)
+        batches, reader = self._given.replay(state), self._reader
+        if batches.schedule.history.digest != reader.batches.schedule.history.digest:
+            reader = dataclasses.replace(reader, batches=batches)
+        self.move_to(state["step"], reader)
 
     def reweight(self, weights: Weights) -> None:
         """Changes the mixture's weights during training, from the next step on. The state records
@@ -247,8 +295,8 @@ class LoaderIterator(StepIterator):
                 hosts; or the batches are shards that cannot be compared. Every host then raises,
                 and nothing changes.
         """
-        step, read = self.step, self._read
-        schedule = read.batches.schedule
+        step, reader = self.step, self._reader
+        schedule = reader.batches.schedule
         try:
             reweight = schedule.reweight_at(step, weights)
             changed = schedule.with_reweights([reweight])
@@ -258,10 +306,12 @@ class LoaderIterator(StepIterator):
         plan = {"step": step, "weights": reweight.weights, "history": schedule.history.digest}
         if plans := self._compare_hosts(plan):
             raise ValueError(_disagreement(plans))
-        self.switch(step, _Reader(read.batches.with_schedule(changed), read.placement))
+        self.switch(
+            step, dataclasses.replace(reader, batches=reader.batches.with_schedule(changed))
+        )
 
     def _compare_hosts(self, plan: HostPlan) -> dict[int, HostPlan]:
-        batches, placement = self.batches, self._read.placement
+        batches, placement = self.batches, self._reader.placement
         devices: Collection[Any] = placement.sharding.device_set if placement else ()
         if batches.schedule.hosts > 1:
             if not jax.distributed.is_initialized() or jax.process_count() % batches.schedule.hosts:
@@ -272,7 +322,7 @@ class LoaderIterator(StepIterator):
                     "at this step, and give its state to each shard's set_state."
                 )
             devices = jax.devices()
-        return compare_hosts(devices, plan) if spans_hosts(devices) else {}
+        return compare_hosts(devices, plan)
 
 
 def _disagreement(plans: dict[int, HostPlan]) -> str:

@@ -4,6 +4,9 @@ That must hold whatever comes between: an error, a Ctrl-C, a fork, a second cons
 Since any step can be read again, the only state is the number of the next one. Whatever was read
 ahead may be thrown away at any time, and is, at the first sign of trouble.
 
+Handing a batch from one thread to another costs more than reading a small one. So a thread reads a
+*group* of steps, whose size the caller's `Groups` decide.
+
 `concurrent.futures` would wait at exit for a stalled read, and its locks are written in Python,
 where an interrupt can leave one held. So these are daemon threads, with only C's locks and queues.
 """
@@ -18,11 +21,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import grain
 
 from jaxlm_data.io.threads import cancel_requests
+from jaxlm_data.log import end_idle_watchdog
 
 _PATIENCE = 2.0  # seconds that stopping waits for the reads that have begun
 _NAME = "jaxlm_data"
@@ -30,20 +34,45 @@ _NAME = "jaxlm_data"
 _running: weakref.WeakSet[_ReadAhead] = weakref.WeakSet()
 
 
-class _Read:
-    """One step's batch, or the error that reading it raised."""
+class Group:
+    """Some steps that are read together.
 
-    def __init__(self, step: int) -> None:
-        self.step = step
-        self.batch: Any = None
+    Args:
+        usual_size: The steps in a group that nothing cuts short.
+        read: Appends each step's batch to `batches`, and may set `rows` and `tokens`.
+
+    Attributes:
+        error: What reading the step after the last of `batches` raised.
+        rows, tokens: In each of the batches.
+    """
+
+    def __init__(self, steps: range, usual_size: int, read: Callable[[Group], None]) -> None:
+        self.steps, self.usual_size, self._read = steps, usual_size, read
+        self.batches: list[Any] = []
         self.error: BaseException | None = None
+        self.rows = self.tokens = 0
         self._is_finished = False
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
+    def read(self) -> None:
+        try:
+            self._read(self)
+        except StopIteration as error:  # from a user's function; it must not end the run
+            step = self.steps.start + len(self.batches)
+            self.error = RuntimeError(f"Reading step {step} raised StopIteration.")
+            self.error.__cause__ = error
+        except BaseException as error:
+            self.error = error
+
     def finish(self) -> None:
         self._is_finished = True
         self._unfinished.release()
+
+    def count_ready(self, step: int) -> int:
+        """Counts its batches from a step on that can be taken without waiting."""
+        delivered = max(step - self.steps.start, 0)
+        return max(len(self.batches) - delivered, 0) if self._is_finished else 0
 
     def wait(self) -> None:
         """The flag decides, since an interrupt may leave the lock held: on 3.14, even in `with`."""
@@ -52,47 +81,61 @@ class _Read:
                 self._unfinished.release()
 
 
+class Groups(Protocol):
+    def next_group(self, start: int) -> Group: ...
+
+
+class Depth(NamedTuple):
+    """How far to read ahead: so many steps, or else so many groups."""
+
+    threads: int
+    groups: int
+    steps: int | None = None
+
+
 class _ReadAhead:
     """The reads of one process. Once it is stopped, each ends with neither a batch nor an error."""
 
-    def __init__(self, read: Callable[[int], Any], threads: int) -> None:
+    def __init__(self, reader: Callable[[], Groups], stop: int, depth: Depth) -> None:
         self.process, self.is_stopped = os.getpid(), False
-        self.read, self._most_threads = read, threads
-        self._reads: dict[int, _Read] = {}
+        self.reader, self.groups, self._stop, self._depth = reader, reader(), stop, depth
+        self.begun: list[Group] = []
+        self.in_use: Group | None = None  # it has been read, and the groups after it begun
         self._first = 0
-        self._queue: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Group | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock, self._deadline = threading.RLock(), 0.0
 
-    def begin(self, start: int, stop: int) -> _Read | None:
-        """Has these steps read, and forgets earlier ones. Returns the first, or None if late."""
+    def begin(self, step: int, beyond: int = 0) -> Group | None:
+        """Has steps read from `step` on, and forgets earlier ones. Returns its group, or None if
+        the caller is late. The depth counts from `step + beyond`."""
         with self._lock:
-            if self.is_stopped or start < self._first:
+            if self.is_stopped or step < self._first:
                 return None
-            self._first = start
-            reads = {step: read for step, read in self._reads.items() if step >= start}
-            for step in range(start, stop):
-                if step not in reads:
-                    reads[step] = _Read(step)
-                    self._queue.put(reads[step])
-            self._reads = reads
-            while len(self._threads) < min(self._most_threads, len(reads)):
+            self._first, depth = step, self._depth
+            begun = [group for group in self.begun if step < group.steps.stop]
+            while (start := begun[-1].steps.stop if begun else step) < self._stop:
+                group = self.groups.next_group(start)
+                most = depth.steps or depth.groups * group.usual_size
+                if begun and group.steps.stop > step + beyond + most:
+                    break
+                begun.append(group)
+                self._queue.put(group)
+            self.begun = begun
+            while len(self._threads) < min(depth.threads, len(begun)):
                 if not self._threads:
                     _stop_at_exit(self)
                 thread = threading.Thread(target=self._work, name=_NAME, daemon=True)
                 thread.start()
                 self._threads.append(thread)
-            return reads.get(start)
+            return begun[0] if begun else None
 
     def _work(self) -> None:
-        while read := self._queue.get():
-            try:
-                if not self.is_stopped:
-                    read.batch = self.read(read.step)
-            except BaseException as error:
-                read.error = error
-            read.finish()
-            del read
+        while group := self._queue.get():
+            if not self.is_stopped:
+                group.read()
+            group.finish()
+            del group
         self._queue.put(None)  # for the next thread
 
     def stop(self) -> None:
@@ -100,7 +143,7 @@ class _ReadAhead:
             return
         with self._lock:
             self._deadline = self._deadline or time.monotonic() + _PATIENCE
-            self.is_stopped, self._reads = True, {}
+            self.is_stopped, self.begun, self.in_use = True, [], None
             self._queue.put(None)
 
     def is_alive(self) -> bool:
@@ -132,96 +175,119 @@ def _stop_all() -> None:
         time.sleep(0.005)
 
 
-_AGAIN = object()  # in place of a batch: the iterator has moved meanwhile, so begin again
-
-
 class StepIterator(grain.DatasetIterator):
     """After an error or an interrupt, the next call tries the same step again.
+
+    Args:
+        reader: Makes the `Groups`, anew each time that reading begins.
 
     Attributes:
         step: The next step to be consumed.
         stop: The step after the last.
-        waited: Seconds that the consumer has spent waiting for batches.
     """
 
     _is_finalizing = staticmethod(sys.is_finalizing)  # by then, this module's names may be gone
 
-    def __init__(
-        self, read: Callable[[int], Any], start: int, stop: int, prefetch: int, threads: int
-    ) -> None:
+    def __init__(self, reader: Callable[[], Groups], start: int, stop: int, depth: Depth) -> None:
         super().__init__()
-        self.step, self.waited = start, 0.0
-        self._read, self.stop, self._prefetch, self._threads = read, stop, prefetch, threads
-        self._ahead, self._done = _ReadAhead(read, threads), False
+        self.step, self.stop, self._reader, self._depth = start, stop, reader, depth
+        self._ahead, self._done = _ReadAhead(reader, stop, depth), False
+        self._rows = self._tokens = 0  # delivered
+        self._waited = 0.0
+        self._waiting: dict[int, float] = {}  # since when, by thread
 
     def __next__(self) -> Any:
         while True:
-            step, read, began = self.step, self._read, time.perf_counter()
+            step, reader = self.step, self._reader
             if self._done:
                 raise ValueError("This iterator is closed. Make a new one with iter(loader).")
             if step >= self.stop:
                 self._stop_threads()
                 raise StopIteration
-            batch = self._batch_of(step)
-            waited = time.perf_counter() - began
+            ahead = self._read_ahead()
+            group = ahead.in_use
+            if group is None or step not in group.steps:
+                group = self._wait_for(step, ahead)
+            if group is None or ahead.is_stopped:  # the iterator has moved meanwhile
+                continue
+            at = step - group.steps.start
+            if group.error is not None and at >= len(group.batches):
+                self._stop_threads()  # what was read ahead may have failed for a reason that passes
+                raise group.error
             # Python raises an interrupt, or switches threads, only at a call or at a loop's end.
             # There is neither from here to the return, so one caller gets the step, and keeps it.
-            if batch is not _AGAIN and self.step == step and self._read is read:
+            if (
+                self.step == step
+                and self._reader is reader is ahead.reader
+                and not ahead.is_stopped
+            ):
                 self.step = step + 1
-                self.waited += waited
+                self._rows += group.rows
+                self._tokens += group.tokens
+                batch, group.batches[at] = group.batches[at], None
                 if batch is not None:  # grain's `filter` leaves None
                     return batch
 
     # Otherwise grain wraps the method in a function, where an interrupt would lose the batch.
     __next__.is_traceback_filtered = True  # type: ignore[attr-defined]
 
-    def _batch_of(self, step: int) -> Any:
+    def _wait_for(self, step: int, ahead: _ReadAhead) -> Group | None:
+        thread, began = threading.get_ident(), time.perf_counter()
         try:
-            return self._wait_for(step) if self._prefetch else self._read(step)
-        except StopIteration as error:  # from a user's function; it must not end the run
-            raise RuntimeError(f"Reading step {step} raised StopIteration.") from error
+            self._waiting[thread] = began
+            if self._depth.steps == 0:
+                own = ahead.groups.next_group(step)
+                own.read()
+                return own
+            if step == self.step and (group := ahead.begin(step)):
+                group.wait()
+                if group.error is None:
+                    ahead.begin(step, beyond=1)
+                ahead.in_use = None if ahead.is_stopped else group
+                return group
+            return None
+        finally:
+            seconds = time.perf_counter() - began
+            self._waited += seconds  # with no call until the next line, where `waited` could look
+            del self._waiting[thread]
 
-    def _wait_for(self, step: int) -> Any:
-        ahead = self._reader()
-        stop = min(step + self._prefetch, self.stop)
-        read = ahead.begin(step, stop) if step == self.step else None
-        if read is None:
-            return _AGAIN
-        read.wait()
-        if ahead.is_stopped:
-            return _AGAIN
-        if read.error is not None:
-            self._stop_threads()  # what was read ahead may have failed for a reason that passes
-            raise read.error
-        ahead.begin(step, min(stop + 1, self.stop))
-        return read.batch
+    @property
+    def waited(self) -> float:
+        now = time.perf_counter()
+        waited, waiting = self._waited, {**self._waiting}
+        return waited + sum(max(now - began, 0.0) for began in waiting.values())
 
-    def _reader(self) -> _ReadAhead:
+    def _count_ready(self) -> int:
+        step, ahead = self.step, self._ahead
+        return sum(group.count_ready(step) for group in ahead.begun)
+
+    def _read_ahead(self) -> _ReadAhead:
         ahead = self._ahead
-        if ahead.read is not self._read:
+        if ahead.reader is not self._reader:
             ahead.stop()
         if not self._done and (ahead.is_stopped or ahead.process != os.getpid()):
-            fresh = _ReadAhead(self._read, self._threads)
+            fresh = _ReadAhead(self._reader, self.stop, self._depth)
             if self._ahead is ahead:  # unless another thread was quicker
                 self._ahead = fresh
         return self._ahead
 
     def start_prefetch(self) -> None:
         """Starts reading ahead. The first `next` does so too."""
-        if not self._done:
-            self._reader().begin(self.step, min(self.step + self._prefetch, self.stop))
+        if not self._done and self._depth.steps != 0:
+            self._read_ahead().begin(self.step)
 
-    def move_to(self, step: int, read: Callable[[int], Any] | None = None) -> None:
-        read = read or self._read
-        if step != self.step or read is not self._read:
-            self.step, self._read = step, read
+    def move_to(self, step: int, reader: Callable[[], Groups] | None = None) -> None:
+        reader = reader or self._reader
+        if step != self.step or reader is not self._reader:
+            # Batches that were delivered are gone from their groups, so none may be used again.
+            self.step, self._reader, self._ahead.is_stopped = step, reader, True
             self._stop_threads()
 
-    def switch(self, step: int, read: Callable[[int], Any]) -> None:
-        """Has `read` give the batches from `step` on. It does not wait for the reads it drops."""
+    def switch(self, step: int, reader: Callable[[], Groups]) -> None:
+        """Has `reader` give the batches from `step` on. It does not wait for the reads it drops."""
         if step != self.step:
             raise RuntimeError(f"Another thread took step {step} while its weights were changed.")
-        self._read = read
+        self._reader = reader
         if self._ahead.is_alive():
             self.start_prefetch()
 
@@ -239,6 +305,7 @@ class StepIterator(grain.DatasetIterator):
         self._done = True
         if not self._is_finalizing():  # grain's `__del__` calls this
             self._stop_threads()
+            end_idle_watchdog()
 
     def __enter__(self) -> Self:
         return self

@@ -1,22 +1,23 @@
-"""Which rows each step holds, and reading them. This is `Batches` without grain or JAX.
+"""Which rows each step holds. This is `Batches` without grain or JAX.
 
 Four numberings meet here. A step's global batch has *numbers* from 0, of which a host reads some.
 With `length=`, each of those is a *piece* of a longer row. Whole rows are delivered at *places*,
 which count on through the run. And a place is an *index* of the rows, once the skips are added.
-`read` goes from the first to the last, and nothing in between depends on the number of hosts.
+A `StepPlan` goes from the first to the last, and nothing in between depends on the number of hosts.
 """
 
+import bisect
 import copy
 import itertools
 import json
 import math
 import os
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxlm_data.arrays import Batch, Int32s, Ints
+from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.checks import integer, one_of, position_in, token_count, token_id
 from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, ResumeError
@@ -38,7 +39,6 @@ from jaxlm_data.rows.index_rows import Subset
 from jaxlm_data.rows.leaves import count_draws
 from jaxlm_data.rows.measures import required_slots, slots_in_a_row
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.reading import read
 from jaxlm_data.rows.tree import (
     check_limits,
     describe_as_text,
@@ -48,6 +48,16 @@ from jaxlm_data.rows.tree import (
     unwrap,
 )
 from jaxlm_data.rows.zip import Zip
+
+_FILLER = -1  # the number of a row that only lets a batch divide
+
+
+class Shard(NamedTuple):
+    """One of `hosts` equal parts of some rows, once filler has made those a `multiple`."""
+
+    host: int
+    hosts: int
+    multiple: int = 1
 
 
 class Schedule:
@@ -60,6 +70,8 @@ class Schedule:
         stop: The step after the last. An infinite run ends at row 2^63.
         draws: How many of the rows the run goes through, those that it skips included.
         pieces: Into how many pieces a row is cut, from each step on.
+        shards: The part of each batch that is read here, then the part of that, and so on.
+        filler: The value of each column that a filler row clears.
         history: The reweights that `rows` follow, beyond the stages of the rows as they were given.
         timetable: How a config placed its stages, if one made this run.
         lists: By source, each list of documents that such a config chooses by.
@@ -103,7 +115,7 @@ class Schedule:
         self.lengths = None if length is None else counts_by_step("length", length, self.start)
         self.pieces = _pieces_by_step(self.given_rows, self.lengths, self.start)
         self.exclusions = self._make_exclusions(exclude)
-        self.host, self.hosts = 0, 1
+        self.shards: tuple[Shard, ...] = ()
         is_infinite = len(self.rows) == ENDLESS
         self.available = self.steps.delivered(len(self.rows))
         most = self._most_steps(pads=remainder == "pad" and not is_infinite)
@@ -125,7 +137,9 @@ class Schedule:
         self._count = ENDLESS if is_infinite and steps is None else self.stop
         self.given_filler = dict(filler or {})
         is_padded = self.steps.place(self.stop) > self.available
-        self._filler = _filler_values(self.rows, self.given_filler) if is_padded or filler else {}
+        self.filler: dict[str, float] = {}
+        if is_padded or filler:
+            self.filler = self._filler_values("A padded last batch", "pass remainder='drop'")
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
@@ -200,18 +214,23 @@ class Schedule:
             columns[name] = shape, column.dtype
         return columns
 
-    def check_sizes(self, parts: int, cause: str) -> None:
-        """Refuses a batch, at any step, whose rows do not divide into `parts`."""
+    def check_sizes(self, parts: int, cause: str, pads_with: str = "") -> None:
+        """Refuses a batch, at any step, whose rows do not divide into `parts`.
+
+        Args:
+            pads_with: The call that would add filler rows instead, if any.
+        """
         for step in self.shape_changes():
             size, pieces = self.steps.size(step), self.pieces.at(step)
             if size * pieces % parts:
                 unit = parts // int(np.gcd(parts, pieces))
                 near = [n for n in (size - size % unit, size - size % unit + unit) if n]
                 when = f" from step {step}" if step else ""
+                padding = f" Or to keep the batches and add filler rows, use {pads_with}."
                 raise ValueError(
                     f"The batch size {size}{when} does not divide "
                     f"into {parts} equal parts, as {cause} needs. Use a multiple of {unit}, such "
-                    f"as {' or '.join(map(str, near))}."
+                    f"as {' or '.join(map(str, near))}.{padding if pads_with else ''}"
                 )
 
     def __len__(self) -> int:
@@ -220,13 +239,47 @@ class Schedule:
     def position(self, step: int) -> int:
         return self.steps.row(self.steps.place(integer("step", step)))
 
-    def shard(self, host: int, hosts: int) -> Self:
+    @property
+    def hosts(self) -> int:
+        return math.prod(shard.hosts for shard in self.shards)
+
+    def shard(self, host: int, hosts: int, pad: bool = False) -> Self:
+        """A part of a padded shard is padded too."""
         hosts = integer("hosts", hosts, 1)
+        host = integer("host", host, 0, hosts - 1)
+        if pad or any(shard.multiple > 1 for shard in self.shards):
+            return self.with_shards(*self.shards, Shard(host, hosts, hosts))
+        for outer in self.shards:
+            host, hosts = outer.host * hosts + host, outer.hosts * hosts
+        parts = hosts * (self.microbatches or 1)
+        self.check_sizes(parts, f"sharding over {hosts} hosts", "pad=True in Loader or in shard")
+        return self.with_shards(Shard(host, hosts))
+
+    def with_shards(self, *shards: Shard) -> Self:
         part = copy.copy(self)
-        part.host = self.host * hosts + integer("host", host, 0, hosts - 1)
-        part.hosts = self.hosts * hosts
-        part.check_sizes(part.hosts * (self.microbatches or 1), f"sharding over {part.hosts} hosts")
+        part.shards = shards
+        # All the shards refuse alike, and not only those that have the filler.
+        if not self.filler and any(map(part._is_padded, self.shape_changes())):
+            part.filler = self._filler_values("pad=True", "use a batch size that divides")
         return part
+
+    def _is_padded(self, step: int) -> bool:
+        return self.row_numbers(step).size * self.hosts > math.prod(self.leading_shape(step))
+
+    def _filler_values(self, subject: str, remedy: str) -> dict[str, float]:
+        columns, given = columns_of(self.rows), self.given_filler
+        for name, value in given.items():
+            if name not in columns:
+                raise ValueError(f"filler names {name!r}, but the columns are {list(columns)}.")
+            if columns[name].dtype == np.int32:
+                token_id(f"filler[{name!r}]", value)
+        own = {name: value for name, value in filler_of(self.rows).items() if name in columns}
+        if not given and 0 not in own.values():
+            raise ValueError(
+                f"{subject} needs a mask column. Name yours, as in filler={{'weights': 0}}, or "
+                f"{remedy}."
+            )
+        return own | given
 
     def delivered(self) -> Rows:
         if self._count == ENDLESS:
@@ -353,61 +406,50 @@ class Schedule:
         return replayed
 
     def leading_shape(self, step: int) -> tuple[int, ...]:
-        """The leading axes of a step's global batch."""
+        """The leading axes of a step's global batch, without what `pad` adds."""
         count = self.steps.size(step) * self.pieces.at(step)
         return (self.microbatches, count // self.microbatches) if self.microbatches else (count,)
 
     def row_numbers(self, step: int) -> Ints:
         """This shard's rows of the global batch, in the shape of its leading axes."""
         *micro, count = self.leading_shape(step)
-        each = count // self.hosts
-        numbers = np.arange(self.host * each, (self.host + 1) * each)
-        return numbers + count * np.arange(micro[0])[:, None] if micro else numbers
+        first, size, real = 0, count, count
+        for host, hosts, multiple in self.shards:
+            size = (size + -size % multiple) // hosts
+            first, real = first + host * size, min(max(real - host * size, 0), size)
+        numbers = np.arange(first, first + size)
+        if micro:
+            numbers = numbers + count * np.arange(micro[0])[:, None]
+        if real < size:
+            numbers[..., real:] = _FILLER
+        return numbers
 
-    def order_in_batch(self, step: int, numbers: Ints) -> Ints:
-        """Returns which of a step's rows, counted in the order of the run, have some numbers.
+    def order_in_batch(self, step: int, numbers: Ints) -> tuple[Ints, Array]:
+        """Returns which of a step's rows, counted in the order of the run, have some numbers, and
+        whether each is filler. What `pad` adds repeats the last.
 
-        They differ only in a padded batch with microbatches. Each microbatch then gets an equal
+        The order differs only in a last batch with microbatches. Each microbatch then gets an equal
         share of the real rows and ends in filler, since one of filler alone would have no loss.
         """
         real = (self.available - self.steps.place(step)) * self.pieces.at(step)
-        if not self.microbatches or real >= math.prod(self.leading_shape(step)):
-            return numbers
-        microbatch, row = np.divmod(numbers, self.leading_shape(step)[1])
-        each, extra = divmod(real, self.microbatches)
-        before, own = microbatch * each + np.minimum(microbatch, extra), each + (microbatch < extra)
-        return np.where(row < own, before + row, real + numbers - before - own)
+        count, in_order = math.prod(self.leading_shape(step)), numbers
+        if self.microbatches and real < count:
+            microbatch, row = np.divmod(numbers, count // self.microbatches)
+            each, extra = divmod(real, self.microbatches)
+            before = microbatch * each + np.minimum(microbatch, extra)
+            own = each + (microbatch < extra)
+            in_order = np.where(row < own, before + row, real + numbers - before - own)
+        is_added = numbers == _FILLER
+        if is_added.any():
+            in_order = np.where(is_added, count - 1, in_order)
+        return in_order, is_added | (in_order >= real) if real < count else is_added
 
-    def read(self, step: int, numbers: Ints | None = None, excluding: bool = True) -> Batch:
-        """Reads the given rows of a step's global batch; by default, this shard's."""
-        numbers = self.row_numbers(step) if numbers is None else numbers
-        pieces = self.pieces.at(step)
-        first, size = self.steps.place(step), self.steps.size(step)
-        wholes = in_order = self.order_in_batch(step, numbers.ravel())
-        if pieces > 1:
-            wholes, which = np.unique(wholes // pieces, return_inverse=True)
-        places = first + wholes
-        is_padded = first + size > self.available
-        indices = self.steps.rows(np.minimum(places, self.available - 1) if is_padded else places)
-        excluded = self.exclusions.at(step) if excluding else None
-        batch = read(self.rows, indices, np.zeros_like(indices), len(indices) / size, excluded)
-        if is_padded:
-            for name, value in self._filler.items():
-                batch[name][places >= self.available] = value
-        if pieces > 1:
-            batch = _cut_pieces(batch, pieces, which, in_order % pieces)
-            if excluded is not None and "segment_ids" in batch:
-                self._renumber(batch["segment_ids"], step, numbers.ravel())
-        if numbers.ndim > 1:
-            return {name: v.reshape(*numbers.shape, *v.shape[1:]) for name, v in batch.items()}
-        return batch
-
-    def _renumber(self, segment_ids: Int32s, step: int, numbers: Ints) -> None:
-        """Gives a piece whose first slot is blanked the segment ids that it has without that."""
-        begin_blank = np.flatnonzero((segment_ids[:, 0] == 0) & segment_ids.any(1))
-        if len(begin_blank):
-            plain = self.read(step, numbers[begin_blank], excluding=False)["segment_ids"]
-            segment_ids[begin_blank] = plain * (segment_ids[begin_blank] != 0)
+    def next_change(self, step: int) -> int:
+        """Returns the first later step that is not read as this one is, or else `stop`."""
+        last = self.steps.step_of(self.available)  # which is padded, if the run has it
+        lists = self.steps.sizes.starts, self.pieces.starts, self.exclusions.starts, [last]
+        later = (starts[i] for starts in lists if (i := bisect.bisect(starts, step)) < len(starts))
+        return min([*later, self.stop])
 
     def consumed(self, step: int) -> int:
         """How many of `rows` lie before `step`, with those skipped on the way."""
@@ -457,23 +499,6 @@ def _as_seen(after: Seen | PathLike | None) -> Seen | None:
     return after if after is not None and after.step else None
 
 
-def _filler_values(rows: Rows, given: dict[str, float]) -> dict[str, float]:
-    """Returns the value of each column that a filler row clears."""
-    columns = columns_of(rows)
-    for name, value in given.items():
-        if name not in columns:
-            raise ValueError(f"filler names {name!r}, but the columns are {list(columns)}.")
-        if columns[name].dtype == np.int32:
-            token_id(f"filler[{name!r}]", value)
-    own = {name: value for name, value in filler_of(rows).items() if name in columns}
-    if not given and 0 not in own.values():
-        raise ValueError(
-            "A padded last batch needs a mask column. Name yours, as in filler={'weights': 0}, "
-            "or pass remainder='drop'."
-        )
-    return own | given
-
-
 def _pieces_by_step(rows: Rows, lengths: Piecewise[int] | None, first: int) -> Piecewise[int]:
     if lengths is None:
         return Piecewise({first: 1})
@@ -504,23 +529,3 @@ def _mixture_to_reweight(rows: Rows) -> Mixture:
         "reweight needs a Mixture that is read in order, but this one is shuffled, cut, zipped or "
         "in another tool's order. Shuffle its sources instead, or make it a source of another."
     )
-
-
-def _cut_pieces(batch: Batch, pieces: int, row: Ints, piece: Ints) -> Batch:
-    """Returns the given piece of each given row, with its segments counted from its own start."""
-    out = {}
-    for name, values in batch.items():
-        if values.ndim > 1:
-            out[name] = values.reshape(len(values), pieces, -1)[row, piece]
-        else:
-            out[name] = values[row]
-    if "positions" in out:  # only the first segment can have begun earlier
-        positions = out["positions"]
-        np.minimum(positions, np.arange(positions.shape[1], dtype=np.int32), out=positions)
-    if "attention_span" in out:
-        spans = out["attention_span"]
-        np.minimum(spans, np.arange(spans.shape[1], dtype=np.int32)[::-1], out=spans)
-    if "segment_ids" in out:
-        ids = out["segment_ids"]
-        ids -= np.maximum(ids[:, :1] - 1, 0) * (ids != 0)
-    return out

@@ -2,96 +2,37 @@
 
 A process's rows are whichever its devices hold. They need not be contiguous, and two processes may
 share some, so slicing the batch by process index would be silently wrong on many meshes.
-
-Each host works out the global batch for itself, and no error would show if two disagreed. So
-`compare_hosts` has them exchange a hash of what they are about to read.
 """
 
-import functools
-import hashlib
-import json
 import math
-import operator
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxlm_data.arrays import Array, Ints
-from jaxlm_data.digests import digest
-from jaxlm_data.errors import DataError
-from jaxlm_data.feed import state as states
-from jaxlm_data.feed.changes import Difference
-from jaxlm_data.feed.schedule import Schedule
-
-HostPlan = dict[str, Any]  # JSON. The key "error" says why a host cannot go on.
+from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
+from jaxlm_data.feed.schedule import Schedule, Shard
+from jaxlm_data.rows.base import columns_of
 
 
-def compare_hosts(
-    devices: Iterable[Any],
-    mine: HostPlan,
-    agree: Callable[[HostPlan, HostPlan], bool] = operator.eq,
-) -> dict[int, HostPlan]:
-    """Returns the plans of two hosts that disagree, or of one with an error; or else none.
+class _Held(NamedTuple):
+    """The rows of a global batch that this process's devices hold."""
 
-    Every process that owns one of the devices must call it.
-    """
-    ordered = tuple(sorted(devices, key=lambda device: (device.process_index, device.id)))
-    hosts = tuple(dict.fromkeys(device.process_index for device in ordered))
-    text = json.dumps(mine, sort_keys=True).encode()
-    summary = len(text).to_bytes(8) + hashlib.sha256(text).digest()
-    summaries = _exchange(ordered, summary, len(summary), hosts)
-    distinct = sorted({summaries[host]: host for host in reversed(hosts)}.values())
-    if len(distinct) == 1 and "error" not in mine:
-        return {}
-    longest = max(int.from_bytes(theirs[:8]) for theirs in summaries.values())
-    plans: dict[int, HostPlan] = {}
-    for host in distinct:
-        plan = json.loads(_exchange(ordered, text, longest, (host,))[host])
-        if "error" in plan:
-            return {host: plan}
-        for other, theirs in plans.items():
-            if not agree(theirs, plan):
-                return {other: theirs, host: plan}
-        plans[host] = plan
-    return {}
-
-
-def spans_hosts(devices: Iterable[Any]) -> bool:
-    return len({device.process_index for device in devices}) > 1
-
-
-def _exchange(
-    devices: tuple[Any, ...], data: bytes, size: int, senders: tuple[int, ...]
-) -> dict[int, bytes]:
-    """Returns the bytes of each of `senders` to every process."""
-    sharded, gather = _gatherer(devices, senders)
-    mine = np.frombuffer(data.ljust(size), np.uint8)[None]
-    with jax.set_mesh(sharded.mesh), jax.transfer_guard("allow"):
-        every = jax.make_array_from_callback((len(devices), size), sharded, lambda index: mine)
-        gathered = np.asarray(gather(every).addressable_data(0))
-    return {host: row.tobytes() for host, row in zip(senders, gathered, strict=True)}
-
-
-@functools.lru_cache(8)
-def _gatherer(
-    devices: tuple[Any, ...], senders: tuple[int, ...]
-) -> tuple[Any, Callable[[jax.Array], jax.Array]]:
-    """Returns a sharding and a function that gathers from it. Only the first call compiles."""
-    mesh = Mesh(np.array(devices), ("all",))
-    firsts = {device.process_index: i for i, device in reversed(list(enumerate(devices)))}
-    rows = np.array([firsts[host] for host in senders])
-    gather = jax.jit(lambda x: x[rows], out_shardings=NamedSharding(mesh, PartitionSpec()))
-    return NamedSharding(mesh, PartitionSpec("all")), gather
+    leading: tuple[int, ...]  # the batch's axes of rows
+    axes: list[Ints]  # the places on each of those
+    numbers: Ints
 
 
 class Placement:
-    """Reads a process's share of each batch, and puts it on that process's devices."""
+    """Says which rows of each batch a process reads, and puts them on that process's devices.
 
-    def __init__(self, schedule: Schedule, sharding: Sharding | PartitionSpec) -> None:
+    Attributes:
+        schedule: The one that was given, with the filler rows that `pad` adds.
+    """
+
+    def __init__(self, schedule: Schedule, sharding: Sharding | PartitionSpec, pad: bool) -> None:
         if isinstance(sharding, PartitionSpec):
             sharding = NamedSharding(_current_mesh(), sharding)
         if not (isinstance(sharding, NamedSharding) or _is_on_one_device(sharding)):
@@ -101,14 +42,16 @@ class Placement:
             )
         if schedule.hosts > 1:
             raise ValueError("A sharding picks each host's rows itself. Leave out .shard().")
-        self.schedule, self.sharding, self._process = schedule, sharding, os.getpid()
-        self._check_divides()
-        self._rows: dict[tuple[int, ...], tuple[list[Ints], Ints]] = {}
+        self.sharding, self._process = sharding, os.getpid()
+        ways = self._check_divides(schedule, pad)
+        self.schedule = schedule.with_shards(Shard(0, 1, ways))
+        self._held: dict[tuple[int, ...], _Held] = {}
 
-    def _check_divides(self) -> None:
+    def _check_divides(self, schedule: Schedule, pad: bool) -> int:
+        """Returns into how many parts the sharding divides the rows."""
         if not isinstance(self.sharding, NamedSharding):
-            return
-        schedule, mesh, spec = self.schedule, self.sharding.mesh, self.sharding.spec
+            return 1
+        mesh, spec = self.sharding.mesh, self.sharding.spec
         ways = [math.prod(mesh.shape[name] for name in jax.tree.leaves(axis)) for axis in spec]
         ways += [1, 1]
         cause, micro = f"{spec} on the mesh {dict(mesh.shape)}", schedule.microbatches
@@ -118,10 +61,9 @@ class Placement:
                 "shard the rows of each, use P(None, 'data')."
             )
         rows, *inner = ways[1:] if micro else ways
-        schedule.check_sizes(rows * (micro or 1), cause)
-        if math.prod(inner) == 1:
-            return
-        for step in schedule.shape_changes():
+        if not pad:
+            schedule.check_sizes(rows * (micro or 1), cause, "Loader(…, pad=True)")
+        for step in schedule.shape_changes() if math.prod(inner) > 1 else ():
             for name, shape in schedule.rows.shapes.items():
                 for size, parts in zip(shape, inner, strict=False):
                     if (length := size // schedule.pieces.at(step)) % parts:
@@ -129,6 +71,7 @@ class Placement:
                             f"The length {length} of {name!r} does not divide into {parts} equal "
                             f"parts, as {cause} needs. Use a multiple of {parts}."
                         )
+        return rows
 
     def _for_rank(self, rank: int) -> Sharding:
         """The sharding of a column with fewer axes, such as one with a value a row."""
@@ -137,31 +80,38 @@ class Placement:
             return NamedSharding(self.sharding.mesh, spec, memory_kind=self.sharding.memory_kind)
         return self.sharding
 
-    def _local_rows(self, leading: tuple[int, ...]) -> tuple[list[Ints], Ints]:
-        """The places on each leading axis that this process holds, and those rows' numbers."""
-        if leading not in self._rows:
-            held = self._for_rank(len(leading)).addressable_devices_indices_map(leading).values()
+    def _held_at(self, step: int) -> _Held:
+        if (shape := self.schedule.leading_shape(step)) not in self._held:
+            numbers = self.schedule.row_numbers(step)
+            indices = self._for_rank(numbers.ndim).addressable_devices_indices_map(numbers.shape)
             axes = [
-                np.unique(np.concatenate([np.arange(size)[index[axis]] for index in held if index]))
-                for axis, size in enumerate(leading)
+                np.unique(
+                    np.concatenate(
+                        [
+                            NO_INTS,
+                            *(np.arange(size)[index[axis]] for index in indices.values() if index),
+                        ]
+                    )
+                )
+                for axis, size in enumerate(numbers.shape)
             ]
-            numbers = np.arange(math.prod(leading)).reshape(leading)
-            self._rows[leading] = axes, numbers[np.ix_(*axes)]
-        return self._rows[leading]
+            self._held[shape] = _Held(numbers.shape, axes, numbers[np.ix_(*axes)])
+        return self._held[shape]
 
     def row_numbers(self, step: int) -> Ints:
-        """This process's rows of a step's global batch."""
-        return self._local_rows(self.schedule.leading_shape(step))[1]
+        """This process's rows of a step's global batch. Without a device, it has none."""
+        return self._held_at(step).numbers
 
-    def read(self, schedule: Schedule, step: int) -> dict[str, jax.Array]:
-        """`schedule` differs from this one's in its weights at most."""
+    def refuse_fork(self) -> None:
         if os.getpid() != self._process:
             raise RuntimeError(
                 f"This Loader was made with a sharding in process {self._process}, and JAX does "
                 "not survive a fork. In the child, use Loader(batches), which gives NumPy arrays."
             )
-        leading = schedule.leading_shape(step)
-        axes, numbers = self._local_rows(leading)
+
+    def put(self, step: int, batch: Batch) -> dict[str, jax.Array]:
+        """Returns global arrays, given this process's rows of a step."""
+        leading, axes, _ = self._held_at(step)
 
         def to_devices(values: Array) -> jax.Array:
             def part(index: Any) -> Array:
@@ -175,23 +125,20 @@ class Placement:
             shape = (*leading, *values.shape[len(leading) :])
             return jax.make_array_from_callback(shape, self._for_rank(len(shape)), part)
 
-        batch = schedule.read(step, numbers)
         with jax.transfer_guard_host_to_device("allow"):  # the caller asked for this transfer
             return {name: to_devices(values) for name, values in batch.items()}
 
-    def check_hosts_agree(self, start: object, reweights: object) -> None:
-        """Compares what all processes are about to read. They all raise, or none does."""
-        if not spans_hosts(self.sharding.device_set):
-            return
-        schedule = self.schedule
-        mine: dict[str, Any] = {"steps": len(schedule), "microbatches": schedule.microbatches}
-        mine["reweights"] = digest([reweights, schedule.history.digest])
-        try:
-            mine |= {"start": start, **schedule.describe(schedule.stop)}
-        except DataError as error:
-            mine["error"] = str(error)
-        if plans := compare_hosts(self.sharding.device_set, mine, _would_read_alike):
-            raise DataError(_disagreement(plans))
+    def without_shards(self, step: int) -> dict[str, jax.Array]:
+        """Returns a step's global arrays, as a process that has no device in them sees them."""
+        leading, pieces = self._held_at(step).leading, self.schedule.pieces.at(step)
+        batch: dict[str, jax.Array] = {}
+        for name, column in columns_of(self.schedule.rows).items():
+            shape = (*leading, *(size // pieces for size in column.shape))
+            sharding = self._for_rank(len(shape))
+            batch[name] = jax.make_array_from_single_device_arrays(
+                shape, sharding, [], dtype=column.dtype
+            )
+        return batch
 
 
 def _is_on_one_device(sharding: object) -> bool:
@@ -207,30 +154,3 @@ def _current_mesh() -> Mesh:
             "NamedSharding(mesh, spec)."
         )
     return mesh
-
-
-def _difference(first: HostPlan, second: HostPlan) -> Difference | None:
-    found = states.difference(first, second) if first["rows"] and second["rows"] else None
-    for key in ("steps", "microbatches", "start", "reweights"):
-        if found is None and first[key] != second[key]:
-            found = Difference((), "Loader", key, first[key], second[key])
-    return found
-
-
-def _would_read_alike(first: HostPlan, second: HostPlan) -> bool:
-    """Hosts may hold their copies of a corpus in other shards or formats."""
-    return _difference(first, second) is None
-
-
-def _disagreement(plans: dict[int, HostPlan]) -> str:
-    for host, plan in plans.items():
-        if "error" in plan:
-            return f"Host {host} cannot read its data: {plan['error']}"
-    (a, first), (b, second) = plans.items()
-    found = _difference(first, second)
-    assert found is not None
-    cause = found.phrase(f"on host {a}", f"on host {b}")
-    return (
-        f"The hosts would not read the same batches: {cause}. Check that hosts {a} and {b} have "
-        "all the files, fully copied, and the same settings."
-    )

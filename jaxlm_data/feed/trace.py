@@ -28,7 +28,7 @@ from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.holes import Documents, Excluded, within_source
 from jaxlm_data.rows.locating import Sought, draws_showing
-from jaxlm_data.rows.reading import Origin, origins
+from jaxlm_data.rows.origins import Origin, origins
 from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout, trace_files
 
 TokenRange = int | range | Sequence[int]
@@ -78,13 +78,14 @@ def row_at(schedule: Schedule, step: int, row: int) -> BatchRow:
     step = schedule.step_at(step)
     numbers = schedule.row_numbers(step).ravel()
     number = numbers[position_in(row, len(numbers), "rows")]
-    whole, piece = divmod(int(schedule.order_in_batch(step, number)), schedule.pieces.at(step))
+    in_order, is_filler = schedule.order_in_batch(step, number)
+    whole, piece = divmod(int(in_order), schedule.pieces.at(step))
     place = schedule.steps.place(step) + whole
     index = schedule.steps.row(min(place, schedule.available - 1))
     sides = list(origins(schedule.rows, np.array([index]), np.array([0])))
     length = schedule.lengths.at(step) if schedule.lengths else ENDLESS
     slots = range(piece * length, (piece + 1) * length)
-    return BatchRow(sides, slots, place >= schedule.available, schedule.exclusions.at(step))
+    return BatchRow(sides, slots, bool(is_filler), schedule.exclusions.at(step))
 
 
 def _unblanked_ranges(
@@ -236,7 +237,7 @@ def _rows_of(schedule: Schedule, rows: list[int]) -> Iterator[tuple[int, int]]:
         if steps.row(place) != row:
             continue
         step = steps.step_of(place)
-        in_order = schedule.order_in_batch(step, schedule.row_numbers(step).ravel())
+        in_order, is_filler = schedule.order_in_batch(step, schedule.row_numbers(step).ravel())
         is_piece = in_order // schedule.pieces.at(step) == place - steps.place(step)
-        for number in np.flatnonzero(is_piece).tolist():
+        for number in np.flatnonzero(is_piece & ~is_filler).tolist():
             yield step, number

@@ -22,11 +22,12 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
+from jaxlm_data.feed.step_plan import read_step
 from jaxlm_data.feed.trace import BatchRow, row_at
 from jaxlm_data.inspect.runs import RunLike, as_run
 from jaxlm_data.rows.base import columns_of
 from jaxlm_data.rows.columns import sides_in
-from jaxlm_data.rows.reading import Origin
+from jaxlm_data.rows.origins import Origin
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of, spans_by_layout
 from jaxlm_data.terminal import escape_controls, escape_document
@@ -121,9 +122,9 @@ def _rows(
     numbers = np.arange(len(own))
     if row is not None:
         numbers = np.array([integer("row", row, 0, len(own) - 1)])
-    batch = whole = schedule.read(step, own[numbers])
+    batch = whole = read_step(schedule, step, own[numbers])
     if schedule.exclusions.at(step) is not None:
-        whole = schedule.read(step, own[numbers], excluding=False)
+        whole = read_step(schedule, step, own[numbers], excluding=False)
     sides = sides_in(columns_of(schedule.rows))
     for i, number in enumerate(numbers.tolist()):
         looked_up = row_at(schedule, step, number)

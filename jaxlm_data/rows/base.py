@@ -99,7 +99,7 @@ class Rows(PicklesWithoutCache):
             ValueError: `indices` is not flat, or an epoch is negative.
             DataError: A file cannot be read, or has changed.
         """
-        from jaxlm_data.rows.reading import read_parts
+        from jaxlm_data.rows.reading import ReadPlan
 
         rows, passes = as_int64("indices", indices).copy(), as_int64("epochs", epochs)
         if rows.ndim != 1 or passes.shape not in ((), rows.shape):
@@ -111,7 +111,8 @@ class Rows(PicklesWithoutCache):
             raise IndexError(f"Index {outside} is out of range for {len(self)} rows.")
         if passes.min() < 0:
             raise ValueError(f"Epochs must not be negative, but one is {passes.min()}.")
-        return read_parts(self, rows, np.full(len(rows), passes))
+        plan = ReadPlan(self, rows, np.full(len(rows), passes), is_within_take=True)
+        return next(plan.read(0, 1))
 
     def __getitem__(self, index: int) -> Batch:
         row = self.take([position_in(index, len(self), "rows")])

@@ -27,7 +27,7 @@ from jaxlm_data.rows.examples import _files_of
 from jaxlm_data.rows.holes import Documents
 from jaxlm_data.rows.index_rows import BlockShuffle, IndexRows, Sample, Shuffle, Subset
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.reading import origins
+from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of, spans_by_layout
 from jaxlm_data.rows.transform import Transform
 from jaxlm_data.rows.tree import ends, lineage

@@ -89,8 +89,7 @@ class Documents(NamedTuple):
     def holes(self, layout: Layout, places: Ints, spans: Spans) -> Holes:
         """Returns what to blank in some rows, in a time that does not grow with the list."""
         starts, stops, steps = self.listed.ranges(layout.corpus)
-        is_sound = spans.start.shape == spans.stop.shape  # or else `fill` is about to refuse them
-        if self.step < self.listed.last_step and is_sound:
+        if self.step < self.listed.last_step:
             lows = stops.searchsorted(spans.start.ravel(), "right")
             counts = starts.searchsorted(spans.stop.ravel()) - lows
             met = np.unique(count_up(lows, np.maximum(counts, 0)))

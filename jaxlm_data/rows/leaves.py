@@ -14,7 +14,7 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.index_rows import IndexRows
-from jaxlm_data.rows.reading import origins
+from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.tree import UNMIXED, holds_mixture, leaves_of
 
 _AT_ONCE = 1 << 16  # rows

@@ -21,7 +21,7 @@ from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.holes import Holes
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.mixture import Mixture
-from jaxlm_data.rows.reading import origins
+from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout
 from jaxlm_data.rows.transform import Transform
 

@@ -14,10 +14,10 @@ from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.order import hashing
 from jaxlm_data.order.ranges import Ranges, compose_ranges, intersect_ranges
 from jaxlm_data.rows.base import Rows, columns_of, has_own_take
-from jaxlm_data.rows.columns import is_encoder, sides_in
+from jaxlm_data.rows.columns import Columns, is_encoder, sides_in
 from jaxlm_data.rows.holes import Documents
 from jaxlm_data.rows.index_rows import IndexRows, Subset
-from jaxlm_data.rows.reading import origins
+from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.span_rows import LeftOut, Reach, SpanRows, spans_by_layout
 from jaxlm_data.rows.transform import Transform
 from jaxlm_data.rows.tree import is_mixture, lineage
@@ -30,7 +30,10 @@ _ENOUGH_HITS = 100  # rows of a sample that an exclusion must touch, for its sha
 
 def slots_in_a_row(rows: Rows) -> int | None:
     """Counts every side of `Pairs` or a `Zip`. None says that the columns do not tell."""
-    columns = columns_of(rows)
+    return slots_in(columns_of(rows))
+
+
+def slots_in(columns: Columns) -> int | None:
     if sides := sides_in(columns):
         return sum(columns[f"{side}tokens"].shape[0] for side in sides)
     widths = {column.shape[0] for column in columns.values() if len(column.shape) == 1}

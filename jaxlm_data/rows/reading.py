@@ -1,221 +1,378 @@
-"""Reads a batch: follows each row down to its spans, and fills them all in one pass.
+"""Reads batches: follows each row down to its spans, and fills them all in one pass.
 
 A batch may hold rows of a thousand sources, each behind its own shuffle, and reading them source by
-source would spend its time in Python. So `_BatchReader.add` first goes down the pipeline, with
-arrays of indices and epochs, and only collects spans. Each row keeps its *place* in the batch on
-the way. `_BatchReader.read` then makes the arrays, and has the core fill all the spans at once.
-Only a `Transform` breaks the pass, since it needs its parent's values before it can give its own.
+source would spend its time in Python. So a `ReadPlan` first goes down the pipeline, with arrays of
+indices and epochs, and only collects spans. Each row keeps its *place* among the plan's rows on the
+way. `ReadPlan.read` then makes the arrays, and has the core fill all the spans at once.
+
+One plan may hold many batches, which then share the walk. Whatever reads or makes values in Python,
+such as a `Transform` or a user's `take`, is put off until its batch is read, and gets the rows of
+that batch alone. So a user's function sees the same rows, however many batches were planned.
 
 Excluded documents become padding after the filling, and are called *holes* until then. A transform
 that keeps each token in its slot is applied first, so that an exclusion changes nothing else in the
 row. Its parent's holes are handed up past it.
-
-`origins` goes down the same way without reading, for `trace` and for whatever else needs only to
-know where rows come from.
 """
 
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxlm_data import arrays
-from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints
-from jaxlm_data.corpus.gather import BadSpans
-from jaxlm_data.corpus.layout import Layout, Spans, blank, fill
-from jaxlm_data.errors import DataError
+from jaxlm_data.arrays import NO_INTS, Allocator, Array, Batch, Int32s, Ints, run_starts
+from jaxlm_data.corpus.gather import BadSpans, gather
+from jaxlm_data.corpus.layout import Layout, Spans, blank, plan_rows, split_spans, unscore_labels
+from jaxlm_data.errors import DataError, Unreachable
+from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import hashing
-from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import Rows, has_own_take
-from jaxlm_data.rows.columns import PER_ROW, columns_in, to_batch, without_labels
+from jaxlm_data.rows.columns import PER_ROW, Columns, columns_in, to_batch, without_labels
 from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.holes import Documents, Excluded, Holes, within_source
 from jaxlm_data.rows.index_rows import IndexRows, parent_rows
+from jaxlm_data.rows.origins import holes_in, origins
 from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout
 from jaxlm_data.rows.transform import Transform, side_by_side
 from jaxlm_data.rows.tree import is_mixture
 
+T = TypeVar("T")
 
-def read(
-    rows: Rows, indices: Ints, epochs: Ints, share: float = 1.0, excluded: Excluded = None
-) -> Batch:
-    """Reads one or more rows, whose indices must be in range.
+
+def read(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
+    """Reads one or more rows, whose indices must be in range."""
+    return next(ReadPlan(rows, indices, epochs).read(0, 1))
+
+
+class _Values(NamedTuple):
+    """Some rows of a batch that Python has made, and the holes that they still have."""
+
+    rows: Rows
+    places: Ints  # in the batch
+    columns: Batch
+    holes: Sequence[Holes] = ()  # whose places count only these rows
+
+
+class _Run(NamedTuple):
+    """Those of a kind's rows in a plan that lie in one batch."""
+
+    number: int  # among the kind's runs
+    own: slice  # among the kind's rows
+    places: Ints  # in the batch
+
+
+_Make = Callable[[_Run], list[_Values]]
+_Finish = Callable[[_Run, Batch], list[Holes]]
+
+
+class _PutOff(Generic[T]):
+    """Work on some of a plan's rows, which is done a run at a time."""
+
+    def __init__(self, edges: Ints) -> None:
+        self._edges = edges
+        self._by_batch: dict[int, list[tuple[T, Ints, int, int, int]]] = {}
+
+    def split(self, places: Ints) -> Ints:
+        """Returns where each run begins among some places, which rise, and last their number."""
+        if len(self._edges) == 2:
+            return np.array([0, len(places)])
+        return run_starts(self._edges.searchsorted(places, "right"))
+
+    def add(self, work: T, places: Ints, runs: Ints) -> None:
+        batches = self._edges.searchsorted(places[runs[:-1]], "right") - 1
+        for number, (batch, own) in enumerate(
+            zip(batches.tolist(), itertools.pairwise(runs.tolist()), strict=True)
+        ):
+            self._by_batch.setdefault(batch, []).append((work, places, number, *own))
+
+    def of(self, batch: int) -> list[tuple[T, _Run]]:
+        return [
+            (work, _Run(number, slice(start, stop), places[start:stop] - self._edges[batch]))
+            for work, places, number, start, stop in self._by_batch.get(batch, ())
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._by_batch)
+
+
+class ReadPlan:
+    """Where the rows of some batches come from. Any threads may then read any of those batches.
 
     Args:
+        indices: Of the rows, which must be in range.
+        edges: Where each batch begins among those, and last their number. By default there is one.
         share: How much of each global batch this process reads, which tells a block shuffle whether
             whole blocks are worth keeping.
+        is_within_take: Passes over the rows' own `take`, which may be the caller through `super`.
     """
-    batch, holes = _read_unblanked(rows, indices, epochs, share, excluded)
-    for some in holes:
-        blank(batch, *some)
-    return batch
 
+    def __init__(
+        self,
+        rows: Rows,
+        indices: Ints,
+        epochs: Ints,
+        edges: Ints | None = None,
+        share: float = 1.0,
+        excluded: Excluded = None,
+        *,
+        is_within_take: bool = False,
+    ) -> None:
+        self._size, self._share = len(indices), share
+        self._edges = np.array([0, self._size]) if edges is None else edges
+        self._span_rows: list[SpanRows] = []
+        self._spans: list[tuple[Layout, Ints, Spans]] = []
+        self._to_make, self._to_finish = _PutOff[_Make](self._edges), _PutOff[_Finish](self._edges)
+        self._row_values: Batch = {}  # a value for each row, and -1 where a source has none
+        self._labels: Batch = {}  # `source` and `leaf`, which stand over any that a source gives
+        add = self._add_parts if is_within_take else self._add
+        add(rows, indices, epochs, np.arange(self._size), excluded)
+        self._columns: Columns | None = None  # without spans, each batch's own values say
+        self._allocators: dict[int, Allocator] = {}
+        if self._spans:
+            self._plan_spans()
 
-def read_parts(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
-    """As `read`, but passes over the rows' own `take`, which may be the caller through `super`."""
-    reader = _BatchReader(len(indices), 1.0)
-    reader.add_parts(rows, indices, epochs, np.arange(len(indices)), None)
-    return reader.read()
-
-
-def _read_unblanked(
-    rows: Rows, indices: Ints, epochs: Ints, share: float, excluded: Excluded
-) -> tuple[Batch, list[Holes]]:
-    reader = _BatchReader(len(indices), share)
-    reader.add(rows, indices, epochs, np.arange(len(indices)), excluded)
-    return reader.read(), reader.holes
-
-
-class _BatchReader:
-    """Collects spans and finished values for the rows of a batch, each known by its place."""
-
-    def __init__(self, size: int, share: float) -> None:
-        self.size, self.share = size, share
-        self.span_rows: list[tuple[SpanRows, Ints]] = []
-        self.spans: list[tuple[Layout, Ints, Spans]] = []
-        self.values: list[tuple[Rows, Ints, Batch]] = []
-        self.holes: list[Holes] = []
-        self.row_values: list[tuple[Ints, Batch]] = []
-        self.mixes_index = False  # then it is -1 for a source that has none
-        self.labels: dict[str, tuple[Ints, Ints]] = {}  # places, and their `source` or `leaf`
-
-    def add(
+    def _add(
         self, rows: Rows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
     ) -> None:
         if has_own_take(rows):
-            values = to_batch(rows, rows.take(indices, epochs), len(indices))
-            self.values.append((rows, places, _unshare(values, {})))
+            take = functools.partial(_take, rows, indices, epochs)
+            self._to_make.add(take, places, self._to_make.split(places))
         else:
-            self.add_parts(rows, indices, epochs, places, excluded)
+            self._add_parts(rows, indices, epochs, places, excluded)
 
-    def add_parts(
+    def _add_parts(
         self, rows: Rows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
     ) -> None:
         if isinstance(rows, IndexRows):
             indices, epochs = parent_rows(rows, indices, epochs)
-            if not (rows.block and self.add_from_blocks(rows, indices, epochs, places, excluded)):
-                self.add(rows.parent, indices, epochs, places, excluded)
+            if not (rows.block and self._add_blocks(rows, indices, epochs, places, excluded)):
+                self._add(rows.parent, indices, epochs, places, excluded)
         elif isinstance(rows, SpanRows):
-            self.span_rows.append((rows, places))
-            for layout, spans in spans_by_layout(rows, indices, epochs):
-                self.spans.append((layout, places, spans))
-                if isinstance(excluded, Documents):
-                    self.holes.append(excluded.holes(layout, places, spans))
-            if rows.row_columns:
-                values = to_batch(rows, rows.row_values(indices, epochs), len(indices))
-                self.row_values.append((places, values))
+            self._add_spans(rows, indices, epochs, places, excluded)
         elif is_mixture(rows):
             deal = rows._deal_rows(indices, epochs)
             places = places[deal.order]
+            if "index" in deal.labels:
+                self._column(self._row_values, "index")
             for name, source, mine in deal.runs:
                 inner = None if excluded is None else within_source(excluded, name)
-                self.add(source, deal.indices[mine], deal.epochs[mine], places[mine], inner)
-            self.mixes_index |= "index" in deal.labels
-            self.labels["source"] = places, deal.sources  # last, so that the outermost's stand
+                self._add(source, deal.indices[mine], deal.epochs[mine], places[mine], inner)
+            self._column(self._labels, "source")[places] = deal.sources  # the outermost's stand
             if "leaf" in deal.labels:
-                self.labels["leaf"] = places, deal.leaves(deal)
+                self._column(self._labels, "leaf")[places] = deal.leaves(deal)
         elif isinstance(rows, Continued):
             for part, own_indices, own_epochs, which in rows.deal(indices, epochs):
-                self.add(part, own_indices, own_epochs, places[which], excluded)
+                self._add(part, own_indices, own_epochs, places[which], excluded)
         elif isinstance(rows, Transform):
-            self.add_values(rows, places, *_transform(rows, indices, epochs, self.share, excluded))
+            runs = self._to_make.split(places)
+            transform = _TransformPlan(rows, indices, epochs, runs, self._share, excluded)
+            self._to_make.add(transform.apply, places, runs)
         else:
             raise NotImplementedError(f"{type(rows).__name__} must define take.")
 
-    def add_values(self, rows: Rows, places: Ints, values: Batch, holes: list[Holes]) -> None:
-        """Takes rows that are filled already, but for their holes."""
-        self.values.append((rows, places, values))
-        self.holes += [some._replace(places=places[some.places]) for some in holes]
+    def _column(self, columns: Batch, name: str) -> Int32s:
+        if name not in columns:
+            columns[name] = np.full(self._size, -1, np.int32)
+        return columns[name]
 
-    def add_from_blocks(
+    def _add_spans(
+        self, rows: SpanRows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
+    ) -> None:
+        self._span_rows.append(rows)
+        by_layout = spans_by_layout(rows, indices, epochs)
+        for layout, spans in by_layout:
+            self._spans.append((layout, places, spans))
+        if rows.row_columns:
+            values = to_batch(rows, rows.row_values(indices, epochs), len(indices))
+            for name, column in values.items():
+                self._column(self._row_values, name)[places] = column
+        if excluded is not None or rows._needs_finishing:
+            runs = self._to_finish.split(places)
+            self._to_finish.add(_Finishing(rows, by_layout, runs, excluded).finish, places, runs)
+
+    def _add_blocks(
         self, rows: IndexRows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
     ) -> bool:
-        """Takes the rows from a block shuffle's cache, or returns False if that does not pay."""
-        cache = rows._block_cache
-        if not cache.is_worthwhile(rows.parent.shapes, len(indices), self.share):
+        """Has the rows taken from a block shuffle's cache, if that pays, and says whether."""
+        count = -(-len(indices) // (len(self._edges) - 1))
+        if not rows._block_cache.is_worthwhile(rows.parent.shapes, count, self._share):
             return False
-        groups = cache.take(indices, epochs, functools.partial(read, rows.parent))
-        if groups is None:
-            return False
-        self.values += [(rows, places[group], values) for group, values in groups]
-        found = () if excluded is None else holes_in(rows.parent, indices, epochs, excluded)
-        holed = np.unique(np.concatenate([NO_INTS, *(each.places_met() for each in found)]))
-        if len(holed):  # the cache knows of no exclusion, so these rows are read again
-            again = _read_unblanked(
-                rows.parent, indices[holed], epochs[holed], self.share, excluded
-            )
-            self.add_values(rows, places[holed], *again)
+        take = functools.partial(_take_from_blocks, rows, indices, epochs, self._share, excluded)
+        self._to_make.add(take, places, self._to_make.split(places))
         return True
 
-    def read(self) -> Batch:
-        if not self.spans and not self.labels and len(self.values) == 1:
-            _, places, values = self.values[0]
-            if (np.diff(places) == 1).all():
-                return values
-        if self.span_rows:  # they differ at most in a stored `source`, or in `index`
-            columns = max((rows._filled_columns for rows, _ in self.span_rows), key=len)
-        else:
-            columns = columns_in(self.values[0][2])
-        if self.mixes_index:
-            columns = columns | {"index": PER_ROW}
-        kinds = [((self.size, *column.shape), column.dtype) for column in columns.values()]
-        batch = dict(zip(columns, arrays.empty_together(kinds), strict=True))
-        if self.mixes_index:
-            batch["index"].fill(-1)
-        for places, values in self.row_values:
-            for name, column in values.items():
-                batch[name][places] = column
-        if self.span_rows:
-            self._fill(batch)
-        for rows, places, values in self.values:
-            given, labels = columns_in(values), ("source", "index", *self.labels)
-            if without_labels(given, labels) != without_labels(columns, labels):
-                raise DataError(f"All rows must have columns {columns}, but {rows!r} gave {given}.")
-            for name in values.keys() & batch.keys():
-                batch[name][places] = values[name]
-        for name, (places, numbers) in self.labels.items():
-            batch[name] = np.empty(self.size, np.int32)
-            batch[name][places] = numbers
-        return batch
-
-    def _fill(self, batch: Batch) -> None:
+    def _plan_spans(self) -> None:
+        # The kinds' columns differ at most in a stored `source`, or in `index`.
+        columns = max((rows._filled_columns for rows in self._span_rows), key=len)
+        self._columns = self._with_index(columns)
         try:
-            fill(batch, self.spans)
+            self._core_plan = plan_rows(self._columns, self._spans, self._size)
         except BadSpans as error:
-            layout, places, spans = self.spans[error.number]
-            rows = next(rows for rows, _ in self.span_rows if layout in rows.layouts)
+            layout, places, spans = self._spans[error.number]
+            rows = next(rows for rows in self._span_rows if layout in rows.layouts)
             raise ValueError(
                 f"{type(rows).__name__}.spans must give spans for each of {len(places)} rows, "
                 f"within the corpus's {len(layout.corpus)} tokens, that fill at most "
                 f"{layout.length} slots a row. It gave start={spans.start}, stop={spans.stop}."
             ) from None
-        for rows, places in self.span_rows:
-            rows._finish_rows(batch, places)
+
+    def _with_index(self, columns: Columns) -> Columns:
+        return columns | {"index": PER_ROW} if "index" in self._row_values else columns
+
+    def read(self, first: int, stop: int) -> Iterator[Batch]:
+        """Yields some of the batches. An error comes in place of the batch that it belongs to."""
+        for batch, holes in self.read_unblanked(first, stop):
+            for some in holes:
+                blank(batch, *some)
+            yield batch
+
+    def read_unblanked(self, first: int, stop: int) -> Iterator[tuple[Batch, list[Holes]]]:
+        """As `read`, but leaves the holes to the caller."""
+        filled: Iterable[Batch | None] = [None] * (stop - first)
+        if self._columns is not None:
+            filled = self._fill(self._columns, first, stop)
+        edges = itertools.pairwise(self._edges[first : stop + 1].tolist())
+        for number, batch, (start, end) in zip(range(first, stop), filled, edges, strict=True):
+            yield self._complete(number, batch, slice(start, end))
+
+    def _fill(self, columns: Columns, first: int, stop: int) -> Iterable[Batch]:
+        """Has the core fill the spans of some batches, each in memory of its own."""
+        edges = self._edges[first : stop + 1]
+        batches = []
+        for start, end in itertools.pairwise(edges.tolist()):
+            if end - start not in self._allocators:
+                self._allocators[end - start] = _allocator(columns, end - start)
+            batches.append(self._allocators[end - start].empty())
+        try:
+            gather([array for batch in batches for array in batch.values()], self._core_plan, edges)
+        except DataError as error:
+            if len(batches) == 1 or isinstance(error, Unreachable):
+                raise
+            singly = (self._fill(columns, number, number + 1) for number in range(first, stop))
+            return itertools.chain.from_iterable(singly)
+        return batches
+
+    def _complete(self, number: int, batch: Batch | None, own: slice) -> tuple[Batch, list[Holes]]:
+        """Adds what the core does not give to a batch, whose rows are `own` among the plan's."""
+        made: list[_Values] = []
+        holes: list[Holes] = []
+        if self._to_make:
+            made = [values for make, run in self._to_make.of(number) for values in make(run)]
+            holes = [h._replace(places=each.places[h.places]) for each in made for h in each.holes]
+        columns = self._columns
+        if batch is None or columns is None:
+            if len(made) == 1 and not self._labels and (np.diff(made[0].places) == 1).all():
+                return made[0].columns, holes
+            columns = self._with_index(columns_in(made[0].columns))
+            batch = _allocator(columns, own.stop - own.start).empty()
+        for name, column in self._row_values.items():
+            batch[name][:] = column[own]
+        if self._to_finish:
+            for finish, run in self._to_finish.of(number):
+                holes += finish(run, batch)
+        for rows, places, values, _ in made:
+            given, labels = columns_in(values), ("source", "index", *self._labels)
+            if without_labels(given, labels) != without_labels(columns, labels):
+                raise DataError(f"All rows must have columns {columns}, but {rows!r} gave {given}.")
+            for name in values.keys() & batch.keys():
+                batch[name][places] = values[name]
+        for name, column in self._labels.items():
+            batch[name] = column[own].copy()
+        return batch, holes
 
 
-def _transform(
-    rows: Transform, indices: Ints, epochs: Ints, share: float, excluded: Excluded
-) -> tuple[Batch, list[Holes]]:
-    keys = hashing.row_keys(rows.seed, rows.purpose, epochs, indices)
-    holes: list[Holes] = []
-    if rows.keeps_slots and list(rows.sides) == [""]:
-        given, holes = _read_unblanked(rows.parent, indices.copy(), epochs.copy(), share, excluded)
-    else:
-        given = side_by_side(
-            rows, lambda side: read(side, indices.copy(), epochs.copy(), share, excluded)
-        )
-    adds_segments = rows.needs_segment_ids and "segment_ids" not in given
-    if adds_segments:
-        given["segment_ids"] = _used_slots(rows, indices, epochs, given["mask"])
-        if rows.keeps_slots and excluded is not None:
-            _mark_blanked(given["segment_ids"], rows, indices, epochs, excluded, holes)
-    values = to_batch(rows, rows.apply(dict(given), keys), len(indices))
-    if adds_segments and "segment_ids" in values:
-        values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
-    if not rows.gives_new_arrays:
-        values = _unshare(values, given)
-    return values, holes
+def _allocator(columns: Columns, size: int) -> Allocator:
+    return Allocator({name: ((size, *c.shape), c.dtype) for name, c in columns.items()})
+
+
+def _take(rows: Rows, indices: Ints, epochs: Ints, run: _Run) -> list[_Values]:
+    given = rows.take(indices[run.own].copy(), epochs[run.own].copy())
+    return [_Values(rows, run.places, _unshare(to_batch(rows, given, len(run.places)), {}))]
+
+
+def _take_from_blocks(
+    rows: IndexRows, indices: Ints, epochs: Ints, share: float, excluded: Excluded, run: _Run
+) -> list[_Values]:
+    indices, epochs = indices[run.own], epochs[run.own]
+
+    def singly(which: Ints | slice) -> _Values:
+        plan = ReadPlan(rows.parent, indices[which], epochs[which], None, share, excluded)
+        return _Values(rows, run.places[which], *next(plan.read_unblanked(0, 1)))
+
+    groups = rows._block_cache.take(indices, epochs, functools.partial(read, rows.parent))
+    if groups is None:
+        return [singly(slice(None))]
+    made = [_Values(rows, run.places[group], values) for group, values in groups]
+    found = () if excluded is None else holes_in(rows.parent, indices, epochs, excluded)
+    holed = np.unique(np.concatenate([NO_INTS, *(each.places_met() for each in found)]))
+    # The cache knows of no exclusion, so those rows are read again.
+    return [*made, singly(holed)] if len(holed) else made
+
+
+class _Finishing:
+    """What is left to do for a kind's rows once the core has filled them."""
+
+    def __init__(
+        self, rows: SpanRows, by_layout: list[tuple[Layout, Spans]], runs: Ints, excluded: Excluded
+    ) -> None:
+        self._rows, self._by_layout, self._runs, self._excluded = rows, by_layout, runs, excluded
+
+    @cached_property
+    def _spans_of_run(self) -> list[tuple[Layout, Callable[[int], Spans]]]:
+        """This waits until the core has checked the spans."""
+        return [(layout, split_spans(spans, self._runs)) for layout, spans in self._by_layout]
+
+    def finish(self, run: _Run, batch: Batch) -> list[Holes]:
+        for layout, _ in self._by_layout:
+            unscore_labels(batch, layout, run.places)
+        self._rows._finish_rows(batch, run.places)
+        if not isinstance(self._excluded, Documents):
+            return []
+        return [
+            self._excluded.holes(layout, run.places, spans_of(run.number))
+            for layout, spans_of in self._spans_of_run
+        ]
+
+
+class _TransformPlan:
+    """A transform's rows, with a plan for each side whose batches are the transform's runs."""
+
+    def __init__(
+        self,
+        rows: Transform,
+        indices: Ints,
+        epochs: Ints,
+        runs: Ints,
+        share: float,
+        excluded: Excluded,
+    ) -> None:
+        self._rows, self._indices, self._epochs, self._excluded = rows, indices, epochs, excluded
+        self._keys = hashing.row_keys(rows.seed, rows.purpose, epochs, indices)
+        self._plans = {
+            id(side): ReadPlan(side, indices.copy(), epochs.copy(), runs, share, excluded)
+            for side in rows.sides.values()
+        }
+
+    def apply(self, run: _Run) -> list[_Values]:
+        rows, excluded, batch = self._rows, self._excluded, (run.number, run.number + 1)
+        indices, epochs = self._indices[run.own], self._epochs[run.own]
+        holes: list[Holes] = []
+        if rows.keeps_slots and list(rows.sides) == [""]:
+            given, holes = next(self._plans[id(rows.parent)].read_unblanked(*batch))
+        else:
+            given = side_by_side(rows, lambda side: next(self._plans[id(side)].read(*batch)))
+        adds_segments = rows.needs_segment_ids and "segment_ids" not in given
+        if adds_segments:
+            given["segment_ids"] = _used_slots(rows, indices, epochs, given["mask"])
+            if rows.keeps_slots and excluded is not None:
+                _mark_blanked(given["segment_ids"], rows, indices, epochs, excluded, holes)
+        values = to_batch(rows, rows.apply(dict(given), self._keys[run.own].copy()), len(indices))
+        if adds_segments and "segment_ids" in values:
+            values["segment_ids"] = values.pop("segment_ids")  # the newest column comes last
+        if not rows.gives_new_arrays:
+            values = _unshare(values, given)
+        return [_Values(rows, run.places, values, holes)]
 
 
 def _filled_slots(rows: Rows, indices: Ints, epochs: Ints, width: int) -> Ints:
@@ -275,50 +432,3 @@ def _unshare(values: Batch, lent: Batch) -> Batch:
         unused.discard(id(array))
         batch[name] = array if is_lent else np.array(array, order="C")
     return batch
-
-
-class Origin(NamedTuple):
-    """Some of the rows that were asked for, as rows of a kind that has no parent."""
-
-    rows: Rows
-    indices: Ints
-    epochs: Ints
-    places: Ints  # among those asked for
-    path: Path  # their source's name in each mixture on the way
-    passes: Ints  # their epochs before a kind on the way set those back to 0, as `subset` does
-
-
-def origins(rows: Rows, indices: Ints, epochs: Ints) -> Iterator[Origin]:
-    """Follows some rows down to where they come from. Each side of a `Zip` gives its own."""
-    places = np.arange(len(indices))
-    return _follow(Origin(rows, indices, epochs, places, (), np.zeros_like(epochs)))
-
-
-def _follow(origin: Origin) -> Iterator[Origin]:
-    rows, indices, epochs, places, path, passes = origin
-    if isinstance(rows, Transform):
-        for side in rows.sides.values():
-            yield from _follow(origin._replace(rows=side))
-    elif isinstance(rows, IndexRows):
-        new_indices, new_epochs = parent_rows(rows, indices.copy(), epochs.copy())
-        passes = np.maximum(passes, np.where(new_epochs < epochs, epochs, 0))
-        yield from _follow(Origin(rows.parent, new_indices, new_epochs, places, path, passes))
-    elif isinstance(rows, Continued):
-        for part, indices, epochs, which in rows.deal(origin.indices, origin.epochs):
-            yield from _follow(Origin(part, indices, epochs, places[which], path, passes[which]))
-    elif is_mixture(rows):
-        deal = rows._deal_rows(indices, epochs)
-        for name, source, mine in deal.runs:
-            order, inner = deal.order[mine], (deal.indices[mine], deal.epochs[mine])
-            yield from _follow(Origin(source, *inner, places[order], (*path, name), passes[order]))
-    else:
-        yield origin
-
-
-def holes_in(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Iterator[Holes]:
-    """Yields the spans of those rows whose source has any document excluded, without reading."""
-    for origin in origins(rows, indices, epochs):
-        documents = within_source(excluded, *origin.path)
-        if isinstance(documents, Documents) and isinstance(origin.rows, SpanRows):
-            for layout, spans in spans_by_layout(origin.rows, origin.indices, origin.epochs):
-                yield documents.holes(layout, origin.places, spans)

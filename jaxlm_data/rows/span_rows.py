@@ -188,6 +188,12 @@ class SpanRows(Rows):
     def _finish_rows(self, batch: Batch, places: Ints) -> None:
         """May change these rows in place, once they are filled. They are `batch[name][places]`."""
 
+    @cached_property
+    def _needs_finishing(self) -> bool:
+        """Whether filled rows need any more work, for which a batch must call on Python."""
+        is_own = type(self)._finish_rows is not SpanRows._finish_rows
+        return is_own or any(layout._has_labels for layout in self.layouts)
+
     def _trace_files(self, index: int, epoch: int, slots: range) -> list[Place]:
         """Returns (file, start, stop) for the tokens in some slots of a row."""
         stops: dict[tuple[Corpus, int], int] = {}

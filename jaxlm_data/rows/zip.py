@@ -19,7 +19,7 @@ from jaxlm_data.corpus.views import joint_key
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings, as_rows
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.examples import Examples, _files_of
-from jaxlm_data.rows.reading import origins
+from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.samples import Samples
 from jaxlm_data.rows.span_rows import SpanRows, corpora_of
 from jaxlm_data.rows.transform import Transform

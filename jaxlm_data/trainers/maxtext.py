@@ -32,6 +32,7 @@ from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed.batches import Batches
 from jaxlm_data.feed.loader import Loader, LoaderIterator
 from jaxlm_data.feed.model import to_maxtext
+from jaxlm_data.feed.step_plan import read_step
 from jaxlm_data.io.atomic import write_json
 from jaxlm_data.io.text import try_json
 from jaxlm_data.rows.base import ENDLESS
@@ -595,8 +596,8 @@ def _check_vocabulary(batches: Batches, config: Any, mode: _Mode) -> None:
             "or more, or prepare the data with the model's tokenizer."
         )
     first = batches.schedule.start
-    sample = batches.schedule.read(
-        first, np.arange(min(_SAMPLE_ROWS, _shape_at(batches, first)[0]))
+    sample = read_step(
+        batches.schedule, first, np.arange(min(_SAMPLE_ROWS, _shape_at(batches, first)[0]))
     )
     _check_values(sample, config, f"the first {mode.name} rows")
 

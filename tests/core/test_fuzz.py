@@ -164,12 +164,14 @@ def calls(path):
     def ints(*values):
         return np.array(values, np.int64)
 
-    def gather(stream, layout, *spans):
+    def gather(stream, layout, batches, *spans):
         handle, out = (
             core.open_stream(*stream, -(2**31)),
             [np.empty(16, np.int32) for _ in range(6)],
         )
-        return core.gather(out, (((handle, handle, handle, *layout), *spans),))
+        rows, edges, awaited = batches
+        plan = core.plan((((handle, handle, handle, *layout), *spans),), rows)
+        return core.gather(out * 2, plan, edges, awaited)
 
     def blank(stream, layout, spans, *holes):
         handle, out = core.open_stream(*stream, 0), [np.empty(16, np.int32) for _ in range(6)]
@@ -187,9 +189,11 @@ def calls(path):
         return core.open_file(bytes(path), facts.st_size, *times, 0, checksums)
 
     def fetch_checked(place, *ranges):
-        return core.fetch((open_file(path, (open_file(sums), *place)),), *ranges)
+        return core.fetch((open_file(path, (open_file(sums), *place)),), *ranges, awaited)
 
     np.arange(40, dtype="u2").tofile(path)
+    awaited = np.zeros(len(bytes(path)) + 2, np.uint8)
+    batches = 2, ints(0, 1, 2), awaited
     sums = path.with_suffix(".sums")
     sums.write_bytes(core.crc32c(path.read_bytes(), 7).to_bytes(4, "little"))
     yield fetch_checked, ((0, 80, 7), ints(2), ints(8), ints(0), np.empty(8, np.uint8))
@@ -198,12 +202,18 @@ def calls(path):
     layout = ints(0, 5, 9, 30), np.int32([7]), np.int32([8]), 8, 0, 1, 0, 1
     spans = np.arange(6), ints(1, 0), ints(2, 1), ints(0, 8, 20), ints(3, 12, 27), ints(0, 1, 2)
     for source, memory in ((file, b""), (checked, b""), (None, bytes(80)), (None, b"")):
-        yield gather, ((0, ranges, blocks, ((source, "<u2", 0, b""),), memory), layout, *spans)
+        yield (
+            gather,
+            ((0, ranges, blocks, ((source, "<u2", 0, b""),), memory), layout, batches, *spans),
+        )
     framed = path.with_suffix(".tfrecord")
     half = framed.write_bytes(frame(example(a=range(100, 120))) * 2) // 2
     file_of_frames = open_file(framed)
     records = ints(0, 0, half, 0, 20, half, half, 0, 40, 0, 0, 0)
-    yield gather, ((0, ranges, records, ((file_of_frames, "<i4", 1, b"a"),), b""), layout, *spans)
+    yield (
+        gather,
+        ((0, ranges, records, ((file_of_frames, "<i4", 1, b"a"),), b""), layout, batches, *spans),
+    )
     yield (
         blank,
         (
@@ -227,11 +237,11 @@ def calls(path):
 
     def gather_lazily(ranges, blocks, memory, bounds, spans):
         stream = 0, lazy(ranges), lazy(blocks), ((None, "<u2", 0, b""),), lazy(memory)
-        return gather(stream, (lazy(bounds), *layout[1:]), *spans)
+        return gather(stream, (lazy(bounds), *layout[1:]), batches, *spans)
 
     yield gather_lazily, (ranges, blocks, values[:10], layout[0], spans)
     yield scatter, (ints(0, 0, 0, 0, 0, 8, 2, 4, 0, 1), ints(0), ints(2))
-    yield core.fetch, ((file,), ints(2), ints(8), ints(0), np.empty(8, np.uint8))
+    yield core.fetch, ((file,), ints(2), ints(8), ints(0), np.empty(8, np.uint8), awaited)
     yield encode, (np.int32([1, -2, 3]), ints(1, 3), np.empty(200, np.uint8), ints(0, 0, 0))
     frames = np.frombuffer(frame(b"abc") * 2, np.uint8)
     yield core.unwrap_records, (frames, np.empty(len(frames), np.uint8), ints(0, 0))

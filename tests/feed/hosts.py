@@ -59,10 +59,47 @@ with iter(jd.Loader(jd.Batches(mix, 8), by_rows)) as batches:
     next(batches)
     multihost_utils.assert_equal(np.frombuffer(repr(batches.get_state()).encode(), np.uint8))
 
+# With `pad`, any size will do, and the real rows stay where they were.
+for sharding, options in [
+    (by_rows, {"size": {0: 3, 1: 9}, "length": {0: 4, 2: 8}}),
+    (NamedSharding(across, P("data", "model")), {"size": 5}),
+    (NamedSharding(square, P("model", "data")), {"size": 6, "microbatches": 2}),
+]:
+    plain = jd.Batches(mix, steps=3, **options)
+    with iter(jd.Loader(plain, sharding, pad=True)) as batches:
+        for step, batch in enumerate(batches):
+            real = tuple(map(slice, plain[step]["source"].shape))
+            gathered = multihost_utils.process_allgather(batch, tiled=True)
+            for name, expected in plain[step].items():
+                np.testing.assert_array_equal(gathered[name][real], expected)
+            assert gathered["mask"].sum() == plain[step]["mask"].sum()
+            assert batches.get_state() == plain.state(step + 1)
+
+# The first host has no device in these, and reads nothing.
+for owners in (devices[2:], devices[-1:]) if hosts > 1 else ():
+    sharding, plain = (
+        NamedSharding(Mesh(owners, ("data",)), P("data")),
+        jd.Batches(mix, 6, length=4),
+    )
+    with iter(jd.Loader(plain, sharding)) as batches:
+        for step in range(3):
+            for name, column in next(batches).items():
+                expected = batches.batches[step][name]
+                assert (column.shape, column.dtype) == (expected.shape, expected.dtype)
+                assert len(column.addressable_shards) == len(sharding.addressable_devices)
+                for shard in column.addressable_shards:
+                    np.testing.assert_array_equal(shard.data, expected[shard.index])
+            batches.reweight([1, step])
+        assert (batches.metrics()["rows"] > 0) == bool(sharding.addressable_devices)
+
 whole, micro = jd.Batches(mix, 8), jd.Batches(mix, 24, microbatches=3)
 both = NamedSharding(square, P("data", "model"))
 for words, refused, (batches, sharding) in [
-    (f"multiple of {2 * hosts}, such as 8 or", (jd.Batches(mix, 9), by_rows), (whole, by_rows)),
+    (
+        f"multiple of {2 * hosts}, such as 8 or.*pad=True",
+        (jd.Batches(mix, 9), by_rows),
+        (whole, by_rows),
+    ),
     ("length 7.*multiple of 2", (jd.Batches(jd.Windows(corpus, 7), 8), both), (whole, both)),
     (r"use P\(None, 'data'\)", (micro, by_rows), (micro, by_rows.update(spec=P(None, "data")))),
 ]:

@@ -25,7 +25,7 @@ sharding = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec
 score = jax.jit(lambda batch: batch["targets"] * batch["mask"], out_shardings=sharding)
 
 with (
-    iter(jd.Loader(jd.load_config(config).train, sharding, state=state)) as batches,
+    iter(jd.Loader(jd.load_config(config).train, sharding, state=state, pad=True)) as batches,
     open(f"{logs}-{jax.process_index()}.jsonl", "w") as log,
 ):
     for step, batch in enumerate(batches, batches.step):

@@ -1,10 +1,12 @@
-"""Real processes are killed, and go on at four times the length on another number of hosts."""
+"""Real processes are killed, and go on with another number of hosts, whose devices do not divide
+the batch. They also go on at four times the length."""
 
 import json
 import os
 import subprocess
 import sys
 
+import jaxlm_data as jd
 from tests.helpers import ROOT, python
 from tests.phases import DOCUMENTS, targets_in, write_folders
 
@@ -34,6 +36,17 @@ def test_each_token_is_scored_once(tmp_path):
     killed = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
     assert killed.returncode == 1
     assert sorted(step for step, *_ in logged("first")) == sorted([*range(13)] * 4), killed.stderr
+    saved = (tmp_path / "state.json").read_text()
+    python(launch, 3, host, "run.yaml", "padded", **options)
+    train, padded = jd.load_config(tmp_path / "run.yaml").train, sorted(logged("padded"))
+    for step in range(10, len(train)):
+        expected = (train[step]["targets"] * train[step]["mask"]).tolist()
+        assert [row for at, _, rows in padded if at == step for row in rows] == expected + [
+            [0] * 8
+        ] * 4
+    assert len(padded) == 6 * (len(train) - 10) > 0
+
+    (tmp_path / "state.json").write_text(saved)
     seen = "-m jaxlm_data seen run.yaml --state state.json --out seen-10"
     assert "goes on at step 10" in python(*seen.split(), **options)
     python(launch, 3, host, "long.yaml", "second", **options)

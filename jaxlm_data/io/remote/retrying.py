@@ -7,6 +7,7 @@ should fail at once, and a revoked login within seconds.
 import asyncio
 import contextlib
 import functools
+import itertools
 import math
 import os
 import random
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from jaxlm_data.errors import DataError, Forbidden, Unreachable
 from jaxlm_data.io.remote.client import IN_FLIGHT, Client
 from jaxlm_data.io.remote.faults import Fault, describe, retry_after, safe_cause
+from jaxlm_data.io.traffic import awaiting, current_read
 
 T = TypeVar("T")
 
@@ -61,17 +63,19 @@ class Retrier:
 
     async def run(self, url: str, attempt: Callable[[], Awaitable[T]], limits: Limits) -> T:
         """Returns the first attempt that works. Time counts from when the first begins."""
-        attempt = functools.partial(self._with_newest_login, attempt)
+        attempt = functools.partial(self._with_newest_login, _counted(attempt))
         async with self._slots:
             began = time.monotonic()
             first = min(limits.request_seconds, limits.retry_seconds or math.inf)
             try:
-                return await asyncio.wait_for(attempt(), first)
+                with awaiting(url):
+                    return await asyncio.wait_for(attempt(), first)
             except Exception as error:  # each client library has its own kinds
                 fault = self._require_curable(url, error)
         self._failing += 1
         try:
-            return await self._retry(url, attempt, limits, began, fault)
+            with awaiting(url):
+                return await self._retry(url, attempt, limits, began, fault)
         finally:
             self._failing -= 1
             if not self._failing:  # the outage is over
@@ -155,6 +159,18 @@ class Retrier:
                 f"{url} could not be read ({describe(error)}). Check the URL and storage_options."
             ) from safe_cause(error)
         return error
+
+
+def _counted(attempt: Callable[[], Awaitable[T]]) -> Callable[[], Awaitable[T]]:
+    traffic, tries = current_read().traffic, itertools.count()
+
+    def count_and_attempt() -> Awaitable[T]:
+        is_retry = next(tries) > 0
+        traffic.requests += 1
+        traffic.retries += is_retry
+        return attempt()
+
+    return count_and_attempt
 
 
 def _lapsed(url: str, fault: Exception) -> Unreachable:
