@@ -295,9 +295,9 @@ CASES = [
         lambda: Corpus("a.bin", dtype="i4", eos_id=2),
     ),
     (
-        "Give a local one",
+        "Give a string with both",
+        lambda: Corpus("prefix", cache=Path("memory://a")),
         lambda: Corpus("prefix", cache="memory://a"),
-        lambda: Corpus("prefix", cache="a"),
     ),
     (
         "as their bare bytes",
@@ -678,7 +678,7 @@ CASES = [
         lambda: VIEW.select([1, 2]),
         lambda: VIEW.select(np.isin(VIEW.document_ids, [1, 2])),
     ),
-    ("Give a local .npy or text file", lambda: chosen("absent.txt"), lambda: chosen("numbers.txt")),
+    ("Give a .npy or text file", lambda: chosen("absent.txt"), lambda: chosen("numbers.txt")),
     ("made for this corpus", lambda: chosen("beyond.txt"), lambda: chosen("numbers.txt")),
     ("any other line with #", lambda: chosen("titled.txt"), lambda: chosen("numbers.txt")),
     (
