@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -59,6 +60,12 @@ def all_documents(corpus):
 
 def everything(rows):
     return rows.take(range(len(rows)))
+
+
+def advised_blocks(caught):
+    """Returns the arguments of `shuffle` that the first of some warnings gives."""
+    block, window = re.search(r"block=(\d+), window=(\d+)", str(caught[0].message)).groups()
+    return {"block": int(block), "window": int(window)}
 
 
 def assert_same(a, b):

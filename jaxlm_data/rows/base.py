@@ -147,8 +147,10 @@ class Rows(PicklesWithoutCache):
             seed: A non-negative integer that decides the order.
             block: Shuffles blocks of this many consecutive rows instead, and then the rows within
                 each window of blocks. That suits storage where one read costs far more than one
-                row, such as a bucket or a compressed file.
-            window: With `block`, how many blocks are shuffled together. By default it is 16.
+                row, such as a bucket or a compressed file. Give `window` too.
+            window: With `block`, how many blocks are shuffled together. Make it about the number
+                of rows that a global batch takes from these, as in `block=128, window=512` for
+                batches of 512. By default it is 16, which mixes a large batch poorly.
 
         Raises:
             TypeError: An argument is not an integer.

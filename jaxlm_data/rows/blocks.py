@@ -1,34 +1,69 @@
 """Keeps whole blocks of neighbouring rows in memory, for a shuffle by blocks.
 
-Such an order takes its rows from a *window* of a few blocks at a time, and uses each block up
+Such an order takes its rows from a *window* of some blocks at a time, and uses each block up
 before it moves on. Reading a block once, whole, then replaces hundreds of small reads, which
 matters for remote or compressed files. The cache changes no row: where it cannot help, or has no
 room, the rows are read singly.
+
+A good window has about as many blocks as a batch has rows, so nearly every row of a batch lies in
+another block. The blocks are therefore kept in the *slots* of one array for each column, from which
+a batch is one copy.
 """
 
 import itertools
 import math
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 
 import numpy as np
 
-from jaxlm_data.arrays import Batch, Ints, count_up, run_starts
+from jaxlm_data.arrays import Allocator, Batch, Ints, count_up
 from jaxlm_data.errors import DataError, Unreachable
 from jaxlm_data.io.threads import ReadingLock
-from jaxlm_data.rows.columns import Shapes
+from jaxlm_data.machine import memory_size
+from jaxlm_data.rows.columns import Shapes, columns_in
 
-_MOST_KEPT = 1 << 30  # bytes, for all the caches of a process together
-_MOST_READ = 1 << 26  # bytes at once, or one block: they are held twice while they are cut up
+_MOST_READ = 1 << 26  # bytes at once, or one block: they are held twice until they are in slots
 _LEAST_SHARE = 4  # a host that gets fewer rows of each block gains nothing from the rest of it
+_USUAL_BATCH = 512  # rows
+# Bytes. A machine may run a process for each of eight devices, and a window is read all at once.
+_MOST_ADVISED = 1 << 32
+_WINDOW_RULE = "Keep window near the number of rows that a global batch takes from this source"
 
-_Blocks = dict[tuple[int, int], Batch]  # by epoch and number
+_Key = tuple[int, int]  # a block's epoch and number
+_Read = Callable[[Ints, Ints], Batch]
 
 # Room is promised for good. Caches that evicted each other would read each block many times.
 _promised: weakref.WeakKeyDictionary["BlockCache", int] = weakref.WeakKeyDictionary()
 _promising = threading.Lock()
+
+
+def _most_kept() -> int:
+    """Returns the bytes that all the caches of a process may take together."""
+    return memory_size() // 4
+
+
+def _row_bytes(shapes: Shapes) -> int:
+    return max(4 * sum(map(math.prod, shapes.values())), 1)
+
+
+def _advised_rows(shapes: Shapes) -> int:
+    """Returns how many rows to allow in the windows of a run. It leaves room for another run's."""
+    return min(_most_kept() // 2, _MOST_ADVISED) // (2 * _row_bytes(shapes))
+
+
+def advise_blocks(shapes: Shapes, least: int, best: int) -> str | None:
+    """Says how to shuffle by blocks of `least` to `best` rows, if memory holds such blocks."""
+    rows = _advised_rows(shapes)
+    if (block := min(best, rows // _USUAL_BATCH)) < max(least, _LEAST_SHARE):
+        return None
+    return (
+        f"shuffle(seed, block={block}, window={_USUAL_BATCH}) for batches of {_USUAL_BATCH} rows. "
+        f"{_WINDOW_RULE}, and block * window at most {rows:,} over all sources."
+    )
 
 
 class BlockCache:
@@ -42,83 +77,114 @@ class BlockCache:
 
     def __init__(self, block: int, window: int, length: int) -> None:
         self._block, self._window, self._length = block, window, length
-        self._kept: _Blocks = {}  # the longest unused first
-        self._lock, self._row_bytes = ReadingLock(delays_fork=False), 0
-        self._room = 0  # in rows
+        self._slot_rows, self._slot_bytes = min(block, length), 0
+        self._lock, self._has_warned = ReadingLock(delays_fork=False), False
+        self._columns: Batch = {}  # each has the rows of all slots, and is made at the first read
+        self._slots: dict[_Key, int] = {}
+        self._keys: list[_Key | None] = []  # of each slot
+        self._last_used, self._calls = np.zeros(0, np.int64), 0
 
-    def is_worthwhile(self, shapes: Shapes, count: int, share: float) -> bool:
-        """Whether to read whole blocks, for `count` rows that are `share` of a batch's."""
+    def is_worthwhile(self, shapes: Shapes, indices: Ints, batches: int, share: float) -> bool:
+        """Whether to read whole blocks for some of the order's own rows.
+
+        Args:
+            batches: How many they are for.
+            share: How much of each global batch they are.
+        """
         if self._block * share < _LEAST_SHARE:
             return False
-        if not self._room:
-            self._row_bytes = 4 * sum(map(math.prod, shapes.values()))
-            blocks = 2 * self._window + count // self._block
-            room = min(blocks * self._block, 2 * self._length)  # a batch may span two epochs
-            with _promising:
-                size = room * self._row_bytes
-                if self not in _promised and sum(_promised.values()) + size <= _MOST_KEPT:
-                    _promised[self], self._room = size, room
-        return bool(self._room)
+        in_window = min(self._block * self._window, max(self._length, 1))
+        if len(np.unique(indices // in_window)) > 3 + len(indices) / share / in_window:
+            return False  # they are a sample from all over, and would each read a block
+        count = -(-len(indices) // batches)
+        if not self._keys and not self._reserve(shapes, count) and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(self._lack_of_room(shapes), stacklevel=1)
+        return bool(self._keys)
 
-    def take(
-        self, indices: Ints, epochs: Ints, read: Callable[[Ints, Ints], Batch]
-    ) -> list[tuple[Ints, Batch]] | None:
-        """Returns some rows of the order's parent, or None to have them read singly.
+    def _reserve(self, shapes: Shapes, count: int) -> bool:
+        self._slot_bytes = self._slot_rows * _row_bytes(shapes)
+        in_epoch = -(-self._length // self._block)  # a batch may span two epochs, and two windows
+        slots = min(2 * self._window + count // self._block, 2 * in_epoch)
+        with _promising:
+            size = slots * self._slot_bytes
+            if self not in _promised and sum(_promised.values()) + size <= _most_kept():
+                _promised[self], self._last_used = size, np.zeros(slots, np.int64)
+                self._keys = [None] * slots
+            return self in _promised
 
-        Returns:
-            For each block, which of `indices` lie in it, and those rows.
-        """
+    def _lack_of_room(self, shapes: Shapes) -> str:
+        rows = _advised_rows(shapes)
+        block = min(rows // self._window, self._block)
+        example = f", as one source does with block={block}, window={self._window}"
+        return (
+            f"The blocks of this process's shuffles do not fit in {_most_kept() / 2**30:.3g} GiB, "
+            f"a quarter of its memory, so some rows are read one by one. {_WINDOW_RULE}, and "
+            f"block * window at most {rows:,} over all sources"
+            f"{example if _LEAST_SHARE <= block < self._block else ''}. That changes the order, so "
+            "in a run that has begun, do it in a new phase."
+        )
+
+    def take(self, indices: Ints, epochs: Ints, read: _Read) -> Batch | None:
+        """Returns some rows of the order's parent, or None to have them read singly."""
         numbers, inside = np.divmod(indices, self._block)
-        order = np.lexsort((numbers, epochs))
-        edges = run_starts(epochs[order], numbers[order]).tolist()
-        groups = [order[first:stop] for first, stop in itertools.pairwise(edges)]
-        groups.sort(key=lambda group: group[-1])  # so the blocks still in use are the newest
-        keys = [(int(epochs[group[0]]), int(numbers[group[0]])) for group in groups]
-        if len(keys) > 2 * self._window + len(indices) // self._block:  # the rows are too scattered
+        keys = list(zip(epochs.tolist(), numbers.tolist(), strict=True))
+        wanted = set(keys)
+        if len(wanted) > len(self._keys):  # as in a far larger read than the first
             return None
         with self._lock.held_for():
-            found = {key: self._kept[key] for key in keys if key in self._kept}
-            missing = [key for key in keys if key not in found]
-            if missing:
-                self._keep(found, spare=sum(self._size(number) for _, number in missing))
-                try:
-                    found |= self._load(missing, read)
-                except Unreachable:
-                    raise
-                except DataError:  # the damage may lie in a row that only a later step needs
+            self._calls += 1
+            slots = self._find(keys)
+            self._last_used[slots[slots >= 0]] = self._calls
+            if slots.min() < 0:
+                if not self._load(sorted(wanted.difference(self._slots)), read):
                     return None
-                self._keep({key: found[key] for key in keys}, spare=0)
-        blocks = [found[key] for key in keys]
-        return [
-            (group, {name: values[inside[group]] for name, values in block.items()})
-            for group, block in zip(groups, blocks, strict=True)
-        ]
+                slots = self._find(keys)
+            rows, kept = slots * self._slot_rows + inside, self._columns
+            kinds = {name: ((len(rows), *v.shape[1:]), v.dtype) for name, v in kept.items()}
+            batch = Allocator(kinds).empty()
+            for name, column in kept.items():
+                column.take(rows, 0, batch[name], "clip")  # any other mode makes a second copy
+        return batch
 
-    def _size(self, number: int) -> int:
-        return min(self._block, self._length - number * self._block)
+    def _find(self, keys: list[_Key]) -> Ints:
+        """Returns each block's slot, or -1."""
+        return np.fromiter(map(self._slots.get, keys, itertools.repeat(-1)), np.int64, len(keys))
 
-    def _keep(self, newest: _Blocks, spare: int) -> None:
-        """Adds blocks, and drops the oldest until `spare` more rows would fit."""
-        kept = {key: block for key, block in self._kept.items() if key not in newest} | newest
-        excess = sum(self._size(number) for _, number in kept) + spare - self._room
-        for key in list(kept):
-            if excess <= 0:
-                break
-            excess -= self._size(key[1])
-            del kept[key]
-        self._kept = kept
-
-    def _load(self, keys: list[tuple[int, int]], read: Callable[[Ints, Ints], Batch]) -> _Blocks:
-        blocks, keys = {}, sorted(keys)
-        at_once = max(1, _MOST_READ // max(1, self._size(0) * self._row_bytes))
+    def _load(self, keys: list[_Key], read: _Read) -> bool:
+        """Reads blocks into the slots that have been unused the longest, and says if it could."""
+        slots = self._last_used.argsort(kind="stable")[: len(keys)].tolist()
+        at_once = max(1, _MOST_READ // self._slot_bytes)
         for first in range(0, len(keys), at_once):
             some = keys[first : first + at_once]
             epochs, numbers = np.transpose(some)
             sizes = np.minimum(self._block, self._length - numbers * self._block)
-            rows = read(count_up(numbers * self._block, sizes), epochs.repeat(sizes))
-            for key, stop, size in zip(some, sizes.cumsum(), sizes, strict=True):
-                blocks[key] = {name: v[stop - size : stop].copy() for name, v in rows.items()}
-        return blocks
+            try:
+                rows = read(count_up(numbers * self._block, sizes), epochs.repeat(sizes))
+            except Unreachable:
+                raise
+            except DataError:  # the damage may lie in a row that only a later step needs
+                return False
+            if not self._columns:
+                count = len(self._keys) * self._slot_rows
+                self._columns = {
+                    n: np.empty((count, *v.shape[1:]), v.dtype) for n, v in rows.items()
+                }
+            if columns_in(rows) != columns_in(self._columns):  # which the reader will explain
+                return False
+            blocks = zip(some, slots[first:], sizes.cumsum().tolist(), sizes.tolist(), strict=False)
+            for key, slot, stop, size in blocks:
+                self._put(key, slot, {name: v[stop - size : stop] for name, v in rows.items()})
+        return True
+
+    def _put(self, key: _Key, slot: int, rows: Batch) -> None:
+        """A fork may come at any line, so `_slots` never names a slot that is being written."""
+        if (old := self._keys[slot]) is not None:
+            self._slots.pop(old, None)
+        for name, values in rows.items():
+            self._columns[name][slot * self._slot_rows :][: len(values)] = values
+        self._keys[slot], self._last_used[slot] = key, self._calls
+        self._slots[key] = slot
 
 
 def _renew_lock() -> None:

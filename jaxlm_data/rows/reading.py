@@ -145,8 +145,14 @@ class ReadPlan:
         self, rows: Rows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
     ) -> None:
         if isinstance(rows, IndexRows):
+            by_blocks = rows.block and rows._block_cache.is_worthwhile(
+                rows.parent.shapes, indices, len(self._edges) - 1, self._share
+            )
             indices, epochs = parent_rows(rows, indices, epochs)
-            if not (rows.block and self._add_blocks(rows, indices, epochs, places, excluded)):
+            if by_blocks:
+                take = functools.partial(_take_blocks, rows, indices, epochs, self._share, excluded)
+                self._to_make.add(take, places, self._to_make.split(places))
+            else:
                 self._add(rows.parent, indices, epochs, places, excluded)
         elif isinstance(rows, SpanRows):
             self._add_spans(rows, indices, epochs, places, excluded)
@@ -190,17 +196,6 @@ class ReadPlan:
         if excluded is not None or rows._needs_finishing:
             runs = self._to_finish.split(places)
             self._to_finish.add(_Finishing(rows, by_layout, runs, excluded).finish, places, runs)
-
-    def _add_blocks(
-        self, rows: IndexRows, indices: Ints, epochs: Ints, places: Ints, excluded: Excluded
-    ) -> bool:
-        """Has the rows taken from a block shuffle's cache, if that pays, and says whether."""
-        count = -(-len(indices) // (len(self._edges) - 1))
-        if not rows._block_cache.is_worthwhile(rows.parent.shapes, count, self._share):
-            return False
-        take = functools.partial(_take_from_blocks, rows, indices, epochs, self._share, excluded)
-        self._to_make.add(take, places, self._to_make.split(places))
-        return True
 
     def _plan_spans(self) -> None:
         # The kinds' columns differ at most in a stored `source`, or in `index`.
@@ -291,7 +286,7 @@ def _take(rows: Rows, indices: Ints, epochs: Ints, run: _Run) -> list[_Values]:
     return [_Values(rows, run.places, _unshare(to_batch(rows, given, len(run.places)), {}))]
 
 
-def _take_from_blocks(
+def _take_blocks(
     rows: IndexRows, indices: Ints, epochs: Ints, share: float, excluded: Excluded, run: _Run
 ) -> list[_Values]:
     indices, epochs = indices[run.own], epochs[run.own]
@@ -300,10 +295,10 @@ def _take_from_blocks(
         plan = ReadPlan(rows.parent, indices[which], epochs[which], None, share, excluded)
         return _Values(rows, run.places[which], *next(plan.read_unblanked(0, 1)))
 
-    groups = rows._block_cache.take(indices, epochs, functools.partial(read, rows.parent))
-    if groups is None:
+    values = rows._block_cache.take(indices, epochs, functools.partial(read, rows.parent))
+    if values is None:
         return [singly(slice(None))]
-    made = [_Values(rows, run.places[group], values) for group, values in groups]
+    made = [_Values(rows, run.places, values)]
     found = () if excluded is None else holes_in(rows.parent, indices, epochs, excluded)
     holed = np.unique(np.concatenate([NO_INTS, *(each.places_met() for each in found)]))
     # The cache knows of no exclusion, so those rows are read again.

@@ -23,14 +23,15 @@ from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans
 from jaxlm_data.corpus.vocabularies import check_same_meaning
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import Ranges
-from jaxlm_data.rows.base import Options, Rows, Settings
+from jaxlm_data.rows.base import ENDLESS, Options, Rows, Settings
+from jaxlm_data.rows.blocks import advise_blocks
 from jaxlm_data.rows.columns import PER_ROW, Column, Columns, assign_sides
 from jaxlm_data.rows.tree import lineage, walk
 
 LONGEST = 1 << 24  # slots in a row
 IN_FULL = "data in full"  # a key of a state; `feed/changes.py` compares it
 
-_LARGEST_KEPT_CHUNK = 12_000_000  # values: a block shuffle keeps about 80 chunks in 4 GiB
+_MOST_WASTE = 32  # how many times its own size an advised block may have to decode
 _warned: weakref.WeakSet[StoredColumn] = weakref.WeakSet()
 
 
@@ -330,10 +331,11 @@ def warn_of_chunks(rows: Rows) -> None:
         if chunk >= max(8 * row, 1 << 15) and column not in _warned:
             _warned.add(column)
             remedy = "Rewrite it with `jaxlm-data convert`."
-            if chunk <= _LARGEST_KEPT_CHUNK:
-                remedy = (
-                    f"Use shuffle(seed, block={4 * chunk // row}), or rewrite it with "
-                    "`jaxlm-data convert`."
+            least = chunk // (_MOST_WASTE * row)
+            if blocks := advise_blocks(rows.shapes, least, best=4 * chunk // row):
+                kind = "Windows and " if len(part) == ENDLESS else ""
+                remedy += (
+                    f" Or, unless a host reads only a few rows of each batch, use {kind}{blocks}"
                 )
             warnings.warn(
                 f"{worst.path} is stored in chunks of {chunk} values, so a full shuffle reads "

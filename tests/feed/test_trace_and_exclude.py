@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from jaxlm_data.order.hashing import permute, permute_blocks
-from jaxlm_data.rows.blocks import BlockCache
 from tests.helpers import assert_same, megatron
 
 SIZES = [3, 0, 9, 1, 4, 14, 2, 0, 6, 5, 2, 7]
@@ -206,7 +205,7 @@ def test_other_tools_orders_locate_and_exclude(tmp_path, gone):
     ],
 )
 def test_exclusion_changes_no_other_pick_of_masked_rows(between, monkeypatch):
-    monkeypatch.setattr(BlockCache, "is_worthwhile", lambda *_: True)
+    monkeypatch.setattr("jaxlm_data.rows.blocks._LEAST_SHARE", 0)
     windows = between(jd.Windows(CORPUS, 8, targets=False, pad_id=PAD))
     rows = jd.Masked(windows, mask_id=1, vocab_size=50, seed=0, rate=0.5).shuffle(0, block=2)
     plain, batch = jd.Batches(rows, 7)[0], jd.Batches(rows, 7, exclude={0: [2, 5]})[0]

@@ -19,7 +19,16 @@ from hypothesis import strategies as st
 import jaxlm_data as jd
 from jaxlm_data.formats.tables import base, streams
 from tests import table_writers as writers
-from tests.helpers import ROOT, all_documents, assert_same, example, h5, megatron, parsed
+from tests.helpers import (
+    ROOT,
+    advised_blocks,
+    all_documents,
+    assert_same,
+    example,
+    h5,
+    megatron,
+    parsed,
+)
 from tests.servers import serve
 from tests.table_writers import WRITERS, write
 
@@ -338,9 +347,9 @@ def test_streams_are_decoded_a_few_times_only(tmp_path, name, monkeypatch):
         assert np.array_equal(corpus[start : start + 5000], ids[start : start + 5000])
     assert sum(counts) == len(ids) and not streams._kept.size
     rows = jd.Windows(corpus, 128, targets=False)
-    with pytest.warns(UserWarning, match=r"block=\d+.*convert") as caught:
+    with pytest.warns(UserWarning, match=r"convert.*block=\d+") as caught:
         rows.shuffle(0)
-    rows = rows.shuffle(0, block=int(str(caught[0].message).split("block=")[1].split(")")[0]))
+    rows = rows.shuffle(0, **advised_blocks(caught))
     firsts = [rows.take(range(i, i + 64))["tokens"][:, 0] for i in range(0, len(rows), 64)]
     assert np.array_equal(np.sort(np.concatenate(firsts)), ids[::128])
     assert sum(counts) <= 3 * len(ids)

@@ -109,5 +109,5 @@ def test_neighbours_are_merged_and_a_block_is_fetched_once(files, monkeypatch):
         read = [batch["tokens"] for batch in loader]
         assert len(server.requests) <= 1 + len(rows) // 50
     singly = jd.Windows(jd.Corpus(files / "flat.npy"), 100).shuffle(0, block=50, window=2)
-    monkeypatch.setattr("jaxlm_data.rows.blocks._MOST_KEPT", 0)
+    monkeypatch.setattr("jaxlm_data.rows.blocks._LEAST_SHARE", 99)
     assert (np.concatenate(read) == everything(singly)["tokens"]).all()

@@ -1,8 +1,5 @@
 """Limits on epochs and on memory, weights from arrays, and sources without rows."""
 
-import gc
-import tracemalloc
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -83,25 +80,6 @@ def test_a_split_needs_rows_and_two_parts():
         with pytest.raises(ValueError, match=r"only 0.9.*split\(0.9, 0.1\)"):
             whole.split(0.9)
     assert list(map(len, whole.split(0.9, 0.1))) == [90, 10]
-
-
-@pytest.mark.parametrize(("count", "rows", "size"), [(3, 4096, 64), (30, 4096, 64), (30, 16, 240)])
-def test_block_shuffles_share_one_bound(monkeypatch, count, rows, size):
-    gc.collect()
-    monkeypatch.setattr("jaxlm_data.rows.blocks._MOST_KEPT", 3 << 20)
-    monkeypatch.setattr("jaxlm_data.rows.blocks._promised", {})
-    windows = jd.Windows(counting(rows * 256), 256, targets=False)
-    mix = jd.Mixture([windows.shuffle(i, block=16) for i in range(count)], [1] * count)
-    train = jd.Batches(mix, size)
-    tracemalloc.start()
-    try:
-        for step in range(20):
-            train[step]
-        mix.take(range(20 * size, 20 * size + 6000))
-        held = tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
-    assert 1 << 19 < held < 3.5 * 2**20
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ import numpy as np
 from jaxlm_data.arrays import Array, Batch
 from jaxlm_data.io.files import truncation_error
 from jaxlm_data.io.threads import ReadingLock
+from jaxlm_data.machine import memory_size
 
-MOST_PASSING, MOST_KEPT = 1 << 26, 1 << 32  # bytes
+MOST_PASSING, MOST_KEPT = 1 << 26, min(1 << 32, memory_size() // 8)  # bytes
 _MOST_DECODERS = 16
 _LONG_READ = 1 << 18  # values that show a reader to be going in order
 
