@@ -83,7 +83,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self._spare: dict[int, list[mmap.mmap]] = {}  # by size
-        self._spare_bytes = 0
+        self._spare_bytes, self._most_spare = 0, _MOST_SPARE  # the exit clears the module's names
         self._lent: dict[int, tuple[weakref.ref[Array], mmap.mmap]] = {}
 
     def lend(self, size: int) -> Array:
@@ -105,7 +105,7 @@ class _Pool:
     def _take_back(self, loan: weakref.ref[Array]) -> None:
         _, memory = self._lent.pop(id(loan), (None, None))  # a Ctrl-C may have cut `lend` short
         if memory is not None:
-            if self._spare_bytes + len(memory) > _MOST_SPARE:
+            if self._spare_bytes + len(memory) > self._most_spare:
                 self._spare, self._spare_bytes = {}, 0
             self._spare_bytes += len(memory)
             self._spare.setdefault(len(memory), []).append(memory)

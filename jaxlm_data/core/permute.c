@@ -41,20 +41,32 @@ Status scale_keys(Int64s keys, Int64s bounds, Int64s out) {
   return OK;
 }
 
-/* A Feistel network on a near-square grid, repeated until it lands below n. The halves are added,
- * not xored, so that odd permutations occur too. Small grids need many rounds to be fair. */
-static inline uint64_t permuted(uint64_t index, uint64_t n, uint64_t key) {
+/* A Feistel network on a near-square grid. The halves are added, not xored, so that odd
+ * permutations occur too. Small grids need many rounds to be fair. Each round waits for the one
+ * before, so the CPU is given up to LANES indices to work on at once. */
+enum { LANES = 4 };
+static INLINED void scramble(uint64_t *indices, const uint64_t *keys, int count, uint64_t n) {
   uint64_t width = (uint64_t)sqrt((double)n) + 1, height = (n - 1) / width + 1;
-  uint64_t y = index / width, x = index % width, rounds = n < 1 << 16 ? 12 : 3;
-  do {
-    for (uint64_t round = 0; round < rounds; round++) {
-      x += below(combine(key, y * 32 + 2 * round), width);
-      x -= x >= width ? width : 0;
-      y += below(combine(key, x * 32 + 2 * round + 1), height);
-      y -= y >= height ? height : 0;
+  uint64_t x[LANES], y[LANES], rounds = n < 1 << 16 ? 12 : 3;
+  for (int i = 0; i < count; i++) y[i] = indices[i] / width, x[i] = indices[i] % width;
+  for (uint64_t round = 0; round < rounds; round++) {
+    for (int i = 0; i < count; i++) {
+      x[i] += below(combine(keys[i], y[i] * 32 + 2 * round), width);
+      x[i] -= x[i] >= width ? width : 0;
     }
-  } while (y * width + x >= n);
-  return y * width + x;
+    for (int i = 0; i < count; i++) {
+      y[i] += below(combine(keys[i], x[i] * 32 + 2 * round + 1), height);
+      y[i] -= y[i] >= height ? height : 0;
+    }
+  }
+  for (int i = 0; i < count; i++) indices[i] = y[i] * width + x[i];
+}
+
+/* The grid is a little larger than n, so the network is repeated until it lands below that. */
+static inline uint64_t permuted(uint64_t index, uint64_t n, uint64_t key) {
+  do scramble(&index, &key, 1, n);
+  while (index >= n);
+  return index;
 }
 
 static inline uint64_t unpermuted(uint64_t index, uint64_t n, uint64_t key) {
@@ -73,10 +85,19 @@ Status permute(Int64s indices, Int64s epochs, int64_t n, int64_t seed, int64_t p
                bool backwards, Int64s out) {
   REQUIRE(indices.size == out.size && epochs.size == out.size);
   uint64_t key = 0;
-  for (int64_t i = 0; i < out.size; i++) {
-    REQUIRE(0 <= indices.at[i] && indices.at[i] < n);
-    if (i == 0 || epochs.at[i] != epochs.at[i - 1]) key = key_of(seed, purpose, epochs.at[i], n);
-    out.at[i] = backwards ? unpermuted(indices.at[i], n, key) : permuted(indices.at[i], n, key);
+  for (int64_t first = 0; first < out.size; first += LANES) {
+    uint64_t values[LANES] = {0}, keys[LANES] = {0};
+    int count = LESSER(LANES, out.size - first);
+    for (int64_t lane = 0, i = first; lane < count; lane++, i++) {
+      REQUIRE(0 <= indices.at[i] && indices.at[i] < n);
+      if (i == 0 || epochs.at[i] != epochs.at[i - 1]) key = key_of(seed, purpose, epochs.at[i], n);
+      values[lane] = backwards ? unpermuted(indices.at[i], n, key) : (uint64_t)indices.at[i];
+      keys[lane] = key;
+    }
+    if (!backwards) scramble(values, keys, LANES, n);
+    for (int lane = 0; lane < count; lane++)
+      out.at[first + lane] =
+          values[lane] < (uint64_t)n ? values[lane] : permuted(values[lane], n, keys[lane]);
   }
   return OK;
 }

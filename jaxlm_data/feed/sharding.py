@@ -21,8 +21,8 @@ class _Held(NamedTuple):
     """The rows of a global batch that this process's devices hold."""
 
     leading: tuple[int, ...]  # the batch's axes of rows
-    axes: list[Ints]  # the places on each of those
     numbers: Ints
+    own_slices: list[dict[int | None, slice]]  # for each axis, by where a device's part starts
 
 
 class Placement:
@@ -84,18 +84,15 @@ class Placement:
         if (shape := self.schedule.leading_shape(step)) not in self._held:
             numbers = self.schedule.row_numbers(step)
             indices = self._for_rank(numbers.ndim).addressable_devices_indices_map(numbers.shape)
-            axes = [
-                np.unique(
-                    np.concatenate(
-                        [
-                            NO_INTS,
-                            *(np.arange(size)[index[axis]] for index in indices.values() if index),
-                        ]
-                    )
-                )
-                for axis, size in enumerate(numbers.shape)
-            ]
-            self._held[shape] = _Held(numbers.shape, axes, numbers[np.ix_(*axes)])
+            held, own_slices = [], []
+            for axis, size in enumerate(numbers.shape):
+                cuts = (index[axis] for index in indices.values() if index)
+                parts = {cut.start: range(size)[cut] for cut in cuts}
+                held.append(np.unique(np.concatenate([NO_INTS, *parts.values()])))
+                firsts = held[-1].searchsorted([part.start for part in parts.values()]).tolist()
+                own = zip(parts.items(), firsts, strict=True)
+                own_slices.append({start: slice(at, at + len(part)) for (start, part), at in own})
+            self._held[shape] = _Held(numbers.shape, numbers[np.ix_(*held)], own_slices)
         return self._held[shape]
 
     def row_numbers(self, step: int) -> Ints:
@@ -111,16 +108,12 @@ class Placement:
 
     def put(self, step: int, batch: Batch) -> dict[str, jax.Array]:
         """Returns global arrays, given this process's rows of a step."""
-        leading, axes, _ = self._held_at(step)
+        leading, _, own_slices = self._held_at(step)
 
         def to_devices(values: Array) -> jax.Array:
             def part(index: Any) -> Array:
-                local = []
-                for held, size, wanted in zip(axes, leading, index, strict=False):
-                    start, stop, _ = wanted.indices(size)
-                    first = int(held.searchsorted(start))
-                    local.append(slice(first, first + stop - start))
-                return values[(*local, *index[len(leading) :])]
+                rows = [own[cut.start] for own, cut in zip(own_slices, index, strict=False)]
+                return values[(*rows, *index[len(leading) :])]
 
             shape = (*leading, *values.shape[len(leading) :])
             return jax.make_array_from_callback(shape, self._for_rank(len(shape)), part)
