@@ -1,7 +1,7 @@
 """Trains a small transformer on a blend of corpora, data-parallel, and scores held-out text.
 
-It reports the loss, the tokens seen and the bits per byte of each leaf of the blend.
-With no data it makes its own. `launch.py` runs it as several processes.
+It reports the loss, the tokens seen and the bits per byte of each leaf of the blend, and the
+loader's metrics. With no data it makes its own. `launch.py` runs it as any number of processes.
 """
 
 import argparse
@@ -58,7 +58,7 @@ def train_step(state: dict, batch: dict, leaves: int) -> tuple[dict, jax.Array, 
     state = {"params": optax.apply_updates(state["params"], updates), "moments": moments}
     by_row = jax.numpy.stack([losses.sum(-1), batch["mask"].sum(-1)], -1)
     by_leaf = jax.ops.segment_sum(by_row, batch["leaf"], leaves)
-    checksum = batch["tokens"].ravel() @ jax.numpy.arange(batch["tokens"].size)
+    checksum = (batch["tokens"] * batch["mask"]).ravel() @ jax.numpy.arange(batch["tokens"].size)
     return state, by_leaf, checksum
 
 
@@ -82,7 +82,8 @@ def measures(loss: float, tokens: float, token_bytes: float | None) -> dict[str,
 def evaluate(params: dict, held_out: dict[str, jd.Batches], sharding: NamedSharding) -> dict:
     results = {}
     for name, valid in held_out.items():
-        loss, tokens = sum(np.float64(score(params, b)) for b in jd.Loader(valid, sharding))
+        batches = jd.Loader(valid, sharding, pad=True)
+        loss, tokens = sum(np.float64(score(params, batch)) for batch in batches)
         sizes = set(bytes_per_token(valid).values())
         results[name] = measures(loss, tokens, sizes.pop() if len(sizes) == 1 else None)
         bits = results[name].get("bits_per_byte")
@@ -106,7 +107,7 @@ def main(args: argparse.Namespace) -> None:
         jax.device_get(state)
     )
 
-    batches, saver = iter(jd.Loader(train, by_rows)), None
+    batches, saver = iter(jd.Loader(train, by_rows, pad=True)), None
     if args.checkpoints:
         options = ocp.CheckpointManagerOptions(max_to_keep=2, enable_async_checkpointing=False)
         saver = ocp.CheckpointManager(args.checkpoints.absolute(), options=options)
@@ -124,8 +125,10 @@ def main(args: argparse.Namespace) -> None:
         state, by_leaf, checksum = train_step(state, batch, len(leaves))
         by_leaf, seen = np.float64(by_leaf), batches.batches.tokens_seen(batches.step)
         loss = by_leaf[:, 0].sum() / max(by_leaf[:, 1].sum(), 1)
-        bar.set_postfix(loss=f"{loss:.3f}", tokens=f"{sum(seen.values()):,}", refresh=False)
+        tokens, waited = f"{sum(seen.values()):,}", f"{batches.waited:.1f}s"
+        bar.set_postfix(loss=f"{loss:.3f}", tokens=tokens, waited=waited, refresh=False)
         line = {"step": batches.step - 1, "loss": loss, "checksum": int(checksum), "leaves": {}}
+        line["loader"] = batches.metrics()  # this host's
         for (leaf, token_bytes), (summed, scored) in zip(leaves.items(), by_leaf, strict=True):
             in_batch = measures(summed, scored, token_bytes) if scored else {}
             line["leaves"][leaf] = {"tokens_seen": seen[leaf], **in_batch}

@@ -27,6 +27,7 @@ def test_the_demo_learns_with_packed_rows(tmp_path):
     assert [line["step"] for line in lines if "evals" in line] == [39, 59]
     leaves = lines[-1]["leaves"].values()
     assert sum(leaf["tokens_seen"] for leaf in leaves) == 60 * 16 * 64
+    assert lines[-1]["loader"]["tokens"] == 60 * 16 * 64 and lines[-1]["loader"]["bytes"] > 0
     assert min(leaf["loss"] for leaf in leaves) < losses[-1] < max(leaf["loss"] for leaf in leaves)
     for each in [*leaves, *lines[-1]["evals"].values()]:  # a token is a byte, but for EOS
         assert each["bits_per_byte"] == pytest.approx(each["loss"] / math.log(2), rel=0.01)
@@ -34,7 +35,7 @@ def test_the_demo_learns_with_packed_rows(tmp_path):
     assert [float(p) < math.exp(4) for p in re.findall(r"perplexity (\S+)", output)] == [True] * 4
 
 
-def test_a_run_killed_on_two_hosts_goes_on_exactly_on_four(tmp_path):
+def test_a_run_killed_on_two_hosts_goes_on_exactly_on_three(tmp_path):
     shards(tmp_path / "data", np.random.default_rng(0).integers(0, 50, 9001))
     (config := tmp_path / "run.yaml").write_text("""{
         length: 8, batch_size: 8, steps: 40, stages: {25: {a: 1, b: 3}},
@@ -58,11 +59,13 @@ def test_a_run_killed_on_two_hosts_goes_on_exactly_on_four(tmp_path):
             assert run.poll() is None
             time.sleep(0.005)
         os.killpg(run.pid, signal.SIGKILL)
-    assert "on 89 held-out tokens" in python(LAUNCH, 4, *command, tmp_path / "second")
+    assert "on 89 held-out tokens" in python(LAUNCH, 3, *command, tmp_path / "second")
     first, second = logged(tmp_path / "first"), logged(tmp_path / "second")
     resumed = second[0]["step"]
     assert 0 < resumed <= len(first) < 40
-    unbroken = [batch["tokens"].ravel() @ np.arange(64) for batch in jd.load_config(config).train]
+    unbroken = [
+        (b["tokens"] * b["mask"]).ravel() @ np.arange(64) for b in jd.load_config(config).train
+    ]
     assert [line["checksum"] for line in first[:resumed] + second] == unbroken
 
 

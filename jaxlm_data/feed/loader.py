@@ -29,7 +29,9 @@ from jaxlm_data.feed.state import State
 from jaxlm_data.io.remote.client import IN_FLIGHT
 from jaxlm_data.io.traffic import Traffic
 from jaxlm_data.order.weights import Weights
+from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.span_rows import corpora_of
+from jaxlm_data.rows.tree import lineage
 
 _GROUPS_AHEAD = 4
 
@@ -137,13 +139,17 @@ class Loader(grain.IterDataset):
 
 
 def _usual_depth(schedule: Schedule, placement: Placement | None, step: int) -> tuple[Depth, int]:
-    """Also returns the most steps in a group. Remote files get many threads instead of groups,
-    since a pod's host has only a few requests in each step, and must wait for each."""
+    """Also returns the most steps in a group.
+
+    Remote files get many threads instead of groups, since a pod's host has only a few requests in
+    each step. Nor do block shuffles get groups: threads far apart would evict each other's blocks.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4
     threads = min(cores, 4)
     stores = {corpus.store for corpus in corpora_of(schedule.rows)}
     if all(file.system.local for store in stores for file in store.files.values()):
-        return Depth(threads, _GROUPS_AHEAD), MOST_GROUPED
+        orders = (rows for rows in lineage(schedule.rows) if isinstance(rows, IndexRows))
+        return Depth(threads, _GROUPS_AHEAD), 1 if any(o.block for o in orders) else MOST_GROUPED
     numbers = (placement or schedule).row_numbers(step)
     rows = max(numbers.size // schedule.pieces.at(step), 1)
     threads = max(threads, math.ceil(IN_FLIGHT / rows))
