@@ -165,7 +165,7 @@ PROGRAMS = {
     masked: "arrow packing cut-documents stored-runs",
     labels: "labels",
     samples: "json-rows row-columns",
-    other_orders: "sequences megatron megatron-inverse",
+    other_orders: "sequences megatron megatron-inverse megatron-size",
     blends: "cerebras greedy",
     phases: "unread shard-samples",
     unread_views: "context",
@@ -182,6 +182,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXLM_DATA_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "_SMALL", -1)
     monkeypatch.setattr("jaxlm_data.corpus.views.FEW", 0)
+    monkeypatch.setattr("jaxlm_data.formats.megatron._FEW", 0)
     return tmp_path / "cache"
 
 

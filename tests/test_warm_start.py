@@ -164,6 +164,16 @@ def start(program):
     return [each.tolist() for each in batches[step].values()], json.dumps(batches.state(step + 1))
 
 
+def warm_peak(call):
+    cold = call()
+    tracemalloc.start()
+    try:
+        assert call() == cold
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 SIZES = 10_000, 100_000
 
 
@@ -192,13 +202,7 @@ def test_ten_times_the_documents_take_no_more_memory(folders, as_if_large, monke
     peaks = []
     for folder in folders:
         monkeypatch.chdir(folder)
-        cold = start(PROGRAMS[name])
-        tracemalloc.start()
-        try:
-            assert start(PROGRAMS[name]) == cold
-            peaks.append(tracemalloc.get_traced_memory()[1])
-        finally:
-            tracemalloc.stop()
+        peaks.append(warm_peak(lambda: start(PROGRAMS[name])))
     assert peaks[1] - peaks[0] < (SIZES[1] - SIZES[0]) / 2, peaks
 
 
@@ -208,6 +212,10 @@ def large(folders, tmp_path, monkeypatch):
     monkeypatch.chdir(folders[1])
     monkeypatch.setenv("JAXLM_DATA_CACHE", str(tmp_path / "cache"))
     return plain()
+
+
+def test_megatrons_index_is_gone_through_only_once_however_quick_that_is(large):
+    assert warm_peak(lambda: len(jd.Corpus("m.bin"))) < 4 * SIZES[1]
 
 
 @pytest.mark.parametrize("count", [3, 70_000])

@@ -4,11 +4,13 @@ The index lists sequences, and groups them into documents. It is checked against
 `.bin`, since nothing else shows that the two are a pair.
 """
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence, Set
 
 import numpy as np
 
+from jaxlm_data import cache
 from jaxlm_data.arrays import Ints
 from jaxlm_data.errors import DataError, Forbidden
 from jaxlm_data.formats import flat, foreign
@@ -17,6 +19,7 @@ from jaxlm_data.formats.registry import register_format
 from jaxlm_data.io.files import File, truncation_error
 
 _MAGIC = b"MMIDIDX\0\0"
+_FEW = 1 << 16  # sequences
 _TYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 
 
@@ -52,7 +55,10 @@ class Megatron(Format):
         assert index is not None
         dtype, start, sequences, bounds = _read_header(index)
         width = np.dtype(dtype).itemsize
-        described = _bytes_described(index, start, sequences, width)
+        # A quick survey is not kept, but a blend may have a thousand indexes to go through.
+        key = {"kind": "megatron-size", "file": index.content_key()} if sequences > _FEW else None
+        check = functools.partial(_bytes_described, index, start, sequences, width)
+        described = int(cache.cached(key, check, options.cache)["bytes"][0])
         if described != file.size:
             foreign.refuse_stand_in(file.path, file.head(256))
             raise DataError(
@@ -124,7 +130,7 @@ def _read_header(index: File) -> tuple[str, int, int, int]:
     return _TYPES[code], 34, sequences, bounds
 
 
-def _bytes_described(index: File, start: int, sequences: int, width: int) -> int:
+def _bytes_described(index: File, start: int, sequences: int, width: int) -> cache.Pieces:
     lengths = numbers_in(index, start, sequences, "<i4")
     offsets = numbers_in(index, start + 4 * sequences, sequences, "<i8")
     size = 0
@@ -136,4 +142,4 @@ def _bytes_described(index: File, start: int, sequences: int, width: int) -> int
                 "lengths and offsets disagree. Restore it."
             )
         size = int(ends[-1])
-    return size
+    yield "bytes", np.array([size])
