@@ -185,7 +185,9 @@ class FileStore(Store):
             for name, entry in manifest.entries(listed).items()
         }
 
-        self._check_listed(file for file in self._given if file.path not in finder.checked)
+        self._check_listed(
+            file for file in self._given if file is not finder.checked.get(file.path)
+        )
         key = self._survey_key()
         shards, survey, arrays = self._surveyed(key)
         others = [File(self.systems(p), p, stamp) for p, stamp in survey["others"].items() if stamp]

@@ -383,13 +383,14 @@ class PagedStream(FileStream):
     """Fetches and keeps whole pages, for h5py, which asks for metadata in many small reads.
 
     Args:
-        fetched: Some of the file's bytes, by the offsets at which they are likely to be read.
+        fetched: Some of the file's bytes, by the offsets at which they are likely to be read. Any
+            at 0 are the whole first page.
     """
 
     def __init__(self, file: File, fetched: Mapping[int, bytes]) -> None:
         super().__init__(file)
         self._fetched = fetched
-        self._pages = {0: file.head(PAGE)}  # fetched before h5py takes its global lock
+        self._pages = {0: fetched.get(0) or file.head(PAGE)}  # before h5py takes its global lock
 
     def _fetch(self, offset: int, size: int) -> bytes:
         if len(known := self._fetched.get(offset, b"")) >= size:

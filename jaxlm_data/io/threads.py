@@ -26,8 +26,8 @@ T = TypeVar("T")
 
 _THREADS = 64  # remote files that are opened at a time, each with a request in flight
 _under_way: dict[asyncio.Future[Any], Thread] = {}  # requests, with the thread that awaits each
-# While `for_each` works on a remote file, the first page of each file that it has read from.
-FIRST_PAGES = contextvars.ContextVar[dict[str, bytes] | None]("first_pages", default=None)
+# While `for_each` works on a remote file, the first bytes of each file that it has read from.
+HEADS = contextvars.ContextVar[dict[str, bytes] | None]("heads", default=None)
 
 
 class ReadingLock:
@@ -82,21 +82,21 @@ def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Itera
     """Gives the results of `work` in order. Remote files are worked on several at a time.
 
     A format looks at a header in several small reads, which would each take a round trip. So within
-    `work`, the first page of a remote file is fetched once, and whole.
+    `work`, the head of a remote file is fetched once, and whole.
 
     Leaving early, on an error or an interrupt, cancels the requests of the rest.
     """
 
-    def keeping_pages(file: File) -> T:
-        token = FIRST_PAGES.set({})
+    def keeping_heads(file: File) -> T:
+        token = HEADS.set({})
         try:
             return work(file)
         finally:
-            FIRST_PAGES.reset(token)
+            HEADS.reset(token)
 
     is_local = all(file.system.local for file in files)
     if is_local or len(files) == 1:
-        yield map(work if is_local else keeping_pages, files)
+        yield map(work if is_local else keeping_heads, files)
         return
     threads: set[threading.Thread] = set()
     outage: Future[T] = Future()
@@ -104,7 +104,7 @@ def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Itera
     def run(file: File) -> T:
         threads.add(threading.current_thread())
         try:
-            return keeping_pages(file)
+            return keeping_heads(file)
         except Unreachable as error:
             with contextlib.suppress(concurrent.futures.InvalidStateError):  # not the first
                 outage.set_exception(error)

@@ -14,21 +14,25 @@ from jaxlm_data.io.files import PAGE, File
 # A node of version 1 has this signature, a byte for its level, two for its number of children, and
 # two addresses. Then come keys and the children's addresses in turn. Each key has a word for the
 # chunk's size and filters, and one for each of its offsets, which are all 0 in a root's first key.
-_ROOT = re.compile(rb"(?s)TREE\x01[^\0]..\xff{16}.{8}((?:\0{8})+)")
+_ROOT = re.compile(rb"(?s)TREE\x01[^\0]..\xff{16}.{8}((?:\0{8}){1,33})")
 _HEADER, _MOST_CHILDREN = 3, 64  # words
 _MOST_NODES = 4096  # of a level, at about 3 KB each
 
 
 def fetch_nodes(file: File) -> dict[int, bytes]:
-    """Returns, by their offsets, the nodes of each tree whose root is in the file's first page."""
-    head, fetched = file.head(PAGE), dict[int, bytes]()
+    """Returns, by their offsets, the first page and the nodes of each tree whose root is in it."""
+    head = file.head(PAGE)
+    fetched = {0: head}
     for root in _ROOT.finditer(head):
         key = 1 + len(root[1]) // 8
         size = 8 * (_HEADER + key + _MOST_CHILDREN * (key + 1))
         nodes = [head[root.start() :][:size]]
         while children := {child for node in nodes for child in _children(node, key)}:
             places = sorted(at for at in children - fetched.keys() if at + size <= file.size)
-            nodes = list(file.system.read_many([(file, at, size) for at in places[:_MOST_NODES]]))
+            nodes = [head[at : at + size] for at in places if at + size <= len(head)]
+            nodes += file.system.read_many(
+                [(file, at, size) for at in places[len(nodes) : _MOST_NODES]]
+            )
             fetched.update(zip(places, nodes, strict=False))
     return fetched
 

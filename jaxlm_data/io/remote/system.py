@@ -18,18 +18,19 @@ from typing import Any, ClassVar, TypeVar
 
 from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, Forbidden, Unreachable, optional
-from jaxlm_data.io.files import PAGE, Entry, File, Stamp
+from jaxlm_data.io.files import Entry, File, Stamp
 from jaxlm_data.io.remote.client import Client, ListedObject, Page, Reply
 from jaxlm_data.io.remote.ranges import refuse_encoded
 from jaxlm_data.io.remote.retrying import Limits, Retrier
 from jaxlm_data.io.remote.stores import S3, Gcs, Hub
 from jaxlm_data.io.remote.web import Web, WebPage, is_within
-from jaxlm_data.io.threads import FIRST_PAGES, cancellable
+from jaxlm_data.io.threads import HEADS, cancellable
 from jaxlm_data.urls import Credentials, without_login
 
 T = TypeVar("T")
 
 _CLIENT_TYPES = {"http": Web, "https": Web, "gs": Gcs, "gcs": Gcs, "s3": S3, "s3a": S3, "hf": Hub}
+_HEAD = 1 << 14  # bytes of a file that `HEADS` keeps
 
 
 class Remote:
@@ -240,15 +241,15 @@ class Remote:
         return []
 
     def read_many(self, requests: Sequence[tuple[File, int, int]]) -> Sequence[bytes]:
-        if (pages := FIRST_PAGES.get()) is None:
+        if (heads := HEADS.get()) is None:
             return self._fetch(requests)
-        beyond = [(f, at, size) for f, at, size in requests if at + size > min(PAGE, f.size)]
-        new = {f.path: f for f, _, _ in set(requests) - set(beyond) if f.path not in pages}
-        replies = self._fetch([*beyond, *((f, 0, min(PAGE, f.size)) for f in new.values())])
-        pages.update(zip(new, replies[len(beyond) :], strict=True))
+        beyond = [(f, at, size) for f, at, size in requests if at + size > min(_HEAD, f.size)]
+        new = {f.path: f for f, _, _ in set(requests) - set(beyond) if f.path not in heads}
+        replies = self._fetch([*beyond, *((f, 0, min(_HEAD, f.size)) for f in new.values())])
+        heads.update(zip(new, replies[len(beyond) :], strict=True))
         fetched = dict(zip(beyond, replies, strict=False))
         return [
-            fetched.get((f, at, size)) or pages.get(f.path, b"")[at : at + size]
+            fetched.get((f, at, size)) or heads.get(f.path, b"")[at : at + size]
             for f, at, size in requests
         ]
 
