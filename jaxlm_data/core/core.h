@@ -29,11 +29,12 @@ static INLINED uint64_t word_at(const uint8_t *bytes) {
 #define GREATER(a, b) ((a) > (b) ? (a) : (b))
 
 /* Writing a batch waits on memory, as each line is loaded before it is written. Asking for the
- * lines of the next run, a STRIDE of values at a time, nearly doubles the rate. It never faults. */
-enum { STRIDE = 128 };
+ * lines that come AHEAD values later, a STRIDE at a time, nearly doubles the rate. It never faults.
+ */
+enum { STRIDE = 128, AHEAD = 3 * STRIDE };
 static inline void prefetch_stride(const int32_t *run, int64_t at) {
   for (int line = 0; line < STRIDE / 16; line++)
-    __builtin_prefetch((const void *)((uintptr_t)run + 4 * at + 64 * line), 0, 2);
+    __builtin_prefetch((const void *)((uintptr_t)run + 4 * at + 64 * line), 0, 3);
 }
 
 /* Marks a pointer from malloc, to be freed when it goes out of scope. */

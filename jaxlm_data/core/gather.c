@@ -45,9 +45,10 @@ static INLINED Status widen_some(const uint8_t *restrict source, Type type,
 /* Converts `count` values. `next` is where the caller will write after these. */
 VECTORIZED Status widen(const uint8_t *source, Type type, int32_t *target, int64_t count,
                         const int32_t *next) {
-  int64_t at = 0;
+  int64_t at = 0, ahead = LESSER(AHEAD, count);
   for (; at + STRIDE <= count; at += STRIDE) {
-    prefetch_stride(next, at);
+    bool is_own = at + ahead < count;
+    prefetch_stride(is_own ? target : next, at + ahead - (is_own ? 0 : count));
     TRY(widen_some(source + at * type.width, type, target + at, STRIDE));
   }
   return widen_some(source + at * type.width, type, target + at, count - at);

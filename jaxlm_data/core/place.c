@@ -12,7 +12,7 @@ typedef struct {
 
 VECTORIZED static void write_run(int32_t *target, int64_t count, int32_t value, int32_t step) {
   for (int64_t at = 0; at < count; at += STRIDE) {
-    prefetch_stride(target + at, 16 * STRIDE); /* most often, the next row follows this one */
+    prefetch_stride(target + at, AHEAD); /* most often, the next row follows this one */
     for (int64_t i = at; i < LESSER(at + STRIDE, count); i++, value += step) target[i] = value;
   }
 }
