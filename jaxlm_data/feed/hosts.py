@@ -6,7 +6,6 @@ which is longer than a first collective waits. So before that, they meet in the 
 coordination service, which has no such limit, and which ends them all if a process has died.
 """
 
-import collections
 import functools
 import hashlib
 import json
@@ -28,8 +27,7 @@ from jaxlm_data.log import LONG, watched
 
 HostPlan = dict[str, Any]  # JSON. The key "error" says why a host cannot go on.
 
-_LONGEST_WAIT = 2**31 - 1  # milliseconds, which is 24 days
-_meetings = collections.Counter[tuple[int, ...]]()  # so far, of each set of hosts
+_TURN = 3000  # milliseconds
 
 
 def check_hosts_agree(
@@ -93,21 +91,34 @@ def _wait_for_all(hosts: tuple[int, ...]) -> None:
     client, me = global_state.client, jax.process_index()
     if client is None:  # TPUs can do without the service, and their collectives wait
         return
-    number = _meetings[hosts] = _meetings[hosts] + 1
-    meeting, earlier = (f"jaxlm_data/{digest(hosts)}/{n}" for n in (number, number - 1))
+    room = f"jaxlm_data/{digest(hosts)}"
+    # The service counts the meetings, since a process may outlive it, or be started again.
+    number = 1 + max((int(n) for _, n in client.key_value_dir_get(f"{room}/all")), default=0)
 
     def late() -> list[int]:
-        here = {int(host) for _, host in client.key_value_dir_get(f"{meeting}/here")}
+        here = {int(host) for _, host in client.key_value_dir_get(f"{room}/{number}")}
         return [host for host in hosts if host not in here]
 
-    client.key_value_set(f"{meeting}/here/{me}", str(me))
+    client.key_value_set(f"{room}/{number}/{me}", str(me), allow_overwrite=True)
     with watched(lambda: f"Waiting for the hosts {late()!s:.200} to reach this Loader", LONG):
         if me == hosts[0]:
             while missing := late():
-                client.blocking_key_value_get(f"{meeting}/here/{missing[-1]}", _LONGEST_WAIT)
-            client.key_value_set(f"{meeting}/all", "")
-            client.key_value_delete(earlier)
-        client.blocking_key_value_get(f"{meeting}/all", _LONGEST_WAIT)
+                _wait_for_key(client, f"{room}/{number}/{missing[-1]}")
+            client.key_value_set(f"{room}/all/{number}", str(number))
+            client.key_value_delete(f"{room}/all/{number - 1}")
+            client.key_value_delete(f"{room}/{number - 1}")
+        _wait_for_key(client, f"{room}/all/{number}")
+
+
+def _wait_for_key(client: Any, key: str) -> None:
+    """Waits a little at a time, since Python cannot raise a Ctrl-C within the call."""
+    while True:
+        try:
+            client.blocking_key_value_get(key, _TURN)
+            return
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
 
 
 def _exchange(
