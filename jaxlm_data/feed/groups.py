@@ -13,7 +13,6 @@ import threading
 import time
 
 from jaxlm_data.arrays import Batch, Ints
-from jaxlm_data.errors import Unreachable
 from jaxlm_data.feed.prefetch import Group
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.sharding import Placement
@@ -21,6 +20,7 @@ from jaxlm_data.feed.step_plan import StepPlan
 from jaxlm_data.io.traffic import Read, Traffic
 from jaxlm_data.rows.columns import Column, assign_sides
 from jaxlm_data.rows.measures import slots_in
+from jaxlm_data.rows.reading import is_worth_splitting
 
 MOST_GROUPED = 64  # steps
 _GROUP_BYTES, _GROUP_SECONDS = 1 << 22, 0.02
@@ -34,7 +34,7 @@ class _SharedPlan:
         self.steps, self.numbers = steps, numbers
         self.plan: StepPlan | None = None  # it stays None if any of the steps has a fault
         self.is_tried, self.lock = False, threading.RLock()
-        self.slots: int | None = None  # in a row, once one has been read
+        self.is_measured, self.slots = False, 0  # in a row
 
 
 class Grouper:
@@ -53,17 +53,22 @@ class Grouper:
         self._shared: _SharedPlan | None = None
         self._timely_plan = self._timely_group = 1  # steps, going by the last of each
         self._row_bytes = 0  # of a whole row
+        self._first: int | None = None
 
     def next_group(self, start: int) -> Group:
         """Returns some steps from `start` on, which are not read until it is told to."""
-        shared = self._shared
+        # Sizes also grow with the steps so far, so that frequent reweights throw little away.
+        self._first = start if self._first is None else self._first
+        grown, shared = (start - self._first) // 8, self._shared
         if shared is None or start not in shared.steps:
             numbers = (self._placement or self._schedule).row_numbers(start)
-            count = min(self._timely_plan, max(_PLAN_ROWS // max(numbers.size, 1), 1))
+            count = max(min(self._timely_plan, 32 * grown, _PLAN_ROWS // max(numbers.size, 1)), 1)
             stop = min(start + count, self._schedule.next_change(start))
             shared = self._shared = _SharedPlan(range(start, stop), numbers)
         step_bytes = self._row_bytes * shared.numbers.size // self._schedule.pieces.at(start)
-        size = min(self._most, self._timely_group, max(_GROUP_BYTES // max(step_bytes, 1), 1))
+        size = max(
+            min(self._most, self._timely_group, grown, _GROUP_BYTES // max(step_bytes, 1)), 1
+        )
         steps = range(start, min(start + size, shared.steps.stop))
         return Group(steps, size, functools.partial(self._read, shared))
 
@@ -79,9 +84,9 @@ class Grouper:
             for steps in [group.steps] if whole_plan else [range(s, s + 1) for s in group.steps]:
                 plan = whole_plan or StepPlan(schedule, steps, shared.numbers)
                 for batch in plan.read(steps):
-                    if not group.batches:
-                        group.rows = plan.real_rows
-                        group.tokens = plan.real_rows * self._measure(shared, batch)
+                    if not shared.is_measured:
+                        self._measure(shared, batch)
+                    group.rows, group.tokens = plan.real_rows, plan.real_rows * shared.slots
                     group.batches.append(placement.put(steps.start, batch) if placement else batch)
         self._timely_group = _steps_within(_GROUP_SECONDS, len(group.steps), began)
 
@@ -96,21 +101,19 @@ class Grouper:
                     shared.plan = StepPlan(self._schedule, shared.steps, shared.numbers)
                     self._timely_plan = _steps_within(_PLAN_SECONDS, len(shared.steps), began)
                 except Exception as error:
-                    if len(shared.steps) == 1 or isinstance(error, Unreachable):
+                    if not is_worth_splitting(error, len(shared.steps)):
                         raise
                 finally:
                     shared.is_tried = True
         return shared.plan
 
-    def _measure(self, shared: _SharedPlan, batch: Batch) -> int:
-        """Notes the bytes in a row, and returns its slots. The rows could say both, but only by
-        calling a user's function once more."""
-        if shared.slots is None:
-            numbers, pieces = shared.numbers, self._schedule.pieces.at(shared.steps.start)
-            self._row_bytes = sum(v.nbytes for v in batch.values()) * pieces // numbers.size
-            columns = {name: Column(v.shape[numbers.ndim :], v.dtype) for name, v in batch.items()}
-            shared.slots = slots_in(assign_sides(columns, {})) or 0
-        return shared.slots
+    def _measure(self, shared: _SharedPlan, batch: Batch) -> None:
+        """Notes the bytes and the slots in a row. The rows could say both, but only by calling a
+        user's function once more."""
+        numbers, pieces = shared.numbers, self._schedule.pieces.at(shared.steps.start)
+        self._row_bytes = sum(v.nbytes for v in batch.values()) * pieces // numbers.size
+        columns = {name: Column(v.shape[numbers.ndim :], v.dtype) for name, v in batch.items()}
+        shared.slots, shared.is_measured = slots_in(assign_sides(columns, {})) or 0, True
 
 
 def _steps_within(seconds: float, steps: int, began: float) -> int:

@@ -100,7 +100,9 @@ def _wait_for_all(hosts: tuple[int, ...]) -> None:
         return [host for host in hosts if host not in here]
 
     client.key_value_set(f"{room}/{number}/{me}", str(me), allow_overwrite=True)
-    with watched(lambda: f"Waiting for the hosts {late()!s:.200} to reach this Loader", LONG):
+    with watched(
+        lambda: f"Waiting for the hosts {late()!s:.200} to reach this Loader or reweight", LONG
+    ):
         if me == hosts[0]:
             while missing := late():
                 _wait_for_key(client, f"{room}/{number}/{missing[-1]}")

@@ -51,32 +51,29 @@ class Group:
         self.batches: list[Any] = []
         self.error: BaseException | None = None
         self.rows = self.tokens = 0
-        self._is_finished = False
+        self.is_finished = False
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
     def read(self) -> None:
         try:
             self._read(self)
-        except StopIteration as error:  # from a user's function; it must not end the run
-            step = self.steps.start + len(self.batches)
-            self.error = RuntimeError(f"Reading step {step} raised StopIteration.")
-            self.error.__cause__ = error
         except BaseException as error:
             self.error = error
+            # A user's StopIteration must not end the run. A generator may have wrapped it.
+            cause = error.__cause__ if type(error) is RuntimeError else error
+            if isinstance(cause, StopIteration):
+                step = self.steps.start + len(self.batches)
+                self.error = RuntimeError(f"Reading step {step} raised StopIteration.")
+                self.error.__cause__ = cause
 
     def finish(self) -> None:
-        self._is_finished = True
+        self.is_finished = True
         self._unfinished.release()
-
-    def count_ready(self, step: int) -> int:
-        """Counts its batches from a step on that can be taken without waiting."""
-        delivered = max(step - self.steps.start, 0)
-        return max(len(self.batches) - delivered, 0) if self._is_finished else 0
 
     def wait(self) -> None:
         """The flag decides, since an interrupt may leave the lock held: on 3.14, even in `with`."""
-        while not self._is_finished:
+        while not self.is_finished:
             if self._unfinished.acquire(timeout=0.1):
                 self._unfinished.release()
 
@@ -238,6 +235,8 @@ class StepIterator(grain.DatasetIterator):
             if self._depth.steps == 0:
                 own = ahead.groups.next_group(step)
                 own.read()
+                if own.error is not None:  # it may be a Ctrl-C that came just after the batch
+                    own.batches.clear()
                 return own
             if step == self.step and (group := ahead.begin(step)):
                 group.wait()
@@ -247,9 +246,11 @@ class StepIterator(grain.DatasetIterator):
                 return group
             return None
         finally:
-            seconds = time.perf_counter() - began
-            self._waited += seconds  # with no call until the next line, where `waited` could look
-            del self._waiting[thread]
+            try:
+                seconds = time.perf_counter() - began
+                self._waited += seconds  # with no call until the `del`, where `waited` could look
+            finally:
+                del self._waiting[thread]
 
     @property
     def waited(self) -> float:
@@ -258,8 +259,13 @@ class StepIterator(grain.DatasetIterator):
         return waited + sum(max(now - began, 0.0) for began in waiting.values())
 
     def _count_ready(self) -> int:
-        step, ahead = self.step, self._ahead
-        return sum(group.count_ready(step) for group in ahead.begun)
+        """Counts the batches that can be taken, one after another, without waiting."""
+        stop = step = self.step
+        for group in self._ahead.begun:
+            if not group.is_finished or group.steps.start > stop:
+                break
+            stop = max(stop, group.steps.start + len(group.batches))
+        return stop - step
 
     def _read_ahead(self) -> _ReadAhead:
         ahead = self._ahead

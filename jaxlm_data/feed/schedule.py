@@ -34,7 +34,7 @@ from jaxlm_data.log import progress
 from jaxlm_data.order.steps import NO_PAST, Piecewise, Steps, counts_by_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, columns_of, filler_of, require_rows
-from jaxlm_data.rows.columns import has_own_columns, is_encoder, sides_in
+from jaxlm_data.rows.columns import Columns, has_own_columns, is_encoder, sides_in
 from jaxlm_data.rows.index_rows import Subset
 from jaxlm_data.rows.leaves import count_draws
 from jaxlm_data.rows.measures import required_slots, slots_in_a_row
@@ -52,7 +52,7 @@ from jaxlm_data.rows.zip import Zip
 _FILLER = -1  # the number of a row that only lets a batch divide
 
 
-class Shard(NamedTuple):
+class Share(NamedTuple):
     """One of `hosts` equal parts of some rows, once filler has made those a `multiple`."""
 
     host: int
@@ -115,7 +115,7 @@ class Schedule:
         self.lengths = None if length is None else counts_by_step("length", length, self.start)
         self.pieces = _pieces_by_step(self.given_rows, self.lengths, self.start)
         self.exclusions = self._make_exclusions(exclude)
-        self.shards: tuple[Shard, ...] = ()
+        self.shards: tuple[Share, ...] = ()
         is_infinite = len(self.rows) == ENDLESS
         self.available = self.steps.delivered(len(self.rows))
         most = self._most_steps(pads=remainder == "pad" and not is_infinite)
@@ -248,19 +248,20 @@ class Schedule:
         hosts = integer("hosts", hosts, 1)
         host = integer("host", host, 0, hosts - 1)
         if pad or any(shard.multiple > 1 for shard in self.shards):
-            return self.with_shards(*self.shards, Shard(host, hosts, hosts))
+            return self.with_shards(*self.shards, Share(host, hosts, hosts))
         for outer in self.shards:
             host, hosts = outer.host * hosts + host, outer.hosts * hosts
         parts = hosts * (self.microbatches or 1)
         self.check_sizes(parts, f"sharding over {hosts} hosts", "pad=True in Loader or in shard")
-        return self.with_shards(Shard(host, hosts))
+        return self.with_shards(Share(host, hosts))
 
-    def with_shards(self, *shards: Shard) -> Self:
+    def with_shards(self, *shards: Share) -> Self:
         part = copy.copy(self)
         part.shards = shards
         # All the shards refuse alike, and not only those that have the filler.
-        if not self.filler and any(map(part._is_padded, self.shape_changes())):
+        if any(map(part._is_padded, self.shape_changes())):
             part.filler = self._filler_values("pad=True", "use a batch size that divides")
+            _refuse_unfilled_weights(columns_of(self.rows), part.filler)
         return part
 
     def _is_padded(self, step: int) -> bool:
@@ -442,7 +443,7 @@ class Schedule:
         is_added = numbers == _FILLER
         if is_added.any():
             in_order = np.where(is_added, count - 1, in_order)
-        return in_order, is_added | (in_order >= real) if real < count else is_added
+        return in_order, (is_added | (in_order >= real) if real < count else is_added)
 
     def next_change(self, step: int) -> int:
         """Returns the first later step that is not read as this one is, or else `stop`."""
@@ -497,6 +498,18 @@ def _as_seen(after: Seen | PathLike | None) -> Seen | None:
             "the earlier phase's batches.seen(state)."
         )
     return after if after is not None and after.step else None
+
+
+def _refuse_unfilled_weights(columns: Columns, filler: Container[str]) -> None:
+    """A row that is repeated in every batch must not count in a loss that goes by other columns."""
+    for name, column in columns.items():
+        may_weigh = column.dtype == np.float32 or name.endswith(("mask", "weight", "weights"))
+        if may_weigh and name not in filler and not is_encoder(name.removesuffix("mask")):
+            raise ValueError(
+                f"pad=True adds filler rows, in which {name!r} would keep a real row's values. If "
+                f"it weighs the loss, give Batches filler={{{name!r}: 0}}. Otherwise give it any "
+                "value there."
+            )
 
 
 def _pieces_by_step(rows: Rows, lengths: Piecewise[int] | None, first: int) -> Piecewise[int]:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
-from jaxlm_data.feed.schedule import Schedule, Shard
+from jaxlm_data.feed.schedule import Schedule, Share
 from jaxlm_data.rows.base import columns_of
 
 
@@ -44,7 +44,7 @@ class Placement:
             raise ValueError("A sharding picks each host's rows itself. Leave out .shard().")
         self.sharding, self._process = sharding, os.getpid()
         ways = self._check_divides(schedule, pad)
-        self.schedule = schedule.with_shards(Shard(0, 1, ways))
+        self.schedule = schedule.with_shards(Share(0, 1, ways if pad else 1))
         self._held: dict[tuple[int, ...], _Held] = {}
 
     def _check_divides(self, schedule: Schedule, pad: bool) -> int:

@@ -58,7 +58,7 @@ class Read:
         first, last = self.steps[0], self.steps[-1]
         what = f"Reading step {first}" if first == last else f"Reading steps {first} to {last}"
         if not paths:
-            return f"{what} is slow, in your own code or in the cache's tables"
+            return f"{what} is held up by another read, by the cache's tables or in your own code"
         more = f" or {len(paths) - _MOST_NAMED} more files" if paths[_MOST_NAMED:] else ""
         return f"{what} is waiting for {' or '.join(paths[:_MOST_NAMED])}{more}"
 

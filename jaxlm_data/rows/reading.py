@@ -45,6 +45,14 @@ def read(rows: Rows, indices: Ints, epochs: Ints) -> Batch:
     return next(ReadPlan(rows, indices, epochs).read(0, 1))
 
 
+def is_worth_splitting(error: Exception, batches: int) -> bool:
+    """Whether to try each of some batches alone, so that an error comes with its own batch.
+
+    An outage belongs to none, and has been waited out once already.
+    """
+    return batches > 1 and not isinstance(error, Unreachable)
+
+
 class _Values(NamedTuple):
     """Some rows of a batch that Python has made, and the holes that they still have."""
 
@@ -241,8 +249,8 @@ class ReadPlan:
             batches.append(self._allocators[end - start].empty())
         try:
             gather([array for batch in batches for array in batch.values()], self._core_plan, edges)
-        except DataError as error:
-            if len(batches) == 1 or isinstance(error, Unreachable):
+        except Exception as error:
+            if not is_worth_splitting(error, len(batches)):
                 raise
             singly = (self._fill(columns, number, number + 1) for number in range(first, stop))
             return itertools.chain.from_iterable(singly)

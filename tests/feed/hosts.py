@@ -92,6 +92,9 @@ for owners in (devices[2:], devices[-1:]) if hosts > 1 else ():
             batches.reweight([1, step])
         assert (batches.metrics()["rows"] > 0) == bool(sharding.addressable_devices)
 
+with pytest.raises(ValueError, match="does not divide"):  # only `pad` turns padding on
+    iter(jd.Loader(jd.Batches(mix, 8), by_rows)).batches.shard(2, 3)
+
 whole, micro = jd.Batches(mix, 8), jd.Batches(mix, 24, microbatches=3)
 both = NamedSharding(square, P("data", "model"))
 for words, refused, (batches, sharding) in [

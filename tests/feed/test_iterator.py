@@ -46,7 +46,10 @@ def test_threads_that_share_it_get_each_step_once(prefetch):
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
-def test_an_interrupt_at_any_call_loses_no_batch(prefetch):
+def test_an_interrupt_at_any_call_loses_no_batch(prefetch, monkeypatch):
+    ignored = []  # by Python, since they came in a finalizer
+    monkeypatch.setattr(sys, "unraisablehook", lambda _: ignored.append(1))
+
     def interrupt(frame, event, _):
         is_ours = frame.f_code.co_filename != __file__
         if is_ours and event in ("call", "c_return") and next(events) == moment:
@@ -54,13 +57,16 @@ def test_an_interrupt_at_any_call_loses_no_batch(prefetch):
 
     batches, seen = iter(jd.Loader(jd.Batches(numbered(999), 1), prefetch=prefetch)), []
     seen.append(next(batches))
-    for moment in range(150):  # noqa: B007
+    for moment in range(300):
         events = itertools.count()
+        ignored.clear()
         try:
             sys.setprofile(interrupt)
             seen.append(next(batches))
+            sys.setprofile(None)
+            assert next(events) <= moment or ignored, "the interrupt was swallowed"
         except KeyboardInterrupt:
-            assert batches.step == len(seen)
+            assert batches.step == len(seen) and batches.waited == batches.waited
         finally:
             sys.setprofile(None)
     assert list(map(first, [*seen, *batches])) == list(range(999))

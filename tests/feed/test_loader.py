@@ -33,7 +33,7 @@ def test_an_error_comes_at_its_own_step_and_nothing_is_skipped(prefetch, kind):
     batches = iter(jd.Loader(jd.Batches(numbered(8).map(flaky), 1), start=1, prefetch=prefetch))
     assert [first(next(batches)) for _ in range(2)] == [1, 2]
     for _ in range(2):
-        with pytest.raises((OSError, RuntimeError)):
+        with pytest.raises((OSError, RuntimeError), match="disk|step 3 raised StopIteration"):
             next(batches)
         assert batches.get_state()["step"] == 3
     broken.clear()

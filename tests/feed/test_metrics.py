@@ -68,7 +68,7 @@ def test_requests_and_retries_are_those_that_the_server_saw(tmp_path):
 @pytest.mark.parametrize("prefetch", [None, 0])
 def test_a_stall_shows_while_it_lasts(stalls, prefetch):
     go = threading.Event()
-    rows = jd.Windows(counting(97), 4).map(lambda rows: go.wait(60) and rows)
+    rows = jd.Windows(counting(97), 4).map(lambda r: (r["tokens"][0, 0] or go.wait(60)) and r)
     with (
         iter(jd.Loader(jd.Batches(rows, 2), prefetch=prefetch)) as batches,
         concurrent.futures.ThreadPoolExecutor() as pool,

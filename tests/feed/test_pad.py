@@ -59,3 +59,25 @@ def test_the_refusals_remedies_work():
         not jd.Batches(weighted, 6, filler={"weights": 0}).shard(3, 4, pad=True)[0]["weights"].any()
     )
     assert jd.Batches(weighted, 8).shard(3, 4, pad=True)[0]["weights"].all()
+
+
+def test_weights_beside_a_mask_must_be_named():
+    rows = jd.Windows(counting(97), 4).map(lambda r: r | {"scale": r["mask"] / 2})
+    with pytest.raises(ValueError, match=r"filler=\{'scale': 0\}"):
+        jd.Batches(rows, 6).shard(0, 4, pad=True)
+    assert not jd.Batches(rows, 6, filler={"scale": 0}).shard(3, 4, pad=True)[0]["scale"].any()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        jd.Pairs(CORPUS, CORPUS, 8, 8),
+        jd.Zip(**{side: jd.Examples(CORPUS, 8) for side in ("chosen", "rejected")}),
+        jd.Masked(jd.Windows(CORPUS, 8, targets=False), mask_id=99, vocab_size=100, seed=0),
+    ],
+    ids=["Pairs", "Zip", "Masked"],
+)
+def test_built_in_rows_need_no_filler(rows):
+    filler = jd.Batches(rows, 1).shard(1, 2, pad=True)[0]
+    losses = [name for name in filler if name.endswith("mask") and "encoder" not in name]
+    assert losses and not any(filler[name].any() for name in losses)
