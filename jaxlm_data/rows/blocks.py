@@ -99,7 +99,8 @@ class BlockCache:
         count = -(-len(indices) // batches)
         if not self._keys and not self._reserve(shapes, count) and not self._has_warned:
             self._has_warned = True
-            warnings.warn(self._lack_of_room(shapes), stacklevel=1)
+            batch = round(count / share) if count > 1 else _USUAL_BATCH  # one row is a look-up
+            warnings.warn(self._lack_of_room(shapes, batch), stacklevel=1)
         return bool(self._keys)
 
     def _reserve(self, shapes: Shapes, count: int) -> bool:
@@ -113,16 +114,16 @@ class BlockCache:
                 self._keys = [None] * slots
             return self in _promised
 
-    def _lack_of_room(self, shapes: Shapes) -> str:
+    def _lack_of_room(self, shapes: Shapes, batch: int) -> str:
         rows = _advised_rows(shapes)
-        block = min(rows // self._window, self._block)
-        example = f", as one source does with block={block}, window={self._window}"
+        block = min(rows // batch, self._block)
+        helps = block >= _LEAST_SHARE and block * batch < self._block * self._window
+        example = f", as one source does with block={block}, window={batch}" if helps else ""
         return (
             f"The blocks of this process's shuffles do not fit in {_most_kept() / 2**30:.3g} GiB, "
             f"a quarter of its memory, so some rows are read one by one. {_WINDOW_RULE}, and "
-            f"block * window at most {rows:,} over all sources"
-            f"{example if _LEAST_SHARE <= block < self._block else ''}. That changes the order, so "
-            "in a run that has begun, do it in a new phase."
+            f"block * window at most {rows:,} over all sources{example}. That changes the order, "
+            "so in a run that has begun, do it in a new phase."
         )
 
     def take(self, indices: Ints, epochs: Ints, read: _Read) -> Batch | None:

@@ -102,17 +102,26 @@ def test_random_windows_are_told_to_become_windows(chunked, machine):
     assert jd.Windows(chunked, 64).shuffle(0, **advised_blocks(caught))[0]["mask"].all()
 
 
-def test_blocks_that_do_not_fit_warn_once_with_numbers_that_do(machine):
+@pytest.mark.parametrize("window", [None, 64, 1000])
+def test_blocks_that_do_not_fit_warn_once_with_numbers_that_do(machine, window):
     machine(64 << 20)
     rows = Counted(counting(1 << 22), 64)
     with pytest.warns(UserWarning, match="do not fit in 0.0156 GiB") as caught:
-        train = jd.Batches(rows.shuffle(0, block=1000, window=64), 64)
+        train = jd.Batches(rows.shuffle(0, block=1000, window=window), 64)
         train[0], train[1]
     assert len(caught) == 1 and rows.reads.total() == 128
     rows.reads.clear()
     advice = advised_blocks(caught)
     jd.Batches(rows.shuffle(0, **advice), 64)[0]
     assert advice["window"] == 64 and rows.reads.total() > 32 * advice["block"]
+
+
+def test_a_host_is_advised_a_window_for_the_global_batch(machine):
+    machine(64 << 20)
+    rows = jd.Windows(counting(1 << 22), 64).shuffle(0, block=1000)
+    with pytest.warns(UserWarning, match="do not fit") as caught:
+        jd.Batches(rows, 64).shard(1, 4)[0]
+    assert advised_blocks(caught)["window"] == 64
 
 
 def test_the_manuals_examples_take_the_memory_that_it_says(machine):

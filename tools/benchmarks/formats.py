@@ -81,6 +81,6 @@ def tables(bench):
         yield Figure(f"{name}: the first opening", len(values) / took / 1e6)
         corpus = jd.Corpus(paths)
         assert np.array_equal(corpus[:], values)
-        rows = jd.Windows(corpus, LENGTH).shuffle(0, block=4096).repeat()
+        rows = jd.Windows(corpus, LENGTH).shuffle(0, block=32, window=ROWS).repeat()
         (rate,) = bench.medians(bench.loading(rows, prefetch=0), rounds=3)
         yield Figure(f"{name}: a block shuffle, once decoded, on one thread", rate)
