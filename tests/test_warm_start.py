@@ -236,7 +236,7 @@ def test_a_choice_is_the_same_however_it_is_given(large, tmp_path, count):
     assert large.drop([]) is large.select(np.ones(SIZES[1], bool)) is large
 
 
-def test_a_cached_choice_follows_its_file_and_its_conditions(large, tmp_path):
+def test_a_cached_choice_follows_its_file_and_its_conditions(large, tmp_path, monkeypatch):
     def first(**documents):
         source = {"path": "a.npy", "eos_id": 0, "rows": "examples", "shuffle": False}
         return config(source | {"documents": {"drop": str(listed), **documents}}).train
@@ -248,13 +248,40 @@ def test_a_cached_choice_follows_its_file_and_its_conditions(large, tmp_path):
     for least in (3, 6):
         wanted = [i for i in range(99) if sizes[i] >= least and i != 1][:8]
         assert first(where=f"length >= {least}")[0]["index"].tolist() == wanted
-    sent = pickle.dumps(first())
+    monkeypatch.setattr(cache, "_SMALL", -1)
+    _, loaded = first(), first()  # the second builds nothing, so it has checked no block yet
     listed.write_text("2")
-    assert pickle.loads(sent)[0]["index"][:2].tolist() == [0, 2]
-    shutil.rmtree(tmp_path / "cache")
+    for table in (tmp_path / "cache").glob("choice-*/indices.bin"):
+        with table.open("r+b") as file:
+            file.seek(4 * 31_000)
+            file.write(b"damage")
     with pytest.raises(jd.DataError, match=r"dropped.txt changed after.*Load it again"):
-        pickle.loads(sent)[0]
+        loaded[31_000 // 8]
     assert first()[0]["index"][:3].tolist() == [0, 1, 3]
+
+
+@pytest.mark.parametrize("key", ["drop", "select"])
+def test_a_worker_needs_neither_the_lists_of_a_config_nor_its_cache(large, tmp_path, key):
+    listed, numbers = tmp_path / "listed.txt", [9, 0, 5, 2, 7, 4, 1, 3]
+    source = {"path": "a.npy", "eos_id": 0, "rows": "examples", "shuffle": False}
+    source["documents"] = {key: str(listed)}
+    wanted = numbers if key == "select" else [6, 8, *range(10, 16)]
+    listed.write_text("\n".join(map(str, numbers)))
+    sent = pickle.dumps(config(source).train)
+    assert len(sent) < SIZES[1] / 8
+    listed.rename(tmp_path / "away")
+    shutil.rmtree(tmp_path / "cache")
+    assert pickle.loads(sent)[0]["index"].tolist() == wanted
+    (tmp_path / "away").rename(listed)  # and the worker's tables serve the config
+    assert config(source).train[0]["index"].tolist() == wanted
+
+
+def test_a_view_of_many_documents_in_few_padded_rows_takes_no_memory(large, tmp_path):
+    ids = np.tile([1, 0], (SIZES[1] // 4, 4))
+    is_kept = np.arange(ids.size).reshape(ids.shape) != 7
+    write_rows(path := tmp_path / "padded.arrow", input_ids=ids, attention_mask=is_kept)
+    corpus = jd.Corpus(path, eos_id=0, ignore=["document_ends"])
+    assert warm_peak(lambda: corpus.shuffle(0)[:8].tolist()) < 8 * SIZES[1]
 
 
 def test_a_cached_check_passes_no_other_views(large):
@@ -276,3 +303,17 @@ def test_a_cached_check_passes_no_other_views(large):
     for _ in ("cold", "warm"):
         with pytest.raises(ValueError, match="also in the training source"):
             held_out("half.npy")
+
+
+def test_a_zip_checks_a_users_order_at_each_start_since_no_key_holds_its_code(large):
+    class Slipping(jd.IndexRows):
+        at = -1
+
+        def to_parent(self, indices, epochs):
+            return indices + (indices == self.at), epochs
+
+    a, b = (jd.Examples(plain(f"{name}.npy").drop([1]), 8) for name in "ab")
+    assert len(jd.Zip(a=a, b=Slipping(b))) == SIZES[1] - 1
+    Slipping.at = 70_001
+    with pytest.raises(ValueError, match="Row 70001 .* different records"):
+        jd.Zip(a=a, b=Slipping(b))

@@ -272,10 +272,8 @@ def from_megatron(
         cache=cache,
         storage_options=storage_options,
     )
-    counts, parts = (
-        _counts(samples),
-        _split_parts(data_path, split, os.fspath(root), storage_options),
-    )
+    counts = _counts(samples)
+    parts = _split_parts(data_path, split, os.fspath(root), storage_options)
     train, valid, test = (
         builder.rows(name, part, count) if part and only in (None, name) else None
         for name, part, count in zip(PARTS, parts, counts, strict=True)

@@ -21,7 +21,7 @@ from jaxlm_data.arrays import NO_INTS, Array, Ints
 from jaxlm_data.checks import as_int64
 from jaxlm_data.config import schema
 from jaxlm_data.config.extends import is_within
-from jaxlm_data.corpus.choices import CachedChoice
+from jaxlm_data.corpus.choices import ChoiceFromFiles
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.id_files import file_digest, read_ids
 from jaxlm_data.corpus.views import joint_key
@@ -77,7 +77,7 @@ class DocumentFilter:
             "documents": [self.keys.where, self.keys.missing, self.keys.select is None, digests],
             "metadata": [each.whole.stored_metadata.identity() for each in self._together],
         }
-        choice = CachedChoice(corpus.view, key, functools.partial(self._find, corpus, digests))
+        choice = ChoiceFromFiles(corpus.view, key, functools.partial(self._find, corpus, digests))
         self.lists += [Listed(*each) for each in cache.json_in(choice.tables["lists"])]
         return corpus._select(choice)
 
@@ -85,7 +85,7 @@ class DocumentFilter:
         return [list(map(file_digest, paths)) for paths in (self._drop, self._select)]
 
     def _find(self, corpus: Corpus, digests: list[list[str]]) -> cache.Pieces:
-        """It may be called long after the config was loaded, to mend or fill another cache."""
+        """It may be called long after the config was loaded, to mend a damaged table."""
         indices, lists = self._judge(corpus)
         if self._file_digests() != digests:
             files = " or ".join(map(public_name, [*self._drop, *self._select]))

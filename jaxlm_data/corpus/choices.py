@@ -64,9 +64,13 @@ class ExplicitChoice(_Listed):
         """Indices that only rise are pickled as a bit for each document, unless they are few."""
         if self.count < self.total // 1024 or not self._rises():
             return ExplicitChoice, (self._indices, self.total)
-        mask = np.zeros(self.total, bool)
-        mask[self._indices] = True
-        return _from_bits, (_compress(np.packbits(mask)), self.total)
+        return _from_bits, (_as_bits(self._indices, self.total), self.total)
+
+
+def _as_bits(indices: Array, total: int) -> bytes:
+    mask = np.zeros(total, bool)
+    mask[indices] = True
+    return _compress(np.packbits(mask))
 
 
 def _compress(bits: Array) -> bytes:
@@ -112,6 +116,22 @@ class CachedChoice(_Listed, PicklesWithoutCache):
                 digest.update(piece.data)
             yield name, piece
         yield "facts", cache.json_piece([count, digest.hexdigest()[:32], rises])
+
+
+class ChoiceFromFiles(CachedChoice):
+    """Its `find` reads files that a worker may not have, so a pickle holds what it found."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        found = {name: table[:] for name, table in self.tables.items() if name != "facts"}
+        bits = _as_bits(found.pop("indices"), self.total) if self._rises else None
+        find = functools.partial(_found_before, found, bits, self.total)
+        return super().__getstate__() | {"_find": find}
+
+
+def _found_before(tables: dict[str, Array], bits: bytes | None, total: int) -> cache.Pieces:
+    yield from tables.items()
+    if bits is not None:
+        yield from _marked(bits, total)
 
 
 class _AllButFew(CachedChoice):

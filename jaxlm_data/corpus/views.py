@@ -77,7 +77,7 @@ class View(PicklesWithoutCache):
         column = opened.columns["tokens"]
         if not any(shard.padding for shard in opened.store.shards):
             return table
-        key = joint_key([self], opened.derived_size, "stored-runs")
+        key = joint_key([self], opened.derived_size + len(table), "stored-runs")
         built = cache.cached(
             key, lambda: [("table", column.skip_padding(table)[:])], opened.store.cache
         )

@@ -135,15 +135,23 @@ def _check_same_records(sides: dict[str, Rows]) -> None:
                 _check_rows(sides, np.arange(start, min(start + _AT_ONCE, stop)), 0)
             yield "rows", np.array([stop])
 
-        if key := joint_key([corpus.view for corpus in corpora], stop, "zipped-records"):
-            key = key | {"sides": cache.digest([describe(each, stop) for each in sides.values()])}
-        cache.cached(key, check_all, corpora[0].store.cache)
+        cache.cached(_key_of_check(list(sides.values()), stop), check_all, corpora[0].store.cache)
     if count == ENDLESS:
         _check_rows(sides, np.arange(_PROBES), 0)
     else:
         sample = np.unique([(count - 1) * i // _PROBES for i in range(_PROBES + 1)])
         for epoch in (0, 1):
             _check_rows(sides, sample, epoch)
+
+
+def _key_of_check(sides: list[Rows], stop: int) -> dict[str, object] | None:
+    """A user's class gets none, since its code and attributes may change under the same name."""
+    modules = {type(rows).__module__ for side in sides for rows in lineage(side)}
+    if not all(module.startswith("jaxlm_data.") for module in modules):
+        return None
+    views = [corpus.view for side in sides for corpus in corpora_of(side)]
+    key = joint_key(views, stop, "zipped-records")
+    return key and key | {"sides": cache.digest([describe(side, stop) for side in sides])}
 
 
 def _check_rows(sides: dict[str, Rows], rows: Ints, epoch: int) -> None:
