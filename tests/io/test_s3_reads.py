@@ -135,6 +135,19 @@ def test_a_redirect_to_another_region_is_followed_once(start):
     assert not store.read("a.bin") and len(store.seen) == 3  # refused, redirected, and the read
 
 
+def test_a_read_outlives_the_renewal_that_another_has_made(start):
+    class Renewing:
+        def refuse_login(self):
+            client.system, self.server.login = renewed, None
+            self.reply(**s3_error(400, "ExpiredToken"))
+
+    store = start(Renewing, retry_seconds=0)
+    system = Systems(store.options)("s3://")
+    file, client = file_at(system, "s3://b/a.bin"), system._client
+    renewed, store.login = client.connect(), "newer keys"
+    assert file.read(7, 9) == DATA[7:16]
+
+
 def test_reads_go_through_botocores_proxy(start, tmp_path):
     with serve(tmp_path / "store", kind=type("Proxy", (Recording, S3), {})) as proxy:
         proxy.seen, proxy.region = [], "us-east-1"

@@ -10,6 +10,7 @@ way of signing stays with botocore. And whatever comes back that is not plainly 
 botocore as the reply to its own request, for it to redirect, check or raise as it always does.
 """
 
+import contextlib
 import contextvars
 import copy
 import dataclasses
@@ -148,10 +149,12 @@ async def read(
         result = await by_botocore()
     finally:
         _exchange.reset(token)
-    try:
-        _templates[client][bucket] = _Template(exchange.request, key, keys)
-    except ValueError:
-        _templates[client].pop(bucket, None)
+        if hasattr(exchange.outcome, "raw"):  # a reply that botocore has not taken
+            exchange.outcome.raw.close()
+    _templates[client].pop(bucket, None)
+    if exchange.request:  # unless a renewal of the login has given the call to a new client
+        with contextlib.suppress(ValueError):
+            _templates[client][bucket] = _Template(exchange.request, key, keys)
     return result
 
 
