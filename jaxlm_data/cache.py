@@ -32,11 +32,11 @@ import numpy as np
 from jaxlm_data.arrays import Array
 from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
-from jaxlm_data.io.finding import StorageOptions
+from jaxlm_data.io.finding import StorageOptions, Systems
 from jaxlm_data.lazy_table import Content, Damaged, Table, TableFile, TableWriter
 from jaxlm_data.log import LONG, progress, watched
 from jaxlm_data.owners import has_ended, owned_name
-from jaxlm_data.urls import public_name
+from jaxlm_data.urls import origin, public_name, without_cache
 
 if TYPE_CHECKING:
     from jaxlm_data.bucket_cache import Bucket
@@ -103,12 +103,20 @@ def local_folder(folder: Folder) -> Path:
     return Path(home) if name is None else Path(home, f"bucket-{digest(name)[:12]}")
 
 
-def share_options(folder: str | None, options: StorageOptions, paths: Iterable[str]) -> None:
-    """Has some files' storage options serve the cache too, unless they are for another store."""
-    if folder and options and "://" in folder:
-        stores = {path.partition("://")[0].rpartition("::")[2] for path in paths if "://" in path}
-        if stores <= {protocol := folder.partition("://")[0]}:
-            _options[folder] = options.get(protocol, options)
+def share_options(folder: str | None, systems: Systems, paths: Iterable[str]) -> None:
+    """Has a corpus's storage options serve the cache too, where they can be meant for it."""
+    if not folder or "://" not in folder:
+        return
+    protocol, homes = folder.partition("://")[0], {origin(p) for p in paths if "://" in p}
+    caches = [home.partition("::")[0] for home in homes if "::" in home]
+    options, homes = systems.store_options(*caches, protocol), set(map(without_cache, homes))
+    if origin(folder) in homes or (options and not homes):
+        _options[folder] = options
+    elif options and all(home.startswith(f"{protocol}://") for home in homes):
+        # A login opens other buckets too. But a web server's is not for another server to see.
+        is_anonymous = options.get("anon") or options.get("token") == "anon"
+        if not is_anonymous and protocol not in ("http", "https"):
+            _options.setdefault(folder, options)
 
 
 def _bucket_of(folder: Folder) -> Bucket | None:
@@ -116,7 +124,7 @@ def _bucket_of(folder: Folder) -> Bucket | None:
         return None
     from jaxlm_data.bucket_cache import Bucket  # whose clients are slow to import
 
-    key = local_folder(url), repr(_options.get(url))
+    key = local_folder(url), repr(_options.get(url, {}))
     if key not in _buckets or time.monotonic() - _buckets[key].began > _REMEMBERED:
         _buckets[key] = Bucket(url, _options.get(url))
     return _buckets[key]

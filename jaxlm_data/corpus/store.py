@@ -169,7 +169,7 @@ class FileStore(Store):
         finder = CorpusFinder(self.systems, ignore=options.ignore, keeps_faults=keeps_faults)
         found, self.manifests = finder.files(paths, sort), finder.manifests
         self._paths = [file.path for file in found]
-        cache.share_options(self.cache, storage_options, self._paths)
+        cache.share_options(self.cache, self.systems, self._paths)
         self.listed = {
             f"{folder.removesuffix('/')}/{name}": shard
             for folder, listed in self.manifests.items()

@@ -74,8 +74,15 @@ class Systems:
         for system, questions in asked.items():
             system.look_ahead(*questions)
 
+    def store_options(self, *chain: str) -> dict[str, Any]:
+        """Returns the options for the last protocol of a chain such as "simplecache", "s3".
+
+        They may be given as they are, or under that protocol's name as fsspec has them.
+        """
+        flat = {k: v for k, v in self._given.items() if k not in (*chain, "cache_storage")}
+        return flat | self._given.get(chain[-1], {})
+
     def _open(self, *chain: str) -> System:
-        """Options may be given as they are, or under their protocol's name as fsspec has them."""
         from jaxlm_data.io.remote.disk_cache import CACHES, DiskCached
         from jaxlm_data.io.remote.system import Remote
 
@@ -84,9 +91,8 @@ class Systems:
             return Remote(protocol, self._given, self.credentials)
         if len(caches) > 1 or caches[0] not in CACHES:
             raise DataError(f"A chained URL must begin with one of {CACHES}, not {caches}.")
-        flat = {key: value for key, value in self._given.items() if key not in chain}
-        for_cache = {key: flat.pop(key) for key in ["cache_storage"] if key in flat}
-        inner = Remote(protocol, flat | self._given.get(protocol, {}), self.credentials)
+        for_cache = {key: value for key, value in self._given.items() if key == "cache_storage"}
+        inner = Remote(protocol, self.store_options(*chain), self.credentials)
         return DiskCached(
             caches[0], inner, for_cache | self._given.get(caches[0], {}), self.credentials
         )

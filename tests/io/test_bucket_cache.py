@@ -22,8 +22,9 @@ from moto.server import ThreadedMotoServer
 import jaxlm_data as jd
 from jaxlm_data import bucket_cache, cache
 from jaxlm_data.cli import main
+from jaxlm_data.io.finding import Systems
 from tests.helpers import assert_same, flip, megatron
-from tests.servers import serve
+from tests.servers import Handler, serve
 from tests.table_writers import write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -177,7 +178,7 @@ def test_a_part_that_a_racing_host_writes_again_is_still_fetched(start_store, ne
 
     server = start_store("s3", Racing)
     server.races = [True]
-    cache.share_options("s3://b/cache", server.options, [])
+    cache.share_options("s3://b/cache", Systems(server.options), [])
     squares("s3://b/cache")
     new_host()
     squares("s3://b/cache", may_build=False)
@@ -211,6 +212,46 @@ def test_what_is_no_plain_url_is_refused(url, monkeypatch):
     with pytest.raises(ValueError, match="The cache"):
         jd.Corpus("a.npy")
     assert "secret" not in str(error.value) and os.listdir() == ["a.npy"]
+
+
+def test_a_web_servers_token_goes_to_no_other_server(tmp_path):
+    class Noting(Handler):
+        def answer(self, *asked):
+            tokens.add((self.server.url, self.headers.get("Authorization")))
+            return super().answer(*asked)
+
+    np.save(tmp_path / "a.npy", SQUARES % 9)
+    tokens, options = set(), {"headers": {"Authorization": "Bearer made-up"}}
+    with serve(tmp_path, kind=Noting) as own, serve(tmp_path, kind=Noting) as other:
+        for server in (own, other):
+            jd.Corpus(f"{own.url}/a.npy", cache=f"{server.url}/cache", storage_options=options)
+    assert tokens == {(own.url, "Bearer made-up"), (other.url, None)}
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        (["s3://other"], {"anon": True, "key": None, "secret": None}),
+        (["s3://b", "s3://other"], {"key": "reader"}),
+        (["simplecache::s3://b"], {"simplecache": {"cache_storage": "blocks"}}),
+        (["simplecache::s3://b"], {"cache_storage": "blocks"}),
+    ],
+)
+def test_options_for_other_things_do_not_lock_the_cache(start_store, monkeypatch, names, options):
+    class Private:
+        def do_PUT(self):
+            self.server.most_written = 99 * ("dummy" in self.headers.get("Authorization", ""))
+            super().do_PUT()
+
+    server = start_store("s3", Private)
+    monkeypatch.setitem(fsspec.config.conf, "s3", server.options)
+    np.save(server.folder / "a.npy", SQUARES % 9)
+    shutil.copytree(server.folder, server.root / "other")
+    for name in names:
+        given = options if name == names[-1] else None
+        jd.Corpus(f"{name}/a.npy", cache="s3://b/cache", storage_options=given)
+    squares("s3://b/cache")
+    assert list(server.folder.glob("cache/squares-*.json"))
 
 
 def test_processes_race_on_moto_with_the_corpus_options(new_host, tmp_path):
