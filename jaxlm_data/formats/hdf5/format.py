@@ -167,7 +167,7 @@ def open_hdf5(file: File, lists_chunks: bool = False) -> Iterator[h5py.File]:
 def _mark_of(file: File, handle: h5py.File) -> dict[str, Any]:
     if not h5py.h5a.exists(handle.id, MARK.encode()):
         return {}
-    text = handle.attrs[MARK]
+    text = h5py.AttributeManager(handle)[MARK]  # `handle.attrs` would first open the root group
     mark = try_json(text) if isinstance(text, str | bytes) else None
     if not isinstance(mark, dict):
         raise DataError(f"{file.path} has a damaged attribute {MARK!r}. Restore it.")
@@ -189,10 +189,14 @@ class ByLibrary:
         return _array_of(self.file, self.handle, name, options)
 
     def length(self, name: str) -> int:
-        return len(self.handle[name])
+        return len(self._dataset(name))
 
     def read(self, *names: str) -> list[Ints]:
-        return [self.handle[name][:].astype(np.int64) for name in names]
+        return [self._dataset(name)[:].astype(np.int64) for name in names]
+
+    def _dataset(self, name: str) -> h5py.Dataset:
+        """As `handle[name]` in half the time, since that makes a new `h5py.File` at each call."""
+        return h5py.Dataset(h5py.h5d.open(self.handle.id, name.encode()))
 
     def note_on(self, name: str) -> None:
         return None
