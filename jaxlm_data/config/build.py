@@ -204,6 +204,7 @@ class _Builder:
             raise Refusal(("tokens",), "Give steps or tokens, not both.")
         if run.simulate:
             simulate.check_source(run, ())
+        self._opener.open_remote_corpora(run)
         context = Context((), self._defaults[()], is_shuffled=True, flags=_flags_within(run))
         rows = self._mix(run, context)
         is_unweighted = isinstance(rows, Mixture) and not rows.is_weighted

@@ -8,7 +8,7 @@ signature, so a new kind needs nothing here.
 import fnmatch
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 from jaxlm_data import cache
@@ -23,6 +23,7 @@ from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import Forbidden
 from jaxlm_data.feed.exclusions import Listed
 from jaxlm_data.io.finding import is_file, look_up
+from jaxlm_data.io.threads import on_threads
 from jaxlm_data.rows.base import Rows, as_rows
 from jaxlm_data.rows.packed import Packed
 from jaxlm_data.rows.span_rows import corpora_of
@@ -30,6 +31,7 @@ from jaxlm_data.text.user_code import CODE_NAME, import_named
 
 Whole = TypeVar("Whole", Corpus, Rows)
 
+_AT_ONCE = 16  # remote corpora that are being opened
 _ALIGNED = (
     "To hold out pairs or a zip by content, save the document_ids of one side's part, and name "
     "that file in documents: {select: FILE}, beside the sides or the target."
@@ -199,16 +201,34 @@ class Opener:
             self.lists[context.path] = choice.lists
         return choice
 
+    def open_remote_corpora(self, run: schema.Run) -> None:
+        """Opens those of the training sources several at a time, ahead of their turns."""
+        openings: dict[str, Callable[[], Corpus]] = {}
+        for place, source in _corpus_sources(run, ()):
+            if any("://" in path for path in self._paths(source, place)):
+                key, open_corpus = self._opening(source, place)
+                openings.setdefault(key, at(*place)(open_corpus))
+        # The first goes alone, to make the connections and try the login for all.
+        for keys in filter(None, [list(openings)[:1], list(openings)[1:]]):
+            with on_threads(keys, lambda key: openings[key](), _AT_ONCE) as corpora:
+                self._corpora.update(zip(keys, corpora, strict=True))
+
     def _open(self, files: Section | None, place: Place) -> Corpus:
+        key, open_corpus = self._opening(files, place)
+        if key not in self._corpora:
+            self._corpora[key] = open_corpus()
+        return self._corpora[key]
+
+    def _opening(self, files: Section | None, place: Place) -> tuple[str, Callable[[], Corpus]]:
+        """Returns a corpus's key in `_corpora`, and a function that opens it."""
         paths = self._paths(files, place)
         assert files is not None
         options = files.given(*schema.CORPUS.keys)
         if place[0] == "evals" and (lost := self._lost_among(paths)):
             options["lost"] = [*options.get("lost", ()), *lost]
-        if (key := repr((paths, options))) not in self._corpora:
-            others = {"cache": self.cache, "allow_missing": self._allow_missing}
-            self._corpora[key] = schema.CORPUS.call(files, place, paths, **options, **others)
-        return self._corpora[key]
+        others = {"cache": self.cache, "allow_missing": self._allow_missing}
+        call = functools.partial(schema.CORPUS.call, files, place, paths, **options, **others)
+        return repr((paths, options)), call
 
     def _lost_among(self, paths: list[str]) -> list[str]:
         """What training has lost, an evaluation set of the same folders has lost too."""
@@ -235,6 +255,14 @@ class Opener:
                 f"{name.removesuffix(':__name__')} is code, which a config may import only with "
                 "allow_code=True or --allow-code."
             )
+
+
+def _corpus_sources(blend: schema.Blend, place: Place) -> Iterator[tuple[Place, schema.OfCorpus]]:
+    for name, source in blend.sources.items():
+        if isinstance(source, schema.Nested):
+            yield from _corpus_sources(source, (*place, "sources", name))
+        elif isinstance(source, schema.OfCorpus) and source.path is not None:
+            yield (*place, "sources", name), source
 
 
 def _exists(path: str) -> bool:

@@ -13,7 +13,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from threading import Thread
 from typing import Any, TypeVar
@@ -22,12 +22,15 @@ from jaxlm_data.errors import DataError, Unreachable
 from jaxlm_data.io.files import File
 from jaxlm_data.urls import origin
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _THREADS = 64  # remote files that are opened at a time, each with a request in flight
 _under_way: dict[asyncio.Future[Any], Thread] = {}  # requests, with the thread that awaits each
 # While `for_each` works on a remote file, the first bytes of each file that it has read from.
 HEADS = contextvars.ContextVar[dict[str, bytes] | None]("heads", default=None)
+# Within `on_threads`: the threads whose requests it cancels, and the turns for work nested in it.
+_outer = contextvars.ContextVar[tuple[set[Thread], threading.Semaphore]]("outer")
 
 
 class ReadingLock:
@@ -83,8 +86,6 @@ def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Itera
 
     A format looks at a header in several small reads, which would each take a round trip. So within
     `work`, the head of a remote file is fetched once, and whole.
-
-    Leaving early, on an error or an interrupt, cancels the requests of the rest.
     """
 
     def keeping_heads(file: File) -> T:
@@ -97,14 +98,30 @@ def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Itera
     is_local = all(file.system.local for file in files)
     if is_local or len(files) == 1:
         yield map(work if is_local else keeping_heads, files)
-        return
-    threads: set[threading.Thread] = set()
+    else:
+        with on_threads(files, keeping_heads, _THREADS) as results:
+            yield results
+
+
+@contextlib.contextmanager
+def on_threads(items: Iterable[S], work: Callable[[S], T], count: int) -> Iterator[Iterator[T]]:
+    """Gives the results of `work` in order, which runs on `count` threads.
+
+    Leaving early, on an error or an interrupt, cancels the requests of the rest. If `work` calls
+    this in turn, those calls work on `_THREADS` items between them, which bounds their memory.
+    """
+    threads: set[Thread] = set()
+    turns = threading.Semaphore(_THREADS)
+    outer_threads, outer_turns = _outer.get((threads, threading.Semaphore(count)))
     outage: Future[T] = Future()
 
-    def run(file: File) -> T:
+    def run(item: S) -> T:
         threads.add(threading.current_thread())
+        outer_threads.add(threading.current_thread())
+        _outer.set((threads, turns))
         try:
-            return keeping_heads(file)
+            with outer_turns:
+                return work(item)
         except Unreachable as error:
             with contextlib.suppress(concurrent.futures.InvalidStateError):  # not the first
                 outage.set_exception(error)
@@ -114,10 +131,10 @@ def for_each(files: Sequence[File], work: Callable[[File], T]) -> Iterator[Itera
         concurrent.futures.wait([future, outage], return_when="FIRST_COMPLETED")
         return (future if future.done() else outage).result()
 
-    pool = concurrent.futures.ThreadPoolExecutor(_THREADS)
+    pool = concurrent.futures.ThreadPoolExecutor(count)
     try:
         # The context says how errors spell their options.
-        yield map(result, [pool.submit(contextvars.copy_context().run, run, f) for f in files])
+        yield map(result, [pool.submit(contextvars.copy_context().run, run, i) for i in items])
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         while any(thread.is_alive() for thread in threads.copy()):

@@ -1,6 +1,7 @@
 """Many remote shards open in a few round trips, and are checked as closely as a few would be."""
 
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -86,6 +87,41 @@ def test_a_run_begins_in_few_round_trips(start, tmp_path, protocol, kind):
 def test_our_folder_opens_by_its_manifest_and_a_listing(start, protocol, requests):
     store = start(protocol, "hdf5")
     assert len(store.open("hdf5")) == TOKENS.size and len(store.requests) == requests
+
+
+def config_of(store, names):
+    leaves = {
+        name: {"path": f"{store.prefix}/{name}", "storage_options": store.options} for name in names
+    }
+    sources = {f"s{i}": leaf for i, leaf in enumerate(leaves.values())}
+    nested = {"sources": {"a": sources.pop("s0"), "b": sources.pop("s1")}}
+    return {"length": 64, "batch_size": 4, "sources": {"nested": nested, **sources}}
+
+
+def test_a_configs_sources_open_together(start):
+    store, names = start("gs", "dumps"), [f"dumps/{i:02}/a.npy" for i in range(32)]
+    store.round_trips = RoundTrips()
+    train = jd.load_config(config_of(store, names)).train
+    assert store.round_trips.count < 2 * len(names) <= len(store.requests) // 2
+    store.round_trips, store.prefix, store.options = None, store.folder, None
+    assert_same(train[3], jd.load_config(config_of(store, names)).train[3])
+
+
+def test_a_bad_source_is_named_and_waits_for_no_other(start_store, folders):
+    class Down:
+        def answer(self, name, *asked):
+            if name.endswith(("11.idx", "12.idx")):
+                is_retrying.set()
+                return self.reply(503)
+            assert not name.endswith("99") or is_retrying.wait(60)
+            return super().answer(name, *asked)
+
+    is_retrying, store, threads = threading.Event(), start_store("gs", Down), threading.enumerate()
+    shutil.copytree(folders / "megatron", store.folder, dirs_exist_ok=True)
+    store.page_size = 1000
+    with pytest.raises(jd.DataError, match="sources.nested.sources.b: .*99 does not exist"):
+        jd.load_config(config_of(store, ["00", "99", "1*.bin"]))
+    assert not [each for each in {*threading.enumerate()} - {*threads} if "Pool" in each.name]
 
 
 def test_a_small_index_is_fetched_once(start):
