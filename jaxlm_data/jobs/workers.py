@@ -92,11 +92,14 @@ def on_executor(work: Callable[[str, int], object], executor: Executor) -> Itera
     client.register_plugin(_holder(name, client.id, pickled), name)
     try:
         yield Pool(executor, name)
+    except concurrent.futures.CancelledError as error:
+        raise OSError("Dask cancelled a shard, perhaps because its scheduler has gone") from error
     finally:
         with contextlib.suppress(OSError, KeyError):  # the connection, or the holder, has gone
-            client.run_on_scheduler(
-                lambda dask_scheduler: dask_scheduler.plugins[name].drop(dask_scheduler)
-            )
+            if client.status == "running":  # or else it would wait for a connection
+                client.run_on_scheduler(
+                    lambda dask_scheduler: dask_scheduler.plugins[name].drop(dask_scheduler)
+                )
 
 
 def _holder(name: str, driver: str, pickled: bytes) -> object:

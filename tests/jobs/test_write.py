@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import cloudpickle
+import dask
 import distributed
 import grain
 import h5py
@@ -227,6 +228,32 @@ def test_a_full_disk_is_an_error_and_a_rerun_finishes(tmp_path, source, format):
     assert (jd.Corpus(tmp_path / "out")[:] == source[:]).all()
 
 
+def dask_cluster(workers):
+    return distributed.LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        worker_dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    )
+
+
+def test_the_loss_of_dasks_scheduler_is_explained(tmp_path):
+    class Closing(distributed.SchedulerPlugin):
+        def update_graph(self, scheduler, **_):
+            scheduler.loop.add_callback(scheduler.close)
+
+    cluster = dask_cluster(workers=0)
+    cluster.scheduler.add_plugin(Closing())
+    with pytest.raises(OSError, match="its scheduler has gone.*again"):
+        jd.write(numbered(100), tmp_path / "out", scheduler=cluster.scheduler_address)
+    with dask.config.set({"distributed.comm.timeouts.connect": 0.1}):  # it looks for the scheduler
+        cluster.close()
+    jd.write(numbered(100), tmp_path / "out")
+    assert_same(everything(jd.Samples(tmp_path / "out")), everything(numbered(100)))
+
+
 def test_a_dask_cluster_gets_the_job_once_and_may_lose_all_its_workers(tmp_path):
     marker, large, sizes = tmp_path / "killed", os.urandom(1 << 20), []
 
@@ -240,13 +267,7 @@ def test_a_dask_cluster_gets_the_job_once_and_may_lose_all_its_workers(tmp_path)
         def update_graph(self, scheduler, *, tasks, **_):
             sizes.extend(len(cloudpickle.dumps(scheduler.tasks[key].run_spec)) for key in tasks)
 
-    options = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "worker_dashboard_address": "127.0.0.1:0",
-    }
-    options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
+    with dask_cluster(workers=1) as cluster:
         cluster.scheduler.add_plugin(Weighing())
         jd.write(
             numbered(100).map(kill_once),
