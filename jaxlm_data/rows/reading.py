@@ -89,10 +89,9 @@ class _PutOff(Generic[T]):
 
     def add(self, work: T, places: Ints, runs: Ints) -> None:
         batches = self._edges.searchsorted(places[runs[:-1]], "right") - 1
-        for number, (batch, own) in enumerate(
-            zip(batches.tolist(), itertools.pairwise(runs.tolist()), strict=True)
-        ):
-            self._by_batch.setdefault(batch, []).append((work, places, number, *own))
+        by_run = zip(batches.tolist(), itertools.pairwise(runs.tolist()), strict=True)
+        for number, (batch, (start, stop)) in enumerate(by_run):
+            self._by_batch.setdefault(batch, []).append((work, places, number, start, stop))
 
     def of(self, batch: int) -> list[tuple[T, _Run]]:
         return [
@@ -130,7 +129,8 @@ class ReadPlan:
         self._edges = np.array([0, self._size]) if edges is None else edges
         self._span_rows: list[SpanRows] = []
         self._spans: list[tuple[Layout, Ints, Spans]] = []
-        self._to_make, self._to_finish = _PutOff[_Make](self._edges), _PutOff[_Finish](self._edges)
+        self._to_make: _PutOff[_Make] = _PutOff(self._edges)
+        self._to_finish: _PutOff[_Finish] = _PutOff(self._edges)
         self._row_values: Batch = {}  # a value for each row, and -1 where a source has none
         self._labels: Batch = {}  # `source` and `leaf`, which stand over any that a source gives
         add = self._add_parts if is_within_take else self._add
