@@ -6,6 +6,7 @@ must keep the same documents, or their rows would no longer match, so they are j
 """
 
 import functools
+import hashlib
 import math
 import operator
 import re
@@ -55,6 +56,7 @@ class DocumentFilter:
         self.keys, self._together = keys, together
         self.lists: list[Listed] = []  # those that it has read
         self._conditions = [_Condition(text) for text in keys.where or ()]
+        self._judged: dict[bytes, Array] = {}  # the sides ask the same, unless their parts differ
         for each in together:
             each.require_documents("The key documents")
         if len(counts := {each.num_documents for each in together}) > 1:
@@ -110,14 +112,22 @@ class DocumentFilter:
             is_listed = np.zeros(view.count, bool)
             is_listed[listed] = True
             is_kept &= is_listed
-        for condition in self._conditions:  # which must hold in each corpus that has its name
-            having = [each for each in self._together if condition.applies_to(each)]
-            for each in having or self._together:
-                is_kept[placeholders(each)] = False  # a bad record has no values to judge
-                is_kept[is_kept] = condition.holds(each, is_kept, self.keys.missing)
+        is_kept = self._apply_conditions(is_kept)
         if not is_kept.any():
             raise ValueError(f"documents leaves none of the {view.count} documents. Loosen it.")
         return np.flatnonzero(is_kept) if listed is None else listed[is_kept[listed]], lists
+
+    def _apply_conditions(self, is_kept: Mask) -> Mask:
+        """A condition must hold in each corpus that has its name."""
+        key = hashlib.sha256(np.packbits(is_kept).data).digest()
+        if key not in self._judged:
+            for condition in self._conditions:
+                having = [each for each in self._together if condition.applies_to(each)]
+                for each in having or self._together:
+                    is_kept[placeholders(each)] = False  # a bad record has no values to judge
+                    is_kept[is_kept] = condition.holds(each, is_kept, self.keys.missing)
+            self._judged[key] = np.packbits(is_kept)
+        return np.unpackbits(self._judged[key], count=len(is_kept)).view(bool)
 
 
 class _Condition:
