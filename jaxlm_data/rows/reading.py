@@ -79,7 +79,7 @@ class _PutOff(Generic[T]):
 
     def __init__(self, edges: Ints) -> None:
         self._edges = edges
-        self._by_batch: dict[int, list[tuple[T, Ints, int, int, int]]] = {}
+        self.by_batch: dict[int, list[tuple[T, Ints, int, int, int]]] = {}
 
     def split(self, places: Ints) -> Ints:
         """Returns where each run begins among some places, which rise, and last their number."""
@@ -91,16 +91,13 @@ class _PutOff(Generic[T]):
         batches = self._edges.searchsorted(places[runs[:-1]], "right") - 1
         by_run = zip(batches.tolist(), itertools.pairwise(runs.tolist()), strict=True)
         for number, (batch, (start, stop)) in enumerate(by_run):
-            self._by_batch.setdefault(batch, []).append((work, places, number, start, stop))
+            self.by_batch.setdefault(batch, []).append((work, places, number, start, stop))
 
     def of(self, batch: int) -> list[tuple[T, _Run]]:
         return [
             (work, _Run(number, slice(start, stop), places[start:stop] - self._edges[batch]))
-            for work, places, number, start, stop in self._by_batch.get(batch, ())
+            for work, places, number, start, stop in self.by_batch.get(batch, ())
         ]
-
-    def __bool__(self) -> bool:
-        return bool(self._by_batch)
 
 
 class ReadPlan:
@@ -224,11 +221,11 @@ class ReadPlan:
         return columns | {"index": PER_ROW} if "index" in self._row_values else columns
 
     def read(self, first: int, stop: int) -> Iterator[Batch]:
-        """Yields some of the batches. An error comes in place of the batch that it belongs to."""
-        for batch, holes in self.read_unblanked(first, stop):
-            for some in holes:
-                blank(batch, *some)
-            yield batch
+        """Gives some of the batches. An error comes in place of the batch that it belongs to."""
+        put_off = self._to_make.by_batch or self._to_finish.by_batch
+        if self._columns is not None and not (put_off or self._row_values or self._labels):
+            return iter(self._fill(self._columns, first, stop))
+        return itertools.starmap(_blanked, self.read_unblanked(first, stop))
 
     def read_unblanked(self, first: int, stop: int) -> Iterator[tuple[Batch, list[Holes]]]:
         """As `read`, but leaves the holes to the caller."""
@@ -260,7 +257,7 @@ class ReadPlan:
         """Adds what the core does not give to a batch, whose rows are `own` among the plan's."""
         made: list[_Values] = []
         holes: list[Holes] = []
-        if self._to_make:
+        if self._to_make.by_batch:
             made = [values for make, run in self._to_make.of(number) for values in make(run)]
             holes = [h._replace(places=each.places[h.places]) for each in made for h in each.holes]
         columns = self._columns
@@ -271,7 +268,7 @@ class ReadPlan:
             batch = _allocator(columns, own.stop - own.start).empty()
         for name, column in self._row_values.items():
             batch[name][:] = column[own]
-        if self._to_finish:
+        if self._to_finish.by_batch:
             for finish, run in self._to_finish.of(number):
                 holes += finish(run, batch)
         for rows, places, values, _ in made:
@@ -283,6 +280,12 @@ class ReadPlan:
         for name, column in self._labels.items():
             batch[name] = column[own].copy()
         return batch, holes
+
+
+def _blanked(batch: Batch, holes: list[Holes]) -> Batch:
+    for some in holes:
+        blank(batch, *some)
+    return batch
 
 
 def _allocator(columns: Columns, size: int) -> Allocator:
