@@ -66,9 +66,8 @@ class Grouper:
             stop = min(start + count, self._schedule.next_change(start))
             shared = self._shared = _SharedPlan(range(start, stop), numbers)
         step_bytes = self._row_bytes * shared.numbers.size // self._schedule.pieces.at(start)
-        size = max(
-            min(self._most, self._timely_group, grown, _GROUP_BYTES // max(step_bytes, 1)), 1
-        )
+        fitting = _GROUP_BYTES // max(step_bytes, 1)
+        size = max(min(self._most, self._timely_group, grown, fitting), 1)
         steps = range(start, min(start + size, shared.steps.stop))
         return Group(steps, size, functools.partial(self._read, shared))
 
