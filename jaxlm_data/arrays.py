@@ -93,9 +93,7 @@ class _Pool:
             self._spare_bytes -= size
         except LookupError:
             memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-            with contextlib.suppress(
-                AttributeError, OSError
-            ):  # only Linux has them, if they are on
+            with contextlib.suppress(AttributeError, OSError):  # only some Linux has them
                 memory.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(memory, np.uint8)
         loan = weakref.ref(whole, self._take_back)

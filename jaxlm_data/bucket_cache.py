@@ -84,8 +84,7 @@ class Bucket:
         """Yields the pieces that an entry was built from. Raises `Damaged` if it cannot."""
         with self._giving_up():
             try:
-                (text,) = self._read([f"{self.url}/{entry}.json"], self._lister)
-                record = _parse(text)
+                record = self._record(entry)
                 if record["description"] != description:
                     raise Damaged
                 yield from self._pieces(f"{self.url}/{entry}", record["tables"])
@@ -97,6 +96,13 @@ class Bucket:
                     f"{self.url}/{entry} is damaged, so its tables are built again.", stacklevel=1
                 )
         raise Damaged
+
+    def _record(self, entry: str) -> dict[str, Any]:
+        (text,) = self._read([f"{self.url}/{entry}.json"], self._lister)
+        record = json.loads(text)
+        if record.pop("digest") != digest(record):
+            raise Damaged
+        return record
 
     def _pieces(self, folder: str, tables: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
         system, total = self._connect(is_patient=True), sum(t["bytes"] for t in tables.values())
@@ -136,8 +142,7 @@ class Bucket:
             for entry in sorted(self._listed):
                 if entry.rpartition("-")[0] == kind and not self._is_down:
                     with contextlib.suppress(Damaged, *_MALFORMED), self._giving_up():
-                        (text,) = self._read([f"{self.url}/{entry}.json"], self._lister)
-                        found.append(_parse(text)["description"])
+                        found.append(self._record(entry)["description"])
             self._descriptions[kind] = found
         return self._descriptions[kind]
 
@@ -207,10 +212,3 @@ class _NotWritten(Exception):
 
 def _hash(part: bytes) -> str:
     return hashlib.sha256(part).hexdigest()[:32]
-
-
-def _parse(text: bytes) -> dict[str, Any]:
-    record = json.loads(text)
-    if record.pop("digest") != digest(record):
-        raise Damaged
-    return record

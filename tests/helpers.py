@@ -8,6 +8,8 @@ import struct
 import subprocess
 import sys
 import time
+import tracemalloc
+import types
 from pathlib import Path
 
 import h5py
@@ -193,3 +195,14 @@ def wait_until(is_so):
     while not is_so():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def traced(work):
+    """Calls `work`. Returns its `result`, and the bytes `held` afterwards and at their `peak`."""
+    tracemalloc.start()
+    try:
+        result = work()
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    return types.SimpleNamespace(result=result, held=held, peak=peak)

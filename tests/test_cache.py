@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data import cache, lazy_table
+from jaxlm_data import lazy_table
 from jaxlm_data.cache import cached
+from jaxlm_data.digests import digest
 from jaxlm_data.lazy_table import LazyTable, part_of
 from tests.helpers import flip, python
 
@@ -160,7 +161,7 @@ def test_outdated_and_damaged_files_stay_and_none_is_stored_twice(tmp_path, no_l
 
 def test_no_entry_is_shared_with_a_release_that_replaces_files(tmp_path):
     cached(KEY, squares([]), tmp_path)
-    assert not (tmp_path / f"squares-{cache.digest(KEY | {'cache_version': 1})}").exists()
+    assert not (tmp_path / f"squares-{digest(KEY | {'cache_version': 1})}").exists()
 
 
 VALUES = np.arange(0, 300_000, 3)

@@ -6,7 +6,6 @@ import os
 import pickle
 import shutil
 import struct
-import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ import jaxlm_data as jd
 from jaxlm_data import cache, lazy_table
 from jaxlm_data.corpus import content, documents, fingerprint, unread, views
 from jaxlm_data.corpus.corpus import corpus_in_memory
+from tests.helpers import traced
 from tests.table_writers import arrow
 
 
@@ -166,12 +166,9 @@ def start(program):
 
 def warm_peak(call):
     cold = call()
-    tracemalloc.start()
-    try:
-        assert call() == cold
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    warm = traced(call)
+    assert warm.result == cold
+    return warm.peak
 
 
 SIZES = 10_000, 100_000

@@ -16,6 +16,7 @@ from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.cache import Folder
 from jaxlm_data.checks import integer
 from jaxlm_data.compat.replayed import Replayed
+from jaxlm_data.digests import digest
 from jaxlm_data.lazy import bare_copy, cached_property
 from jaxlm_data.lazy_table import part_of
 from jaxlm_data.order.blend import by_source
@@ -142,5 +143,5 @@ class Interleaved(Replayed):
 
     def settings(self) -> Settings:
         # NumPy does not promise that `default_rng` stays the same, so a state records its result.
-        first = caching.digest(self._tables["slots"][:1024].tolist())
+        first = digest(self._tables["slots"][:1024].tolist())
         return {"kind": "Interleaved", "seed": self._seed, "NumPy's shuffle": first}

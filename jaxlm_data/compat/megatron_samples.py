@@ -20,6 +20,7 @@ from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints, count_up
 from jaxlm_data.corpus.content import ends_digests
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Layout, Spans
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats.megatron import sequence_lengths
 from jaxlm_data.io.finding import StorageOptions
@@ -314,7 +315,7 @@ class MegatronSamples(SpanRows):
     def settings(self) -> Settings:
         bounds = self._bounds
         sampled = bounds[:: 1 + len(bounds) // 1024] - bounds[0]
-        sequences = cache.digest([len(bounds), sampled.tolist()])
+        sequences = digest([len(bounds), sampled.tolist()])
         settings = self._sizes._asdict() | self._masks._asdict()
         return {"kind": "MegatronSamples", **settings, "sequences": sequences}
 

@@ -22,6 +22,7 @@ from jaxlm_data.corpus.choices import ShuffledChoice
 from jaxlm_data.corpus.gather import StoredColumn, Stream, read_range
 from jaxlm_data.corpus.store import FileStore, Store
 from jaxlm_data.corpus.views import Selection, View
+from jaxlm_data.digests import digest
 from jaxlm_data.formats.manifest import CONTENT_STRIDE
 from jaxlm_data.lazy_table import Table
 from jaxlm_data.order.ranges import merge_ranges, runs_between
@@ -80,7 +81,7 @@ def column_digests(view: View, names: Sequence[str]) -> dict[str, str]:
                 )
         yield "json", cache.json_piece(digests)
 
-    listed = cache.digest([shard["content"] for shard in shards])
+    listed = digest([shard["content"] for shard in shards])
     key = view.cache_key("content", columns=names, listed=listed)
     try:
         return cache.json_in(cache.cached(key, build, store.cache, optional=True)["json"])

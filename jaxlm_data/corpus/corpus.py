@@ -42,6 +42,7 @@ from jaxlm_data.corpus.store import FileStore, MemoryStore
 from jaxlm_data.corpus.unread import Unread
 from jaxlm_data.corpus.views import Choice, Cut, Opened, Selection, View, joint_key
 from jaxlm_data.corpus.vocabularies import check_same_meaning
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import npy
 from jaxlm_data.formats.base import UNCOUNTED, OpenOptions
@@ -690,7 +691,7 @@ class Corpus(PicklesWithoutCache):
         """
         if self.store.missing:
             raise NeedsMissingShard(self.store.missing[0], "tokens")
-        return caching.digest(list(self.describe().values()))
+        return digest(list(self.describe().values()))
 
     def describe(self, with_documents: bool = True) -> dict[str, Any]:
         """Returns what a saved state holds of this corpus, to recognise it on a resume.

@@ -22,6 +22,7 @@ from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.content import join
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import read
+from jaxlm_data.digests import digest
 from jaxlm_data.order.ranges import (
     Intervals,
     as_ranges,
@@ -86,7 +87,7 @@ class KnownShards:
         """Notes a corpus's new shards, and returns the run table from it to the known ones."""
         whole, numbers = corpus.whole, list[int]()
         names, taken = _names_of(whole), set[int]()  # two equal shards of one corpus stay two
-        content = "" if whole.store.missing else cache.digest([len(whole), whole._content_digest])
+        content = "" if whole.store.missing else digest([len(whole), whole._content_digest])
         rewritten, at = self._table_if_rewritten(content, names), 0
         for name in names:
             alike = (n for key in name[1:] for n in self._by_hash.get(key, ()) if n not in taken)

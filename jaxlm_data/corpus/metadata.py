@@ -19,6 +19,7 @@ from jaxlm_data.arrays import Array, Ints
 from jaxlm_data.corpus.absent import NeedsMissingShard
 from jaxlm_data.corpus.store import MemoryStore
 from jaxlm_data.corpus.views import Opened
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, adding_remedy
 from jaxlm_data.formats import manifest, metadata
 from jaxlm_data.formats.metadata import Value
@@ -55,7 +56,7 @@ class Metadata:
 
     def identity(self) -> str:
         """A hash of all the metadata, by which a job that copies it is named."""
-        return cache.digest([self._memory, self._files])
+        return digest([self._memory, self._files])
 
     def values(self, name: str) -> Values:
         if name not in self.names:
@@ -65,7 +66,7 @@ class Metadata:
                 f"prepare them with keep=[{name!r}]."
             )
         if name not in self._loaded:
-            key = self._opened.cache_key("metadata", name=name, files=cache.digest(self._files))
+            key = self._opened.cache_key("metadata", name=name, files=digest(self._files))
             folder, bare = self._opened.store.cache, Metadata(self._opened)
             optional = not self._opened.store.listing  # see `Opened.bounds`
             arrays = cache.cached(key, lambda: _pack(bare._read(name)), folder, optional=optional)

@@ -27,6 +27,7 @@ from jaxlm_data.checks import as_int64, how_to_ignore
 from jaxlm_data.corpus import absent, labels
 from jaxlm_data.corpus.discover import CorpusFinder
 from jaxlm_data.corpus.gather import ColumnPart, StoredColumn
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, Forbidden, adding_remedy
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import (
@@ -218,13 +219,11 @@ class FileStore(Store):
         self.gaps, self.listing = self._find_gaps(), self._listing(key["options"])
         self.lost = tuple(path for path, gap in self.gaps.items() if gap.is_lost)
 
-        files = cache.digest([key["files"], key["options"], survey["others"]])
+        files = digest([key["files"], key["options"], survey["others"]])
         identity: dict[str, Any] = {"first": key["first"], "files": files}
         if self._absent:
             identity["absent"] = key["absent"]
-        self.content = cache.digest(
-            [key["changes"], key["probes"], key["manifests"], survey["changes"]]
-        )
+        self.content = digest([key["changes"], key["probes"], key["manifests"], survey["changes"]])
         self.honoured = _honoured_names(self.shards)
         if self.honoured:
             identity["honoured"] = self.honoured
@@ -285,7 +284,7 @@ class FileStore(Store):
             else:
                 file = self.files[path]
                 shards.append([path, file.size, file.version, file.change_time, file.sample])
-        return cache.digest([shards, options])
+        return digest([shards, options])
 
     def _adding_steps(self, path: str) -> contextlib.AbstractContextManager[None]:
         """Within it, an error in a shard of ours says how to go on without that."""
@@ -368,9 +367,9 @@ class FileStore(Store):
             "kind": "survey",
             "version": 2,
             "first": self._paths[0],
-            "absent": cache.digest([gaps, [self.listed[path] for _, path, _ in gaps]]),
-            "files": cache.digest([(file.path, file.size, file.version) for file in files]),
-            "changes": cache.digest([file.change_time for file in files]),
+            "absent": digest([gaps, [self.listed[path] for _, path, _ in gaps]]),
+            "files": digest([(file.path, file.size, file.version) for file in files]),
+            "changes": digest([file.change_time for file in files]),
             "probes": probes,
             "manifests": [listed.get("checksum") for listed in self.manifests.values()],
             "options": [options.key, options.dtype, options.rows, options.datasets, options.ignore],
@@ -466,8 +465,8 @@ class FileStore(Store):
         """Whether the side files are still as a cached survey found them, or still absent."""
         survey = cache.json_in(arrays["json"])
         self.systems.look_ahead((), survey["listings"])
-        for folder, digest in survey["listings"].items():
-            if _digest_of(flat_files(self.systems(folder), folder)) != digest:
+        for folder, listed in survey["listings"].items():
+            if _digest_of(flat_files(self.systems(folder), folder)) != listed:
                 return False
         self.systems.look_ahead(survey["others"])
         for path, stamp in survey["others"].items():
@@ -488,7 +487,7 @@ class FileStore(Store):
     def _contents(self) -> str:
         """A hash by which another process can tell that it has opened the same data."""
         files = self.files.values()
-        return cache.digest([(f.size, f.sample, f.checksums and f.checksums.seed) for f in files])
+        return digest([(f.size, f.sample, f.checksums and f.checksums.seed) for f in files])
 
 
 def _in_brief(paths: Paths) -> str:
@@ -557,7 +556,7 @@ def _honoured_names(shards: list[Shard]) -> tuple[str, ...]:
 
 
 def _digest_of(listing: frozenset[str] | None) -> str:
-    return cache.digest(sorted(listing or ()))
+    return digest(sorted(listing or ()))
 
 
 def _as_json(value: StoredArray | Shard | np.generic | Array) -> object:

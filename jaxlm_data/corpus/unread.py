@@ -20,6 +20,7 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.views import Extents, View
+from jaxlm_data.digests import digest
 from jaxlm_data.lazy import bare_copy, cached_property
 from jaxlm_data.lazy_table import Table, part_of
 from jaxlm_data.order.ranges import Intervals, intersect_ranges, ranges_below, table_between
@@ -47,7 +48,7 @@ class Unread(View):
 
     def __init__(self, parent: View, name: str, find: Callable[[], Pieces]) -> None:
         self.parent, self.opened, self._find = parent, parent.opened, find
-        self.recipe = cache.digest([parent.identity, "unread", name])
+        self.recipe = digest([parent.identity, "unread", name])
 
     @cached_property
     def _built(self) -> cache.Arrays:
@@ -66,9 +67,9 @@ class Unread(View):
             yield "table", table_between(*ranges_below(self.parent.table, starts, stops))
         yield "context", pieces[starts.searchsorted(context), 0]
         yield "counts", np.array(counts)
-        digest = hashlib.sha256(pieces.astype("<i8", copy=False).data)
-        digest.update((self.parent.selection_digest or str(self.parent.ranges)).encode())
-        yield "digest", np.frombuffer(digest.digest()[:16], np.uint8)
+        hasher = hashlib.sha256(pieces.astype("<i8", copy=False).data)
+        hasher.update((self.parent.selection_digest or str(self.parent.ranges)).encode())
+        yield "digest", np.frombuffer(hasher.digest()[:16], np.uint8)
 
     @property
     def counts(self) -> list[int]:

@@ -30,6 +30,7 @@ from jaxlm_data.corpus.document_hashes import hash_documents
 from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import StoredColumn, Stream
 from jaxlm_data.corpus.store import Store
+from jaxlm_data.digests import digest
 from jaxlm_data.lazy import PicklesWithoutCache, bare_copy, cached_property
 from jaxlm_data.lazy_table import Table, part_of
 from jaxlm_data.order import hashing
@@ -349,7 +350,7 @@ class Cut(View):
 
     def __init__(self, parent: View, ranges: Ranges, former: Ranges | None = None) -> None:
         self.parent, self.opened, self.ranges, self._former = parent, parent.opened, ranges, former
-        self.recipe = parent.recipe and cache.digest([parent.recipe, ranges])
+        self.recipe = parent.recipe and digest([parent.recipe, ranges])
 
     @property
     def former_ranges(self) -> Ranges:
@@ -392,8 +393,8 @@ class Cut(View):
 
     @property
     def selection_digest(self) -> str | None:
-        digest = self.parent.selection_digest
-        return digest and cache.digest([digest, self.ranges])
+        selected = self.parent.selection_digest
+        return selected and digest([selected, self.ranges])
 
     @cached_property
     def context(self) -> Table:
@@ -452,7 +453,7 @@ class Selection(View):
 
     def __init__(self, parent: View, choice: Choice) -> None:
         self.parent, self.opened, self.choice = parent, parent.opened, choice
-        self.recipe = cache.digest([parent.identity, choice.name])
+        self.recipe = digest([parent.identity, choice.name])
 
     @property
     def count(self) -> int:
@@ -494,13 +495,13 @@ class Selection(View):
 
         Documents that follow each other in the store share a run, and so a read.
         """
-        digest, at, last_stop = hashlib.sha256(), 0, -1
+        hasher, at, last_stop = hashlib.sha256(), 0, -1
         yield "bounds", np.zeros(1, np.int64)
         for first in range(0, self.count, _AT_ONCE):
             ids, starts, stops = self.extents(np.arange(first, min(first + _AT_ONCE, self.count)))
             # Saved states hold this hash.
             keys = hashing.combine(hashing.combine(ids.view(np.uint64), starts), stops)
-            digest.update(keys.data)
+            hasher.update(keys.data)
             sizes = stops - starts
             ends = at + sizes.cumsum()
             yield "bounds", ends
@@ -513,7 +514,7 @@ class Selection(View):
         if not at:
             yield "table", np.zeros(2, np.int64)  # the core wants at least one run
         yield "table", np.array([at, 0], np.int64)
-        yield "digest", np.frombuffer(digest.digest()[:16], np.uint8)
+        yield "digest", np.frombuffer(hasher.digest()[:16], np.uint8)
 
 
 def joint_key(

@@ -22,11 +22,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Ints, count_up
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.known_shards import KnownShards, places_of, union, without
 from jaxlm_data.corpus.unread import Pieces, Unread
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import ResumeError
 from jaxlm_data.feed import progress as progresses
 from jaxlm_data.feed.matching import Match, Newcomer, Other, match_sources
@@ -205,7 +205,7 @@ def _without_past(rows: Rows, path: Path, shards: KnownShards) -> Source:
         no_epoch=no_epoch,
         shards=union(present),
         present=present,
-        data=cache.digest([present, views]),
+        data=digest([present, views]),
         epoch_rows=size,
     )
     return Source(rows, progress, epoch, tables)
@@ -339,7 +339,7 @@ def _make_rest(source: Source, epoch: int, used: tuple[Tokens, ...]) -> Rest | N
     key = [source.progress.rows, rows.sample_digest(epoch), epoch, progresses.digest_of(used)]
     for path, kind in rows.kinds.items():
         table = source.tables[path]
-        name = cache.digest([*key, path, table.tolist()])
+        name = digest([*key, path, table.tolist()])
         find = functools.partial(_find_pieces, rows, epoch, path, used, table)
         views[path] = Unread(kind.corpora[0].view, name, find)
     again = rows.made_over(
@@ -351,8 +351,8 @@ def _make_rest(source: Source, epoch: int, used: tuple[Tokens, ...]) -> Rest | N
     if again is None:
         return None
     unread, total = map(sum, zip(*(view.counts for view in views.values()), strict=True))
-    digest = cache.digest([view.selection_digest for view in views.values()])
-    return Rest(again, epoch, (epoch + 1) * len(rows), digest, unread, total)
+    selected = digest([view.selection_digest for view in views.values()])
+    return Rest(again, epoch, (epoch + 1) * len(rows), selected, unread, total)
 
 
 def _find_pieces(

@@ -90,12 +90,11 @@ def _stretches(steps: Steps, exclusions: Exclusions, stop: int, length: int) -> 
     stretches = [Stretch(row, row, False, {})]
     changes = [step for step in exclusions.starts if first < step < stop]
     for step, until in itertools.pairwise([first, *changes, stop, stop]) if stop else ():
+        excluded = exclusions.by_source(step)
         for run in steps.runs(steps.place(step), steps.place(until)):
             start, end = (min(edge, length) for edge in run)  # a last batch may be padded
             stretches += [Stretch(row, start, True, {})] if row < start else []
-            stretches += (
-                [Stretch(start, end, False, exclusions.by_source(step))] if start < end else []
-            )
+            stretches += [Stretch(start, end, False, excluded)] if start < end else []
             row = end
     return stretches
 

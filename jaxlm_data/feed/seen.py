@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm_data import cache
 from jaxlm_data.arrays import Ints
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.known_shards import KnownShards, meets, places_of
 from jaxlm_data.corpus.layout import require_corpus
 from jaxlm_data.corpus.unread import Pieces, Unread
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed import progress as progresses
 from jaxlm_data.feed.progress import Fate, MixtureProgress, Progress, SourceProgress, Tokens
@@ -324,7 +324,7 @@ def _holders(
 
 
 def _unread_view(corpus: Corpus, used: Sequence[Tokens], table: Ints, has_context: bool) -> Unread:
-    name = cache.digest([progresses.digest_of(used), table.tolist(), has_context])
+    name = digest([progresses.digest_of(used), table.tolist(), has_context])
     return Unread(corpus.view, name, functools.partial(_rest_of, corpus, used, table, has_context))
 
 

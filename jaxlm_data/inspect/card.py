@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm_data import cache
 from jaxlm_data.corpus.corpus import Corpus
+from jaxlm_data.digests import digest
 from jaxlm_data.inspect.runs import InspectedRun
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.samples import Samples
@@ -40,9 +40,7 @@ def _card_of(leaf: Rows, named_tokenizer: str | None) -> dict[str, Any]:
     return {
         "paths": list(dict.fromkeys(paths)),
         "lost": [path for store in stores for path in store.lost],
-        "fingerprint": cache.digest(fingerprints)
-        if fingerprints[1:]
-        else next(iter(fingerprints), None),
+        "fingerprint": digest(fingerprints) if fingerprints[1:] else next(iter(fingerprints), None),
         "tokenizer": recorded or (named_tokenizer and {"name": public_name(named_tokenizer)}),
         "documents": _count_documents(kinds[0], corpora[0]) if kinds else None,
     }

@@ -27,7 +27,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
-from jaxlm_data import cache
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest, metadata
 from jaxlm_data.formats.hdf5.format import layout_of
@@ -330,13 +330,13 @@ def turn_in(folder: Path) -> Turn:
 
 
 def _write_note(folder: Path, name: str, note: Mapping[str, Any]) -> None:
-    write_json(folder / manifest.JOB / name, {**note, _CHECKSUM: cache.digest([name, note])})
+    write_json(folder / manifest.JOB / name, {**note, _CHECKSUM: digest([name, note])})
 
 
 def read_note(folder: Path, name: str) -> dict[str, Any] | None:
     """Returns a note, unless it is missing or damaged."""
     note = _load_note(folder, name)
-    return note if note.pop(_CHECKSUM, None) == cache.digest([name, note]) else None
+    return note if note.pop(_CHECKSUM, None) == digest([name, note]) else None
 
 
 def _read_for_names(folder: Path, name: str) -> dict[str, Any]:

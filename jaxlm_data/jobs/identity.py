@@ -27,8 +27,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from jaxlm_data import cache, core
+from jaxlm_data import core
 from jaxlm_data.arrays import Batch
+from jaxlm_data.digests import digest
 
 _DEEPEST = 16  # levels of objects within objects
 _MOST_ITEMS = 10_000  # of a collection that is a setting, and not data
@@ -94,7 +95,7 @@ def surroundings_digest(*things: object) -> str:
                     digests.append(_digest(value, seen, 0))
             elif _is_setting(value):
                 digests.append(_digest(value, seen, 0))
-    return cache.digest(digests)
+    return digest(digests)
 
 
 def _used_by(function: types.FunctionType) -> Iterator[object]:
@@ -128,7 +129,7 @@ def _digest(thing: object, seen: dict[int, tuple[object, str]], depth: int) -> s
         if depth < _DEEPEST:
             digests = [_digest(component, seen, depth + 1) for component in _components(thing)]
             is_unordered = isinstance(thing, set | frozenset | Mapping)
-            seen[id(thing)] = thing, cache.digest(sorted(digests) if is_unordered else digests)
+            seen[id(thing)] = thing, digest(sorted(digests) if is_unordered else digests)
     return seen[id(thing)][1]
 
 

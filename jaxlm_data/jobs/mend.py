@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm_data import cache
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest
 from jaxlm_data.io.atomic import atomic
@@ -54,7 +54,7 @@ class FinishedFolder:
         self.began = datetime.datetime.fromisoformat(began) if began else datetime.datetime.now()
         self.has_same_surroundings = first_run.get("surroundings") == claimant.surroundings
         self._has_own_notes = is_same_job(path, claimant)
-        self._attempt = cache.digest([claimant.digest, listed, claimant.part[1]])
+        self._attempt = digest([claimant.digest, listed, claimant.part[1]])
 
     def receipt(self, name: str) -> Receipt | None:
         """Returns a shard's entry, unless one of its files is missing or has another size."""

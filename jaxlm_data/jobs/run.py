@@ -19,8 +19,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxlm_data import cache
 from jaxlm_data.checks import integer
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
@@ -156,9 +156,9 @@ def run(jobs: Mapping[Path, Job], execution: Execution) -> list[manifest.Manifes
         "finished shards"
     )
     for held in claimed:
-        job, digest = jobs[held.path], claimants[held.path].portable_digest
+        job, portable_digest = jobs[held.path], claimants[held.path].portable_digest
         with _adding_remedy(f"Cannot finish {held.path}", resume):
-            manifests[held.path] = _fill_folder(held, job, digest, execution)
+            manifests[held.path] = _fill_folder(held, job, portable_digest, execution)
     return [manifests[folder] for folder in jobs]
 
 
@@ -188,9 +188,9 @@ def _make_claimant(folder: Path, job: Job, execution: Execution) -> Claimant:
     if folder.resolve() in {home.resolve() for home in homes}:
         raise DataError(f"{folder} holds the input, which is never written beside. Use another.")
     settings = [job.options, job.shard_count, job.output.identity(), job.facts]
-    portable = cache.digest([settings, code_digest(job.assets, *job.code)])
+    portable = digest([settings, code_digest(job.assets, *job.code)])
     return Claimant(
-        cache.digest([portable, job.identity]),
+        digest([portable, job.identity]),
         portable,
         surroundings_digest(*job.code) if job.is_reproduced else "",
         execution.place(),
@@ -209,7 +209,7 @@ def _adding_remedy(fault: str, remedy: str) -> Iterator[None]:
 
 
 def _fill_folder(
-    folder: JobFolder, job: Job, digest: str, execution: Execution
+    folder: JobFolder, job: Job, portable_digest: str, execution: Execution
 ) -> manifest.Manifest | None:
     names, (part, parts) = job.shard_names(), execution.place()
     todo = [
@@ -240,7 +240,9 @@ def _fill_folder(
             f"{spell('format')}, and run the command again with {spell('overwrite', True)}."
         )
     head = {"format": manifest.MARK, "version": manifest.VERSION, "files": job.output.name}
-    head |= {"job": digest} | ({"date": folder.began.date().isoformat()} if job.is_dated else {})
+    head |= {"job": portable_digest} | (
+        {"date": folder.began.date().isoformat()} if job.is_dated else {}
+    )
     return folder.finish({**head, **totals, **job.facts}, job.assets, receipts)
 
 

@@ -20,11 +20,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxlm_data.arrays import Allocator, Batch, Ints, count_up
+from jaxlm_data.arrays import Batch, Ints, count_up
 from jaxlm_data.errors import DataError, Unreachable
 from jaxlm_data.io.threads import ReadingLock
 from jaxlm_data.machine import memory_size
-from jaxlm_data.rows.columns import Shapes, columns_in
+from jaxlm_data.rows.columns import Shapes, allocator_for, columns_in
 
 _MOST_READ = 1 << 26  # bytes at once, or one block: they are held twice until they are in slots
 _LEAST_SHARE = 4  # a host that gets fewer rows of each block gains nothing from the rest of it
@@ -142,8 +142,7 @@ class BlockCache:
                     return None
                 slots = self._find(keys)
             rows, kept = slots * self._slot_rows + inside, self._columns
-            kinds = {name: ((len(rows), *v.shape[1:]), v.dtype) for name, v in kept.items()}
-            batch = Allocator(kinds).empty()
+            batch = allocator_for(columns_in(kept), len(rows)).empty()
             for name, column in kept.items():
                 column.take(rows, 0, batch[name], "clip")  # any other mode makes a second copy
         return batch

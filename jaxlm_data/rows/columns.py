@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxlm_data.arrays import Array, Batch
+from jaxlm_data.arrays import Allocator, Array, Batch
 from jaxlm_data.checks import as_int32
 
 _ALWAYS_INTEGERS = {"tokens", "encoder_tokens", "segment_ids", "positions", "attention_span"}
@@ -43,6 +43,10 @@ PER_ROW = Column(())  # one integer for each row, as in `source` and `index`
 
 def columns_in(batch: Batch) -> Columns:
     return {name: Column(values.shape[1:], values.dtype) for name, values in batch.items()}
+
+
+def allocator_for(columns: Columns, rows: int) -> Allocator:
+    return Allocator({name: ((rows, *c.shape), c.dtype) for name, c in columns.items()})
 
 
 def sides_in(columns: Columns) -> list[str]:

@@ -16,10 +16,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Ints
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Spans
+from jaxlm_data.digests import digest
 from jaxlm_data.order.ranges import Intervals, join_ranges, merge_ranges, subtract_ranges
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS, Options, Rows, has_own_take
@@ -134,7 +134,7 @@ class Epoch:
         indices = _spread(len(self), 64)
         sampled = origins(self.rows, indices, np.full(len(indices), epoch))
         spans = (_spans(self.kinds[each.path], each.indices, each.epochs) for each in sampled)
-        return cache.digest([[each.start.tolist(), each.stop.tolist()] for each in spans])
+        return digest([[each.start.tolist(), each.stop.tolist()] for each in spans])
 
     def made_over(self, views: Mapping[Path, Corpus]) -> Rows | None:
         """Returns the source's rows of one epoch over other corpora, or None if there are none."""

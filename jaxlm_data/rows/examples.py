@@ -23,6 +23,7 @@ from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.layout import Layout, Spans, require_corpus
 from jaxlm_data.corpus.unread import Unread
 from jaxlm_data.corpus.views import joint_key
+from jaxlm_data.digests import digest
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.rows.base import Options, Settings
@@ -252,8 +253,8 @@ def _choose_examples(
         truncated_documents=len(excess),
         truncated_tokens=int(excess.sum()),
     )
-    digest = cache.digest(dropped.tolist())
-    yield from _KeptDocuments.build(dropped, stats=dataclasses.asdict(stats), dropped=digest)
+    which = digest(dropped.tolist())
+    yield from _KeptDocuments.build(dropped, stats=dataclasses.asdict(stats), dropped=which)
 
 
 _ENCODER = {name: f"encoder_{name}" for name in ("tokens", "mask", "segment_ids")}
@@ -399,7 +400,7 @@ class Pairs(SpanRows):
         # The tokens alone would not show that an empty document has moved, and so shifted a side.
         some = self._kept.of_rows(np.arange(65) * len(self) // 64)
         inputs, targets = (
-            corpus.describe() | {"alignment": cache.digest(corpus.bounds[some].tolist())}
+            corpus.describe() | {"alignment": digest(corpus.bounds[some].tolist())}
             for corpus in self.corpora
         )
         return {"inputs": inputs, "targets": targets}

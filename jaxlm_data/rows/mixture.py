@@ -28,6 +28,7 @@ from jaxlm_data import cache as caching
 from jaxlm_data.arrays import Ints, run_starts
 from jaxlm_data.cache import Folder
 from jaxlm_data.checks import integer, mapping, one_of, positive, suggestion
+from jaxlm_data.digests import digest
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import blend
 from jaxlm_data.order.stages import Stage, Staged, follow_stages, link_stages
@@ -582,7 +583,7 @@ class Mixture(Rows):
             names = [self.names[i] for i in greedy.live.tolist()]
             settings["spent sources drop out"] = is_exact
             # The weights' last bits and the sources' positions decide the picks.
-            settings["float weights"] = caching.digest([names, greedy.weights.tolist()])
+            settings["float weights"] = digest([names, greedy.weights.tolist()])
         if self._takes_stages and self._first_row_with_ties < draws:
             settings["ties"] = "by name" if self._are_named else "by position"
         drawn = enumerate(zip(self.names, self._counts(draws), strict=True))

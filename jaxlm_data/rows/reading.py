@@ -28,7 +28,14 @@ from jaxlm_data.errors import DataError, Unreachable
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import hashing
 from jaxlm_data.rows.base import Rows, has_own_take
-from jaxlm_data.rows.columns import PER_ROW, Columns, columns_in, to_batch, without_labels
+from jaxlm_data.rows.columns import (
+    PER_ROW,
+    Columns,
+    allocator_for,
+    columns_in,
+    to_batch,
+    without_labels,
+)
 from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.holes import Documents, Excluded, Holes, within_source
 from jaxlm_data.rows.index_rows import IndexRows, parent_rows
@@ -242,7 +249,7 @@ class ReadPlan:
         batches = []
         for start, end in itertools.pairwise(edges.tolist()):
             if end - start not in self._allocators:
-                self._allocators[end - start] = _allocator(columns, end - start)
+                self._allocators[end - start] = allocator_for(columns, end - start)
             batches.append(self._allocators[end - start].empty())
         try:
             gather([array for batch in batches for array in batch.values()], self._core_plan, edges)
@@ -265,7 +272,7 @@ class ReadPlan:
             if len(made) == 1 and not self._labels and (np.diff(made[0].places) == 1).all():
                 return made[0].columns, holes
             columns = self._with_index(columns_in(made[0].columns))
-            batch = _allocator(columns, own.stop - own.start).empty()
+            batch = allocator_for(columns, own.stop - own.start).empty()
         for name, column in self._row_values.items():
             batch[name][:] = column[own]
         if self._to_finish.by_batch:
@@ -286,10 +293,6 @@ def _blanked(batch: Batch, holes: list[Holes]) -> Batch:
     for some in holes:
         blank(batch, *some)
     return batch
-
-
-def _allocator(columns: Columns, size: int) -> Allocator:
-    return Allocator({name: ((size, *c.shape), c.dtype) for name, c in columns.items()})
 
 
 def _take(rows: Rows, indices: Ints, epochs: Ints, run: _Run) -> list[_Values]:

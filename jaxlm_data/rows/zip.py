@@ -16,6 +16,7 @@ import numpy as np
 from jaxlm_data import cache
 from jaxlm_data.arrays import Batch, Ints, Keys
 from jaxlm_data.corpus.views import joint_key
+from jaxlm_data.digests import digest
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings, as_rows
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.examples import Examples, _files_of
@@ -151,7 +152,7 @@ def _key_of_check(sides: list[Rows], stop: int) -> dict[str, object] | None:
         return None
     views = [corpus.view for side in sides for corpus in corpora_of(side)]
     key = joint_key(views, stop, "zipped-records")
-    return key and key | {"sides": cache.digest([describe(side, stop) for side in sides])}
+    return key and key | {"sides": digest([describe(side, stop) for side in sides])}
 
 
 def _check_rows(sides: dict[str, Rows], rows: Ints, epoch: int) -> None:

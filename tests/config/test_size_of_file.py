@@ -6,11 +6,11 @@ Nothing is timed. Work is counted in calls, and the long words would take hours 
 import cProfile
 import itertools
 import pstats
-import tracemalloc
 
 import pytest
 
 from jaxlm_data.config.yaml import Document
+from tests.helpers import traced
 
 TOP = "length: 4\nbatch_size: 2\n"
 SOURCE = "{path: a.h5, eos_id: 0, weight: 1}"
@@ -55,20 +55,11 @@ def test_a_long_word_is_refused(load, form, word, message):
         load(form % (word * (LONG // len(word))))
 
 
-def peak_memory(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_a_short_config_takes_little_memory(load, tmp_path):
     (tmp_path / "found.json").write_text('{"version": 1, "sources": {"a": [0]}}')
     text = RUN + "exclude: {0: found.json}"
     load(text)  # so that everything is imported
-    assert peak_memory(lambda: load(text)) < 4 << 20
+    assert traced(lambda: load(text)).peak < 4 << 20
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ def test_an_interrupt_at_any_call_loses_no_batch(prefetch, monkeypatch):
             sys.setprofile(None)
             assert next(events) <= moment or ignored, "the interrupt was swallowed"
         except KeyboardInterrupt:
-            assert batches.step == len(seen) and batches.waited == batches.waited
+            assert batches.step == len(seen)
+            assert batches.waited == batches.waited  # it grows while a wait is going on
         finally:
             sys.setprofile(None)
     assert list(map(first, [*seen, *batches])) == list(range(999))

@@ -5,7 +5,6 @@ import itertools
 import json
 import pickle
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from jaxlm_data.order.hashing import permute, permute_blocks
-from tests.helpers import assert_same, megatron
+from tests.helpers import assert_same, megatron, traced
 
 SIZES = [3, 0, 9, 1, 4, 14, 2, 0, 6, 5, 2, 7]
 PAD = -5
@@ -271,13 +270,12 @@ def test_exclusions_take_memory_for_their_documents_and_not_again_at_each_step()
 
     def peak(steps):
         exclude = {0: np.arange(0, 40_000, 2)} | {step: [2 * step + 1] for step in range(1, steps)}
-        tracemalloc.start()
-        try:
+
+        def read():
             train = jd.Batches(rows, 8, exclude=exclude)
             assert sum(train[step]["mask"].sum() for step in range(steps))
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+
+        return traced(read).peak
 
     peak(2)  # builds the view's tables
     assert peak(100) < 1.2 * peak(10)

@@ -1,6 +1,7 @@
 """A cache and a config at a URL. A host is an empty folder for its local cache."""
 
 import contextlib
+import functools
 import itertools
 import json
 import logging
@@ -9,7 +10,6 @@ import pickle
 import shutil
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import boto3
@@ -22,8 +22,9 @@ from moto.server import ThreadedMotoServer
 import jaxlm_data as jd
 from jaxlm_data import bucket_cache, cache
 from jaxlm_data.cli import main
+from jaxlm_data.digests import digest
 from jaxlm_data.io.finding import Systems
-from tests.helpers import assert_same, flip, megatron
+from tests.helpers import assert_same, flip, megatron, traced
 from tests.servers import Handler, serve
 from tests.table_writers import write
 
@@ -118,7 +119,7 @@ def escape_from_folder(path):
     record = json.loads(path.read_text())
     del record["digest"]
     record["tables"]["/../../../x"] = record["tables"]["small"]
-    path.write_text(json.dumps(record | {"digest": cache.digest(record)}))
+    path.write_text(json.dumps(record | {"digest": digest(record)}))
 
 
 @pytest.mark.parametrize(
@@ -191,12 +192,12 @@ def test_tables_are_streamed(bucket, new_host, monkeypatch):
     squares(bucket.cache)  # for the imports
     for _ in range(2):
         new_host()
-        tracemalloc.start()
         pieces = (("x", np.full(1 << 16, i)) for i in range(48))
-        table = cache.cached({"kind": "large"}, pieces.__iter__, bucket.cache)["x"]
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        assert table[-1] == 47 and peak < table.nbytes / 2
+        run = traced(
+            functools.partial(cache.cached, {"kind": "large"}, pieces.__iter__, bucket.cache)
+        )
+        table = run.result["x"]
+        assert table[-1] == 47 and run.peak < table.nbytes / 2
     assert next(pieces)
 
 

@@ -4,7 +4,6 @@ import collections
 import gc
 import os
 import re
-import tracemalloc
 import warnings
 
 import numpy as np
@@ -16,7 +15,7 @@ import jaxlm_data as jd
 from jaxlm_data.machine import memory_size
 from jaxlm_data.order.hashing import permute_blocks
 from jaxlm_data.rows import blocks
-from tests.helpers import ROOT, advised_blocks, counting, h5, ids, numbered
+from tests.helpers import ROOT, advised_blocks, counting, h5, ids, numbered, traced
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -44,12 +43,7 @@ class Counted(jd.Windows):
 
 
 def held_by(read):
-    tracemalloc.start()
-    try:
-        read()
-        return tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
+    return traced(lambda: read() and None).held  # without the batch that is returned
 
 
 @pytest.fixture

@@ -12,14 +12,13 @@ import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 import jaxlm_data as jd
-from tests.helpers import shards
+from tests.helpers import shards, traced
 
 ROWS, LENGTH, EOS = 256, 2048, 50256
 BATCH = ROWS * LENGTH
@@ -55,14 +54,9 @@ def seconds(function, *arguments, **options):
     return time.perf_counter() - began
 
 
-def peak_megabytes(function, *arguments):
+def peak_megabytes(function):
     """Counts what Python and NumPy allocate, and so no mapped file."""
-    tracemalloc.start()
-    try:
-        function(*arguments)
-        return tracemalloc.get_traced_memory()[1] / 1e6
-    finally:
-        tracemalloc.stop()
+    return traced(function).peak / 1e6
 
 
 def in_new_process(folder, *arguments):

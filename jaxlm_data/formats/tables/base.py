@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.formats import foreign, meanings
 from jaxlm_data.formats.base import LIBRARY, PLAIN, Files, Format, OpenOptions, Shard, StoredArray
@@ -160,7 +161,7 @@ class TableFormat(Format):
                 array.unit = 0 if array.encoding == PLAIN else array.size // max(1, documents)
             else:
                 array.encoding, array.unit = LIBRARY, int(np.diff(starts).max(initial=0))
-                array.notes = shard.notes | {"starts": starts, "source": cache.digest(scan)}
+                array.notes = shard.notes | {"starts": starts, "source": digest(scan)}
                 array.notes["columns"] = list(facts["arrays"].values())
             shard.arrays[name] = array
         meanings.apply_findings(shard, index)

@@ -8,6 +8,7 @@ spoil the others.
 import codecs
 import contextlib
 import dataclasses
+import functools
 import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -215,10 +216,8 @@ def whole_text(
     """
     data, given = bytearray(), os.fspath(path)
     path = public_name(given)
-    with compression.open_plain(given, lambda url: open_binary(url, storage_options)) as (
-        _,
-        stream,
-    ):
+    opener = functools.partial(open_binary, options=storage_options)
+    with compression.open_plain(given, opener) as (_, stream):
         head = _head_of(stream)
         foreign.refuse_as_text(path, head, has_format_option=False)
         if not (marked_encoding(head) or "").startswith(_WIDE) and _is_full_of_nuls(head):

@@ -15,7 +15,7 @@ from typing import final
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxlm_data import cache
+from jaxlm_data.digests import digest
 from jaxlm_data.errors import DataError
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 
@@ -153,7 +153,7 @@ class BaseTokenizer(PicklesWithoutCache):
         return {
             "kind": self.kind,
             "name": self.name,
-            "digest": cache.digest([self.kind, files or self.name]),
+            "digest": digest([self.kind, files or self.name]),
             "vocab_size": self.vocab_size,
             "files": list(files),
         } | ({} if (sample := self.sample_ids()) is None else {"sample_ids": sample})

@@ -7,7 +7,6 @@ import json
 import lzma
 import struct
 import tempfile
-import tracemalloc
 
 import datasets
 import numpy as np
@@ -22,7 +21,7 @@ from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs.discover import FORMATS
 from jaxlm_data.text.inputs.records import ReadOptions
 from jaxlm_data.text.inputs.sources import Wanted, open_reader
-from tests.helpers import all_documents, array_record, example
+from tests.helpers import all_documents, array_record, example, traced
 
 TEXTS = ["héllo", 'a, "b";\tc\r\n\nd', " ] } [ \\", "😀" * 9]
 RECORDS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
@@ -98,10 +97,8 @@ def test_an_array_is_streamed(monkeypatch):
     save("a.json", json.dumps([{"text": "a" * 1000}] * 5000))
     options = ReadOptions(None, "line", "utf-8", False, None)
     reader = open_reader("a.json", options, Wanted(False, False, None))
-    tracemalloc.start()
-    count, (_, peak) = sum(reader.scan(lambda _: 1)), tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert count == 5000 and peak < 500_000
+    scan = traced(lambda: sum(reader.scan(lambda _: 1)))
+    assert scan.result == 5000 and scan.peak < 500_000
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [*(("a.csv", d) for d in ",;\t|"), ("a.tsv", "\t")])

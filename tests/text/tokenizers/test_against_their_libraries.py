@@ -14,7 +14,7 @@ import tiktoken
 import tokenizers
 
 import jaxlm_data as jd
-from jaxlm_data import cache
+from jaxlm_data.digests import digest
 from jaxlm_data.text.tokenizers.base import LITERAL
 from jaxlm_data.text.tokenizers.load import load_recorded
 from tests.helpers import all_documents, amend_manifest, with_transformers
@@ -234,7 +234,7 @@ def test_kept_files_change_only_with_the_ids(tmp_path):
     folder = save(tmp_path / "t", tokenizer_json=text, tokenizer_config_json=config)
     ours = jd.load_tokenizer(folder)
     assert ours.files() == {"tokenizer.json": text.encode()}
-    assert ours.record()["digest"] == cache.digest(["huggingface", {"tokenizer.json": text}])
+    assert ours.record()["digest"] == digest(["huggingface", {"tokenizer.json": text}])
     end = {"content": "<|end|>", "special": True}
     save(folder, tokenizer_config_json={"added_tokens_decoder": {"15": end}})
     _, kept = restored(jd.load_tokenizer(folder), tmp_path)
