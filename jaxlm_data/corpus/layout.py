@@ -21,15 +21,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data import core
-from jaxlm_data.arrays import Batch, Int32s, Ints
+from jaxlm_data.arrays import Array, Batch, Int32s, Ints
 from jaxlm_data.checks import as_int64, integer, mapping, one_of, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.gather import CoreLayout, Request, plan_spans
+from jaxlm_data.corpus.gather import CoreLayout, Request, plan_spans, read
 from jaxlm_data.corpus.labels import unscore_negative
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
+from jaxlm_data.order.ranges import Intervals, intersect_ranges
 from jaxlm_data.urls import public_name
 
 COLUMNS = ("tokens", "targets", "mask", "segment_ids", "positions", "attention_span")
+
+_READ_AT_ONCE = 1 << 23  # values of a mask
 
 
 class Spans:
@@ -156,7 +159,11 @@ class Layout(PicklesWithoutCache):
         self._has_labels = "labels" in corpus.columns and not joined
         # How many of a span's last tokens are only targets.
         self.shift = 1 if "targets" in columns and not self._has_labels and not joined else 0
-        if not self.shift and len(corpus.view.context):
+        # How many of its first tokens are no targets. After a prefix, a joined text has none.
+        self.lead = 1 if self.shift or (joined and not self.prefix) else 0
+        # What a whole row becomes if an exclusion meets it, for columns that spans do not fill.
+        self.excluded_row: dict[str, int] = {}
+        if not self.lead and len(corpus.view.context):
             raise ValueError(
                 "These rows have no next-token targets, so they would score the tokens of context "
                 "in an unread view again. Make the view with seen.unread(corpus, context=False)."
@@ -186,6 +193,13 @@ class Layout(PicklesWithoutCache):
         """How many slots a row has for its spans."""
         slots = self.length - len(self.prefix) - len(self.suffix)
         return slots + 1 if self.joined else slots
+
+    def truncated(self, start: Ints, stop: Ints, keep: str) -> Spans:
+        """Returns a span for each row: the "head" or the "tail" of a range, as far as it fits."""
+        most = self.room + self.shift
+        if keep == "head":
+            return Spans(start, np.minimum(stop, start + most))
+        return Spans(np.maximum(start, stop - most), stop)
 
     def settings(self) -> dict[str, object]:
         """Returns the arguments other than the corpus, as saved states hold them."""
@@ -236,6 +250,22 @@ class Layout(PicklesWithoutCache):
             bounds = self.corpus.bounds
             count -= (bounds.searchsorted(spans.stop) - bounds.searchsorted(first)).sum()
         return int(count)
+
+    def has_loss(self, spans: Spans) -> Array:
+        """Whether the stored mask and labels score any target of each span. It reads those."""
+        streams, starts = self.corpus.streams, spans.start + self.lead
+        scored, step = np.zeros(len(starts), bool), max(1, _READ_AT_ONCE // self.length)
+        for first in range(0, len(starts), step):
+            ranges = starts[first : first + step], spans.stop[first : first + step]
+            sizes = ranges[1] - ranges[0]
+            mask = np.ones(sizes.sum(), bool)
+            if self._has_loss_mask:
+                mask &= read(streams["loss_mask"], *ranges) != 0
+            if "labels" in self.columns_read:
+                mask &= read(streams["labels"], *ranges) >= 0
+            has_any = np.logical_or.reduceat(mask, (sizes.cumsum() - sizes)[sizes > 0])
+            scored[first : first + step][sizes > 0] = has_any
+        return scored
 
     def used(self, spans: Spans) -> range:
         """Returns the slots of one row that are not padding."""
@@ -290,7 +320,7 @@ def unscore_labels(batch: Batch, layout: Layout, rows: Ints) -> None:
         unscore_negative(batch[targets], batch[mask], rows)
 
 
-def blank(batch: Batch, layout: Layout, rows: Ints, spans: Spans, holes: tuple[Ints, Ints]) -> None:
+def blank(batch: Batch, layout: Layout, rows: Ints, spans: Spans, holes: Intervals) -> None:
     """Turns excluded tokens into padding, in rows that have already been filled.
 
     A transform may have added usual columns that the layout lacks, and those are blanked too.
@@ -311,6 +341,14 @@ def blank(batch: Batch, layout: Layout, rows: Ints, spans: Spans, holes: tuple[I
             numbers.append(-1)
     fields = spans.counts, spans.start, spans.stop, spans.context
     core.blank(outputs, (layout._core_layout, np.array(numbers), rows, *fields), *holes)
+    for name in layout.excluded_row.keys() & batch.keys():
+        batch[name][rows_meeting(rows, spans, holes)] = layout.excluded_row[name]
+
+
+def rows_meeting(rows: Ints, spans: Spans, ranges: Intervals) -> Ints:
+    """Returns each of `rows` that holds a token of some sorted ranges, once for each overlap."""
+    which, _, _ = intersect_ranges(spans.start, spans.stop, *ranges)
+    return rows[spans.row_numbers()[which]]
 
 
 def require_corpus(name: str, corpus: object) -> Corpus:

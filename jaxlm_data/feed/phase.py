@@ -362,7 +362,7 @@ def _find_pieces(
     kind, targets = rows.kinds[path], rows.all_targets(epoch, path)
     starts, stops = subtract_ranges(targets, progresses.used_up(kind.corpora[0], used, table))
     unread, total = (int((b - a).sum()) for a, b in ((starts, stops), targets))
-    shift = kind.layouts[0].shift
+    shift = kind.layouts[0].lead
     starts = starts - shift
     # A span that keeps to one document has a piece's first token only as an input.
     return Pieces(

@@ -82,7 +82,7 @@ class Epoch:
         """
         for path, (indices, own_epoch) in self._kinds_rows(epoch, draws).items():
             kind = self.kinds[path]
-            corpus, shift = kind.corpora[0], kind.layouts[0].shift
+            corpus, shift = kind.corpora[0], kind.layouts[0].lead
             if type(kind).spans is not Windows.spans:
                 corpus.view.require_ends()  # which a missing shard may hide
             # The token after an excluded one is the target of a blank slot.
@@ -154,7 +154,8 @@ def _why_not_once(rows: Rows) -> str:
     ):
         return f"each row of {name} joins several sequences"
     if isinstance(rows, SpanRows):
-        return f"{name} has an order of its own" if rows.layouts[0].joined else ""
+        joins_documents = rows.layouts[0].joined and rows.crosses_documents
+        return f"{name} has an order of its own" if joins_documents else ""
     if isinstance(rows, Mixture):
         return "" if rows.holds_each_row_once else "it is a weighted mixture, shuffled or cut"
     if len(rows) > len(rows._parents_at(0)[0].rows):
@@ -183,10 +184,9 @@ def _targets_of(kind: SpanRows, rows: Array, epoch: int) -> Iterator[Intervals]:
         indices = at + np.flatnonzero(some) if some.dtype == bool else some
         if len(indices):
             spans = _spans(kind, indices, np.full(len(indices), epoch))
-            starts = spans.start + layout.shift + (0 if spans.context is None else spans.context)
-            starts, stops = merge_ranges(
-                starts[starts < spans.stop], spans.stop[starts < spans.stop]
-            )
+            starts = spans.start + layout.lead + (0 if spans.context is None else spans.context)
+            stops = kind._stops_of_reading(indices, spans)
+            starts, stops = merge_ranges(starts[starts < stops], stops[starts < stops])
             if len(context) and len(starts):
                 masked = context[slice(*context.searchsorted([starts[0], stops[-1]]))]
                 starts, stops = subtract_ranges((starts, stops), (masked, masked + 1))
@@ -196,7 +196,7 @@ def _targets_of(kind: SpanRows, rows: Array, epoch: int) -> Iterator[Intervals]:
 def scores_first_tokens(kind: SpanRows) -> bool:
     """Whether a document's first token is a target, as it is where a span runs on into it."""
     (layout,) = kind.layouts
-    if not layout.shift or not layout.corpus.has_documents:
+    if not layout.lead or not layout.corpus.has_documents:
         return True
     if layout.cut_at_documents or not kind.crosses_documents:
         return False

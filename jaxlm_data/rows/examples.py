@@ -4,6 +4,10 @@ A record is a document, known by its number in the corpus as it was opened. That
 back to the record and, where several corpora were made from the same records, to the same record in
 each. So `prepare` writes an empty document, a *placeholder*, for a record that it leaves out, and
 these kinds give it no row.
+
+A long document is cut to its head or its tail, and a suffix is added after the cut. Most documents
+already end in the EOS that is given as the suffix of `Examples`. That end is left out of their
+spans, so that each row has it once. Only the tokens can tell, so a table in the cache remembers it.
 """
 
 from __future__ import annotations
@@ -16,18 +20,22 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import NO_INTS, Batch, Ints
+from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
 from jaxlm_data.checks import INT32_MAX, integer, one_of, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
-from jaxlm_data.corpus.layout import Layout, Spans, require_corpus
+from jaxlm_data.corpus.gather import read
+from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans, require_corpus
 from jaxlm_data.corpus.unread import Unread
 from jaxlm_data.corpus.views import joint_key
 from jaxlm_data.digests import digest
 from jaxlm_data.lazy import cached_property
+from jaxlm_data.lazy_table import Table
 from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.rows.base import Options, Settings
 from jaxlm_data.rows.span_rows import LONGEST, LeftOut, Reach, SpanRows
+
+_AT_ONCE = 1 << 16  # documents
 
 
 class _KeptDocuments:
@@ -41,7 +49,7 @@ class _KeptDocuments:
     def build(dropped: Ints, /, **facts: object) -> cache.Pieces:
         yield "dropped", dropped
         yield "kept_before", dropped - np.arange(len(dropped))
-        yield "facts", cache.json_piece(facts)
+        yield "facts", cache.json_piece(facts | {"dropped": digest(dropped.tolist())})
 
     def of_rows(self, rows: Ints) -> Ints:
         return rows + self._kept_before.searchsorted(rows, "right")
@@ -109,6 +117,7 @@ class ExampleStats:
     dropped_long_tokens: int
     truncated_documents: int
     truncated_tokens: int
+    unscored_documents: int  # truncated ones, whose rows are left with nothing scored
 
 
 class Examples(SpanRows):
@@ -123,19 +132,27 @@ class Examples(SpanRows):
     >>> rows = jd.Examples(corpus, 4, long="drop", pad="left")
     >>> rows[0]["tokens"].tolist(), int(rows[0]["index"]), rows.stats.dropped_long_documents
     ([0, 0, 7, 8], 1, 1)
+    >>> rows = jd.Examples(corpus, 4, long="truncate", keep="tail", suffix=[9], targets=False)
+    >>> rows.take([0, 1])["tokens"].tolist()
+    [[4, 5, 6, 9], [7, 8, 9, 0]]
 
     Args:
         corpus: A corpus that has documents.
-        length: The sequence length. With next-token targets, a document takes one position fewer
-            than it has tokens, since its last token is only a target.
-        long: What to do with a document that does not fit: "truncate" keeps its start, and "drop"
-            leaves it out. With None, it is an error.
+        length: The sequence length, including the suffix. With next-token targets, a row's last id
+            is only a target, and takes no position.
+        long: What to do with a document that does not fit: "truncate" cuts it, and "drop" leaves
+            it out. With None, it is an error.
+        keep: Whether "truncate" keeps a document's "head" (start) or its "tail" (end).
+        suffix: Ids that end every row, even one that is cut, such as the EOS that a reward head
+            reads. A document that already ends in them does not get them twice. They are scored
+            only as next-token targets, and under a loss mask only if the token before them is.
         pad: Whether the padding is on the "right" or the "left".
         targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
         pad_id: The token id of the padding.
 
     Attributes:
-        stats: Counts of the rows, the padding, and what was dropped or truncated.
+        stats: Counts of the rows, the padding, what was dropped or truncated, and the truncated
+            documents that are left with nothing scored.
 
     Raises:
         TypeError: `corpus` is not a `Corpus`, or a number is not an integer.
@@ -153,11 +170,17 @@ class Examples(SpanRows):
         length: int,
         *,
         long: str | None = None,
+        keep: str = "head",
+        suffix: Sequence[int] = (),
         pad: str = "right",
         targets: bool = True,
         pad_id: int = 0,
     ) -> None:
         super().__init__(corpus, length, targets=targets, segments=True, pad=pad, pad_id=pad_id)
+        if suffix := token_ids("suffix", suffix):
+            self.layouts = (_ending_in(suffix, self.layouts[0]),)
+        (layout,) = self.layouts
+        self.shift = layout.shift
         corpus.require_documents("Examples")
         if len(corpus.bounds) > INT32_MAX:
             raise ValueError("Examples takes fewer than 2^31 documents. Split the corpus, and mix.")
@@ -166,28 +189,60 @@ class Examples(SpanRows):
             corpus,
             length=self.length,
             long=one_of("long", long, None, "truncate", "drop"),
+            keep=one_of("keep", keep, "head", "tail"),
+            suffix=list(suffix),
             pad=pad,
             targets=bool(targets),
-            pad_id=self.layouts[0].pad_id,
+            pad_id=layout.pad_id,
+            _later=["keep", "suffix"],
         )
-        self.stats = ExampleStats(**self._kept.facts["stats"])
-        if self.stats.truncated_documents and long is None:
-            sizes = corpus.document_lengths
-            too_long = np.flatnonzero(sizes > self.length + self.shift)
+        if keep == "tail" and long != "truncate":
+            raise ValueError(
+                f"keep must be 'head' with long={long!r}, which cuts no document. To keep the end "
+                "of a long one, give long='truncate' too."
+            )
+        if layout.room < 1:
+            raise ValueError(f"length {length} leaves no room beside the suffix. Raise it.")
+        if suffix:
+            layout.excluded_row = dict.fromkeys(COLUMNS, 0) | self.filler()
+            layout.excluded_row |= dict.fromkeys(("tokens", "targets"), layout.pad_id)
+        self._counts: dict[str, int] = self._kept.facts["stats"]
+        if self._counts["truncated_documents"] and long is None:
+            excess = _excess(layout, self._has_suffix)
+            too_long = np.flatnonzero(excess > 0)
             raise ValueError(
                 f"{len(too_long):,} documents do not fit in {length} slots, such as number "
                 f"{corpus.ids_of(too_long[:1])[0]}. Choose long='truncate' or 'drop', or a length "
-                f"of at least {sizes.max() - self.shift}."
+                f"of at least {self.length + excess.max()}."
             )
         # A cut would part an answer from its prompt. Those of an unread rest were made before.
         if "loss_mask" in corpus.columns and not isinstance(corpus.view, Unread):
             _require_whole_documents(corpus, "Examples")
 
     @cached_property
+    def stats(self) -> ExampleStats:
+        """It waits to be asked for, since it reads the masks of the truncated documents."""
+        unscored, keep = 0, self._options.keep
+        if self._counts["truncated_documents"]:
+            unscored = _count_unscored(self.layouts[0], keep, self._kept, self._has_suffix)
+        return ExampleStats(**self._counts, unscored_documents=unscored)
+
+    @cached_property
+    def _has_suffix(self) -> Table | None:
+        """For each document, 1 if it ends in the suffix. It is None if there is no suffix."""
+        corpus, (layout,) = self.corpus, self.layouts
+        if not layout.suffix:
+            return None
+        key = corpus.cache_key("suffixes", suffix=layout.suffix, read=layout.columns_read)
+        build = functools.partial(_find_suffixes, layout)
+        return cache.cached(key, build, corpus.store.cache)["found"]
+
+    @cached_property
     def _kept(self) -> _KeptDocuments:
-        settings = self.length, self.shift, self._options.long == "drop"
+        (layout,), drops_long = self.layouts, self._options.long == "drop"
+        settings = self.length, layout.lead, layout.suffix, drops_long
         also = [side._kept for side in self._zipped]
-        build = functools.partial(_choose_examples, self.corpus, *settings, also)
+        build = functools.partial(_choose_examples, layout, self._has_suffix, drops_long, also)
         digests = [each.facts["dropped"] for each in also]
         stats = [field.name for field in dataclasses.fields(ExampleStats)]
         return _KeptDocuments(
@@ -198,15 +253,22 @@ class Examples(SpanRows):
         """Returns these rows without what any of some sides drops, to keep a `Zip` together."""
         fewer = copy.copy(self)
         fewer._zipped = tuple(sides)
-        fewer.stats = ExampleStats(**fewer._kept.facts["stats"])
+        fewer._counts = fewer._kept.facts["stats"]
         return fewer
 
     def __len__(self) -> int:
-        return self.stats.rows
+        return self._counts["rows"]
 
     def spans(self, indices: Ints, epochs: Ints) -> Spans:
-        start, stop = self.corpus.document_bounds(self._kept.of_rows(indices))
-        return Spans(start, np.minimum(stop, start + self.length + self.shift))
+        documents = self._kept.of_rows(indices)
+        return _spans_of(self.layouts[0], documents, self._options.keep, self._has_suffix)
+
+    def _stops_of_reading(self, indices: Ints, spans: Spans) -> Ints:
+        if self._has_suffix is None:
+            return spans.stop
+        documents, size = self._kept.of_rows(indices), len(self._options.suffix)
+        stops = spans.stop + size * self._has_suffix[documents].astype(np.int64)
+        return np.where(stops == self.corpus.bounds[documents + 1], stops, spans.stop)
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
         return self._kept.rows_of(documents_meeting(corpus.bounds, start, stop))
@@ -220,30 +282,110 @@ class Examples(SpanRows):
     def settings(self) -> Settings:
         return super().settings() | {"rows": len(self), "dropped": self._kept.facts["dropped"]}
 
+    @cached_property
+    def _needs_finishing(self) -> bool:
+        (layout,) = self.layouts
+        return layout._has_labels or (layout.joined and layout.has_stored_mask)
+
+    def _finish_rows(self, batch: Batch, places: Ints) -> None:
+        """Gives the suffix the mask of the token before it: a cut prompt must not teach an EOS."""
+        (layout,) = self.layouts
+        if layout.joined and layout.has_stored_mask:
+            mask, count = batch["mask"], len(layout.suffix)
+            used = batch["segment_ids"][places].sum(1)
+            stops = np.full_like(used, self.length) if layout.pads_left else used
+            is_scored = (used > count) & (mask[places, np.maximum(stops - count - 1, 0)] != 0)
+            mask[places[~is_scored, None], stops[~is_scored, None] - np.arange(1, count + 1)] = 0
+
     def _padding_share(self) -> float:
-        return self.stats.padding_slots / max(1, len(self) * self.length)
+        return self._counts["padding_slots"] / max(1, len(self) * self.length)
 
     def _first_documents(self, indices: Ints, epochs: Ints) -> Ints:
         return self._kept.of_rows(indices)
 
     def _tokens_left_out(self) -> LeftOut:
-        return LeftOut(self.stats.dropped_long_tokens, self.stats.truncated_tokens)
+        stats = self.stats
+        return LeftOut(stats.dropped_long_tokens, stats.truncated_tokens, stats.unscored_documents)
 
     def _tokens_reached(self, ranges: Ranges) -> Iterator[Reach]:
         return self._kept.reach(self.corpus, ranges)
 
 
+def _ending_in(suffix: Sequence[int], plain: Layout) -> Layout:
+    """Returns a layout like that of the decoder of `Pairs`, or without a shift of its encoder."""
+    return Layout(
+        plain.corpus,
+        plain.length,
+        {name: name for name in plain.names if name},
+        suffix=suffix,
+        pad="left" if plain.pads_left else "right",
+        pad_id=plain.pad_id,
+        joined=bool(plain.shift),
+    )
+
+
+def _find_suffixes(layout: Layout) -> cache.Pieces:
+    corpus, size = layout.corpus, len(layout.suffix)
+
+    def ends(column: str, stops: Ints) -> Array:
+        return read(corpus.streams[column], stops - size, stops).reshape(-1, size)
+
+    for first in range(0, max(corpus.view.count, 1), _AT_ONCE):
+        bounds = corpus.bounds[first : first + _AT_ONCE + 1]
+        found = np.diff(bounds) >= size
+        found[found] = (ends("tokens", bounds[1:][found]) == layout.suffix).all(1)
+        if "labels" in layout.columns_read and (ends("labels", bounds[1:][found]) >= 0).any():
+            raise ValueError(
+                "Some documents end in the suffix and have labels there, but a suffix has none. "
+                "Leave out suffix, or give those tokens the label -100."
+            )
+        yield "found", found.view(np.uint8)
+
+
+def _spans_of(layout: Layout, documents: Ints, keep: str, has_suffix: Table | None = None) -> Spans:
+    start, stop = layout.corpus.document_bounds(documents)
+    if has_suffix is not None:
+        stop = stop - len(layout.suffix) * has_suffix[documents].astype(np.int64)
+    return layout.truncated(start, stop, keep)
+
+
+def _excess(layout: Layout, has_suffix: Table | None = None) -> Ints:
+    """Returns by how many tokens each document is too long. It is negative where slots are left."""
+    excess = layout.corpus.document_lengths - (layout.room + layout.shift)
+    if has_suffix is not None:
+        excess[has_suffix[:] != 0] -= len(layout.suffix)
+    return excess
+
+
+def _count_unscored(
+    layout: Layout, keep: str, kept: _KeptDocuments, has_suffix: Table | None = None
+) -> int:
+    """Counts the truncated documents of which a row scores nothing. It reads their masks."""
+    if not layout.has_stored_mask:
+        return 0
+
+    def build() -> cache.Pieces:
+        cut = np.setdiff1d(np.flatnonzero(_excess(layout, has_suffix) > 0), kept.dropped[:], True)
+        has_loss = layout.has_loss(_spans_of(layout, cut, keep, has_suffix))
+        yield "count", np.array([np.count_nonzero(~has_loss)])
+
+    corpus, dropped = layout.corpus, kept.facts["dropped"]
+    key = corpus.cache_key("unscored", layout=layout.settings(), keep=keep, dropped=dropped)
+    return int(cache.cached(key, build, corpus.store.cache)["count"][0])
+
+
 def _choose_examples(
-    corpus: Corpus, length: int, shift: int, drops_long: bool, also: Sequence[_KeptDocuments]
+    layout: Layout, has_suffix: Table | None, drops_long: bool, also: Sequence[_KeptDocuments]
 ) -> cache.Pieces:
     """Yields the tables of `_KeptDocuments`, and as JSON the stats and a digest for states."""
+    corpus, length, excess = layout.corpus, layout.length, _excess(layout, has_suffix)
     sizes, empty = corpus.document_lengths, placeholders(corpus)
-    too_long = np.flatnonzero(sizes > length + shift) if drops_long else NO_INTS
+    too_long = np.flatnonzero(excess > 0) if drops_long else NO_INTS
     dropped = np.unique(np.concatenate([too_long, empty, *(each.dropped[:] for each in also)]))
-    slots = np.maximum(np.delete(sizes, dropped) - shift, 0)
+    slots = np.maximum(np.delete(excess, dropped) + length, 0)
     excess = slots[slots > length] - length
     real = int(slots.sum() - excess.sum())
-    stats = ExampleStats(
+    stats = dict(
         documents=len(sizes),
         rows=len(slots),
         real_slots=real,
@@ -253,8 +395,7 @@ def _choose_examples(
         truncated_documents=len(excess),
         truncated_tokens=int(excess.sum()),
     )
-    which = digest(dropped.tolist())
-    yield from _KeptDocuments.build(dropped, stats=dataclasses.asdict(stats), dropped=which)
+    yield from _KeptDocuments.build(dropped, stats=stats)
 
 
 _ENCODER = {name: f"encoder_{name}" for name in ("tokens", "mask", "segment_ids")}
@@ -360,20 +501,15 @@ class Pairs(SpanRows):
         def build() -> cache.Pieces:
             return _KeptDocuments.build(np.union1d(*map(placeholders, corpora)))
 
-        return _KeptDocuments(_cached(corpora, "pairs", build))
+        return _KeptDocuments(_cached(corpora, "pairs", build, facts=["dropped"]))
 
     def __len__(self) -> int:
         return self._length
 
     def spans(self, indices: Ints, epochs: Ints) -> list[Spans]:
-        sides, documents = [], self._kept.of_rows(indices)
-        for layout, keep in zip(self.layouts, (self._options.keep, "head"), strict=True):
-            start, stop = layout.corpus.document_bounds(documents)
-            if keep == "head":
-                sides.append(Spans(start, np.minimum(stop, start + layout.room)))
-            else:
-                sides.append(Spans(np.maximum(start, stop - layout.room), stop))
-        return sides
+        (encoder, decoder), documents = self.layouts, self._kept.of_rows(indices)
+        keep = self._options.keep
+        return [_spans_of(encoder, documents, keep), _spans_of(decoder, documents, "head")]
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
         return self._kept.rows_of(documents_meeting(corpus.bounds, start, stop))
@@ -390,7 +526,9 @@ class Pairs(SpanRows):
             sizes = layout.corpus.document_lengths
             dropped += int(sizes[self._kept.dropped].sum())
             truncated += int((np.delete(sizes, self._kept.dropped) - layout.room).clip(0).sum())
-        return LeftOut(dropped, truncated)
+        decoder = self.layouts[1]  # whose suffix is always scored
+        unscored = 0 if decoder.suffix else _count_unscored(decoder, "head", self._kept)
+        return LeftOut(dropped, truncated, unscored)
 
     def _tokens_reached(self, ranges: Ranges) -> Iterator[Reach]:
         for corpus in self.corpora:

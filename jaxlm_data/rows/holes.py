@@ -16,9 +16,9 @@ import numpy as np
 
 from jaxlm_data.arrays import NO_INTS, Ints, count_up
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.layout import Layout, Spans
+from jaxlm_data.corpus.layout import Layout, Spans, rows_meeting
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
-from jaxlm_data.order.ranges import Intervals, intersect_ranges, ranges_below
+from jaxlm_data.order.ranges import Intervals, ranges_below
 from jaxlm_data.order.steps import Piecewise
 
 
@@ -125,6 +125,4 @@ class Holes(NamedTuple):
     intervals: Intervals
 
     def places_met(self) -> Ints:
-        """Returns the place of each row that holds a token of the ranges, once for each overlap."""
-        which, _, _ = intersect_ranges(self.spans.start, self.spans.stop, *self.intervals)
-        return self.places[self.spans.row_numbers()[which]]
+        return rows_meeting(self.places, self.spans, self.intervals)

@@ -219,6 +219,10 @@ class SpanRows(Rows):
             )
         return documents
 
+    def _stops_of_reading(self, indices: Ints, spans: Spans) -> Ints:
+        """Returns how far each span counts as read. A suffix may stand for the tokens after it."""
+        return spans.stop
+
     def _padding_share(self) -> float | None:
         """Returns the share of slots that is padding, if the kind knows it without a sample."""
         return None
@@ -240,6 +244,7 @@ class SpanRows(Rows):
 class LeftOut(NamedTuple):
     dropped: int = 0  # tokens, with their whole documents
     truncated: int = 0
+    unscored: int = 0  # documents that truncation left with nothing scored
 
 
 class Reach(NamedTuple):

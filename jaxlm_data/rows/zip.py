@@ -90,7 +90,7 @@ def _drop_together(sides: dict[str, Rows]) -> dict[str, Rows]:
     """Sides that drop different documents could pair the wrong ones, and still count the same."""
     plain = {name: side for name, side in sides.items() if isinstance(side, Examples)}
     if len(plain) == len(sides):
-        counts = {name: side.stats.documents for name, side in plain.items()}
+        counts = {name: side.corpus.view.count for name, side in plain.items()}
         if len(set(counts.values())) > 1:
             raise ValueError(
                 f"Zip needs as many documents on each side, but they have {counts}. Prepare them "

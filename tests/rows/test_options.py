@@ -32,8 +32,9 @@ KINDS = {
     ),
     jd.Examples: (
         [CORPUS],
-        {"length": 9},
-        {"length": 10, "long": "drop", "pad": "left", "targets": False, "pad_id": 9},
+        {"length": 9, "long": "truncate"},
+        {"length": 10, "long": "drop", "pad": "left", "targets": False, "pad_id": 9}
+        | {"keep": "tail", "suffix": [8]},
     ),
     jd.Pairs: (
         [CORPUS, CORPUS],
