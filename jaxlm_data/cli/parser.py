@@ -230,9 +230,9 @@ def _add_tokenizer_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--tokenizer",
         metavar="NAME",
-        help="a Hugging Face hub name; a tokenizer.json, SentencePiece .model or WordPiece "
-        "vocab.txt, or its folder; 'bytes'; 'characters', or a vocab.json that lists them; a file "
-        "of BPE codes, with --vocab; or module:name for a Python object",
+        help="a Hugging Face hub name, or name@revision; a tokenizer.json, SentencePiece .model or "
+        "WordPiece vocab.txt, or its folder; 'bytes'; 'characters', or a vocab.json that lists "
+        "them; a file of BPE codes, with --vocab; or module:name for a Python object",
     )
     add(
         "--eos",

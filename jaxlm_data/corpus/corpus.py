@@ -38,7 +38,7 @@ from jaxlm_data.corpus.documents import NO_MARKERS, Markers
 from jaxlm_data.corpus.gather import Stream, read_range
 from jaxlm_data.corpus.metadata import Metadata
 from jaxlm_data.corpus.search import occurrences
-from jaxlm_data.corpus.store import FileStore, MemoryStore
+from jaxlm_data.corpus.store import FileStore, KeptTokenizer, MemoryStore
 from jaxlm_data.corpus.unread import Unread
 from jaxlm_data.corpus.views import Choice, Cut, Opened, Selection, View, joint_key
 from jaxlm_data.corpus.vocabularies import check_same_meaning
@@ -301,9 +301,9 @@ class Corpus(PicklesWithoutCache):
 
     @property
     def tokenizer(self) -> dict[str, Any] | None:
-        """A dict that describes the tokenizer, if the corpus's manifest records one, as `prepare`
-        does; otherwise None. Its "folder" is where that manifest lies. Of several folders'
-        tokenizers, it is the one with the most tokens.
+        """A dict that describes the tokenizer, if `prepare` or `tokenize` made the corpus;
+        otherwise None. Its "folder" is where the manifest lies, or None in memory. Of several
+        folders' tokenizers, it is the one with the most tokens. `load_tokenizer(corpus)` loads it.
 
         >>> manifest = jd.prepare([{"text": "Hi"}, {"text": "you"}], "data", "bytes")
         >>> jd.Corpus("data").tokenizer["kind"]
@@ -314,8 +314,7 @@ class Corpus(PicklesWithoutCache):
     @property
     def tokenizers(self) -> list[dict[str, Any]]:
         """The tokenizer that each manifest records, as `tokenizer` describes it."""
-        listed = () if "tokenizer" in self.store.ignore else self.store.manifests.items()
-        return [{**m["tokenizer"], "folder": folder} for folder, m in listed if "tokenizer" in m]
+        return self.store.tokenizers
 
     @property
     def text_bytes(self) -> int | None:
@@ -811,10 +810,14 @@ def corpus_of_tokens(tokens: Table) -> Corpus:
 
 
 def corpus_in_memory(
-    columns: dict[str, Int32s], ends: Ints, metadata: dict[str, list[Value]] | None = None
+    columns: dict[str, Int32s],
+    ends: Ints,
+    metadata: dict[str, list[Value]] | None = None,
+    tokenizer: KeptTokenizer | None = None,
 ) -> Corpus:
     """Makes a corpus of tokenized records, which lie end to end in columns known to be sound."""
-    return Corpus._from_view(Opened(MemoryStore(columns, ends, metadata, has_placeholders=True)))
+    store = MemoryStore(columns, ends, metadata, has_placeholders=True, tokenizer=tokenizer)
+    return Corpus._from_view(Opened(store))
 
 
 def corpus_of_array(store: FileStore, name: str) -> Corpus:

@@ -56,6 +56,18 @@ DOCUMENT_ENDS = "document_ends"  # what `ignore=` calls the documents that files
 _MOST_ENDS = 1 << 23  # of remote shards' documents, that are fetched at a time
 
 
+@dataclasses.dataclass(frozen=True)
+class KeptTokenizer:
+    """What a folder keeps of the tokenizer that made it, for a corpus in memory."""
+
+    record: dict[str, Any]  # as in a manifest
+    files: dict[str, bytes]
+    loaded: Any = None  # the tokenizer itself, which stays out of a pickle: it may be any code
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return KeptTokenizer, (self.record, self.files)
+
+
 class Store:
     """The shards behind a corpus, and their columns, whether in files or in memory.
 
@@ -92,6 +104,21 @@ class Store:
     honoured: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
+    kept_tokenizer: KeptTokenizer | None = None
+
+    @property
+    def tokenizers(self) -> list[dict[str, Any]]:
+        """The record of each tokenizer that made it, with its "folder", which is None in memory."""
+        if self.kept_tokenizer:
+            return [self.kept_tokenizer.record | {"folder": None}]
+        listed = () if "tokenizer" in self.ignore else self.manifests.items()
+        return [{**m["tokenizer"], "folder": folder} for folder, m in listed if "tokenizer" in m]
+
+    def read_asset(self, folder: str, name: str) -> bytes:
+        """Reads a file that one of the `tokenizers` lists."""
+        if self.kept_tokenizer:
+            return self.kept_tokenizer.files[name]
+        return manifest.read_asset(self.systems(folder), folder, name)
 
     def cache_key(self, description: dict[str, Any]) -> dict[str, Any]:
         """Completes the description of something derived from this store.
@@ -139,7 +166,9 @@ class MemoryStore(Store):
         ends: Ints | None,
         metadata: dict[str, list[Value]] | None = None,
         has_placeholders: bool = False,
+        tokenizer: KeptTokenizer | None = None,
     ) -> None:
+        self.kept_tokenizer = tokenizer
         self._values, self._ends, self.metadata = values, ends, metadata or {}
         self.files, self.manifests, self.has_placeholders = {}, {}, has_placeholders
         self.columns = {name: StoredColumn.in_memory(each, name) for name, each in values.items()}
@@ -149,7 +178,8 @@ class MemoryStore(Store):
             self.shards[0].derived["document_ends"] = ends
 
     def __reduce__(self) -> tuple[object, ...]:
-        return MemoryStore, (self._values, self._ends, self.metadata, self.has_placeholders)
+        facts = self.metadata, self.has_placeholders, self.kept_tokenizer
+        return MemoryStore, (self._values, self._ends, *facts)
 
 
 class FileStore(Store):

@@ -1,4 +1,4 @@
-"""Whether the tokenizers that made some folders give each id the same meaning.
+"""Whether the tokenizers that made some corpora give each id the same meaning.
 
 Their files cannot simply be compared: a chat model's tokenizer adds a few tokens to its base
 model's, and tiktoken, SentencePiece and Hugging Face each spell one vocabulary differently. So
@@ -16,9 +16,7 @@ from typing import Any, Protocol
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.corpus.store import Store
 from jaxlm_data.errors import DataError
-from jaxlm_data.formats import manifest
 from jaxlm_data.formats.records.example import wire_fields
-from jaxlm_data.io.finding import Systems
 from jaxlm_data.io.text import picking_apart
 
 Vocabulary = dict[int, bytes]
@@ -36,33 +34,34 @@ class _Corpus(Protocol):
 
     store: Store
 
-    @property
-    def tokenizers(self) -> list[dict[str, Any]]: ...
-
 
 def check_same_meaning(corpora: Iterable[tuple[str, _Corpus]]) -> None:
     """Raises `DataError` if the tokenizers that some corpora record disagree on an id, or their
-    tags do.
+    tags do. Folders are also refused if they cannot be shown to agree, but a corpus in memory is
+    not: its maker has the tokenizer at hand, which may well be a wrapper of the other.
 
     Args:
         corpora: Each with what a message should call it.
     """
-    distinct: dict[str, tuple[str, Mapping[str, Any], Systems]] = {}
-    tagged: dict[str, Systems] = {}
+    distinct: dict[str, tuple[str, Mapping[str, Any], Store]] = {}
+    tagged: dict[str, tuple[Mapping[str, Any], Store]] = {}
     for name, corpus in corpora:
-        for record in corpus.tokenizers:
-            where = f"{name} ({record['folder']})" if name else record["folder"]
-            maker = f"{where} by the tokenizer {record.get('name')!r}"
-            key = f"{record.get('digest')} {record.get('sample_ids')}"
-            distinct.setdefault(key, (maker, record, corpus.store.systems))
+        for record in corpus.store.tokenizers:
+            home = record["folder"] or "in memory"
+            where = f"{name} ({home})" if name else home
             if _TAGS in record.get("files", ()):
-                tagged[record["folder"]] = corpus.store.systems
+                tagged[record["folder"] or where] = record, corpus.store
+            key = f"{record.get('digest')} {record.get('sample_ids')}"
+            is_new = key not in distinct or not distinct[key][1]["folder"]
+            if is_new and (record["folder"] or record["kind"] in _KINDS):
+                maker = f"{where} by the tokenizer {record.get('name')!r}"
+                distinct[key] = maker, record, corpus.store
     _check_same_tags(tagged)
     if len(distinct) < 2:
         return
-    vocabularies = {maker: _vocabulary(each, systems) for maker, each, systems in distinct.values()}
+    vocabularies = {maker: _vocabulary(each, store) for maker, each, store in distinct.values()}
     if opaque := [maker for maker, tokens in vocabularies.items() if tokens is None]:
-        if not _agree_on_what_they_record([record for _, record, _ in distinct.values()]):
+        if not _agree_on_what_they_record([r for _, r, _ in distinct.values() if r["folder"]]):
             other = next(maker for maker in vocabularies if maker != opaque[0])
             raise _refusal(opaque[0], other, "The first keeps no vocabulary to show them alike")
         return
@@ -75,13 +74,13 @@ def check_same_meaning(corpora: Iterable[tuple[str, _Corpus]]) -> None:
                 raise _refusal(first_maker, maker, f"Id {number} is {meanings}")
 
 
-def _check_same_tags(folders: Mapping[str, Systems]) -> None:
+def _check_same_tags(tagged: Mapping[str, tuple[Mapping[str, Any], Store]]) -> None:
     """A job numbers the tags that it finds, so one more kind of span shifts the others' ids."""
-    if len(folders) < 2:
+    if len(tagged) < 2:
         return
     tags = {
-        manifest.read_asset(systems(folder), folder, _TAGS): folder
-        for folder, systems in folders.items()
+        store.read_asset(record["folder"], _TAGS): where
+        for where, (record, store) in tagged.items()
     }
     if len(tags) > 1:
         first, second, *_ = tags.values()
@@ -106,12 +105,12 @@ def _refusal(one: str, other: str, cause: str) -> DataError:
     )
 
 
-def _vocabulary(record: Mapping[str, Any], systems: Systems) -> Vocabulary | None:
+def _vocabulary(record: Mapping[str, Any], store: Store) -> Vocabulary | None:
     """Returns None for a kind of tokenizer whose vocabulary is not kept."""
 
     def read(name: str) -> bytes:
         folder, is_kept = record["folder"], name in map(posixpath.basename, record["files"])
-        return manifest.read_asset(systems(folder), folder, name) if is_kept else b""
+        return store.read_asset(folder, name) if is_kept else b""
 
     if record["kind"] not in _KINDS:
         return None

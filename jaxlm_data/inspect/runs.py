@@ -45,14 +45,14 @@ class InspectedRun:
         return self.schedule.tokenizers.get(source)
 
     def tokenizer_of(self, source: str, corpora: Iterable[Corpus]) -> BaseTokenizer | None:
-        """Returns the tokenizer that the config names, or else the first in these manifests."""
+        """Returns the tokenizer that the config names, or else the first that these keep."""
         if self.is_config and (name := self.tokenizer_named(source)):
             return load.load_remote(name) if "://" in name else load.load_tokenizer(name)
         corpus = next((each for each in corpora if each.tokenizer), None)
-        if corpus is None or corpus.tokenizer is None:
+        if corpus is None:
             return None
         try:
-            return load.load_recorded(corpus.tokenizer, corpus.store.systems)
+            return load.tokenizer_of(corpus)
         except ImportError as error:
             warnings.warn(f"The source's tokenizer is not used. {error}", stacklevel=2)
             return None

@@ -192,7 +192,7 @@ def prepare(
     with _open_input(inputs, options, read_options) as reader:
         recipe = make_recipe(options, reader, tokenizer)
         if preview is not None:
-            print(_preview(reader, recipe, integer("preview", preview, 1)))
+            print(_preview(reader, recipe, preview))
             return None
         folder = _check_folder(out, recipe)
         jobs = _make_jobs(options, reader, recipe, output, megabytes(shard_size))
@@ -234,10 +234,8 @@ def _make_jobs(
     groups = group_pieces(reader.cut(group_size), group_size) or [[]]
 
     jobs, tokenizer = {}, recipe.encoder.tokenizer
-    kept_files = files_to_keep(tokenizer)
     for name, task in recipe.tasks.items():
-        assets = task.assets() | kept_files
-        described = _describe_tokenizer(task, recipe.encoder, options.lowercase, list(assets))
+        described, assets = _describe_tokenizer(task, recipe.encoder, options.lowercase)
         facts: dict[str, Any] = {"holds": "corpus", "placeholders": True}
         if tokenizer.kind:
             facts["tokenizer"] = described
@@ -263,18 +261,19 @@ def _make_jobs(
 
 
 def _describe_tokenizer(
-    task: Task, encoder: Encoder, lowercase: bool, files: list[str]
-) -> dict[str, Any]:
-    """Returns the manifest's record of the tokenizer, as this job uses it."""
+    task: Task, encoder: Encoder, lowercase: bool
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Returns the manifest's record of the tokenizer as this job uses it, and the files to keep."""
     tokenizer, bos, eos = encoder.tokenizer, encoder.bos, encoder.eos
+    files = task.assets() | files_to_keep(tokenizer)
     largest_added = max(bos or 0, eos or 0, *task.added_ids)
     record = tokenizer.record() | {
         "vocab_size": tokenizer.vocab_size and max(tokenizer.vocab_size, largest_added + 1),
         "eos_id": eos,
         "lowercase": bool(lowercase),
-        "files": files,  # the task's too, so that a conversion carries the labels
+        "files": list(files),  # the task's too, so that a conversion carries the labels
     }
-    return record if bos is None else record | {"bos_id": bos}
+    return (record if bos is None else record | {"bos_id": bos}), files
 
 
 def _find_users_code(task: Task, tokenizer: BaseTokenizer) -> list[object]:
@@ -305,6 +304,7 @@ def _digest_settings(options: TaskOptions, records: RecordEncoder[Any]) -> str:
 
 def _preview(reader: Reader, recipe: Recipe, count: int) -> str:
     """Decodes the very ids that would be stored, and marks those that would be scored."""
+    count = integer("preview", count, 1)
     sides, tokenizer = [], recipe.encoder.tokenizer
     for name, task in recipe.tasks.items():
         records, shown = RecordEncoder(reader, task, recipe.encoder), []

@@ -225,7 +225,7 @@ def _make_corpus_job(corpus: Corpus, output: Output, shard_size: int) -> Job:
     if corpus.text_bytes is not None:
         facts["text_bytes"] = corpus.text_bytes
     if record := corpus.tokenizer:
-        assets = load.recorded_files(record, corpus.store.systems)
+        assets = load.recorded_files(record, corpus.store.read_asset)
         facts["tokenizer"] = {key: value for key, value in record.items() if key != "folder"}
     read_input = functools.partial(_read_tokens, corpus, cuts)
     fill = functools.partial(_fill_tokens, read_input)

@@ -588,7 +588,8 @@ def _suggest_batch_size(config: Any, mode: _Mode, rows: int) -> str:
 def _check_vocabulary(batches: Batches, config: Any, mode: _Mode) -> None:
     """Checks that the model has an embedding for every id. It may have more, from rounding up."""
     records = [record for corpus in corpora_of(batches.rows) for record in corpus.tokenizers]
-    largest = max(records, key=lambda record: record["vocab_size"] or 0, default=None)
+    of_folders = (record for record in records if record["folder"])
+    largest = max(of_folders, key=lambda record: record["vocab_size"] or 0, default=None)
     if largest and (largest["vocab_size"] or 0) > config.vocab_size:
         raise ValueError(
             f"{largest['folder']} was tokenized with a vocabulary of {largest['vocab_size']}, but "

@@ -47,6 +47,7 @@ class BaseTokenizer(PicklesWithoutCache):
         vocab_size: One more than the largest id, or None if that is unknown.
         eos_id: The id that ends a document, if there is one.
         bos_id: The id that begins one, if there is one.
+        pad_id: The id that its model is padded with, if it names one. It may be `eos_id` too.
         unknown_id: The id for text that the vocabulary lacks, if there is one.
         adds_bos: Whether the tokenizer's own library would begin each text with `bos_id`.
         prepends_space: Whether a text is encoded as if a space began it, as by SentencePiece.
@@ -60,6 +61,7 @@ class BaseTokenizer(PicklesWithoutCache):
     vocab_size: int | None = None
     eos_id: int | None = None
     bos_id: int | None = None
+    pad_id: int | None = None
     unknown_id: int | None = None
     adds_bos = prepends_space = False
     special_tokens: Mapping[str, int] = {}
@@ -147,13 +149,17 @@ class BaseTokenizer(PicklesWithoutCache):
         """Returns the ids of a fixed text, if there are no `files` to tell two tokenizers apart."""
         return None
 
+    @cached_property
+    def _digest(self) -> str:
+        files = {n: data.decode(errors="backslashreplace") for n, data in self.files().items()}
+        return digest([self.kind, files or self.name])
+
     def record(self) -> dict[str, object]:
         """Returns the description of this tokenizer that a corpus's manifest stores."""
-        files = {n: data.decode(errors="backslashreplace") for n, data in self.files().items()}
         return {
             "kind": self.kind,
             "name": self.name,
-            "digest": digest([self.kind, files or self.name]),
+            "digest": self._digest,
             "vocab_size": self.vocab_size,
-            "files": list(files),
+            "files": list(self.files()),
         } | ({} if (sample := self.sample_ids()) is None else {"sample_ids": sample})

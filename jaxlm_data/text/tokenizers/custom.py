@@ -31,8 +31,8 @@ class Tokenizer(Protocol):
     Pass it wherever a `tokenizer` is taken, with no need to subclass this.
 
     These attributes are optional, and each may be a value or a method without arguments:
-    `vocab_size`, `eos_id`, `bos_id`, `bos_token`, `eos_token`, and `special_tokens`, which is a
-    dict of ids by name. For chats, it may also have a Jinja string `chat_template`.
+    `vocab_size`, `eos_id`, `bos_id`, `pad_id`, `bos_token`, `eos_token`, and `special_tokens`,
+    which is a dict of ids by name. For chats, it may also have a Jinja string `chat_template`.
 
     >>> class Digits:
     ...     vocab_size, eos_id = 11, 10
@@ -67,6 +67,7 @@ class Custom(BaseTokenizer):
         self.vocab_size = _number(inner, "vocab_size")
         self.eos_id = _number(inner, "eos_id", "eos_token_id")
         self.bos_id = _number(inner, "bos_id", "bos_token_id")
+        self.pad_id = _number(inner, "pad_id", "pad_token_id")
         self.unknown_id = _number(inner, "unknown_id", "unk_id", "unk_token_id")
         self.prepends_space = _attribute(inner, "prepends_space") is True
         self.chat_templates = templates_by_name(getattr(inner, "chat_template", None))

@@ -16,43 +16,53 @@ from jaxlm_data.errors import DataError, optional
 from jaxlm_data.text.tokenizers.config import COMPANIONS, DEFINITIONS
 
 
-def download(repository: str) -> str:
-    """Returns the path of the file that defines a tokenizer, with its companions beside it."""
+def download(given: str) -> str:
+    """Returns the path of the file that defines a tokenizer, with its companions beside it.
+
+    Args:
+        given: "org/name", or "org/name@revision" for a branch, a tag or a commit.
+    """
+    repository, at, named = given.partition("@")
+    if at and not named:  # as from an unset variable, which must not pass for the main branch
+        raise DataError(f"The tokenizer {given!r} has no revision after its @. Give one.")
+    revision = named or None
     hub = optional("huggingface_hub", "tokenizers", "A tokenizer from the hub")
     outage, wanted = None, list(COMPANIONS)
     try:
-        model = hub.model_info(repository)
+        model = hub.model_info(repository, revision=revision)
     except Exception as error:  # the hub's client has many kinds
         outage = type(error).__name__
     else:
         wanted = _choose_files([file.rfilename for file in model.siblings])
         if not set(wanted) & set(DEFINITIONS):
-            raise _no_tokenizer(repository, None)
+            raise _no_tokenizer(given, None)
         _keep_names(repository, model.sha, wanted)  # first, in case the download is interrupted
     try:
         folder = hub.snapshot_download(
             repository,
+            revision=revision,
             allow_patterns=wanted,
             local_files_only=bool(outage),
             tqdm_class=_without_bar(hub.utils.tqdm),
         )
     except Exception as error:
         if outage and not hasattr(error, "snapshot_path"):  # no part of it is in the cache
-            raise _no_tokenizer(repository, outage) from error
-        raise _not_fetched(repository, "a file", outage or type(error).__name__) from error
+            raise _no_tokenizer(given, outage) from error
+        raise _not_fetched(given, "a file", outage or type(error).__name__) from error
 
     is_offline, needed = hub.constants.HF_HUB_OFFLINE, _keep_names(repository, Path(folder).name)
     if needed is None:  # another program filled the cache. Offline, the user vouches for it.
         needed = [] if is_offline else [name for name in COMPANIONS if "*" not in name]
     for name in needed:
-        if hub.try_to_load_from_cache(repository, name) is None:  # and not known to be absent
-            raise _not_fetched(repository, name, outage)
+        # A file that is known to be absent does not give None.
+        if hub.try_to_load_from_cache(repository, name, revision=revision) is None:
+            raise _not_fetched(given, name, outage)
     found = [path for name in DEFINITIONS if (path := Path(folder, name)).is_file()]
     if not found:
-        raise _no_tokenizer(repository, outage)
+        raise _no_tokenizer(given, outage)
     if outage and not is_offline:
         warnings.warn(
-            f"The hub did not list the files of {repository} ({outage}), so the copy in its cache "
+            f"The hub did not list the files of {given} ({outage}), so the copy in its cache "
             "is used.",
             stacklevel=2,
         )

@@ -68,6 +68,9 @@ class HuggingFace(BaseTokenizer):
         if not self.adds_bos and self.named_tokens.get("bos_token"):
             self.bos_id = self.token_id(self.named_tokens["bos_token"])
 
+        pad = self.named_tokens.get("pad_token")
+        self.pad_id = self.token_id(pad) if pad else (spec.get("padding") or {}).get("pad_id")
+
         model = spec["model"]
         unknown = find(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
         self.unknown_id = None if unknown in (self.eos_id, self.bos_id) else unknown

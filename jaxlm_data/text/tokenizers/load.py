@@ -8,15 +8,17 @@ once its tokenizer is chosen. A corpus's manifest may come from anyone, so it ne
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest
 from jaxlm_data.io.files import file_at
@@ -54,7 +56,8 @@ if TYPE_CHECKING:
 _SENTENCEPIECE_NAME = re.compile(r".*\.(spm|model(\.v\d+)?)")
 
 
-TokenizerLike = PathLike | Tokenizer | BaseTokenizer
+TokenizerLike = PathLike | Tokenizer | BaseTokenizer | Corpus
+_ReadAsset = Callable[[str, str], bytes]  # from a corpus's folder and a file's name
 
 
 def load_tokenizer(
@@ -64,8 +67,9 @@ def load_tokenizer(
     extra_tokens: Sequence[str] = ("[CLS]", "[MASK]"),
     lowercase: bool | None = None,
 ) -> BaseTokenizer:
-    """Loads a tokenizer from a Hugging Face hub name, a file, a folder or another library's object,
-    and gives it one interface: `encode(text)`, `decode(ids)`, `vocab_size`, `eos_id` and `bos_id`.
+    """Loads a tokenizer from a Hugging Face hub name, a file, a folder, a corpus or another
+    library's object, and gives it one interface: `encode(text)`, `decode(ids)`, `vocab_size`,
+    `eos_id`, `bos_id` and `pad_id`. An id that the tokenizer does not define is None.
 
     `encode` returns an int32 array. It never truncates, pads or adds a BOS or EOS, and a special
     token's name in the text stays text. To get that token's id, call `token_id(name)`.
@@ -75,14 +79,19 @@ def load_tokenizer(
     ([72, 105], 257, 256)
     >>> tokenizer.decode([72, 105, 256])
     'Hi<EOS>'
+    >>> corpus = jd.tokenize(["abc", "cab"], "characters", eos="none")
+    >>> jd.load_tokenizer(corpus).decode(corpus.document(1))
+    'cab'
 
     Args:
         name: One of these.
 
             - "bytes", for UTF-8 bytes, with 256 as the EOS.
             - A Hugging Face `tokenizer.json`, a SentencePiece `.model` or a WordPiece `vocab.txt`;
-              or the folder or hub name of one, such as "openai-community/gpt2".
-            - A folder that `prepare` wrote, for the tokenizer that made it.
+              or the folder or hub name of one, such as "openai-community/gpt2". A hub name may
+              end in "@" and a revision, which is a branch, a tag or a commit.
+            - A folder that `prepare` wrote, or a `Corpus` from `prepare` or `tokenize` or a view of
+              one, for the tokenizer that made it.
             - A `vocab.json` that lists characters.
             - A file of subword-nmt or fastBPE codes, with `vocab`.
             - An object of transformers, tokenizers, sentencepiece or tiktoken, or your own
@@ -93,8 +102,8 @@ def load_tokenizer(
             `tokenizer_config.json` beside it says, or else what its pieces show.
 
     Raises:
-        DataError: The file is missing or invalid, the hub does not give the tokenizer, or its
-            class is one whose ids only transformers can give.
+        DataError: The file is missing or invalid, the hub does not give the tokenizer, the corpus
+            does not keep it, or its class is one whose ids only transformers can give.
         ValueError: "module:name" cannot be imported, the object lacks `encode` or `decode`, or
             `lowercase` is given for another kind of tokenizer.
         ImportError: The tokenizer needs an optional package that is not installed.
@@ -106,6 +115,8 @@ def load_tokenizer(
     _refuse_lowercase(lowercase, name if isinstance(name, str) else type(name).__name__)
     if isinstance(name, BaseTokenizer):
         return name
+    if isinstance(name, Corpus):
+        return _require_kept(tokenizer_of(name), name.tokenizer, "The corpus")
     if not isinstance(name, str):
         return _from_object(name, type(name).__name__)
     if vocab is not None:
@@ -197,9 +208,20 @@ def _kept_in(folder: str, file: str | None, systems: Systems) -> BaseTokenizer |
     record = (manifest.read(systems(folder), folder) or {}).get("tokenizer")
     if not record or file not in (None, *record["files"]):
         return None
-    if (kept := load_recorded(record | {"folder": folder}, systems)) is None:
+    kept = _load_recorded(
+        record | {"folder": folder}, functools.partial(manifest.read_asset, systems(folder))
+    )
+    return _require_kept(kept, record, folder)
+
+
+def _require_kept(
+    kept: BaseTokenizer | None, record: Mapping[str, Any] | None, whose: str
+) -> BaseTokenizer:
+    if record is None:
+        raise DataError(f"{whose} does not record its tokenizer. Name the tokenizer itself.")
+    if kept is None:
         raise DataError(
-            f"{folder} was made by the tokenizer {record.get('name')}, which is code and is not "
+            f"{whose} was made by the tokenizer {record.get('name')}, which is code and is not "
             "kept there. Pass that object itself."
         )
     return kept
@@ -258,20 +280,26 @@ def _find_definition(name: str) -> str:
     return download(name)
 
 
-def recorded_files(record: Mapping[str, Any], systems: Systems) -> dict[str, bytes]:
+def tokenizer_of(corpus: Corpus) -> BaseTokenizer | None:
+    """Returns the tokenizer that made a corpus, or None if that is unknown or was not kept."""
+    store, record = corpus.store, corpus.tokenizer
+    if store.kept_tokenizer and store.kept_tokenizer.loaded:
+        return store.kept_tokenizer.loaded
+    return None if record is None else _load_recorded(record, store.read_asset)
+
+
+def recorded_files(record: Mapping[str, Any], read: _ReadAsset) -> dict[str, bytes]:
     """Reads the files that a manifest's record of a tokenizer lists."""
-    folder, names = record["folder"], map(os.path.basename, record["files"])
-    return {name: manifest.read_asset(systems(folder), folder, name) for name in names}
+    return {name: read(record["folder"], name) for name in map(os.path.basename, record["files"])}
 
 
-def load_recorded(record: Mapping[str, Any], systems: Systems) -> BaseTokenizer | None:
+def _load_recorded(record: Mapping[str, Any], read: _ReadAsset) -> BaseTokenizer | None:
     """Makes a corpus's tokenizer again. Code that a data file names is never imported."""
+    home = public_name(record["folder"] or "memory")
     for kind in (Characters, HuggingFace, SentencePiece, Subwords, Tiktoken):
         if kind.kind == record["kind"]:
-            with picking_apart(
-                f"The tokenizer in {public_name(record['folder'])}", "Restore its files."
-            ):
-                tokenizer = kind.from_files(recorded_files(record, systems))
+            with picking_apart(f"The tokenizer in {home}", "Restore its files."):
+                tokenizer = kind.from_files(recorded_files(record, read))
             if tokenizer.config() is not None and CONFIG not in record["files"]:
                 _set_bos_and_eos(tokenizer, record)
             return tokenizer
@@ -292,7 +320,7 @@ def _set_bos_and_eos(tokenizer: BaseTokenizer, record: Mapping[str, Any]) -> Non
 
 
 def files_to_keep(tokenizer: BaseTokenizer) -> dict[str, bytes]:
-    """Returns the files to keep beside a corpus, from which `load_recorded` makes it again."""
+    """Returns the files to keep beside a corpus, from which `tokenizer_of` makes it again."""
     config = tokenizer.config()
     return tokenizer.files() | (
         {} if config is None else {CONFIG: json.dumps(config, indent=1).encode()}

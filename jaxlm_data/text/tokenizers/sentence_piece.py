@@ -74,6 +74,7 @@ class SentencePiece(BaseTokenizer):
         self.named_tokens = named | config.named
         self.bos_id = self._piece_id(self.named_tokens.get("bos_token", ""))
         self.eos_id = self._piece_id(self.named_tokens.get("eos_token", ""))
+        self.pad_id = self._piece_id(self.named_tokens.get("pad_token", ""))
         self.adds_bos = self.adds_bos and self.bos_id is not None
 
     @classmethod

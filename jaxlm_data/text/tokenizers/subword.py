@@ -44,7 +44,7 @@ class Subwords(BaseTokenizer):
         self._ids = {token: i for i, token in enumerate(self.tokens)}
         self._text_ids = {token: self._ids[token] for token in listed}
         self.vocab_size, self.eos_id = len(self.tokens), self._ids["<EOS>"]
-        self.bos_id, self.unknown_id = self._ids["<GO>"], _UNKNOWN
+        self.bos_id, self.pad_id, self.unknown_id = self._ids["<GO>"], self._ids["<PAD>"], _UNKNOWN
         special = self.tokens[: len(self.tokens) - len(listed)]
         self.special_tokens = {token: self._ids[token] for token in special}
         self.named_tokens = dict(zip(_PURPOSES, RESERVED, strict=True))

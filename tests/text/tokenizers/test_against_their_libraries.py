@@ -16,7 +16,6 @@ import tokenizers
 import jaxlm_data as jd
 from jaxlm_data.digests import digest
 from jaxlm_data.text.tokenizers.base import LITERAL
-from jaxlm_data.text.tokenizers.load import load_recorded
 from tests.helpers import all_documents, amend_manifest, with_transformers
 
 TEXTS = ["The quick Fox, é 12.", "a  dog\njumps", ""]
@@ -84,7 +83,7 @@ def restored(tokenizer, folder):
         ignore=["<unk>", "[UNK]"],
     )
     corpus = jd.Corpus(folder / "out")
-    return corpus[:].tolist(), load_recorded(corpus.tokenizer, corpus.store.systems)
+    return corpus[:].tolist(), jd.load_tokenizer(corpus)
 
 
 COMPARE = """if True:
@@ -97,15 +96,16 @@ COMPARE = """if True:
         adds = first != theirs.encode("a", add_special_tokens=False)[0]
         templates = theirs.chat_template or {}
         templates = {"default": templates} if isinstance(templates, str) else templates
+        pad = theirs.pad_token_id
         bos = first if adds else theirs.bos_token_id
-        return [ids, len(theirs), theirs.special_tokens_map, templates, adds, bos]
+        return [ids, len(theirs), theirs.special_tokens_map, templates, adds, bos, pad]
 
     def check(ours, theirs, texts):
         ours = pickle.loads(pickle.dumps(ours))
         for mark in ("", LITERAL):
             ids = [each.tolist() for each in ours.encode_templates([mark + t for t in texts])]
             got = [ids, ours.vocab_size, ours.named_tokens, ours.chat_templates]
-            got += [ours.adds_bos, ours.bos_id]
+            got += [ours.adds_bos, ours.bos_id, ours.pad_id]
             assert got == facts(theirs, texts), (ours.name, got, facts(theirs, texts))
 
     wanted = []
@@ -146,7 +146,7 @@ def compare(texts_by_name):
         for mark in ("", LITERAL):
             ids = [each.tolist() for each in ours.encode_templates([mark + t for t in texts])]
             got = [ids, ours.vocab_size, ours.named_tokens, ours.chat_templates]
-            assert [*got, ours.adds_bos, ours.bos_id] == want, name
+            assert [*got, ours.adds_bos, ours.bos_id, ours.pad_id] == want, name
 
 
 def test_folders_give_what_transformers_gives(tmp_path, model):
@@ -355,9 +355,8 @@ def test_a_class_that_we_cannot_match_is_refused(tmp_path, model, file, config):
 
 
 def facts(tokenizer):
-    names = (
-        "eos_id bos_id adds_bos unknown_id vocab_size named_tokens chat_templates special_tokens"
-    )
+    names = "eos_id bos_id pad_id adds_bos unknown_id vocab_size named_tokens chat_templates"
+    names += " special_tokens"
     ids = tokenizer.encode_template("a b</s> a<|end|>b").tolist()
     return [ids, tokenizer.record()["digest"], *(getattr(tokenizer, n) for n in names.split())]
 
@@ -391,8 +390,25 @@ def test_a_folders_copy_is_the_same_tokenizer(tmp_path, model, kind):
     jd.prepare([{"text": "a b"}], tmp_path / "out", ours, eos=0, ignore=["[UNK]"])
     jd.write(jd.Corpus(tmp_path / "out"), tmp_path / "converted")
     files = [tmp_path / "out" / name for name in ours.files()][:1]
-    for name in (tmp_path / "out", tmp_path / "converted", *files):
+    in_memory = pickle.loads(pickle.dumps(jd.tokenize(["a b"], ours, eos=0, ignore=["[UNK]"])))
+    for name in (tmp_path / "out", tmp_path / "converted", *files, in_memory):
         assert facts(jd.load_tokenizer(name)) == facts(ours)
+    assert ours.pad_id == {"word_piece": 0, "subword": 0}.get(kind)
+
+
+def test_a_pad_id_is_the_configs_or_else_the_definitions_own(tmp_path, model):
+    padding = {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
+    padding |= {"pad_id": 2, "pad_type_id": 0, "pad_token": "</s>"}
+    save(tmp_path / "a", tokenizer_json=like_llama() | {"padding": padding})
+    assert jd.load_tokenizer(tmp_path / "a").pad_id == 2
+    save(tmp_path / "a", tokenizer_config_json={"pad_token": "<s>"})
+    assert jd.load_tokenizer(tmp_path / "a").pad_id == 1
+    (save(tmp_path / "b", tokenizer_config_json={"pad_token": "</s>"}) / "x.model").write_bytes(
+        model
+    )
+    assert jd.load_tokenizer(tmp_path / "b").pad_id == 2
+    assert jd.load_tokenizer(Plain()).pad_id is None
+    assert jd.load_tokenizer(type("Padded", (Plain,), {"pad_id": 7})()).pad_id == 7
 
 
 @pytest.mark.parametrize("kind", ["json", "model"])
@@ -541,6 +557,8 @@ def test_a_name_that_touches_a_word_is_its_token_with_bpe_codes(tmp_path):
 
 def test_a_kept_tokenizer_that_is_damaged_is_named(tmp_path):
     jd.prepare([{"text": "ab"}], tmp_path / "out", subwords(tmp_path / "bpe"))
-    record = jd.Corpus(tmp_path / "out").tokenizer | {"files": []}
+    amend_manifest(
+        tmp_path / "out", tokenizer=jd.Corpus(tmp_path / "out").tokenizer | {"files": []}
+    )
     with pytest.raises(jd.DataError, match="out is damaged.*subwords.json.*Restore"):
-        load_recorded(record, jd.Corpus(tmp_path / "out").store.systems)
+        jd.load_tokenizer(jd.Corpus(tmp_path / "out"))

@@ -8,12 +8,14 @@ import shutil
 import subprocess
 import sys
 import threading
+import urllib.parse
 
 import pytest
 
 from tests.text.tokenizers.test_against_their_libraries import like_llama
 
-COMMIT = "1" * 40
+COMMIT, OLDER = "1" * 40, "2" * 40
+OLDER_NAMES = ("refs/pr/1", OLDER)
 FILES = {
     "tokenizer.json": json.dumps(like_llama()).encode(),
     "chat_template.jinja": b"A",
@@ -25,7 +27,7 @@ WARNING = "the copy in its cache is used"
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Has the one model some/name."""
+    """Has the one model some/name, whose older revision has another chat template."""
 
     def log_message(self, *_):
         pass
@@ -33,18 +35,22 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         path, hub = self.path.partition("?")[0], self.server
         name = path.rpartition("/")[2]
+        is_older = any(f"/{each}" in urllib.parse.unquote(path) for each in OLDER_NAMES)
+        self.commit = OLDER if is_older else COMMIT
         if hub.is_down or name in hub.withheld:
             self.reply(403, b"{}")
+        elif "/unknown" in path:
+            self.reply(404, b"{}")
         elif path.startswith("/api/models/some/name/tree/"):
             tree = [{"type": "file", "path": n, "size": len(d), "oid": n} for n, d in FILES.items()]
             self.reply(200, json.dumps(tree).encode())
         elif path.startswith("/api/models/some/name"):
             siblings = [{"rfilename": name} for name in FILES]
-            facts = {"id": "some/name", "sha": COMMIT, "siblings": siblings}
+            facts = {"id": "some/name", "sha": self.commit, "siblings": siblings}
             self.reply(200, json.dumps(facts).encode())
         elif path.startswith("/some/name/resolve/") and name in FILES:
             hub.served.add(name)
-            self.reply(200, FILES[name])
+            self.reply(200, b"B" if is_older and name.endswith("jinja") else FILES[name])
         else:
             self.reply(404, b"{}")
 
@@ -54,7 +60,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")
 
@@ -130,6 +136,18 @@ def test_a_file_that_has_left_the_cache_is_missed(load, tmp_path):
     for listing in tmp_path.glob("hf/hub/*/trees"):  # which only newer clients keep
         shutil.rmtree(listing)
     assert "did not give chat_template.jinja" in load(offline=True)
+
+
+def test_a_name_may_have_a_revision(hub, load):
+    older = LOADED.replace("A", "B")
+    assert load("some/name@refs/pr/1") == older
+    assert load(offline=True).startswith("refused")  # the main branch is not in the cache
+    assert load() == LOADED
+    assert "'some/name@unknown' is not" in load("some/name@unknown")
+    assert "no revision after its @" in load("some/name@")
+    hub.is_down = True
+    assert load("some/name@refs/pr/1").startswith(older)
+    assert load(f"some/name@{OLDER}", offline=True) == older
 
 
 def test_a_wrong_name_is_refused_with_what_a_name_may_be(load):
