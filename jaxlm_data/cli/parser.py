@@ -287,8 +287,8 @@ def _add_input_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--documents",
         choices=DOCUMENTS,
-        help="what counts as one document in plain text (default: file; but line for pairs, and "
-        "with BPE codes)",
+        help="what counts as one document in plain text (default: file; but line for pairs and "
+        "prompts, and with BPE codes)",
     )
     add("--encoding", help="the encoding of files without a byte-order mark (default: utf-8)")
     add("--lowercase", action="store_true", help="lowercase the text before tokenizing it")
@@ -318,7 +318,8 @@ def _add_chat_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("--task chat, and other tasks on messages").add_argument
     add(
         "--template",
-        help="the chat template, as a name, a file or Jinja text (default: the tokenizer's)",
+        help="the chat template, as a name, a file or Jinja text (default: the tokenizer's). Plain "
+        "text goes through one only if it is given, as by --template default",
     )
     add(
         "--template-variable",
@@ -342,7 +343,8 @@ def _add_chat_flags(command: argparse.ArgumentParser) -> None:
         "--train-on",
         nargs="+",
         metavar="ROLE",
-        help="the roles whose turns count in the loss (default: assistant)",
+        help="the roles whose turns count in the loss; or 'all' for the whole chat, or 'last' for "
+        "its last answer (default: assistant)",
     )
 
 

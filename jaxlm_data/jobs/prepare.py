@@ -68,7 +68,7 @@ def prepare(
     skip_bad: bool = False,
     last_turn: str | None = None,
     roles: Mapping[str, Sequence[str]] | None = None,
-    train_on: Sequence[str] = ("assistant",),
+    train_on: str | Sequence[str] = ("assistant",),
     template: PathLike | None = None,
     template_variables: Mapping[str, Any] | None = None,
     function: str | Callable[..., Any] | None = None,
@@ -104,6 +104,13 @@ def prepare(
     >>> jd.prepare(sums, None, "bytes", task="completion", preview=1)
     record 1: 6 tokens, 2 scored
       | 1+1=⟦scored⟧2<EOS>⟦/scored⟧
+    >>> roles = {"user": ("Q: ", " "), "assistant": ("A:", ".")}
+    >>> jd.prepare(sums, None, "bytes", task="completion", roles=roles, train_on="all", preview=1)
+    record 1: 13 tokens, 13 scored
+      | ⟦scored⟧Q: 1+1= A:2.<EOS>⟦/scored⟧
+    >>> jd.prepare(sums, None, "bytes", task="prompt", roles=roles, preview=1)
+    record 1: 10 tokens, 0 scored
+      | Q: 1+1= A:
 
     Args:
         inputs: Local files, folders or globs; a `datasets.Dataset`; or an iterable of dicts. A list
@@ -115,7 +122,8 @@ def prepare(
         task: What a record holds. These are the tasks, with the fields that each reads by default:
             "text" (text); "pairs" (input, target), for an encoder and a decoder; "completion"
             (prompt, completion); "chat" (messages); "preference" (prompt, chosen, rejected), for
-            DPO; "fim" (text), for fill-in-the-middle; "tags" (words, spans), for word labels; and
+            DPO; "prompt" (prompt, or messages), a text or a chat that ends where the model is to go
+            on; "fim" (text), for fill-in-the-middle; "tags" (words, spans), for word labels; and
             "tokens" (input_ids), for records that are tokenized already.
         field: The keys or columns to read instead of the task's own, as a list or joined by commas.
             A name such as "meta.text" reaches a nested key.
@@ -129,7 +137,8 @@ def prepare(
         bos: The token or id before each document, or "none". "auto" is what the tokenizer itself
             would add, but nothing before a chat template's text, or ids that are given.
         eos: The token or id after each document, or "none". By default it is the tokenizer's own,
-            but none follows records that are tokenized already, or a chat whose template ends it.
+            but none follows a prompt, records that are tokenized already, or a chat whose template
+            ends it.
         special_tokens: With "text", a special token's name in the data, such as "<|endoftext|>",
             stays text. With "parse", it becomes that token. By default it stays text, but you must
             choose if most records hold such a name.
@@ -137,14 +146,17 @@ def prepare(
         format: The input's format: "text", "jsonl", "json", "csv", "tsv", "conll", "parquet",
             "arrow", "array_record" or "tfrecord". By default, each file's suffix tells it.
         documents: What counts as one document in plain text: "file", "paragraph" or "line". By
-            default it is a file, but a line for "pairs" and for a tokenizer of BPE codes.
+            default it is a file, but a line for "pairs", "prompt" and a tokenizer of BPE codes.
         encoding: The text encoding of files without a byte-order mark.
         lowercase: Lowercases the text before tokenizing it.
         skip_bad: Makes an empty document of each bad record, and counts it, instead of stopping.
         last_turn: For "pairs", keeps only the input's last turn. This string separates the turns.
         roles: For chats without a template, each role's (start, end) strings, by its name.
         train_on: For chats, the roles whose turns are scored, which means they count in the loss.
+            "all" scores the whole chat, and "last" only its last answer.
         template: For chats, a template's name, file or Jinja text. By default, the tokenizer's own.
+            Prompts, completions and preferences in plain text become chats only if this, `roles` or
+            `template_variables` is given. The tokenizer's own template is named "default".
         template_variables: Variables for the template, such as {"enable_thinking": False}.
         function: In place of a task, a function or "module:name" that turns a record into a dict of
             `tokens` and `loss_mask`, or None to skip it. It may have a parameter `tokenizer`.
@@ -186,7 +198,7 @@ def prepare(
     if tokenizer is not None and (tokenizer != "characters" or vocab is not None):
         tokenizer = load_tokenizer(tokenizer, vocab=vocab, extra_tokens=extra_tokens)
     if documents is None:  # BPE codes have no token for a newline
-        is_by_line = task in ("pairs", "tags") or isinstance(tokenizer, Subwords)
+        is_by_line = task in ("pairs", "prompt", "tags") or isinstance(tokenizer, Subwords)
         documents = "line" if is_by_line else "file"
     read_options = options.read_options(skip_bad, format, documents, encoding)
     with _open_input(inputs, options, read_options) as reader:
@@ -201,8 +213,9 @@ def prepare(
 
 def _open_input(inputs: Inputs, options: TaskOptions, read_options: ReadOptions) -> Reader:
     names_fields = options.field is not None or options.prompt is not None or bool(options.keep)
-    has_fields = names_fields or options.task in ("completion", "chat", "preference", "tokens")
-    wanted = Wanted(options.task == "tags", has_fields, options.annotations)
+    with_fields = ("completion", "chat", "preference", "prompt", "tokens")
+    has_fields = names_fields or options.task in with_fields
+    wanted = Wanted(options.task == "tags", has_fields, options.annotations, options.seeks_prompt)
     reader = open_reader(inputs, read_options, wanted)
     if options.keep and (plain := [file.path for file in reader.files if file.format == "text"]):
         raise ValueError(
@@ -312,9 +325,9 @@ def _preview(reader: Reader, recipe: Recipe, count: int) -> str:
         for placed in itertools.islice((each for each in parsed if each[2] is not None), count):
             (columns, _), _ = records.encode_batch([placed])
             tokens, (piece, number, _) = columns["tokens"], placed
-            mask = columns.get("loss_mask", np.ones_like(tokens))
+            mask = columns.get("loss_mask", np.full_like(tokens, not task.is_prompt))
             title = " ".join(filter(None, [escape_controls(piece.place(number)), name]))
-            if "loss_mask" in columns or len(tokens) <= 4 * _EDGE:
+            if "loss_mask" in columns or task.is_prompt or len(tokens) <= 4 * _EDGE:
                 text = _decode_with_marks(tokens, mask, tokenizer)
             else:
                 text = _decode_ends(tokens, tokenizer)

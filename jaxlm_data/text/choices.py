@@ -17,6 +17,7 @@ TASKS = {
     "completion": TaskSummary(("prompt", "completion"), "the loss is on the completion"),
     "chat": TaskSummary(("messages",), "the loss is on the assistant's turns"),
     "preference": TaskSummary(("prompt", "chosen", "rejected"), "two answers, for DPO"),
+    "prompt": TaskSummary(("prompt",), "a text or chat for a model to go on from"),
     "fim": TaskSummary(("text",), "fill-in-the-middle"),
     "tags": TaskSummary(("words", "spans"), "a label for each word, as in NER"),
     "tokens": TaskSummary(("input_ids",), "records that are tokenized already"),

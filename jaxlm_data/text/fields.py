@@ -121,8 +121,8 @@ _CONTEXT = _spellings(
     "system system_prompt history instruction input context question "
     "tools functions image images videos audios"
 )
-_KTO_LABELS = _spellings("label kto_tag")
-CONTEXT_FIELDS = _CONTEXT | _KTO_LABELS
+KTO_LABELS = _spellings("label kto_tag")
+CONTEXT_FIELDS = _CONTEXT | KTO_LABELS
 _STRUCTURE = ("role", "from", "type")  # keys whose values are not themselves for the model
 
 
@@ -136,7 +136,7 @@ def check_context(
     for name, value in beside.items():
         if name not in CONTEXT_FIELDS or name in fields.named or name in used:
             continue
-        if name in _KTO_LABELS:
+        if name in KTO_LABELS:
             _check_label(name, value, has_answer=is_chat or len(fields.names) > 1)
         elif not is_within(value, prompt):
             remedy = "To use it, put it in the turns. " if is_chat else ""

@@ -118,7 +118,7 @@ def prepared(**options):
         (CHAT | {"template": None}, "each role's strings with roles=", {"roles": ROLES}, TURNS),
         (CHAT | {"template": "simple"}, "a local file or Jinja text", CHAT, TURNS),
         (CHAT | {"roles": ROLES}, "only one of roles= and template=", {"roles": None}, TURNS),
-        (CHAT | {"train_on": "user"}, "must list some roles", {"train_on": ["user"]}, TURNS),
+        (CHAT | {"train_on": []}, "must list some roles", {"train_on": "user"}, TURNS),
         (
             CHAT | {"template_variables": {"messages": []}},
             "Leave it out",
@@ -189,9 +189,9 @@ def prepared(**options):
             f"<user>q;<assistant>a{json.dumps(CALL['function'], ensure_ascii=False)};",
         ),
         (
-            {"inputs": QA, "task": "completion", "template": SIMPLE},
-            "lists of messages",
-            {"inputs": [{"prompt": chat("q"), "completion": [said("assistant", "a")]}]},
+            {"inputs": QA, "task": "completion", "train_on": "all"},
+            "chooses among turns",
+            {"template": SIMPLE},
             TURNS,
         ),
         (

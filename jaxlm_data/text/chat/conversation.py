@@ -5,13 +5,14 @@ the flag that keeps a turn out of the loss. A template passes over what it does 
 word, so here each is translated, and any other key is refused.
 """
 
-from collections.abc import Callable, Collection, Container
+import re
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import spell
 from jaxlm_data.io.text import try_json
-from jaxlm_data.text.fields import Fields, check_context, field
+from jaxlm_data.text.fields import Fields, Prompt, check_context, field
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 
 Message = dict[str, Any]  # JSON
@@ -43,6 +44,9 @@ _USED = frozenset([*OPTIONAL, "tools", "functions", "system"])
 _KEYS = frozenset(["role", "content", "name", "id", "tool_call_id", *BEYOND_TEXT, *_FLAGS])
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
 _EMPTY: tuple[object, ...] = (None, "", [], {})
+_LAST_ANSWER = "last_answer"  # what `ignore=` calls the answer at a prompt's end
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_USUAL_TURN = re.compile(r"""['"](role|from)['"]: ?['"](system|user|assistant|human|gpt)['"]""")
 
 
 class Dialect(NamedTuple):
@@ -54,30 +58,58 @@ class Dialect(NamedTuple):
     own_roles: Collection[str] = ()
 
 
+class Purpose(NamedTuple):
+    """What a job reads its chats for."""
+
+    task: str
+    train_on: Sequence[str]  # roles, or none if `extent` chooses the turns
+    extent: str | None  # "all" or "last"
+    prompt: Prompt | None  # which builds the first field's text
+    continues: bool  # whether the model is to go on with an answer that ends a prompt
+
+
 class Conversation(NamedTuple):
     messages: list[Message]
     may_score: list[bool]  # False for a turn that is a prompt's, or is flagged as not to be learned
     variables: dict[str, Any]  # for the template: tools, documents and the record's own
+    is_open: bool  # whether the last turn is to be left without its end
 
 
-def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
+def read(fields: Fields, record: Record, dialect: Dialect, purpose: Purpose) -> Conversation:
     """Joins the turns in the record's fields. Of two, the first is a prompt, and is not scored."""
+    if isinstance(record, str) and purpose.task == "prompt" and not purpose.prompt:
+        record = {fields.names[0]: record}
     if not isinstance(record, dict):
         raise BadRecord(f"a chat must be an object, but this is {record!r:.40}.")
-    messages, may_score = [], []
-    for name in fields.names:
+    messages: list[Message] = []
+    may_score: list[bool] = []
+    for name, role in zip(fields.names, ("user", "assistant"), strict=False):
         is_renamed = name == "messages" and record.get(name) is None and "conversations" in record
-        turns = _parse_nested(name, field(record, "conversations" if is_renamed else name), list)
+        if purpose.prompt and role == "user":
+            turns = [{"role": role, "content": purpose.prompt.text(fields, record)}]
+        else:
+            value = field(record, "conversations" if is_renamed else name)
+            if purpose.task == "chat":
+                turns = _parse_nested(name, value, list)
+            elif isinstance(value, str) and not value.strip() and not messages:
+                turns = []
+            else:
+                turns = as_turns(value, role)
         if not all(isinstance(turn, dict) for turn in turns):
             raise BadRecord(f"each turn in {name!r} must be an object with a role and content.")
         own, flags = _read_turns(turns, dialect, fields.ignored)
         messages += own
-        may_score += flags if name == fields.names[-1] else [False] * len(own)
+        is_scored = name == fields.names[-1] or purpose.extent == "all"
+        may_score += flags if is_scored else [False] * len(own)
+    while purpose.task == "prompt" and _LAST_ANSWER in fields.ignored and _is_answered(messages):
+        del messages[-1], may_score[-1]
 
     record = fields.lift_neighbours(record)
     given = {
         n for n in _USED.intersection(record) if record[n] not in _EMPTY and n not in fields.ignored
     }
+    if purpose.prompt:  # what it has used must not also become a turn
+        given.difference_update(purpose.prompt.names)
     for name in sorted(given.intersection(_FLAGS).difference(fields.named)):
         if isinstance(record[name], list):
             raise Unhonoured(
@@ -86,9 +118,6 @@ def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
             )
     used: list[str] = []
     variables: dict[str, Any] = {}
-    if "chat_template_kwargs" in given:
-        variables |= _parse_nested("chat_template_kwargs", record["chat_template_kwargs"], dict)
-        _refuse_unread_text(variables, dialect.keys, fields.ignored, ("tools", "documents"))
     if "documents" in given:
         variables["documents"] = _parse_nested("documents", record["documents"], list)
     for name in ("tools", "functions"):
@@ -103,7 +132,105 @@ def read(fields: Fields, record: Record, dialect: Dialect) -> Conversation:
     if messages:
         prompt = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         check_context(fields, record, prompt, used, is_chat=True)
-    return Conversation(messages, may_score, variables)
+    if purpose.extent == "last":
+        answers = [number for number, turn in enumerate(messages) if is_answer(turn["role"])]
+        may_score = [flag and number in answers[-1:] for number, flag in enumerate(may_score)]
+
+    asked: dict[str, Any] = {}
+    if "chat_template_kwargs" in given:
+        asked = _parse_nested("chat_template_kwargs", record["chat_template_kwargs"], dict)
+    is_open = purpose.task == "prompt" and _is_answered(messages)
+    if is_open:
+        _check_open_answer(messages[-1], purpose.continues or asked.get("continue_final_message"))
+    if asked:
+        settled = {
+            "add_generation_prompt": purpose.task == "prompt" and not is_open,
+            "continue_final_message": is_open,
+        }
+        _refuse_overruled(asked, {**settled, **variables, "messages": messages}, fields.ignored)
+        asked = {name: asked[name] for name in asked if name not in (*settled, "messages")}
+        _refuse_unread_text(asked, dialect.keys, fields.ignored, ("tools", "documents"))
+    return Conversation(messages, may_score, asked | variables, is_open)
+
+
+def is_answer(role: str) -> bool:
+    return USUAL_ROLES.get(role, role) == "assistant"
+
+
+def _is_answered(messages: list[Message]) -> bool:
+    return bool(messages) and is_answer(messages[-1]["role"])
+
+
+def _check_open_answer(answer: Message, is_wanted: object) -> None:
+    """An answer at a prompt's end is most often the gold one, which the model must not see."""
+    remedy = f"To leave it out, {how_to_ignore(_LAST_ANSWER)}."
+    if is_wanted is not True:
+        raise Unhonoured(
+            f"the prompt ends in an answer, which the model would see. {remedy} If the model is to "
+            f"go on with it, set continue_final_message to true in {spell('template_variables')} "
+            "or in the record's 'chat_template_kwargs'."
+        )
+    if "tool_calls" in answer:
+        raise Unhonoured(f"the prompt ends in a tool call, which cannot be left open. {remedy}")
+
+
+def _refuse_overruled(
+    asked: dict[str, Any], settled: dict[str, Any], ignored: Container[str]
+) -> None:
+    """Refuses a record's variable if the task, or another of its fields, gives another value."""
+    for name, value in asked.items():
+        if name not in settled or name in ignored or value in _EMPTY:
+            continue
+        if (_read_tools(name, value) if name == "tools" else value) != settled[name]:
+            is_switch = isinstance(settled[name], bool)
+            cause = "the record's own field has other content."
+            if is_switch:
+                cause = (
+                    f"it is {settled[name]} for this chat. Only {spell('task', 'prompt')} leaves a "
+                    "chat open: within its last turn if that is an answer, or else after a header."
+                )
+            raise Unhonoured(
+                f"its 'chat_template_kwargs' has {name!r}, but {cause} To pass it over, "
+                f"{how_to_ignore(name if is_switch else 'chat_template_kwargs')}."
+            )
+
+
+def as_turns(value: object, role: str) -> list[Any]:
+    """Returns a prompt's or an answer's turns, as the record has them. A text is one of `role`."""
+    value = _unpack(value)
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    if not isinstance(value, list | dict):
+        raise BadRecord(
+            f"a prompt or an answer must be text or messages, but one is {value!r:.40}."
+        )
+    return [value] if isinstance(value, dict) else value
+
+
+def is_messages(value: object) -> bool:
+    """Whether a field's value is meant as messages, and not as text."""
+    try:
+        return isinstance(_unpack(value), list | dict)
+    except BadRecord:
+        return True
+
+
+def _unpack(value: object) -> object:
+    """Tables often keep messages as a string of JSON."""
+    if not isinstance(value, str) or not _LIST_OF_OBJECTS.match(value):
+        return value
+    turns = try_json(value)
+    if turns is None and _USUAL_TURN.search(value):  # cut short, or as pandas writes a list
+        raise BadRecord(f"messages in a string must be JSON, but these are {value!r:.60}.")
+    has_roles = turns and all(map(role_of, turns))  # as a list of people may have too
+    says = has_roles and any(turn.keys() & {"content", "value", *BEYOND_TEXT} for turn in turns)
+    return turns if says else value
+
+
+def role_of(turn: object) -> str:
+    """Returns the role of a turn as the record has it, or "" if it is no turn."""
+    role = str(turn.get("role") or turn.get("from") or "") if isinstance(turn, dict) else ""
+    return SPEAKERS.get(role, role)
 
 
 def _refuse_unread_text(variables: dict[str, Any], *known: Container[str]) -> None:

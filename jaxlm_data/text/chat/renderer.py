@@ -223,6 +223,15 @@ class Renderer:
             before = text
         return Rendering(rendering.text, turns, rendering.generated)
 
+    def render_open(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Returns the text up to the end of the last turn's content, for the model to go on."""
+        *earlier, last = messages
+        (probe,) = self.adapt([last | {"content": f"{content_as_text(last)}{_ANSWER} "}])
+        text, found, rest = self.render([*earlier, probe], variables).text.rpartition(_ANSWER)
+        if not found:
+            raise TemplateFailure("it leaves out the last turn's text")
+        return text if rest.startswith(" ") else text.rstrip()  # the template trims its contents
+
     def find_scored(
         self,
         messages: list[Message],
@@ -402,6 +411,7 @@ def check_turns(
     variables: Mapping[str, Any],
     whole: Rendering,
     ignored: Container[str],
+    prompting: bool,
 ) -> int:
     """Raises if the template leaves out a turn's text, a call, or the reasoning of every turn.
 
@@ -421,7 +431,7 @@ def check_turns(
         changed = list(messages)
         changed[number] = messages[number] | {"content": content}
         try:
-            return renderer.render(changed, variables).text == whole.text
+            return renderer.render(changed, variables, prompting).text == whole.text
         except TemplateFailure:
             return False
 

@@ -45,6 +45,7 @@ class Wanted:
     tags: bool  # it is the task "tags"
     has_fields: bool  # the user has named some
     annotations: str | os.PathLike[str] | None
+    takes_text: bool = False  # a file of plain text will do too
 
 
 def open_reader(inputs: Inputs, reading: ReadOptions, wanted: Wanted) -> Reader:
@@ -168,7 +169,8 @@ def _file_reader(paths: list[PathLike], reading: ReadOptions, wanted: Wanted) ->
     files = _find(paths, reading.format, reading.ignore)
     files = [dataclasses.replace(f, format=_format_of(f, reading, wanted)) for f in files]
     texts = [file for file in files if file.format == "text"]
-    if texts and wanted.has_fields and list(reading.fields or ()) != ["text"]:
+    takes_text = wanted.takes_text or list(reading.fields or ()) == ["text"]
+    if texts and wanted.has_fields and not takes_text:
         raise ValueError(
             f"{texts[0].path} is read as plain text, which has no {spell('field')}. If it is "
             f"JSON Lines, give {spell('format', 'jsonl')}."

@@ -17,6 +17,8 @@ from jaxlm_data.text.inputs.base import Record
 from jaxlm_data.text.inputs.records import Document
 from jaxlm_data.text.tokenizers.base import Ids, RawIds
 
+WITH_MASK: tuple[str, ...] = ("tokens", "loss_mask")  # the columns of most tasks
+
 
 class Encoded(NamedTuple):
     """Some documents, end to end."""
@@ -76,11 +78,13 @@ class Task(Generic[Document]):
 
     Attributes:
         is_complete: Whether its documents have their special tokens, and need no BOS or EOS.
+        is_prompt: Whether its documents end where a model is to go on, with nothing scored.
         has_text: Whether it sees the text, and so counts its bytes.
     """
 
     columns: tuple[str, ...] = ("tokens",)
     is_complete = False
+    is_prompt = False
     has_text = True
 
     def parse(self, record: Record) -> Document | None:

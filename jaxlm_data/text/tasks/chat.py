@@ -1,4 +1,4 @@
-"""Chats as a model's own template writes them, with the loss on the answers.
+"""Chats as a model's own template writes them: with the loss on the answers, or as prompts.
 
 `chat.conversation` brings a record to one form, and `chat.renderer` renders it and finds the
 answers. What is left for the task is to choose the template, to keep the data from forging special
@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import datetime
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -20,13 +20,13 @@ from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import spell
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
 from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.chat.conversation import Conversation, Dialect
+from jaxlm_data.text.chat.conversation import Conversation, Dialect, Message, Purpose
 from jaxlm_data.text.chat.renderer import Renderer, check_turns, check_variables
 from jaxlm_data.text.chat.sandbox import Rendering, TemplateFailure, compile_template
-from jaxlm_data.text.encoder import Counts, Encoder, ScoredText, encode_scored
+from jaxlm_data.text.encoder import Counts, Encoder, ScoredText, Span, encode_scored
 from jaxlm_data.text.fields import Fields, check_text
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
-from jaxlm_data.text.tasks.base import Encoded, Task
+from jaxlm_data.text.tasks.base import WITH_MASK, Encoded, Task
 from jaxlm_data.text.tokenizers.base import LITERAL
 
 _MOST_RENDERERS = 256  # one for each set of variables that records bring
@@ -34,25 +34,24 @@ _MOST_RENDERERS = 256  # one for each set of variables that records bring
 
 @dataclasses.dataclass(frozen=True)
 class TemplateChat(Task[ScoredText], PicklesWithoutCache):
-    """The loss counts on the turns of the `train_on` roles, without their headers."""
+    """The loss counts on the turns that `train_on` chooses, without headers unless it is 'all'."""
 
-    columns = ("tokens", "loss_mask")
+    columns = WITH_MASK
     is_complete = True
 
     fields: Fields
     encoder: Encoder
     sources: Mapping[str, str]  # of the "default" template, and of any "tool_use"
     variables: Mapping[str, Any]
-    train_on: Sequence[str]
+    purpose: Purpose
     adds_end: bool  # to a last answer that the template leaves open; not if the user chose an EOS
     now: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)
 
     def __post_init__(self) -> None:
-        if not self.train_on or isinstance(self.train_on, str):
-            raise ValueError(f"{spell('train_on')} must list some roles, but is {self.train_on!r}.")
         if own := self.variables.keys() & {"messages", "add_generation_prompt"}:
             raise ValueError(
-                f"{spell('template_variables')} may not set {own.pop()!r}. Leave it out."
+                f"{spell('template_variables')} may not set {own.pop()!r}. Leave it out. To end "
+                f"each chat with the assistant's header, use {spell('task', 'prompt')}."
             )
         self._get_renderer("default", {})  # a template that cannot work is refused at once
         if unread := [name for name in self.variables if name not in self._dialect.keys]:
@@ -115,14 +114,14 @@ class TemplateChat(Task[ScoredText], PicklesWithoutCache):
         keys = {name for template in templates for name in template.names}
         # An answer must get the role that is scored, even where a template takes another name too.
         roles -= {*conversation.SPEAKERS, *conversation.CALLERS}
-        return Dialect(roles, keys, set(self.train_on) - conversation.ROLES)
+        return Dialect(roles, keys, set(self.purpose.train_on) - conversation.ROLES)
 
     def read(self, record: Record) -> Conversation:
-        return conversation.read(self.fields, record, self._dialect)
+        return conversation.read(self.fields, record, self._dialect, self.purpose)
 
     def _check_roles(self, chat: Conversation) -> None:
         others = {message["role"] for message in chat.messages} - conversation.ROLES
-        if others and others.isdisjoint(self.train_on):
+        if others and others.isdisjoint(self.purpose.train_on):
             for role in sorted(others):
                 if role not in self._dialect.roles:
                     raise Unhonoured(
@@ -154,25 +153,37 @@ class TemplateChat(Task[ScoredText], PicklesWithoutCache):
             lowered = (conversation.map_strings(turn["content"], str.lower) for turn in messages)
             messages = [m | {"content": text} for m, text in zip(messages, lowered, strict=True)]
         messages = conversation.map_strings(messages, self.encoder.escape)
-        whole = renderer.render(messages, data)
+        prompting = self.is_prompt and not chat.is_open
+        whole = renderer.render(messages, data, prompting)
         check_text(whole.text, self.fields.names[-1])
         counted = ["unrendered_reasoning"] * check_turns(
-            renderer, messages, data, whole, self.fields.ignored
+            renderer, messages, data, whole, self.fields.ignored, prompting
         )
         check_variables(renderer, data, whole.text, self.fields.named)
+        if self.is_prompt:
+            text = renderer.render_open(messages, data) if chat.is_open else whole.text
+            return ScoredText(text, [], counted)
 
-        roles = conversation.scored_roles(self.train_on)
-        chosen = [
-            i for i, turn in enumerate(messages) if turn["role"] in roles and chat.may_score[i]
-        ]
+        chosen = self._choose(messages, chat.may_score)
         scored = renderer.find_scored(messages, data, whole, chosen)
-        if not scored:
-            return ScoredText(whole.text, scored, [*counted, "unscored_chats"])
-        is_last = messages[-1]["role"] == "assistant" and chosen[-1] == len(messages) - 1
         document = ScoredText(whole.text, scored, counted)
-        if self.adds_end and is_last and not renderer.ends_answers:
-            return self._end_last_answer(document, renderer, whole, "tool_calls" in messages[-1])
+        is_last = messages[-1]["role"] == "assistant" and chosen[-1:] == [len(messages) - 1]
+        if scored and self.adds_end and is_last and not renderer.ends_answers:
+            has_calls = "tool_calls" in messages[-1]
+            document = self._end_last_answer(document, renderer, whole, has_calls)
+        if self.purpose.extent == "all":
+            document = document._replace(scored=[*document.scored, *_unflagged(chat, whole)])
+        if not document.scored:
+            return document._replace(counted=[*counted, "unscored_chats"])
         return document
+
+    def _choose(self, messages: list[Message], may_score: list[bool]) -> list[int]:
+        """Returns the turns whose scored part must be found."""
+        roles = conversation.scored_roles(self.purpose.train_on or ["assistant"])
+        # Of a whole chat only the last answer is looked for, since it may lack its end.
+        first = len(messages) - 1 if self.purpose.extent == "all" else 0
+        numbers = range(first, len(messages))
+        return [i for i in numbers if messages[i]["role"] in roles and may_score[i]]
 
     def _end_last_answer(
         self, document: ScoredText, renderer: Renderer, whole: Rendering, has_calls: bool
@@ -210,3 +221,26 @@ class TemplateChat(Task[ScoredText], PicklesWithoutCache):
         # A template may put a newline after its EOS.
         lacks_eos = np.array([encoder.eos not in ids[-2:] for ids in tokens])
         return encoded.with_eos(encoder.eos, lacks_eos, scored)
+
+
+class TemplatePrompt(TemplateChat):
+    """A chat up to where the model is to go on, as the template writes it for inference."""
+
+    columns = ("tokens",)
+    is_prompt = True
+
+    def encode(self, documents: list[ScoredText], encoder: Encoder, counts: Counts) -> Encoded:
+        tokens = encoder.encode_escaped([document.text for document in documents], counts)
+        return Encoded.of(tokens).with_missing_bos(encoder.bos)
+
+
+def _unflagged(chat: Conversation, whole: Rendering) -> list[Span]:
+    """Returns all of a text but the turns that are flagged as not to be learned."""
+    flagged = [number for number, may_score in enumerate(chat.may_score) if not may_score]
+    if unplaced := [number for number in flagged if number not in whole.turns]:
+        raise Unhonoured(
+            f"turn {unplaced[0] + 1} is flagged as not to be learned, but the chat template gives "
+            f"it no place of its own. Remove its flag, or give {spell('train_on')} some roles."
+        )
+    edges = [0, *(edge for number in flagged for edge in whole.turns[number]), len(whole.text)]
+    return [span for span in zip(edges[::2], edges[1::2], strict=True) if span[0] < span[1]]

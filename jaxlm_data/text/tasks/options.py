@@ -16,10 +16,12 @@ from jaxlm_data.io.finding import PathLike
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.choices import SPECIAL_TOKENS, TASKS
 from jaxlm_data.text.encoder import TokenOrId
-from jaxlm_data.text.fields import CONTEXT_FIELDS, Fields, Prompt
+from jaxlm_data.text.fields import CONTEXT_FIELDS, KTO_LABELS, Fields, Prompt
 from jaxlm_data.text.inputs.records import ReadOptions
 
-_WITH_TURNS = ("chat", "completion", "preference")  # the tasks whose records may be messages
+_WITH_TURNS = ("chat", "completion", "preference", "prompt")  # whose records may be messages
+_EXTENTS = ("all", "last")  # which `train_on` may be, in place of roles
+PROMPT_FIELDS = ["prompt", "messages", "conversations"]  # of which a record has one, by default
 _EXCLUSIVE = [("roles", "template"), ("roles", "template_variables"), ("function", "prompt")]
 
 
@@ -45,9 +47,9 @@ class TaskOptions:
     special_tokens: str | None
     lowercase: bool
     train_on: Sequence[str]
-    prompt: str | None = _only_for("completion", "pairs", "text", "preference", "fim")
+    prompt: str | None = _only_for("completion", "pairs", "text", "preference", "prompt", "fim")
     last_turn: str | None = _only_for("pairs")
-    roles: Mapping[str, Sequence[str]] | None = _only_for("chat", "preference")
+    roles: Mapping[str, Sequence[str]] | None = _only_for(*_WITH_TURNS)
     template: PathLike | None = _only_for(*_WITH_TURNS)
     template_variables: Mapping[str, Any] | None = _only_for(*_WITH_TURNS)
     function: str | Callable[..., Any] | None = _only_for("text")
@@ -64,6 +66,7 @@ class TaskOptions:
         own = {option.name: arguments[option.name] for option in dataclasses.fields(cls)}
         own["ignore"] = ignored_names(own["ignore"])
         own["keep"] = name_list("keep", own["keep"], "fields")
+        own["train_on"] = name_list("train_on", own["train_on"], "roles")
         if own["field"] is not None:
             own["field"] = name_list("field", own["field"], "fields")
             is_plain_text = own["task"] == "text" and own["function"] is None
@@ -97,13 +100,25 @@ class TaskOptions:
         for first, second in _EXCLUSIVE:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ValueError(f"Give only one of {spell(first)} and {spell(second)}.")
-        if self.task not in _WITH_TURNS:
+        if self.task == "prompt":
+            self._check_prompt()
+        elif self.task not in _WITH_TURNS:
             self.refuse_train_on()
+        if not self.train_on or (len(self.train_on) > 1 and set(self.train_on) & {*_EXTENTS}):
+            raise ValueError(
+                f"{spell('train_on')} must list some roles, or be just 'all' or 'last', but is "
+                f"{list(self.train_on)}."
+            )
         if self.function is not None and self.bos not in (None, "auto", "none"):
             raise ValueError(
                 f"A {spell('function')} makes whole documents. Add the BOS there, without "
                 f"{spell('bos')}."
             )
+
+    def _check_prompt(self) -> None:
+        given = {"train_on": self.train_on != ("assistant",), "eos": self.eos not in (None, "none")}
+        for name in filter(given.get, given):
+            raise ValueError(f"A prompt has no EOS, and nothing scored. Leave {spell(name)} out.")
 
     def refuse_train_on(self) -> None:
         """Raises if `train_on` was given. Call it once the records are known to have no turns."""
@@ -123,10 +138,24 @@ class TaskOptions:
         read = names[1:] if self.prompt is not None and has_first else names
         named = {*read, *self._in_prompt, *self.keep, *self.ignore}
         named |= {name.partition(".")[0] for name in named}
+        if self.task == "prompt":  # whose label is its right answer, and is not taught
+            named |= KTO_LABELS
         in_prompt = self._in_prompt or (names[:1] if has_first else [])
         pattern = self.prompt or "".join(f"{{{name}}}" for name in in_prompt)
         parents = [name.rpartition(".")[0] for name in in_prompt if "." in name]
         return Fields(names, self.lowercase, self.ignore, named, pattern, parents)
+
+    def purpose(self, prompt: Prompt | None) -> conversation.Purpose:
+        """Takes the `prompt` that a chat's reader is to apply."""
+        extent = self.train_on[0] if self.train_on[0] in _EXTENTS else None
+        roles = () if extent or self.task == "prompt" else self.train_on
+        continues = (self.template_variables or {}).get("continue_final_message", False)
+        return conversation.Purpose(self.task, roles, extent, prompt, continues)
+
+    @property
+    def seeks_prompt(self) -> bool:
+        """Whether a prompt may be in any of `PROMPT_FIELDS`, or be a line of plain text."""
+        return self.task == "prompt" and self.field is None and self.prompt is None
 
     @property
     def _in_prompt(self) -> list[str]:
@@ -140,6 +169,8 @@ class TaskOptions:
 
     def text_fields(self) -> list[str]:
         """Returns the fields in which a record may have the text to encode."""
+        if self.seeks_prompt:
+            return PROMPT_FIELDS
         names = self._task_fields[:1] if self.task == "tags" else self._task_fields
         return [*names, "conversations"] if names == ["messages"] else names
 
@@ -152,9 +183,9 @@ class TaskOptions:
     ) -> ReadOptions:
         """Tells a reader which fields each record must have, and which to read if it has them."""
         has_turns = self.task in _WITH_TURNS
-        # Chats and preferences go by several names, and a function or ids may use any field.
+        # Chats, preferences and prompts go by several names. A function or ids may use any field.
         has_unknown_names = self.task in ("chat", "preference") and self.field is None
-        reads_all = has_unknown_names or self.function or self.task == "tokens"
+        reads_all = has_unknown_names or self.seeks_prompt or self.function or self.task == "tokens"
         has_prompt = has_turns or self.task == "pairs" or self.prompt
         beside = [*(CONTEXT_FIELDS if has_prompt else ()), *(conversation.OPTIONAL * has_turns)]
         return ReadOptions(

@@ -18,7 +18,14 @@ from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.encoder import Counts, Encoder, ScoredText, encode_scored, utf8_size
 from jaxlm_data.text.fields import Fields, Prompt, check_context, is_within
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
-from jaxlm_data.text.tasks.base import Encoded, Task, document_lengths, join_ids, lengths_of
+from jaxlm_data.text.tasks.base import (
+    WITH_MASK,
+    Encoded,
+    Task,
+    document_lengths,
+    join_ids,
+    lengths_of,
+)
 from jaxlm_data.text.tokenizers.base import Unencodable
 
 
@@ -30,7 +37,7 @@ class Passage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _PassageTask(Task[list[Passage]]):
-    columns = ("tokens", "loss_mask")
+    columns = WITH_MASK
     fields: Fields
 
     def size(self, document: list[Passage]) -> int:
@@ -40,9 +47,7 @@ class _PassageTask(Task[list[Passage]]):
         return (passage.text for passage in document)
 
     def encode(self, documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
-        encode = _encode_whole if encoder.tokenizer.prepends_space else _encode_apart
-        encoded = encode(documents, encoder, counts)
-        encoded = encoded.with_missing_bos(encoder.bos)
+        encoded = _encode_passages(documents, encoder, counts)
         lacks_eos = self.lacks_eos(documents, encoded, encoder)
         scored = [passages[-1].scored for passages in documents]
         return encoded.with_eos(encoder.eos, lacks_eos, scored)
@@ -51,6 +56,11 @@ class _PassageTask(Task[list[Passage]]):
         self, documents: list[list[Passage]], encoded: Encoded, encoder: Encoder
     ) -> np.ndarray | bool:
         return encoded.lasts() != encoder.eos if encoder.may_give_specials else True
+
+
+def _encode_passages(documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
+    encode = _encode_whole if encoder.tokenizer.prepends_space else _encode_apart
+    return encode(documents, encoder, counts).with_missing_bos(encoder.bos)
 
 
 def _encode_apart(documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
@@ -113,24 +123,27 @@ class RoleChat(_PassageTask):
     """The loss counts on what the `train_on` roles say, and on the end string of their turns."""
 
     roles: Mapping[str, Sequence[str]]
-    train_on: Sequence[str]
+    purpose: conversation.Purpose
 
     def __post_init__(self) -> None:
         if not self.roles or any(isinstance(v, str) or len(v) != 2 for v in self.roles.values()):
             raise ValueError(
                 f"Chat needs a start and an end string for each role: give {spell('roles')}."
             )
-        if not self.train_on or not set(self.train_on) <= self.roles.keys():
+        if not set(self.purpose.train_on) <= self.roles.keys():
             raise ValueError(
-                f"{spell('train_on')} is {list(self.train_on)}, but the roles are "
+                f"{spell('train_on')} is {list(self.purpose.train_on)}, but the roles are "
                 f"{list(self.roles)}."
             )
 
     def read(self, record: Record) -> conversation.Conversation:
-        return conversation.read(self.fields, record, conversation.Dialect(self.roles))
+        dialect = conversation.Dialect(self.roles)
+        return conversation.read(self.fields, record, dialect, self.purpose)
 
     def parse(self, record: Record) -> list[Passage] | None:
-        chat = self.read(record)
+        return self._passages(self.read(record)) or None
+
+    def _passages(self, chat: conversation.Conversation) -> list[Passage]:
         for name in ("tools", "documents"):
             is_given = name in chat.variables and name not in self.fields.named
             if is_given and not is_within(chat.variables[name], chat.messages):
@@ -145,15 +158,15 @@ class RoleChat(_PassageTask):
             if len(message) > 2 and (keys := list(filter(message.get, conversation.BEYOND_TEXT))):
                 raise _cannot_render(keys[0])
             start, end = self.roles[role]
-            scored = may_score and role in self.train_on
+            scored = may_score and (role in self.purpose.train_on or bool(self.purpose.extent))
             content = self.fields.clean(conversation.content_as_text(message), "content")
             start, content = _move_spaces(start, content)
             passages += [
-                Passage(start, False, is_markup=True),
+                Passage(start, scored and self.purpose.extent == "all", is_markup=True),
                 Passage(content, scored),
                 Passage(end, scored, is_markup=True),
             ]
-        return passages or None
+        return passages
 
     def lacks_eos(
         self, documents: list[list[Passage]], encoded: Encoded, encoder: Encoder
@@ -161,6 +174,37 @@ class RoleChat(_PassageTask):
         ends = {end for _, end in self.roles.values()}
         has_eos = {end: encoder.eos in encoder.tokenizer.encode_template(end) for end in ends}
         return np.array([not has_eos[passages[-1].text] for passages in documents])
+
+
+class RolePrompt(RoleChat):
+    """A chat up to where the model is to go on, which is where `RoleChat` would begin to score."""
+
+    columns = ("tokens",)
+    is_prompt = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._header is None:
+            raise ValueError(
+                f"A prompt ends with the assistant's start. Add it to {spell('roles')}."
+            )
+
+    @property
+    def _header(self) -> str | None:
+        names = ["assistant", *filter(conversation.is_answer, conversation.SPEAKERS)]
+        return next((self.roles[name][0].rstrip(" ") for name in names if name in self.roles), None)
+
+    def parse(self, record: Record) -> list[Passage] | None:
+        chat = self.read(record)
+        if not (passages := self._passages(chat)):
+            return None
+        if chat.is_open:
+            return passages[:-1]
+        return [*passages, Passage(self._header or "", False, is_markup=True)]
+
+    def encode(self, documents: list[list[Passage]], encoder: Encoder, counts: Counts) -> Encoded:
+        columns, lengths = _encode_passages(documents, encoder, counts)
+        return Encoded({"tokens": columns["tokens"]}, lengths)
 
 
 def _cannot_render(name: str) -> Unhonoured:

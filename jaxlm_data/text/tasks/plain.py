@@ -1,4 +1,4 @@
-"""The tasks whose documents are one text each: plain text, the sides of pairs, fill-in-the-middle.
+"""The tasks whose documents are one text each: plain text, prompts, pairs, fill-in-the-middle.
 
 Plain text is the bulk of all data, so its path copies the ids only once. Fill-in-the-middle encodes
 three pieces of a text apart, and must keep a tokenizer from adding or dropping a space at the cuts.
@@ -52,6 +52,18 @@ class Text(Task[str]):
         parts: list[RawIds] = [np.array([encoder.eos], np.int32)] * (2 * len(texts))
         parts[::2] = texts  # one pass, where inserting the EOS afterwards would take three
         return Encoded({"tokens": join_ids(parts)}, lengths_of(texts) + 1).with_bos(encoder.bos)
+
+
+class TextPrompt(Text):
+    """A text for a model to go on from. Like a completion's prompt, it must hold its context."""
+
+    is_prompt = True
+
+    def parse(self, record: Record) -> str | None:
+        text = super().parse(record)
+        if text and not self.prompt:  # which has been checked already
+            check_context(self.fields, record, text)
+        return text
 
 
 @dataclasses.dataclass(frozen=True)

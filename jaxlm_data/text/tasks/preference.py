@@ -13,13 +13,12 @@ from collections.abc import Iterable
 from typing import Any, Generic, Self
 
 from jaxlm_data.errors import spell
-from jaxlm_data.io.text import try_json
-from jaxlm_data.text.chat.conversation import SPEAKERS
+from jaxlm_data.text.chat.conversation import as_turns, role_of
 from jaxlm_data.text.encoder import Counts, Encoder
 from jaxlm_data.text.fields import Fields, Prompt, field
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.inputs.records import Document
-from jaxlm_data.text.tasks.base import Encoded, Task
+from jaxlm_data.text.tasks.base import WITH_MASK, Encoded, Task
 
 SPLIT_FIELDS = ["prompt", "completion"]  # the fields of the records that `Splitter` makes
 
@@ -65,7 +64,7 @@ class Splitter:
 class PreferenceSide(Task[Document], Generic[Document]):
     """One side of each preference. Both sides are checked, so that both skip the same records."""
 
-    columns = ("tokens", "loss_mask")
+    columns = WITH_MASK
     splitter: Splitter
     answer: Task[Document]
     side: int
@@ -100,22 +99,6 @@ class PreferenceSide(Task[Document], Generic[Document]):
         return dataclasses.replace(self, answer=self.answer.with_date(time))
 
 
-def has_messages(record: Record, name: str) -> bool:
-    """Whether a field is messages, not text."""
-    try:
-        return isinstance(_unpack(field(record, name)), list | dict)
-    except BadRecord:
-        return False
-
-
-def _unpack(value: object) -> object:
-    """Tables often keep messages as a string of JSON."""
-    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
-        turns = try_json(value)
-        return turns if turns and all(map(_role, turns)) else value
-    return value
-
-
 def _split_texts(texts: list[str]) -> tuple[str, list[object]]:
     """Returns the prompt and the answers, cut before the space and word where they first differ."""
     shared = os.path.commonprefix(texts)  # noqa: RUF071
@@ -124,34 +107,23 @@ def _split_texts(texts: list[str]) -> tuple[str, list[object]]:
     return shared[:size], [text[size:] for text in texts]
 
 
-def _as_turns(value: object, role: str) -> Turns:
-    value = _unpack(value)
-    if isinstance(value, str):
-        return [{"role": role, "content": value}]
-    if not isinstance(value, list | dict):
-        raise BadRecord(
-            f"a prompt or an answer must be text or messages, but one is {value!r:.40}."
-        )
-    return [value] if isinstance(value, dict) else value
-
-
 def _split_chats(prompt: object, answers: list[object]) -> tuple[Turns, list[object]]:
     """The answers may each begin with the whole conversation so far, whether it is given or not."""
-    chosen, rejected = (_as_turns(answer, "assistant") for answer in answers)
+    chosen, rejected = (as_turns(answer, "assistant") for answer in answers)
     if not chosen or not rejected:
         raise BadRecord("a preference needs an answer on both sides.")
     chosen, rejected = _with_question(chosen, rejected), _with_question(rejected, chosen)
     count = 0
     while count + 1 < min(len(chosen), len(rejected)) and chosen[count] == rejected[count]:
         count += 1
-    shared, given = chosen[:count], _as_turns(prompt or [], "user")
+    shared, given = chosen[:count], as_turns(prompt or [], "user")
     is_repeated = shared[: len(given)] == given or _repeats(chosen[:-1], given)
     return shared if is_repeated else given + shared, [chosen[count:], rejected[count:]]
 
 
 def _with_question(turns: Turns, other: Turns) -> Turns:
     """ms-swift has the whole conversation on one side, and only its last answer on the other."""
-    roles = list(map(_role, other))
+    roles = list(map(role_of, other))
     opens_with_question = next((role for role in roles if role != "system"), "") == "user"
     if _has_question(turns) or not opens_with_question:
         return turns
@@ -167,12 +139,7 @@ def _repeats(turns: Turns, prompt: Turns) -> bool:
 
 
 def _has_question(turns: object) -> bool:
-    return isinstance(turns, list) and "user" in map(_role, turns)
-
-
-def _role(turn: object) -> str:
-    role = str(turn.get("role") or turn.get("from") or "") if isinstance(turn, dict) else ""
-    return SPEAKERS.get(role, role)
+    return isinstance(turns, list) and "user" in map(role_of, turns)
 
 
 def _content(turn: object) -> str:

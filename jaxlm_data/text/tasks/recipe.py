@@ -7,6 +7,7 @@ looked at here, once and before any shard is written, and every worker then gets
 To add a task, list it in `choices.TASKS`, and give it a function in `_BUILDERS`.
 """
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
@@ -17,13 +18,13 @@ from jaxlm_data.errors import DataError, optional, spell
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.encoder import Encoder, TokenOrId
-from jaxlm_data.text.fields import Fields, Prompt
+from jaxlm_data.text.fields import Fields, Prompt, field
 from jaxlm_data.text.inputs import tagging
-from jaxlm_data.text.inputs.base import Record, whole_text
+from jaxlm_data.text.inputs.base import BadRecord, Record, whole_text
 from jaxlm_data.text.inputs.records import Reader
 from jaxlm_data.text.tasks import passages, plain, preference, tags, tokens
 from jaxlm_data.text.tasks.base import Task
-from jaxlm_data.text.tasks.options import TaskOptions
+from jaxlm_data.text.tasks.options import PROMPT_FIELDS, TaskOptions
 from jaxlm_data.text.tasks.survey import survey
 from jaxlm_data.text.tokenizers.base import BaseTokenizer
 from jaxlm_data.text.tokenizers.characters import Characters
@@ -91,7 +92,7 @@ def _choose_bos(options: TaskOptions, task: Task, tokenizer: BaseTokenizer) -> i
 
 
 def _choose_eos(options: TaskOptions, task: Task, tokenizer: BaseTokenizer) -> int | None:
-    if options.function is not None or (options.eos is None and task.is_complete):
+    if options.function is not None or task.is_prompt or (options.eos is None and task.is_complete):
         return None
     if options.eos is not None:
         return _find_id(tokenizer, "eos", options.eos)
@@ -136,42 +137,56 @@ def _build_pairs(options: TaskOptions, reader: Reader, encoder: Encoder) -> Task
 
 
 def _build_completion(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
-    first, names = _first_record(reader), options.fields.names
-    if options.prompt is None and all(preference.has_messages(first, name) for name in names):
+    names = options.fields.names
+    values = _values(_first_record(reader), names if options.prompt is None else names[1:])
+    if options.prompt is not None or not all(map(conversation.is_messages, values)):
+        values = [v for v in values if not isinstance(v, str)]  # beside text, JSON is text too
+    if _is_chat(options, values):
         return _build_chat(options, reader, encoder)
-    if options.template is not None or options.template_variables is not None:
-        raise ValueError(
-            f"{spell('template')} needs a prompt and a completion that are lists of messages."
-        )
     options.refuse_train_on()
     return {"": passages.Completion(options.fields, _make_prompt(options, encoder))}
 
 
+def _build_prompt(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
+    first = _first_record(reader)
+    if options.seeks_prompt and isinstance(first, dict):
+        found = [name for name in PROMPT_FIELDS if first.get(name) is not None]
+        found = [name for name in found if name not in options.ignore]
+        if len(found) > 1:
+            raise DataError(
+                f"The records have both {found[0]!r} and {found[1]!r}. Name the one that is the "
+                f"prompt with {spell('field')}."
+            )
+        options = dataclasses.replace(options, field=tuple(found) or None)
+    fields, prompt = options.fields, _make_prompt(options, encoder)
+    if _is_chat(options, [] if prompt else _values(first, fields.names)):
+        return {"": _make_chat_task(options, fields, prompt, encoder)}
+    return {"": plain.TextPrompt(fields, prompt)}
+
+
 def _build_chat(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
-    task = _make_chat_task(options, options.fields, encoder)
+    task = _make_chat_task(options, options.fields, _make_prompt(options, encoder), encoder)
     seen: set[str] = set()
     for chat in reader.scan(task.read):  # which nearly always ends at the first
         seen.update(message["role"] for message in chat.messages)
-        if seen & conversation.scored_roles(options.train_on):
+        is_chosen = task.purpose.extent and any(chat.may_score)
+        if is_chosen or seen & conversation.scored_roles(task.purpose.train_on):
             return {"": task}
     if seen:
         raise DataError(
-            f"No chat has a turn of {list(options.train_on)}, so nothing would be scored. The "
-            f"roles are {sorted(seen)!s:.200}. Rename the one that answers, or if the model is to "
-            f"answer under that name, give it as {spell('train_on')}."
+            f"No chat has a turn of {list(task.purpose.train_on or ['assistant'])}, so nothing "
+            f"would be scored. The roles are {sorted(seen)!s:.200}. Rename the one that answers, "
+            f"or if the model is to answer under that name, give it as {spell('train_on')}."
         )
     return {"": task}
 
 
 def _build_preference(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
-    """Text is taken as a question and an answer only if a template or roles are asked for."""
-    first, names = _first_record(reader), options.fields.names
-    asks_for_chat = options.template or options.template_variables or options.roles
-    is_chat = bool(asks_for_chat) or any(preference.has_messages(first, name) for name in names)
+    is_chat = _is_chat(options, _values(_first_record(reader), options.fields.names))
     fields = dataclasses.replace(options.fields, names=preference.SPLIT_FIELDS)
     answer: Task
     if is_chat:
-        answer = _make_chat_task(options, fields, encoder)
+        answer = _make_chat_task(options, fields, None, encoder)
     else:
         options.refuse_train_on()
         answer = passages.Completion(fields, None)
@@ -221,6 +236,7 @@ _BUILDERS: dict[str, Callable[[TaskOptions, Reader, Encoder], Tasks]] = {
     "completion": _build_completion,
     "chat": _build_chat,
     "preference": _build_preference,
+    "prompt": _build_prompt,
     "fim": _build_fim,
     "tags": _build_tags,
     "tokens": _build_tokens,
@@ -231,21 +247,41 @@ def _first_record(reader: Reader) -> Record:
     return next(reader.scan(lambda record: record), {})
 
 
+def _values(record: Record, names: Sequence[str]) -> list[object]:
+    """Returns those of the fields that the record has."""
+    values = []
+    for name in names:
+        with contextlib.suppress(BadRecord):
+            values.append(field(record, name))
+    return values
+
+
+def _is_chat(options: TaskOptions, values: Sequence[object]) -> bool:
+    """Text is taken as a question or an answer only beside messages, or if the options ask it."""
+    asks_for_chat = options.template or options.template_variables or options.roles
+    return bool(asks_for_chat) or any(map(conversation.is_messages, values))
+
+
 def _make_prompt(options: TaskOptions, encoder: Encoder) -> Prompt | None:
     return None if options.prompt is None else Prompt(options.prompt, encoder.tokenizer)
 
 
 def _make_chat_task(
-    options: TaskOptions, fields: Fields, encoder: Encoder
+    options: TaskOptions, fields: Fields, prompt: Prompt | None, encoder: Encoder
 ) -> "passages.RoleChat | TemplateChat":
+    purpose, is_prompt = options.purpose(prompt), options.task == "prompt"
     if options.roles is not None:
-        return passages.RoleChat(fields, options.roles, options.train_on)
+        with_roles = passages.RolePrompt if is_prompt else passages.RoleChat
+        return with_roles(fields, options.roles, purpose)
     sources = _choose_templates(encoder.tokenizer, options.template)
     optional("jinja2", "chat", "A chat template")
-    from jaxlm_data.text.tasks.chat import TemplateChat
+    from jaxlm_data.text.tasks.chat import TemplateChat, TemplatePrompt
 
     variables = dict(options.template_variables or {})
-    return TemplateChat(fields, encoder, sources, variables, options.train_on, options.eos is None)
+    if is_prompt:
+        variables.pop("continue_final_message", None)  # which is for us, and not for the template
+    with_template = TemplatePrompt if is_prompt else TemplateChat
+    return with_template(fields, encoder, sources, variables, purpose, options.eos is None)
 
 
 def _choose_templates(tokenizer: BaseTokenizer, given: PathLike | None) -> dict[str, str]:
