@@ -25,8 +25,7 @@ def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
 
 
-def token_losses(params: dict, batch: dict) -> jax.Array:
-    """Returns the loss of each slot, and 0 where `mask` is 0."""
+def hidden_states(params: dict, batch: dict) -> jax.Array:
     tokens = batch["tokens"]
     positions = batch.get("positions", jnp.arange(tokens.shape[-1]))
     visible = jd.causal_mask(batch.get("segment_ids", jnp.ones_like(tokens)))
@@ -39,5 +38,10 @@ def token_losses(params: dict, batch: dict) -> jax.Array:
             jax.nn.dot_product_attention(q, k, v, mask=visible).reshape(x.shape) @ params[f"out{i}"]
         )
         x += jax.nn.gelu(jax.nn.standardize(x) @ params[f"up{i}"]) @ params[f"down{i}"]
-    logits = jax.nn.standardize(x) @ params["embed"].T
+    return jax.nn.standardize(x)
+
+
+def token_losses(params: dict, batch: dict) -> jax.Array:
+    """Returns the loss of each slot, and 0 where `mask` is 0."""
+    logits = hidden_states(params, batch) @ params["embed"].T
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"]) * batch["mask"]

@@ -82,6 +82,13 @@ def examples(data):
     return read(rows), rows.stats, found, [corpus.metadata(n).tolist() for n in ("id", "score")]
 
 
+def labelled_examples(data):
+    corpus = jd.Corpus(data / "ours")
+    rows = jd.Examples(corpus, 6, long="truncate", suffix=[256], columns=["score"])
+    cut = jd.Examples(jd.Corpus(data / "a.arrow"), 2, long="truncate")
+    return read(rows), cut.stats, corpus.metadata_of([5, -1, 599])["id"].tolist()
+
+
 def records(data):
     return read(jd.Windows(jd.Corpus(data / "a.tfrecord"), 16, segments=True))
 
@@ -161,6 +168,7 @@ PROGRAMS = {
     parts: "pieces hashes part",
     packed: "packing",
     examples: "metadata content examples",
+    labelled_examples: "suffixes column unscored",
     records: "tfrecord",
     masked: "arrow packing cut-documents stored-runs",
     labels: "labels",

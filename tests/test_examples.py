@@ -82,6 +82,11 @@ def test_the_short_examples(name, expected):
     assert re.search(expected, python(ROOT / f"examples/{name}.py"))
 
 
+def test_the_reward_model_learns():
+    found = re.findall(r"held-out accuracy (\d+)%", python(ROOT / "examples/reward_model.py"))
+    assert int(found[0]) < 70 and int(found[-1]) > 90
+
+
 def test_killing_the_launcher_stops_its_processes():
     script = "import time; print('up', flush=True); time.sleep(60)"
     command = [sys.executable, LAUNCH, "1", "-c", script]

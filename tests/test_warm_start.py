@@ -102,6 +102,10 @@ PROGRAMS = {
     "examples": lambda: jd.Examples(plain(), 8),
     "examples, cut": lambda: jd.Examples(ours(), 4, long="truncate", pad="left"),
     "examples, dropped": lambda: jd.Examples(ours().split(9, 1)[0], 4, long="drop"),
+    "examples with values": lambda: jd.Examples(
+        ours().shuffle(0), 4, long="truncate", keep="tail", suffix=[7], columns=["score"]
+    ),
+    "numbered documents": lambda: jd.Windows(plain().shuffle(0), 8, documents=True),
     "pairs": lambda: jd.Pairs(ours(), ours("rejected"), 4, 4, keep="tail"),
     "pairs of views": lambda: jd.Pairs(plain().shuffle(0), plain("b.npy").shuffle(0), 4, 4),
     "zip": zipped,

@@ -44,7 +44,7 @@ SECTIONS = {
 MEMBERS = {
     "Corpus": """from_documents read columns files fingerprint tokenizer text_bytes subset split
         find has_documents num_documents document document_bounds document_lengths document_ids
-        ids_of select drop shuffle whole metadata metadata_names""",
+        ids_of select drop shuffle whole metadata metadata_of metadata_names""",
     "Rows": "take shapes shuffle repeat sample subset split map",
     "Samples": "fingerprint",
     "Mixture": "leaves drawn",

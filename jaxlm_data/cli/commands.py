@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 import jaxlm_data as jd
-from jaxlm_data.cli.tables import cell, report_text
+from jaxlm_data.inspect.tables import cell
 from jaxlm_data.io.text import parse_json
 from jaxlm_data.terminal import escape_controls
 from jaxlm_data.text.inputs.base import whole_text
@@ -69,7 +69,7 @@ def plan(config: str, as_json: bool = False, plot: str | None = None, **options:
 
         state = options["resume"] if report["reweights"] else None
         draw(loaded.schedule.replay(state) if state else loaded.schedule, plot)
-    print(json.dumps(report, indent=1) if as_json else report_text(report, options.get("hosts")))
+    print(json.dumps(report, indent=1) if as_json else report)
     return 1 if report["errors"] else 0
 
 

@@ -170,6 +170,11 @@ class _Condition:
         """Text is read as a number where one is asked for, since a CSV file has only text."""
         if value is None or value != value or (value == "" and not self._is_text):
             return math.nan
+        if isinstance(value, list | dict):
+            raise ValueError(
+                f"{self._text!r} cannot judge the value {value!r:.40}. Choose the documents in "
+                "Python, and give their numbers to select."
+            )
         if isinstance(value, str) == self._is_text:
             return value
         if isinstance(value, str) and (number := _parse_number(value.strip())) is not None:

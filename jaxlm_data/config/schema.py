@@ -355,7 +355,8 @@ TRANSFORMS: dict[str, Signature[Rows]] = {
 def signature_of_kind(make: Callable[..., Rows], inputs: int) -> Signature[Rows]:
     """An argument such as `window` is no key of a kind, since that key means something else."""
     taken = {*Leaf.model_fields, *Evaluation.model_fields, *TRANSFORMS} - {"seed"}
-    return Signature(make, inputs, (*taken, "path", "documents", "options", "cache"))
+    renamed = (("documents", "document_column"),)
+    return Signature(make, inputs, (*taken, "path", "options", "cache"), renamed)
 
 
 def kind_name(keys: Source | dict[str, Any]) -> str:
@@ -483,6 +484,8 @@ def _explain_key(unknown: UnknownKey) -> str:
 def _explain_value(fault: ErrorDetails) -> str:
     if fault["type"] == "missing":
         return "this key is required. Add it."
+    if fault["loc"][-1:] == ("documents",) and fault["input"] is True:
+        return "this key chooses documents. For the column of their numbers, write document_column."
     rule = "it must be a mapping of keys" if fault["type"] == "model_type" else fault["msg"]
     rule = rule.removeprefix("Value error, ").replace("Input should", "it must")
     return f"{rule}, but is {redact(repr(fault['input'])):.60}."

@@ -122,11 +122,13 @@ class Signature(Generic[T]):
     Attributes:
         inputs: How many of its first arguments are no keys, such as the corpus of `Windows`.
         but: Its other arguments that are no keys, or not under that name.
+        renamed: (argument, key) for each argument whose own name means something else in a config.
     """
 
     function: Callable[..., T]
     inputs: int = 1
     but: tuple[str, ...] = ()
+    renamed: tuple[tuple[str, str], ...] = ()
 
     @functools.cached_property
     def keys(self) -> dict[str, inspect.Parameter]:
@@ -149,8 +151,9 @@ class Signature(Generic[T]):
     def call(self, section: Section, place: Place, /, *inputs: Any, **others: Any) -> T:
         """Calls it with the keys of the section at `place`, or with `others` instead of those."""
         given = section.given(*self.keys)
+        arguments = {self.keys[key].name: value for key, value in given.items()}
         try:
-            return self.function(*inputs, **given | others)
+            return self.function(*inputs, **arguments | others)
         except (ValueError, TypeError) as error:
             # `checks` words its errors as "overlap must be…" or "each id in prefix must be…".
             key = str(error).partition(" must ")[0].rpartition(" ")[2]
@@ -169,4 +172,5 @@ class Signature(Generic[T]):
         kind, passes_on = self.function, any(each.kind is each.VAR_KEYWORD for each in parameters)
         if passes_on and isinstance(kind, type) and issubclass(kind, SpanRows):
             found = Signature(kind.__mro__[1], self.inputs)._parameters(eval_str) | found
-        return {key: each for key, each in found.items() if key not in self.but}
+        keys = dict(self.renamed)
+        return {keys.get(name, name): each for name, each in found.items() if name not in self.but}

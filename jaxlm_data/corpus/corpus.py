@@ -463,8 +463,12 @@ class Corpus(PicklesWithoutCache):
         """Returns a metadata value for each document, from a field that `prepare` or `tokenize`
         kept with `keep=`.
 
-        Integers are int64, and other numbers float64, with NaN for a missing one. Strings, and
-        whatever those types would change, are Python objects, with None for a missing one.
+        The values are in this view's order, to choose documents by. A batch's `index` does not
+        count in that order, so give it to `metadata_of`, and never index this array with it.
+
+        Integers are int64, and other numbers float64, with NaN for a missing one. Strings, lists,
+        dicts, and whatever those types would change, are Python objects, with None for a missing
+        one. If each list in the field has just one number, it is given as that number.
 
         >>> records = [{"text": "Hi", "score": 0.5}, {"text": "you", "score": 0.9}]
         >>> jd.tokenize(records, "bytes", keep=["score"]).select([1, 0]).metadata("score")
@@ -477,7 +481,45 @@ class Corpus(PicklesWithoutCache):
             ValueError: The corpus has no metadata of that name.
             DataError: A metadata file is missing or damaged.
         """
-        return self.whole.stored_metadata.values(name).typed(self.document_ids)
+        return self.whole.stored_metadata.scalars(name).typed(self.document_ids)
+
+    def metadata_of(self, index: ArrayLike) -> dict[str, Array]:
+        """Returns all the kept fields of some documents, such as those in a batch's `index`, by
+        name. It gives the same through any view, and reads only those documents' values.
+
+        Each array has the shape of `index`, and a type as in `metadata`, but a list stays a list.
+
+        >>> records = [{"text": "1+1", "gold": [2, "two"]}, {"text": "1+2", "gold": [3]}]
+        >>> view = jd.tokenize(records, "bytes", keep=["gold"]).select([1, 0])
+        >>> batch = jd.Batches(jd.Examples(view, 4), size=3)[0]
+        >>> view.metadata_of(batch["index"])["gold"].tolist()
+        [[3], [2, 'two'], None]
+
+        Args:
+            index: The documents' numbers in the corpus as it was opened, as a list or an array of
+                NumPy or JAX. For -1, which marks a filler row, a value is 0 or False in an array
+                of numbers, and otherwise None.
+
+        Raises:
+            IndexError: A number is out of range.
+            TypeError: The numbers are not integers.
+            ValueError: The corpus has no metadata.
+            DataError: A metadata file is missing or damaged.
+        """
+        whole, numbers = self.whole, as_int64("index", index)
+        if not whole.metadata_names:
+            raise ValueError(
+                f"{self!r} has no metadata. To store fields of the records, prepare them with keep."
+            )
+        is_real = numbers != -1
+        ids, fields = whole._as_indices(numbers[is_real]), {}
+        for name in whole.metadata_names:
+            values = whole.stored_metadata.values(name).typed(ids)
+            fields[name] = np.full(
+                numbers.shape, None if values.dtype == object else 0, values.dtype
+            )
+            fields[name][is_real] = values
+        return fields
 
     @property
     def metadata_names(self) -> tuple[str, ...]:

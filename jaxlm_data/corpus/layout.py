@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data import core
-from jaxlm_data.arrays import Array, Batch, Int32s, Ints
+from jaxlm_data.arrays import Array, Batch, Int32s, Ints, count_up
 from jaxlm_data.checks import as_int64, integer, mapping, one_of, token_id, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import CoreLayout, Request, plan_spans, read
@@ -161,6 +161,7 @@ class Layout(PicklesWithoutCache):
         self.shift = 1 if "targets" in columns and not self._has_labels and not joined else 0
         # How many of its first tokens are no targets. After a prefix, a joined text has none.
         self.lead = 1 if self.shift or (joined and not self.prefix) else 0
+        self.document_column = False  # whether `document` is wanted too, which Python fills
         # What a whole row becomes if an exclusion meets it, for columns that spans do not fill.
         self.excluded_row: dict[str, int] = {}
         if not self.lead and len(corpus.view.context):
@@ -251,7 +252,7 @@ class Layout(PicklesWithoutCache):
             count -= (bounds.searchsorted(spans.stop) - bounds.searchsorted(first)).sum()
         return int(count)
 
-    def has_loss(self, spans: Spans) -> Array:
+    def has_loss(self, spans: Spans, by_labels: bool = True) -> Array:
         """Whether the stored mask and labels score any target of each span. It reads those."""
         streams, starts = self.corpus.streams, spans.start + self.lead
         scored, step = np.zeros(len(starts), bool), max(1, _READ_AT_ONCE // self.length)
@@ -261,11 +262,30 @@ class Layout(PicklesWithoutCache):
             mask = np.ones(sizes.sum(), bool)
             if self._has_loss_mask:
                 mask &= read(streams["loss_mask"], *ranges) != 0
-            if "labels" in self.columns_read:
+            if by_labels and "labels" in self.columns_read:
                 mask &= read(streams["labels"], *ranges) >= 0
             has_any = np.logical_or.reduceat(mask, (sizes.cumsum() - sizes)[sizes > 0])
             scored[first : first + step][sizes > 0] = has_any
         return scored
+
+    def documents(self, spans: Spans, rows: int) -> Int32s:
+        """Returns the number of the document of each slot's token, and -1 outside the spans."""
+        sizes, row = self.slots_of(spans), spans.row_numbers()
+        before = sizes.cumsum() - sizes
+        firsts = row * self.length + len(self.prefix) + before - before[row.searchsorted(row)]
+        if self.pads_left:
+            firsts += (self.length - self.filled(spans, rows))[row]
+        # A run is the part of a span that lies in one document.
+        bounds, stops = self.corpus.bounds, spans.start + sizes
+        lows = bounds.searchsorted(spans.start, "right") - 1
+        counts = np.where(sizes > 0, bounds.searchsorted(stops) - lows, 0)
+        indices, span = count_up(lows, counts), np.arange(len(sizes)).repeat(counts)
+        runs = np.stack([bounds[indices], bounds[indices + 1]]).clip(spans.start[span], stops[span])
+        edges = (runs + (firsts - spans.start)[span]).T.ravel()
+        numbers = np.full(len(edges) + 1, -1, np.int32)  # with a gap before and after each run
+        numbers[1::2] = self.corpus.view.ids_of(indices)
+        lengths = np.diff(edges, prepend=0, append=rows * self.length)
+        return numbers.repeat(lengths).reshape(rows, self.length)
 
     def used(self, spans: Spans) -> range:
         """Returns the slots of one row that are not padding."""
@@ -341,6 +361,10 @@ def blank(batch: Batch, layout: Layout, rows: Ints, spans: Spans, holes: Interva
             numbers.append(-1)
     fields = spans.counts, spans.start, spans.stop, spans.context
     core.blank(outputs, (layout._core_layout, np.array(numbers), rows, *fields), *holes)
+    if layout.document_column and "document" in batch:  # as tokens whose padding is -1
+        only = np.array([0] + [-1] * (len(COLUMNS) - 1))
+        request = layout._core_layout._replace(pad=-1), only, rows, *fields
+        core.blank([batch["document"]], request, *holes)
     for name in layout.excluded_row.keys() & batch.keys():
         batch[name][rows_meeting(rows, spans, holes)] = layout.excluded_row[name]
 

@@ -1,13 +1,14 @@
 """Per-document metadata: the fields that `prepare` and `tokenize` kept with `keep=`.
 
-A field is stored as JSON beside each shard, and may hold any mix of numbers, strings and nulls.
-Parsing that at every start would be slow, so each field is packed once into flat arrays that the
-cache can map, and that give every value back exactly.
+A field is stored as JSON beside each shard, and may hold any mix of numbers, strings, lists,
+objects and nulls. Parsing that at every start would be slow, so each field is packed once into flat
+arrays that the cache can map, and that give every value back exactly.
 """
 
 from __future__ import annotations
 
 import itertools
+import json
 import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import numpy as np
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.checks import INT32_MAX, INT32_MIN
 from jaxlm_data.corpus.absent import NeedsMissingShard
 from jaxlm_data.corpus.store import MemoryStore
 from jaxlm_data.corpus.views import Opened
@@ -25,9 +27,11 @@ from jaxlm_data.formats import manifest, metadata
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.io.files import file_at, require_file
 
-_MISSING, _BOOL, _INT, _FLOAT, _TEXT, _LONG = range(6)  # a long integer is kept as its digits
+# Lists, objects and integers beyond int64 are kept as JSON.
+_MISSING, _BOOL, _INT, _FLOAT, _TEXT, _JSON = range(6)
 _KINDS = {type(None): _MISSING, bool: _BOOL, int: _INT, float: _FLOAT, str: _TEXT}
-_EXACT = 2**53  # a float holds every integer up to this
+_KINDS |= {list: _JSON, dict: _JSON}
+_EXACT, _EXACT_32 = 2**53, 2**24  # float64 and float32 hold every integer up to these
 
 
 class _MetadataFile(NamedTuple):
@@ -41,7 +45,7 @@ class Metadata:
     """The fields of an opened corpus. One that only some folders have is missing in the rest."""
 
     def __init__(self, opened: Opened) -> None:
-        self._opened, self._loaded = opened, dict[str, Values]()
+        self._opened, self._loaded = opened, dict[tuple[str, bool], Values]()
         store = opened.store
         self._memory = store.metadata if isinstance(store, MemoryStore) else {}
         everywhere = {
@@ -65,13 +69,31 @@ class Metadata:
                 f"This corpus has no metadata {name!r}. {known}. To store a field of the records, "
                 f"prepare them with keep=[{name!r}]."
             )
-        if name not in self._loaded:
-            key = self._opened.cache_key("metadata", name=name, files=digest(self._files))
-            folder, bare = self._opened.store.cache, Metadata(self._opened)
-            optional = not self._opened.store.listing  # see `Opened.bounds`
-            arrays = cache.cached(key, lambda: _pack(bare._read(name)), folder, optional=optional)
-            self._loaded[name] = Values(arrays)
-        return self._loaded[name]
+        return self._load(name, unwraps=False)
+
+    def scalars(self, name: str) -> Values:
+        """As `values`, but if each list in the field has one number, it stands for that number.
+
+        A `tf.train.Example` stores every number so.
+        """
+        values = self.values(name)
+        return self._load(name, unwraps=True) if values.has_wrapped_numbers else values
+
+    def _load(self, name: str, unwraps: bool) -> Values:
+        if (name, unwraps) not in self._loaded:
+            opened, bare = self._opened, Metadata(self._opened)
+
+            def build() -> cache.Pieces:
+                batches = bare._read(name)
+                return _pack(([*map(_unwrap, each)] for each in batches) if unwraps else batches)
+
+            key = opened.cache_key(
+                "metadata", name=name, files=digest(self._files), unwraps=unwraps
+            )
+            optional = not opened.store.listing  # see `Opened.bounds`
+            arrays = cache.cached(key, build, opened.store.cache, optional=optional)
+            self._loaded[name, unwraps] = Values(arrays)
+        return self._loaded[name, unwraps]
 
     def _read(self, name: str) -> Iterator[list[Value]]:
         if name in self._memory:
@@ -107,10 +129,17 @@ class Metadata:
 
 
 class Values:
-    """One field of every document, in the arrays that `_pack` gives, read by document id."""
+    """One field of every document, in the arrays that `_pack` gives, read by document id.
+
+    Attributes:
+        column_dtype: Its type in a batch: float32 if any document has a float, and else int32.
+        has_wrapped_numbers: It has lists, each of one number, and no objects.
+    """
 
     def __init__(self, arrays: cache.Arrays) -> None:
         self._arrays = arrays
+        *dtypes, self.has_wrapped_numbers = cache.json_in(arrays["facts"])
+        self._dtype, self.column_dtype = map(np.dtype, dtypes)
 
     def exact(self, ids: Ints) -> Array:
         """Returns Python objects, each just as it was stored."""
@@ -120,7 +149,8 @@ class Values:
         values[kinds == _INT] = numbers[kinds == _INT]
         values[kinds == _FLOAT] = numbers[kinds == _FLOAT].view(np.float64)
         values[kinds == _TEXT] = np.array(self._texts(ids[kinds == _TEXT]), object)
-        values[kinds == _LONG] = np.array(list(map(int, self._texts(ids[kinds == _LONG]))), object)
+        parsed = map(json.loads, self._texts(ids[kinds == _JSON]))
+        values[kinds == _JSON] = np.fromiter(parsed, object)  # `array` would go into the lists
         return values
 
     def _texts(self, ids: Ints) -> list[str]:
@@ -130,40 +160,68 @@ class Values:
 
     def typed(self, ids: Ints) -> Array:
         """Returns the plainest array that changes no value. All views get the same type."""
-        kinds, numbers = self._arrays["kinds"][:], self._arrays["numbers"][:]
-        present = {kind for kind in range(_LONG + 1) if (kinds == kind).any()}
-        if present == {_INT}:
-            return numbers[ids]
-        if present == {_BOOL}:
-            return numbers[ids].astype(bool)
-        if not present <= {_MISSING, _INT, _FLOAT}:
+        if self._dtype.hasobject:
             return self.exact(ids)
-        integers = numbers[kinds == _INT]
-        if ((integers < -_EXACT) | (integers > _EXACT)).any():
-            return self.exact(ids)
-        kinds, numbers = kinds[ids], numbers[ids]
-        floats = np.where(kinds == _INT, numbers, numbers.view(np.float64))
-        floats[kinds == _MISSING] = np.nan
+        if self._dtype == np.float64:
+            return self.floats(ids)
+        return self._arrays["numbers"][ids].astype(self._dtype, copy=False)
+
+    def floats(self, ids: Ints) -> Array:
+        """Returns numbers and booleans as float64, and NaN for all else."""
+        kinds, numbers = self._arrays["kinds"][ids], self._arrays["numbers"][ids]
+        floats = np.where(kinds == _FLOAT, numbers.view(np.float64), numbers)
+        floats[(kinds == _MISSING) | (kinds >= _TEXT)] = np.nan
         return floats
+
+    def column(self, ids: Ints) -> Array:
+        """Returns values that `fit_a_column`, as a batch has them."""
+        return self.floats(ids).astype(self.column_dtype)
+
+    def fit_a_column(self, ids: Ints) -> Array:
+        """Whether each is a finite number that `column_dtype` holds. Only a float may round."""
+        floats = self.floats(ids)
+        if self.column_dtype == np.int32:
+            return (floats >= INT32_MIN) & (floats <= INT32_MAX)
+        is_float = self._arrays["kinds"][ids] == _FLOAT
+        return np.abs(floats) <= np.where(is_float, float(np.finfo(np.float32).max), _EXACT_32)
 
 
 def _pack(batches: Iterable[list[Value]]) -> cache.Pieces:
-    """Yields each value's kind, its number or its float's bits, and where its text ends."""
-    at = 0
+    """Yields each value's kind, its number or its float's bits, and where its text ends. Last come
+    the types of the whole field, so that reading a few values need not look at the others."""
+    at, present, has_large, are_wrapped = 0, set[int](), False, set[bool]()
     yield "ends", np.zeros(1, np.int64)
     for batch in itertools.chain([[]], batches):
-        values = np.array(batch, object)
+        values = np.fromiter(batch, object, len(batch))
         kinds = np.fromiter(map(_KINDS.__getitem__, map(type, batch)), np.uint8, len(batch))
+        are_wrapped.update(_unwrap(value) is not value for value in values[kinds == _JSON])
         integers = np.flatnonzero(kinds == _INT)
-        kinds[integers[(values[integers] < -(2**63)) | (values[integers] >= 2**63)]] = _LONG
+        kinds[integers[(values[integers] < -(2**63)) | (values[integers] >= 2**63)]] = _JSON
         numbers, sizes = np.zeros((2, len(batch)), np.int64)
         is_whole, is_text = (kinds == _BOOL) | (kinds == _INT), kinds >= _TEXT
         numbers[is_whole] = values[is_whole]
+        present.update(np.flatnonzero(np.bincount(kinds)).tolist())
+        has_large |= bool(((numbers < -_EXACT) | (numbers > _EXACT)).any())
         numbers.view(np.float64)[kinds == _FLOAT] = values[kinds == _FLOAT]
-        texts = [str(value).encode(errors="surrogatepass") for value in values[is_text]]
+        texts = [
+            (value if type(value) is str else json.dumps(value)).encode(errors="surrogatepass")
+            for value in values[is_text]
+        ]
         sizes[is_text] = list(map(len, texts))
         yield "kinds", kinds
         yield "numbers", numbers
         yield "ends", at + sizes.cumsum()
         yield "text", np.frombuffer(b"".join(texts), np.uint8)
         at += int(sizes.sum())
+    if present in ({_INT}, {_BOOL}):
+        dtype = "int64" if _INT in present else "bool"
+    else:
+        dtype = "float64" if present <= {_MISSING, _INT, _FLOAT} and not has_large else "object"
+    column_dtype = "float32" if _FLOAT in present else "int32"
+    yield "facts", cache.json_piece([dtype, column_dtype, are_wrapped == {True}])
+
+
+def _unwrap(value: Value) -> Value:
+    if isinstance(value, list) and len(value) == 1 and type(value[0]) in (int, float):
+        return value[0]
+    return value

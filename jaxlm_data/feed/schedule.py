@@ -35,6 +35,7 @@ from jaxlm_data.order.steps import NO_PAST, Piecewise, Steps, counts_by_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, columns_of, filler_of, require_rows
 from jaxlm_data.rows.columns import Columns, has_own_columns, is_encoder, sides_in
+from jaxlm_data.rows.examples import value_columns
 from jaxlm_data.rows.index_rows import Subset
 from jaxlm_data.rows.leaves import count_draws
 from jaxlm_data.rows.measures import required_slots, slots_in_a_row
@@ -275,7 +276,8 @@ class Schedule:
             if columns[name].dtype == np.int32:
                 token_id(f"filler[{name!r}]", value)
         own = {name: value for name, value in filler_of(self.rows).items() if name in columns}
-        if not given and 0 not in own.values():
+        labels = value_columns(self.rows)  # whose 0 is a value like any other, and no mask
+        if not given and not any(v == 0 and name not in labels for name, v in own.items()):
             raise ValueError(
                 f"{subject} needs a mask column. Name yours, as in filler={{'weights': 0}}, or "
                 f"{remedy}."

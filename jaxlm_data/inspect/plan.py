@@ -23,6 +23,7 @@ from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.state import State
 from jaxlm_data.inspect.card import add_data_card
 from jaxlm_data.inspect.runs import InspectedRun, RunLike, as_run
+from jaxlm_data.inspect.tables import Report
 from jaxlm_data.io.atomic import atomic
 from jaxlm_data.log import progress
 from jaxlm_data.rows.base import ENDLESS, Rows
@@ -72,6 +73,8 @@ def plan(
     (200, 5.0)
     >>> report["warnings"]
     ["Source 'rows' is repeated 5.0 times."]
+    >>> print(str(report).splitlines()[0])
+    25 steps, 50 rows, 200 tokens (200 real, 200 scored)
 
     Args:
         config: The run: a `Batches`, a `Config`, or a config's path or mapping. For one that
@@ -84,7 +87,8 @@ def plan(
             reads a sample of its tokens, and once for each cache, where its documents end.
 
     Returns:
-        A dict that JSON can hold. A count is None if it is unknown, or if the run is infinite.
+        A dict that JSON can hold, and that prints as the tables of `jaxlm-data plan`. A count is
+        None if it is unknown, or if the run is infinite.
 
         - `steps`, `rows`, `tokens`: the size of the run, padding included.
         - `real_tokens`, `scored_tokens`: those that are not padding, and those that count in the
@@ -92,7 +96,7 @@ def plan(
         - `excluded_tokens`: how many real tokens `exclude` turns into padding, by that estimate.
         - `sources`: by path, such as "web/de". Without a mixture, the one source is "rows". Each
           has those counts, and the `dropped_tokens` and `truncated_tokens` of its data that no row
-          holds.
+          holds. Its `unscored_documents` are those that truncation left with nothing scored.
         - `stages`: the same counts for each range of steps that has its own weights.
         - `after`: in a later phase, its first `step`, the `tokens` before that, and the sources
           that are `retired`. All counts but `steps` are then this phase's alone. Each source's
@@ -154,7 +158,9 @@ def plan(
         report["resume"] = resumed
         if not resumed["ok"]:
             report["errors"].append(resumed["reason"])
-    return report
+    printable = Report(report)
+    printable.hosts = hosts
+    return printable
 
 
 def _fill_cache(schedule: Schedule) -> None:
@@ -341,6 +347,7 @@ def _facts(leaf: Rows) -> dict[str, Any]:
         "tokens": sum(each.tokens for each in reach(rows)),
         "dropped_tokens": left_out.dropped,
         "truncated_tokens": left_out.truncated,
+        "unscored_documents": left_out.unscored,
     }
     return {
         "kind": type(kind).__name__,
@@ -392,6 +399,11 @@ def _mostly_left_out(report: Mapping[str, Any]) -> Iterator[str]:
             yield (
                 f"{name} leaves out {min(share, 1):.0%} of its tokens: {dropped:,} in dropped "
                 f"documents, and {truncated:,} by truncation."
+            )
+        if unscored := source["unscored_documents"]:
+            yield (
+                f"{name} has nothing left to score in {unscored:,} of its truncated documents. "
+                "Raise its length, or drop the long ones."
             )
 
 

@@ -16,16 +16,16 @@ from typing import Generic, Self
 import numpy as np
 
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.errors import CALLER, DataError, spell
+from jaxlm_data.errors import CALLER, DataError
 from jaxlm_data.formats import manifest
 from jaxlm_data.formats.base import Writer
 from jaxlm_data.formats.metadata import Value
 from jaxlm_data.jobs.identity import InputChecksum
 from jaxlm_data.jobs.output import add_metadata
 from jaxlm_data.text.encoder import Counts, Encoder
-from jaxlm_data.text.fields import field
 from jaxlm_data.text.inputs.base import BadRecord, Piece, Record
 from jaxlm_data.text.inputs.records import Document, Reader
+from jaxlm_data.text.kept import kept_value
 from jaxlm_data.text.tasks.base import Encoded, Task
 from jaxlm_data.text.tokenizers.base import Unencodable
 
@@ -103,7 +103,7 @@ class RecordEncoder(Generic[Document]):
             faults = []
             for name in self.keep:  # before a function can change the record, or refuse it
                 try:
-                    values[name] = _kept_value(record, name)
+                    values[name] = kept_value(record, name)
                 except BadRecord as error:
                     faults.append(error)
             if faults:
@@ -118,6 +118,7 @@ class RecordEncoder(Generic[Document]):
         ):
             batch.append(placed)
             if kept:
+                size += sum(len(str(v)) for v in values.values() if isinstance(v, list | dict))
                 for name, column in kept.items():
                     column += [values.pop(name, None)] * self._count(placed[2])
             size += 32 if placed[2] is None else self.task.size(placed[2]) + 32
@@ -187,31 +188,6 @@ class RecordEncoder(Generic[Document]):
             if len(batch) == _RECHECKED_RECORDS or size >= _RECHECKED_CHARACTERS:
                 break
         return self.encode_batch(batch)[0]
-
-
-def _kept_value(record: object, name: str) -> Value:
-    """Returns a field as metadata, which is None if the field is absent or null."""
-    try:
-        value = field(record, name)
-    except BadRecord:
-        return None
-    if isinstance(value, list) and len(value) == 1 and type(value[0]) in (int, float):
-        value = value[0]  # a tf.train.Example has only lists of numbers
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    if value is None:
-        return None
-    for kind in (bool, int, float, str):
-        if isinstance(value, kind):
-            return kind(value)
-    remedy = "Convert it first"
-    if isinstance(value, dict | list) and value:
-        step = next(iter(value)) if isinstance(value, dict) else 0
-        remedy = f"Name a part of it, such as '{name}.{step}'"
-    raise BadRecord(
-        f"{spell('keep')} stores numbers and strings, but the field {name!r} is {value!r:.40}. "
-        f"{remedy}."
-    )
 
 
 def _are_equal(first: Encoded, second: Encoded) -> bool:

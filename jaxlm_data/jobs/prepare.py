@@ -127,7 +127,8 @@ def prepare(
             "tokens" (input_ids), for records that are tokenized already.
         field: The keys or columns to read instead of the task's own, as a list or joined by commas.
             A name such as "meta.text" reaches a nested key.
-        keep: Fields to store for each document, given likewise. `Corpus.metadata` returns them.
+        keep: Fields to store for each document, given likewise: numbers, strings, lists or objects.
+            `Corpus.metadata` and `Corpus.metadata_of` return them.
         ignore: Fields, keys or roles of turns, or files to pass over, which would otherwise be
             honoured or refused.
         prompt: Builds the task's first field from others, as in "{instruction}: {input}". A

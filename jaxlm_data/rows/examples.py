@@ -15,27 +15,32 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import NO_INTS, Array, Batch, Ints
-from jaxlm_data.checks import INT32_MAX, integer, one_of, token_ids
+from jaxlm_data.checks import INT32_MAX, integer, name_list, one_of, token_ids
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.documents import documents_meeting
 from jaxlm_data.corpus.gather import read
 from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans, require_corpus
+from jaxlm_data.corpus.metadata import Values
 from jaxlm_data.corpus.unread import Unread
 from jaxlm_data.corpus.views import joint_key
 from jaxlm_data.digests import digest
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.lazy_table import Table
 from jaxlm_data.order.ranges import Ranges
-from jaxlm_data.rows.base import Options, Settings
+from jaxlm_data.rows.base import Options, Rows, Settings
+from jaxlm_data.rows.columns import Column, Columns
 from jaxlm_data.rows.span_rows import LONGEST, LeftOut, Reach, SpanRows
+from jaxlm_data.rows.tree import walk
 
 _AT_ONCE = 1 << 16  # documents
+_TAKEN = (*COLUMNS, "encoder_tokens", "index", "source", "leaf", "document")  # names of columns
 
 
 class _KeptDocuments:
@@ -135,6 +140,10 @@ class Examples(SpanRows):
     >>> rows = jd.Examples(corpus, 4, long="truncate", keep="tail", suffix=[9], targets=False)
     >>> rows.take([0, 1])["tokens"].tolist()
     [[4, 5, 6, 9], [7, 8, 9, 0]]
+    >>> records = [{"text": "Good", "label": 1}, {"text": "Bad", "label": 0}]
+    >>> view = jd.tokenize(records, "bytes", keep=["label"]).select([1, 0])
+    >>> jd.Examples(view, 8, columns=["label"]).take([0, 1])["label"].tolist()
+    [0, 1]
 
     Args:
         corpus: A corpus that has documents.
@@ -146,6 +155,9 @@ class Examples(SpanRows):
         suffix: Ids that end every row, even one that is cut, such as the EOS that a reward head
             reads. A document that already ends in them does not get them twice. They are scored
             only as next-token targets, and under a loss mask only if the token before them is.
+        columns: Names of the corpus's metadata, each of which becomes a column with one value a
+            row. Booleans and integers are int32, and a field with any float is float32. They are 0
+            in a filler row.
         pad: Whether the padding is on the "right" or the "left".
         targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
         pad_id: The token id of the padding.
@@ -156,12 +168,12 @@ class Examples(SpanRows):
 
     Raises:
         TypeError: `corpus` is not a `Corpus`, or a number is not an integer.
-        ValueError: The corpus has no documents, an option is invalid, or a document is too long and
-            `long` is None.
+        ValueError: The corpus has no documents, an option is invalid, a document is too long and
+            `long` is None, or a value of `columns` is missing or is no number that fits.
     """
 
     crosses_documents = False
-    row_columns = ("index",)
+    row_columns: tuple[str, ...] = ("index",)
     _zipped: tuple[Examples, ...] = ()
 
     def __init__(
@@ -172,6 +184,7 @@ class Examples(SpanRows):
         long: str | None = None,
         keep: str = "head",
         suffix: Sequence[int] = (),
+        columns: Sequence[str] = (),
         pad: str = "right",
         targets: bool = True,
         pad_id: int = 0,
@@ -191,10 +204,11 @@ class Examples(SpanRows):
             long=one_of("long", long, None, "truncate", "drop"),
             keep=one_of("keep", keep, "head", "tail"),
             suffix=list(suffix),
+            columns=list(dict.fromkeys(name_list("columns", columns, "metadata"))),
             pad=pad,
             targets=bool(targets),
             pad_id=layout.pad_id,
-            _later=["keep", "suffix"],
+            _later=["keep", "suffix", "columns"],
         )
         if keep == "tail" and long != "truncate":
             raise ValueError(
@@ -203,7 +217,8 @@ class Examples(SpanRows):
             )
         if layout.room < 1:
             raise ValueError(f"length {length} leaves no room beside the suffix. Raise it.")
-        if suffix:
+        self.row_columns = (*self.row_columns, *self._options.columns)
+        if suffix or self._options.columns:  # which would outlast the document's tokens
             layout.excluded_row = dict.fromkeys(COLUMNS, 0) | self.filler()
             layout.excluded_row |= dict.fromkeys(("tokens", "targets"), layout.pad_id)
         self._counts: dict[str, int] = self._kept.facts["stats"]
@@ -215,9 +230,19 @@ class Examples(SpanRows):
                 f"{corpus.ids_of(too_long[:1])[0]}. Choose long='truncate' or 'drop', or a length "
                 f"of at least {self.length + excess.max()}."
             )
-        # A cut would part an answer from its prompt. Those of an unread rest were made before.
-        if "loss_mask" in corpus.columns and not isinstance(corpus.view, Unread):
+        # A cut would part an answer from its prompt, or a label from its text. Those of an unread
+        # rest were made before.
+        needs_whole = "loss_mask" in corpus.columns or self._options.columns
+        if needs_whole and not isinstance(corpus.view, Unread):
             _require_whole_documents(corpus, "Examples")
+        self._digests = {n: _check_column(corpus, n, self._kept) for n in self._options.columns}
+
+    def _values(self, name: str) -> Values:
+        return self.corpus.whole.stored_metadata.scalars(name)
+
+    def _describe_columns(self) -> Columns:
+        own = {n: Column((), self._values(n).column_dtype, "") for n in self._options.columns}
+        return super()._describe_columns() | own
 
     @cached_property
     def stats(self) -> ExampleStats:
@@ -274,13 +299,15 @@ class Examples(SpanRows):
         return self._kept.rows_of(documents_meeting(corpus.bounds, start, stop))
 
     def row_values(self, indices: Ints, epochs: Ints) -> Batch:
-        return {"index": self.corpus.view.ids_of(self._kept.of_rows(indices))}
+        ids = self.corpus.view.ids_of(self._kept.of_rows(indices))
+        return {"index": ids} | {n: self._values(n).column(ids) for n in self._options.columns}
 
     def filler(self) -> dict[str, int]:
-        return super().filler() | {"index": -1}
+        return super().filler() | {"index": -1} | dict.fromkeys(self._options.columns, 0)
 
     def settings(self) -> Settings:
-        return super().settings() | {"rows": len(self), "dropped": self._kept.facts["dropped"]}
+        own = {"rows": len(self), "dropped": self._kept.facts["dropped"]}
+        return super().settings() | own | {f"column {n!r}": d for n, d in self._digests.items()}
 
     @cached_property
     def _needs_finishing(self) -> bool:
@@ -309,6 +336,39 @@ class Examples(SpanRows):
 
     def _tokens_reached(self, ranges: Ranges) -> Iterator[Reach]:
         return self._kept.reach(self.corpus, ranges)
+
+
+def value_columns(rows: Rows) -> set[str]:
+    """Returns the names that the `columns` of any `Examples` within some rows have there."""
+    found = (node for node in walk(rows) if isinstance(node.rows, Examples))
+    return {node.prefix + name for node in found for name in node.rows._options.columns}
+
+
+def _check_column(corpus: Corpus, name: str, kept: _KeptDocuments) -> str:
+    """Refuses metadata that cannot be a column of the rows. Returns a digest of its values."""
+    if name in _TAKEN:
+        raise ValueError(
+            f"columns must not name {name!r}, which means another column of a batch. Rename that "
+            "field of the records, or look it up with corpus.metadata_of(batch['index'])."
+        )
+    stored = corpus.whole.stored_metadata
+    values = stored.scalars(name)
+
+    def build() -> cache.Pieces:
+        ids = np.delete(corpus.document_ids, kept.dropped[:])
+        if len(bad := ids[~values.fit_a_column(ids)]):
+            (value,) = values.exact(bad[:1])
+            raise ValueError(
+                f"columns must hold numbers that fit {values.column_dtype}, but {name!r} does not "
+                f"in {len(bad):,} documents: in number {bad[0]} it is {value!r:.40}. Drop those "
+                "documents, prepare them with such a number, or look the field up with "
+                "corpus.metadata_of(batch['index'])."
+            )
+        hasher = hashlib.sha256(values.column(ids).data)
+        yield "digest", cache.json_piece(hasher.hexdigest()[:32])
+
+    settings = {"name": name, "files": stored.identity(), "dropped": kept.facts["dropped"]}
+    return cache.json_in(_cached([corpus], "column", build, **settings)["digest"])
 
 
 def _ending_in(suffix: Sequence[int], plain: Layout) -> Layout:

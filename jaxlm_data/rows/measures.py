@@ -186,16 +186,14 @@ def rows_per_pass(rows: Rows) -> float | None:
 
 
 def tokens_left_out(rows: Rows) -> LeftOut:
-    """Counts the tokens that a source's kinds drop or truncate. A subset has its share of those."""
-    dropped = truncated = 0.0
+    """Counts what a source's kinds drop or truncate. A subset has its share of those."""
+    counts = np.zeros(len(LeftOut._fields))
     kept = rows_per_pass(rows) or 0
     for kind in lineage(rows):
         if isinstance(kind, SpanRows):
             share = min(kept / (rows_per_pass(kind) or 1), 1)
-            left_out = kind._tokens_left_out()
-            dropped += share * left_out.dropped
-            truncated += share * left_out.truncated
-    return LeftOut(round(dropped), round(truncated))
+            counts += np.multiply(share, kind._tokens_left_out())
+    return LeftOut(*map(round, counts.tolist()))
 
 
 def reach(rows: Rows, ranges: Ranges | None = None) -> Iterator[Reach]:

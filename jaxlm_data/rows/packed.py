@@ -14,14 +14,12 @@ import functools
 from typing import ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxlm_data import cache, core
 from jaxlm_data.arrays import Array, Int32s, Ints, count_up
 from jaxlm_data.checks import INT32_MAX, integer, one_of, share
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.corpus.gather import read
-from jaxlm_data.corpus.layout import Spans
+from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order import hashing
 from jaxlm_data.order.hashing import permute
@@ -50,6 +48,7 @@ class PackingStats:
     truncated_tokens: int
     dropped_no_loss_pieces: int  # where the loss mask is all zeros
     dropped_no_loss_slots: int
+    unscored_documents: int  # truncated ones that are left with nothing scored
 
     def __str__(self) -> str:
         """Leaves out the counts that are 0, among which a loss would be easy to miss."""
@@ -74,6 +73,8 @@ class Packed(SpanRows):
     >>> row = jd.Packed(corpus, 4)[0]
     >>> row["targets"].tolist(), row["segment_ids"].tolist()
     ([2, 3, 5, 0], [1, 1, 2, 0])
+    >>> jd.Packed(corpus, 4, documents=True)[0]["document"].tolist()
+    [0, 0, 1, -1]
 
     Args:
         corpus: A corpus that has documents.
@@ -87,6 +88,8 @@ class Packed(SpanRows):
         short_prob: The share of documents to cut to a random length, the same in each epoch.
         max_segments: The most documents in a row.
         attention_span: Adds that column: how many later tokens of its document follow each token.
+        documents: Adds the column `document`: the number of the document of each slot's token, in
+            the corpus as it was opened. It is -1 in padding.
         seed: For `short_prob`, and for the order of the rows, which is the same in each epoch.
         pad_id: The token id of the padding.
 
@@ -113,6 +116,7 @@ class Packed(SpanRows):
         short_prob: float = 0.0,
         max_segments: int | None = None,
         attention_span: bool = False,
+        documents: bool = False,
         seed: int = 0,
         pad_id: int = 0,
     ) -> None:
@@ -135,9 +139,13 @@ class Packed(SpanRows):
             short_prob=share("short_prob", short_prob),
             max_segments=None if max_segments is None else integer("max_segments", max_segments, 1),
             attention_span=bool(attention_span),
+            documents=bool(documents),
             seed=integer("seed", seed),
             pad_id=self.layouts[0].pad_id,
+            _later=["documents"],
         )
+        if documents:
+            self._add_document_column()
         if len(corpus.bounds) > INT32_MAX:
             raise ValueError("Packed takes fewer than 2^31 documents. Split the corpus, and mix.")
         self.stats = PackingStats(*self._packing["stats"][:].tolist())
@@ -163,19 +171,21 @@ class Packed(SpanRows):
     def _tokens_left_out(self) -> LeftOut:
         stats = self.stats
         dropped = stats.dropped_long_tokens + stats.dropped_short_tokens
-        return LeftOut(dropped, stats.truncated_tokens + stats.shortened_tokens)
+        truncated = stats.truncated_tokens + stats.shortened_tokens
+        return LeftOut(dropped, truncated, stats.unscored_documents)
 
     @cached_property
     def _packing(self) -> cache.Arrays:
         # The cache's key has every option but those that move no token, so that a new one is safe.
         key = self._options.to_settings()
         del key["kind"], key["attention_span"], key["pad_id"]
+        key.pop("documents", None)
         key["stats"] = [field.name for field in dataclasses.fields(PackingStats)]
         if not self._options.short_prob:
             key["seed"] = 0
         return cache.cached(
             self.corpus.cache_key("packing", **key),
-            functools.partial(_pack_corpus, self.corpus, self._options, self.shift),
+            functools.partial(_pack_corpus, self.layouts[0], self._options),
             self.corpus.store.cache,
         )
 
@@ -218,7 +228,7 @@ class Packed(SpanRows):
         return Spans(all_starts, all_starts + sizes + self.shift, counts=counts)
 
 
-def _pack_corpus(corpus: Corpus, options: Options, shift: int) -> cache.Pieces:
+def _pack_corpus(layout: Layout, options: Options) -> cache.Pieces:
     """Yields the tables of a packing.
 
     They count *texts*. A text is a document. With a loss mask, it is each piece of a document that
@@ -228,17 +238,22 @@ def _pack_corpus(corpus: Corpus, options: Options, shift: int) -> cache.Pieces:
     - `rest`: the slots that are left of each text, which are its item.
     - `items` and `bins`: bin b holds the texts `items[bins[b]:bins[b + 1]]`.
     """
+    corpus, shift = layout.corpus, layout.shift
     bounds, length, tally = corpus.bounds, options.length, collections.Counter[str]()
     whole, rest = np.zeros(len(bounds), np.int64), np.empty(len(bounds) - 1, np.int32)
     for first in range(0, len(rest), _AT_ONCE):
         sizes = np.diff(bounds[first : first + _AT_ONCE + 1])
         slots = _kept_slots(sizes, first, options, shift, tally)
+        if options.long == "truncate" and layout.has_stored_mask:
+            cut = first + np.flatnonzero((slots == length) & (sizes - shift > length))
+            has_loss = layout.has_loss(layout.truncated(bounds[cut], bounds[cut + 1], "head"))
+            tally["unscored_documents"] += int(np.count_nonzero(~has_loss))
         rows = slots // length
         rest[first : first + len(slots)] = slots - rows * length
         whole[first + 1 : first + 1 + len(slots)] = whole[first] + rows.cumsum()
     if "loss_mask" in corpus.columns:
         starts, piece_sizes = _pieces(bounds[:], whole, rest, length)
-        scored = _has_loss(corpus, starts + shift, piece_sizes, length)
+        scored = layout.has_loss(Spans(starts, starts + piece_sizes + shift), by_labels=False)
         tally["dropped_no_loss_pieces"] = int(np.count_nonzero(~scored))
         tally["dropped_no_loss_slots"] = piece_sizes[~scored].sum()
         yield "starts", starts[scored]
@@ -292,15 +307,6 @@ def _pieces(bounds: Ints, whole: Ints, rest: Int32s, length: int) -> tuple[Ints,
     sizes = np.full(len(starts), length, np.int32)
     sizes[counts.cumsum()[has_rest] - 1] = rest[has_rest]
     return starts, sizes
-
-
-def _has_loss(corpus: Corpus, starts: Ints, sizes: Int32s, length: int) -> NDArray[np.bool_]:
-    scored, step = np.zeros(len(starts), bool), max(1, (1 << 23) // length)
-    for first in range(0, len(starts), step):
-        some = slice(first, first + step)
-        mask = read(corpus.streams["loss_mask"], starts[some], starts[some] + sizes[some])
-        scored[some] = np.maximum.reduceat(mask, sizes[some].cumsum() - sizes[some])
-    return scored
 
 
 def pack(sizes: Int32s, capacity: int, most: int) -> tuple[Int32s, Int32s]:

@@ -30,6 +30,7 @@ from jaxlm_data.order import hashing
 from jaxlm_data.rows.base import Rows, has_own_take
 from jaxlm_data.rows.columns import (
     PER_ROW,
+    Column,
     Columns,
     allocator_for,
     columns_in,
@@ -189,9 +190,9 @@ class ReadPlan:
         else:
             raise NotImplementedError(f"{type(rows).__name__} must define take.")
 
-    def _column(self, columns: Batch, name: str) -> Int32s:
+    def _column(self, columns: Batch, name: str, like: Column = PER_ROW) -> Array:
         if name not in columns:
-            columns[name] = np.full(self._size, -1, np.int32)
+            columns[name] = np.full(self._size, -1, like.dtype)
         return columns[name]
 
     def _add_spans(
@@ -204,7 +205,7 @@ class ReadPlan:
         if rows.row_columns:
             values = to_batch(rows, rows.row_values(indices, epochs), len(indices))
             for name, column in values.items():
-                self._column(self._row_values, name)[places] = column
+                self._column(self._row_values, name, rows._filled_columns[name])[places] = column
         if excluded is not None or rows._needs_finishing:
             runs = self._to_finish.split(places)
             self._to_finish.add(_Finishing(rows, by_layout, runs, excluded).finish, places, runs)
@@ -213,6 +214,7 @@ class ReadPlan:
         # The kinds' columns differ at most in a stored `source`, or in `index`.
         columns = max((rows._filled_columns for rows in self._span_rows), key=len)
         self._columns = self._with_index(columns)
+        self._has_floats = any(each.dtype != np.int32 for each in self._row_values.values())
         try:
             self._core_plan = plan_rows(self._columns, self._spans, self._size)
         except BadSpans as error:
@@ -251,8 +253,11 @@ class ReadPlan:
             if end - start not in self._allocators:
                 self._allocators[end - start] = allocator_for(columns, end - start)
             batches.append(self._allocators[end - start].empty())
+        arrays = [array for batch in batches for array in batch.values()]
+        if self._has_floats:  # the core takes only integers, and leaves those columns alone
+            arrays = [array.view(np.int32) for array in arrays]
         try:
-            gather([array for batch in batches for array in batch.values()], self._core_plan, edges)
+            gather(arrays, self._core_plan, edges)
         except Exception as error:
             if not is_worth_splitting(error, len(batches)):
                 raise
@@ -335,6 +340,9 @@ class _Finishing:
     def finish(self, run: _Run, batch: Batch) -> list[Holes]:
         for layout, _ in self._by_layout:
             unscore_labels(batch, layout, run.places)
+        if self._rows.layouts[0].document_column:
+            layout, spans_of = self._spans_of_run[0]
+            batch["document"][run.places] = layout.documents(spans_of(run.number), len(run.places))
         self._rows._finish_rows(batch, run.places)
         if not isinstance(self._excluded, Documents):
             return []

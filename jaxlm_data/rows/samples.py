@@ -170,13 +170,15 @@ class Samples(SpanRows):
             labels.unscore_negative(batch["targets"], batch["mask"], places)
 
     def filler(self) -> dict[str, int]:
-        """Rows that were written from `Examples` or a `Zip` get the filler that those have."""
+        """Rows that were written from one of our kinds get the filler that those have."""
         cleared = super().filler()
         for side in sides_in(self._filled_columns):
             if not is_encoder(side):
                 cleared[f"{side}mask"] = 0
                 if self.shapes.get(f"{side}index") == ():
                     cleared[f"{side}index"] = -1
+                if self.shapes.get(f"{side}document") == self.shapes[f"{side}tokens"]:
+                    cleared[f"{side}document"] = -1
         return cleared
 
     def _trace_files(self, index: int, epoch: int, slots: range) -> list[Place]:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data.arrays import Batch, Ints
-from jaxlm_data.checks import integer
+from jaxlm_data.checks import INT32_MAX, integer
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import Place, StoredColumn
 from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans
@@ -85,7 +85,7 @@ class SpanRows(Rows):
     _keeping_all: ClassVar[Settings] = {}  # the options under which a kind leaves out no token
     crosses_documents: ClassVar[bool] = True
     stores_padding: ClassVar[bool] = False
-    row_columns: ClassVar[tuple[str, ...]] = ()
+    row_columns: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -151,6 +151,17 @@ class SpanRows(Rows):
             return super().settings()
         return super().settings() | {"layouts": [layout.settings() for layout in self.layouts]}
 
+    def filler(self) -> dict[str, int]:
+        return super().filler() | ({"document": -1} if self.layouts[0].document_column else {})
+
+    def _add_document_column(self) -> None:
+        self.corpus.require_documents("documents=True")
+        if len(self.corpus.whole.bounds) > INT32_MAX:
+            raise ValueError(
+                "documents=True takes fewer than 2^31 documents. Open the files as several corpora."
+            )
+        self.layouts[0].document_column = True
+
     def _settings_before(self, draws: int) -> Settings:
         settings = super()._settings_before(draws) or {}
         if "data" in settings:
@@ -183,8 +194,14 @@ class SpanRows(Rows):
     @cached_property
     def _filled_columns(self) -> Columns:
         """The columns that the layouts and `row_values` give."""
+        return self._describe_columns()
+
+    def _describe_columns(self) -> Columns:
         sequences = tuple((layout.names, layout.length) for layout in self.layouts)
-        return _columns_of_layouts(sequences, tuple(self.row_columns))
+        columns = _columns_of_layouts(sequences, tuple(self.row_columns))
+        if self.layouts[0].document_column:
+            return columns | {"document": columns["tokens"]}
+        return columns
 
     def _finish_rows(self, batch: Batch, places: Ints) -> None:
         """May change these rows in place, once they are filled. They are `batch[name][places]`."""
@@ -193,7 +210,7 @@ class SpanRows(Rows):
     def _needs_finishing(self) -> bool:
         """Whether filled rows need any more work, for which a batch must call on Python."""
         is_own = type(self)._finish_rows is not SpanRows._finish_rows
-        return is_own or any(layout._has_labels for layout in self.layouts)
+        return is_own or any(each._has_labels or each.document_column for each in self.layouts)
 
     def _trace_files(self, index: int, epoch: int, slots: range) -> list[Place]:
         """Returns (file, start, stop) for the tokens in some slots of a row."""

@@ -72,15 +72,20 @@ class _Windowed(SpanRows):
         start = np.maximum(scored - self._overlap, 0)
         return Spans(start, stop, context=scored - start)
 
+    @property
+    def _shows_documents(self) -> bool:
+        return self._options.segments or self.layouts[0].document_column
+
     def _describe_data(self) -> Settings:
-        return self.corpus.describe(with_documents=self._options.segments)
+        return self.corpus.describe(with_documents=self._shows_documents)
 
     def _describe_in_full(self) -> list[Settings]:
         if type(self).spans not in (Windows.spans, RandomWindows.spans):
             return super()._describe_in_full()
         columns = self.layouts[0].columns_read
-        described = self.corpus.describe_in_full(columns, self._options.segments)
-        described.pop("empty", None)  # such documents change no window
+        described = self.corpus.describe_in_full(columns, self._shows_documents)
+        if not self.layouts[0].document_column:
+            described.pop("empty", None)  # such documents change only the numbers of the others
         return [described]
 
 
@@ -111,10 +116,13 @@ class Windows(_Windowed):
         pad_id: The token id of the padding.
         first: With an overlap, whether the first row's loss covers one "stride", or a "full" window
             as in the usual sliding-window perplexity.
+        documents: Adds the column `document`: the number of the document of each slot's token, in
+            the corpus as it was opened. It is -1 in padding, and in a prefix or suffix.
 
     Raises:
         TypeError: `corpus` is not a `Corpus`, or an id or length is not an integer.
-        ValueError: An option is invalid, or the overlap, prefix and suffix fill all of `length`.
+        ValueError: An option is invalid; the overlap, prefix and suffix fill all of `length`; or
+            `documents` is set and the corpus has none.
     """
 
     _keeping_all: ClassVar[Settings] = {"remainder": "pad"}
@@ -132,6 +140,7 @@ class Windows(_Windowed):
         suffix: Sequence[int] = (),
         pad_id: int = 0,
         first: str = "stride",
+        documents: bool = False,
     ) -> None:
         one_of("first", first, "stride", "full")
         super().__init__(
@@ -139,9 +148,12 @@ class Windows(_Windowed):
             *(corpus, length, overlap, targets, segments, prefix, suffix, pad_id),
             first=first if overlap else "stride",
             remainder=one_of("remainder", remainder, "pad", "drop"),
-            _later=["first"],
+            documents=bool(documents),
+            _later=["first", "documents"],
             _outside_state=["remainder"],  # a state has the number of rows, where that matters
         )
+        if documents:
+            self._add_document_column()
         self._lead = self._overlap if first == "full" else 0  # what row 0 scores beyond its stride
 
     def __len__(self) -> int:

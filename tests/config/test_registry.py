@@ -118,7 +118,7 @@ def test_a_new_option_needs_no_edit(load, tmp_path):
 def test_no_option_of_a_kind_is_hidden_by_a_key_of_every_source(name):
     kind = schema.KINDS[name]
     options = list(inspect.signature(kind.make).parameters)[kind.section.inputs :]
-    assert set(options) - {"cache"} == set(kind.signature.keys)
+    assert set(options) - {"cache"} == {each.name for each in kind.signature.keys.values()}
 
 
 def test_every_option_of_a_corpus_a_mixture_and_batches_is_a_key():

@@ -1,10 +1,13 @@
 """`plan` reports what dropping, truncation, subsets and exclusions take away."""
 
+import json
+import pickle
+
 import numpy as np
 import pytest
 
 import jaxlm_data as jd
-from jaxlm_data.cli.tables import report_text
+from jaxlm_data.cli import main
 from tests.helpers import documents
 
 SIZES = [9, 99] * 50
@@ -40,8 +43,41 @@ def test_dropped_and_truncated_tokens(rows, dropped, truncated):
     share = (dropped + truncated) / source["tokens"]
     warning = f"Source 'rows' leaves out {share:.0%} of its tokens: {dropped:,} in dropped"
     assert [text.startswith(warning) for text in report["warnings"]] == [True] * bool(share)
-    text = report_text(report, None)
+    text = str(report)
     assert ("dropped tokens" in text, "truncated tokens" in text) == (dropped > 0, truncated > 0)
+
+
+def test_documents_that_truncation_leaves_with_nothing_scored():
+    masks = [[0] * prompt + [1] * 2 for prompt in (1, 4, 5, 6, 9)]
+    corpus = jd.Corpus.from_documents(documents([*map(len, masks)]), loss_mask=masks)
+    cut, packed = (kind(corpus, 4, long="truncate") for kind in (jd.Examples, jd.Packed))
+    assert cut.stats.unscored_documents == packed.stats.unscored_documents == 3
+    counts = {
+        cut.shuffle(0): 3,
+        packed: 3,
+        jd.Examples(corpus, 4, long="truncate", keep="tail"): 0,
+        jd.Examples(corpus, 4, long="drop"): 0,
+        jd.Pairs(corpus, corpus, 4, 4): 3,
+        jd.Pairs(corpus, corpus, 4, 4, target_suffix=[1]): 0,
+        jd.Zip(a=cut, b=jd.Examples(corpus, 7, long="drop")): 2,
+    }
+    for rows, count in counts.items():
+        source, report = source_of(rows)
+        assert source["unscored_documents"] == count
+        assert ("unscored documents" in str(report)) == bool(count)
+        assert (f"nothing left to score in {count} " in str(report)) == bool(count)
+
+
+def test_the_report_prints_as_the_command_does_and_is_still_a_dict(tmp_path, capsys):
+    np.save(tmp_path / "a.npy", np.arange(99))
+    config = tmp_path / "run.yaml"
+    config.write_text("{length: 4, batch_size: 2, sources: {a: {path: a.npy}}}")
+    assert main(["plan", str(config), "--hosts", "2"]) == 0
+    report = jd.plan(config, hosts=2)
+    assert capsys.readouterr().out == f"{report}\n" == f"{pickle.loads(pickle.dumps(report))!r}\n"
+    assert "among 2 hosts" in str(report) and json.loads(json.dumps(report)) == report
+    del report["sources"]
+    assert repr(report) == repr(dict(report))
 
 
 def test_a_small_loss_is_counted_without_a_warning():
@@ -83,7 +119,7 @@ def test_exclusions_are_subtracted_from_their_step_on(rows):
     assert report["scored_tokens"] == pytest.approx(scored, abs=1) and scored < whole["real_tokens"]
     assert report["excluded_tokens"] == pytest.approx(whole["real_tokens"] - scored, abs=1)
     assert report["sources"]["b"]["excluded_tokens"] == whole["excluded_tokens"] == 0
-    assert "excluded tokens" in report_text(report, None)
+    assert "excluded tokens" in str(report)
 
 
 def test_one_excluded_document_shows_in_a_source_too_large_to_follow():
@@ -114,7 +150,7 @@ def test_what_cannot_be_known_is_none():
     assert [source["epochs"] for source in report["sources"].values()] == [1] * 4
     source, report = source_of([{"tokens": [1, 2], "mask": [1, 1]}] * 5)
     assert source["tokens"] is source["dropped_tokens"] is None
-    assert "5 rows, 10 tokens" in report_text(report, None)
+    assert "5 rows, 10 tokens" in str(report)
 
 
 def test_a_joined_text_without_a_prefix_does_not_score_its_first_token():

@@ -1,13 +1,18 @@
 import datetime
+import functools
 import json
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import jaxlm_data as jd
 from jaxlm_data.cli import main
-from tests.helpers import all_documents, array_record, example, flip, folder_bytes
+from jaxlm_data.corpus.corpus import corpus_in_memory
+from tests.helpers import all_documents, array_record, example, flip, folder_bytes, traced
 
 RECORDS = [
     {"text": "word " * (i % 7), "id": f"é\n{i}", "meta": {"score": i / 8}, "n": i}
@@ -83,6 +88,80 @@ def test_kept_values_come_back_exactly(tmp_path, values, dtype):
         np.testing.assert_array_equal(corpus.metadata("v"), np.array(values, dtype))
 
 
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=25)
+@given(st.lists(JSON, min_size=1, max_size=6))
+def test_lists_and_objects_come_back_exactly(tmp_path_factory, values):
+    folder, values = tmp_path_factory.mktemp("nested"), [*values, [5]]
+    records = [{"text": "ab", "v": value} for value in values]
+    jd.prepare(records, folder / "python", "bytes", keep="v", workers=1)
+    jd.prepare(lines(folder / "a.jsonl", records), folder / "json", "bytes", keep="v", workers=1)
+    jd.write(jd.Corpus(folder / "json"), folder / "copy", "hdf5", workers=1)
+    stored = [jd.Corpus(folder / name) for name in ("python", "json", "copy")]
+    for corpus in [*stored, jd.tokenize(records, "bytes", keep="v")]:
+        found = corpus.shuffle(0).metadata_of(range(len(values)))["v"]
+        assert repr(found.tolist()) == repr(values)
+
+
+@pytest.mark.parametrize("task", ["text", "completion", "prompt"])
+def test_lists_and_objects_of_tables_keep_their_nulls(tmp_path, task):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    tests = [[{"input": [1, 2], "output": None}], [], [{"input": [], "output": "x"}]]
+    texts = {name: list("abc") for name in ("text", "prompt", "completion")}
+    parquet.write_table(arrow.table(texts | {"tests": tests}), tmp_path / "a.parquet")
+    jd.prepare(tmp_path / "a.parquet", tmp_path / "a", "bytes", task=task, keep="tests")
+    assert jd.Corpus(tmp_path / "a").metadata("tests").tolist() == tests
+
+
+def test_lists_that_each_have_one_number_count_as_numbers():
+    records = [{"text": "a", "one": [n], "some": [n] * n} for n in (1, 2)]
+    corpus = jd.tokenize(records, "bytes", keep=["one", "some"])
+    assert corpus.metadata("one").tolist() == [1, 2]
+    assert jd.Examples(corpus, 2, columns=["one"]).take([0, 1])["one"].tolist() == [1, 2]
+    assert corpus.metadata_of([0, 1])["one"].tolist() == [[1], [2]]
+    assert corpus.metadata("some").tolist() == [[1], [2, 2]]
+
+
+def test_a_batchs_index_finds_its_fields_through_any_view():
+    corpus = jd.tokenize(RECORDS[:30], "bytes", keep=["id", "meta", "n"])
+    view = corpus.drop([1]).shuffle(3).split(3, 1)[0]
+    index = [batch["index"] for batch in jd.Batches(jd.Examples(view, 32), 8, microbatches=2)][-1]
+    assert index.ndim == 2 and (index == -1).any()
+    found = view.metadata_of(jnp.asarray(index))
+    for name, filler in {"id": None, "meta": None, "n": 0}.items():
+        wanted = [[RECORDS[i][name] if i >= 0 else filler for i in some] for some in index]
+        assert found[name].tolist() == wanted
+    assert view.metadata_of(1)["meta"].item() == RECORDS[1]["meta"]
+    assert view.metadata_of([])["n"].shape == (0,)
+    for number in (-2, 30):
+        with pytest.raises(IndexError, match="30 documents"):
+            view.metadata_of([number])
+    with pytest.raises(ValueError, match="no metadata"):
+        jd.Corpus.from_documents([[1]]).metadata_of([0])
+
+
+def test_looking_up_a_batch_builds_no_whole_array():
+    count = 100_000
+    corpus = corpus_in_memory(
+        {"tokens": np.ones(count, np.int32)}, np.arange(1, count + 1), {"v": [0.5] * count}
+    )
+    corpus.metadata_of([0])
+    assert traced(lambda: corpus.metadata_of([1, count - 1])).peak < count / 4
+
+
+def test_a_condition_refuses_a_list(tmp_path):
+    jd.prepare([{"text": "a", "v": [1, 2]}], tmp_path / "a", "bytes", keep="v")
+    source = {"path": str(tmp_path / "a"), "documents": {"where": "v > 1"}}
+    with pytest.raises(ValueError, match=r"cannot judge the value \[1, 2\]. Choose"):
+        jd.load_config({"length": 2, "batch_size": 1, "sources": {"a": source}})
+
+
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
@@ -128,8 +207,16 @@ def test_a_field_that_cannot_be_kept_is_refused(tmp_path):
         jd.prepare(KEPT, tmp_path / "typo", "bytes", keep="scor")
     manifest = jd.prepare([{"text": "a"}, *KEPT], tmp_path / "typo", "bytes", keep="meta.score")
     assert manifest["missing:meta.score"] == 1
-    with pytest.raises(jd.DataError, match=r"such as 'meta\.score'"):
-        jd.tokenize(KEPT, "bytes", keep="meta")
+    deepest = functools.reduce(lambda value, _: [value], range(32), 1)
+    faults = {"over 32 deep": [deepest], "the key 1,": {"a": {1: 2}}, "b'x'|bytes": [b"x"]}
+    for fault, value in faults.items():
+        records = [{"text": "a", "v": value}]
+        with pytest.raises(jd.DataError, match=fault):
+            jd.tokenize(records, "bytes", keep="v")
+        with pytest.raises(jd.DataError, match=fault):
+            jd.prepare(records, tmp_path / "bad", "bytes", keep="v", overwrite=True)
+    kept = jd.tokenize([{"text": "a", "v": deepest}], "bytes", keep="v")
+    assert kept.metadata_of([0])["v"].tolist() == [deepest]
     with pytest.raises(ValueError, match="twice"):
         jd.tokenize(KEPT, "bytes", keep="n,n")
     (tmp_path / "a.txt").write_text("a\n")

@@ -10,6 +10,7 @@ from jaxlm_data.rows.base import Options
 from tests.helpers import ROOT, assert_same, documents, everything
 
 CORPUS = jd.Corpus.from_documents(documents([3, 9, 4, 6, 2, 5]))
+LABELLED = jd.tokenize([{"text": "abc", "n": 1}, {"text": "de", "n": 2}], "bytes", keep=["n"])
 PLAIN = jd.Windows(CORPUS, 8, targets=False)
 WINDOWED = {"overlap": 1, "targets": False, "segments": True, "prefix": [7], "suffix": [8]}
 # For each kind: its inputs, the options that it needs, and another value for each of its options.
@@ -17,7 +18,9 @@ KINDS = {
     jd.Windows: (
         [CORPUS],
         {"length": 6, "overlap": 2},
-        WINDOWED | {"length": 5, "pad_id": 9, "remainder": "drop", "first": "full"},
+        WINDOWED
+        | {"length": 5, "pad_id": 9, "remainder": "drop", "first": "full"}
+        | {"documents": True},
     ),
     jd.RandomWindows: (
         [CORPUS],
@@ -28,13 +31,13 @@ KINDS = {
         [CORPUS],
         {"length": 6},
         {"length": 5, "long": "drop", "targets": False, "min_length": 4, "short_prob": 0.5}
-        | {"max_segments": 1, "attention_span": True, "seed": 1, "pad_id": 9},
+        | {"max_segments": 1, "attention_span": True, "documents": True, "seed": 1, "pad_id": 9},
     ),
     jd.Examples: (
-        [CORPUS],
+        [LABELLED],
         {"length": 9, "long": "truncate"},
         {"length": 10, "long": "drop", "pad": "left", "targets": False, "pad_id": 9}
-        | {"keep": "tail", "suffix": [8]},
+        | {"keep": "tail", "suffix": [8], "columns": ["n"]},
     ),
     jd.Pairs: (
         [CORPUS, CORPUS],

@@ -77,7 +77,7 @@ def _to_rows(piece: Piece, batch: "RecordBatch", options: ReadOptions) -> list[R
 
 def row_decoder(schema: "Schema", options: ReadOptions, parses_json: bool) -> Callable[[Row], Row]:
     """Returns a function that applies `_decoder` to each column of a row, in place."""
-    found = {c.name: _decoder(c.type, parses_json, options.drops_nulls) for c in schema}
+    found = {c.name: _decoder(c.type, parses_json, options.drops_nulls_of(c.name)) for c in schema}
     decoders = [(name, decode) for name, decode in found.items() if decode]
 
     def decode_row(row: Row) -> Row:

@@ -21,6 +21,7 @@ from jaxlm_data.owners import has_ended, owned_name
 from jaxlm_data.text.inputs import base, containers
 from jaxlm_data.text.inputs.base import MEMORY, BadRecord, Piece, Record, Records
 from jaxlm_data.text.inputs.records import Reader, ReadOptions
+from jaxlm_data.text.kept import kept_value
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -172,7 +173,11 @@ class SpoolReader(Reader):
 def _to_line(item: object, options: ReadOptions) -> bytes:
     record = _to_record(item, options)
     try:
+        for name in options.kept:  # JSON would turn a key that is a number into a string
+            kept_value(record, name)
         text = _JSON.encode(str(record) if isinstance(record, BadRecord) else record)
+    except BadRecord as error:
+        text = _JSON.encode(str(error))
     except (TypeError, ValueError, RecursionError) as error:
         text = _JSON.encode(f"a record may hold only text, numbers, lists and dicts ({error}).")
     return f"{text}\n".encode(errors="surrogatepass")

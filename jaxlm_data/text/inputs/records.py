@@ -33,6 +33,7 @@ class ReadOptions:
     optional: Sequence[str] = ()  # those that are read too, where there are any
     ignore: Sequence[str] = ()  # files and fields to pass over
     drops_nulls: bool = False  # those that a table adds within a column, for other rows' keys
+    kept: Sequence[str] = ()  # those that are only stored, and must stay as they are
 
     def __post_init__(self) -> None:
         one_of("format", self.format, None, *FORMATS)
@@ -58,6 +59,9 @@ class ReadOptions:
     @cached_property
     def _nested(self) -> list[str]:
         return [name for name in self._heeded if "." in name]
+
+    def drops_nulls_of(self, column: str) -> bool:
+        return self.drops_nulls and all(root_of(k, [column]) is None for k in self.kept)
 
     def missing(self, names: Collection[str]) -> list[str]:
         return [field for field in self.fields or () if root_of(field, names) is None]

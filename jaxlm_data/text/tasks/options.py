@@ -188,6 +188,8 @@ class TaskOptions:
         reads_all = has_unknown_names or self.seeks_prompt or self.function or self.task == "tokens"
         has_prompt = has_turns or self.task == "pairs" or self.prompt
         beside = [*(CONTEXT_FIELDS if has_prompt else ()), *(conversation.OPTIONAL * has_turns)]
+        rendered = [*self.text_fields(), *beside, "prompt", "chosen", "rejected"] * has_turns
+        roots = {name.partition(".")[0] for name in rendered}
         return ReadOptions(
             format,
             documents,
@@ -197,4 +199,5 @@ class TaskOptions:
             optional=(*(name for name in beside if name not in self.ignore), *self.keep),
             ignore=self.ignore,
             drops_nulls=has_turns,
+            kept=[name for name in self.keep if name.partition(".")[0] not in roots],
         )

@@ -7,7 +7,19 @@ from jaxlm_data.terminal import escape_controls
 
 _HOLDS = ("kind", "rows", "tokens", "padding")
 _GIVES = ("share", "drawn", "epochs", "token_share", "real_tokens", "scored_tokens")
-_LEFT_OUT = ("dropped_tokens", "truncated_tokens")
+_LEFT_OUT = ("dropped_tokens", "truncated_tokens", "unscored_documents")
+
+
+class Report(dict[str, Any]):
+    """What `plan` returns: a dict that prints as the command's tables."""
+
+    hosts: int | None = None  # among which the batches were checked to divide
+
+    def __repr__(self) -> str:
+        try:
+            return _report_text(self, self.hosts)
+        except (KeyError, TypeError):  # a program has taken it apart
+            return super().__repr__()
 
 
 def cell(value: Any, column: str = "") -> str:
@@ -72,7 +84,7 @@ def _with_any(rows: dict[str, dict[str, Any]], *columns: str) -> list[str]:
     return [column for column in columns if any(row[column] for row in rows.values())]
 
 
-def report_text(report: dict[str, Any], hosts: int | None) -> str:
+def _report_text(report: dict[str, Any], hosts: int | None) -> str:
     sources = report["sources"]
     gives = [*_GIVES, *_with_any(sources, "excluded_tokens")]
     after, whole = report["after"], "this phase" if report["after"] else "whole run"
