@@ -142,7 +142,9 @@ def sides(data):
     a, b = jd.Corpus(data / "a.npy", eos_id=0), jd.Corpus(data / "ours")
     a, b = (each.select(np.arange(600) % 7 > 0) for each in (a, b))
     zipped = jd.Zip(a=jd.Examples(a, 12, long="drop"), b=jd.Examples(b, 10, long="drop"))
-    return read(jd.Pairs(a, b, 8, 8)), read(zipped)
+    grouped = zipped.shuffle(0, group=4)
+    found = jd.Batches(grouped, 4).locate(document=range(0, 600, 50))
+    return read(jd.Pairs(a, b, 8, 8)), read(grouped), found
 
 
 def choices(data):
@@ -177,7 +179,7 @@ PROGRAMS = {
     blends: "cerebras greedy",
     phases: "unread shard-samples",
     unread_views: "context",
-    sides: "pairs paired-documents zipped-records",
+    sides: "pairs paired-documents zipped-records by-length",
     choices: "choice overlap",
     position_ids: "unsampled",
     hub: "hub",

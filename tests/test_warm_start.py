@@ -109,6 +109,7 @@ PROGRAMS = {
     "pairs": lambda: jd.Pairs(ours(), ours("rejected"), 4, 4, keep="tail"),
     "pairs of views": lambda: jd.Pairs(plain().shuffle(0), plain("b.npy").shuffle(0), 4, 4),
     "zip": zipped,
+    "groups": lambda: zipped().shuffle(0, group=8),
     "zip of views": lambda: zipped(view=lambda corpus: corpus.drop([7])),
     "zip of orders": lambda: jd.Zip(
         **{n: jd.Examples(plain(f"{n}.npy").drop([7]), 4, long="drop").shuffle(0) for n in "ab"}

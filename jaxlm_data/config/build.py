@@ -208,7 +208,8 @@ class _Builder:
         context = Context((), self._defaults[()], is_shuffled=True, flags=_flags_within(run))
         rows = self._mix(run, context)
         is_unweighted = isinstance(rows, Mixture) and not rows.is_weighted
-        if run.repeat or (is_unweighted and (run.steps or run.tokens) and run.size is None):
+        has_end = run.size is not None or run.get("epochs") is not None
+        if run.repeat or (is_unweighted and (run.steps or run.tokens) and not has_end):
             with at("repeat"):
                 rows = rows.repeat(run.repeat)
         unused_keys.check_last_batch(run, (), len(rows) == ENDLESS, self._chain)
@@ -282,7 +283,7 @@ class _Builder:
 
     def _mix(self, blend: schema.Blend, context: Context) -> Rows:
         context = context._replace(
-            is_shuffled=context.is_shuffled and blend.cerebras is None,
+            is_shuffled=context.is_shuffled and not blend.given("cerebras", "group"),
             weights_by=blend.weights_by or context.weights_by,
         )
         place, defaults = context.place, context.defaults
@@ -362,10 +363,11 @@ class _Builder:
                 context.is_shuffled and isinstance(source, schema.Leaf) and len(rows) != ENDLESS
             )
             rows = self._transform(rows, source, place)
+            options = source.given("block", "window", "group")
             if source.sample:
                 rows = rows.sample(defaults.take("seed"))
-            elif source.shuffle or source.block or (by_default and source.shuffle is None):
-                rows = rows.shuffle(defaults.take("seed"), **source.given("block", "window"))
+            elif source.shuffle or options or (by_default and source.shuffle is None):
+                rows = rows.shuffle(defaults.take("seed"), **options)
             self._made[key] = rows.repeat(source.repeat) if source.repeat else rows
         return self._made[key]
 

@@ -50,7 +50,7 @@ CORPUS = Signature(Corpus, but=("cache", "allow_missing"))
 MIXTURE = Signature(Mixture, inputs=2, but=("cache",))
 BATCHES = Signature(Schedule, inputs=2, but=("length",))  # that one is the key `piece_length`
 EVAL_BATCHES = Signature(
-    Schedule, inputs=2, but=("length", "remainder", "skip", "exclude", "tokens", "after")
+    Schedule, inputs=2, but=("length", "remainder", "skip", "exclude", "tokens", "after", "epochs")
 )
 CEREBRAS = Signature(from_cerebras, inputs=2, but=("cache", "leaf"))
 MEGATRON = Signature(
@@ -207,6 +207,7 @@ class Source(Section):
     shuffle: Flag | None = None
     block: Positive | None = None
     window: Positive | None = None
+    group: Positive | None = None
     sample: Flag | None = None
     repeat: Positive | None = None
 

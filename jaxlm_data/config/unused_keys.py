@@ -16,7 +16,7 @@ from jaxlm_data.config.extends import Chain
 from jaxlm_data.config.schema import sources_within
 from jaxlm_data.config.yaml import Place, Refusal, locating
 
-_NOT_ON_A_SIDE = ("shuffle", "block", "window", "sample", "weight", "tokenizer")
+_NOT_ON_A_SIDE = ("shuffle", "block", "window", "group", "sample", "weight", "tokenizer")
 _EOD_FLAGS = {"eod_mask_loss", "reset_position_ids", "reset_attention_mask"}
 _USE_EPOCHS = {"max_epochs", "weights", "weights_by", "cerebras"}  # keys that read a source's size
 _MOVE_DOWN = "Give it to each of them, or leave it out."
@@ -165,11 +165,12 @@ def _no_effect(place: Place, cause: str, remedy: str = "Leave it out.") -> Refus
 
 def _idle_keys(source: schema.Source, is_mixed: bool, is_eval: bool) -> Iterator[tuple[str, ...]]:
     """Yields each key that its neighbours undo, with the cause, and any special remedy."""
-    for key in ("shuffle", "block", "window"):
+    for key in ("shuffle", "block", "window", "group"):
         if source.sample and key in source.stated:
             yield key, "sample draws each row at random"
-    if source.shuffle is False and source.block:
-        yield "shuffle", "block makes a shuffle", "Leave out block, or to keep that shuffle, this."
+    for key in source.given("block", "group") if source.shuffle is False else ():
+        remedy = f"Leave out {key}, or to keep that shuffle, this."
+        yield "shuffle", f"{key} makes a shuffle", remedy
     if source.window and not source.block:
         yield "window", "it counts blocks", "Give block too, or leave it out."
     if source.weight is not None and not is_mixed:

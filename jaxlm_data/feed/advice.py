@@ -25,8 +25,18 @@ class _Opening(NamedTuple):
     row: int  # in that mixture's own rows
 
 
-def for_batches(setting: str, step: int) -> str:
+def for_batches(found: Difference, step: int) -> str:
+    setting = found.setting.split()[0]
+    if setting == "consumed" and found.before < found.now:
+        return (
+            "The run's last batch was padded, and more rows would now fill it. Keep the rows as "
+            "they were, with any repeat, and give epochs to go over all of them again."
+        )
     return {
+        "epochs": (
+            "A run that gives epochs ends each on a batch, and repeat does not. Keep that and the "
+            "remainder as they were. Only the number of epochs may change."
+        ),
         "after": (
             "Give this phase the Seen that it began with, as after. The state of an earlier phase "
             "resumes a later one only at the step of that Seen, so if the earlier phase has run "
@@ -47,7 +57,7 @@ def for_batches(setting: str, step: int) -> str:
             "later stages_by_row forward by its length, while a config's later stages keep their "
             "steps."
         ),
-    }.get(setting.split()[0], "Keep the rows as they were up to this step.")
+    }.get(setting, "Keep the rows as they were up to this step.")
 
 
 def for_rows(found: Difference, state: Mapping[str, Any], steps: Steps) -> str:

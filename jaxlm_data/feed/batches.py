@@ -7,7 +7,7 @@ imports JAX, and the commands need neither.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import grain
@@ -24,6 +24,7 @@ from jaxlm_data.feed.trace import TokenRange, Trace, locate, row_at
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.reprs import call_text
 from jaxlm_data.rows.base import ENDLESS, Rows
+from jaxlm_data.rows.index_rows import Repeat
 
 
 class Batches(BatchDataset):
@@ -33,6 +34,9 @@ class Batches(BatchDataset):
     >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
     >>> len(train), train[1]["tokens"].tolist()
     (2, [[8, 9, 10, 11], [12, 13, 14, 15]])
+    >>> rows = jd.Examples(jd.Corpus.from_documents([range(3), range(4), range(8)]), 8)
+    >>> [batch["tokens"].shape for batch in jd.Batches(rows, size=2, epochs=2, buckets=[4, 8])]
+    [(2, 4), (2, 8), (2, 4), (2, 8)]
 
     Args:
         rows: The rows to batch, in order. Shuffle, repeat and mix them first.
@@ -58,16 +62,20 @@ class Batches(BatchDataset):
             step is `seen.step`, and `steps`, `tokens` and every schedule count from the start of
             the whole run. An unchanged source goes on in its own order. Any other first reads what
             its epoch has left unread, and then whole epochs.
+        epochs: How many passes to make over the rows, up to 100,000. Unlike with `rows.repeat`,
+            each ends on a batch, by `remainder`, so a finished run can resume with more.
+        buckets: Sequence lengths. Each global batch has its padding cut off, to the shortest that
+            holds all its rows, or else stays whole. Use it with `shuffle(seed, group=size)`.
 
     Attributes:
-        rows: The rows that are batched.
+        rows: The rows that are batched, through all `epochs`.
 
     Raises:
         TypeError: `rows` is not rows, or another argument has the wrong type.
         ValueError: The rows fill no batch, or fewer than `steps` or `tokens`; the run would exceed
             a mixture's `max_epochs`; `microbatches` does not divide the batch size; a `length` does
-            not divide the rows' length; or `filler` or `exclude` names something that does not
-            exist.
+            not divide the rows' length; `filler` or `exclude` names something that does not
+            exist; `epochs` has infinite rows; or `buckets` has rows whose padding is not known.
         ResumeError: With `after`, a source has changed that has no epoch of tokens.
         DataError: The file of `after` is missing or damaged.
         IndexError: In `batches[step]`, the step is out of range, or of an earlier phase.
@@ -87,6 +95,8 @@ class Batches(BatchDataset):
         exclude: Exclude | None = None,
         tokens: float | str | None = None,
         after: Seen | PathLike | None = None,
+        epochs: int | None = None,
+        buckets: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.schedule = Schedule(
@@ -101,6 +111,8 @@ class Batches(BatchDataset):
             exclude=exclude,
             tokens=tokens,
             after=after,
+            epochs=epochs,
+            buckets=buckets,
         )
         self.rows = self.schedule.rows
 
@@ -111,6 +123,21 @@ class Batches(BatchDataset):
         if isinstance(step, slice):
             return self.slice(step)
         return read_step(self.schedule, self.schedule.step_at(step))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of steps in one whole epoch, such as for a learning-rate schedule.
+
+        >>> rows = jd.Windows(jd.Corpus.from_documents([range(21)]), 4)
+        >>> train = jd.Batches(rows.shuffle(0), size=2, epochs=4)
+        >>> len(rows), train.steps_per_epoch, len(train)
+        (5, 3, 12)
+
+        Raises:
+            ValueError: The rows are infinite, or are repeated without `epochs`; or the batch size
+                changes.
+        """
+        return self.schedule.steps_per_epoch()
 
     def shard(self, host: int, hosts: int, *, pad: bool = False) -> Self:
         """Returns one host's contiguous part of every batch, or of every microbatch. A `Loader`
@@ -272,8 +299,8 @@ class Batches(BatchDataset):
         by source.
 
         The keys are the paths in `Mixture.leaves`, such as "web/de". Without a mixture, the one key
-        is "rows". Skipped rows and the filler rows of a last batch do not count. Earlier phases do,
-        and a source that only they had keeps its key.
+        is "rows". Skipped rows and filler rows do not count. Earlier phases do, and a source that
+        only they had keeps its key. With `buckets`, a row counts at its full length.
 
         >>> rows = jd.Windows(jd.Corpus.from_documents([range(99)]), 4)
         >>> train = jd.Batches(jd.Mixture({"a": rows, "b": rows}, {"a": 1, "b": 3}), 8, tokens=1000)
@@ -345,19 +372,22 @@ class Batches(BatchDataset):
         return locate(self.schedule, source, document, tokens, steps)
 
     def __repr__(self) -> str:
-        schedule, sizes = self.schedule, self.schedule.steps.sizes.by_start
+        schedule, rows, sizes = self.schedule, self.rows, self.schedule.steps.sizes.by_start
         call = call_text(
             Batches,
-            repr(self.rows),
+            repr(rows.parent if schedule.epochs and isinstance(rows, Repeat) else rows),
             size=sizes if len(sizes) > 1 else sizes[0],
             steps=None if len(self) == ENDLESS else len(self),
-            **({"gaps": schedule.steps.gaps} if schedule.steps.gaps else {}),
+            **({"gaps": gaps} if (gaps := schedule.steps.skipped_before(ENDLESS)) else {}),
             microbatches=schedule.microbatches,
             length=schedule.lengths and schedule.lengths.by_start,
             exclude=schedule.exclusions.describe(ENDLESS) or None,
             **({"reweights": schedule.history.digest[:16]} if schedule.history.reweights else {}),
             filler=schedule.given_filler or None,
             after=schedule.after,
+            epochs=schedule.epochs,
+            remainder=schedule.remainder if schedule.epochs else "pad",
+            buckets=schedule.buckets and schedule.buckets.lengths,
         )
         for host, hosts, multiple in schedule.shards:
             if hosts > 1:

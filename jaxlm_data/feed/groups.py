@@ -18,7 +18,7 @@ from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.feed.sharding import Placement
 from jaxlm_data.feed.step_plan import StepPlan
 from jaxlm_data.io.traffic import Read, Traffic
-from jaxlm_data.rows.columns import Column, assign_sides
+from jaxlm_data.rows.columns import Column, assign_sides, row_bytes
 from jaxlm_data.rows.measures import slots_in
 from jaxlm_data.rows.reading import is_worth_splitting
 
@@ -72,7 +72,7 @@ class Grouper:
         return Group(steps, size, functools.partial(self._read, shared))
 
     def _read(self, shared: _SharedPlan, group: Group) -> None:
-        schedule, placement = self._schedule, self._placement
+        schedule, placement, buckets = self._schedule, self._placement, self._schedule.buckets
         if placement:
             placement.refuse_fork()
             if not shared.numbers.size:
@@ -82,10 +82,12 @@ class Grouper:
             whole_plan, began = self._plan_of(shared), time.perf_counter()
             for steps in [group.steps] if whole_plan else [range(s, s + 1) for s in group.steps]:
                 plan = whole_plan or StepPlan(schedule, steps, shared.numbers)
-                for batch in plan.read(steps):
+                for step, batch in zip(steps, plan.read(steps), strict=True):
                     if not shared.is_measured:
                         self._measure(shared, batch)
-                    group.rows, group.tokens = plan.real_rows, plan.real_rows * shared.slots
+                    slots = buckets.slots[plan.bucket_of[step]] if buckets else shared.slots
+                    group.rows = plan.real_rows
+                    group.tokens[len(group.batches)] = plan.real_rows * slots
                     group.batches.append(placement.put(steps.start, batch) if placement else batch)
         self._timely_group = _steps_within(_GROUP_SECONDS, len(group.steps), began)
 
@@ -111,6 +113,8 @@ class Grouper:
         user's function once more."""
         numbers, pieces = shared.numbers, self._schedule.pieces.at(shared.steps.start)
         self._row_bytes = sum(v.nbytes for v in batch.values()) * pieces // numbers.size
+        if self._schedule.buckets:  # whose rows are read whole, and then cut
+            self._row_bytes = row_bytes(self._schedule.rows.shapes)
         columns = {name: Column(v.shape[numbers.ndim :], v.dtype) for name, v in batch.items()}
         shared.slots, shared.is_measured = slots_in(assign_sides(columns, {})) or 0, True
 

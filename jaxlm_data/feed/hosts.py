@@ -37,6 +37,7 @@ def check_hosts_agree(
     if not _has_others(devices):
         return
     mine: dict[str, Any] = {"steps": len(schedule), "microbatches": schedule.microbatches}
+    mine["buckets"] = schedule.buckets and schedule.buckets.lengths
     mine["reweights"] = digest([reweights, schedule.history.digest])
     try:
         mine |= {"start": start, **schedule.describe(schedule.stop)}
@@ -149,7 +150,7 @@ def _gatherer(
 
 def _difference(first: HostPlan, second: HostPlan) -> Difference | None:
     found = states.difference(first, second) if first["rows"] and second["rows"] else None
-    for key in ("steps", "microbatches", "start", "reweights"):
+    for key in ("steps", "microbatches", "buckets", "start", "reweights"):
         if found is None and first[key] != second[key]:
             found = Difference((), "Loader", key, first[key], second[key])
     return found

@@ -8,10 +8,12 @@ hang the others.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import grain
@@ -29,6 +31,7 @@ from jaxlm_data.feed.state import State
 from jaxlm_data.io.remote.client import IN_FLIGHT
 from jaxlm_data.io.traffic import Traffic
 from jaxlm_data.order.weights import Weights
+from jaxlm_data.rows.base import ENDLESS
 from jaxlm_data.rows.index_rows import IndexRows
 from jaxlm_data.rows.span_rows import corpora_of
 from jaxlm_data.rows.tree import lineage
@@ -41,7 +44,8 @@ class Loader(grain.IterDataset):
     devices as sharded `jax.Array`s. Its iterator saves and restores the position for checkpoints.
 
     On several hosts, all must make their loaders in the same order, since a loader with a sharding
-    checks that they have the same data.
+    checks that they have the same data. `len(loader)` counts the batches that it gives from its
+    first step on, and raises `TypeError` for an infinite run.
 
     >>> import jax
     >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
@@ -126,16 +130,49 @@ class Loader(grain.IterDataset):
             grouped = min(grouped, max(prefetch // _GROUPS_AHEAD, 1))
         self._depth = Depth(threads or depth.threads, depth.groups, prefetch)
         self._reader = _Reader(batches, placement, grouped)
+        self._maps: tuple[Any, ...] = ()
 
     def __iter__(self) -> LoaderIterator:
-        return LoaderIterator(self)
+        return _MappedIterator(self) if self._maps else LoaderIterator(self)
+
+    def __len__(self) -> int:
+        if len(self.batches) == ENDLESS:  # `list` and tqdm take this error for an unknown length
+            raise TypeError("An infinite Loader has no length. Give Batches steps or tokens.")
+        return len(self.batches) - self._start
+
+    def __bool__(self) -> bool:
+        return True  # whatever its length
+
+    def map(self, transform: Callable[[Any], Any] | grain.transforms.Map) -> Loader:
+        """Returns a loader that gives what a function makes of each batch. It keeps this one's
+        length, and its iterator has `step`, `metrics` and all the rest.
+
+        >>> train = jd.Batches(jd.Windows(jd.Corpus.from_documents([range(17)]), 4), size=2)
+        >>> loader = jd.Loader(train).map(lambda batch: int(batch["tokens"].max()))
+        >>> with iter(loader) as iterator:
+        ...     next(iterator), iterator.step, len(loader)
+        (7, 1, 2)
+
+        Args:
+            transform: The function, or a `grain.transforms.Map`. `next` calls it on the caller's
+                thread, once the batch is on the devices. If it raises, the step is tried again.
+
+        Raises:
+            TypeError: `transform` is neither.
+        """
+        if not callable(transform) and not isinstance(transform, grain.transforms.Map):
+            raise TypeError(f"map needs a function, but got {transform!r:.80}.")
+        mapped = copy.copy(self)
+        mapped._maps = (*self._maps, transform)
+        return mapped
 
     def __str__(self) -> str:
         return "Loader"
 
     @property
     def _element_spec(self) -> Any:  # what grain's `get_element_spec` reads
-        return grain.experimental.get_element_spec(self.batches)
+        dataset = functools.reduce(grain.MapDataset.map, self._maps, self.batches)
+        return grain.experimental.get_element_spec(dataset)
 
 
 def _usual_depth(schedule: Schedule, placement: Placement | None, step: int) -> tuple[Depth, int]:
@@ -329,6 +366,29 @@ class LoaderIterator(StepIterator):
                 )
             devices = jax.devices()
         return compare_hosts(devices, plan)
+
+
+class _MappedIterator(LoaderIterator):
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader)
+        self._maps = [
+            each.map if isinstance(each, grain.transforms.Map) else each for each in loader._maps
+        ]
+
+    def __next__(self) -> Any:
+        step, counts = self.step, (self._rows, self._tokens)
+        batch = super().__next__()
+        try:
+            for function in self._maps:
+                batch = function(batch)
+        except BaseException as error:
+            if self.step == step + 1:  # unless another thread has gone on
+                self.move_to(step)
+                self._rows, self._tokens = counts
+            if isinstance(error, StopIteration):  # which would end the run without a word
+                raise RuntimeError(f"Mapping step {step} raised StopIteration.") from error
+            raise
+        return batch
 
 
 def _disagreement(plans: dict[int, HostPlan]) -> str:

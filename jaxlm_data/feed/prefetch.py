@@ -43,14 +43,15 @@ class Group:
 
     Attributes:
         error: What reading the step after the last of `batches` raised.
-        rows, tokens: In each of the batches.
+        rows: In each of the batches.
+        tokens: For each of them.
     """
 
     def __init__(self, steps: range, usual_size: int, read: Callable[[Group], None]) -> None:
         self.steps, self.usual_size, self._read = steps, usual_size, read
         self.batches: list[Any] = []
         self.error: BaseException | None = None
-        self.rows = self.tokens = 0
+        self.rows, self.tokens = 0, [0] * len(steps)
         self.is_finished = False
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
@@ -220,7 +221,7 @@ class StepIterator(grain.DatasetIterator):
             ):
                 self.step = step + 1
                 self._rows += group.rows
-                self._tokens += group.tokens
+                self._tokens += group.tokens[at]
                 batch, group.batches[at] = group.batches[at], None
                 if batch is not None:  # grain's `filter` leaves None
                     return batch

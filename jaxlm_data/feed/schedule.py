@@ -24,6 +24,7 @@ from jaxlm_data.errors import DataError, ResumeError
 from jaxlm_data.feed import advice
 from jaxlm_data.feed import state as states
 from jaxlm_data.feed.exclusions import Exclude, Exclusions, Listed
+from jaxlm_data.feed.length_buckets import LengthBuckets
 from jaxlm_data.feed.phase import Phase
 from jaxlm_data.feed.progress import Progress
 from jaxlm_data.feed.recording import record
@@ -31,12 +32,13 @@ from jaxlm_data.feed.seen import Seen
 from jaxlm_data.feed.state import History, Reweight, State
 from jaxlm_data.io.finding import PathLike
 from jaxlm_data.log import progress
-from jaxlm_data.order.steps import NO_PAST, Piecewise, Steps, counts_by_step
+from jaxlm_data.order.steps import NO_PAST, EpochEnds, Piecewise, Steps, counts_by_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, columns_of, filler_of, require_rows
-from jaxlm_data.rows.columns import Columns, has_own_columns, is_encoder, sides_in
 from jaxlm_data.rows.examples import value_columns
-from jaxlm_data.rows.index_rows import Subset
+from jaxlm_data.rows.columns import Columns, Shapes, has_own_columns, is_encoder, sides_in
+from jaxlm_data.rows.grouping import warn_of_split_groups
+from jaxlm_data.rows.index_rows import Repeat, Subset
 from jaxlm_data.rows.leaves import count_draws
 from jaxlm_data.rows.measures import required_slots, slots_in_a_row
 from jaxlm_data.rows.mixture import Mixture
@@ -51,6 +53,7 @@ from jaxlm_data.rows.tree import (
 from jaxlm_data.rows.zip import Zip
 
 _FILLER = -1  # the number of a row that only lets a batch divide
+_MOST_EPOCHS = 100_000  # `Steps` lists the end of each
 
 
 class Share(NamedTuple):
@@ -67,7 +70,7 @@ class Schedule:
     Attributes:
         available: How many of the rows no skip leaves out.
         start: The first step, which is 0 but in a later phase. `after` and `phase` say the rest.
-        given_rows: The rows as they were given, without what `phase` or a reweight does to them.
+        given_rows: The rows of all `epochs`, without what `phase` or a reweight does to them.
         stop: The step after the last. An infinite run ends at row 2^63.
         draws: How many of the rows the run goes through, those that it skips included.
         pieces: Into how many pieces a row is cut, from each step on.
@@ -95,26 +98,42 @@ class Schedule:
         exclude: Exclude | None = None,
         tokens: float | str | None = None,
         after: Seen | PathLike | None = None,
+        epochs: int | None = None,
+        buckets: Sequence[int] | None = None,
     ) -> None:
-        self.rows = self.given_rows = require_rows(as_rows("rows", rows), "Batches")
-        self.after = _as_seen(after)
+        rows = require_rows(as_rows("rows", rows), "Batches")
+        self.epochs = None if epochs is None else integer("epochs", epochs, 1, _MOST_EPOCHS)
+        self.remainder = one_of("remainder", remainder, "pad", "drop")
+        if self.epochs and len(rows) == ENDLESS:
+            raise ValueError(
+                "epochs must count passes over finite rows, but these are infinite. Leave out "
+                "repeat() or sample(), or give the mixture a size, such as 'epoch'."
+            )
+        self.rows = self.given_rows = Repeat(rows, self.epochs) if self.epochs else rows
+        self._epoch_rows, self.after = rows, _as_seen(after)
         self.steps = Steps(size, skip, self.after.progress.past if self.after else NO_PAST)
         self.start, self.phase = self.steps.past.step, None
         if self.after is not None:
             self.phase = Phase(self.rows, self.after.progress, self.steps.first_row)
             self.rows = self.phase.rows
+        if self.epochs:  # they count back from the end, since a phase may begin within one
+            first = len(self.rows) - (self.epochs - 1) * len(rows)
+            ends = range(first, len(self.rows) + 1, len(rows))
+            self.steps = self.steps.with_epochs(EpochEnds(ends, remainder))
         self._planned_rows, self.history = self.rows, History()
         self._last_seen: tuple[Rows, int, dict[str, int]] | None = None
         self.timetable: states.Timetable | None = None
         self.tokenizers: Mapping[str, str | None] = {}
         self.lists: Mapping[str, Sequence[Listed]] = {}
         self.as_written: Rows | None = None
-        one_of("remainder", remainder, "pad", "drop")
         self.microbatches = (
             None if microbatches is None else integer("microbatches", microbatches, 1)
         )
         self.lengths = None if length is None else counts_by_step("length", length, self.start)
         self.pieces = _pieces_by_step(self.given_rows, self.lengths, self.start)
+        if buckets is not None and length is not None:
+            raise ValueError("buckets must not come with a length that cuts rows. Give only one.")
+        self.buckets = None if buckets is None else LengthBuckets(self.given_rows, buckets)
         self.exclusions = self._make_exclusions(exclude)
         self.shards: tuple[Share, ...] = ()
         is_infinite = len(self.rows) == ENDLESS
@@ -132,18 +151,27 @@ class Schedule:
         if steps is not None and steps > most:
             raise ValueError(
                 f"steps={steps} is more than the {most} that {len(self.rows)} rows fill. "
-                "Use rows.repeat(), or fewer steps."
+                f"Use {self._for_more_rows}, or fewer steps."
             )
         self.stop = most if steps is None else int(steps)
         self._count = ENDLESS if is_infinite and steps is None else self.stop
         self.given_filler = dict(filler or {})
-        is_padded = self.steps.place(self.stop) > self.available
+        is_padded = self.count_rows(self.start, self.stop) < self._count_places()
         self.filler: dict[str, float] = {}
         if is_padded or filler:
             self.filler = self._filler_values("A padded last batch", "pass remainder='drop'")
+        if is_padded and self.epochs:
+            _refuse_unfilled_weights("An epoch's last batch", columns_of(self.rows), self.filler)
         self.check_sizes(self.microbatches or 1, f"microbatches={self.microbatches}")
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
+        if self.buckets:
+            sizes = {self.steps.size(step) for step in self.shape_changes()}
+            warn_of_split_groups(self.rows, self.draws, sizes, len(rows) if self.epochs else None)
+
+    def _count_places(self) -> int:
+        """Counts the rows in this phase's batches, with the filler."""
+        return self.steps.sizes.place(self.stop) - self.steps.sizes.place(self.start)
 
     def _make_exclusions(self, exclude: Exclude | None) -> Exclusions:
         if self.after is None or self.phase is None:
@@ -156,6 +184,11 @@ class Schedule:
         most = self.steps.step_of(self.available)
         if pads and self.steps.place(most) < self.available:
             most += 1
+        if most == self.start and self.steps.first_ragged is not None:  # all its rows are dropped
+            raise ValueError(
+                f"There is no batch: no epoch has {self.steps.size(most)} rows left. Use more data "
+                "or epochs, a smaller size, or remainder='pad'."
+            )
         if self.start and self.available <= self.steps.place(self.start):
             raise ValueError(
                 f"The rows end with the earlier phase, at step {self.start}. Add data, repeat the "
@@ -171,6 +204,23 @@ class Schedule:
             )
         return most
 
+    @property
+    def _for_more_rows(self) -> str:
+        return "more epochs" if self.epochs else "rows.repeat()"
+
+    def steps_per_epoch(self) -> int:
+        rows, sizes = self._epoch_rows, {self.steps.size(step) for step in self.shape_changes()}
+        repeats = any(isinstance(part, Repeat) for part in lineage(rows))
+        if len(rows) == ENDLESS or (repeats and not self.epochs):
+            raise ValueError(
+                "These epochs do not end on batches, so they have no number of steps. Give Batches "
+                "epochs= in place of repeat(), and a mixture a size."
+            )
+        if len(sizes) > 1:
+            raise ValueError("The batch size changes, so the epochs differ. Use len(batches).")
+        whole, rest = divmod(len(rows), sizes.pop())
+        return whole + (rest > 0 and self.remainder == "pad")
+
     def _steps_for(self, tokens: int, most: int) -> int:
         slots = required_slots(self.rows)
         before, first = self.steps.past.tokens, self.steps.place(self.start)
@@ -178,7 +228,7 @@ class Schedule:
         if tokens > held:
             raise ValueError(
                 f"tokens={tokens:,} is more than the {held:,} slots in the rows' batches. "
-                "Use rows.repeat(), or fewer tokens."
+                f"Use {self._for_more_rows}, or fewer tokens."
             )
         if tokens < before:
             raise ValueError(
@@ -188,7 +238,7 @@ class Schedule:
         return self.steps.holding(first + -(-(tokens - before) // slots))
 
     def shape_changes(self) -> list[int]:
-        """The steps of this run at which the batch's shape may change."""
+        """The steps of this run at which the batch's shape may change, but for `buckets`."""
         starts = {*self.steps.sizes.starts, *self.pieces.starts}
         return [self.start, *sorted(step for step in starts if self.start < step < self._count)]
 
@@ -202,14 +252,29 @@ class Schedule:
             )
         return step
 
+    def row_shapes(self, step: int) -> list[Shapes]:
+        """Returns each set of shapes that a row may have in a step's batch."""
+        if self.buckets:
+            return list(self.buckets.shapes.values())
+        pieces, shapes = self.pieces.at(step), self.rows.shapes
+        return [{name: tuple(n // pieces for n in shape) for name, shape in shapes.items()}]
+
+    def bucket_lengths(self, steps: range) -> list[int]:
+        """Returns the bucket of each of some steps, which must end by `next_change`.
+
+        It goes by the whole global batch, so that every host finds the same.
+        """
+        assert self.buckets is not None
+        first, count = self.steps.place(steps.start), self.real_rows(steps.start)
+        indices = self.steps.rows(first + np.arange(len(steps) * count))
+        return self.buckets.choose(self.rows, indices.reshape(len(steps), count))
+
     def columns(self) -> dict[str, tuple[tuple[int | None, ...], np.dtype[Any]]]:
-        """Each column's shape in this shard's batches, and its type. None is an axis that ramps."""
+        """Each column's shape in this shard's batches, and its type. An axis of None varies."""
         steps, columns = self.shape_changes(), {}
+        forms = [(self.row_numbers(s).shape, row) for s in steps for row in self.row_shapes(s)]
         for name, column in columns_of(self.rows).items():
-            shapes = [
-                (*self.row_numbers(step).shape, *(n // self.pieces.at(step) for n in column.shape))
-                for step in steps
-            ]
+            shapes = [(*leading, *row[name]) for leading, row in forms]
             axes = zip(*shapes, strict=True)
             shape = tuple(axis[0] if len(set(axis)) == 1 else None for axis in axes)
             columns[name] = shape, column.dtype
@@ -262,7 +327,7 @@ class Schedule:
         # All the shards refuse alike, and not only those that have the filler.
         if any(map(part._is_padded, self.shape_changes())):
             part.filler = self._filler_values("pad=True", "use a batch size that divides")
-            _refuse_unfilled_weights(columns_of(self.rows), part.filler)
+            _refuse_unfilled_weights("pad=True", columns_of(self.rows), part.filler)
         return part
 
     def _is_padded(self, step: int) -> bool:
@@ -405,8 +470,12 @@ class Schedule:
                 raise ResumeError(
                     f"Cannot replay the state's reweights: {error} {phase}"
                 ) from error
-        states.compare(state, replayed.describe(min(step, self.stop)), self)
+        states.compare(state, replayed.describe(min(step, self.stop)), replayed)
         return replayed
+
+    def real_rows(self, step: int) -> int:
+        """Counts the whole rows in a step's global batch, less any filler."""
+        return min(self.steps.counts.at(step), self.available - self.steps.place(step))
 
     def leading_shape(self, step: int) -> tuple[int, ...]:
         """The leading axes of a step's global batch, without what `pad` adds."""
@@ -434,7 +503,7 @@ class Schedule:
         The order differs only in a last batch with microbatches. Each microbatch then gets an equal
         share of the real rows and ends in filler, since one of filler alone would have no loss.
         """
-        real = (self.available - self.steps.place(step)) * self.pieces.at(step)
+        real = self.real_rows(step) * self.pieces.at(step)
         count, in_order = math.prod(self.leading_shape(step)), numbers
         if self.microbatches and real < count:
             microbatch, row = np.divmod(numbers, count // self.microbatches)
@@ -450,7 +519,7 @@ class Schedule:
     def next_change(self, step: int) -> int:
         """Returns the first later step that is not read as this one is, or else `stop`."""
         last = self.steps.step_of(self.available)  # which is padded, if the run has it
-        lists = self.steps.sizes.starts, self.pieces.starts, self.exclusions.starts, [last]
+        lists = self.steps.counts.starts, self.pieces.starts, self.exclusions.starts, [last]
         later = (starts[i] for starts in lists if (i := bisect.bisect(starts, step)) < len(starts))
         return min([*later, self.stop])
 
@@ -478,9 +547,12 @@ class Schedule:
         batches: dict[str, Any] = {
             "size": {str(s): size for s, size in self.steps.sizes.before(step).items()},
             "pieces": {str(s): count for s, count in self.pieces.before(step).items()},
-            "skip": [[place, rows] for place, rows in self.steps.gaps.items() if place < end],
+            "skip": [[place, rows] for place, rows in self.steps.skipped_before(end).items()],
             "consumed": consumed,
         }
+        # Until a step follows such an end, the run is the same as one that stops there.
+        if self.steps.first_ragged is not None and self.steps.first_ragged < step:
+            batches["epochs"] = f"{self.remainder} after each {len(self._epoch_rows)} rows"
         if step > self.start and (exclude := self.exclusions.describe(step)):
             batches["exclude"] = exclude
         if self.after is not None:
@@ -502,13 +574,13 @@ def _as_seen(after: Seen | PathLike | None) -> Seen | None:
     return after if after is not None and after.step else None
 
 
-def _refuse_unfilled_weights(columns: Columns, filler: Container[str]) -> None:
-    """A row that is repeated in every batch must not count in a loss that goes by other columns."""
+def _refuse_unfilled_weights(subject: str, columns: Columns, filler: Container[str]) -> None:
+    """A row that is repeated as filler must not count in a loss that goes by other columns."""
     for name, column in columns.items():
         may_weigh = column.dtype == np.float32 or name.endswith(("mask", "weight", "weights"))
         if may_weigh and name not in filler and not is_encoder(name.removesuffix("mask")):
             raise ValueError(
-                f"pad=True adds filler rows, in which {name!r} would keep a real row's values. If "
+                f"{subject} adds filler rows, in which {name!r} would keep a real row's values. If "
                 f"it weighs the loss, give Batches filler={{{name!r}: 0}}. Otherwise give it any "
                 "value there."
             )

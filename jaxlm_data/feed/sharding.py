@@ -64,9 +64,9 @@ class Placement:
         if not pad:
             schedule.check_sizes(rows * (micro or 1), cause, "Loader(…, pad=True)")
         for step in schedule.shape_changes() if math.prod(inner) > 1 else ():
-            for name, shape in schedule.rows.shapes.items():
-                for size, parts in zip(shape, inner, strict=False):
-                    if (length := size // schedule.pieces.at(step)) % parts:
+            for name, shape in (each for row in schedule.row_shapes(step) for each in row.items()):
+                for length, parts in zip(shape, inner, strict=False):
+                    if length % parts:
                         raise ValueError(
                             f"The length {length} of {name!r} does not divide into {parts} equal "
                             f"parts, as {cause} needs. Use a multiple of {parts}."
@@ -123,10 +123,13 @@ class Placement:
 
     def without_shards(self, step: int) -> dict[str, jax.Array]:
         """Returns a step's global arrays, as a process that has no device in them sees them."""
-        leading, pieces = self._held_at(step).leading, self.schedule.pieces.at(step)
+        leading, schedule = self._held_at(step).leading, self.schedule
+        shapes = schedule.row_shapes(step)[0]
+        if schedule.buckets:
+            shapes = schedule.buckets.shapes[schedule.bucket_lengths(range(step, step + 1))[0]]
         batch: dict[str, jax.Array] = {}
-        for name, column in columns_of(self.schedule.rows).items():
-            shape = (*leading, *(size // pieces for size in column.shape))
+        for name, column in columns_of(schedule.rows).items():
+            shape = (*leading, *shapes[name])
             sharding = self._for_rank(len(shape))
             batch[name] = jax.make_array_from_single_device_arrays(
                 shape, sharding, [], dtype=column.dtype

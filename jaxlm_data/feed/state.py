@@ -40,7 +40,12 @@ MARK, VERSION = "jaxlm_data.state", 3
 _PARTS = ("batches", "rows", "reweights", "budget")
 _UNRECORDED = "not recorded"  # what an upgraded state has for a value that its release left out
 _NO_SETTINGS = ("of", "beside", "sources", "leaves", IN_FULL)
-_NAMES = {"pieces": "length (as pieces a row, by step)", "seen": "after"}
+_NAMES = {
+    "pieces": "length (as pieces a row, by step)",
+    "seen": "after",
+    "epochs": "epochs (how each ends)",
+    "consumed": "consumed (the rows before that step)",
+}
 # These change with the data or with most other settings, so they are compared last.
 _EFFECTS = {"dropped": 1, "sequences": 1, "rows": 2}
 
@@ -243,6 +248,9 @@ def compare(state: State, now: Mapping[str, Any], run: ResumingRun) -> None:
     step, steps, draws = state["step"], run.stop, now["batches"].get("consumed", 0)
     recut = _find_recut_documents(run.rows, draws) if "upgraded" in state and draws else None
     with _refusing_malformed():
+        # Where a batch was padded in only one run, the rows of later ones are not to blame.
+        if draws != (saved := state["batches"].get("consumed", 0)) and 0 < saved <= len(run.rows):
+            now = {**now, "rows": now["rows"] and describe(run.rows, saved)}
         found = (difference(state, now) or recut) if now["rows"] else None
         refusal = found and _refusal(found, state, run)
     if step > steps and (found is None or found.kind == "Batches" or found.setting == "drawn"):
@@ -274,15 +282,17 @@ def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
     if run.timetable and (pins := run.timetable.pins(state, found)):
         remedy = pins
     elif found.kind == "Batches":
-        remedy = advice.for_batches(found.setting, step)
+        remedy = advice.for_batches(found, step)
     else:
         remedy = advice.for_rows(found, state, run.steps)
-    if found.kind != "Batches" or found.setting.split()[0] in ("size", "length", "exclude"):
+    if found.kind != "Batches" or found.setting.split()[0] not in ("after", "skip"):
         remedy += f" {advice.for_new_phase(step, is_config=run.timetable is not None)}"
     if "upgraded" in state and found.setting not in ("size", "skip"):
         remedy = f"{advice.for_earlier_release(run.rows, found.path, found.setting)}{remedy}"
     unchecked = f"Loader(start={step}) goes on without this check"
-    if state["reweights"]:
+    if found.kind == "Batches" and found.setting.split()[0] in ("consumed", "epochs"):
+        unchecked += ", but would repeat or miss rows"
+    elif state["reweights"]:
         unchecked += ", but forgets the reweights, so each source would repeat or miss rows"
     return (
         f"Cannot resume at step {step}: {found.phrase('in the state', 'now')}, which changes rows "
@@ -301,8 +311,9 @@ def difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> Difference 
             return Difference((), "Batches", _NAMES.get(key, key), old.get(key), new.get(key))
     found = rows_difference(before["rows"], now["rows"], ())
     if found is None and old != new:
-        key = min(key for key in {*old, *new} if old.get(key) != new.get(key))
-        return Difference((), "Batches", key, old.get(key), new.get(key))
+        key = next(key for key in ("epochs", *sorted({*old, *new})) if old.get(key) != new.get(key))
+        values = old.get(key, ABSENT), new.get(key, ABSENT)
+        return Difference((), "Batches", _NAMES.get(key, key), *values)
     return found
 
 

@@ -30,6 +30,7 @@ class StepPlan:
 
     Attributes:
         real_rows: How many of each batch's rows are not filler.
+        bucket_of: With buckets, the length of each step's batch.
     """
 
     def __init__(
@@ -44,11 +45,13 @@ class StepPlan:
             wholes, self._piece = np.divmod(in_order, self._pieces)
             wholes, self._whole = np.unique(wholes, return_inverse=True)
         first, edges = schedule.steps.place(steps.start), np.arange(len(steps) + 1)
-        places = first + wholes
+        real = schedule.real_rows(steps.start)
+        places = first + (wholes if real == size else np.minimum(wholes, real - 1))
         if len(steps) > 1:
-            places = (size * edges[:-1, None] + places).ravel()
-        if first + size > schedule.available:
-            places = np.minimum(places, schedule.available - 1)
+            places = (real * edges[:-1, None] + places).ravel()
+        self.bucket_of: dict[int, int] = {}
+        if schedule.buckets:
+            self.bucket_of = dict(zip(steps, schedule.bucket_lengths(steps), strict=True))
         indices = schedule.steps.rows(places)
         excluded = schedule.exclusions.at(steps.start) if excluding else None
         self._has_exclusions = excluded is not None
@@ -63,13 +66,15 @@ class StepPlan:
 
     def read(self, steps: range) -> Iterator[Batch]:
         """Yields each step's batch. An error comes in place of the batch that it belongs to."""
-        numbers = self._numbers
+        numbers, buckets = self._numbers, self._schedule.buckets
         batches = self._plan.read(steps.start - self._first, steps.stop - self._first)
         for step, batch in zip(steps, batches, strict=True):
             if self._pieces > 1:
                 batch = _cut_pieces(batch, self._pieces, self._whole, self._piece)
                 if self._has_exclusions and "segment_ids" in batch:
                     self._renumber(batch["segment_ids"], step)
+            if buckets:
+                batch = buckets.cut(batch, self.bucket_of[step])
             if self.real_rows < numbers.size:
                 for name, value in self._schedule.filler.items():
                     batch[name][self._is_filler] = value

@@ -80,8 +80,8 @@ def row_at(schedule: Schedule, step: int, row: int) -> BatchRow:
     number = numbers[position_in(row, len(numbers), "rows")]
     in_order, is_filler = schedule.order_in_batch(step, number)
     whole, piece = divmod(int(in_order), schedule.pieces.at(step))
-    place = schedule.steps.place(step) + whole
-    index = schedule.steps.row(min(place, schedule.available - 1))
+    place = schedule.steps.place(step) + min(whole, schedule.real_rows(step) - 1)
+    index = schedule.steps.row(place)
     sides = list(origins(schedule.rows, np.array([index]), np.array([0])))
     length = schedule.lengths.at(step) if schedule.lengths else ENDLESS
     slots = range(piece * length, (piece + 1) * length)
@@ -122,7 +122,7 @@ class Trace:
         epoch: Which pass over that source the row belongs to, from 0.
         spans: (file, start, stop) for each range that the row was read from. These count tokens,
             including the last target; for `Samples`, they count stored rows.
-        padding: Whether this is a filler row, which only pads the last batch and has `mask` 0.
+        padding: Whether this is a filler row, which only pads a batch and has `mask` 0.
     """
 
     source: str | None

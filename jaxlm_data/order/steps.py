@@ -1,8 +1,11 @@
-"""Which rows each step holds, under changing batch sizes and a list of skips.
+"""Which rows each step holds, under changing batch sizes, a list of skips and the ends of epochs.
 
 Steps deliver rows one after another. A *place* counts the delivered rows, and a *row* counts all of
 them, so the two differ by what has been skipped. The hard part is that each skip is written in the
 step numbers that the skips before it left, and may lie before, after or around them.
+
+Where each epoch ends on a batch, the rows that fill no whole one are either a step that delivers
+fewer rows than its size, or a gap like that of a skip. So places never count filler.
 """
 
 import bisect
@@ -61,7 +64,7 @@ class Past(NamedTuple):
 
     Attributes:
         step: The first one after them.
-        sizes: Each batch size, after the step at which it began.
+        sizes: The rows that each step delivered, after the step from which that held.
         gaps: As `Steps.gaps`, with any just before `step`.
         skips: The start and the stop of each skip that those phases were given.
         phases: Each one's first step, the tokens before that, and the tokens in one of its rows.
@@ -79,6 +82,30 @@ class Past(NamedTuple):
 NO_PAST = Past()
 
 
+class EpochEnds(NamedTuple):
+    """The row after each epoch, and whether to "pad" or "drop" a last batch that is not full."""
+
+    rows: range
+    remainder: str
+
+
+class _Counts(Piecewise[int]):
+    """The rows in each step."""
+
+    def __init__(self, by_start: Mapping[int, int]) -> None:
+        super().__init__(by_start)
+        lengths = zip(itertools.pairwise(self.starts), self.values, strict=False)
+        self._places = [0, *itertools.accumulate((b - a) * rows for (a, b), rows in lengths)]
+
+    def place(self, step: int) -> int:
+        i = self.index_at(step)
+        return self._places[i] + (step - self.starts[i]) * self.values[i]
+
+    def step_of(self, place: int) -> int:
+        i = bisect.bisect_right(self._places, place) - 1
+        return self.starts[i] + (place - self._places[i]) // self.values[i]
+
+
 class _Gaps:
     """The rows that are left out just before each of some places."""
 
@@ -86,6 +113,9 @@ class _Gaps:
         self.counts, self.places = counts, list(counts)
         self.left_out = [0, *itertools.accumulate(counts.values())]  # before each gap, and in all
         self._firsts = [place + n for place, n in zip(self.places, self.left_out, strict=False)]
+
+    def row(self, place: int) -> int:
+        return place + self.left_out[bisect.bisect_right(self.places, place)]
 
     def delivered(self, rows: int) -> int:
         begun = bisect.bisect_right(self._firsts, rows)
@@ -111,32 +141,80 @@ class Steps:
     In a later phase, the sizes and the skips before its first step are those of its `past`.
 
     Attributes:
-        gaps: How many rows are left out just before each place that follows a skip.
+        sizes: The rows in a batch, from each of some steps on.
+        counts: Those of them that are delivered, which are fewer where an epoch ends.
+        gaps: How many rows are left out just before each of some places.
         skips: As they were given.
         first_row: The first row that no earlier phase has delivered or skipped.
+        first_ragged: The step after the first epoch that fills no whole batches, if there is one.
     """
 
     def __init__(
-        self, size: int | Mapping[int, int], skip: Iterable[range] = (), past: Past = NO_PAST
+        self,
+        size: int | Mapping[int, int],
+        skip: Iterable[range] = (),
+        past: Past = NO_PAST,
+        epochs: EpochEnds | None = None,
     ) -> None:
-        self.past, own = past, counts_by_step("size", size, past.step)
-        self.sizes = counts_by_step("size", {step: n for step, n in past.sizes} | own.by_start)
-        self._places = [0]  # at which each size begins
-        for start, stop in itertools.pairwise(self.sizes.starts):
-            self._places.append(self._places[-1] + (stop - start) * self.sizes.at(start))
+        self.past, self.epochs, own = past, epochs, counts_by_step("size", size, past.step)
+        sizes = counts_by_step("size", {step: n for step, n in past.sizes} | own.by_start)
+        self.sizes = self.counts = _Counts(sizes.by_start)
         self.skips = [skip] if isinstance(skip, range) else list(skip)
-        self._cuts = [self._cut(steps) for steps in self.skips]
-        self.gaps = _merge_cuts(self._cuts)
-        if past.step and (gaps := self._gaps_after_past()) != self.gaps:
-            self.gaps, self._cuts = gaps, list(gaps.items())
+        self.first_ragged: int | None = None
+        self._cuts: list[tuple[int, int]] = []
+        self._dropped = _Gaps({})  # at the ends of epochs, among the rows that no skip leaves out
+        for steps in self.skips:
+            if epochs:  # the skips before it have moved their ends
+                self._end_epochs(epochs, self._merge_skips())
+            self._cuts.append(self._cut(steps))
+        for earlier, later in itertools.pairwise(self.skips) if epochs else ():
+            if later.start < earlier.start:  # a later phase could not tell what `earlier` held
+                raise ValueError(
+                    f"With epochs, skips must be in the order of their steps, but {later} follows "
+                    f"{earlier}. Put it first, and number the other by the steps that it leaves."
+                )
+        self.gaps = self._skipped = self._merge_skips()
+        if past.step and self._skipped != _merge_cuts(self._cuts):
+            self._cuts = list(self._skipped.items())
+        if epochs:
+            self._end_epochs(epochs, self._skipped)
+            self.gaps = _merge_cuts([*self._skipped.items(), *self._dropped.counts.items()])
         self._gaps = _Gaps(self.gaps)
         self.first_row = self.place(past.step) + sum(rows for _, rows in past.gaps)
 
-    def _gaps_after_past(self) -> dict[int, int]:
+    def with_epochs(self, epochs: EpochEnds) -> "Steps":
+        return Steps(self.sizes.by_start, self.skips, self.past, epochs)
+
+    def _end_epochs(self, epochs: EpochEnds, skipped: dict[int, int]) -> None:
+        """Works out `counts` and what is dropped, by filling each epoch's batches in turn."""
+        sizes, step, unskipped = self.sizes, self.past.step, _Gaps(skipped).delivered
+        counts, dropped = dict(sizes.by_start), collections.Counter[int]()
+        place = done = sizes.place(step)
+        self.first_ragged = None
+        for end in map(unskipped, epochs.rows):
+            if end <= done:
+                continue
+            filled, place, done = sizes.place(step) + end - done, place + end - done, end
+            step = sizes.step_of(filled)
+            if not (rest := filled - sizes.place(step)):
+                continue
+            if epochs.remainder == "pad":
+                counts |= {step: rest, step + 1: sizes.at(step + 1)}
+                step += 1
+            else:
+                place -= rest
+                dropped[place] += rest
+            self.first_ragged = step if self.first_ragged is None else self.first_ragged
+        self.counts, self._dropped = _Counts(counts), _Gaps(dropped)
+
+    def _merge_skips(self) -> dict[int, int]:
         """A later phase may repeat the skips of the earlier ones or not. They hold either way."""
+        merged = _merge_cuts(self._cuts)
+        if not self.past.step:
+            return merged
         first, place = self.past.step, self.place(self.past.step)
         known, repeated = collections.Counter(map(tuple, self.past.skips)), []
-        for steps, cut in zip(self.skips, self._cuts, strict=True):
+        for steps, cut in zip(self.skips, self._cuts, strict=False):
             known[steps.start, steps.stop] -= 1
             if known[steps.start, steps.stop] >= 0:
                 repeated.append(cut)
@@ -147,9 +225,13 @@ class Steps:
                     "or later."
                 )
         gaps = {at: rows for at, rows in self.past.gaps}
-        if added := self.gaps.get(place, 0) - _merge_cuts(repeated).get(place, 0):
+        if added := merged.get(place, 0) - _merge_cuts(repeated).get(place, 0):
             gaps[place] = gaps.get(place, 0) + added
-        return gaps | {at: rows for at, rows in self.gaps.items() if at > place}
+        return gaps | {at: rows for at, rows in merged.items() if at > place}
+
+    def skipped_before(self, place: int) -> dict[int, int]:
+        """Returns the gaps before a place as they would be if no epoch's end were dropped."""
+        return {at: n for at, n in self._skipped.items() if self._dropped.delivered(at) < place}
 
     def as_past(self, step: int, slots: int, rows: int) -> Past:
         """Returns the past of a phase that begins at `step`.
@@ -163,7 +245,7 @@ class Steps:
         skips |= collections.Counter((start, stop) for start, stop in past.skips)
         return Past(
             step,
-            sizes=list(self.sizes.before(step).items()),
+            sizes=list(self.counts.before(step).items()),
             gaps=[gap for gap in self.gaps.items() if step and gap[0] <= self.place(step)],
             skips=list(skips.elements()),
             phases=[*past.phases, (past.step, past.tokens, slots)],
@@ -180,26 +262,24 @@ class Steps:
                 f"The skip from {steps.start} to {steps.stop} is empty, since its stop is not "
                 f"skipped. To skip step {steps.start} alone, stop at {steps.start + 1}."
             )
-        start = self.place(steps.start)
-        return start, self.place(steps.stop) - start
+        start = self._dropped.row(self.place(steps.start))
+        return start, self._dropped.row(self.place(steps.stop) - 1) + 1 - start
 
     def size(self, step: int) -> int:
         return self.sizes.at(step)
 
     def place(self, step: int) -> int:
-        i = self.sizes.index_at(step)
-        return self._places[i] + (step - self.sizes.starts[i]) * self.sizes.values[i]
+        return self.counts.place(step)
 
     def step_of(self, place: int) -> int:
-        i = bisect.bisect_right(self._places, place) - 1
-        return self.sizes.starts[i] + (place - self._places[i]) // self.sizes.values[i]
+        return self.counts.step_of(place)
 
     def holding(self, rows: int) -> int:
         """Returns the fewest steps that deliver so many rows."""
         return self.step_of(rows - 1) + 1 if rows else 0
 
     def row(self, place: int) -> int:
-        return place + self._gaps.left_out[bisect.bisect_right(self._gaps.places, place)]
+        return self._gaps.row(place)
 
     def stage_row(self, step: int) -> int:
         """Returns the row at which new weights that were planned for a step begin.

@@ -135,13 +135,23 @@ class Rows(PicklesWithoutCache):
         """
         return {name: column.shape for name, column in columns_of(self).items()}
 
-    def shuffle(self, seed: int, *, block: int | None = None, window: int | None = None) -> Rows:
+    def shuffle(
+        self,
+        seed: int,
+        *,
+        block: int | None = None,
+        window: int | None = None,
+        group: int | None = None,
+    ) -> Rows:
         """Returns the rows in a random order, which is new in each epoch. It is a global shuffle
         that needs no buffer and no index table.
 
         >>> rows = jd.Windows(jd.Corpus.from_documents([range(5)]), 1, targets=False)
         >>> rows.shuffle(1).repeat(2).take(range(10))["tokens"].ravel().tolist()
         [4, 3, 2, 1, 0, 4, 1, 2, 0, 3]
+        >>> rows = jd.Examples(jd.Corpus.from_documents([[1] * 2, [1] * 9] * 4), 8)
+        >>> rows.shuffle(1, group=2).take(range(8))["mask"].sum(1).tolist()
+        [8, 8, 1, 1, 8, 8, 1, 1]
 
         Args:
             seed: A non-negative integer that decides the order.
@@ -151,19 +161,26 @@ class Rows(PicklesWithoutCache):
             window: With `block`, how many blocks are shuffled together. Make it about the number
                 of rows that a global batch takes from these, as in `block=128, window=512` for
                 batches of 512. By default it is 16, which mixes a large batch poorly.
+            group: Gives each so many neighbours like lengths, without their padding, so that
+                `Batches(buckets=…)` can cut it off. Make it the batch size. It keeps a table of the
+                rows by length in the cache.
 
         Raises:
             TypeError: An argument is not an integer.
             ValueError: The rows are infinite, or include a mixture with stages; an argument is
-                out of range; or `window` comes without `block`.
+                out of range; `window` comes without `block`, or `group` with it; or with `group`,
+                the rows' lengths are not known or not the same in each epoch.
         """
+        from jaxlm_data.rows.grouping import GroupShuffle
         from jaxlm_data.rows.index_rows import BlockShuffle, Shuffle
 
+        if block is not None and group is not None:
+            raise ValueError("group takes its rows from all over, and block does not. Give one.")
         if block is not None:
             return BlockShuffle(self, seed, block, _WINDOW if window is None else window)
         if window is not None:
             raise ValueError("window counts blocks, so it needs block. Give both, or neither.")
-        return Shuffle(self, seed)
+        return Shuffle(self, seed) if group is None else GroupShuffle(self, seed, group)
 
     def repeat(self, epochs: int | None = None) -> Rows:
         """Returns several epochs of the rows, one after another, or infinitely many. Shuffle before

@@ -11,7 +11,6 @@ a batch is one copy.
 """
 
 import itertools
-import math
 import os
 import threading
 import warnings
@@ -24,7 +23,7 @@ from jaxlm_data.arrays import Batch, Ints, count_up
 from jaxlm_data.errors import DataError, Unreachable
 from jaxlm_data.io.threads import ReadingLock
 from jaxlm_data.machine import memory_size
-from jaxlm_data.rows.columns import Shapes, allocator_for, columns_in
+from jaxlm_data.rows.columns import Shapes, allocator_for, columns_in, row_bytes
 
 _MOST_READ = 1 << 26  # bytes at once, or one block: they are held twice until they are in slots
 _LEAST_SHARE = 4  # a host that gets fewer rows of each block gains nothing from the rest of it
@@ -46,13 +45,9 @@ def _most_kept() -> int:
     return memory_size() // 4
 
 
-def _row_bytes(shapes: Shapes) -> int:
-    return max(4 * sum(map(math.prod, shapes.values())), 1)
-
-
 def _advised_rows(shapes: Shapes) -> int:
     """Returns how many rows to allow in the windows of a run. It leaves room for another run's."""
-    return min(_most_kept() // 2, _MOST_ADVISED) // (2 * _row_bytes(shapes))
+    return min(_most_kept() // 2, _MOST_ADVISED) // (2 * row_bytes(shapes))
 
 
 def advise_blocks(shapes: Shapes, least: int, best: int) -> str | None:
@@ -104,7 +99,7 @@ class BlockCache:
         return bool(self._keys)
 
     def _reserve(self, shapes: Shapes, count: int) -> bool:
-        self._slot_bytes = self._slot_rows * _row_bytes(shapes)
+        self._slot_bytes = self._slot_rows * row_bytes(shapes)
         in_epoch = -(-self._length // self._block)  # a batch may span two epochs, and two windows
         slots = min(2 * self._window + count // self._block, 2 * in_epoch)
         with _promising:

@@ -9,6 +9,7 @@ new, from a file or from a user's code, does `assign_sides` have to judge by its
 """
 
 import dataclasses
+import math
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -43,6 +44,10 @@ PER_ROW = Column(())  # one integer for each row, as in `source` and `index`
 
 def columns_in(batch: Batch) -> Columns:
     return {name: Column(values.shape[1:], values.dtype) for name, values in batch.items()}
+
+
+def row_bytes(shapes: Shapes) -> int:
+    return max(4 * sum(map(math.prod, shapes.values())), 1)
 
 
 def allocator_for(columns: Columns, rows: int) -> Allocator:

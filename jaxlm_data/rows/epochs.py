@@ -24,6 +24,7 @@ from jaxlm_data.order.ranges import Intervals, join_ranges, merge_ranges, subtra
 from jaxlm_data.order.weights import Path
 from jaxlm_data.rows.base import ENDLESS, Options, Rows, has_own_take
 from jaxlm_data.rows.examples import _files_of
+from jaxlm_data.rows.grouping import GroupShuffle
 from jaxlm_data.rows.holes import Documents
 from jaxlm_data.rows.index_rows import BlockShuffle, IndexRows, Sample, Shuffle, Subset
 from jaxlm_data.rows.mixture import Mixture
@@ -164,7 +165,7 @@ def _why_not_once(rows: Rows) -> str:
 
 
 def _keeps_every_row(rows: Rows) -> bool:
-    return not isinstance(rows, IndexRows) or type(rows) in (Shuffle, BlockShuffle)
+    return not isinstance(rows, IndexRows) or type(rows) in (Shuffle, BlockShuffle, GroupShuffle)
 
 
 def _spread(length: int, count: int) -> Ints:
@@ -224,6 +225,8 @@ def _remake(rows: Rows, path: Path, views: Mapping[Path, Corpus]) -> Rows | None
         return parent  # the view holds only what it chose
     if isinstance(rows, BlockShuffle):
         return BlockShuffle(parent, rows._seed, rows.block, rows.window)
+    if isinstance(rows, GroupShuffle):
+        return GroupShuffle(parent, rows._seed, rows.group)
     if isinstance(rows, Shuffle):
         return Shuffle(parent, rows._seed)
     return _remake_order(rows, parent)

@@ -20,13 +20,15 @@ from jaxlm_data.checks import INT32_MAX, integer
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.gather import Place, StoredColumn
 from jaxlm_data.corpus.layout import COLUMNS, Layout, Spans
+from jaxlm_data.corpus.views import joint_key
 from jaxlm_data.corpus.vocabularies import check_same_meaning
+from jaxlm_data.digests import digest
 from jaxlm_data.lazy import cached_property
 from jaxlm_data.order.ranges import Ranges
 from jaxlm_data.rows.base import ENDLESS, Options, Rows, Settings
 from jaxlm_data.rows.blocks import advise_blocks
 from jaxlm_data.rows.columns import PER_ROW, Column, Columns, assign_sides
-from jaxlm_data.rows.tree import lineage, walk
+from jaxlm_data.rows.tree import describe, lineage, walk
 
 LONGEST = 1 << 24  # slots in a row
 IN_FULL = "data in full"  # a key of a state; `feed/changes.py` compares it
@@ -305,6 +307,18 @@ def corpora_of(rows: Rows) -> list[Corpus]:
     """Returns the corpora that rows are made from, as far as they say."""
     kinds = (part for part in lineage(rows) if isinstance(part, SpanRows))
     return [corpus for part in kinds for corpus in part.corpora]
+
+
+def key_of_rows(some: Sequence[Rows], count: int, kind: str) -> dict[str, object] | None:
+    """Describes, for the cache, what follows from the first `count` of each of some rows.
+
+    A user's class gets no key, since its code and attributes may change under the same name.
+    """
+    modules = {type(part).__module__ for rows in some for part in lineage(rows)}
+    if not all(module.startswith("jaxlm_data.") for module in modules):
+        return None
+    key = joint_key([corpus.view for rows in some for corpus in corpora_of(rows)], count, kind)
+    return key and key | {"rows": digest([describe(rows, count) for rows in some])}
 
 
 def trace_files(rows: SpanRows, index: int, epoch: int, slots: range) -> list[Place]:

@@ -15,16 +15,14 @@ import numpy as np
 
 from jaxlm_data import cache
 from jaxlm_data.arrays import Batch, Ints, Keys
-from jaxlm_data.corpus.views import joint_key
-from jaxlm_data.digests import digest
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings, as_rows
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.examples import Examples, _files_of
 from jaxlm_data.rows.origins import origins
 from jaxlm_data.rows.samples import Samples
-from jaxlm_data.rows.span_rows import SpanRows, corpora_of
+from jaxlm_data.rows.span_rows import SpanRows, corpora_of, key_of_rows
 from jaxlm_data.rows.transform import Transform
-from jaxlm_data.rows.tree import describe, lineage
+from jaxlm_data.rows.tree import lineage
 
 _PROBES, _AT_ONCE, _OF_ENDLESS = 1 << 12, 1 << 16, 1 << 20  # rows
 
@@ -136,23 +134,14 @@ def _check_same_records(sides: dict[str, Rows]) -> None:
                 _check_rows(sides, np.arange(start, min(start + _AT_ONCE, stop)), 0)
             yield "rows", np.array([stop])
 
-        cache.cached(_key_of_check(list(sides.values()), stop), check_all, corpora[0].store.cache)
+        key = key_of_rows(list(sides.values()), stop, "zipped-records")
+        cache.cached(key, check_all, corpora[0].store.cache)
     if count == ENDLESS:
         _check_rows(sides, np.arange(_PROBES), 0)
     else:
         sample = np.unique([(count - 1) * i // _PROBES for i in range(_PROBES + 1)])
         for epoch in (0, 1):
             _check_rows(sides, sample, epoch)
-
-
-def _key_of_check(sides: list[Rows], stop: int) -> dict[str, object] | None:
-    """A user's class gets none, since its code and attributes may change under the same name."""
-    modules = {type(rows).__module__ for side in sides for rows in lineage(side)}
-    if not all(module.startswith("jaxlm_data.") for module in modules):
-        return None
-    views = [corpus.view for side in sides for corpus in corpora_of(side)]
-    key = joint_key(views, stop, "zipped-records")
-    return key and key | {"sides": digest([describe(side, stop) for side in sides])}
 
 
 def _check_rows(sides: dict[str, Rows], rows: Ints, epoch: int) -> None:

@@ -454,6 +454,10 @@ def _check_batches(batches: Batches, mode: _Mode) -> None:
             f"{subject} have microbatches={schedule.microbatches}, but MaxText takes whole "
             f"batches. {remedy}"
         )
+    if schedule.buckets:
+        raise ValueError(
+            f"{subject} have buckets, but MaxText takes only its max_target_length. Leave them out."
+        )
     if schedule.hosts > 1:
         raise ValueError(
             f"{subject} are one of {schedule.hosts} shards, but MaxText's mesh picks each host's "

@@ -92,6 +92,21 @@ for owners in (devices[2:], devices[-1:]) if hosts > 1 else ():
             batches.reweight([1, step])
         assert (batches.metrics()["rows"] > 0) == bool(sharding.addressable_devices)
 
+# All hosts cut a step to one bucket, also where they hold only its short rows, or none.
+uneven = jd.Examples(jd.Corpus.from_documents([range(2 + n % 15) for n in range(43)]), 16)
+cut = jd.Batches(uneven.shuffle(0, group=8), 8, epochs=2, buckets=[4, 8, 12])
+last_only = NamedSharding(Mesh(devices[-1:], ("data",)), P("data"))
+for sharding in (by_rows, NamedSharding(across, P("data", "model")), last_only):
+    for step, batch in enumerate(jd.Loader(cut, sharding)):
+        assert batch["tokens"].shape == cut[step]["tokens"].shape
+        for shard in batch["tokens"].addressable_shards:
+            np.testing.assert_array_equal(shard.data, cut[step]["tokens"][shard.index])
+with pytest.raises(ValueError, match="length 5.*multiple of 2"):
+    jd.Loader(jd.Batches(uneven, 8, buckets=[5]), NamedSharding(square, P("data", "model")))
+if hosts > 1:
+    with pytest.raises(jd.DataError, match="buckets of Loader"):
+        jd.Loader(jd.Batches(uneven, 8, buckets=[4 + me]), by_rows)
+
 with pytest.raises(ValueError, match="does not divide"):  # only `pad` turns padding on
     iter(jd.Loader(jd.Batches(mix, 8), by_rows)).batches.shard(2, 3)
 

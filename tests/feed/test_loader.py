@@ -1,4 +1,5 @@
 import gc
+import operator
 import threading
 import time
 
@@ -91,3 +92,37 @@ def test_orbax_both_ways(tmp_path):
         assert (
             first(next(resumed)) == first(next(iter(jd.Loader(loader.batches, state=state)))) == 2
         )
+
+
+def test_a_finite_loader_has_a_length():
+    train = jd.Batches(numbered(20), 2)
+    loaders = [jd.Loader(train), jd.Loader(train, start=3), jd.Loader(train, state=train.state(10))]
+    assert [len(each) for each in loaders] == [sum(1 for _ in each) for each in loaders]
+    assert all(loaders) and len(loaders[1].map(dict)) == 7
+    endless = jd.Loader(jd.Batches(numbered(20).repeat(), 2))
+    assert endless and operator.length_hint(endless, -1) == -1
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt, StopIteration])
+def test_a_mapped_iterator_is_whole_and_loses_no_batch_to_an_error(error):
+    errors, threads = [error], set()
+
+    class Doubled(grain.transforms.Map):
+        def map(self, batch):
+            threads.add(threading.current_thread())
+            batch["tokens"] *= 2
+            if batch["tokens"][0, 0] == 2 and errors:
+                raise errors.pop()
+            return batch
+
+    mix = jd.Mixture([numbered(9), numbered(9, 100)], [1, 0])
+    loader = jd.Loader(jd.Batches(mix, 1, steps=4)).map(Doubled())
+    with iter(loader.map(lambda batch: batch["tokens"].item())) as iterator:
+        assert next(iterator) == 0
+        with pytest.raises(RuntimeError if error is StopIteration else error):
+            next(iterator)
+        assert iterator.step == iterator.get_state()["step"] == iterator.metrics()["rows"] == 1
+        assert next(iterator) == 2
+        iterator.reweight([0, 1])
+        assert list(iterator) == [200, 202] and iterator.waited > 0
+    assert threads == {threading.current_thread()}

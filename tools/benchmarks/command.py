@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jaxlm_data as jd
 
-from . import buckets, formats, loading, rows, starting, text
+from . import buckets, formats, loading, rows, starting, text, tuning
 from .harness import LENGTH, Bench
 
 HEADER = "| Case | What is measured | jaxlm_data | Beside | Ratio |\n|---|---|---|---|---|"
@@ -27,7 +27,7 @@ CASES = {
         *(rows.stages, rows.packing, rows.other_rows, rows.documents, rows.phases),
         *(formats.gzip_hdf5, formats.array_record, formats.tables),
         *(buckets.remote, buckets.request_cost, buckets.remote_opening),
-        text.prepare,
+        *(text.prepare, tuning.length_buckets),
     )
 }
 
