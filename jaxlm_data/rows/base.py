@@ -151,7 +151,7 @@ class Rows(PicklesWithoutCache):
         [4, 3, 2, 1, 0, 4, 1, 2, 0, 3]
         >>> rows = jd.Examples(jd.Corpus.from_documents([[1] * 2, [1] * 9] * 4), 8)
         >>> rows.shuffle(1, group=2).take(range(8))["mask"].sum(1).tolist()
-        [8, 8, 1, 1, 8, 8, 1, 1]
+        [1, 1, 8, 8, 1, 1, 8, 8]
 
         Args:
             seed: A non-negative integer that decides the order.
