@@ -90,7 +90,7 @@ def test_modules_import_each_other_only_where_a_method_makes_a_subclass_or_a_rea
         & trees.keys()
         for module, tree in trees.items()
     }
-    rows = "base continued index_rows origins reading span_rows transform tree".split()  # noqa: SIM905
+    rows = "base continued grouping index_rows origins reading span_rows transform tree".split()  # noqa: SIM905
     assert circles(graph) == [
         ["feed.batches", "feed.loader"],  # for iter(batches)
         [f"rows.{name}" for name in rows],  # for take, shuffle, repeat, subset and map

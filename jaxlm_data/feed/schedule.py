@@ -35,8 +35,8 @@ from jaxlm_data.log import progress
 from jaxlm_data.order.steps import NO_PAST, EpochEnds, Piecewise, Steps, counts_by_step
 from jaxlm_data.order.weights import Weights
 from jaxlm_data.rows.base import ENDLESS, Rows, as_rows, columns_of, filler_of, require_rows
-from jaxlm_data.rows.examples import value_columns
 from jaxlm_data.rows.columns import Columns, Shapes, has_own_columns, is_encoder, sides_in
+from jaxlm_data.rows.examples import value_columns
 from jaxlm_data.rows.grouping import warn_of_split_groups
 from jaxlm_data.rows.index_rows import Repeat, Subset
 from jaxlm_data.rows.leaves import count_draws

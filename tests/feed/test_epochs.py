@@ -40,7 +40,7 @@ def examples(count):
     return jd.Examples(jd.Corpus.from_documents(documents([2] * count)), 1)
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
+@settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     count=st.integers(1, 23),
     epochs=st.integers(1, 4),

@@ -53,19 +53,17 @@ def test_each_epoch_has_each_row_once_in_groups_and_runs_backwards(lengths, grou
 def test_log_normal_lengths_leave_under_30_percent_padding(kind):
     lengths, side, buckets = log_normal(2003), "", BUCKETS
     rows = examples(lengths, 2048, pad="left" if kind == "left" else "right")
-    most = 0.3
     if kind == "zip":  # a prompt that both share, and two answers of unrelated lengths
         prompt, side = log_normal(2003, median=200), "a_"
-        buckets = [192, 256, 320, 448, 576, 768, 1152, 2048]
+        buckets = [224, 320, 416, 544, 704, 960, 1344, 2048]
         a, b = ((prompt + log_normal(2003, seed, 100)).clip(1, 2048) for seed in (1, 2))
         rows, lengths = jd.Zip(a=examples(a, 2048), b=examples(b, 2048)), np.append(a, b)
-        most = 1 - 0.8 * lengths.mean() / np.maximum(a, b).mean()  # the shorter side is padded too
     train = jd.Batches(rows.shuffle(0, group=16), 16, epochs=2, buckets=buckets)
     with iter(jd.Loader(train)) as iterator:
         batches, delivered = list(iterator), iterator.metrics()["tokens"]
     masks = [values for batch in batches for name, values in batch.items() if "mask" in name]
     assert sum(mask.sum() for mask in masks) == 2 * lengths.sum()
-    assert 2 * lengths.sum() > (1 - most) * sum(mask.size for mask in masks)
+    assert 2 * lengths.sum() > 0.7 * sum(mask.size for mask in masks)
     assert delivered == sum(mask[mask.any(1)].size for mask in masks)
     widths = np.array([batch[f"{side}tokens"].shape[1] for batch in batches[:124]])
     assert len(set(widths)) >= 7

@@ -42,7 +42,7 @@ def length_buckets(bench):
     ours, fixed = map(padding, with_and_without(rows, BUCKETS))
     yield Figure("Padding of `Examples`, with eight buckets", ours, "%", "one length", fixed)
 
-    count = SIZE * bench.scaled(64, least=1)
+    count = SIZE * bench.scaled(32, least=1)
     prompts = log_normal(count, 50, 0)
     sides = (examples(prompts + log_normal(count, 25, seed), 512) for seed in (1, 2))
     runs = with_and_without(jd.Zip(chosen=next(sides), rejected=next(sides)), DPO_BUCKETS)
@@ -58,7 +58,7 @@ def length_buckets(bench):
         jax.block_until_ready(trained)
 
     ours, fixed = (seconds(epoch, each) for each in runs)
-    yield Figure("The DPO example's first 64 steps, with compiling", ours, "s", "one length", fixed)
+    yield Figure("The DPO example's first 32 steps, with compiling", ours, "s", "one length", fixed)
     ours, fixed = (1000 * seconds(epoch, each) / len(each) for each in runs)
     yield Figure("One of its later steps", ours, "ms", "one length", fixed)
 
