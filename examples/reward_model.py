@@ -43,7 +43,7 @@ params = model.init(jax.random.key(0), vocab_size=257) | {"head": jnp.zeros(mode
 optimizer = optax.adam(1e-3)
 state = optimizer.init(params)
 test = held_out.take(range(len(held_out)))
-batches = jd.Batches(train.shuffle(seed=0).repeat(), size=16, steps=41)
+batches = jd.Batches(train.shuffle(seed=0), size=16, epochs=2)
 for number, batch in enumerate(jd.Loader(batches)):
     if number % 10 == 0:
         accuracy = ((rewards(params, test) > 0) == test["polite"]).mean()

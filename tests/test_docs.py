@@ -35,7 +35,7 @@ def named(page):
 
 def follow(page):
     text, names = page.read_text(), {}
-    for name in re.findall(r"--tokenizer (\w[\w-]*/[\w.-]+)", text):
+    for name in re.findall(r"(?:--tokenizer |load_tokenizer\(\")(\w[\w-]*/[\w.-]+)", text):
         hub_tokenizer(name)  # which skips the page where the hub cannot be reached
     for language, code in BLOCK.findall(text):
         if file := re.match(r"# (\w+\.(yaml|py))\n", code):
@@ -75,7 +75,7 @@ def test_a_guide_needs_nothing_but_its_text(page, folder, request, capsys):
     follow(page)
     printed = capsys.readouterr().out
     for language, shown in BLOCK.findall(page.read_text()):
-        if language == "text" and shown.startswith("…"):  # output, after a folder's name
+        if language == "text" and shown.startswith(("…", "record ")):  # "…" is a folder's name
             assert shown.removeprefix("…") in printed
 
 

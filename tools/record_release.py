@@ -52,6 +52,12 @@ def write_folders():
         answers, "chats", "bytes", task="completion", field="prompt,chosen", to="array_record"
     )
     jd.prepare(answers, "preferences", "bytes", task="preference")
+    asked = [
+        {"prompt": each["prompt"] * 2, "label": i % 3 > 0, "score": i / 8, "gold": [i, {"a": "b"}]}
+        for i, each in enumerate(answers)
+    ]
+    roles = {"user": ("<", ">"), "assistant": ("[", "]")}
+    jd.prepare(asked, "prompts", "bytes", task="prompt", roles=roles, keep="label,score,gold")
     for format in ROW_FORMATS:
         jd.write(jd.Packed(jd.Corpus("pages"), LENGTH).subset("0-0.2"), f"rows_{format}", format)
     sources = {
@@ -183,6 +189,7 @@ class Drawer(random.Random):
             self.span_corrupted,
             self.span_corrupted,
             lambda: self.packed(attention_span=True),
+            lambda: self.one(self.windows, self.packed)(documents=True),
             lambda: self.masked(self.one(self.windows, self.packed, self.examples)(targets=False)),
             lambda: self.masked(self.pairs(), column="encoder_tokens"),
             lambda: call("jd.RandomWindows", self.corpus(), LENGTH, seed=self.some_seed()),
@@ -317,6 +324,52 @@ class Drawer(random.Random):
         end = self.maybe(40)
         return "batches = " + call("jd.Batches", rows, self.one(1, 4), steps=end, after=Code(after))
 
+    def tuning_rows(self):
+        """Returns rows of one example each, in the forms that are used after pretraining."""
+        cut = {"long": "truncate", "keep": self.maybe("tail"), "suffix": self.maybe([256], [7, 8])}
+        cut |= {"pad": self.maybe("left"), "targets": self.maybe(False)}
+        prompts = "jd.Corpus('prompts')" + (self.maybe(".shuffle(3)", ".drop([4, 9])") or "")
+        turns = "[('user', 'a' * n), ('assistant', 'b'), ('user', 'c'), ('assistant', 'd')]"
+        chats = call(
+            "jd.tokenize",
+            f"[{{'messages': [dict(role=r, content=c) for r, c in {turns}]}} for n in range(1, 27)]",
+            "'bytes'",
+            task="chat",
+            roles={"user": ("<", ""), "assistant": ("[", "]")},
+            train_on=self.one("all", "last"),
+        )
+        return self.one(
+            call("jd.Examples", prompts, LENGTH, columns=self.maybe(["label", "score"]), **cut),
+            call("jd.Examples", prompts, LENGTH, columns=["label"], **cut),
+            call("jd.Examples", self.one(chats, self.corpus()), LENGTH, **cut),
+            self.side_by_side(),
+            self.pairs(),
+        )
+
+    def tuning(self):
+        size = self.one(4, 7)
+        rows = self.tuning_rows() + call(
+            ".shuffle", self.some_seed(), group=self.maybe(size, chance=0.7)
+        )
+        options = {"epochs": self.one(1, 3, 50), "remainder": self.maybe("drop")}
+        options |= {
+            "buckets": self.maybe([4, 6, 8], chance=0.7),
+            "skip": self.maybe([range(5, 12)]),
+        }
+        if self.maybe(True, chance=0.2):
+            source = {"path": "prompts", "rows": "examples", "long": "truncate", "keep": "tail"}
+            sources = {"a": source | {"columns": ["score"], "group": size}}
+            keys = {
+                "length": LENGTH,
+                "batch_size": size,
+                **options,
+                "skip": None,
+                "sources": sources,
+            }
+            return f"batches = load({json.dumps(keys)!r}).train"
+        after = self.maybe(Code(call("jd.Batches", rows, size, epochs=2) + ".seen(17)"), chance=0.2)
+        return "batches = " + call("jd.Batches", rows, size, after=after, **options)
+
     def source_keys(self):
         path = self.one(*PLAIN, "chats")
         keys = {"path": path, **PLAIN.get(path, {}), "split": {"weights": [9, 1], "part": 0}}
@@ -372,6 +425,8 @@ class Drawer(random.Random):
     def program(self, number):
         if number % 40 == 39:
             return self.batches(self.many_sources())
+        if number % 10 in (3, 6):
+            return self.tuning()
         if number % 10 == 8:
             return self.later_phase()
         return [

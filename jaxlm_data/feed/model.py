@@ -168,8 +168,8 @@ def to_dpo(
 
     The columns are `prompt_ids`, `chosen_ids` and `rejected_ids`, and `prompt_mask`, `chosen_mask`
     and `rejected_mask`. The prompt is what both sides begin with, up to the first token that has a
-    loss. Each mask is 1 on real tokens. A row without any loss, such as one that pads a last batch,
-    has masks of 0.
+    loss. Where `keep="tail"` has cut it at different places, it is the longer of the two. Each mask
+    is 1 on real tokens. A row without any loss, such as one that pads a last batch, has masks of 0.
 
     >>> good = jd.Corpus.from_documents([[1, 2, 3, 4]], loss_mask=[[0, 0, 1, 1]])
     >>> bad = jd.Corpus.from_documents([[1, 2, 5]], loss_mask=[[0, 0, 1]])
@@ -206,6 +206,11 @@ def to_dpo(
     agree = xp.cumprod(chosen.ids[..., :width] == rejected.ids[..., :width], axis=-1)
     shared = agree.sum(-1, keepdims=True)
     prompt = xp.minimum(shared, xp.minimum(chosen.first_scored, rejected.first_scored))
+    # Tails of one prompt that were cut at different places begin differently, and end alike.
+    is_cut = (prompt < xp.minimum(chosen.first_scored, rejected.first_scored)) & (
+        (chosen.size == chosen.ids.shape[-1]) | (rejected.size == rejected.ids.shape[-1])
+    )
+    starts = [xp.where(is_cut, text.first_scored, prompt) for text in texts]
     is_real = (chosen.first_scored < chosen.size) | (rejected.first_scored < rejected.size)
 
     def part(name: str, text: _Text, places: AnyArray) -> dict[str, AnyArray]:
@@ -213,12 +218,13 @@ def to_dpo(
         ids = xp.where(mask, _gather(text.ids, places), pad_id)
         return {f"{name}_ids": ids, f"{name}_mask": mask.astype("int32")}
 
-    before = prompt + xp.arange(-integer("prompt_length", prompt_length, 1), 0)
-    after = prompt + xp.arange(integer("answer_length", answer_length, 1))
+    before = xp.arange(-integer("prompt_length", prompt_length, 1), 0)
+    after = xp.arange(integer("answer_length", answer_length, 1))
+    one, other = (part("prompt", t, at + before) for t, at in zip(texts, starts, strict=True))
     return (
-        part("prompt", chosen, before)
-        | part("chosen", chosen, after)
-        | part("rejected", rejected, after)
+        {name: xp.where(starts[0] >= starts[1], one[name], other[name]) for name in one}
+        | part("chosen", chosen, starts[0] + after)
+        | part("rejected", rejected, starts[1] + after)
     )
 
 

@@ -184,9 +184,9 @@ def _targets_of(kind: SpanRows, rows: Array, epoch: int) -> Iterator[Intervals]:
         some = rows[at : at + step]
         indices = at + np.flatnonzero(some) if some.dtype == bool else some
         if len(indices):
-            spans = _spans(kind, indices, np.full(len(indices), epoch))
+            spans = kind._spans_used_up(indices, np.full(len(indices), epoch))
             starts = spans.start + layout.lead + (0 if spans.context is None else spans.context)
-            stops = kind._stops_of_reading(indices, spans)
+            stops = spans.stop
             starts, stops = merge_ranges(starts[starts < stops], stops[starts < stops])
             if len(context) and len(starts):
                 masked = context[slice(*context.searchsorted([starts[0], stops[-1]]))]

@@ -288,12 +288,12 @@ class Examples(SpanRows):
         documents = self._kept.of_rows(indices)
         return _spans_of(self.layouts[0], documents, self._options.keep, self._has_suffix)
 
-    def _stops_of_reading(self, indices: Ints, spans: Spans) -> Ints:
-        if self._has_suffix is None:
-            return spans.stop
-        documents, size = self._kept.of_rows(indices), len(self._options.suffix)
-        stops = spans.stop + size * self._has_suffix[documents].astype(np.int64)
-        return np.where(stops == self.corpus.bounds[documents + 1], stops, spans.stop)
+    def _spans_used_up(self, indices: Ints, epochs: Ints) -> Spans:
+        """What was cut off a prompt or a labelled text must not come back as an example itself."""
+        options = self._options
+        if options.keep == "tail" or options.suffix or options.columns:
+            return Spans(*self.corpus.document_bounds(self._kept.of_rows(indices)))
+        return super()._spans_used_up(indices, epochs)
 
     def rows_showing(self, corpus: Corpus, start: int, stop: int) -> Ints:
         return self._kept.rows_of(documents_meeting(corpus.bounds, start, stop))

@@ -238,9 +238,9 @@ class SpanRows(Rows):
             )
         return documents
 
-    def _stops_of_reading(self, indices: Ints, spans: Spans) -> Ints:
-        """Returns how far each span counts as read. A suffix may stand for the tokens after it."""
-        return spans.stop
+    def _spans_used_up(self, indices: Ints, epochs: Ints) -> Spans:
+        """Returns what a later phase is not to read again, once these rows have been read."""
+        return spans_by_layout(self, indices, epochs)[0][1]
 
     def _padding_share(self) -> float | None:
         """Returns the share of slots that is padding, if the kind knows it without a sample."""

@@ -53,3 +53,20 @@ def test_masks_by_position_and_with_a_prefix(wrap):
         sees = order[key] <= order[query] or (two_way[row, query] and two_way[row, key])
         if s[row, query]:
             assert mask[row, 0, query, key] == (s[row, query] == s[row, key] and bool(sees))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+@pytest.mark.parametrize("pad", ["left", "right"])
+def test_to_dpo_finds_the_answers_after_prompts_that_lost_their_starts(wrap, pad):
+    answers = [("Yes, quite", "No"), ("No", "Yes, quite"), ("Ok", "No")]
+    records = [{"prompt": "0123456789:", "chosen": a, "rejected": b} for a, b in answers]
+    sides = jd.tokenize(records, "bytes", task="preference", eos="none")
+    chosen, rejected = (jd.Examples(s, 13, long="truncate", keep="tail", pad=pad) for s in sides)
+    batch = jd.Zip(chosen=chosen, rejected=rejected).take(range(3))
+    columns = wrap(lambda batch: jd.to_dpo(batch, 12, 12))(batch)
+    for name in ("prompt", "chosen", "rejected"):
+        ids, mask = (np.asarray(columns[f"{name}_{part}"]) for part in ("ids", "mask"))
+        texts = [
+            bytes(row[kept == 1].tolist()).decode() for row, kept in zip(ids, mask, strict=True)
+        ]
+        assert texts == [record[name] for record in records]

@@ -119,5 +119,6 @@ def test_a_later_phase_gives_each_unread_example_once_and_whole(keep, targets):
     joined = {name: np.concatenate([batch[name] for batch in rest]) for name in rest[0]}
     assert_same(joined, jd.Examples(corpus, 5, **options).take(unread))
     rest = jd.Examples(first.seen(2).unread(corpus, context=targets), 5, **options)
-    whole = {i for i in read if len(docs[i]) <= 5 + targets}
-    assert whole and set(everything(rest)["index"]) == set(range(12)) - whole
+    assert set(everything(rest)["index"]) == set(range(12)) - read
+    longer = jd.Batches(jd.Examples(corpus, 12, **options), 8, after=first.seen(2))
+    assert_same(longer[2], jd.Examples(corpus, 12, **options).take(sorted({*range(12)} - read)))
