@@ -856,9 +856,17 @@ def corpus_in_memory(
     ends: Ints,
     metadata: dict[str, list[Value]] | None = None,
     tokenizer: KeptTokenizer | None = None,
+    holds_prompts: bool = False,
 ) -> Corpus:
     """Makes a corpus of tokenized records, which lie end to end in columns known to be sound."""
-    store = MemoryStore(columns, ends, metadata, has_placeholders=True, tokenizer=tokenizer)
+    store = MemoryStore(
+        columns,
+        ends,
+        metadata,
+        has_placeholders=True,
+        tokenizer=tokenizer,
+        holds_prompts=holds_prompts,
+    )
     return Corpus._from_view(Opened(store))
 
 

@@ -84,6 +84,7 @@ class Store:
         gaps: The lost and the missing shards, by path. absent.py explains them.
         lost, missing: The paths of the shards of each kind.
         has_placeholders: An empty document only keeps the number of a record that was left out.
+        holds_prompts: Every document ends where a model is to go on, as the task "prompt" makes it.
         honoured: The columns and side files that make the tokens, mask or documents differ from
             those of the stored arrays by themselves, as names for `ignore=`.
     """
@@ -101,6 +102,7 @@ class Store:
     listing: str | None = None
     gaps: Mapping[str, absent.Gap] = {}
     has_placeholders = False
+    holds_prompts = False
     honoured: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
@@ -167,8 +169,9 @@ class MemoryStore(Store):
         metadata: dict[str, list[Value]] | None = None,
         has_placeholders: bool = False,
         tokenizer: KeptTokenizer | None = None,
+        holds_prompts: bool = False,
     ) -> None:
-        self.kept_tokenizer = tokenizer
+        self.kept_tokenizer, self.holds_prompts = tokenizer, holds_prompts
         self._values, self._ends, self.metadata = values, ends, metadata or {}
         self.files, self.manifests, self.has_placeholders = {}, {}, has_placeholders
         self.columns = {name: StoredColumn.in_memory(each, name) for name, each in values.items()}
@@ -178,7 +181,7 @@ class MemoryStore(Store):
             self.shards[0].derived["document_ends"] = ends
 
     def __reduce__(self) -> tuple[object, ...]:
-        facts = self.metadata, self.has_placeholders, self.kept_tokenizer
+        facts = self.metadata, self.has_placeholders, self.kept_tokenizer, self.holds_prompts
         return MemoryStore, (self._values, self._ends, *facts)
 
 
@@ -206,6 +209,9 @@ class FileStore(Store):
             for folder, listed in self.manifests.items()
             for name, shard in manifest.shards_by_name(listed).items()
         }
+        self.holds_prompts = all(
+            path in self.listed and self._manifest_of(path).get("prompts") for path in self._paths
+        )
         self._options = self._sort_out_absent(finder.shard_faults)
         self._absent = {*self._options.lost, *self.missing}
         self._given = [file for file in found if file.path not in self._absent]

@@ -251,6 +251,8 @@ def _make_jobs(
     for name, task in recipe.tasks.items():
         described, assets = _describe_tokenizer(task, recipe.encoder, options.lowercase)
         facts: dict[str, Any] = {"holds": "corpus", "placeholders": True}
+        if task.is_prompt:
+            facts["prompts"] = True
         if tokenizer.kind:
             facts["tokenizer"] = described
         if options.keep:

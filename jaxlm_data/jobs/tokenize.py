@@ -94,8 +94,8 @@ def _collect(records: RecordEncoder[Any], options: TaskOptions) -> Corpus:
     columns = {name: np.concatenate([batch.columns[name] for batch in batches]) for name in names}
     ends = np.cumsum(np.concatenate([batch.lengths for batch in batches]))
     metadata = {n: [value for _, kept in results for value in kept[n]] for n in records.keep}
-    tokenizer = records.encoder.tokenizer
-    if not tokenizer.kind or "tokenizer" in options.ignore:
-        return corpus_in_memory(columns, ends, metadata)
-    record, files = _describe_tokenizer(records.task, records.encoder, options.lowercase)
-    return corpus_in_memory(columns, ends, metadata, KeptTokenizer(record, files, tokenizer))
+    tokenizer, remembered = records.encoder.tokenizer, None
+    if tokenizer.kind and "tokenizer" not in options.ignore:
+        record, files = _describe_tokenizer(records.task, records.encoder, options.lowercase)
+        remembered = KeptTokenizer(record, files, tokenizer)
+    return corpus_in_memory(columns, ends, metadata, remembered, records.task.is_prompt)

@@ -215,6 +215,8 @@ def _make_corpus_job(corpus: Corpus, output: Output, shard_size: int) -> Job:
     assets = {}
     if corpus.store.has_placeholders:
         facts["placeholders"] = True
+    if corpus.store.holds_prompts:
+        facts["prompts"] = True
     if crossing := _crossing_documents(corpus, cuts):
         facts[manifest.CROSSING] = crossing
     if corpus.metadata_names:

@@ -1,7 +1,9 @@
 """Prompts for generation, plain text through a template, and the extents of `train_on`."""
 
 import json
+import pickle
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -259,3 +261,22 @@ def test_the_command_takes_all_and_last(tmp_path, capsys):
     for extent, count in [("all", 42), ("last", 2)]:
         assert main(["prepare", str(path), *flags, "--train-on", extent]) == 0
         assert f"42 tokens, {count} scored" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("task", ["prompt", "text"])
+def test_a_corpus_knows_whether_it_holds_prompts(task, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    records, options = [{"q": "Hi"}], {"task": task, "field": "q"}
+    in_memory = jd.tokenize(records, "bytes", ignore="tokenizer", **options)
+    jd.prepare(records, "prepared", "bytes", **options)
+    jd.prepare(records, "text", "bytes", field="q")
+    jd.write(in_memory, "written", "hdf5")
+    assert main(["convert", "prepared", "converted", "--to", "array_record"]) == 0
+    folders = ["prepared", "written", "converted", "prepared/*.h5", ["prepared", "written"]]
+    for corpus in [in_memory, *(jd.Corpus(each, ignore="tokenizer") for each in folders)]:
+        for each in (corpus, pickle.loads(pickle.dumps(corpus))):
+            assert each.store.holds_prompts is (task == "prompt")
+    np.save("other.npy", np.arange(3, dtype=np.uint16))
+    for other in ("text", "other.npy"):
+        joined = jd.Corpus(["prepared", other], ignore=["tokenizer", "document_ends"])
+        assert not joined.store.holds_prompts
