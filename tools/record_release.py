@@ -332,7 +332,7 @@ class Drawer(random.Random):
         turns = "[('user', 'a' * n), ('assistant', 'b'), ('user', 'c'), ('assistant', 'd')]"
         chats = call(
             "jd.tokenize",
-            f"[{{'messages': [dict(role=r, content=c) for r, c in {turns}]}} for n in range(1, 27)]",
+            f"[{{'messages': [dict(role=r, content=c) for r, c in {turns}]}} for n in range(26)]",
             "'bytes'",
             task="chat",
             roles={"user": ("<", ""), "assistant": ("[", "]")},

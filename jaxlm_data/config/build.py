@@ -228,6 +228,7 @@ class _Builder:
         arguments = {"length": lengths, "skip": skips, "exclude": exclude, "after": self._after}
         with at():
             schedule = schema.BATCHES.call(run, (), rows, sizes, **arguments)
+        self._planner.check_epochs(schedule)
         schedule.timetable = self._planner.timetable(rows)
         schedule.tokenizers = self._tokenizers[None]
         schedule.lists = self._opener.lists

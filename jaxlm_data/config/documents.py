@@ -25,6 +25,7 @@ from jaxlm_data.config.extends import is_within
 from jaxlm_data.corpus.choices import ChoiceFromFiles
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.id_files import file_digest, read_ids
+from jaxlm_data.corpus.metadata import parse_number
 from jaxlm_data.corpus.views import joint_key
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed.exclusions import Listed
@@ -41,7 +42,6 @@ Resolve = Callable[..., str]  # takes a path, and the keys under which it stands
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _OPERATOR = re.compile(r"([<>=!]=|[<>]|\s(?:not )?in(?=\s*\[))")
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _MARK, _VERSION = "jaxlm_data.documents", 1  # of the files that `find` saves
 
 
@@ -177,7 +177,7 @@ class _Condition:
             )
         if isinstance(value, str) == self._is_text:
             return value
-        if isinstance(value, str) and (number := _parse_number(value.strip())) is not None:
+        if isinstance(value, str) and (number := parse_number(value.strip())) is not None:
             return number
         remedy = "Leave out the quotes" if self._is_text else "Compare it with a string in quotes"
         raise ValueError(
@@ -197,15 +197,9 @@ class _Condition:
         return is_among if self._sign in ("==", "in") else ~is_among
 
 
-def _parse_number(text: str) -> int | float | None:
-    if not _NUMBER.fullmatch(text):
-        return None
-    return float(text) if set(text) & set(".eE") else int(text)
-
-
 def _parse_values(text: str, is_list: bool) -> list[int | float | str] | None:
     """Returns values that are all numbers or all strings, or None if the text is not such."""
-    if not is_list and (number := _parse_number(text)) is not None:
+    if not is_list and (number := parse_number(text)) is not None:
         return [number]
     if "'" in text and '"' not in text:
         text = text.replace("'", '"')

@@ -67,6 +67,24 @@ class Planner:
     def kept_share(self, rows: Rows) -> Fraction:
         return self._budget(rows).kept
 
+    def check_epochs(self, schedule: Schedule) -> None:
+        """Refuses what is placed by a `Budget`, which does not know where epochs end."""
+        if schedule.epochs and self._run.stages:
+            raise Refusal(
+                ("stages",),
+                "each of the epochs would begin the mixture anew, with its first weights. Give "
+                "steps or tokens in place of epochs and size, or to have the stages in each epoch, "
+                "give them as stages_by_row.",
+            )
+        if schedule.steps.first_ragged is not None and schedule.remainder == "pad":
+            for timing in (*timings_of(self._run, "batch_size"), *self._pieces):
+                if timing.start.value and timing.units != {"steps"}:
+                    raise Refusal(
+                        (timing.key, timing.start.text),
+                        "this would count the filler that ends each epoch as tokens. Give it as a "
+                        "step, or give remainder: drop.",
+                    )
+
     def timetable(self, rows: Rows) -> "Timetable":
         return Timetable(self._budget(rows, in_steps=True), self._before_skips)
 

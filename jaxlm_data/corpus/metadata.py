@@ -10,7 +10,8 @@ from __future__ import annotations
 import itertools
 import json
 import posixpath
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ _MISSING, _BOOL, _INT, _FLOAT, _TEXT, _JSON = range(6)
 _KINDS = {type(None): _MISSING, bool: _BOOL, int: _INT, float: _FLOAT, str: _TEXT}
 _KINDS |= {list: _JSON, dict: _JSON}
 _EXACT, _EXACT_32 = 2**53, 2**24  # float64 and float32 hold every integer up to these
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 class _MetadataFile(NamedTuple):
@@ -45,7 +47,7 @@ class Metadata:
     """The fields of an opened corpus. One that only some folders have is missing in the rest."""
 
     def __init__(self, opened: Opened) -> None:
-        self._opened, self._loaded = opened, dict[tuple[str, bool], Values]()
+        self._opened, self._loaded = opened, dict[tuple[str, str], Values]()
         store = opened.store
         self._memory = store.metadata if isinstance(store, MemoryStore) else {}
         everywhere = {
@@ -69,7 +71,7 @@ class Metadata:
                 f"This corpus has no metadata {name!r}. {known}. To store a field of the records, "
                 f"prepare them with keep=[{name!r}]."
             )
-        return self._load(name, unwraps=False)
+        return self._load(name)
 
     def scalars(self, name: str) -> Values:
         """As `values`, but if each list in the field has one number, it stands for that number.
@@ -77,23 +79,29 @@ class Metadata:
         A `tf.train.Example` stores every number so.
         """
         values = self.values(name)
-        return self._load(name, unwraps=True) if values.has_wrapped_numbers else values
+        return self._load(name, _unwrap) if values.has_wrapped_numbers else values
 
-    def _load(self, name: str, unwraps: bool) -> Values:
-        if (name, unwraps) not in self._loaded:
+    def numbers(self, name: str) -> Values:
+        """As `scalars`, but text stands for the number or boolean that it spells, if any.
+
+        A CSV file has only text.
+        """
+        return self._load(name, _as_number) if self.values(name).has_text else self.scalars(name)
+
+    def _load(self, name: str, convert: Callable[[Value], Value] | None = None) -> Values:
+        form = convert.__name__ if convert else "as stored"
+        if (name, form) not in self._loaded:
             opened, bare = self._opened, Metadata(self._opened)
 
             def build() -> cache.Pieces:
                 batches = bare._read(name)
-                return _pack(([*map(_unwrap, each)] for each in batches) if unwraps else batches)
+                return _pack(([*map(convert, each)] for each in batches) if convert else batches)
 
-            key = opened.cache_key(
-                "metadata", name=name, files=digest(self._files), unwraps=unwraps
-            )
+            key = opened.cache_key("metadata", name=name, files=digest(self._files), form=form)
             optional = not opened.store.listing  # see `Opened.bounds`
             arrays = cache.cached(key, build, opened.store.cache, optional=optional)
-            self._loaded[name, unwraps] = Values(arrays)
-        return self._loaded[name, unwraps]
+            self._loaded[name, form] = Values(arrays)
+        return self._loaded[name, form]
 
     def _read(self, name: str) -> Iterator[list[Value]]:
         if name in self._memory:
@@ -134,11 +142,12 @@ class Values:
     Attributes:
         column_dtype: Its type in a batch: float32 if any document has a float, and else int32.
         has_wrapped_numbers: It has lists, each of one number, and no objects.
+        has_text: Some of its values are strings.
     """
 
     def __init__(self, arrays: cache.Arrays) -> None:
         self._arrays = arrays
-        *dtypes, self.has_wrapped_numbers = cache.json_in(arrays["facts"])
+        *dtypes, self.has_wrapped_numbers, self.has_text = cache.json_in(arrays["facts"])
         self._dtype, self.column_dtype = map(np.dtype, dtypes)
 
     def exact(self, ids: Ints) -> Array:
@@ -218,10 +227,24 @@ def _pack(batches: Iterable[list[Value]]) -> cache.Pieces:
     else:
         dtype = "float64" if present <= {_MISSING, _INT, _FLOAT} and not has_large else "object"
     column_dtype = "float32" if _FLOAT in present else "int32"
-    yield "facts", cache.json_piece([dtype, column_dtype, are_wrapped == {True}])
+    yield "facts", cache.json_piece([dtype, column_dtype, are_wrapped == {True}, _TEXT in present])
 
 
 def _unwrap(value: Value) -> Value:
     if isinstance(value, list) and len(value) == 1 and type(value[0]) in (int, float):
         return value[0]
     return value
+
+
+def _as_number(value: Value) -> Value:
+    if not isinstance(value, str):
+        return _unwrap(value)
+    word = value.strip().lower()
+    number = word == "true" if word in ("true", "false") else parse_number(word)
+    return value if number is None else number
+
+
+def parse_number(text: str) -> int | float | None:
+    if not _NUMBER.fullmatch(text):
+        return None
+    return float(text) if set(text) & set(".eE") else int(text)

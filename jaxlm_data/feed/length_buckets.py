@@ -5,7 +5,7 @@ spans of the whole global batch, which any host can work out without reading. Th
 share one bucket, so that a training step is compiled once for each, and not for each pair of them.
 
 A transform might have moved tokens to where the spans have padding. So whatever is cut off is
-looked at first, and a batch that would lose a token is an error.
+looked at first, and it is an error unless that is all alike, as padding is.
 """
 
 from collections.abc import Iterable, Sequence
@@ -48,8 +48,9 @@ class LengthBuckets:
             length: sum(shapes[f"{side}tokens"][0] for side in sides)
             for length, shapes in self.shapes.items()
         }
-        self._tokens = {f"{side}tokens" for side in sides}
-        self._marks = {side + name for side in sides for name in ("mask", "segment_ids")}
+        marks = {side + name for side in sides for name in ("mask", "segment_ids")}
+        weights = {name for name in self._is_padded_left if name.endswith(("weight", "weights"))}
+        self._zero_in_padding = marks | weights
 
     def choose(self, rows: Rows, indices: Ints) -> list[int]:
         """Takes the indices of each batch's rows, and returns each batch's length."""
@@ -65,12 +66,10 @@ class LengthBuckets:
             edge = values.shape[1] - length if is_left else length
             head, tail = values[:, :edge], values[:, edge:]
             kept, lost = (tail, head) if is_left else (head, tail)
-            if (name in self._marks and lost.any()) or (
-                name in self._tokens and (lost != lost[:, :1]).any()
-            ):
+            if (lost != (0 if name in self._zero_in_padding else lost[:, :1])).any():
                 raise ValueError(
                     f"buckets would cut {name!r} to {length} slots, but a transform has moved or "
-                    f"added tokens beyond those. {_MAP_LATER}"
+                    f"added values beyond those. {_MAP_LATER}"
                 )
             batch[name] = np.ascontiguousarray(kept)
         return batch
@@ -86,7 +85,7 @@ def _find_sequences(rows: Rows) -> dict[str, bool]:
     if sides != {name: min(form)[0] for name, form in forms.items()}:
         raise ValueError(
             f"buckets must cut the sequences that the rows were made with, {list(forms)}, but a "
-            f"transform has renamed or resized them. {_MAP_LATER}"
+            f"transform has renamed or resized them. {_MAP_LATER} Or leave buckets out."
         )
     sequences, every = {}, set.union(*forms.values())
     for name, column in columns.items():

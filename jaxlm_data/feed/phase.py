@@ -124,6 +124,11 @@ class Phase:
             name = names.get(name, name)
             self.tokens_seen[name] = self.tokens_seen.get(name, 0) + count
 
+    @property
+    def begun(self) -> int:
+        """How many of the rows count as read already, towards the end of finite ones."""
+        return (self.mixtures.get(()) or self.sources[()].progress).begun
+
     # Where each part begins. `in_whole_epochs` says that the mixture above has no weights.
 
     def _begin_mixture(self, rows: Rows, path: Path, start: int, in_whole_epochs: bool) -> _Begun:

@@ -116,10 +116,8 @@ class Schedule:
         if self.after is not None:
             self.phase = Phase(self.rows, self.after.progress, self.steps.first_row)
             self.rows = self.phase.rows
-        if self.epochs:  # they count back from the end, since a phase may begin within one
-            first = len(self.rows) - (self.epochs - 1) * len(rows)
-            ends = range(first, len(self.rows) + 1, len(rows))
-            self.steps = self.steps.with_epochs(EpochEnds(ends, remainder))
+        if self.epochs:
+            self.steps = self.steps.with_epochs(self._epoch_ends(self.epochs))
         self._planned_rows, self.history = self.rows, History()
         self._last_seen: tuple[Rows, int, dict[str, int]] | None = None
         self.timetable: states.Timetable | None = None
@@ -156,7 +154,8 @@ class Schedule:
         self.stop = most if steps is None else int(steps)
         self._count = ENDLESS if is_infinite and steps is None else self.stop
         self.given_filler = dict(filler or {})
-        is_padded = self.count_rows(self.start, self.stop) < self._count_places()
+        with_filler = self.steps.sizes.place(self.stop) - self.steps.sizes.place(self.start)
+        is_padded = self.count_rows(self.start, self.stop) < with_filler
         self.filler: dict[str, float] = {}
         if is_padded or filler:
             self.filler = self._filler_values("A padded last batch", "pass remainder='drop'")
@@ -166,12 +165,21 @@ class Schedule:
         self.draws = ENDLESS if self._count == ENDLESS else self.consumed(self._count)
         check_limits(self.rows, self.draws)
         if self.buckets:
-            sizes = {self.steps.size(step) for step in self.shape_changes()}
-            warn_of_split_groups(self.rows, self.draws, sizes, len(rows) if self.epochs else None)
+            epoch = len(rows) if self.epochs else None
+            warn_of_split_groups(self.rows, self.draws, self._batch_sizes(), epoch)
 
-    def _count_places(self) -> int:
-        """Counts the rows in this phase's batches, with the filler."""
-        return self.steps.sizes.place(self.stop) - self.steps.sizes.place(self.start)
+    def _epoch_ends(self, epochs: int) -> EpochEnds:
+        """They count back from the end of the rows, since a phase may begin within an epoch."""
+        size, end = len(self._epoch_rows), len(self.rows)
+        if self.phase and (done := self.phase.begun // size) >= epochs:
+            raise ValueError(
+                f"epochs must be more than the {done} that the earlier phases have finished, since "
+                f"the rows are unchanged and it counts those too. For one more, give {done + 1}."
+            )
+        return EpochEnds(range(end - (epochs - 1) * size, end + 1, size), self.remainder)
+
+    def _batch_sizes(self) -> set[int]:
+        return {self.steps.size(step) for step in self.shape_changes()}
 
     def _make_exclusions(self, exclude: Exclude | None) -> Exclusions:
         if self.after is None or self.phase is None:
@@ -209,7 +217,7 @@ class Schedule:
         return "more epochs" if self.epochs else "rows.repeat()"
 
     def steps_per_epoch(self) -> int:
-        rows, sizes = self._epoch_rows, {self.steps.size(step) for step in self.shape_changes()}
+        rows, sizes = self._epoch_rows, self._batch_sizes()
         repeats = any(isinstance(part, Repeat) for part in lineage(rows))
         if len(rows) == ENDLESS or (repeats and not self.epochs):
             raise ValueError(

@@ -12,6 +12,7 @@ import numpy as np
 from jaxlm_data.arrays import Batch, Int32s, Ints
 from jaxlm_data.feed.schedule import Schedule
 from jaxlm_data.io.traffic import Read
+from jaxlm_data.rows.examples import value_columns
 from jaxlm_data.rows.reading import ReadPlan
 
 
@@ -75,12 +76,20 @@ class StepPlan:
                     self._renumber(batch["segment_ids"], step)
             if buckets:
                 batch = buckets.cut(batch, self.bucket_of[step])
+            if self._has_exclusions and self._schedule.given_filler:
+                self._fill_excluded_values(batch)
             if self.real_rows < numbers.size:
                 for name, value in self._schedule.filler.items():
                     batch[name][self._is_filler] = value
             if numbers.ndim > 1:
                 batch = {name: v.reshape(*numbers.shape, *v.shape[1:]) for name, v in batch.items()}
             yield batch
+
+    def _fill_excluded_values(self, batch: Batch) -> None:
+        """An excluded example is a filler row too, so it gets the label that those do."""
+        for name, index in value_columns(self._schedule.rows).items():
+            if name in self._schedule.given_filler and index in batch:
+                batch[name][batch[index] < 0] = self._schedule.given_filler[name]
 
     def _renumber(self, segment_ids: Int32s, step: int) -> None:
         """Gives a piece whose first slot is blanked the segment ids that it has without that."""

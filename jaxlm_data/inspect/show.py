@@ -195,7 +195,7 @@ class _Shown:
 
     def _title(self, facts: dict[str, Any]) -> str:
         source = f"source {escape_controls(facts['source'])}, " if facts["source"] else ""
-        filler = ", only fills the last batch" if facts["filler"] else ""
+        filler = ", only fills the batch" if facts["filler"] else ""
         return f"step {self.step}, row {self.row}: {source}epoch {facts['epoch']}{filler}"
 
     def line(self) -> str:

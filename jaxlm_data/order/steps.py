@@ -168,7 +168,8 @@ class Steps:
                 self._end_epochs(epochs, self._merge_skips())
             self._cuts.append(self._cut(steps))
         for earlier, later in itertools.pairwise(self.skips) if epochs else ():
-            if later.start < earlier.start:  # a later phase could not tell what `earlier` held
+            # A later phase could not tell what `earlier` held, unless that lies in its past.
+            if later.start < earlier.start >= past.step:
                 raise ValueError(
                     f"With epochs, skips must be in the order of their steps, but {later} follows "
                     f"{earlier}. Put it first, and number the other by the steps that it leaves."

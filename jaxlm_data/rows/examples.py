@@ -154,10 +154,10 @@ class Examples(SpanRows):
         keep: Whether "truncate" keeps a document's "head" (start) or its "tail" (end).
         suffix: Ids that end every row, even one that is cut, such as the EOS that a reward head
             reads. A document that already ends in them does not get them twice. They are scored
-            only as next-token targets, and under a loss mask only if the token before them is.
+            only as next-token targets. Under a loss mask, added ones go by the token before them.
         columns: Names of the corpus's metadata, each of which becomes a column with one value a
-            row. Booleans and integers are int32, and a field with any float is float32. They are 0
-            in a filler row.
+            row. Booleans and integers are int32, and a field with any float is float32. Text that
+            spells those, as in a CSV file, counts as them. They are 0 in a filler row.
         pad: Whether the padding is on the "right" or the "left".
         targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
         pad_id: The token id of the padding.
@@ -238,7 +238,7 @@ class Examples(SpanRows):
         self._digests = {n: _check_column(corpus, n, self._kept) for n in self._options.columns}
 
     def _values(self, name: str) -> Values:
-        return self.corpus.whole.stored_metadata.scalars(name)
+        return self.corpus.whole.stored_metadata.numbers(name)
 
     def _describe_columns(self) -> Columns:
         own = {n: Column((), self._values(n).column_dtype, "") for n in self._options.columns}
@@ -315,14 +315,24 @@ class Examples(SpanRows):
         return layout._has_labels or (layout.joined and layout.has_stored_mask)
 
     def _finish_rows(self, batch: Batch, places: Ints) -> None:
-        """Gives the suffix the mask of the token before it: a cut prompt must not teach an EOS."""
-        (layout,) = self.layouts
-        if layout.joined and layout.has_stored_mask:
-            mask, count = batch["mask"], len(layout.suffix)
-            used = batch["segment_ids"][places].sum(1)
-            stops = np.full_like(used, self.length) if layout.pads_left else used
-            is_scored = (used > count) & (mask[places, np.maximum(stops - count - 1, 0)] != 0)
-            mask[places[~is_scored, None], stops[~is_scored, None] - np.arange(1, count + 1)] = 0
+        """Under a loss mask, a document's own suffix keeps its mask, unless a cut lies before it.
+        Any other gets that of the token before it: a cut prompt must not teach an EOS."""
+        (layout,), whole = self.layouts, self.corpus.whole
+        if not (layout.joined and layout.has_stored_mask):
+            return
+        mask, count = batch["mask"], len(layout.suffix)
+        used = batch["segment_ids"][places].sum(1, keepdims=True)
+        end = self.length if layout.pads_left else used
+        slots = np.broadcast_to(end + np.arange(-count, 0), (len(places), count))
+        before = mask[places[:, None], (slots[:, :1] - 1).clip(0)] * (used > count)
+        wanted = before.repeat(count, 1)
+        starts, stops = whole.document_bounds(batch["index"][places])
+        is_uncut = (stops - starts <= self.length + 1) | (self._options.keep == "tail")
+        own = np.flatnonzero(is_uncut & (stops - starts >= count))
+        own = own[(_ends(whole, "tokens", stops[own], count) == layout.suffix).all(1)]
+        wanted[own] = _ends(whole, "loss_mask", stops[own], count)
+        rows, which = np.nonzero(slots >= end - used)  # a row's first id is no target
+        mask[places[rows], slots[rows, which]] = wanted[rows, which]
 
     def _padding_share(self) -> float:
         return self._counts["padding_slots"] / max(1, len(self) * self.length)
@@ -338,10 +348,15 @@ class Examples(SpanRows):
         return self._kept.reach(self.corpus, ranges)
 
 
-def value_columns(rows: Rows) -> set[str]:
-    """Returns the names that the `columns` of any `Examples` within some rows have there."""
-    found = (node for node in walk(rows) if isinstance(node.rows, Examples))
-    return {node.prefix + name for node in found for name in node.rows._options.columns}
+def value_columns(rows: Rows) -> dict[str, str]:
+    """Returns the names that the `columns` of any `Examples` within some rows have there, each
+    with that of its `index`."""
+    return {
+        node.prefix + name: f"{node.prefix}index"
+        for node in walk(rows)
+        if isinstance(node.rows, Examples)
+        for name in node.rows._options.columns
+    }
 
 
 def _check_column(corpus: Corpus, name: str, kept: _KeptDocuments) -> str:
@@ -352,7 +367,7 @@ def _check_column(corpus: Corpus, name: str, kept: _KeptDocuments) -> str:
             "field of the records, or look it up with corpus.metadata_of(batch['index'])."
         )
     stored = corpus.whole.stored_metadata
-    values = stored.scalars(name)
+    values = stored.numbers(name)
 
     def build() -> cache.Pieces:
         ids = np.delete(corpus.document_ids, kept.dropped[:])
@@ -384,17 +399,19 @@ def _ending_in(suffix: Sequence[int], plain: Layout) -> Layout:
     )
 
 
+def _ends(corpus: Corpus, column: str, stops: Ints, size: int) -> Array:
+    """Reads the last `size` values before each of some positions."""
+    return read(corpus.streams[column], stops - size, stops).reshape(-1, size)
+
+
 def _find_suffixes(layout: Layout) -> cache.Pieces:
     corpus, size = layout.corpus, len(layout.suffix)
-
-    def ends(column: str, stops: Ints) -> Array:
-        return read(corpus.streams[column], stops - size, stops).reshape(-1, size)
-
     for first in range(0, max(corpus.view.count, 1), _AT_ONCE):
         bounds = corpus.bounds[first : first + _AT_ONCE + 1]
         found = np.diff(bounds) >= size
-        found[found] = (ends("tokens", bounds[1:][found]) == layout.suffix).all(1)
-        if "labels" in layout.columns_read and (ends("labels", bounds[1:][found]) >= 0).any():
+        found[found] = (_ends(corpus, "tokens", bounds[1:][found], size) == layout.suffix).all(1)
+        stops = bounds[1:][found]
+        if "labels" in layout.columns_read and (_ends(corpus, "labels", stops, size) >= 0).any():
             raise ValueError(
                 "Some documents end in the suffix and have labels there, but a suffix has none. "
                 "Leave out suffix, or give those tokens the label -100."
@@ -426,7 +443,10 @@ def _count_unscored(
 
     def build() -> cache.Pieces:
         cut = np.setdiff1d(np.flatnonzero(_excess(layout, has_suffix) > 0), kept.dropped[:], True)
-        has_loss = layout.has_loss(_spans_of(layout, cut, keep, has_suffix))
+        spans = _spans_of(layout, cut, keep, has_suffix)
+        if keep == "tail" and layout.joined:  # with any suffix of its own, which keeps its mask
+            spans.stop = layout.corpus.bounds[cut + 1]
+        has_loss = layout.has_loss(spans)
         yield "count", np.array([np.count_nonzero(~has_loss)])
 
     corpus, dropped = layout.corpus, kept.facts["dropped"]

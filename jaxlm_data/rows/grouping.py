@@ -19,7 +19,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 
@@ -47,9 +47,10 @@ _POOLS, _LEAST_POOL = 256, 2  # in an epoch; and the groups in one
 _AT_ONCE, _PROBES = 1 << 16, 1 << 10  # rows
 
 
-def padded_layouts(rows: Rows, purpose: str) -> Iterator[tuple[str, Layout]]:
-    """Yields each sequence in some rows, after the name of its tokens. It refuses rows whose spans
+def padded_layouts(rows: Rows, purpose: str) -> list[tuple[str, Layout]]:
+    """Returns each sequence in some rows, after the name of its tokens. It refuses rows whose spans
     do not say where the padding is."""
+    layouts = []
     for node in walk(rows):
         kind = node.rows
         if kind._is_plain or has_own_take(kind) or getattr(kind, "stores_padding", False):
@@ -58,7 +59,8 @@ def padded_layouts(rows: Rows, purpose: str) -> Iterator[tuple[str, Layout]]:
                 f"{type(kind).__name__} does not say. Make the rows from a corpus, with Examples."
             )
         for layout in kind.layouts if isinstance(kind, SpanRows) else ():
-            yield node.prefix + (layout.names[0] or ""), layout
+            layouts.append((node.prefix + (layout.names[0] or ""), layout))
+    return layouts
 
 
 def real_lengths(rows: Rows, indices: Ints, epochs: Ints) -> Ints:
@@ -82,7 +84,7 @@ class GroupShuffle(_Seeded):
         self.group = integer("group", group, 1, INT32_MAX)
         if self._count > INT32_MAX:
             raise ValueError("group must have fewer than 2^31 rows to sort. Take a subset of them.")
-        list(padded_layouts(parent, "group"))
+        padded_layouts(parent, "group")  # which refuses rows of unknown lengths
         some = np.unique(np.arange(_PROBES) * self._count // _PROBES)[: self._count]
         first, second = (real_lengths(parent, some, np.full_like(some, e)) for e in (0, 1))
         if (first != second).any():
@@ -169,7 +171,10 @@ def warn_of_split_groups(rows: Rows, draws: int, sizes: Collection[int], epoch: 
             continue
         runs_on = node.draws > len(order) and epoch != len(order)
         if any(is_mixture(above.rows) and len(above.below()) > 1 for above in node.upwards()):
-            remedy = "Mix the sources without weights, and shuffle that mixture with group."
+            remedy = (
+                "Mix the sources without weights, and shuffle that mixture with group. In a "
+                "config, nest them under one source that has the key group."
+            )
         elif any(order.group % size for size in sizes):
             remedy = f"Make group the batch size, or a multiple of it, as {math.lcm(*sizes)} is."
         elif runs_on and any(len(order) % size for size in sizes):

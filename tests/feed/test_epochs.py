@@ -176,3 +176,29 @@ def test_a_config_has_the_same_epochs(tmp_path):
     assert list(map(real, [*ran, *resumed])) == list(map(real, python))[:8]
     report = jd.plan(keys)
     assert (report["steps"], report["rows"], report["sources"]["a"]["epochs"]) == (6, 20, 2)
+
+    weighted = {"sources": {"a": source | {"weight": 1}}, "size": 10}
+    with pytest.raises(ValueError, match="stages.*in place of epochs and size"):
+        jd.load_config(keys | weighted | {"stages": {4: {"a": 1}}})
+    growing = keys | {"epochs": 9, "batch_size": {0: 4, "24 tokens": 2}}
+    with pytest.raises(ValueError, match="count the filler.*remainder: drop"):
+        jd.load_config(growing)
+    train = jd.load_config(growing | {"remainder": "drop"}).train
+    assert train.tokens_seen(6) == {"a": 24} and [len(train[s]["mask"]) for s in (5, 6)] == [4, 2]
+
+
+def test_a_later_phase_counts_the_epochs_that_unchanged_rows_have_had():
+    for rows in (examples(10).shuffle(0), jd.Mixture([examples(10).shuffle(0)])):
+        seen = jd.Batches(rows, 4, epochs=5).seen(15)
+        for epochs in (2, 4, 5):
+            with pytest.raises(ValueError, match="For one more, give 6"):
+                jd.Batches(rows, 4, epochs=epochs, after=seen)
+        more = jd.Batches(rows, 4, epochs=6, after=seen)
+        assert [token for batch in more for token in real(batch)] == ids(rows, epochs=5)
+
+
+def test_a_later_phase_with_epochs_may_repeat_skips_that_were_out_of_order():
+    rows, skip = examples(40).shuffle(0), [range(3, 4), range(1, 2)]
+    first = jd.Batches(rows, 3, skip=skip)
+    later = jd.Batches(rows, 3, epochs=2, skip=skip, after=first.seen(6))
+    assert list(map(real, later))[: len(first) - 6] == list(map(real, first))[6:]

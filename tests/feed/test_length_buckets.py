@@ -148,6 +148,9 @@ def test_what_could_cut_a_token_is_refused_and_works_after_the_buckets():
         "which axes": lambda batch: batch | {"sees": jd.causal_mask(batch["chosen_segment_ids"])},
         "moved or added": lambda batch: batch | {"chosen_tokens": batch["chosen_tokens"][:, ::-1]},
     }
+    shifted = left.map(lambda batch: batch | {"weights": np.roll(batch["mask"], -1, 1)})
+    with pytest.raises(ValueError, match="would cut 'weights'"):
+        jd.Batches(shifted, 2, buckets=[3])[0]
     for cause, function in functions.items():
         with pytest.raises(ValueError, match=rf"{cause}.*Loader\(batches\).map"):
             jd.Batches(pairs.map(function), 2, buckets=[4])[0]

@@ -26,13 +26,16 @@ OPTIONS = st.fixed_dictionaries(
 
 def plain_row(ids, mask, has_mask, length, keep, suffix, pad, targets):
     """Returns a document's row, and how many tokens were cut off."""
+    own = None
     if suffix and ids[-len(suffix) :] == suffix:
+        own = mask[-len(suffix) :]
         ids, mask = ids[: -len(suffix)], mask[: -len(suffix)]
     room = length + targets - len(suffix)
     kept = slice(room) if keep == "head" else slice(-room, None)
     cut, ids, mask = max(len(ids) - room, 0), ids[kept], mask[kept]
     is_scored = targets and (not has_mask or (len(ids) > 1 and mask[-1]))
-    text, mask = ids + suffix, mask + [int(is_scored)] * len(suffix)
+    keeps_own = own and targets and (keep == "tail" or not cut)
+    text, mask = ids + suffix, mask + (own if keeps_own else [int(is_scored)] * len(suffix))
     row = {"tokens": text, "mask": mask}
     if targets:
         row = {"tokens": text[:-1], "targets": text[1:], "mask": mask[1:]}

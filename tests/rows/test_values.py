@@ -86,7 +86,7 @@ def test_a_resume_notices_a_changed_value():
 
 @pytest.mark.parametrize(
     ("good", "bad"),
-    [(1, None), (1, "2"), (1, 2**31), (1, 2**70), (True, [1, 2])]
+    [(1, None), (1, "two"), (1, 2**31), (1, 2**70), (True, [1, 2])]
     + [(0.5, bad) for bad in (None, float("nan"), float("inf"), 1e39, 2**24 + 1)],
 )
 def test_a_value_that_a_batch_would_change_is_refused_until_it_is_dropped(good, bad):
@@ -194,3 +194,23 @@ def test_stored_rows_keep_their_documents(tmp_path):
     rows = jd.Packed(jd.Corpus.from_documents(documents([3, 2, 4])), 4, documents=True)
     jd.write(rows, tmp_path / "rows")
     assert_same(jd.Batches(jd.Samples(tmp_path / "rows"), 3)[0], jd.Batches(rows, 3)[0])
+
+
+def test_the_cells_of_a_csv_file_become_columns_and_stay_text_as_metadata(tmp_path):
+    rows = ["text,label,ok,score,mood", "good,1,True, 0.5,glad", "bad,0,FALSE,2,7"]
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    jd.prepare(tmp_path / "a.csv", tmp_path / "a", "bytes", keep="label,ok,score,mood")
+    corpus, names = jd.Corpus(tmp_path / "a"), ["label", "ok", "score"]
+    batch = jd.Examples(corpus, 8, columns=names).take([0, 1])
+    assert [batch[name].tolist() for name in names] == [[1, 0], [1, 0], [0.5, 2.0]]
+    assert corpus.metadata("label").tolist() == ["1", "0"]
+    with pytest.raises(ValueError, match="in number 0 it is 'glad'"):
+        jd.Examples(corpus, 8, columns=["mood"])
+
+
+def test_an_excluded_example_gets_the_users_filler():
+    corpus = jd.tokenize([{"text": "ab", "label": i} for i in range(3)], "bytes", keep="label")
+    rows = jd.Examples(corpus, 4, columns=["label"])
+    for given_rows, name in ((rows, "label"), (jd.Zip(a=rows, b=rows), "b_label")):
+        batch = jd.Batches(given_rows, 4, filler={name: -100}, exclude={0: [1]})[0]
+        assert batch[name].tolist() == [0, -100, 2, -100]
