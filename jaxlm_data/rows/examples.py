@@ -159,7 +159,8 @@ class Examples(SpanRows):
             row. Booleans and integers are int32, and a field with any float is float32. Text that
             spells those, as in a CSV file, counts as them. They are 0 in a filler row.
         pad: Whether the padding is on the "right" or the "left".
-        targets: Whether to give a `targets` column: the next tokens, or the corpus's labels.
+        targets: Whether to give a `targets` column: the next tokens, or the corpus's labels. By
+            default all but prompts have one, since those need their last token as an input.
         pad_id: The token id of the padding.
 
     Attributes:
@@ -186,9 +187,11 @@ class Examples(SpanRows):
         suffix: Sequence[int] = (),
         columns: Sequence[str] = (),
         pad: str = "right",
-        targets: bool = True,
+        targets: bool | None = None,
         pad_id: int = 0,
     ) -> None:
+        usual = not require_corpus("corpus", corpus).store.holds_prompts
+        self._has_targets = targets = usual if targets is None else bool(targets)
         super().__init__(corpus, length, targets=targets, segments=True, pad=pad, pad_id=pad_id)
         if suffix := token_ids("suffix", suffix):
             self.layouts = (_ending_in(suffix, self.layouts[0]),)
@@ -206,7 +209,7 @@ class Examples(SpanRows):
             suffix=list(suffix),
             columns=list(dict.fromkeys(name_list("columns", columns, "metadata"))),
             pad=pad,
-            targets=bool(targets),
+            targets=None if targets == usual else targets,
             pad_id=layout.pad_id,
             _later=["keep", "suffix", "columns"],
         )
@@ -306,7 +309,11 @@ class Examples(SpanRows):
         return super().filler() | {"index": -1} | dict.fromkeys(self._options.columns, 0)
 
     def settings(self) -> Settings:
-        own = {"rows": len(self), "dropped": self._kept.facts["dropped"]}
+        own = {
+            "targets": self._has_targets,
+            "rows": len(self),
+            "dropped": self._kept.facts["dropped"],
+        }
         return super().settings() | own | {f"column {n!r}": d for n, d in self._digests.items()}
 
     @cached_property

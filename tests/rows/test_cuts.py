@@ -125,3 +125,10 @@ def test_a_later_phase_gives_each_unread_example_once_and_whole(keep, targets):
     assert set(everything(rest)["index"]) == set(range(12)) - read
     longer = jd.Batches(jd.Examples(corpus, 12, **options), 8, after=first.seen(2))
     assert_same(longer[2], jd.Examples(corpus, 12, **options).take(sorted({*range(12)} - read)))
+
+
+def test_a_prompt_keeps_its_last_token_unless_targets_are_asked_for():
+    prompts = jd.tokenize(["2+2="], "bytes", task="prompt")
+    row = jd.Examples(prompts, 5, pad="left")[0]
+    assert row["tokens"].tolist() == [0, *b"2+2="] and "targets" not in row
+    assert jd.Examples(prompts, 3, targets=True)[0]["targets"].tolist() == [*b"+2="]
