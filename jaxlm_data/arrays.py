@@ -6,7 +6,7 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,17 @@ def count_up(firsts: Ints | int, counts: Array) -> Ints:
     """Joins the runs firsts[i], firsts[i] + 1, … of counts[i] numbers each."""
     shifts = (firsts + counts - counts.cumsum()).repeat(counts)
     return np.arange(len(shifts)) + shifts
+
+
+def in_chunks(start: int, stop: int, size: int) -> Iterator[Ints]:
+    """Yields `np.arange(start, stop)`, at most `size` numbers at a time."""
+    for first in range(start, stop, size):
+        yield np.arange(first, min(first + size, stop))
+
+
+def spread_evenly(length: int, count: int) -> Ints:
+    """Returns `count` indices at even steps from 0, or all below `length` if those are fewer."""
+    return np.unique(np.arange(count) * length // count) if length else NO_INTS
 
 
 def run_starts(*columns: Array) -> Ints:

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.arrays import Array, Ints, in_chunks
 from jaxlm_data.corpus.views import FEW, Choice, View, joint_key
 from jaxlm_data.lazy import PicklesWithoutCache, bare_copy, cached_property
 from jaxlm_data.order import hashing
@@ -149,10 +149,9 @@ class _AllButFew(CachedChoice):
 
 
 def _all_but(dropped: Ints, total: int) -> cache.Pieces:
-    for first in range(0, total, _AT_ONCE):
-        indices = np.arange(first, min(first + _AT_ONCE, total))
-        low, high = dropped.searchsorted([first, first + _AT_ONCE])
-        yield "indices", np.delete(indices, dropped[low:high] - first)
+    for indices in in_chunks(0, total, _AT_ONCE):
+        low, high = dropped.searchsorted([indices[0], indices[-1] + 1])
+        yield "indices", np.delete(indices, dropped[low:high] - indices[0])
 
 
 def _marked(compressed: bytes, total: int) -> cache.Pieces:
@@ -218,8 +217,7 @@ class ContentChoice(PicklesWithoutCache):
         dtype = _index_type(parent.count)
         left_out = opened.loss.cut_documents(opened.bounds)
         yield "indices", np.zeros(0, dtype)
-        for first in range(0, parent.count, _AT_ONCE):
-            indices = np.arange(first, min(first + _AT_ONCE, parent.count))
+        for indices in in_chunks(0, parent.count, _AT_ONCE):
             ids, starts, stops = parent.extents(indices)
             hashes = opened.hashes[ids].astype(np.int64)
             is_kept = (self.hashes.start <= hashes) & (hashes < self.hashes.stop)

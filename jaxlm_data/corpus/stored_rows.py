@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up
+from jaxlm_data.arrays import NO_INTS, Array, Batch, Int32s, Ints, count_up, in_chunks
 from jaxlm_data.checks import how_to_ignore, integer
 from jaxlm_data.corpus import gather, labels
 from jaxlm_data.corpus.gather import Stream
@@ -242,7 +242,7 @@ class RowColumns:
 
     def _stretches(self) -> Iterator[Ints]:
         count, step = self._stored.length, max(1, _STRETCH // self._stored.fields["tokens"].size)
-        return (np.arange(at, min(at + step, count)) for at in range(0, count, step))
+        return in_chunks(0, count, step)
 
     def _reading(self, rows: Ints) -> meanings.Interpretation:
         def lists(field: Field) -> Lists:

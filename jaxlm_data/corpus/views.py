@@ -23,7 +23,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import NO_INTS, Ints, count_up
+from jaxlm_data.arrays import NO_INTS, Ints, count_up, in_chunks
 from jaxlm_data.corpus import documents
 from jaxlm_data.corpus.absent import Gap, Loss, NeedsMissingShard
 from jaxlm_data.corpus.document_hashes import hash_documents
@@ -497,8 +497,8 @@ class Selection(View):
         """
         hasher, at, last_stop = hashlib.sha256(), 0, -1
         yield "bounds", np.zeros(1, np.int64)
-        for first in range(0, self.count, _AT_ONCE):
-            ids, starts, stops = self.extents(np.arange(first, min(first + _AT_ONCE, self.count)))
+        for indices in in_chunks(0, self.count, _AT_ONCE):
+            ids, starts, stops = self.extents(indices)
             # Saved states hold this hash.
             keys = hashing.combine(hashing.combine(ids.view(np.uint64), starts), stops)
             hasher.update(keys.data)

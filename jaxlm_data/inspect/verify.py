@@ -18,10 +18,8 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxlm_data import cache
-from jaxlm_data.arrays import Array
+from jaxlm_data.arrays import Array, in_chunks
 from jaxlm_data.checks import ignored_names, integer
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.discover import CorpusFinder
@@ -340,8 +338,7 @@ def _ids(opened: Corpus | Samples) -> Iterator[Array]:
             yield columns["tokens"]
         return
     step = max(1, _STRETCH // sum(map(math.prod, opened.shapes.values())))
-    for start in range(0, len(opened), step):
-        rows = opened.take(np.arange(start, min(start + step, len(opened))))
+    for rows in map(opened.take, in_chunks(0, len(opened), step)):
         yield from (rows[f"{side}tokens"] for side in sides_in(columns_of(opened)))
         if "targets" in rows and "mask" in rows:
             yield rows["targets"][rows["mask"] != 0]

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import Batch, Ints
+from jaxlm_data.arrays import Batch, Ints, in_chunks
 from jaxlm_data.checks import name_list
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.store import Store
@@ -386,8 +386,7 @@ def _read_rows(
 ) -> Iterator[Batch]:
     first, last = number * per_shard, min((number + 1) * per_shard, len(rows))
     columns = columns_of(rows)
-    for start in range(first, last, step):
-        indices = np.arange(start, min(start + step, last))
+    for indices in in_chunks(first, last, step):
         with checking_every_read():
             batch = read(rows, indices, np.zeros_like(indices))
         if columns_in(batch) != columns:

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxlm_data.arrays import NO_INTS, Array, Ints
+from jaxlm_data.arrays import NO_INTS, Array, Ints, in_chunks, spread_evenly
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.layout import Spans
 from jaxlm_data.digests import digest
@@ -112,11 +112,8 @@ class Epoch:
         flags = {} if are_few else {p: np.zeros(len(k), bool) for p, k in self.kinds.items()}
         found: dict[Path, list[Ints]] = {}
         epochs: dict[Path, int] = {}
-        for some in (
-            run[at : at + _FOLLOWED] for run in draws for at in range(0, len(run), _FOLLOWED)
-        ):
-            indices = np.arange(some.start, some.stop)
-            for origin in origins(self.rows, indices, np.full(len(some), epoch)):
+        for indices in (c for run in draws for c in in_chunks(run.start, run.stop, _FOLLOWED)):
+            for origin in origins(self.rows, indices, np.full(len(indices), epoch)):
                 path = origin.path
                 if (origin.epochs != epochs.setdefault(path, int(origin.epochs[0]))).any():
                     raise NoEpoch("its order mixes the rows of several epochs")
@@ -132,7 +129,7 @@ class Epoch:
 
     def sample_digest(self, epoch: int) -> str:
         """Hashes some rows' spans, by which a cache notices an edit to a user's class."""
-        indices = _spread(len(self), 64)
+        indices = spread_evenly(len(self), 64)
         sampled = origins(self.rows, indices, np.full(len(indices), epoch))
         spans = (_spans(self.kinds[each.path], each.indices, each.epochs) for each in sampled)
         return digest([[each.start.tolist(), each.stop.tolist()] for each in spans])
@@ -168,10 +165,6 @@ def _keeps_every_row(rows: Rows) -> bool:
     return not isinstance(rows, IndexRows) or type(rows) in (Shuffle, BlockShuffle, GroupShuffle)
 
 
-def _spread(length: int, count: int) -> Ints:
-    return np.unique(np.arange(count) * length // count) if length else NO_INTS
-
-
 def _spans(kind: SpanRows, indices: Ints, epochs: Ints) -> Spans:
     return spans_by_layout(kind, indices, epochs)[0][1]
 
@@ -203,7 +196,8 @@ def scores_first_tokens(kind: SpanRows) -> bool:
         return False
     if type(kind).spans is Windows.spans:
         return True
-    indices = _spread(len(kind), _SAMPLED)  # a user's kind need not say that it keeps to documents
+    # A user's kind need not say that it keeps to documents.
+    indices = spread_evenly(len(kind), _SAMPLED)
     spans, bounds = _spans(kind, indices, np.zeros_like(indices)), layout.corpus.bounds
     return bool((bounds.searchsorted(spans.start, "right") < bounds.searchsorted(spans.stop)).any())
 

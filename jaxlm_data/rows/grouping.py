@@ -24,7 +24,7 @@ from collections.abc import Collection
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import Array, Ints
+from jaxlm_data.arrays import Array, Ints, in_chunks, spread_evenly
 from jaxlm_data.checks import INT32_MAX, integer
 from jaxlm_data.corpus.layout import Layout
 from jaxlm_data.lazy import cached_property
@@ -85,7 +85,7 @@ class GroupShuffle(_Seeded):
         if self._count > INT32_MAX:
             raise ValueError("group must have fewer than 2^31 rows to sort. Take a subset of them.")
         padded_layouts(parent, "group")  # which refuses rows of unknown lengths
-        some = np.unique(np.arange(_PROBES) * self._count // _PROBES)[: self._count]
+        some = spread_evenly(self._count, _PROBES)
         first, second = (real_lengths(parent, some, np.full_like(some, e)) for e in (0, 1))
         if (first != second).any():
             raise ValueError(
@@ -151,8 +151,7 @@ def _sort_by_length(rows: Rows) -> cache.Pieces:
     """Yields the row at each rank, and the rank of each row."""
     count = len(rows)
     keys = np.empty(count, np.int64)  # the length, and below it the row's place in a fixed shuffle
-    for start in range(0, count, _AT_ONCE):
-        some = np.arange(start, min(start + _AT_ONCE, count))
+    for some in in_chunks(0, count, _AT_ONCE):
         ties = permute(some, 0 * some, count, 0, hashing.TIES)
         keys[some] = real_lengths(rows, some, 0 * some) << 31 | ties
     order, ranks = keys.argsort().astype(np.int32), np.empty(count, np.int32)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm_data.arrays import Ints
+from jaxlm_data.arrays import Ints, in_chunks
 from jaxlm_data.rows.base import Rows
 from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.index_rows import IndexRows
@@ -72,8 +72,8 @@ def _count_by_following(rows: IndexRows, draws: int, path: str) -> dict[str, int
     else:
         earlier = count_draws(rows.parent, first)
         counts = np.array([earlier[leaf] for leaf in numbers])
-    for start in range(first, draws, _AT_ONCE):
-        epochs, indices = np.divmod(np.arange(start, min(start + _AT_ONCE, draws)), len(rows))
+    for some in in_chunks(first, draws, _AT_ONCE):
+        epochs, indices = np.divmod(some, len(rows))
         found = leaf_numbers(rows, indices, epochs, numbers)
         counts = counts + np.bincount(found, minlength=len(numbers))
     rows._leaves_counted = draws, counts

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxlm_data.arrays import NO_INTS, Ints
+from jaxlm_data.arrays import NO_INTS, Ints, in_chunks
 from jaxlm_data.checks import as_int64
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.log import progress
@@ -111,8 +111,7 @@ def _rows_meeting(rows: SpanRows, indices: Ints, epochs: Ints, sought: Sought) -
 def _scan(rows: Rows, path: Path, sought: Sought, among: range) -> Ints:
     found = [NO_INTS]
     with progress("Following each row", len(among), "row") as bar:
-        for start in among[::_AT_ONCE]:
-            draws = np.arange(start, min(start + _AT_ONCE, among.stop))
+        for draws in in_chunks(among.start, among.stop, _AT_ONCE):
             for origin in origins(rows, draws % len(rows), draws // len(rows)):
                 if origin.path == path and isinstance(origin.rows, SpanRows):
                     meeting = _rows_meeting(origin.rows, origin.indices, origin.epochs, sought)

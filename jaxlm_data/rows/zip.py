@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm_data import cache
-from jaxlm_data.arrays import Batch, Ints, Keys
+from jaxlm_data.arrays import Batch, Ints, Keys, in_chunks
 from jaxlm_data.rows.base import ENDLESS, Rows, Settings, as_rows
 from jaxlm_data.rows.columns import Columns
 from jaxlm_data.rows.examples import Examples, _files_of
@@ -130,8 +130,8 @@ def _check_same_records(sides: dict[str, Rows]) -> None:
         stop = _OF_ENDLESS if count == ENDLESS else count
 
         def check_all() -> cache.Pieces:
-            for start in range(0, stop, _AT_ONCE):
-                _check_rows(sides, np.arange(start, min(start + _AT_ONCE, stop)), 0)
+            for some in in_chunks(0, stop, _AT_ONCE):
+                _check_rows(sides, some, 0)
             yield "rows", np.array([stop])
 
         key = key_of_rows(list(sides.values()), stop, "zipped-records")
