@@ -32,14 +32,8 @@ from jaxlm_data.order import hashing
 from jaxlm_data.order.hashing import permute
 from jaxlm_data.rows.base import Rows, Settings, has_own_take
 from jaxlm_data.rows.index_rows import _Seeded
-from jaxlm_data.rows.origins import origins
-from jaxlm_data.rows.span_rows import (
-    SpanRows,
-    corpora_of,
-    key_of_rows,
-    spans_by_layout,
-    warn_of_chunks,
-)
+from jaxlm_data.rows.origins import origins, unpadded_spans
+from jaxlm_data.rows.span_rows import SpanRows, corpora_of, key_of_rows, warn_of_chunks
 from jaxlm_data.rows.tree import is_mixture, walk
 
 # These two decide the order, so they must never change.
@@ -66,10 +60,11 @@ def padded_layouts(rows: Rows, purpose: str) -> list[tuple[str, Layout]]:
 def real_lengths(rows: Rows, indices: Ints, epochs: Ints) -> Ints:
     """Returns how many slots of each row are not padding, on its longest side. It reads nothing."""
     lengths = np.zeros(len(indices), np.int64)
-    for kind, own, passes, places, *_ in origins(rows, indices, epochs):
-        assert isinstance(kind, SpanRows)
-        for layout, spans in spans_by_layout(kind, own, passes):
-            lengths[places] = np.maximum(lengths[places], layout.filled(spans, len(own)))
+    for origin in origins(rows, indices, epochs):
+        places, by_layout = origin.places, unpadded_spans(origin)
+        assert by_layout  # `padded_layouts` has refused any others
+        for layout, spans in by_layout:
+            lengths[places] = np.maximum(lengths[places], layout.filled(spans, len(places)))
     return lengths
 
 

@@ -17,8 +17,8 @@ from jaxlm_data.rows.base import Rows, columns_of, has_own_take
 from jaxlm_data.rows.columns import Columns, is_encoder, sides_in
 from jaxlm_data.rows.holes import Documents
 from jaxlm_data.rows.index_rows import IndexRows, Subset
-from jaxlm_data.rows.origins import origins
-from jaxlm_data.rows.span_rows import LeftOut, Reach, SpanRows, spans_by_layout
+from jaxlm_data.rows.origins import origins, unpadded_spans
+from jaxlm_data.rows.span_rows import LeftOut, Reach, SpanRows
 from jaxlm_data.rows.transform import Transform
 from jaxlm_data.rows.tree import is_mixture, lineage
 
@@ -143,10 +143,10 @@ def _sample_rows(rows: Rows, count: int) -> Ints:
 def _sample_spans(rows: Rows) -> list[tuple[Layout, Spans, int]] | None:
     """Returns each layout's spans in a sample, and its count of rows; or None if some have none."""
     some, sampled = _sample_rows(rows, _SAMPLED_ROWS), []
-    for kind, indices, epochs, *_ in origins(rows, some, np.zeros_like(some)):
-        if not isinstance(kind, SpanRows) or kind.stores_padding or has_own_take(kind):
+    for origin in origins(rows, some, np.zeros_like(some)):
+        if not (by_layout := unpadded_spans(origin)):
             return None
-        sampled += [(*each, len(indices)) for each in spans_by_layout(kind, indices, epochs)]
+        sampled += [(*each, len(origin.indices)) for each in by_layout]
     return sampled
 
 

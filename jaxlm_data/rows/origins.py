@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm_data.arrays import Ints
+from jaxlm_data.corpus.layout import Layout, Spans
 from jaxlm_data.order.weights import Path
-from jaxlm_data.rows.base import Rows
+from jaxlm_data.rows.base import Rows, has_own_take
 from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.holes import Documents, Excluded, Holes, within_source
 from jaxlm_data.rows.index_rows import IndexRows, parent_rows
@@ -55,6 +56,14 @@ def _follow(origin: Origin) -> Iterator[Origin]:
             yield from _follow(Origin(source, *inner, places[order], (*path, name), passes[order]))
     else:
         yield origin
+
+
+def unpadded_spans(origin: Origin) -> list[tuple[Layout, Spans]]:
+    """Returns each layout with its spans, or none if those would not show where padding begins."""
+    kind = origin.rows
+    if not isinstance(kind, SpanRows) or kind.stores_padding or has_own_take(kind):
+        return []
+    return spans_by_layout(kind, origin.indices, origin.epochs)
 
 
 def holes_in(rows: Rows, indices: Ints, epochs: Ints, excluded: Excluded) -> Iterator[Holes]:

@@ -40,7 +40,7 @@ from jaxlm_data.rows.columns import (
 from jaxlm_data.rows.continued import Continued
 from jaxlm_data.rows.holes import Documents, Excluded, Holes, within_source
 from jaxlm_data.rows.index_rows import IndexRows, parent_rows
-from jaxlm_data.rows.origins import holes_in, origins
+from jaxlm_data.rows.origins import holes_in, origins, unpadded_spans
 from jaxlm_data.rows.span_rows import SpanRows, spans_by_layout
 from jaxlm_data.rows.transform import Transform, side_by_side
 from jaxlm_data.rows.tree import is_mixture
@@ -396,11 +396,9 @@ def _filled_slots(rows: Rows, indices: Ints, epochs: Ints, width: int) -> Ints:
     """Returns how many of each row's `tokens` precede its padding, or -1 if no spans say."""
     filled = np.full(len(indices), -1)
     for origin in origins(rows, indices, epochs):
-        kind = origin.rows
-        if isinstance(kind, SpanRows) and not kind.stores_padding and not has_own_take(kind):
-            for layout, spans in spans_by_layout(kind, origin.indices, origin.epochs):
-                if layout.names[0] == "tokens" and layout.length == width and not layout.pads_left:
-                    filled[origin.places] = layout.filled(spans, len(origin.places))
+        for layout, spans in unpadded_spans(origin):
+            if layout.names[0] == "tokens" and layout.length == width and not layout.pads_left:
+                filled[origin.places] = layout.filled(spans, len(origin.places))
     return filled
 
 
