@@ -20,9 +20,8 @@ from jaxlm_data.config.signatures import Section, Signature
 from jaxlm_data.config.unused_keys import Defaults
 from jaxlm_data.config.yaml import Place, Refusal, at
 from jaxlm_data.corpus.corpus import Corpus
-from jaxlm_data.errors import Forbidden
 from jaxlm_data.feed.exclusions import Listed
-from jaxlm_data.io.finding import is_file, look_up
+from jaxlm_data.io.finding import exists
 from jaxlm_data.io.threads import on_threads
 from jaxlm_data.rows.base import Rows, as_rows
 from jaxlm_data.rows.packed import Packed
@@ -75,7 +74,7 @@ class Opener:
         self._chain, self._allow_code, self._allow_missing = chain, allow_code, allow_missing
         with at("cache"):
             self.cache = run.cache and cache.absolute(chain.resolve(run.cache, "cache"))
-        self._exists = functools.cache(_exists)  # all sources may have the same tokenizer
+        self._exists = functools.cache(exists)  # all sources may have the same tokenizer
         self._corpora: dict[str, Corpus] = {}  # each is opened once, however many sources read it
         self.lists: dict[str, list[Listed]] = {}  # for `Schedule.lists`
         self._choices: dict[Place, DocumentFilter] = {}  # one for all the sides of a zip
@@ -263,16 +262,6 @@ def _corpus_sources(blend: schema.Blend, place: Place) -> Iterator[tuple[Place, 
             yield from _corpus_sources(source, (*place, "sources", name))
         elif isinstance(source, schema.OfCorpus) and source.path is not None:
             yield (*place, "sources", name), source
-
-
-def _exists(path: str) -> bool:
-    if "://" not in path:
-        return os.path.exists(path)
-    system, name = look_up(path)
-    try:
-        return is_file(path) or bool(system.list_many([name])[0])
-    except Forbidden:
-        return False
 
 
 def _inherit_arguments(

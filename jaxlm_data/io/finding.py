@@ -145,8 +145,23 @@ def is_file(path: str, options: StorageOptions = None) -> bool:
     """As `os.path.isfile`, for URLs too. It is False also where a store will not say."""
     if "://" not in path:
         return os.path.isfile(path)
+    return _is_file_in(*look_up(path, options))
+
+
+def exists(path: str) -> bool:
+    """As `is_file`, but for a folder too."""
+    if "://" not in path:
+        return os.path.exists(path)
+    system, name = look_up(path)
     try:
-        return file_at(*look_up(path, options), may_be_folder=True) is not None
+        return _is_file_in(system, name) or bool(system.list_many([name])[0])
+    except Forbidden:
+        return False
+
+
+def _is_file_in(system: System, name: str) -> bool:
+    try:
+        return file_at(system, name, may_be_folder=True) is not None
     except Forbidden:
         return False
 

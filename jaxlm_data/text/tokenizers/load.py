@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING, Any, cast
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.formats import manifest
-from jaxlm_data.io.files import file_at
-from jaxlm_data.io.finding import PathLike, Systems, make_absolute
+from jaxlm_data.io.files import LOCAL, System, file_at
+from jaxlm_data.io.finding import PathLike, look_up
 from jaxlm_data.io.text import picking_apart
 from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.tokenizers import hugging_face
@@ -201,15 +201,15 @@ def _from_file(name: str, lowercase: bool | None) -> BaseTokenizer:
 def _from_corpus_folder(name: str) -> BaseTokenizer | None:
     """Returns the tokenizer of a folder of ours, given that folder or a file of the tokenizer."""
     folder, file = (name, None) if os.path.isdir(name) else os.path.split(name)
-    return _kept_in(os.path.abspath(folder), file, Systems()) if os.path.exists(name) else None
+    return _kept_in(os.path.abspath(folder), file, LOCAL) if os.path.exists(name) else None
 
 
-def _kept_in(folder: str, file: str | None, systems: Systems) -> BaseTokenizer | None:
-    record = (manifest.read(systems(folder), folder) or {}).get("tokenizer")
+def _kept_in(folder: str, file: str | None, system: System) -> BaseTokenizer | None:
+    record = (manifest.read(system, folder) or {}).get("tokenizer")
     if not record or file not in (None, *record["files"]):
         return None
     kept = _load_recorded(
-        record | {"folder": folder}, functools.partial(manifest.read_asset, systems(folder))
+        record | {"folder": folder}, functools.partial(manifest.read_asset, system)
     )
     return _require_kept(kept, record, folder)
 
@@ -232,11 +232,10 @@ def load_remote(url: str) -> BaseTokenizer:
 
     That is not enough for `prepare`, since a folder of further chat templates is not fetched.
     """
-    systems = Systems()
-    (name,) = systems.credentials.take_from(make_absolute(url))
-    named = file_at(system := systems(name), name, may_be_folder=True)
+    system, name = look_up(url)
+    named = file_at(system, name, may_be_folder=True)
     folder, file = posixpath.split(name) if named else (name, None)
-    if kept := _kept_in(folder, file, systems):
+    if kept := _kept_in(folder, file, system):
         return kept
     usual = (file_at(system, f"{folder}/{each}") for each in DEFINITIONS)
     if not (definition := named or next(filter(None, usual), None)):
