@@ -64,6 +64,17 @@ def json_in(piece: Table) -> Any:
     return json.loads(piece[:].tobytes())
 
 
+def cached_json(
+    description: dict[str, Any] | None, find: Callable[[], object], folder: Folder, optional: bool
+) -> Any:
+    """As `cached`, for one value that JSON can hold."""
+
+    def build() -> Pieces:
+        yield "json", json_piece(find())
+
+    return json_in(cached(description, build, folder, optional=optional)["json"])
+
+
 def absolute(folder: Folder) -> str | None:
     """Fixes a user's `cache=`, so that other processes and a change of directory agree on it.
 

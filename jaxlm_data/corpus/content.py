@@ -69,7 +69,7 @@ def column_digests(view: View, names: Sequence[str]) -> dict[str, str]:
     starts, stops = runs
     places = np.union1d(starts, stops)
 
-    def build() -> cache.Pieces:
+    def find() -> dict[str, str]:
         digests = {}
         for name in names:
             known = _known_prefixes(shards, name, places)
@@ -79,12 +79,12 @@ def column_digests(view: View, names: Sequence[str]) -> dict[str, str]:
                     (core.join_crcs(crcs[start], crcs[stop], 4 * (stop - start)), stop - start)
                     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)
                 )
-        yield "json", cache.json_piece(digests)
+        return digests
 
     listed = digest([shard["content"] for shard in shards])
     key = view.cache_key("content", columns=names, listed=listed)
     try:
-        return cache.json_in(cache.cached(key, build, store.cache, optional=True)["json"])
+        return cache.cached_json(key, find, store.cache, optional=True)
     except NeedsMissingShard:
         return {}
 
@@ -151,15 +151,13 @@ def ends_digests(bounds: Table, key: dict[str, Any] | None, folder: cache.Folder
     They are kept apart, since an empty document changes no window.
     """
 
-    def build() -> cache.Pieces:
+    def find() -> dict[str, str]:
         ends, empty, origin = hashlib.sha256(), hashlib.sha256(), int(bounds[0])
         for first in range(0, len(bounds) - 1, _AT_ONCE):
             some = bounds[first : first + _AT_ONCE + 1] - origin
             is_empty = some[1:] == some[:-1]
             ends.update(some[1:][~is_empty].astype("<i8", copy=False).data)
             empty.update((first + np.flatnonzero(is_empty)).astype("<i8").data)
-        digests = {"ends": ends.hexdigest()[:16], "empty": empty.hexdigest()[:16]}
-        yield "json", cache.json_piece(digests)
+        return {"ends": ends.hexdigest()[:16], "empty": empty.hexdigest()[:16]}
 
-    is_quick = len(bounds) <= _AT_ONCE
-    return cache.json_in(cache.cached(key, build, folder, optional=is_quick)["json"])
+    return cache.cached_json(key, find, folder, optional=len(bounds) <= _AT_ONCE)

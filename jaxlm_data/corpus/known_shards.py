@@ -167,13 +167,11 @@ def _names_of(whole: Corpus) -> list[ShardName]:
     store = whole.store
     bounds = list(itertools.pairwise(store.columns["tokens"].starts))
     is_there = [shard.path not in store.missing for shard in store.shards]
-
-    def build() -> cache.Pieces:
-        present = [(a, b) for (a, b), there in zip(bounds, is_there, strict=True) if there]
-        yield "json", cache.json_piece(_samples(whole, present))
-
+    present = list(itertools.compress(bounds, is_there))
     key = whole.cache_key("shard-samples", missing=list(store.missing))
-    samples = iter(cache.json_in(cache.cached(key, build, store.cache, optional=True)["json"]))
+    samples = iter(
+        cache.cached_json(key, lambda: _samples(whole, present), store.cache, optional=True)
+    )
     names = []
     for shard, (start, stop), there in zip(store.shards, bounds, is_there, strict=True):
         entry = store.listed.get(shard.path, {})
