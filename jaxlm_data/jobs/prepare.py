@@ -213,10 +213,9 @@ def prepare(
 
 
 def _open_input(inputs: Inputs, options: TaskOptions, read_options: ReadOptions) -> Reader:
-    names_fields = options.field is not None or options.prompt is not None or bool(options.keep)
-    with_fields = ("completion", "chat", "preference", "prompt", "tokens")
-    has_fields = names_fields or options.task in with_fields
-    wanted = Wanted(options.task == "tags", has_fields, options.annotations, options.seeks_prompt)
+    wanted = Wanted(
+        options.task == "tags", options.has_fields, options.annotations, options.seeks_prompt
+    )
     reader = open_reader(inputs, read_options, wanted)
     if options.keep and (plain := [file.path for file in reader.files if file.format == "text"]):
         raise ValueError(

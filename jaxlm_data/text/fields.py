@@ -11,7 +11,7 @@ import dataclasses
 import json
 import re
 import string
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import spell
@@ -21,6 +21,7 @@ from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.tokenizers.base import LITERAL, BaseTokenizer
 
 FieldNames = str | Sequence[str]  # a list, or joined by commas
+CHAT_FIELDS = ("messages", "conversations")  # the second is read where a record lacks the first
 
 
 def root_of(path: str, names: Container[str]) -> str | None:
@@ -53,6 +54,24 @@ def field(record: object, name: str) -> object:
         rest = rest[len(step) + 1 :]
 
 
+def values_in(record: object, names: Iterable[str]) -> dict[str, object]:
+    """Returns those of the fields that the record has."""
+    values = {}
+    for name in names:
+        with contextlib.suppress(BadRecord):
+            values[name] = field(record, name)
+    return values
+
+
+def synonyms(name: str) -> Sequence[str]:
+    return CHAT_FIELDS if name == CHAT_FIELDS[0] else (name,)
+
+
+def name_in(record: Mapping[str, object], name: str) -> str:
+    """Returns the name under which a record has a field of turns."""
+    return next((each for each in synonyms(name) if record.get(each) is not None), name)
+
+
 def _is_index(step: str, length: int) -> bool:
     return step.removeprefix("-").isdecimal() and -length <= int(step) < length
 
@@ -60,7 +79,7 @@ def _is_index(step: str, length: int) -> bool:
 def _no_field(name: str, followed: str, value: object) -> BadRecord:
     if isinstance(value, dict):
         choices = [f"{followed}{key}" for key in list(value)[:20]]
-        is_chat = name == "text" and {"messages", "conversations"} & value.keys()
+        is_chat = name == "text" and value.keys() & CHAT_FIELDS
         remedy = f"For chats, give {spell('task', 'chat')}. Or choose" if is_chat else "Choose"
         return BadRecord(f"there is no field {name!r}. {remedy} {spell('field')} from {choices}.")
     found = f"a list of {len(value)}" if isinstance(value, list | tuple) else f"{value!r:.40}"
@@ -119,7 +138,7 @@ def _spellings(names: str) -> frozenset[str]:
 
 _CONTEXT = _spellings(
     "system system_prompt history instruction input context question "
-    "tools functions image images videos audios"
+    "tools functions documents image images videos audios"
 )
 KTO_LABELS = _spellings("label kto_tag")
 CONTEXT_FIELDS = _CONTEXT | KTO_LABELS
@@ -127,9 +146,18 @@ _STRUCTURE = ("role", "from", "type")  # keys whose values are not themselves fo
 
 
 def check_context(
-    fields: Fields, record: Record, prompt: object, used: Container[str] = (), is_chat: bool = False
+    fields: Fields,
+    record: Record,
+    prompt: object,
+    used: Container[str] = (),
+    is_chat: bool = False,
+    has_turns: bool = False,
 ) -> None:
-    """Raises for a field that is neither `used` nor within the prompt, which is text or turns."""
+    """Raises for a field that is neither `used` nor within the prompt, which is text or turns.
+
+    Args:
+        has_turns: The record gave the prompt as turns, which `prompt=` cannot add to.
+    """
     if not isinstance(record, dict):
         return
     beside = fields.lift_neighbours(record) if fields.parents else record
@@ -140,7 +168,7 @@ def check_context(
             _check_label(name, value, has_answer=is_chat or len(fields.names) > 1)
         elif not is_within(value, prompt):
             remedy = "To use it, put it in the turns. " if is_chat else ""
-            if not is_chat and fields.pattern and isinstance(record.get(name), str):
+            if not has_turns and fields.pattern and isinstance(record.get(name), str):
                 example = f"{{{name}}} {fields.pattern}"
                 remedy = (
                     f"To use it, give {spell('prompt')} with all the parts, as in {example!r}. "

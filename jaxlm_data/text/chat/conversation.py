@@ -5,34 +5,29 @@ the flag that keeps a turn out of the loss. A template passes over what it does 
 word, so here each is translated, and any other key is refused.
 """
 
-import re
 from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import spell
 from jaxlm_data.io.text import try_json
-from jaxlm_data.text.fields import Fields, Prompt, check_context, field
+from jaxlm_data.text.chat import ending
+from jaxlm_data.text.chat.turns import (
+    BEYOND_TEXT,
+    CALLERS,
+    REASONING,
+    ROLES,
+    SPEAKERS,
+    USUAL_ROLES,
+    Message,
+    as_turns,
+    is_answer,
+    is_messages,
+    line_as_record,
+    refuse_messages,
+)
+from jaxlm_data.text.fields import Fields, Prompt, check_context, field, name_in
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
-
-Message = dict[str, Any]  # JSON
-
-
-ROLES = frozenset(["system", "user", "assistant", "tool"])
-SPEAKERS = {
-    **dict.fromkeys(["human", "Human", "User"], "user"),
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "Assistant"], "assistant"),
-    "System": "system",
-}
-CALLERS = ("function_call", "tool_call")  # roles whose content is the JSON of a call
-USUAL_ROLES = {
-    **SPEAKERS,
-    **dict.fromkeys(CALLERS, "assistant"),
-    **dict.fromkeys(["observation", "function", "tool_response", "ipython"], "tool"),
-    "developer": "system",
-}
-REASONING = ("reasoning_content", "thinking", "reasoning")
-BEYOND_TEXT = ("tool_calls", "function_call", *REASONING)  # what else a turn may say
 
 _FLAGS = {  # each with the value that leaves a turn unscored
     **dict.fromkeys(["weight", "loss", "loss_weight", "loss_scale", "loss_mask"], 0),
@@ -44,9 +39,6 @@ _USED = frozenset([*OPTIONAL, "tools", "functions", "system"])
 _KEYS = frozenset(["role", "content", "name", "id", "tool_call_id", *BEYOND_TEXT, *_FLAGS])
 _TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("reasoning", "thinking")
 _EMPTY: tuple[object, ...] = (None, "", [], {})
-_LAST_ANSWER = "last_answer"  # what `ignore=` calls the answer at a prompt's end
-_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
-_USUAL_TURN = re.compile(r"""['"](role|from)['"]: ?['"](system|user|assistant|human|gpt)['"]""")
 
 
 class Dialect(NamedTuple):
@@ -67,6 +59,10 @@ class Purpose(NamedTuple):
     prompt: Prompt | None  # which builds the first field's text
     continues: bool  # whether the model is to go on with an answer that ends a prompt
 
+    @property
+    def is_prompt(self) -> bool:
+        return self.task == "prompt"
+
 
 class Conversation(NamedTuple):
     messages: list[Message]
@@ -76,52 +72,29 @@ class Conversation(NamedTuple):
 
 
 def read(fields: Fields, record: Record, dialect: Dialect, purpose: Purpose) -> Conversation:
-    """Joins the turns in the record's fields. Of two, the first is a prompt, and is not scored."""
-    if isinstance(record, str) and purpose.task == "prompt" and not purpose.prompt:
-        record = {fields.names[0]: record}
+    """Joins the turns in the record's fields, with what the record gives beside them."""
+    if purpose.is_prompt and not purpose.prompt:
+        record = line_as_record(fields, record)
     if not isinstance(record, dict):
         raise BadRecord(f"a chat must be an object, but this is {record!r:.40}.")
-    messages: list[Message] = []
-    may_score: list[bool] = []
-    for name, role in zip(fields.names, ("user", "assistant"), strict=False):
-        is_renamed = name == "messages" and record.get(name) is None and "conversations" in record
-        if purpose.prompt and role == "user":
-            turns = [{"role": role, "content": purpose.prompt.text(fields, record)}]
-        else:
-            value = field(record, "conversations" if is_renamed else name)
-            if purpose.task == "chat":
-                turns = _parse_nested(name, value, list)
-            elif isinstance(value, str) and not value.strip() and not messages:
-                turns = []
-            else:
-                turns = as_turns(value, role)
-        if not all(isinstance(turn, dict) for turn in turns):
-            raise BadRecord(f"each turn in {name!r} must be an object with a role and content.")
-        own, flags = _read_turns(turns, dialect, fields.ignored)
-        messages += own
-        is_scored = name == fields.names[-1] or purpose.extent == "all"
-        may_score += flags if is_scored else [False] * len(own)
-    while purpose.task == "prompt" and _LAST_ANSWER in fields.ignored and _is_answered(messages):
-        del messages[-1], may_score[-1]
+    messages, may_score = _join_turns(fields, record, dialect, purpose)
+    if purpose.is_prompt:
+        ending.drop_answers(fields, record, messages, may_score)
+    has_turns = _begins_with_turns(fields, record, purpose)
 
     record = fields.lift_neighbours(record)
-    given = {
-        n for n in _USED.intersection(record) if record[n] not in _EMPTY and n not in fields.ignored
-    }
-    if purpose.prompt:  # what it has used must not also become a turn
-        given.difference_update(purpose.prompt.names)
-    for name in sorted(given.intersection(_FLAGS).difference(fields.named)):
-        if isinstance(record[name], list):
-            raise Unhonoured(
-                f"the list {name!r} would have no effect. If it has a flag for each turn, put each "
-                f"in its turn. To pass it over, {how_to_ignore(name)}."
-            )
+    given = _fields_beside(fields, record, purpose.prompt)
     used: list[str] = []
     variables: dict[str, Any] = {}
     if "documents" in given:
         variables["documents"] = _parse_nested("documents", record["documents"], list)
+        used.append("documents")
     for name in ("tools", "functions"):
-        if name in given and not used and (tools := _read_tools(name, record[name])):
+        if (
+            name in given
+            and "tools" not in variables
+            and (tools := _read_tools(name, record[name]))
+        ):
             variables["tools"] = tools
             used.append(name)
     lacks_system = messages and messages[0]["role"] not in ("system", "developer")
@@ -131,7 +104,7 @@ def read(fields: Fields, record: Record, dialect: Dialect, purpose: Purpose) -> 
         used.append("system")
     if messages:
         prompt = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-        check_context(fields, record, prompt, used, is_chat=True)
+        check_context(fields, record, prompt, used, is_chat=True, has_turns=has_turns)
     if purpose.extent == "last":
         answers = [number for number, turn in enumerate(messages) if is_answer(turn["role"])]
         may_score = [flag and number in answers[-1:] for number, flag in enumerate(may_score)]
@@ -139,47 +112,75 @@ def read(fields: Fields, record: Record, dialect: Dialect, purpose: Purpose) -> 
     asked: dict[str, Any] = {}
     if "chat_template_kwargs" in given:
         asked = _parse_nested("chat_template_kwargs", record["chat_template_kwargs"], dict)
-    is_open = purpose.task == "prompt" and _is_answered(messages)
-    if is_open:
-        _check_open_answer(messages[-1], purpose.continues or asked.get("continue_final_message"))
+        asked = {name: value for name, value in asked.items() if name not in fields.ignored}
+    continues = purpose.continues or asked.get("continue_final_message")
+    is_open = purpose.is_prompt and ending.is_open(messages, continues)
     if asked:
         settled = {
-            "add_generation_prompt": purpose.task == "prompt" and not is_open,
+            "add_generation_prompt": purpose.is_prompt and not is_open,
             "continue_final_message": is_open,
+            "messages": messages,
         }
-        _refuse_overruled(asked, {**settled, **variables, "messages": messages}, fields.ignored)
-        asked = {name: asked[name] for name in asked if name not in (*settled, "messages")}
-        _refuse_unread_text(asked, dialect.keys, fields.ignored, ("tools", "documents"))
+        _refuse_overruled(asked, settled | variables)
+        asked = {name: value for name, value in asked.items() if name not in settled}
+        _refuse_unread_text(asked, dialect.keys, ("tools", "documents"))
     return Conversation(messages, may_score, asked | variables, is_open)
 
 
-def is_answer(role: str) -> bool:
-    return USUAL_ROLES.get(role, role) == "assistant"
+def _join_turns(
+    fields: Fields, record: dict[str, object], dialect: Dialect, purpose: Purpose
+) -> tuple[list[Message], list[bool]]:
+    """Of two fields, the first is a prompt, and is not scored."""
+    messages: list[Message] = []
+    may_score: list[bool] = []
+    for name, role in zip(fields.names, ("user", "assistant"), strict=False):
+        if purpose.prompt and role == "user":
+            refuse_messages(fields, record, purpose.prompt, is_chat=True)
+            turns = [{"role": role, "content": purpose.prompt.text(fields, record)}]
+        else:
+            value = field(record, name_in(record, name))
+            if purpose.task == "chat":
+                turns = _parse_nested(name, value, list)
+            elif isinstance(value, str) and not value.strip() and not messages:
+                turns = []
+            else:
+                turns = as_turns(value, role, fields.ignored)
+        if not all(isinstance(turn, dict) for turn in turns):
+            raise BadRecord(f"each turn in {name!r} must be an object with a role and content.")
+        own, flags = _read_turns(turns, dialect, fields.ignored)
+        messages += own
+        is_scored = name == fields.names[-1] or purpose.extent == "all"
+        may_score += flags if is_scored else [False] * len(own)
+    return messages, may_score
 
 
-def _is_answered(messages: list[Message]) -> bool:
-    return bool(messages) and is_answer(messages[-1]["role"])
+def _begins_with_turns(fields: Fields, record: dict[str, object], purpose: Purpose) -> bool:
+    """Whether the first field is messages, and not a text that became the user's turn."""
+    if purpose.task == "chat" or purpose.prompt:
+        return not purpose.prompt
+    return is_messages(field(record, name_in(record, fields.names[0])), fields.ignored)
 
 
-def _check_open_answer(answer: Message, is_wanted: object) -> None:
-    """An answer at a prompt's end is most often the gold one, which the model must not see."""
-    remedy = f"To leave it out, {how_to_ignore(_LAST_ANSWER)}."
-    if is_wanted is not True:
-        raise Unhonoured(
-            f"the prompt ends in an answer, which the model would see. {remedy} If the model is to "
-            f"go on with it, set continue_final_message to true in {spell('template_variables')} "
-            "or in the record's 'chat_template_kwargs'."
-        )
-    if "tool_calls" in answer:
-        raise Unhonoured(f"the prompt ends in a tool call, which cannot be left open. {remedy}")
+def _fields_beside(fields: Fields, record: dict[str, object], prompt: Prompt | None) -> set[str]:
+    """Returns the names of the record's other fields that are to reach the template."""
+    given = {
+        n for n in _USED.intersection(record) if record[n] not in _EMPTY and n not in fields.ignored
+    }
+    if prompt:  # what it has used must not also become a turn
+        given.difference_update(prompt.names)
+    for name in sorted(given.intersection(_FLAGS).difference(fields.named)):
+        if isinstance(record[name], list):
+            raise Unhonoured(
+                f"the list {name!r} would have no effect. If it has a flag for each turn, put each "
+                f"in its turn. To pass it over, {how_to_ignore(name)}."
+            )
+    return given
 
 
-def _refuse_overruled(
-    asked: dict[str, Any], settled: dict[str, Any], ignored: Container[str]
-) -> None:
+def _refuse_overruled(asked: dict[str, Any], settled: dict[str, Any]) -> None:
     """Refuses a record's variable if the task, or another of its fields, gives another value."""
     for name, value in asked.items():
-        if name not in settled or name in ignored or value in _EMPTY:
+        if name not in settled or value in _EMPTY:
             continue
         if (_read_tools(name, value) if name == "tools" else value) != settled[name]:
             is_switch = isinstance(settled[name], bool)
@@ -193,44 +194,6 @@ def _refuse_overruled(
                 f"its 'chat_template_kwargs' has {name!r}, but {cause} To pass it over, "
                 f"{how_to_ignore(name if is_switch else 'chat_template_kwargs')}."
             )
-
-
-def as_turns(value: object, role: str) -> list[Any]:
-    """Returns a prompt's or an answer's turns, as the record has them. A text is one of `role`."""
-    value = _unpack(value)
-    if isinstance(value, str):
-        return [{"role": role, "content": value}]
-    if not isinstance(value, list | dict):
-        raise BadRecord(
-            f"a prompt or an answer must be text or messages, but one is {value!r:.40}."
-        )
-    return [value] if isinstance(value, dict) else value
-
-
-def is_messages(value: object) -> bool:
-    """Whether a field's value is meant as messages, and not as text."""
-    try:
-        return isinstance(_unpack(value), list | dict)
-    except BadRecord:
-        return True
-
-
-def _unpack(value: object) -> object:
-    """Tables often keep messages as a string of JSON."""
-    if not isinstance(value, str) or not _LIST_OF_OBJECTS.match(value):
-        return value
-    turns = try_json(value)
-    if turns is None and _USUAL_TURN.search(value):  # cut short, or as pandas writes a list
-        raise BadRecord(f"messages in a string must be JSON, but these are {value!r:.60}.")
-    has_roles = turns and all(map(role_of, turns))  # as a list of people may have too
-    says = has_roles and any(turn.keys() & {"content", "value", *BEYOND_TEXT} for turn in turns)
-    return turns if says else value
-
-
-def role_of(turn: object) -> str:
-    """Returns the role of a turn as the record has it, or "" if it is no turn."""
-    role = str(turn.get("role") or turn.get("from") or "") if isinstance(turn, dict) else ""
-    return SPEAKERS.get(role, role)
 
 
 def _refuse_unread_text(variables: dict[str, Any], *known: Container[str]) -> None:
@@ -456,10 +419,6 @@ def _read_call(given: dict[str, Any]) -> dict[str, Any]:
         raise BadRecord(f"a tool call needs a 'name' and 'arguments', but one is {given!r:.60}.")
     function = function if has_arguments else function | {"arguments": {}}
     return call | {"type": call.get("type", "function"), "function": function}
-
-
-def scored_roles(train_on: Collection[str]) -> set[str]:
-    return {*train_on, *(USUAL_ROLES.get(role, role) for role in train_on if role not in CALLERS)}
 
 
 def text_parts(message: Message) -> list[str] | None:

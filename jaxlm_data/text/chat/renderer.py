@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import spell
 from jaxlm_data.lazy import cached_property
-from jaxlm_data.text.chat.conversation import REASONING, Message, content_as_text, text_parts
+from jaxlm_data.text.chat.conversation import content_as_text, text_parts
 from jaxlm_data.text.chat.sandbox import Rendering, Template, TemplateFailure
+from jaxlm_data.text.chat.turns import REASONING, Message
 from jaxlm_data.text.encoder import Span
 from jaxlm_data.text.fields import leaves
 from jaxlm_data.text.inputs.base import BadRecord, Unhonoured

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox, utils
 
-from jaxlm_data.text.chat.conversation import Message
+from jaxlm_data.text.chat.turns import Message
 from jaxlm_data.text.encoder import Span
 from jaxlm_data.text.inputs.base import LONGEST
 

@@ -19,10 +19,11 @@ import numpy as np
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import spell
 from jaxlm_data.lazy import PicklesWithoutCache, cached_property
-from jaxlm_data.text.chat import conversation
-from jaxlm_data.text.chat.conversation import Conversation, Dialect, Message, Purpose
+from jaxlm_data.text.chat import conversation, turns
+from jaxlm_data.text.chat.conversation import Conversation, Dialect, Purpose
 from jaxlm_data.text.chat.renderer import Renderer, check_turns, check_variables
 from jaxlm_data.text.chat.sandbox import Rendering, TemplateFailure, compile_template
+from jaxlm_data.text.chat.turns import Message
 from jaxlm_data.text.encoder import Counts, Encoder, ScoredText, Span, encode_scored
 from jaxlm_data.text.fields import Fields, check_text
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
@@ -113,20 +114,20 @@ class TemplateChat(Task[ScoredText], PicklesWithoutCache):
         roles = {role for template in templates for role in template.roles}
         keys = {name for template in templates for name in template.names}
         # An answer must get the role that is scored, even where a template takes another name too.
-        roles -= {*conversation.SPEAKERS, *conversation.CALLERS}
-        return Dialect(roles, keys, set(self.purpose.train_on) - conversation.ROLES)
+        roles -= {*turns.SPEAKERS, *turns.CALLERS}
+        return Dialect(roles, keys, set(self.purpose.train_on) - turns.ROLES)
 
     def read(self, record: Record) -> Conversation:
         return conversation.read(self.fields, record, self._dialect, self.purpose)
 
     def _check_roles(self, chat: Conversation) -> None:
-        others = {message["role"] for message in chat.messages} - conversation.ROLES
+        others = {message["role"] for message in chat.messages} - turns.ROLES
         if others and others.isdisjoint(self.purpose.train_on):
             for role in sorted(others):
                 if role not in self._dialect.roles:
                     raise Unhonoured(
                         f"the chat template does not know the role {role!r:.40}. Rename it to one "
-                        f"of {sorted(conversation.ROLES)}. To leave such turns out, "
+                        f"of {sorted(turns.ROLES)}. To leave such turns out, "
                         f"{how_to_ignore(role)}."
                     )
 
@@ -179,7 +180,7 @@ class TemplateChat(Task[ScoredText], PicklesWithoutCache):
 
     def _choose(self, messages: list[Message], may_score: list[bool]) -> list[int]:
         """Returns the turns whose scored part must be found."""
-        roles = conversation.scored_roles(self.purpose.train_on or ["assistant"])
+        roles = turns.scored_roles(self.purpose.train_on or ["assistant"])
         # Of a whole chat only the last answer is looked for, since it may lack its end.
         first = len(messages) - 1 if self.purpose.extent == "all" else 0
         numbers = range(first, len(messages))

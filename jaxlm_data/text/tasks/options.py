@@ -16,12 +16,12 @@ from jaxlm_data.io.finding import PathLike
 from jaxlm_data.text.chat import conversation
 from jaxlm_data.text.choices import SPECIAL_TOKENS, TASKS
 from jaxlm_data.text.encoder import TokenOrId
-from jaxlm_data.text.fields import CONTEXT_FIELDS, KTO_LABELS, Fields, Prompt
+from jaxlm_data.text.fields import CHAT_FIELDS, CONTEXT_FIELDS, KTO_LABELS, Fields, Prompt, synonyms
 from jaxlm_data.text.inputs.records import ReadOptions
 
 _WITH_TURNS = ("chat", "completion", "preference", "prompt")  # whose records may be messages
 _EXTENTS = ("all", "last")  # which `train_on` may be, in place of roles
-PROMPT_FIELDS = ["prompt", "messages", "conversations"]  # of which a record has one, by default
+PROMPT_FIELDS = ["prompt", *CHAT_FIELDS]  # of which a record has one, by default
 _EXCLUSIVE = [("roles", "template"), ("roles", "template_variables"), ("function", "prompt")]
 
 
@@ -119,6 +119,11 @@ class TaskOptions:
         given = {"train_on": self.train_on != ("assistant",), "eos": self.eos not in (None, "none")}
         for name in filter(given.get, given):
             raise ValueError(f"A prompt has no EOS, and nothing scored. Leave {spell(name)} out.")
+        if self.prompt is not None and self.field and self.field[0] not in self._in_prompt:
+            raise ValueError(
+                f"{spell('prompt')} builds the whole prompt, so the field {self.field[0]!r} would "
+                f"not be read. Name it there in braces, or leave {spell('field')} out."
+            )
 
     def refuse_train_on(self) -> None:
         """Raises if `train_on` was given. Call it once the records are known to have no turns."""
@@ -153,6 +158,12 @@ class TaskOptions:
         return conversation.Purpose(self.task, roles, extent, prompt, continues)
 
     @property
+    def has_fields(self) -> bool:
+        """Whether the records are expected to be objects, and not bare texts."""
+        names_fields = self.field is not None or self.prompt is not None or bool(self.keep)
+        return names_fields or self.task in (*_WITH_TURNS, "tokens")
+
+    @property
     def seeks_prompt(self) -> bool:
         """Whether a prompt may be in any of `PROMPT_FIELDS`, or be a line of plain text."""
         return self.task == "prompt" and self.field is None and self.prompt is None
@@ -172,7 +183,7 @@ class TaskOptions:
         if self.seeks_prompt:
             return PROMPT_FIELDS
         names = self._task_fields[:1] if self.task == "tags" else self._task_fields
-        return [*names, "conversations"] if names == ["messages"] else names
+        return [each for name in names for each in synonyms(name)]
 
     def read_options(
         self,

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import spell
-from jaxlm_data.text.chat import conversation
+from jaxlm_data.text.chat import conversation, turns
 from jaxlm_data.text.encoder import Counts, Encoder, ScoredText, encode_scored, utf8_size
 from jaxlm_data.text.fields import Fields, Prompt, check_context, is_within
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
@@ -107,6 +107,7 @@ class Completion(_PassageTask):
     prompt: Prompt | None
 
     def parse(self, record: Record) -> list[Passage] | None:
+        turns.refuse_messages(self.fields, record, self.prompt)
         first, second = self.fields.names
         if self.prompt:
             prompt = self.prompt.text(self.fields, record)
@@ -155,7 +156,7 @@ class RoleChat(_PassageTask):
                 raise Unhonoured(
                     f"the role {role!r:.40} has no start and end. Give them with {spell('roles')}."
                 )
-            if len(message) > 2 and (keys := list(filter(message.get, conversation.BEYOND_TEXT))):
+            if len(message) > 2 and (keys := list(filter(message.get, turns.BEYOND_TEXT))):
                 raise _cannot_render(keys[0])
             start, end = self.roles[role]
             scored = may_score and (role in self.purpose.train_on or bool(self.purpose.extent))
@@ -191,7 +192,7 @@ class RolePrompt(RoleChat):
 
     @property
     def _header(self) -> str | None:
-        names = ["assistant", *filter(conversation.is_answer, conversation.SPEAKERS)]
+        names = ["assistant", *filter(turns.is_answer, turns.SPEAKERS)]
         return next((self.roles[name][0].rstrip(" ") for name in names if name in self.roles), None)
 
     def parse(self, record: Record) -> list[Passage] | None:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxlm_data.order import hashing
+from jaxlm_data.text.chat.turns import line_as_record, refuse_messages
 from jaxlm_data.text.encoder import Counts, Encoder, utf8_size
 from jaxlm_data.text.fields import Fields, Prompt, check_context
 from jaxlm_data.text.inputs.base import BadRecord, Record
@@ -60,6 +61,8 @@ class TextPrompt(Text):
     is_prompt = True
 
     def parse(self, record: Record) -> str | None:
+        record = record if self.prompt else line_as_record(self.fields, record)
+        refuse_messages(self.fields, record, self.prompt)
         text = super().parse(record)
         if text and not self.prompt:  # which has been checked already
             check_context(self.fields, record, text)

@@ -9,11 +9,11 @@ import dataclasses
 import datetime
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, Generic, Self
 
 from jaxlm_data.errors import spell
-from jaxlm_data.text.chat.conversation import as_turns, role_of
+from jaxlm_data.text.chat.turns import as_turns, refuse_messages, role_of
 from jaxlm_data.text.encoder import Counts, Encoder
 from jaxlm_data.text.fields import Fields, Prompt, field
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
@@ -34,6 +34,7 @@ class Splitter:
     is_chat: bool
 
     def split(self, record: Record) -> list[Record]:
+        refuse_messages(self.fields, record, self.prompt, self.is_chat)
         *named, first, second = self.fields.names
         answers = [field(record, first), field(record, second)]
         others = self.fields.lift_neighbours(record) if isinstance(record, dict) else {}
@@ -44,7 +45,7 @@ class Splitter:
             given = others.get("prompt") if named == ["prompt"] else field(record, named[0])
         prompt = given
         if self.is_chat:
-            prompt, answers = _split_chats(given, answers)
+            prompt, answers = _split_chats(given, answers, self.fields.ignored)
         elif given is None:
             prompt, answers = _split_texts([self.fields.text(record, n) for n in (first, second)])
         if given is None and not prompt and not any(map(_has_question, answers)):
@@ -107,17 +108,21 @@ def _split_texts(texts: list[str]) -> tuple[str, list[object]]:
     return shared[:size], [text[size:] for text in texts]
 
 
-def _split_chats(prompt: object, answers: list[object]) -> tuple[Turns, list[object]]:
+def _split_chats(
+    prompt: object, answers: list[object], ignored: Container[str]
+) -> tuple[object, list[object]]:
     """The answers may each begin with the whole conversation so far, whether it is given or not."""
-    chosen, rejected = (as_turns(answer, "assistant") for answer in answers)
+    chosen, rejected = (as_turns(answer, "assistant", ignored) for answer in answers)
     if not chosen or not rejected:
         raise BadRecord("a preference needs an answer on both sides.")
     chosen, rejected = _with_question(chosen, rejected), _with_question(rejected, chosen)
     count = 0
     while count + 1 < min(len(chosen), len(rejected)) and chosen[count] == rejected[count]:
         count += 1
-    shared, given = chosen[:count], as_turns(prompt or [], "user")
+    shared, given = chosen[:count], as_turns(prompt or [], "user", ignored)
     is_repeated = shared[: len(given)] == given or _repeats(chosen[:-1], given)
+    if not (shared or is_repeated) and str(prompt).strip():
+        return prompt, [chosen, rejected]  # a text stays one, so that an error suits it
     return shared if is_repeated else given + shared, [chosen[count:], rejected[count:]]
 
 

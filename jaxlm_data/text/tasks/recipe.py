@@ -7,7 +7,6 @@ looked at here, once and before any shard is written, and every worker then gets
 To add a task, list it in `choices.TASKS`, and give it a function in `_BUILDERS`.
 """
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
@@ -16,11 +15,11 @@ from typing import TYPE_CHECKING
 from jaxlm_data.checks import integer, share
 from jaxlm_data.errors import DataError, optional, spell
 from jaxlm_data.io.finding import PathLike
-from jaxlm_data.text.chat import conversation
+from jaxlm_data.text.chat import turns
 from jaxlm_data.text.encoder import Encoder, TokenOrId
-from jaxlm_data.text.fields import Fields, Prompt, field
+from jaxlm_data.text.fields import Fields, Prompt, leaves, name_in, values_in
 from jaxlm_data.text.inputs import tagging
-from jaxlm_data.text.inputs.base import BadRecord, Record, whole_text
+from jaxlm_data.text.inputs.base import whole_text
 from jaxlm_data.text.inputs.records import Reader
 from jaxlm_data.text.tasks import passages, plain, preference, tags, tokens
 from jaxlm_data.text.tasks.base import Task
@@ -137,20 +136,16 @@ def _build_pairs(options: TaskOptions, reader: Reader, encoder: Encoder) -> Task
 
 
 def _build_completion(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
-    names = options.fields.names
-    values = _values(_first_record(reader), names if options.prompt is None else names[1:])
-    if options.prompt is not None or not all(map(conversation.is_messages, values)):
-        values = [v for v in values if not isinstance(v, str)]  # beside text, JSON is text too
-    if _is_chat(options, values):
+    if _is_chat(options, reader, options.fields.names[bool(options.prompt) :]):
         return _build_chat(options, reader, encoder)
     options.refuse_train_on()
     return {"": passages.Completion(options.fields, _make_prompt(options, encoder))}
 
 
 def _build_prompt(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
-    first = _first_record(reader)
-    if options.seeks_prompt and isinstance(first, dict):
-        found = [name for name in PROMPT_FIELDS if first.get(name) is not None]
+    if options.seeks_prompt:
+        values = _first_values(reader, [n for n in PROMPT_FIELDS if n not in options.ignore])
+        found = [name for name, value in values.items() if value is not None]
         found = [name for name in found if name not in options.ignore]
         if len(found) > 1:
             raise DataError(
@@ -159,7 +154,7 @@ def _build_prompt(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tas
             )
         options = dataclasses.replace(options, field=tuple(found) or None)
     fields, prompt = options.fields, _make_prompt(options, encoder)
-    if _is_chat(options, [] if prompt else _values(first, fields.names)):
+    if _is_chat(options, reader, [] if prompt else fields.names):
         return {"": _make_chat_task(options, fields, prompt, encoder)}
     return {"": plain.TextPrompt(fields, prompt)}
 
@@ -170,8 +165,15 @@ def _build_chat(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks
     for chat in reader.scan(task.read):  # which nearly always ends at the first
         seen.update(message["role"] for message in chat.messages)
         is_chosen = task.purpose.extent and any(chat.may_score)
-        if is_chosen or seen & conversation.scored_roles(task.purpose.train_on):
+        if is_chosen or seen & turns.scored_roles(task.purpose.train_on):
             return {"": task}
+    extent = task.purpose.extent
+    if extent and any(extent == "all" or turns.is_answer(role) for role in seen):
+        raise DataError(
+            f"With {spell('train_on', extent)}, nothing would be scored: each turn that it "
+            "chooses is a prompt's, or is flagged as not to be learned. Put the answer in the "
+            "completion, or remove its flag."
+        )
     if seen:
         raise DataError(
             f"No chat has a turn of {list(task.purpose.train_on or ['assistant'])}, so nothing "
@@ -182,7 +184,7 @@ def _build_chat(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks
 
 
 def _build_preference(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
-    is_chat = _is_chat(options, _values(_first_record(reader), options.fields.names))
+    is_chat = _is_chat(options, reader, options.fields.names)
     fields = dataclasses.replace(options.fields, names=preference.SPLIT_FIELDS)
     answer: Task
     if is_chat:
@@ -226,7 +228,7 @@ def _build_tags(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks
 def _build_tokens(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
     name, *others = options.fields.names
     labels, vocab_size = others[0] if others else None, encoder.tokenizer.vocab_size
-    first = _first_record(reader)
+    first = next(reader.scan(lambda record: record), {})
     return {"": tokens.Tokens(name, labels, vocab_size, first, options.ignore, options.keep)}
 
 
@@ -243,23 +245,27 @@ _BUILDERS: dict[str, Callable[[TaskOptions, Reader, Encoder], Tasks]] = {
 }
 
 
-def _first_record(reader: Reader) -> Record:
-    return next(reader.scan(lambda record: record), {})
+def _first_values(reader: Reader, names: Sequence[str]) -> dict[str, object]:
+    """Returns these fields of the first record in which any of them has something."""
+    for record in reader.scan(lambda record: record) if names else ():
+        if isinstance(record, str):
+            values: dict[str, object] = {names[0]: record}
+        else:
+            values = values_in(record, [name_in(record, name) for name in names])
+        if any(str(leaf).strip() for value in values.values() for leaf in leaves(value)):
+            return values
+    return {}
 
 
-def _values(record: Record, names: Sequence[str]) -> list[object]:
-    """Returns those of the fields that the record has."""
-    values = []
-    for name in names:
-        with contextlib.suppress(BadRecord):
-            values.append(field(record, name))
-    return values
+def _is_chat(options: TaskOptions, reader: Reader, names: Sequence[str]) -> bool:
+    """Text is taken as a question or an answer only beside messages, or if the options ask it.
 
-
-def _is_chat(options: TaskOptions, values: Sequence[object]) -> bool:
-    """Text is taken as a question or an answer only beside messages, or if the options ask it."""
-    asks_for_chat = options.template or options.template_variables or options.roles
-    return bool(asks_for_chat) or any(map(conversation.is_messages, values))
+    Where the first values are text, the task refuses any later ones that are messages.
+    """
+    if options.template or options.template_variables or options.roles:
+        return True
+    values = _first_values(reader, names).values()
+    return any(turns.is_messages(value, options.ignore) for value in values)
 
 
 def _make_prompt(options: TaskOptions, encoder: Encoder) -> Prompt | None:
@@ -269,18 +275,18 @@ def _make_prompt(options: TaskOptions, encoder: Encoder) -> Prompt | None:
 def _make_chat_task(
     options: TaskOptions, fields: Fields, prompt: Prompt | None, encoder: Encoder
 ) -> "passages.RoleChat | TemplateChat":
-    purpose, is_prompt = options.purpose(prompt), options.task == "prompt"
+    purpose = options.purpose(prompt)
     if options.roles is not None:
-        with_roles = passages.RolePrompt if is_prompt else passages.RoleChat
+        with_roles = passages.RolePrompt if purpose.is_prompt else passages.RoleChat
         return with_roles(fields, options.roles, purpose)
     sources = _choose_templates(encoder.tokenizer, options.template)
     optional("jinja2", "chat", "A chat template")
     from jaxlm_data.text.tasks.chat import TemplateChat, TemplatePrompt
 
     variables = dict(options.template_variables or {})
-    if is_prompt:
+    if purpose.is_prompt:
         variables.pop("continue_final_message", None)  # which is for us, and not for the template
-    with_template = TemplatePrompt if is_prompt else TemplateChat
+    with_template = TemplatePrompt if purpose.is_prompt else TemplateChat
     return with_template(fields, encoder, sources, variables, purpose, options.eos is None)
 
 

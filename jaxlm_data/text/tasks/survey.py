@@ -14,7 +14,7 @@ from jaxlm_data.checks import how_to_ignore
 from jaxlm_data.errors import DataError, spell
 from jaxlm_data.io.text import is_unicode
 from jaxlm_data.text.encoder import Counts, Encoder
-from jaxlm_data.text.fields import field, leaves
+from jaxlm_data.text.fields import leaves, values_in
 from jaxlm_data.text.inputs.base import BadRecord, Record, Unhonoured
 from jaxlm_data.text.inputs.records import Reader
 from jaxlm_data.text.tasks.base import Task
@@ -50,10 +50,7 @@ def _check_kept(reader: Reader, names: Sequence[str]) -> None:
     unseen, has_records = set(names), False
     for record in reader.scan(lambda record: record) if names else ():
         has_records = True
-        for name in list(unseen):
-            with contextlib.suppress(BadRecord):
-                field(record, name)
-                unseen.remove(name)
+        unseen -= values_in(record, unseen).keys()
         if not unseen:
             return
     if has_records:
@@ -86,11 +83,8 @@ def _sample(reader: Reader, names: Sequence[str]) -> list[tuple[Record, str]]:
 def _text_of(record: Record, names: Sequence[str]) -> str:
     if isinstance(record, str):
         return record
-    texts: list[str] = []
-    for name in names:
-        with contextlib.suppress(BadRecord):
-            texts += [leaf for leaf in leaves(field(record, name)) if isinstance(leaf, str)]
-    return " ".join(texts)
+    values = values_in(record, names).values()
+    return " ".join(leaf for value in values for leaf in leaves(value) if isinstance(leaf, str))
 
 
 def _check_skipping(task: Task, records: Sequence[Record]) -> None:

@@ -125,9 +125,76 @@ def test_an_answer_never_ends_a_prompt_unasked(way):
     options = {"ignore": "last_answer", "keep": "messages.-1.content"} | way
     corpus = jd.tokenize(records[:1], "bytes", task="prompt", **options)
     assert list(corpus.metadata("messages.-1.content")) == ["gold"]
-    assert texts([records[0] | {"chat_template_kwargs": GO_ON}], **way) == [asked + "gold"]
+    with pytest.raises(jd.DataError, match='2: .*ends in no answer.*keep="messages" '):
+        texts(records, **options)
+    whole = jd.tokenize(records, "bytes", task="prompt", **options | {"keep": "messages"})
+    assert list(whole.metadata("messages")) == [record["messages"] for record in records]
+    going_on = [records[0] | {"chat_template_kwargs": GO_ON}]
+    assert texts(going_on, **way) == [asked + "gold"]
+    with pytest.raises(jd.DataError, match="ends in an answer"):
+        texts(going_on, ignore="continue_final_message", **way)
+    assert texts(going_on, ignore=["continue_final_message", "last_answer"], **way) == [asked]
     if way["template"]:
         assert texts(records, template_variables=GO_ON, **way) == [asked + "gold", second]
+
+
+def test_an_ignored_variable_of_a_record_does_not_reach_the_template():
+    records = [{"prompt": "q", "chat_template_kwargs": {"hint": "gold"}}]
+    template = "{{ hint }}" + SIMPLE
+    assert texts(records, template=template) == ["gold<user>q;<assistant>"]
+    assert texts(records, template=template, ignore="hint") == ["<user>q;<assistant>"]
+
+
+@each_way
+def test_context_beside_a_question_in_text_goes_into_the_format(way):
+    record, options = {"question": "Who?", "context": "Bob."}, {"field": "question"} | way
+    for task, field in [("prompt", ""), ("completion", ",a"), ("preference", ",a,b")]:
+        given = options | {"task": task, "field": f"question{field}"}
+        records = [record | {"a": "A", "b": "B"}]
+        with pytest.raises(jd.DataError, match=r"prompt=.*'\{context\} \{question\}'"):
+            jd.tokenize(records, "bytes", **given)
+        made = jd.tokenize(records, "bytes", prompt="{context} {question}", **given)
+        ids = (made[0] if task == "preference" else made)[:26]
+        assert bytes(ids.tolist()) == b"<user>Bob. Who?;<assistant"
+    with pytest.raises(jd.DataError, match="put it in the turns"):
+        texts([record | {"question": chat("Who?")}], **options)
+
+
+@pytest.mark.parametrize("task", ["prompt", "completion", "preference"])
+def test_documents_beside_plain_text_are_refused(task):
+    record = {"prompt": "Who?", "completion": "a", "chosen": "a", "rejected": "b"}
+    records = [record | {"documents": [{"text": "Bob did."}]}]
+    with pytest.raises(jd.DataError, match=r"'documents' would not reach.*\['documents'\]"):
+        jd.tokenize(records, "bytes", task=task)
+    made = jd.tokenize(records, "bytes", task=task, ignore="documents")
+    assert (made[0] if task == "preference" else made)[:4].tolist() == list(b"Who?")
+
+
+def test_a_field_that_the_format_would_leave_unread_is_refused():
+    records = [{"q": "Who?", "hint": "Bob."}]
+    with pytest.raises(ValueError, match="'hint' would not be read.*leave field= out"):
+        texts(records, prompt="{q}", field="hint")
+    assert texts(records, prompt="{q}") == ["Who?"]
+    assert texts(records, prompt="{hint} {q}", field="hint") == ["Bob. Who?"]
+
+
+def test_a_first_record_that_is_null_does_not_choose_the_field():
+    records = [{"messages": None}, {"messages": chat("q")}]
+    assert texts(records, template=SIMPLE, skip_bad=True) == ["", "<user>q;<assistant>"]
+
+
+@each_way
+def test_an_extent_that_would_score_nothing_says_why(way):
+    options = {"task": "completion", "eos": "none", "train_on": "last"} | way
+    with pytest.raises(jd.DataError, match="is a prompt's.*Put the answer in the completion"):
+        shown({"prompt": chat("q", "a"), "completion": chat("z")}, **options)
+    moved = {"prompt": chat("q"), "completion": [said("assistant", "a")]}
+    assert shown(moved, **options) == "<user>q;<assistant>[a;]"
+    flagged = moved | {"completion": [said("assistant", "a", weight=0)]}
+    with pytest.raises(jd.DataError, match="is flagged.*remove its flag"):
+        shown(flagged, **options)
+    with pytest.raises(jd.DataError, match=r"No chat has a turn of \['assistant'\]"):
+        shown(moved | {"completion": chat("z")}, **options)
 
 
 def test_what_cannot_be_a_prompt_is_refused():
@@ -212,12 +279,6 @@ def test_a_completion_in_plain_text_goes_through_the_template(way):
     assert whole == "[<user>q;<assistant>a;]"
     people = json.dumps([{"name": "Ann", "role": "cook"}])
     assert shown({"prompt": "q", "completion": people}, **options).endswith(f"[{people};]")
-
-
-def test_json_beside_plain_text_stays_text_without_a_template():
-    turns = json.dumps(chat("q"))
-    record = {"prompt": turns, "completion": "a"}
-    assert shown(record, None, task="completion") == turns + "[a<EOS>]"
 
 
 @each_way
