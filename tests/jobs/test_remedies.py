@@ -103,7 +103,12 @@ def prepared(**options):
             {"field": "body", "overwrite": True},
             "hi",
         ),
-        ({"inputs": [{"text": "hi", "a": {"b": 1}}], "keep": "a"}, "'a.b'", {"keep": "a.b"}, "hi"),
+        (
+            {"inputs": [{"text": "hi", "a": b"1"}], "keep": "a"},
+            "Convert it first",
+            {"inputs": [{"text": "hi", "a": "1"}]},
+            "hi",
+        ),
         (IDS, r"every token, give ignore=\['labels'\]", {"ignore": ["labels"]}, "hi"),
         (
             {"function": lambda record: own_ids(record) | {"n": 1}},
