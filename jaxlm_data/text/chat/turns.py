@@ -105,8 +105,8 @@ def refuse_messages(
                 f"as turns, leave that option out, and name them in {spell('field')}.{as_text}"
             )
         raise Unhonoured(
-            f"the field {name!r} holds messages, but the first records are text. To make a chat of "
-            f"each, give {spell('template', 'default')} or another template.{as_text}"
+            f"the field {name!r} holds messages, but the records are read as text. To make a chat "
+            f"of each, give {spell('template', 'default')} or another template.{as_text}"
         )
 
 

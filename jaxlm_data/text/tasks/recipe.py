@@ -136,7 +136,11 @@ def _build_pairs(options: TaskOptions, reader: Reader, encoder: Encoder) -> Task
 
 
 def _build_completion(options: TaskOptions, reader: Reader, encoder: Encoder) -> Tasks:
-    if _is_chat(options, reader, options.fields.names[bool(options.prompt) :]):
+    names = list(options.fields.names[bool(options.prompt) :])
+    # After a prompt of text, an answer in JSON may be just what is to be taught. It is refused.
+    if isinstance(_first_values(reader, names).get(names[-1]), str):
+        names.pop()
+    if _is_chat(options, reader, names):
         return _build_chat(options, reader, encoder)
     options.refuse_train_on()
     return {"": passages.Completion(options.fields, _make_prompt(options, encoder))}

@@ -76,6 +76,11 @@ def test_an_answer_in_json_after_text_is_refused(task, name):
     records = [plain, plain | {name: json.dumps([said("assistant", "a")])}]
     with pytest.raises(jd.DataError, match=f"2: the field '{name}' holds messages"):
         jd.tokenize(records, "bytes", task=task)
+    if task == "completion":  # where it may be meant as text, also in the first record
+        with pytest.raises(jd.DataError, match="1: the field 'completion'.*json_in_text"):
+            jd.tokenize(records[1:], "bytes", task=task)
+        taught = jd.tokenize(records[1:], "bytes", task=task, ignore="json_in_text", eos="none")
+        assert bytes(taught[1:].tolist()).decode() == records[1][name]
 
 
 @each_task
