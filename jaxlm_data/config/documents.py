@@ -25,7 +25,7 @@ from jaxlm_data.config.extends import is_within
 from jaxlm_data.corpus.choices import ChoiceFromFiles
 from jaxlm_data.corpus.corpus import Corpus
 from jaxlm_data.corpus.id_files import file_digest, read_ids
-from jaxlm_data.corpus.metadata import parse_number
+from jaxlm_data.corpus.metadata import as_number, parse_number
 from jaxlm_data.corpus.views import joint_key
 from jaxlm_data.errors import DataError
 from jaxlm_data.feed.exclusions import Listed
@@ -177,7 +177,7 @@ class _Condition:
             )
         if isinstance(value, str) == self._is_text:
             return value
-        if isinstance(value, str) and (number := parse_number(value.strip())) is not None:
+        if not self._is_text and not isinstance(number := as_number(value), str):
             return number
         remedy = "Leave out the quotes" if self._is_text else "Compare it with a string in quotes"
         raise ValueError(

@@ -503,9 +503,16 @@ class Corpus(PicklesWithoutCache):
         Raises:
             IndexError: A number is out of range.
             TypeError: The numbers are not integers.
-            ValueError: The corpus has no metadata.
+            ValueError: The corpus has no metadata, or other hosts hold a part of `index`.
             DataError: A metadata file is missing or damaged.
         """
+        is_here = ("is_fully_addressable", "is_fully_replicated")  # of a jax.Array
+        if not any(getattr(index, name, True) for name in is_here):
+            raise ValueError(
+                "index is sharded over several hosts. On each, give what "
+                "multihost_utils.process_allgather(index, tiled=True) returns, or for its own rows "
+                "the data of index.addressable_shards."
+            )
         whole, numbers = self.whole, as_int64("index", index)
         if not whole.metadata_names:
             raise ValueError(

@@ -86,7 +86,7 @@ class Metadata:
 
         A CSV file has only text.
         """
-        return self._load(name, _as_number) if self.values(name).has_text else self.scalars(name)
+        return self._load(name, as_number) if self.values(name).has_text else self.scalars(name)
 
     def _load(self, name: str, convert: Callable[[Value], Value] | None = None) -> Values:
         form = convert.__name__ if convert else "as stored"
@@ -236,7 +236,8 @@ def _unwrap(value: Value) -> Value:
     return value
 
 
-def _as_number(value: Value) -> Value:
+def as_number(value: Value) -> Value:
+    """Returns the number or boolean that a value spells or wraps, or else the value."""
     if not isinstance(value, str):
         return _unwrap(value)
     word = value.strip().lower()

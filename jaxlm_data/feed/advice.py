@@ -84,14 +84,33 @@ def for_rows(found: Difference, state: Mapping[str, Any], steps: Steps) -> str:
 
 
 def for_new_phase(step: int, is_config: bool) -> str:
-    """Any change to the rows may be made as a later phase."""
+    """Any change to rows of one side may be made as a later phase."""
+    how = _how_to_begin_phase(step, is_config)
+    return f"Or to make the change from here on, and lose or repeat no token, {how}."
+
+
+def for_new_source(step: int, is_config: bool) -> str:
+    """Rows with several sides have no unread rest."""
+    return (
+        "Or to start these rows anew, which may repeat some, mix them in under a new name, and "
+        f"{_how_to_begin_phase(step, is_config)}."
+    )
+
+
+def has_sides(rows: Rows, path: Path) -> bool:
+    """Whether the source at a path is a `Zip`, `Pairs` or the like."""
+    kinds = (node for node in ends(rows) if node.path == path)
+    return any(node.prefix or len(corpora_of(node.rows)) > 1 for node in kinds)
+
+
+def _how_to_begin_phase(step: int, is_config: bool) -> str:
     how = "give these Batches after=earlier.seen(state), where earlier are the batches that ran"
     if is_config:
         how = (
             "run `jaxlm-data seen OLD.yaml --state STATE.json --out "
             f"seen-{step}` on the config as it ran, and add `after: seen-{step}` to this one"
         )
-    return f"Or to make the change from here on, and lose or repeat no token, {how}."
+    return how
 
 
 def _stage_for(path: Path, state: Mapping[str, Any], steps: Steps) -> _Opening | None:

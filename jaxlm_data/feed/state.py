@@ -285,7 +285,9 @@ def _refusal(found: Difference, state: State, run: ResumingRun) -> str:
         remedy = advice.for_batches(found, step)
     else:
         remedy = advice.for_rows(found, state, run.steps)
-    if found.kind != "Batches" or found.setting.split()[0] not in ("after", "skip"):
+    if found.kind != "Batches" and advice.has_sides(run.rows, found.path):
+        remedy += f" {advice.for_new_source(step, is_config=run.timetable is not None)}"
+    elif found.kind != "Batches" or found.setting.split()[0] not in ("after", "skip"):
         remedy += f" {advice.for_new_phase(step, is_config=run.timetable is not None)}"
     if "upgraded" in state and found.setting not in ("size", "skip"):
         remedy = f"{advice.for_earlier_release(run.rows, found.path, found.setting)}{remedy}"

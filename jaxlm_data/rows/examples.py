@@ -153,8 +153,8 @@ class Examples(SpanRows):
             it out. With None, it is an error.
         keep: Whether "truncate" keeps a document's "head" (start) or its "tail" (end).
         suffix: Ids that end every row, even one that is cut, such as the EOS that a reward head
-            reads. A document that already ends in them does not get them twice. They are scored
-            only as next-token targets. Under a loss mask, added ones go by the token before them.
+            reads. A document that already ends in them does not get them twice. Their `mask` is
+            1, but under a loss mask added ones go by the token before them. With labels it is 0.
         columns: Names of the corpus's metadata, each of which becomes a column with one value a
             row. Booleans and integers are int32, and a field with any float is float32. Text that
             spells those, as in a CSV file, counts as them. They are 0 in a filler row.
@@ -319,13 +319,17 @@ class Examples(SpanRows):
     @cached_property
     def _needs_finishing(self) -> bool:
         (layout,) = self.layouts
-        return layout._has_labels or (layout.joined and layout.has_stored_mask)
+        is_core_enough = layout.joined and not layout.has_stored_mask  # it scores such a suffix
+        return layout._has_labels or (_scores_suffix(layout) and not is_core_enough)
 
     def _finish_rows(self, batch: Batch, places: Ints) -> None:
         """Under a loss mask, a document's own suffix keeps its mask, unless a cut lies before it.
         Any other gets that of the token before it: a cut prompt must not teach an EOS."""
         (layout,), whole = self.layouts, self.corpus.whole
-        if not (layout.joined and layout.has_stored_mask):
+        if not _scores_suffix(layout):
+            return
+        if "loss_mask" not in whole.columns:
+            batch["mask"][places] = batch["segment_ids"][places]
             return
         mask, count = batch["mask"], len(layout.suffix)
         used = batch["segment_ids"][places].sum(1, keepdims=True)
@@ -334,7 +338,7 @@ class Examples(SpanRows):
         before = mask[places[:, None], (slots[:, :1] - 1).clip(0)] * (used > count)
         wanted = before.repeat(count, 1)
         starts, stops = whole.document_bounds(batch["index"][places])
-        is_uncut = (stops - starts <= self.length + 1) | (self._options.keep == "tail")
+        is_uncut = (stops - starts <= self.length + layout.lead) | (self._options.keep == "tail")
         own = np.flatnonzero(is_uncut & (stops - starts >= count))
         own = own[(_ends(whole, "tokens", stops[own], count) == layout.suffix).all(1)]
         wanted[own] = _ends(whole, "loss_mask", stops[own], count)
@@ -406,6 +410,11 @@ def _ending_in(suffix: Sequence[int], plain: Layout) -> Layout:
     )
 
 
+def _scores_suffix(layout: Layout) -> bool:
+    """A suffix has no labels to score."""
+    return bool(layout.suffix) and "labels" not in layout.columns_read
+
+
 def _ends(corpus: Corpus, column: str, stops: Ints, size: int) -> Array:
     """Reads the last `size` values before each of some positions."""
     return read(corpus.streams[column], stops - size, stops).reshape(-1, size)
@@ -451,7 +460,7 @@ def _count_unscored(
     def build() -> cache.Pieces:
         cut = np.setdiff1d(np.flatnonzero(_excess(layout, has_suffix) > 0), kept.dropped[:], True)
         spans = _spans_of(layout, cut, keep, has_suffix)
-        if keep == "tail" and layout.joined:  # with any suffix of its own, which keeps its mask
+        if keep == "tail" and _scores_suffix(layout):  # with any of its own, which keeps its mask
             spans.stop = layout.corpus.bounds[cut + 1]
         has_loss = layout.has_loss(spans)
         yield "count", np.array([np.count_nonzero(~has_loss)])

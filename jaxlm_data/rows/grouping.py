@@ -176,7 +176,8 @@ def warn_of_split_groups(rows: Rows, draws: int, sizes: Collection[int], epoch: 
         else:
             continue
         warnings.warn(
-            f"These batches mix rows of several groups, so buckets cut less padding. {remedy}",
+            f"These batches mix rows of several groups, so buckets cut less padding. {remedy} "
+            "That changes the order, so do it before the run begins.",
             stacklevel=4,
         )
         return

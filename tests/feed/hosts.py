@@ -101,6 +101,13 @@ for sharding in (by_rows, NamedSharding(across, P("data", "model")), last_only):
         assert batch["tokens"].shape == cut[step]["tokens"].shape
         for shard in batch["tokens"].addressable_shards:
             np.testing.assert_array_equal(shard.data, cut[step]["tokens"][shard.index])
+labelled = jd.tokenize([{"text": "a", "n": 10 * n} for n in range(8)], "bytes", keep="n")
+index = next(iter(jd.Loader(jd.Batches(jd.Examples(labelled, 2), 8), by_rows)))["index"]
+if hosts > 1:
+    with pytest.raises(ValueError, match="process_allgather.*addressable_shards"):
+        labelled.metadata_of(index)
+for part in (multihost_utils.process_allgather(index, tiled=True), index.addressable_data(0)):
+    np.testing.assert_array_equal(labelled.metadata_of(part)["n"], 10 * part)
 with pytest.raises(ValueError, match="length 5.*multiple of 2"):
     jd.Loader(jd.Batches(uneven, 8, buckets=[5]), NamedSharding(square, P("data", "model")))
 if hosts > 1:

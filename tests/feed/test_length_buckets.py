@@ -197,3 +197,13 @@ def test_a_config_groups_a_source_or_a_mixture(tmp_path):
             np.testing.assert_array_equal(ours["tokens"], theirs["tokens"])
     with pytest.raises(ValueError, match="group makes a shuffle"):
         jd.load_config(keys | {"sources": {"a": source | {"group": 8, "shuffle": False}}})
+
+
+def test_a_changed_zip_is_told_to_start_anew_since_it_has_no_unread_rest():
+    pairs = jd.Zip(a=examples(range(1, 9), 8), b=examples(range(1, 9), 8))
+    ran, regrouped = jd.Batches(pairs.shuffle(0, group=2), 2), pairs.shuffle(0, group=4)
+    with pytest.raises(jd.ResumeError, match="mix them in under a new name, and give.*after="):
+        jd.Batches(regrouped, 2, epochs=2).check(state := ran.state(4))
+    later = jd.Batches(jd.Mixture({"again": regrouped}), 2, after=ran.seen(state))
+    numbers = [number for batch in jd.Loader(later, state=state) for number in batch["a_index"]]
+    assert sorted(numbers) == list(range(8))

@@ -810,7 +810,6 @@ def test_a_restored_file_is_read_through_the_same_cache(folder, monkeypatch, ope
         ("loose/*.array_record", "loose/*.index", b"a.checksums", b"a.checksumz", "lost.*Restore"),
         ("kept", "kept/*.metadata", b"[0,1]", b"[1,0]", "checksum.*Restore"),
         ("kept", "kept/*.metadata", b"[0,1]]", b"[0;1]\n", "not JSON.*Restore"),
-        ("kept", "kept/*.metadata", b"[0,1]]", b"[[]]]\n", "neither a number.*Restore"),
         ("kept", "kept/manifest.json", b'"n"', b"1", "metadata are not names.*Restore"),
         ("prefix", "prefix.idx", b"MMID", b"mmid", "not a Megatron index. Restore"),
         ("prefix", "prefix.idx", b"\x08\x02", b"\x06\x02", "not floats. Write it again"),

@@ -33,8 +33,8 @@ def plain_row(ids, mask, has_mask, length, keep, suffix, pad, targets):
     room = length + targets - len(suffix)
     kept = slice(room) if keep == "head" else slice(-room, None)
     cut, ids, mask = max(len(ids) - room, 0), ids[kept], mask[kept]
-    is_scored = targets and (not has_mask or (len(ids) > 1 and mask[-1]))
-    keeps_own = own and targets and (keep == "tail" or not cut)
+    is_scored = not has_mask or (len(ids) > targets and mask[-1])
+    keeps_own = own and (keep == "tail" or not cut)
     text, mask = ids + suffix, mask + (own if keeps_own else [int(is_scored)] * len(suffix))
     row = {"tokens": text, "mask": mask}
     if targets:

@@ -204,6 +204,13 @@ def test_the_cells_of_a_csv_file_become_columns_and_stay_text_as_metadata(tmp_pa
     batch = jd.Examples(corpus, 8, columns=names).take([0, 1])
     assert [batch[name].tolist() for name in names] == [[1, 0], [1, 0], [0.5, 2.0]]
     assert corpus.metadata("label").tolist() == ["1", "0"]
+    source = {
+        "path": str(tmp_path / "a"),
+        "rows": "examples",
+        "documents": {"where": "ok == false"},
+    }
+    config = jd.load_config({"length": 8, "batch_size": 2, "sources": {"a": source}})
+    assert config.train[0]["index"].tolist() == [1, -1]
     with pytest.raises(ValueError, match="in number 0 it is 'glad'"):
         jd.Examples(corpus, 8, columns=["mood"])
 
